@@ -1,0 +1,1 @@
+"""The adapter store: reads, validates, packs, versions and stages adapters."""

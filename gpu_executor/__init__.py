@@ -1,0 +1,1 @@
+"""The GPU executor: pulls adapters into slots and generates."""

@@ -1,0 +1,1 @@
+"""An adapter's way from the store to the engine's door."""

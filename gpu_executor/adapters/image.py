@@ -1,0 +1,135 @@
+"""An adapter's image: its row of the slot table, then its tensors, exactly as they lie in the pool.
+
+The front builds it in the host cache, off the step path, so that the engine loads a slot with one copy. Offsets in
+the table row count from the start of the image.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loradock.errors import FailedPrecondition
+from loradock.packed import DTYPES, Entry, PackedAdapter
+from loradock.shapes import ModelShape
+from loradock_kernels import table
+
+_MODEL_DTYPES = {"bfloat16": DTYPES["BF16"], "float16": DTYPES["F16"], "float32": DTYPES["F32"]}
+_FIELDS = {
+    "a": table.A,
+    "b": table.B,
+    "scale": table.SCALE,
+    "bias": table.BIAS,
+    "ids": table.IDS,
+    "rows": table.ROWS,
+    "weight": table.ROWS,
+}
+_ENTRY_KINDS = {
+    "linear": ("lora",),
+    "experts": ("experts",),
+    "embedding": ("lora", "rows"),
+    "head": ("lora", "rows"),
+    "norm": ("norm",),
+}
+
+
+@dataclass(frozen=True)
+class _Placement:
+    name: str
+    source: np.ndarray
+    dtype: np.dtype[Any]
+    offset: int
+
+
+class Image:
+    """Lays out `packed` for one engine. FailedPrecondition if that engine could not apply all of it."""
+
+    def __init__(self, packed: PackedAdapter, shape: ModelShape, dtype: str, fp8: bool, max_rank: int) -> None:
+        self._row = np.zeros((len(shape.modules), table.FIELDS), np.int32)
+        self._placements: list[_Placement] = []
+        self.size = _aligned(self._row.nbytes)
+        # Whether it changes more than the seven projections, so that its steps need the graph with those kernels.
+        self.extras = False
+        for entry in packed.entries:
+            if entry.rank > max_rank:
+                raise FailedPrecondition(
+                    f"{entry.module}: rank {entry.rank} is above this executor's limit of {max_rank}. "
+                    "Raise --max-rank.",
+                    "RANK_LIMIT",
+                )
+            parts = _parts(entry, packed, shape)
+            self.extras |= shape.modules[entry.module].kind != "linear" or entry.module.endswith("router")
+            self._add(self._row[shape.module_indices[entry.module]], entry, parts, _MODEL_DTYPES[dtype], fp8)
+        if len(self._placements) != len(packed.tensors):
+            raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")
+
+    def write(self, out: memoryview) -> None:
+        """Fills all `size` bytes of `out`, so nothing of an earlier image travels to the device."""
+        target = np.frombuffer(out, np.uint8, self.size)
+        end = self._row.nbytes
+        target[:end] = self._row.view(np.uint8).ravel()
+        for tensor in self._placements:
+            target[end : tensor.offset] = 0
+            end = tensor.offset + tensor.source.size * tensor.dtype.itemsize
+            values = target[tensor.offset : end].view(tensor.dtype)
+            with np.errstate(over="ignore"):
+                np.copyto(values, tensor.source.ravel(), casting="unsafe")
+            if tensor.dtype == np.float16 != tensor.source.dtype and not np.isfinite(values).all():
+                raise FailedPrecondition(
+                    f"{tensor.name} has values beyond the range of float16. Serve the model with --dtype bfloat16.",
+                    "OVERFLOW",
+                )
+        target[end:] = 0
+
+    def _add(
+        self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray], dtype: np.dtype[Any], fp8: bool
+    ) -> None:
+        for part, source in parts.items():
+            keep = part in ("scale", "bias", "ids") or (fp8 and source.dtype == DTYPES["F8_E4M3"])
+            placement = _Placement(f"{entry.module}.{part}", source, source.dtype if keep else dtype, self.size)
+            self._placements.append(placement)
+            fields[_FIELDS[part]] = self.size // table.UNIT
+            self.size += _aligned(source.size * placement.dtype.itemsize)
+        if "a" in parts:
+            fields[table.RANK] = parts["scale"].shape[-1]
+            fields[table.IS_FP8] = fp8 and parts["a"].dtype == DTYPES["F8_E4M3"]
+            fields[table.HAS_BIAS] = "bias" in parts
+        else:
+            fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
+
+
+def _parts(entry: Entry, packed: PackedAdapter, shape: ModelShape) -> dict[str, np.ndarray]:
+    """The entry's tensors. The kernels trust their shapes, and the store's base may not be the one served here."""
+    module = shape.modules.get(entry.module)
+    if module is None or entry.kind not in _ENTRY_KINDS[module.kind]:
+        raise _mismatch(f"it has no module {entry.module} that takes {entry.kind}")
+    found = {part: packed.tensors[name] for part in _FIELDS if (name := f"{entry.module}.{part}") in packed.tensors}
+    expected: dict[str, tuple[int, ...]]
+    if entry.kind == "norm":
+        expected = {"weight": (module.out_features,)}
+    elif entry.kind == "rows":
+        count = len(found.get("ids", ()))
+        if count and not 0 <= found["ids"][0] <= found["ids"][-1] < shape.vocab_size:
+            raise _mismatch(f"{entry.module} replaces rows beyond its vocabulary")
+        expected = {"ids": (count,), "rows": (count, shape.hidden_size)}
+    else:
+        experts = (shape.num_experts,) if entry.kind == "experts" else ()
+        rows = (*experts, entry.rank + -entry.rank % table.RANK_BLOCK)
+        expected = {"a": (*rows, module.in_features), "b": (*rows, module.out_features), "scale": rows}
+        if "bias" in found:
+            expected["bias"] = (*experts, module.out_features)
+    for part, dimensions in expected.items():
+        if part not in found or found[part].shape != dimensions:
+            raise _mismatch(f"{entry.module}.{part} would need the shape {list(dimensions)}")
+    return {part: found[part] for part in expected}
+
+
+def _mismatch(cause: str) -> FailedPrecondition:
+    return FailedPrecondition(
+        f"The adapter does not fit this executor's model: {cause}. Give the store and the executor the same --model.",
+        "MODEL_MISMATCH",
+    )
+
+
+def _aligned(size: int) -> int:
+    return size + -size % table.UNIT

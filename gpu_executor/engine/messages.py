@@ -1,0 +1,205 @@
+"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order.
+
+An adapter reaches a slot like this: the engine sends `Fetch`; the front answers exactly once, with `Offer` or
+`FetchFailed`; the engine answers each `Offer` exactly once with `Release`, when its copy has finished or it no longer
+wants the adapter. Until then the front must leave those bytes of the host cache alone.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from loradock.errors import LoradockError
+from loradock.shapes import ModelShape
+
+MAX_TOP_LOGPROBS = 20
+
+
+class AdapterKey(NamedTuple):
+    tenant: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Checked by the front; the engine trusts it."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0  # any integer; the front draws one for a request that has none
+    stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """One sample to generate. It gets exactly one `Ended`."""
+
+    request_id: int
+    tenant: str
+    adapter: AdapterKey | None
+    prompt: list[int]
+    sampling: Sampling
+    cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Does nothing if the request has ended."""
+
+    request_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The adapter's image (see adapters/image.py) lies at this place in the host cache."""
+
+    key: AdapterKey
+    offset: int
+    size: int
+    extras: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FetchFailed:
+    """Ends the requests that wait for the adapter with this error."""
+
+    key: AdapterKey
+    error: LoradockError
+
+
+@dataclass(frozen=True, slots=True)
+class SetPins:
+    """All pins, oldest first. The engine holds as many as leave one slot free, and tries a failed one again when
+    this message is repeated."""
+
+    keys: tuple[AdapterKey, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Preload:
+    """Fill free slots with these adapters, hottest first. Evicts nothing."""
+
+    keys: tuple[AdapterKey, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    """Free the adapter's slot, if it has one, as soon as no request needs it."""
+
+    key: AdapterKey
+
+
+Command = Submit | Cancel | Offer | FetchFailed | SetPins | Preload | Drop
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The engine's first message, unless it is `Failed`."""
+
+    shape: ModelShape
+    device: str
+    dtype: str  # `bfloat16`, `float16` or `float32`
+    fp8: bool  # False where the device cannot read E4M3, so that images must widen it
+    max_model_len: int  # any request of at most this many tokens, prompt plus answer, fits
+    pool_bytes: int
+    kv_pages: int
+    host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The engine's last message before it exits."""
+
+    reason: str
+
+
+class Fetch(NamedTuple):
+    key: AdapterKey
+
+
+class Release(NamedTuple):
+    key: AdapterKey
+
+
+class Started(NamedTuple):
+    """The request entered its first step."""
+
+    request_id: int
+    cached_tokens: int
+    queue_seconds: float
+    slot_seconds: float  # the part of `queue_seconds` that its adapter was in no slot
+
+
+class PromptLogprobs(NamedTuple):
+    """Comes once, before the request's first token."""
+
+    request_id: int
+    logprobs: list[float]
+
+
+class Tokens(NamedTuple):
+    """One step's new tokens, as parallel lists. `top` maps a request id to (token id, log-probability) pairs."""
+
+    request_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    top: dict[int, list[tuple[int, float]]]
+
+
+class Ended(NamedTuple):
+    """Comes after the request's last token. With `stop`, that token is the stop token."""
+
+    request_id: int
+    reason: Literal["stop", "length", "cancelled", "error"]
+    error: LoradockError | None = None
+
+
+class Loaded(NamedTuple):
+    """An adapter's copy from the host cache to its slot has finished."""
+
+    key: AdapterKey
+    seconds: float
+
+
+class SlotView(NamedTuple):
+    slot: int
+    key: AdapterKey
+    size: int
+    loading: bool
+    pinned: bool
+    requests: int
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals since the start."""
+
+    steps: int = 0
+    graph_steps: int = 0
+    slot_hits: int = 0
+    slot_misses: int = 0
+    slot_loads: int = 0
+    evictions: int = 0
+    compactions: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The engine's state: sent 20 times a second while it works, and when it goes idle."""
+
+    slots: list[SlotView] = field(default_factory=list)  # next to be evicted first
+    running: int = 0
+    queued: int = 0
+    kv_used_pages: int = 0
+    counters: Counters = field(default_factory=Counters)
+
+
+Event = Ready | Failed | Fetch | Release | Started | PromptLogprobs | Tokens | Ended | Loaded | Snapshot

@@ -1,0 +1,67 @@
+"""How messages cross the socket pair between the front and the engine: lists of them, pickled, behind a length.
+
+Both ends are this program and nobody else can reach the socket, so pickle is safe here.
+"""
+
+import pickle
+import select
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+_LENGTH = struct.Struct("<I")
+
+
+def encode(messages: Sequence[object]) -> bytes:
+    payload = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Decoder:
+    """Turns bytes, cut anywhere, back into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        self._buffer += data
+        messages: list[Any] = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages += pickle.loads(self._buffer[_LENGTH.size : end])
+            del self._buffer[:end]
+        return messages
+
+
+class Link:
+    """The engine's end. It never blocks on a slow front: what the socket does not take is kept for the next call."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._decoder = Decoder()
+        self._unsent = bytearray()
+
+    def send(self, messages: Sequence[object]) -> None:
+        if messages:
+            self._unsent += encode(messages)
+        if self._unsent:
+            try:
+                del self._unsent[: self._socket.send(self._unsent)]
+            except BlockingIOError:
+                return
+
+    def receive(self, timeout: float | None) -> list[Any]:
+        """What has arrived, waiting up to `timeout` for the first of it. ConnectionError once the front is gone."""
+        if timeout != 0:
+            select.select([self._socket], [self._socket] if self._unsent else [], [], timeout)
+        try:
+            data = self._socket.recv(1 << 18)
+        except BlockingIOError:
+            return []
+        if not data:
+            raise ConnectionError("the front closed the connection")
+        return self._decoder.feed(data)

@@ -1,0 +1,1 @@
+"""One decoder that the architectures configure, and its weights."""

@@ -1,0 +1,1 @@
+"""The device: runs the steps that the engine plans."""

@@ -1,0 +1,100 @@
+"""The packed format: the one form in which adapters are stored, pulled and loaded. See docs/storage.md.
+
+A packed adapter is a safetensors file whose metadata key `loradock` holds, as JSON, the format version and a list of
+entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `ModelShape.modules`:
+
+    kind     parts                                              meaning
+    lora     a [R, in], b [R, out], scale [R], bias [out]?      y += ((x @ a.T) * scale) @ b + bias
+    experts  a [E, R, in], b [E, R, out], scale [E, R], bias?   the same for each expert; never FP8
+    rows     ids [n], rows [n, hidden]                          replaces these rows of the embedding or the head
+    norm     weight [width]                                     replaces the norm's weight
+
+R is the rank, filled with zeros to a multiple of 16. `a` and `b` share one type: BF16, F16 or F8_E4M3. `scale` (alpha/r
+times any quantisation scales) and `bias` (already times alpha/r) are F32. `ids` is I32, strictly ascending. `rows` and
+`weight` are BF16, F16 or F32. The embedding and the head may have both a `rows` and a `lora` entry.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from loradock.errors import DataLoss, FailedPrecondition
+
+FORMAT_VERSION = 1
+RANK_MULTIPLE = 16  # the narrowest matrix that tensor cores multiply
+E4M3_MAX = 448.0
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "I32": np.dtype(np.int32),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str
+    kind: Literal["lora", "experts", "rows", "norm"]
+    rank: int = 0  # before padding
+    scale: float = 1.0  # alpha/r, for people; the `scale` tensor is what is applied
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class PackedAdapter:
+    entries: tuple[Entry, ...]
+    tensors: dict[str, np.ndarray]
+
+
+def encode_header(entries: Sequence[Entry], tensors: Sequence[TensorSpec]) -> bytes:
+    """The start of a packed file. The tensors' bytes follow it in the order given, so a writer needs one at a time."""
+    description = {"version": FORMAT_VERSION, "entries": [asdict(entry) for entry in entries]}
+    header: dict[str, Any] = {"__metadata__": {"loradock": json.dumps(description, separators=(",", ":"))}}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.size_bytes
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def read_packed(data: bytes | bytearray | memoryview) -> PackedAdapter:
+    """Opens a packed file. The tensors are views of `data`."""
+    try:
+        (length,) = struct.unpack_from("<Q", data)
+        header = json.loads(bytes(data[8 : 8 + length]))
+        description = json.loads(header.pop("__metadata__")["loradock"])
+        if description["version"] != FORMAT_VERSION:
+            raise FailedPrecondition(
+                f"The adapter is packed in format {description['version']!r}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade loradock.",
+                "NEWER_FORMAT",
+            )
+        tensors = {
+            name: np.frombuffer(
+                data, DTYPES[spec["dtype"]], math.prod(spec["shape"]), 8 + length + spec["data_offsets"][0]
+            ).reshape(spec["shape"])
+            for name, spec in header.items()
+        }
+        return PackedAdapter(tuple(Entry(**entry) for entry in description["entries"]), tensors)
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataLoss(f"The file is not a packed adapter: {error!r}.") from error
