@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.models import make_model
+
+    return make_model(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tmp_path_factory, tiny_llama):
+    """Three adapters of different ranks whose answers all differ."""
+    from tests.support.models import make_adapter
+
+    folder = tmp_path_factory.mktemp("adapters")
+    return {name: make_adapter(folder / name, tiny_llama, seed=r, r=r) for name, r in (("a", 16), ("b", 8), ("c", 32))}
