@@ -1,0 +1,43 @@
+"""The Python client, blocking and asyncio. Failures are raised as the classes of `loradock.errors`."""
+
+from loradock.client.aio import AsyncClient, AsyncStream
+from loradock.client.blocking import Client, Stream
+from loradock.client.calls import Message
+from loradock.client.results import (
+    Adapter,
+    AdapterPage,
+    AdapterVersion,
+    Candidate,
+    Choice,
+    ExecutorStatus,
+    Garbage,
+    Generation,
+    SlotStatus,
+    Status,
+    Upload,
+    UploadReport,
+    Usage,
+)
+from loradock.rpc import ChannelSecurity
+
+__all__ = [
+    "Adapter",
+    "AdapterPage",
+    "AdapterVersion",
+    "AsyncClient",
+    "AsyncStream",
+    "Candidate",
+    "ChannelSecurity",
+    "Choice",
+    "Client",
+    "ExecutorStatus",
+    "Garbage",
+    "Generation",
+    "Message",
+    "SlotStatus",
+    "Status",
+    "Stream",
+    "Upload",
+    "UploadReport",
+    "Usage",
+]

@@ -1,0 +1,97 @@
+"""What the blocking and the asyncio client share: their options, and the policy on deadlines and retries."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import grpc
+
+from loradock.client.calls import Call, Metadata, header
+from loradock.errors import DeadlineExceeded, LoradockError, Unavailable, Unimplemented
+from loradock.rpc import ChannelSecurity, from_rpc_error
+from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
+from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
+
+LARGEST_PAGE = 1000
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0  # three retries outlast the channel's longest wait between reconnects
+
+
+class Attempts:
+    """One call's tries, under one deadline."""
+
+    def __init__(self, call: Call[Any], address: str, metadata: Metadata, timeout: float | None, retries: int) -> None:
+        self._call, self._address, self._metadata, self._timeout = call, address, metadata, timeout
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._retries_left = retries if call.retry else 0
+        self._pause = _FIRST_PAUSE
+
+    def options(self) -> dict[str, Any]:
+        left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+        return {"timeout": left, "metadata": self._metadata}
+
+    def began(self) -> None:
+        """The caller has seen part of the answer, which another try would repeat."""
+        self._retries_left = 0
+
+    def pause_after(self, failure: grpc.RpcError) -> float:
+        """Seconds to wait before the next try. Raises the call's error when there is to be none."""
+        error = self.explain(failure)
+        pause = self._pause * random.uniform(0.8, 1.2)
+        too_late = self._deadline is not None and time.monotonic() + pause >= self._deadline
+        if not isinstance(error, Unavailable) or self._retries_left <= 0 or too_late:
+            raise error from None
+        self._retries_left -= 1
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return pause
+
+    def explain(self, failure: grpc.RpcError) -> LoradockError:
+        """The server's own error as it is; gRPC's with the address and a way out."""
+        error = from_rpc_error(failure)
+        if any(key == "grpc-status-details-bin" for key, _ in failure.trailing_metadata() or ()):  # type: ignore[misc]
+            return error
+        if isinstance(error, Unavailable):
+            cause = error.message.removeprefix("failed to connect to all addresses; last error: ")
+            return Unavailable(
+                f"No loradock server answers at {self._address} ({cause}). Check the address, that the server is "
+                "running, and whether it uses TLS."
+            )
+        if isinstance(error, Unimplemented):
+            way_out = "Give the store's address too." if self._call.service == "store" else "Use an executor's address."
+            return Unimplemented(f"The server at {self._address} has no {self._call.method} call. {way_out}")
+        if isinstance(error, DeadlineExceeded) and self._timeout is not None:
+            return DeadlineExceeded(f"{self._call.method} at {self._address} did not end within {self._timeout:g} s.")
+        return error
+
+
+class BaseClient:
+    _open: ClassVar[Callable[[str, ChannelSecurity | None], Any]]
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        store_address: str | None = None,
+        api_key: str | None = None,
+        security: ChannelSecurity | None = None,
+        *,
+        timeout: float | None = 30,
+        retries: int = 3,
+    ) -> None:
+        """`store_address` is for a store that runs apart from the executor.
+
+        `timeout` is the deadline of management calls, in seconds. `retries` bounds how often a read, or a generation
+        that has not begun to answer, is repeated after UNAVAILABLE.
+        """
+        self._addresses = {"executor": address, "store": store_address or address}
+        self._api_key, self._security, self._timeout, self._retries = api_key, security, timeout, retries
+        self._metadata = header("authorization", f"Bearer {api_key.strip()}", "An API key") if api_key else ()
+        self._channels: dict[str, Any] = {at: type(self)._open(at, security) for at in set(self._addresses.values())}
+        self._stubs = {
+            "executor": ExecutorServiceStub(self._channels[address]),
+            "store": AdapterStoreServiceStub(self._channels[store_address or address]),
+        }
+
+    def _prepare(self, call: Call[Any]) -> tuple[Any, Attempts]:
+        timeout = self._timeout if call.timeout == "default" else call.timeout
+        attempts = Attempts(call, self._addresses[call.service], self._metadata + call.metadata, timeout, self._retries)
+        return getattr(self._stubs[call.service], call.method), attempts

@@ -1,0 +1,230 @@
+"""What the client returns. Fields have the names and meanings of those in protos/loradock/v1."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any, Literal, TypeVar
+
+from loradock.v1 import executor_pb2
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class AdapterVersion:
+    name: str
+    version: int
+    digest: str
+    size_bytes: int
+    dtype: str
+    ranks: tuple[int, ...]
+    modules: tuple[str, ...]
+    create_time: datetime
+    model_id: str
+    tenant: str
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    current: AdapterVersion
+    versions: tuple[AdapterVersion, ...]  # oldest first; empty in a listing
+    pinned: bool
+
+
+@dataclass(frozen=True)
+class AdapterPage:
+    adapters: tuple[Adapter, ...]
+    next_page_token: str  # empty on the last page
+
+
+@dataclass(frozen=True)
+class UploadReport:
+    module_count: int
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    fp8_error: float | None
+    fp8_error_module: str
+
+
+@dataclass(frozen=True)
+class Upload:
+    version: AdapterVersion
+    report: UploadReport
+    unchanged: bool
+
+
+@dataclass(frozen=True)
+class Garbage:
+    removed_blobs: int
+    removed_bytes: int
+    recent_blobs: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token_id: int
+    logprob: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One sample, or in a stream what is new of it."""
+
+    index: int
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    top_logprobs: tuple[tuple[Candidate, ...], ...]
+    finish_reason: Literal["stop", "length"] | None
+    token_texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A whole answer, or one part of a stream. There the first part names the adapter and the last has the usage."""
+
+    choices: tuple[Choice, ...]
+    usage: Usage | None
+    adapter_digest: str
+    adapter_version: int
+    prompt_logprobs: tuple[float, ...]
+
+    @property
+    def text(self) -> str:
+        """Of the first sample, like `token_ids`, `logprobs` and `finish_reason`."""
+        return self._first.text
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return self._first.token_ids
+
+    @property
+    def logprobs(self) -> tuple[float, ...]:
+        return self._first.logprobs
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        return self._first.finish_reason
+
+    @property
+    def _first(self) -> Choice:
+        return _join_choice(0, self.choices)
+
+    @classmethod
+    def join(cls, parts: Iterable["Generation"]) -> "Generation":
+        """The answer that a stream's parts add up to."""
+        parts = list(parts)
+        choices = [choice for part in parts for choice in part.choices]
+        return cls(
+            choices=tuple(_join_choice(index, choices) for index in sorted({choice.index for choice in choices})),
+            usage=next((part.usage for part in parts if part.usage), None),
+            adapter_digest="".join(part.adapter_digest for part in parts),
+            adapter_version=max((part.adapter_version for part in parts), default=0),
+            prompt_logprobs=tuple(chain.from_iterable(part.prompt_logprobs for part in parts)),
+        )
+
+
+def _join_choice(index: int, choices: Iterable[Choice]) -> Choice:
+    parts = [choice for choice in choices if choice.index == index]
+    return Choice(
+        index=index,
+        text="".join(part.text for part in parts),
+        token_ids=tuple(chain.from_iterable(part.token_ids for part in parts)),
+        logprobs=tuple(chain.from_iterable(part.logprobs for part in parts)),
+        top_logprobs=tuple(chain.from_iterable(part.top_logprobs for part in parts)),
+        finish_reason=parts[-1].finish_reason if parts else None,
+        token_texts=tuple(chain.from_iterable(part.token_texts for part in parts)),
+    )
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    index: int
+    tenant: str
+    name: str
+    version: int
+    digest: str
+    size_bytes: int
+    loading: bool
+    pinned: bool
+    running_requests: int
+
+
+@dataclass(frozen=True)
+class ExecutorStatus:
+    executor_id: str
+    ready: bool
+    model_id: str
+    device: str
+    dtype: str
+    max_model_len: int
+    max_slots: int
+    used_slots: int
+    slots: tuple[SlotStatus, ...]  # the next to be evicted first
+    pool_bytes: int
+    pool_used_bytes: int
+    host_cache_bytes: int
+    host_cache_used_bytes: int
+    kv_pages: int
+    kv_used_pages: int
+    running_requests: int
+    queued_requests: int
+    slot_hits: int
+    slot_misses: int
+    host_cache_hits: int
+    host_cache_misses: int
+    slot_loads: int
+    evictions: int
+    preemptions: int
+    steps: int
+    graph_steps: int
+    store_reachable: bool
+    redis_reachable: bool | None  # None without Redis
+
+
+@dataclass(frozen=True)
+class Status:
+    executor: ExecutorStatus
+    fleet: tuple[ExecutorStatus, ...]  # the other executors on the same Redis
+
+
+def read(cls: type[T], message: Any) -> T:
+    """Fills one of the classes above from the protobuf message that has its fields."""
+    return cls(**{field.name: _field(message, field.name) for field in fields(cls)})  # type: ignore[arg-type]
+
+
+_FINISH_REASONS = {executor_pb2.FINISH_REASON_STOP: "stop", executor_pb2.FINISH_REASON_LENGTH: "length"}
+_NESTED = {
+    cls.__name__: cls
+    for cls in (Adapter, AdapterVersion, Candidate, Choice, ExecutorStatus, SlotStatus, UploadReport, Usage)
+}
+_UNWRAPPED: dict[str, Callable[[Any], Any]] = {
+    "Timestamp": lambda message: message.ToDatetime(UTC),
+    "TopLogprobs": lambda message: _field(message, "candidates"),
+}
+
+
+def _field(message: Any, name: str) -> Any:
+    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    if field.has_presence and not message.HasField(name):
+        return None
+    if name == "finish_reason":
+        return _FINISH_REASONS.get(value)
+    if field.is_repeated:
+        return tuple(map(_nested, value) if field.message_type else value)
+    return _nested(value) if field.message_type else value
+
+
+def _nested(message: Any) -> Any:
+    kind = message.DESCRIPTOR.name
+    return _UNWRAPPED[kind](message) if kind in _UNWRAPPED else read(_NESTED[kind], message)

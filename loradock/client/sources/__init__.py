@@ -1,0 +1,86 @@
+"""Turns whatever a user points at into the files of an upload."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from loradock.client.sources import archives, hub, pickles
+from loradock.client.sources.layout import CONFIG, PICKLE, WEIGHTS, choose, is_junk, refuse
+from loradock.names import quote
+from loradock.settings import GIB
+
+MAX_EXPANDED_SIZE = 16 * GIB  # twice the store's default limit, since trainers' archives hold optimiser state too
+_MAX_FOLDER_DEPTH = 4
+_MAX_FOLDER_FILES = 100_000
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = None) -> Iterator[dict[str, Path]]:
+    """The config, the weights in safetensors form, and any tokenizer files, by name. They last until the block ends."""
+    text, limit = os.fspath(source), MAX_EXPANDED_SIZE if max_expanded_size is None else max_expanded_size
+    try:
+        with TemporaryDirectory(prefix="loradock-") as scratch:
+            files = _find(text, Path(scratch), limit)
+            _refuse_lfs_pointer(files.get(PICKLE) or files[WEIGHTS])
+            if PICKLE in files:
+                files[WEIGHTS] = pickles.convert(files.pop(PICKLE), Path(scratch) / WEIGHTS, limit)
+            yield files
+    except OSError as error:
+        raise refuse(f"Cannot read {quote(str(error.filename or text), 300)}: {error.strerror or error}.") from error
+
+
+def _find(source: str, scratch: Path, limit: int) -> dict[str, Path]:
+    if not source or "\0" in source:
+        raise refuse(f"{quote(source)} is not a path.")
+    path = Path(os.path.expanduser(source))
+    if path.is_dir():
+        return _in_folder(path, source)
+    if path.is_file() and path.name in (CONFIG, WEIGHTS, PICKLE):
+        return _in_folder(path.parent, str(path.parent), without=WEIGHTS if path.name == PICKLE else None)
+    for archive in (path, *path.parents):  # `run.zip/checkpoint-50` chooses among an archive's adapters
+        if archive.name.lower().endswith(archives.SUFFIXES) and archive.is_file():
+            _refuse_lfs_pointer(archive)
+            return archives.extract(archive, PurePosixPath(path.relative_to(archive)), scratch, limit)
+    if path.exists():
+        if path.suffix in (".safetensors", ".bin", ".pt", ".npz") and not (path.parent / WEIGHTS).exists():
+            _in_folder(path.parent, str(path.parent))  # names the cause for MLX, torchtune and full models
+        raise refuse(
+            f"{quote(source, 300)} is not a source of an adapter. Give a folder, its {CONFIG}, {WEIGHTS} or {PICKLE}, "
+            "or a .zip or .tar.gz file."
+        )
+    # A mistyped local path should not turn into a download of a stranger's adapter.
+    if hub.is_id(source) and (source.startswith(hub.SCHEME) or not Path(path.parts[0]).exists()):
+        return hub.download(source)
+    raise refuse(
+        f"{quote(source, 300)} does not exist. Give a folder, a .zip or .tar.gz file, or a Hugging Face id as "
+        f"{hub.SCHEME}OWNER/NAME."
+    )
+
+
+def _in_folder(folder: Path, source: str, without: str | None = None) -> dict[str, Path]:
+    paths = (path for path in _walk(folder) if path.name != without)
+    return {name: folder / path for name, path in choose(paths, source).items()}
+
+
+def _walk(top: Path) -> Iterator[PurePosixPath]:
+    os.listdir(top)  # os.walk would take an unreadable folder for an empty one
+    count = 0
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        here = PurePosixPath(Path(folder).relative_to(top))
+        stop = CONFIG in names or len(here.parts) >= _MAX_FOLDER_DEPTH
+        subfolders[:] = [] if stop else [name for name in subfolders if not is_junk(name)]
+        count += len(names) + len(subfolders)
+        if count > _MAX_FOLDER_FILES and not stop:
+            raise refuse(f"{quote(str(top), 300)} has over {_MAX_FOLDER_FILES:,} files. Give the adapter's own folder.")
+        yield from (here / name for name in names if Path(folder, name).is_file())
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if _LFS_POINTER in file.read(64):
+            raise refuse(
+                f"{quote(path.name)} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+            )

@@ -1,0 +1,89 @@
+"""Which of a source's files make up the adapter. Decided from names alone, so that nothing else is ever fetched."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
+
+from loradock.errors import InvalidArgument
+from loradock.names import quote
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLE = "adapter_model.bin"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")  # only compared with the base's
+
+_TOP = PurePosixPath()
+_LISTED_CANDIDATES = 20
+_FULL_MODEL = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)")
+
+
+def refuse(message: str) -> InvalidArgument:
+    return InvalidArgument(message, "BAD_SOURCE")
+
+
+def is_junk(name: str) -> bool:
+    """macOS's shadow copies, and hidden folders such as .git and .ipynb_checkpoints."""
+    return name == "__MACOSX" or name.startswith(".")
+
+
+def choose(paths: Iterable[PurePosixPath], source: str) -> dict[str, PurePosixPath]:
+    """The adapter's files by name: the config, one weights file, and any tokenizer files. `source` is for messages."""
+    files = {path for path in paths if not any(map(is_junk, path.parts))}
+    folder = _adapter_folder(files, source)
+    names = {path.name for path in files if path.parent == folder}
+    place = quote(source if folder == _TOP else f"{source.rstrip('/')}/{folder}", 300)
+    weights = next((name for name in (WEIGHTS, PICKLE) if name in names), None)
+    if weights is None:
+        raise refuse(f"{place} {_why_no_weights(names)}")
+    if CONFIG not in names:
+        raise refuse(
+            f"{place} has {weights} but no {CONFIG}, which holds the adapter's scale. Put the config that PEFT saved "
+            "with the weights beside them."
+        )
+    chosen = {CONFIG: folder / CONFIG, weights: folder / weights}
+    # A named adapter sits one level below the tokenizer that the trainer saved with it.
+    for home in (folder, folder.parent):
+        if found := {name: home / name for name in TOKENIZER_FILES if home / name in files}:
+            return chosen | found
+    return chosen
+
+
+def below(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
+    return [path.relative_to(folder) for path in paths if folder in path.parents]
+
+
+def _adapter_folder(files: Collection[PurePosixPath], source: str) -> PurePosixPath:
+    folders = {path.parent for path in files if path.name in (CONFIG, WEIGHTS, PICKLE)}
+    # A trainer leaves its final adapter above its checkpoints, and an archive may wrap both in further folders.
+    outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
+    if len(outermost) > 1:
+        outermost.sort(key=lambda folder: re.sub(r"\d+", lambda number: number[0].zfill(20), str(folder)))
+        listed = ", ".join(quote(str(folder)) for folder in outermost[:_LISTED_CANDIDATES])
+        more = f" and {len(outermost) - _LISTED_CANDIDATES} more" if len(outermost) > _LISTED_CANDIDATES else ""
+        example = f"{source.rstrip('/')}/{outermost[-1]}"
+        raise refuse(
+            f"{quote(source, 300)} holds {len(outermost)} adapters: {listed}{more}. Choose one by adding it to the "
+            f"source, as in {quote(example, 400)}."
+        )
+    if outermost:
+        return outermost[0]
+    # There is no adapter. Look at the shallowest files to say what there is instead.
+    return min((path.parent for path in files), key=lambda folder: (len(folder.parts), folder), default=_TOP)
+
+
+def _why_no_weights(names: Collection[str]) -> str:
+    if {"adapters.safetensors", "adapters.npz"} & set(names):
+        return "holds an MLX adapter, whose tensors and config are not PEFT's. Convert it to PEFT's format first."
+    if any(map(_FULL_MODEL.fullmatch, names)):
+        return (
+            "holds a full model, not an adapter: it was probably saved after merge_and_unload(). Save the PEFT model "
+            "before merging, or serve this one as the base with --model."
+        )
+    if "adapter_model.pt" in names:
+        return (
+            "has only torchtune's own adapter_model.pt, whose q and k rows are in another order than PEFT's. Use the "
+            f"{WEIGHTS} or {PICKLE} that torchtune saves beside it."
+        )
+    if CONFIG in names:
+        return f"has {CONFIG} but no weights. Put the {WEIGHTS} or {PICKLE} that PEFT saved with it beside it."
+    return f"holds no adapter: there is no {CONFIG} and no {WEIGHTS}. Give the folder that save_pretrained() wrote."
