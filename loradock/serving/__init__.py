@@ -1,0 +1,1 @@
+"""What both services need to face a network: the server, keys and tenants, call accounting and logs."""

@@ -1,0 +1,85 @@
+"""Who is calling: turns an API key into a tenant and roles."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from loradock.errors import LoradockError, PermissionDenied, Unauthenticated
+from loradock.names import DEFAULT_TENANT, check_name
+from loradock.serving.keys import ROLES, Key, hash_secret, list_keys, new_secret
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str
+    roles: frozenset[str]
+    request_id: str
+    local: bool = False  # another service of this process
+
+    def require(self, *roles: str) -> None:
+        """Any one of `roles` will do. With none given, any caller will."""
+        if roles and self.roles.isdisjoint(roles):
+            raise PermissionDenied(f"This call needs a key with the role {' or '.join(roles)}.", "MISSING_ROLE")
+
+    def acting_for(self, tenant: str) -> str:
+        """The tenant that a request's `tenant` field means. Only executors may name another than their own."""
+        if tenant in ("", self.tenant):
+            return self.tenant
+        if "executor" not in self.roles:
+            raise PermissionDenied("Only a key with the role executor may act for another tenant.", "MISSING_ROLE")
+        return check_name(tenant, "tenant")
+
+
+class Access:
+    """Without a keys file, everyone is the default tenant with all roles. With one, a change counts from the next
+    call; if the file breaks or vanishes, the keys last read stay in force."""
+
+    def __init__(self, keys_file: Path | None = None) -> None:
+        self._path = keys_file
+        self._stamp = self._read_stamp()
+        self._keys = self._read_keys()
+        self.local_key = new_secret()
+
+    def identify(self, authorization: str, request_id: str) -> Caller:
+        """`authorization` is the metadata value, or empty."""
+        scheme, _, secret = authorization.strip().partition(" ")
+        # Hashes are compared, not keys, so the time that it takes tells nothing about any key.
+        hashed = hash_secret(secret.strip()) if scheme.lower() == "bearer" else ""
+        if hashed == hash_secret(self.local_key):
+            return Caller(DEFAULT_TENANT, frozenset({"executor"}), request_id, local=True)
+        if self._path is None:
+            return Caller(DEFAULT_TENANT, frozenset(ROLES), request_id)
+        if not hashed:
+            raise Unauthenticated(
+                "This server needs an API key. Pass --api-key, or the metadata `authorization: Bearer KEY`.", "NO_KEY"
+            )
+        self._reload()
+        key = self._keys.get(hashed)
+        if key is None:
+            raise Unauthenticated("The API key is unknown or was revoked.", "BAD_KEY")
+        implied = ("upload", "generate") if "admin" in key.roles else ()
+        return Caller(key.tenant, frozenset(key.roles + implied), request_id)
+
+    def _reload(self) -> None:
+        stamp = self._read_stamp()
+        if stamp == self._stamp:
+            return
+        self._stamp = stamp
+        try:
+            self._keys = self._read_keys()
+        except LoradockError as error:
+            log.error("keys not reloaded; the earlier ones stay in force", extra={"cause": error.message})
+        else:
+            log.info("keys reloaded", extra={"keys": len(self._keys)})
+
+    def _read_keys(self) -> dict[str, Key]:
+        return {key.sha256: key for key in list_keys(self._path)} if self._path else {}
+
+    def _read_stamp(self) -> tuple[int, int, int] | None:
+        try:
+            stat = self._path.stat() if self._path else None
+        except OSError:
+            return None
+        return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat else None

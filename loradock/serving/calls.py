@@ -1,0 +1,87 @@
+"""What happens around every RPC: the key is checked, the call is logged and counted, and errors become statuses."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Literal
+
+import grpc
+from prometheus_client import CollectorRegistry, Counter
+
+from loradock.errors import Internal, LoradockError, Unavailable
+from loradock.names import REQUEST_ID_METADATA
+from loradock.rpc import to_status
+from loradock.serving import logs
+from loradock.serving.access import Access, Caller
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+# `leaving`: health is down, but calls are still taken.
+Phase = Literal["starting", "serving", "leaving", "stopping"]
+
+_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_POLLS = {"GetStatus", "GetModelState", "FindDeleted"}  # they come every second, so they are logged at debug
+_OUR_FAULT = {"UNAVAILABLE", "DATA_LOSS", "INTERNAL"}
+
+
+class Calls:
+    def __init__(self, access: Access, registry: CollectorRegistry) -> None:
+        self.phase: Phase = "serving"
+        self._access = access
+        self._open = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._calls = Counter("loradock_calls", "Finished RPCs.", ["method", "code"], registry=registry)
+        self._refusals = Counter("loradock_refusals", "RPCs that ended with an error.", ["reason"], registry=registry)
+
+    @asynccontextmanager
+    async def handle(
+        self, context: Context, method: str, *roles: str, any_phase: bool = False
+    ) -> AsyncIterator[Caller]:
+        """Wraps the body of an RPC. The caller needs any one of `roles`; with none given, any valid key will do.
+
+        While the server starts or stops, the call is UNAVAILABLE, unless `any_phase` is set.
+        """
+        started = time.monotonic()
+        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        given = metadata.get(REQUEST_ID_METADATA, "")
+        request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+        logs.request_id.set(request_id)  # each call has a task, and so a context, of its own
+        # A call that the client drops leaves by CancelledError, GeneratorExit or a failed write.
+        outcome = {"method": method, "code": "CANCELLED"}
+        self._open += 1
+        self._idle.clear()
+        try:
+            caller = self._access.identify(metadata.get("authorization", ""), request_id)
+            outcome["tenant"] = caller.tenant
+            caller.require(*roles)
+            if self.phase in ("starting", "stopping") and not (any_phase or caller.local):
+                raise Unavailable(f"The server is {self.phase}. Try again.", self.phase.upper())
+            yield caller
+            outcome["code"] = "OK"
+        except grpc.aio.BaseError:
+            raise
+        except Exception as error:
+            if not isinstance(error, LoradockError):
+                log.exception("call failed unexpectedly")
+                error = Internal(f"The server failed unexpectedly. Its log has the cause, under {request_id}.")
+            outcome |= {"code": error.code, "reason": error.reason}
+            if error.code in _OUR_FAULT:  # the other messages may quote what the user sent
+                outcome["cause"] = error.message
+            self._refusals.labels(error.reason).inc()
+            await context.abort_with_status(to_status(error))
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._idle.set()
+            self._calls.labels(method, outcome["code"]).inc()
+            level = logging.DEBUG if method in _POLLS else logging.WARNING if "cause" in outcome else logging.INFO
+            log.log(level, "call", extra={**outcome, "seconds": round(time.monotonic() - started, 4)})
+
+    async def wait_idle(self) -> None:
+        await self._idle.wait()

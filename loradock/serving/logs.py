@@ -1,0 +1,58 @@
+"""One line an event on standard error, as text or JSON. Fields go in `extra=`; the call's request id joins them."""
+
+import json
+import logging
+import re
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+_OURS = ("loradock", "adapter_store", "gpu_executor", "loradock_gateway", "loradock_cli", "__main__")
+_NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_PLAIN = re.compile(r"[\w.:/@+\[\]-]+", re.ASCII)
+
+
+def configure_logging(level: str, log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+    # Libraries stay at warning whatever the level: their debug lines hold headers and request bodies.
+    logging.basicConfig(level=logging.ERROR if level == "error" else logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for package in _OURS:
+        logging.getLogger(package).setLevel(level.upper())
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": _time(record), "level": record.levelname.lower(), "message": record.getMessage()}
+        line |= _fields(record)
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+class TextFormatter(logging.Formatter):
+    """Escapes control characters, so that nothing a user sent can forge a line or drive a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        words = [_time(record), f"{record.levelname.lower():7}", _escape(record.getMessage())]
+        for name, value in _fields(record).items():
+            text = str(value)
+            words.append(f"{name}={text if _PLAIN.fullmatch(text) else json.dumps(text)}")
+        trace = self.formatException(record.exc_info).split("\n") if record.exc_info else []
+        return "\n    ".join([" ".join(words), *map(_escape, trace)])
+
+
+def _time(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS}
+    return {"request_id": request_id.get(), **fields} if request_id.get() else fields
+
+
+def _escape(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]

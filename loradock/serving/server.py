@@ -1,0 +1,231 @@
+"""One gRPC server for one or more services: TLS, health, reflection, metrics, and the way up and down."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import ssl
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+
+from loradock.errors import FailedPrecondition
+from loradock.rpc import SERVER_OPTIONS
+from loradock.serving.access import Access
+from loradock.serving.calls import Calls
+from loradock.serving.logs import configure_logging
+from loradock.serving.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 1.0  # for last replies and statuses to leave before the sockets close
+
+
+class Service(Protocol):
+    name: str  # the full gRPC name, such as `loradock.v1.ExecutorService`
+
+    def register(self, server: grpc.aio.Server) -> None: ...
+
+    async def start(self) -> None:
+        """Returns when the service is ready, or raises LoradockError."""
+
+    async def wait_failed(self) -> str:
+        """Returns the reason if the service can serve no more."""
+
+    async def close(self) -> None:
+        """Called once `start` has been, even if that failed or was cancelled."""
+
+
+@dataclass(frozen=True)
+class LocalAccess:
+    """How one service of a process reaches another, whatever keys and TLS the public port requires."""
+
+    address: str
+    key: str = field(repr=False)
+
+
+class Server:
+    """Make it inside the event loop. It takes its port at once, so that a clash shows before any model is read."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._access = Access(settings.keys_file)
+        self.registry = CollectorRegistry()
+        self.calls = Calls(self._access, self.registry)
+        self.calls.phase = "starting"
+        self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        self._services: list[Service] = []
+        self._cleanup = ExitStack()
+        self._host = settings.host.strip("[]")
+        port = self._bind()
+        self.address = _join(self._host, port)
+        self.name = f"{socket.gethostname()}:{port}"  # the same after a restart, and unlike any other server's
+
+    def open_local(self) -> LocalAccess:
+        """Also listens on a socket in a private folder, for a key with the executor role. Call it before `start`."""
+        # A socket's path has at most 107 bytes.
+        parent = None if len(tempfile.gettempdir()) < 64 else "/tmp"
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loradock-", dir=parent))
+        address = f"unix:{folder}/local.sock"
+        self._grpc.add_insecure_port(address)
+        return LocalAccess(address, self._access.local_key)
+
+    async def start(self, services: Sequence[Service]) -> None:
+        """Starts them in order. Until all are ready, health is NOT_SERVING and calls are UNAVAILABLE."""
+        names = [service.name for service in services]
+        for service in services:
+            service.register(self._grpc)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
+        for name in ("", *names):
+            await self._health.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
+        self._serve_metrics()
+        await self._grpc.start()
+        log.info("listening", extra={"address": self.address})
+        if self._settings.keys_file is None and self._settings.tls_client_ca is None and not _is_loopback(self._host):
+            log.warning("open to the network without keys: anyone can use, replace or delete adapters; see --keys-file")
+        for service in services:
+            self._services.append(service)
+            await service.start()
+        self.calls.phase = "serving"
+        for name in ("", *names):
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        log.info("ready", extra={"address": self.address})
+
+    async def drain(self) -> None:
+        """The server keeps listening meanwhile: probes must see NOT_SERVING, and an embedded executor still pulls."""
+        self.calls.phase = "leaving"
+        await self._health.enter_graceful_shutdown()
+        log.info("draining", extra={"grace": self._settings.grace})
+        await asyncio.sleep(self._settings.drain_delay)
+        self.calls.phase = "stopping"
+        try:
+            await asyncio.wait_for(self.calls.wait_idle(), self._settings.grace)
+        except TimeoutError:
+            log.warning("the grace period is over; ending the calls that are still open")
+
+    async def stop(self) -> None:
+        """Calls that are still open end as UNAVAILABLE."""
+        self.calls.phase = "stopping"
+        with self._cleanup:
+            await self._health.enter_graceful_shutdown()
+            await self._grpc.stop(_FLUSH_SECONDS)
+            for service in reversed(self._services):
+                await service.close()
+
+    def _bind(self) -> int:
+        address, credentials = _join(self._host, self._settings.port), _credentials(self._settings)
+        try:
+            if credentials:
+                return self._grpc.add_secure_port(address, credentials)
+            return self._grpc.add_insecure_port(address)
+        except RuntimeError as error:
+            raise FailedPrecondition(
+                f"Cannot listen on {address}: the port is taken, or the address is not this machine's. "
+                "Change --port or --host."
+            ) from error
+
+    def _serve_metrics(self) -> None:
+        if self._settings.metrics_port is None:
+            return
+        ProcessCollector(registry=self.registry)
+        try:
+            http, _ = start_http_server(self._settings.metrics_port, self._host, self.registry)
+        except OSError as error:
+            raise FailedPrecondition(
+                f"Cannot serve metrics on port {self._settings.metrics_port}: {error.strerror}. Change --metrics-port."
+            ) from error
+        self._cleanup.callback(http.server_close)
+        self._cleanup.callback(http.shutdown)
+        log.info("serving metrics", extra={"url": f"http://{_join(self._host, http.server_port)}/metrics"})
+
+
+def run_server(
+    settings: ServerSettings,
+    build: Callable[[Server], Sequence[Service]],
+    on_ready: Callable[[str], None] = lambda address: None,
+) -> int:
+    """Serves what `build` returns until SIGTERM or SIGINT (returns 0) or a service fails (returns 1).
+
+    A second signal cuts the drain short. Raises LoradockError if the server cannot start.
+    """
+    configure_logging(settings.log_level, settings.log_format)
+    return asyncio.run(_run(settings, build, on_ready))
+
+
+async def _run(
+    settings: ServerSettings, build: Callable[[Server], Sequence[Service]], on_ready: Callable[[str], None]
+) -> int:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    server = Server(settings)
+    try:
+        services = build(server)
+        await _first(server.start(services), signals.get())
+        if server.calls.phase == "starting":
+            return 0
+        on_ready(server.address)
+        failure = await _first(*(service.wait_failed() for service in services), signals.get())
+        if failure is None:
+            failure = await _first(*(service.wait_failed() for service in services), server.drain(), signals.get())
+        if failure is None:
+            return 0
+        log.error("stopping after a failure", extra={"cause": failure})
+        return 1
+    finally:
+        await server.stop()
+
+
+async def _first(*work: Awaitable[Any]) -> Any:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    return next(task for task in tasks if task in done).result()
+
+
+def _credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise FailedPrecondition("TLS needs both --tls-cert and --tls-key.")
+    try:
+        pair, authority = (key.read_bytes(), cert.read_bytes()), client_ca.read_bytes() if client_ca else None
+        # gRPC reports bad files only as a failure to bind, so let OpenSSL say what is wrong with them.
+        check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        check.load_cert_chain(cert, key, password="")
+        if client_ca:
+            check.load_verify_locations(client_ca)
+    except ssl.SSLError as error:
+        raise FailedPrecondition(
+            f"The TLS files must be PEM, and --tls-key the unencrypted key of --tls-cert ({error.reason or error})."
+        ) from error
+    except OSError as error:
+        raise FailedPrecondition(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
