@@ -23,9 +23,10 @@ PACKAGES = {
     "grpcurl": ("grpcurl", None),
     "haproxy": (None, "haproxy"),
     "kustomize": ("kustomize", None),
-    "promtool": ("prometheus", None),
+    "redis-cli": ("redis-server", "redis-tools"),
     "redis-server": ("redis-server", "redis-server"),
     "weed": ("seaweedfs>=4.18", None),  # conditional writes arrived in 4.18
+    "wget": ("wget", "wget"),
 }
 
 

@@ -1,9 +1,10 @@
-"""Real Redis and S3 servers on loopback, which tests can kill, pause and bring back on the same port.
+"""Real Redis, S3 and HAProxy servers on loopback, which tests can kill, pause and bring back on the same port.
 
 with RedisServer() as redis, S3Server() as s3:
     start_store("--s3-url", s3.new_url(), "--s3-endpoint", s3.endpoint, env=s3.env)
 """
 
+import csv
 import os
 import random
 import signal
@@ -23,8 +24,9 @@ import redis.retry
 
 from tests.support.programs import program
 
-__all__ = ["RedisServer", "S3Server", "Server", "free_port", "program"]
+__all__ = ["Haproxy", "RedisServer", "S3Server", "Server", "free_port", "program"]
 
+HAPROXY_CONFIG = Path(__file__).resolve().parents[2] / "deploy/haproxy/haproxy.cfg"
 _START_SECONDS = 120
 _claims: list[socket.socket] = []
 
@@ -145,7 +147,7 @@ class RedisServer(Server):
 
 
 class S3Server(Server):
-    """SeaweedFS with one bucket. Objects outlast a restart."""
+    """SeaweedFS with one bucket. Objects outlast a restart, which takes it 15 s; a pause is much quicker."""
 
     bucket = "loradock"
 
@@ -199,6 +201,40 @@ class S3Server(Server):
             self._probe.get_object(Bucket=self.bucket, Key="ready")["Body"].read()
             self._probe.delete_object(Bucket=self.bucket, Key="ready")
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            return False
+        return True
+
+
+class Haproxy(Server):
+    """The proxy as deploy/haproxy configures it, before the servers at these addresses."""
+
+    def __init__(self, executors: list[str], stores: list[str], *, round_robin: bool = False):
+        super().__init__()
+        self.env = {"PROXY_BIND": self.address}
+        self._names = {address: f"s{n}" for n, address in enumerate([*executors, *stores])}
+        lines = ["global", f"stats socket {self.folder}/stats.sock", "backend executors from pool"]
+        lines += ["balance roundrobin"] if round_robin else []
+        lines += [f"server {self._names[address]} {address}" for address in executors]
+        lines += ["backend stores from pool", "balance leastconn"]
+        lines += [f"server {self._names[address]} {address}" for address in stores]
+        (self.folder / "servers.cfg").write_text("\n".join(lines) + "\n")
+
+    def command(self):
+        return [program("haproxy"), "-db", "-f", str(HAPROXY_CONFIG), "-f", "servers.cfg"]
+
+    def up(self) -> set[str]:
+        """The servers that get new requests."""
+        with socket.socket(socket.AF_UNIX) as stats:
+            stats.connect(f"{self.folder}/stats.sock")
+            stats.sendall(b"show stat\n")
+            with stats.makefile() as lines:
+                rows = {row["svname"]: row for row in csv.DictReader(lines)}
+        return {address for address, name in self._names.items() if rows[name]["status"].startswith("UP")}
+
+    def ready(self):
+        try:
+            self.up()
+        except OSError:
             return False
         return True
 
