@@ -73,6 +73,7 @@ class AsyncClient(BaseClient):
     generate = _unary(calls.generate)
     stream = _streaming(calls.generate)
     status = _unary(calls.status)
+    ready = _unary(calls.ready)
     pin = _unary(calls.pin)
     unpin = _unary(calls.unpin)
     resolve = _unary(calls.resolve)

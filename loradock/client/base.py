@@ -1,11 +1,13 @@
 """What the blocking and the asyncio client share: their options, and the policy on deadlines and retries."""
 
+import copy
 import random
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import grpc
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from loradock.client.calls import Call, Metadata, header
 from loradock.errors import DeadlineExceeded, LoradockError, Unavailable, Unimplemented
@@ -82,16 +84,23 @@ class BaseClient:
         `timeout` is the deadline of management calls, in seconds. `retries` bounds how often a read, or a generation
         that has not begun to answer, is repeated after UNAVAILABLE.
         """
-        self._addresses = {"executor": address, "store": store_address or address}
+        self._addresses = {"executor": address, "health": address, "store": store_address or address}
         self._api_key, self._security, self._timeout, self._retries = api_key, security, timeout, retries
-        self._metadata = header("authorization", f"Bearer {api_key.strip()}", "An API key") if api_key else ()
         self._channels: dict[str, Any] = {at: type(self)._open(at, security) for at in set(self._addresses.values())}
         self._stubs = {
             "executor": ExecutorServiceStub(self._channels[address]),
+            "health": HealthStub(self._channels[address]),
             "store": AdapterStoreServiceStub(self._channels[store_address or address]),
         }
 
+    def with_api_key(self, api_key: str | None) -> Self:
+        """A client that calls with another key over the same connections. Close only the original."""
+        other = copy.copy(self)
+        other._api_key = api_key
+        return other
+
     def _prepare(self, call: Call[Any]) -> tuple[Any, Attempts]:
         timeout = self._timeout if call.timeout == "default" else call.timeout
-        attempts = Attempts(call, self._addresses[call.service], self._metadata + call.metadata, timeout, self._retries)
+        key = header("authorization", f"Bearer {self._api_key.strip()}", "An API key") if self._api_key else ()
+        attempts = Attempts(call, self._addresses[call.service], key + call.metadata, timeout, self._retries)
         return getattr(self._stubs[call.service], call.method), attempts

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
 from loradock.client.results import Adapter, AdapterPage, AdapterVersion, Garbage, Generation, Status, read
 from loradock.errors import InvalidArgument
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
@@ -20,7 +22,7 @@ Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
-    service: Literal["store", "executor"]
+    service: Literal["store", "executor", "health"]
     method: str
     request: Any
     read: Callable[[Any], T]
@@ -122,6 +124,12 @@ def streamed(call: Call[Generation]) -> Call[Generation]:
 def status() -> Call[Status]:
     """The executor's slots, memory, queue and hit rates, and with Redis those of the rest of the fleet."""
     return Call("executor", "GetStatus", executor.GetStatusRequest(), partial(read, Status), retry=True)
+
+
+def ready(*, timeout: float | None = 5) -> Call[bool]:
+    """False while the server starts or drains. It needs no key, and raises Unavailable if nothing answers."""
+    serving = HealthCheckResponse.SERVING
+    return Call("health", "Check", HealthCheckRequest(), lambda reply: reply.status == serving, timeout=timeout)
 
 
 def pin(name: str) -> Call[None]:

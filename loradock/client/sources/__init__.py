@@ -35,6 +35,8 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
 def _find(source: str, scratch: Path, limit: int) -> dict[str, Path]:
     if not source or "\0" in source:
         raise refuse(f"{quote(source)} is not a path.")
+    if source.startswith("s3://"):
+        raise refuse("Only the store reads from S3. Upload from there, or download the adapter first.")
     path = Path(os.path.expanduser(source))
     if path.is_dir():
         return _in_folder(path, source)

@@ -1,0 +1,3 @@
+from loradock_cli.main import main
+
+main()

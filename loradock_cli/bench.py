@@ -1,0 +1,180 @@
+"""`loradock bench`: a fixed number of streams against a running server, each followed at once by the next."""
+
+import asyncio
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from loradock.client import AsyncClient, Usage
+from loradock.errors import LoradockError
+from loradock_cli.connection import Connection, client_command
+from loradock_cli.flags import Number
+from loradock_cli.terminal import console, print_json, progress_bar, table, text
+
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_LATENCIES = {"first_token_ms": "First token", "between_tokens_ms": "Between tokens", "request_ms": "Whole request"}
+_PROMPT_IDS = range(256)  # every model has these
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    concurrency: int
+    prompt_tokens: int
+    max_tokens: int
+    mix: str
+    zipf_exponent: float
+    base_share: float
+    seed: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    adapter: str | None
+    first_token: float  # seconds from sending, like `total`
+    total: float
+    usage: Usage
+
+
+@client_command("bench")
+@click.option("--adapter", "-a", "adapters", multiple=True, help="Repeatable. Default: every stored adapter.")
+@click.option(
+    "--mix",
+    type=click.Choice(["uniform", "zipf", "distinct", "identical"]),
+    default="uniform",
+    show_default=True,
+    help="Adapters are drawn evenly, drawn by rank, taken in turn, or always the first.",
+)
+@click.option("--zipf-exponent", type=Number(0, 10), default=1.0, show_default=True)
+@click.option("--base-share", type=Number(0, 1), default=0.0, help="The share of requests without an adapter.")
+@click.option("--requests", "-n", type=click.IntRange(1, 10**6), default=64, show_default=True)
+@click.option("--concurrency", "-c", type=click.IntRange(1, 4096), default=16, show_default=True)
+@click.option("--prompt-tokens", type=click.IntRange(1, 10**6), default=128, show_default=True)
+@click.option("--max-tokens", type=click.IntRange(1, 10**6), default=64, show_default=True)
+@click.option("--seed", type=int, default=0, help="Fixes the order of adapters.")
+@click.option("--timeout", type=Number(0, min_open=True), default=600.0, show_default=True, help="Seconds a request.")
+def bench(connection: Connection, adapters: Sequence[str], as_json: bool, **load: Any) -> None:
+    """Measure a running server's throughput and latency.
+
+    Prompts are random tokens, new in each run so that the prefix cache does not flatter the result. Every answer is
+    greedy and exactly --max-tokens long. Exits with 1 if any request fails.
+    """
+    from rich.progress import MofNCompleteColumn, TimeRemainingColumn
+
+    with progress_bar(MofNCompleteColumn(), TimeRemainingColumn()) as bar:
+        task = bar.add_task("Measuring", total=load["requests"])
+        report, failures = asyncio.run(_measure(connection, adapters, Load(**load), lambda: bar.advance(task)))
+    if as_json:
+        print_json(report)
+    elif report["completed"]:
+        _print(report)
+    if failures:
+        raise LoradockError(f"{len(failures)} of {load['requests']} requests failed. The first: {failures[0].message}")
+
+
+def plan(adapters: Sequence[str], load: Load) -> list[str | None]:
+    """Each request's adapter."""
+    draw = random.Random(load.seed)
+    if not adapters:
+        return [None] * load.requests
+    if load.mix in ("distinct", "identical"):
+        chosen = [adapters[n % len(adapters) if load.mix == "distinct" else 0] for n in range(load.requests)]
+    else:
+        exponent = load.zipf_exponent if load.mix == "zipf" else 0
+        chosen = draw.choices(adapters, [rank**-exponent for rank in range(1, len(adapters) + 1)], k=load.requests)
+    return [None if draw.random() < load.base_share else adapter for adapter in chosen]
+
+
+async def _measure(
+    connection: Connection, adapters: Sequence[str], load: Load, advance: Callable[[], None]
+) -> tuple[dict[str, Any], list[LoradockError]]:
+    samples, failures = [], []
+    async with connection.async_client(retries=0) as client:  # a retry would hide a failure inside a latency
+        server = (await client.status()).executor
+        if not adapters and load.base_share < 1:
+            adapters = [adapter.name async for adapter in client.adapters(model_id=server.model_id)]
+        waiting = iter(plan(adapters, load))
+
+        async def keep_one_open() -> None:
+            for adapter in waiting:
+                try:
+                    samples.append(await _request(client, adapter, load))
+                except LoradockError as error:
+                    failures.append(error)
+                advance()
+
+        start = time.perf_counter()
+        await asyncio.gather(*(keep_one_open() for _ in range(load.concurrency)))
+        seconds = time.perf_counter() - start
+    report = {"model_id": server.model_id, "device": server.device, "load": load, **summarise(samples, seconds)}
+    return report | {"failed": len(failures), "failures": Counter(error.reason for error in failures)}, failures
+
+
+async def _request(client: AsyncClient, adapter: str | None, load: Load) -> Sample:
+    prompt = random.choices(_PROMPT_IDS, k=load.prompt_tokens)
+    start, first, usage = time.perf_counter(), 0.0, Usage(0, 0, 0)
+    async for part in client.stream(
+        prompt, adapter=adapter, max_tokens=load.max_tokens, temperature=0, ignore_eos=True, timeout=load.timeout
+    ):
+        if not first and part.token_ids:
+            first = time.perf_counter() - start
+        usage = part.usage or usage
+    return Sample(adapter, first, time.perf_counter() - start, usage)
+
+
+def summarise(samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
+    # A message may hold several tokens, so the time between tokens is each request's mean.
+    gaps = [
+        (one.total - one.first_token) / (one.usage.completion_tokens - 1)
+        for one in samples
+        if one.usage.completion_tokens > 1
+    ]
+    output, prompts = (
+        sum(one.usage.completion_tokens for one in samples),
+        sum(one.usage.prompt_tokens for one in samples),
+    )
+    return {
+        "completed": len(samples),
+        "adapters": len({one.adapter for one in samples} - {None}),
+        "seconds": seconds,
+        "output_tokens": output,
+        "prompt_tokens": prompts,
+        "cached_tokens": sum(one.usage.cached_tokens for one in samples),
+        "requests_per_second": len(samples) / seconds,
+        "output_tokens_per_second": output / seconds,
+        "prompt_tokens_per_second": prompts / seconds,
+        "first_token_ms": _percentiles([one.first_token for one in samples]),
+        "between_tokens_ms": _percentiles(gaps),
+        "request_ms": _percentiles([one.total for one in samples]),
+    }
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float] | None:
+    """By nearest rank, so each is a time that was measured."""
+    if not seconds:
+        return None
+    seconds.sort()
+    return {name: 1000 * seconds[math.ceil(share * len(seconds)) - 1] for name, share in _PERCENTILES.items()}
+
+
+def _print(report: dict[str, Any]) -> None:
+    load, screen = report["load"], console()
+    target = f"{report['adapters']} adapters ({load.mix})" if report["adapters"] else "the base model"
+    facts = {
+        "Server": f"{report['model_id']} on {report['device']}",
+        "Load": f"{report['completed']:,} requests, {load.concurrency} at a time, to {target}",
+        "Each": f"{load.prompt_tokens:,} tokens in, {load.max_tokens:,} out",
+        "Time": f"{report['seconds']:.1f} s, {report['requests_per_second']:,.1f} requests/s",
+        "Prompts": f"{report['prompt_tokens_per_second']:,.0f} tokens/s",
+        "Output": text(f"{report['output_tokens_per_second']:,.0f} tokens/s", "bold cyan"),
+    }
+    rows = [[title, *(f"{ms:,.1f}" for ms in report[key].values())] for key, title in _LATENCIES.items() if report[key]]
+    screen.print(table(["", ""], facts.items()), "")
+    screen.print(table(["Latency, ms", *(f">{name}" for name in _PERCENTILES)], rows))

@@ -1,0 +1,93 @@
+"""Turns the fields of settings classes into `--flags` and `LORADOCK_*` variables, and their values back."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+import click
+
+from loradock.settings import Bytes, format_bytes, parse_bytes
+
+T = TypeVar("T")
+
+
+class Size(click.ParamType):
+    name = "size"
+
+    def __init__(self, minimum: float | None = 1) -> None:
+        self._minimum = int(minimum or 0)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            size = parse_bytes(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if size < self._minimum:
+            self.fail(f"the least is {format_bytes(self._minimum)}", param, ctx)
+        return size
+
+
+class Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):  # NaN is in every range
+            self.fail(f"{value!r} is not a finite number", param, ctx)
+        return number
+
+
+class _Repeated(click.types.StringParamType):
+    envvar_list_splitter = ","  # not spaces, which paths have
+
+
+def options(*classes: Any) -> list[click.Parameter]:
+    """One option for each field. Of two fields with one name, the first class's counts."""
+    found: dict[str, click.Parameter] = {}
+    for cls in classes:
+        for field in fields(cls):
+            found.setdefault(field.name, _option(field))
+    return list(found.values())
+
+
+def settings(cls: type[T], values: Mapping[str, Any]) -> T:
+    return cls(**{field.name: values[field.name] for field in fields(cls)})  # type: ignore[arg-type]
+
+
+def _option(field: Field[Any]) -> click.Option:
+    kind: Any = field.type
+    if get_origin(kind) in (Union, UnionType):
+        kind = next(member for member in get_args(kind) if member is not NoneType)
+    flag = field.name.replace("_", "-")
+    default: dict[str, Any] = {"required": True} if field.default is MISSING else {"default": field.default}
+    if kind is Bytes and default.get("default"):
+        shown = format_bytes(default["default"]).replace(" ", "")
+        default["default"] = shown if parse_bytes(shown) == field.default else field.default
+    return click.Option(
+        [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"],
+        type=_type(kind, field.metadata["minimum"], field.metadata["maximum"]),
+        multiple=get_origin(kind) is tuple,
+        envvar=f"LORADOCK_{field.name.upper()}",
+        help=field.metadata["help"],
+        show_default=True,
+        metavar="INTEGER" if kind is int else None,
+        **default,
+    )
+
+
+def _type(kind: Any, minimum: Any, maximum: Any) -> Any:
+    if get_origin(kind) is Literal:
+        return click.Choice(get_args(kind))
+    if get_origin(kind) is tuple:
+        return _Repeated()
+    return {
+        bool: click.BOOL,
+        str: click.STRING,
+        int: click.IntRange(minimum, maximum),
+        float: Number(minimum, maximum),
+        Bytes: Size(minimum),
+        Path: click.Path(path_type=Path, readable=False),
+    }[kind]

@@ -1,0 +1,135 @@
+"""`loradock generate`."""
+
+import codecs
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from loradock.client import Choice, Generation, Message
+from loradock.errors import InvalidArgument
+from loradock.settings import MIB, format_bytes
+from loradock_cli.connection import Connection, client_command
+from loradock_cli.flags import Number
+from loradock_cli.terminal import clean, console, print_json, say, table
+
+_MAX_INPUT = 4 * MIB  # gRPC's largest message
+
+
+def _token_ids(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
+    try:
+        return None if value is None else [int(word) for word in value.replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter("give whole numbers, as in 1,2,3") from None
+
+
+@client_command("generate")
+@click.argument("prompt", required=False)
+@click.option("--adapter", "-a", metavar="NAME[@VERSION]", help="Default: the base model.")
+@click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
+@click.option("--system", help="A system message. Implies --chat.")
+@click.option("--prompt-ids", callback=_token_ids, metavar="1,2,3", help="Token ids instead of PROMPT.")
+@click.option("--max-tokens", type=int, help="Default: what the context has room for.")
+@click.option("--temperature", type=float, help="0 is greedy.")
+@click.option("--top-k", type=int, help="0 turns it off.")
+@click.option("--top-p", type=float)
+@click.option("--min-p", type=float)
+@click.option("--repetition-penalty", type=float, help="1 turns it off.")
+@click.option("--presence-penalty", type=float)
+@click.option("--frequency-penalty", type=float)
+@click.option("--seed", type=int)
+@click.option("--stop", multiple=True, help="End the text before this string. Repeatable.")
+@click.option("--stop-token-ids", callback=_token_ids, metavar="1,2,3", help="End at any of these tokens.")
+@click.option("--ignore-eos", is_flag=True, help="Carry on past the end-of-sequence token.")
+@click.option("--logprobs", "top_logprobs", type=int, metavar="K", help="Report the K likeliest tokens at each step.")
+@click.option("--prompt-logprobs", is_flag=True, help="Report the prompt's log-probabilities too.")
+@click.option("--n", "-n", type=int, help="How many samples to draw.")
+@click.option("--timeout", type=Number(0, min_open=True), metavar="SECONDS", help="Default: none.")
+def generate(
+    connection: Connection,
+    prompt: str | None,
+    chat: bool,
+    system: str | None,
+    prompt_ids: list[int] | None,
+    top_logprobs: int | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Stream an answer from an adapter or the base model.
+
+    PROMPT is continued as it is, unless --chat is given. Without it, or with `-`, standard input is read. Sampling
+    flags that are left out take the model's own defaults.
+    """
+    if options["adapter"] == "":  # an unset shell variable must not get an answer from the base model
+        raise click.BadParameter("it is empty. Leave it out to use the base model.", param_hint="--adapter")
+    request = _request(prompt, prompt_ids, chat, system)
+    options |= {"top_logprobs": top_logprobs or 0, "token_texts": top_logprobs is not None}
+    live = not as_json and (options["n"] or 1) == 1  # several samples at once would be a jumble
+    parts = []
+    with connection.client() as client, client.stream(request, **options) as stream:
+        try:
+            for part in stream:
+                parts.append(part)
+                if live:
+                    _write(part.text)
+        finally:
+            if live and parts and not "".join(part.text for part in parts).endswith("\n"):
+                _write("\n")
+    answer = Generation.join(parts)
+    if as_json:
+        return print_json({**asdict(answer.choices[0]), **asdict(answer)})
+    for choice in answer.choices:
+        if not live:
+            say(f"--- sample {choice.index + 1} ---", dim=True)
+            _write(choice.text + "\n")
+        if top_logprobs is not None:
+            _print_logprobs(choice)
+    if options["prompt_logprobs"]:
+        say("Prompt log-probabilities: " + " ".join(f"{logprob:.3f}" for logprob in answer.prompt_logprobs))
+
+
+def _request(
+    prompt: str | None, prompt_ids: list[int] | None, chat: bool, system: str | None
+) -> str | list[int] | list[Message]:
+    chat = chat or system is not None
+    if prompt_ids is not None:
+        if prompt is not None or chat:
+            raise click.UsageError("--prompt-ids goes without PROMPT, --chat and --system.")
+        return prompt_ids
+    if prompt is None and (not sys.stdin or sys.stdin.isatty()):
+        raise click.UsageError("Give a PROMPT, --prompt-ids, or text on standard input.")
+    text = _read_input() if prompt is None or prompt == "-" else prompt
+    if not chat:
+        return text
+    first: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    return [*first, {"role": "user", "content": text}]
+
+
+def _read_input() -> str:
+    """The same prompt however the file was saved, and without the newline that `echo` and editors add."""
+    content = sys.stdin.buffer.read(_MAX_INPUT + 1)
+    if len(content) > _MAX_INPUT:
+        raise InvalidArgument(f"Standard input is longer than a request may be ({format_bytes(_MAX_INPUT)}).")
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"Standard input is not UTF-8 or UTF-16 text (at byte {error.start}).") from error
+    if not text:
+        raise click.UsageError("Standard input is empty. Give a PROMPT or --prompt-ids.")
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _write(text: str) -> None:
+    click.echo(clean(text, keep="" if sys.stdout.isatty() else "\r"), nl=False)
+
+
+def _print_logprobs(choice: Choice) -> None:
+    likeliest = ["  ".join(f"{one.text!r} {one.logprob:.2f}" for one in top) for top in choice.top_logprobs]
+    rows = (
+        (repr(text), token_id, f"{logprob:.3f}", likeliest[n] if likeliest else "")
+        for n, (text, token_id, logprob) in enumerate(
+            zip(choice.token_texts, choice.token_ids, choice.logprobs, strict=True)
+        )
+    )
+    console().print("", table(["Token", ">Id", ">Log-prob", "Likeliest" * bool(likeliest)], rows))

@@ -1,0 +1,81 @@
+"""The commands that run servers. This is the only place where services are wired together."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adapter_store.settings import StoreSettings
+from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
+from loradock.serving.settings import ServerSettings
+from loradock_cli import flags
+from loradock_cli.connection import Route
+from loradock_cli.extras import require
+from loradock_gateway.settings import GatewaySettings
+
+if TYPE_CHECKING:
+    from loradock.serving.server import Server, Service
+
+
+@click.command(params=flags.options(ExecutorSettings, StoreSettings, ServerSettings))
+def serve(**values: Any) -> int:
+    """Run the adapter store and an executor on one port."""
+    require("store", "executor")
+    from loradock.serving.server import run_server
+
+    bases = {"model": (values["model"],), "model_id": (values["model_id"],) if values["model_id"] else ()}
+    settings = flags.settings(StoreSettings, values | bases), flags.settings(ExecutorSettings, values)
+    return run_server(flags.settings(ServerSettings, values), lambda server: embedded(server, *settings))
+
+
+def embedded(server: "Server", store: StoreSettings, executor: ExecutorSettings) -> list["Service"]:
+    local = server.open_local()
+    route = RemoteStoreSettings(store_address=local.address, store_api_key=local.key)
+    return [_store(server, store), _executor(server, executor, route)]
+
+
+@click.command(params=flags.options(StoreSettings, ServerSettings))
+def store(**values: Any) -> int:
+    """Run the adapter store alone."""
+    require("store")
+    from loradock.serving.server import run_server
+
+    settings = flags.settings(StoreSettings, values)
+    return run_server(flags.settings(ServerSettings, values), lambda server: [_store(server, settings)])
+
+
+@click.command(params=flags.options(ExecutorSettings, RemoteStoreSettings, ServerSettings))
+def executor(**values: Any) -> int:
+    """Run an executor that pulls from a separate store."""
+    require("executor")
+    from loradock.serving.server import run_server
+
+    settings = flags.settings(ExecutorSettings, values), flags.settings(RemoteStoreSettings, values)
+    return run_server(flags.settings(ServerSettings, values), lambda server: [_executor(server, *settings)])
+
+
+@click.command(params=flags.options(GatewaySettings, Route))
+def gateway(**values: Any) -> None:
+    """Run an OpenAI-compatible HTTP API in front of a server.
+
+    It has no API key of its own: each caller's is passed on.
+    """
+    require("gateway")
+    from loradock.client import AsyncClient
+    from loradock.serving.logs import configure_logging
+    from loradock_gateway.server import run_gateway
+
+    settings, route = flags.settings(GatewaySettings, values), flags.settings(Route, values)
+    configure_logging("info", settings.log_format)
+    run_gateway(settings, lambda: AsyncClient(route.address, route.store_address, security=route.security()))
+
+
+def _store(server: "Server", settings: StoreSettings) -> "Service":
+    from adapter_store.service import AdapterStore
+
+    return AdapterStore(settings, server.calls, server.registry)
+
+
+def _executor(server: "Server", settings: ExecutorSettings, route: RemoteStoreSettings) -> "Service":
+    from gpu_executor.service.executor import Executor
+
+    return Executor(settings, server.calls, server.registry, route, server.name)

@@ -1,0 +1,44 @@
+"""Failures in the shape that OpenAI's clients parse."""
+
+import json
+from typing import Any
+
+from fastapi import Response
+
+from loradock.errors import LoradockError
+
+_STATUS = {
+    "INVALID_ARGUMENT": 400,
+    "FAILED_PRECONDITION": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "RESOURCE_EXHAUSTED": 429,
+    "UNIMPLEMENTED": 502,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    # ASCII only, so that a message can quote text that is not valid Unicode.
+    return Response(json.dumps(body, allow_nan=False), status, media_type="application/json")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
+        super().__init__(message)
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: LoradockError) -> "ApiError":
+        status = _STATUS.get(error.code, 500)
+        code = _OPENAI_CODES.get(status, error.reason.lower())
+        return cls(status, error.message, code, "model" if status == 404 else None)
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status)

@@ -1,0 +1,53 @@
+"""Bounds each request's body, and cancels its work when the caller hangs up."""
+
+import asyncio
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from loradock.settings import format_bytes
+from loradock_gateway.errors import ApiError
+from loradock_gateway.settings import GatewaySettings
+
+
+class Guard:
+    """ASGI middleware. Starlette notices a hang-up only once a stream has begun, not while a request is queued."""
+
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await self._read_body(scope, receive)
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        if body is None:
+            return
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        work = asyncio.ensure_future(self._app(scope, inbox.get, send))
+        hang_up = asyncio.ensure_future(receive())  # after the body, nothing else can come
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            hang_up.cancel()
+            await asyncio.wait([work, hang_up])
+        if not work.cancelled():
+            work.result()
+
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
+        limit, seconds = self._settings.max_body_size, self._settings.body_timeout
+        size, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                while max(size, len(body)) <= limit:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        return None
+                    body += message.get("body", b"")
+                    if not message.get("more_body") and len(body) <= limit:
+                        return bytes(body)
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {seconds:g} s.", "request_timeout") from None
+        raise ApiError(413, f"The body is over the limit of {format_bytes(limit)}.", "request_too_large")

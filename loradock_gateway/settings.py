@@ -1,0 +1,17 @@
+"""What the gateway is started with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from loradock.settings import MIB, Bytes, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings:
+    host: str = setting("The address to listen on; 0.0.0.0 opens the gateway to the network.", "127.0.0.1")
+    port: int = setting("The HTTP port; 0 takes a free one.", 8000, minimum=0, maximum=65535)
+    max_body_size: Bytes = setting("The largest request body.", Bytes(3 * MIB), minimum=1)
+    body_timeout: float = setting("Seconds that a request's body may take to arrive.", 60.0, minimum=0.1)
+    max_connections: int = setting("Open connections; beyond them, 503.", 2048, minimum=2)
+    grace: int = setting("Seconds that open requests get to finish after SIGTERM.", 30, minimum=0)
+    log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")
