@@ -1,0 +1,151 @@
+"""The executor's calls to the adapter store. It raises errors that make sense to the executor's own callers."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import numpy as np
+
+from gpu_executor.adapters.catalog import Version
+from loradock.errors import DataLoss, LoradockError, Unavailable
+from loradock.names import REQUEST_ID_METADATA
+from loradock.rpc import ChannelSecurity, from_rpc_error, open_aio_channel
+from loradock.serving import logs
+from loradock.v1 import adapter_store_pb2 as pb
+from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
+
+log = logging.getLogger(__name__)
+
+READ_SECONDS = 2.0  # a store that takes longer to read one small record counts as away
+_SLOW_SECONDS = 30.0  # for a contended write, or for reading many records
+_FIND_BATCH = 200
+_ANSWERS = ("NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS")  # the rest say: no answer now
+
+
+class StoreClient:
+    def __init__(self, address: str, security: ChannelSecurity, api_key: str | None, model_id: str) -> None:
+        self.reachable = True  # whether the last quick call was answered
+        self._channel = open_aio_channel(address, security)
+        self._stub: Any = AdapterStoreServiceStub(self._channel)
+        self._authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
+        self._model_id = model_id
+
+    async def resolve(self, tenant: str, reference: str) -> Version:
+        request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
+        return _version((await self._read(self._stub.ResolveAdapter, request)).version)
+
+    async def model_state(self) -> tuple[list[Version], str]:
+        """The pins, and a token that changes with each deletion."""
+        state = await self._read(self._stub.GetModelState, pb.GetModelStateRequest(model_id=self._model_id))
+        return [_version(pin) for pin in state.pins], state.deletion_token
+
+    async def find_deleted(self, versions: Sequence[Version]) -> list[Version]:
+        deleted = set()
+        for start in range(0, len(versions), _FIND_BATCH):
+            request = pb.FindDeletedRequest(model_id=self._model_id)
+            for version in versions[start : start + _FIND_BATCH]:
+                request.versions.add(tenant=version.tenant, name=version.name, digest=version.digest)
+            answer = await self._call(self._stub.FindDeleted, request, _SLOW_SECONDS)
+            deleted |= {(held.tenant, held.name, held.digest) for held in answer.deleted}
+        return [version for version in versions if (version.tenant, version.name, version.digest) in deleted]
+
+    async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
+        request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
+        await self._call(self._stub.SetPin, request, _SLOW_SECONDS)
+
+    async def pull(self, version: Version, timeout: float) -> memoryview:
+        """One attempt at the packed file, checked against its size and digest."""
+        content, digest, received = np.empty(version.size, np.uint8), hashlib.sha256(), 0
+
+        def take(chunk: bytes, offset: int) -> None:
+            content[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            digest.update(chunk)
+
+        request = pb.PullAdapterRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
+        call = self._stub.PullAdapter(request, timeout=timeout, metadata=self._metadata())
+        taking = None  # a thread copies and hashes one chunk while the next arrives
+        try:
+            while (message := await self._next_message(call)) is not grpc.aio.EOF:
+                chunk = message.chunk
+                offset, received = received, received + len(chunk)
+                if received > version.size:
+                    break
+                if taking:
+                    await taking
+                taking = asyncio.get_running_loop().run_in_executor(None, take, chunk, offset)
+            if taking:
+                await taking
+        except grpc.RpcError as error:
+            raise _translate(error) from error
+        finally:
+            call.cancel()
+        if received != version.size or f"sha256:{digest.hexdigest()}" != version.digest:
+            raise DataLoss(
+                f"What the store sent for {version.name}@{version.number} does not match its size and digest. "
+                "If this persists, upload the adapter again.",
+                "BAD_PULL",
+            )
+        return content.data
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _next_message(self, call: Any) -> Any:
+        """Staging a large adapter may keep a healthy store silent for long, so silence alone does not end a pull."""
+        reading = asyncio.ensure_future(call.read())
+        try:
+            while not (await asyncio.wait([reading], timeout=READ_SECONDS))[0]:
+                if not self.reachable:
+                    raise store_away("it stopped answering during a pull", "STORE_SILENT")
+            return reading.result()
+        finally:
+            reading.cancel()
+
+    async def _read(self, method: Any, request: object) -> Any:
+        try:
+            answer = await self._call(method, request, READ_SECONDS)
+        except LoradockError as error:
+            self._note(error if isinstance(error, Unavailable) else None)
+            raise
+        self._note(None)
+        return answer
+
+    def _note(self, failure: Unavailable | None) -> None:
+        if failure and self.reachable:
+            log.warning("the store is away; adapters that are here keep serving", extra={"cause": failure.message})
+        elif not failure and not self.reachable:
+            log.info("the store is back")
+        self.reachable = failure is None
+
+    async def _call(self, method: Any, request: object, timeout: float) -> Any:
+        try:
+            return await method(request, timeout=timeout, metadata=self._metadata())
+        except grpc.RpcError as error:
+            raise _translate(error) from error
+
+    def _metadata(self) -> list[tuple[str, str]]:
+        request_id = logs.request_id.get()
+        return self._authorization + ([(REQUEST_ID_METADATA, request_id)] if request_id else [])
+
+
+def store_away(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:
+    return Unavailable(f"The adapter store cannot be used now: {cause.rstrip('.')}. Try again.", reason)
+
+
+def _translate(rpc_error: grpc.RpcError) -> LoradockError:
+    error = from_rpc_error(rpc_error)
+    if error.code in _ANSWERS:
+        return error
+    if error.code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):  # passed on, it would blame the caller's own key
+        return Unavailable(
+            "The adapter store refuses this executor. Its --store-api-key must be a key with the role executor.",
+            "STORE_REFUSED",
+        )
+    return store_away("it did not answer in time" if error.code == "DEADLINE_EXCEEDED" else error.message)
+
+
+def _version(version: pb.AdapterVersion) -> Version:
+    return Version(version.tenant, version.name, version.version, version.digest, version.size_bytes)

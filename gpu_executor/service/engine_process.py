@@ -1,0 +1,95 @@
+"""The engine's process, and the front's end of the socket to it."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpu_executor.engine import wire
+from gpu_executor.engine.messages import Command, Event, Failed, Ready
+from gpu_executor.engine.settings import EngineSettings
+from loradock.errors import FailedPrecondition
+
+_EXIT_SECONDS = 5.0
+
+
+class EngineProcess:
+    """It exits when its standard input closes, so it cannot outlive the front, even one that was killed."""
+
+    _reader: asyncio.StreamReader
+    _writer: asyncio.StreamWriter
+
+    def __init__(self) -> None:
+        self._process: asyncio.subprocess.Process | None = None
+        self._decoder = wire.Decoder()
+        self._early: list[Event] = []  # came in one read with Ready
+        self._outbox: list[object] = []
+
+    async def start(self, settings: EngineSettings, host_cache_fd: int) -> Ready:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "gpu_executor.worker", str(theirs.fileno()), str(host_cache_fd)),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # it imports what the front would
+                stdin=asyncio.subprocess.PIPE,
+                pass_fds=(theirs.fileno(), host_cache_fd),
+                start_new_session=True,  # Ctrl-C is for the front, which then drains
+            )
+        self._writer.write(wire.encode([settings]))
+        first, *self._early = await self._receive()
+        if isinstance(first, Failed):
+            raise FailedPrecondition(first.reason)
+        assert isinstance(first, Ready)
+        return first
+
+    def send(self, command: Command) -> None:
+        """Commands of one turn of the event loop travel together."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(command)
+
+    async def run(self, handle: Callable[[Event], None]) -> str:
+        """Passes on the engine's events until it is gone, and returns why it is."""
+        events = self._early
+        while True:
+            for event in events:
+                if isinstance(event, Failed):
+                    return event.reason
+                handle(event)
+            events = await self._receive()
+
+    async def close(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            await self._wait_for_exit()
+            self._writer.close()
+
+    def _flush(self) -> None:
+        commands, self._outbox = self._outbox, []
+        if not self._writer.is_closing():
+            self._writer.write(wire.encode(commands))
+
+    async def _receive(self) -> list[Event]:
+        """At least one event. An engine that dies without a word gets a `Failed` made up for it."""
+        with suppress(ConnectionError):
+            while data := await self._reader.read(1 << 20):
+                if events := self._decoder.feed(data):
+                    return events
+        code = await self._wait_for_exit()
+        if code >= 0:
+            return [Failed(f"The engine process exited with code {code}.")]
+        hint = " The system may have run out of memory." if -code == signal.SIGKILL else ""
+        return [Failed(f"The engine process was ended by signal {-code} ({signal.strsignal(-code)}).{hint}")]
+
+    async def _wait_for_exit(self) -> int:
+        assert self._process
+        try:
+            return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            return await self._process.wait()

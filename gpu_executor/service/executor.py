@@ -1,0 +1,200 @@
+"""ExecutorService: its RPCs, and the executor's start and end. protos/loradock/v1/executor.proto is the contract."""
+
+import asyncio
+import gc
+import logging
+from contextlib import suppress
+
+import grpc
+from google.protobuf.message import DecodeError
+from prometheus_client import CollectorRegistry
+
+from gpu_executor.adapters.host_cache import HostCache
+from gpu_executor.adapters.recency import Recency
+from gpu_executor.adapters.store_client import StoreClient
+from gpu_executor.service.engine_process import EngineProcess
+from gpu_executor.service.front import Front, Model
+from gpu_executor.service.metrics import Metrics
+from gpu_executor.service.requests import ModelDefaults, count_samples
+from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
+from gpu_executor.service.tokenizer import load_tokenizer
+from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
+from loradock.model_files import ModelFiles, default_model_id
+from loradock.names import check_name
+from loradock.rpc import ChannelSecurity
+from loradock.serving.access import Caller
+from loradock.serving.calls import Calls, Context
+from loradock.settings import MIB
+from loradock.v1 import executor_pb2 as pb
+from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
+
+log = logging.getLogger(__name__)
+
+MAX_REPLY_BYTES = 4 * MIB  # what gRPC clients accept unless they are told otherwise
+
+
+class Executor:
+    name = "loradock.v1.ExecutorService"
+
+    _front: Front  # from the end of `start`; `Calls` refuses the RPCs that need it until then
+
+    def __init__(
+        self,
+        settings: ExecutorSettings,
+        calls: Calls,
+        registry: CollectorRegistry,
+        store: RemoteStoreSettings,
+        default_id: str,
+    ) -> None:
+        """`default_id` names the executor unless the settings do; pass `Server.name`."""
+        self._settings, self._calls = settings, calls
+        self._id = settings.executor_id or default_id
+        self._model_id = settings.model_id or default_model_id(settings.model)
+        self._store = _connect(store, self._model_id)
+        self._recency = Recency(settings.redis_url, self._model_id, self._id) if settings.redis_url else None
+        self._cache = HostCache(settings.host_cache_size)
+        self._engine = EngineProcess()
+        self._tasks: list[asyncio.Task[str | None]] = []
+        self._metrics = Metrics(registry)
+        self._metrics.export_status(self._status)
+
+    def register(self, server: grpc.aio.Server) -> None:
+        add_ExecutorServiceServicer_to_server(self, server)  # type: ignore[arg-type]
+
+    async def start(self) -> None:
+        """Needs neither the store nor Redis: the base model is served without them."""
+        log.info("loading the model", extra={"model": self._settings.model})
+        files = await asyncio.to_thread(ModelFiles.open, self._settings.model)
+        starting = asyncio.create_task(self._engine.start(self._settings.engine_settings(), self._cache.fileno()))
+        try:
+            tokenizer = await asyncio.to_thread(load_tokenizer, files)
+            model = Model(await starting, tokenizer, ModelDefaults.read(files, tokenizer))
+        finally:
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+        self._front = Front(self._settings, model, self._engine, self._cache, self._store, self._metrics)
+        work = self._front.background_work() + ([self._keep_recency(self._recency)] if self._recency else [])
+        self._tasks = [asyncio.create_task(one) for one in work]
+        gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
+        ready = model.ready
+        log.info("model loaded", extra={"device": ready.device, "dtype": ready.dtype, "context": ready.max_model_len})
+
+    async def wait_failed(self) -> str:
+        (task, *_), _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        if error := task.exception():
+            log.error("a background task failed", exc_info=error)
+        reason = f"The front failed: {error!r}." if error else str(task.result())
+        # The reason may hold another tenant's data, so it goes to the log only.
+        self._front.close(Unavailable("The executor's engine failed, and it is stopping. Try again.", "ENGINE_FAILED"))
+        return reason
+
+    async def close(self) -> None:
+        if self._tasks:
+            self._front.close(Unavailable("The server is stopping. Try again.", "STOPPING"))
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._engine.close()
+        await self._store.close()
+        if self._recency:
+            await self._recency.close()
+        self._cache.close()
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with (
+            self._calls.handle(context, "Generate", "generate") as caller,
+            self._front.generate(request, caller.tenant, context.time_remaining(), False) as (generation, version),
+        ):
+            reply, size = pb.GenerateResponse(), 0
+            texts: list[list[str]] = [[] for _ in range(count_samples(request))]
+            reply.choices.extend(pb.Choice() for _ in texts)
+            while generation.unsent:
+                message = await generation.next_message()
+                size += message.ByteSize()
+                if size > MAX_REPLY_BYTES - 1024:  # less room for the digest and the like
+                    raise ResourceExhausted(
+                        "The answer is over 4 MiB, the limit of one gRPC message. Use GenerateStream, or ask for "
+                        "fewer tokens, samples or top_logprobs.",
+                        "REPLY_TOO_LARGE",
+                    )
+                for choice in message.choices:
+                    reply.choices[choice.index].MergeFrom(choice)
+                    texts[choice.index].append(choice.text)
+                reply.prompt_logprobs.extend(message.prompt_logprobs)
+                reply.usage.MergeFrom(message.usage)
+            for choice, parts in zip(reply.choices, texts, strict=True):
+                choice.text = "".join(parts)
+            if version:
+                reply.adapter_digest, reply.adapter_version = version.digest, version.number
+            return reply
+
+    async def GenerateStream(self, stream: pb.GenerateStreamRequest, context: Context) -> None:
+        async with (
+            self._calls.handle(context, "GenerateStream", "generate") as caller,
+            self._front.generate(stream.request, caller.tenant, context.time_remaining(), True) as (
+                generation,
+                version,
+            ),
+        ):
+            message = await generation.next_message()
+            if version:
+                message.adapter_digest, message.adapter_version = version.digest, version.number
+            await context.write(message)
+            while generation.unsent:
+                await context.write(await generation.next_message())
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+        async with self._calls.handle(context, "GetStatus", any_phase=True) as caller:
+            reply = pb.GetStatusResponse()
+            for record in await self._recency.read_fleet() if self._recency else ():
+                with suppress(DecodeError):
+                    reply.fleet.append(_as_seen_by(caller, pb.ExecutorStatus.FromString(record)))
+            reply.executor.CopyFrom(_as_seen_by(caller, self._status()))
+            return reply
+
+    async def PinAdapter(self, request: pb.PinAdapterRequest, context: Context) -> pb.PinAdapterResponse:
+        async with self._calls.handle(context, "PinAdapter", "admin") as caller:
+            name, front = check_name(request.name), self._front
+            await front.library.pin(caller.tenant, name, self._settings.max_slots, front.ready.pool_bytes)
+            return pb.PinAdapterResponse()
+
+    async def UnpinAdapter(self, request: pb.UnpinAdapterRequest, context: Context) -> pb.UnpinAdapterResponse:
+        async with self._calls.handle(context, "UnpinAdapter", "admin") as caller:
+            await self._front.library.unpin(caller.tenant, check_name(request.name))
+            return pb.UnpinAdapterResponse()
+
+    def _status(self) -> pb.ExecutorStatus:
+        status = pb.ExecutorStatus(
+            executor_id=self._id,
+            ready=self._calls.phase == "serving",
+            model_id=self._model_id,
+            max_slots=self._settings.max_slots,
+            store_reachable=self._store.reachable,
+            redis_reachable=self._recency.reachable if self._recency else None,
+        )
+        if self._tasks:
+            self._front.fill_status(status)
+        return status
+
+    async def _keep_recency(self, recency: Recency) -> None:
+        hottest = await recency.read_hottest(self._settings.max_slots)
+        await asyncio.gather(
+            self._front.library.preload(hottest),
+            recency.write_behind(self._front.eviction_order, lambda: self._status().SerializeToString()),
+        )
+
+
+def _connect(store: RemoteStoreSettings, model_id: str) -> StoreClient:
+    key = (store.store_api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise FailedPrecondition("--store-api-key is not a key as `loradock keys add` prints them.")
+    security = ChannelSecurity(store.store_tls_ca, store.store_tls_cert, store.store_tls_key, store.store_tls)
+    return StoreClient(store.store_address, security, key, model_id)
+
+
+def _as_seen_by(caller: Caller, status: pb.ExecutorStatus) -> pb.ExecutorStatus:
+    if "executor" not in caller.roles:
+        own = [slot for slot in status.slots if slot.tenant == caller.tenant]
+        del status.slots[:]
+        status.slots.extend(own)
+    return status

@@ -1,0 +1,155 @@
+"""The parts of a running executor, wired to a ready engine, and the tasks that keep them going."""
+
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from gpu_executor.adapters.catalog import Catalog, Version
+from gpu_executor.adapters.host_cache import HostCache
+from gpu_executor.adapters.library import Library
+from gpu_executor.adapters.loader import Loader, LoadLimits
+from gpu_executor.adapters.store_client import StoreClient
+from gpu_executor.engine import messages
+from gpu_executor.service.admission import Admission
+from gpu_executor.service.engine_process import EngineProcess
+from gpu_executor.service.generations import Generation, Generations
+from gpu_executor.service.metrics import Metrics
+from gpu_executor.service.requests import ModelDefaults, RequestReader, count_samples
+from gpu_executor.service.settings import ExecutorSettings
+from gpu_executor.service.tokenizer import Tokenizer
+from loradock.errors import Unavailable
+from loradock.v1 import executor_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Model:
+    ready: messages.Ready
+    tokenizer: Tokenizer | None
+    defaults: ModelDefaults
+
+
+class Front:
+    def __init__(
+        self,
+        settings: ExecutorSettings,
+        model: Model,
+        engine: EngineProcess,
+        cache: HostCache,
+        store: StoreClient,
+        metrics: Metrics,
+    ) -> None:
+        self.ready = ready = model.ready
+        self._engine, self._cache, self._metrics = engine, cache, metrics
+        self._snapshot = messages.Snapshot()
+        cache.pinned = ready.host_cache_pinned
+        self._catalog = Catalog()
+        limits = LoadLimits(settings.max_rank, settings.max_pulls, settings.pull_timeout)
+        self._loader = Loader(store, cache, self._catalog, ready, limits, engine.send, metrics.store_load.observe)
+        self.library = Library(store, self._catalog, self._loader, settings.max_stale, engine.send)
+        self._admission = Admission(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
+        self._reader = RequestReader(
+            model.tokenizer, model.defaults, ready.shape.vocab_size, ready.max_model_len, settings.max_prompt_size
+        )
+        self._generations = Generations(engine.send, model.tokenizer, metrics, settings.max_backlog)
+        self._export_metrics()
+
+    @asynccontextmanager
+    async def generate(
+        self, request: pb.GenerateRequest, tenant: str, time_left: float | None, streaming: bool
+    ) -> AsyncIterator[tuple[Generation, Version | None]]:
+        """A request's way in: admitted, checked and tokenised, its adapter resolved, and handed to the engine."""
+        arrived = monotonic()
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._admission.admit(tenant, count_samples(request)))
+            job = await self._reader.read(request)
+            version = None
+            if request.adapter:
+                version = await stack.enter_async_context(self.library.lend(tenant, request.adapter, time_left))
+            key = version.key if version else None
+            yield stack.enter_context(self._generations.run(job, tenant, key, arrived, streaming)), version
+
+    def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
+        """None of it ends while the executor is well."""
+        return [self._engine.run(self._handle), self.library.follow_pins(), self.library.follow_deletions()]
+
+    def eviction_order(self) -> list[Version]:
+        records = self._catalog.records
+        return [records[slot.key].latest for slot in self._snapshot.slots if slot.key in records]
+
+    def fill_status(self, status: pb.ExecutorStatus) -> None:
+        snapshot, ready = self._snapshot, self.ready
+        status.MergeFrom(
+            pb.ExecutorStatus(
+                device=ready.device,
+                dtype=ready.dtype,
+                max_model_len=ready.max_model_len,
+                slots=[self._slot_status(slot) for slot in snapshot.slots],
+                used_slots=len(snapshot.slots),
+                pool_bytes=ready.pool_bytes,
+                pool_used_bytes=sum(slot.size for slot in snapshot.slots),
+                host_cache_bytes=self._cache.size,
+                host_cache_used_bytes=self._cache.used,
+                host_cache_hits=self._loader.hits,
+                host_cache_misses=self._loader.misses,
+                kv_pages=ready.kv_pages,
+                kv_used_pages=snapshot.kv_used_pages,
+                running_requests=snapshot.running,
+                queued_requests=snapshot.queued,
+                slot_hits=snapshot.counters.slot_hits,
+                slot_misses=snapshot.counters.slot_misses,
+                slot_loads=snapshot.counters.slot_loads,
+                evictions=snapshot.counters.evictions,
+                preemptions=snapshot.counters.preemptions,
+                steps=snapshot.counters.steps,
+                graph_steps=snapshot.counters.graph_steps,
+            )
+        )
+
+    def close(self, error: Unavailable) -> None:
+        self._generations.close(error)
+        self._loader.close()
+
+    def _handle(self, event: messages.Event) -> None:
+        match event:
+            case messages.Tokens():
+                self._generations.on_tokens(event)
+            case messages.Started():
+                self._generations.on_started(event)
+            case messages.Ended():
+                self._generations.on_ended(event)
+            case messages.PromptLogprobs():
+                self._generations.on_prompt_logprobs(event)
+            case messages.Fetch():
+                self._loader.fetch(event.key)
+            case messages.Release():
+                self._cache.release(event.key)
+            case messages.Loaded():
+                self._metrics.host_load.observe(event.seconds)
+            case messages.Snapshot():
+                self._snapshot = event
+                self._loader.see_slots(event.slots)
+
+    def _slot_status(self, slot: messages.SlotView) -> pb.SlotStatus:
+        record = self._catalog.records.get(slot.key)
+        return pb.SlotStatus(
+            index=slot.slot,
+            tenant=slot.key.tenant,
+            name=record.latest.name if record else "",
+            version=record.latest.number if record else 0,
+            digest=slot.key.digest,
+            size_bytes=slot.size,
+            loading=slot.loading,
+            pinned=slot.pinned,
+            running_requests=slot.requests,
+        )
+
+    def _export_metrics(self) -> None:
+        gauge, counter = self._metrics.export_gauge, self._metrics.export_counter
+        gauge("open_requests", "Samples that count against the queue's limit.", lambda: self._admission.open)
+        gauge("known_adapters", "Adapters that the front keeps a record of.", lambda: len(self._catalog.records))
+        counter("pull_retries", "Pulls that were cut or damaged, and tried again.", lambda: self._loader.retries)
+        counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)
+        resolver = self.library.resolver
+        counter("stale_answers", "Requests served by a name's last known version.", lambda: resolver.stale_answers)
