@@ -8,6 +8,7 @@ wants the adapter. Until then the front must leave those bytes of the host cache
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpu_executor.runtime.step import Sampling
 from loradock.errors import LoradockError
 from loradock.shapes import ModelShape
 
@@ -17,24 +18,6 @@ MAX_TOP_LOGPROBS = 20
 class AdapterKey(NamedTuple):
     tenant: str
     digest: str
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """Checked by the front; the engine trusts it."""
-
-    max_tokens: int
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int = 0  # any integer; the front draws one for a request that has none
-    stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
-    top_logprobs: int = 0
-    prompt_logprobs: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _LENGTH = struct.Struct("<I")
+_FAREWELL_SECONDS = 5
 
 
 def encode(messages: Sequence[object]) -> bytes:
@@ -53,6 +54,11 @@ class Link:
                 del self._unsent[: self._socket.send(self._unsent)]
             except BlockingIOError:
                 return
+
+    def send_last(self, message: object) -> None:
+        """Waits a little for the front to take everything."""
+        self._socket.settimeout(_FAREWELL_SECONDS)
+        self._socket.sendall(self._unsent + encode([message]))
 
     def receive(self, timeout: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout` for the first of it. ConnectionError once the front is gone."""

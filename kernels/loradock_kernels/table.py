@@ -21,4 +21,4 @@ RANK = 6
 IS_FP8 = 7
 HAS_BIAS = 8
 COUNT = 9  # replaced rows
-FIELDS = 10
+FIELDS = 12  # a multiple of 4 keeps every entry 16-byte aligned, so one compiled kernel serves all modules

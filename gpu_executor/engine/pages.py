@@ -1,0 +1,78 @@
+"""Who holds which page of the KV cache, and which pages can be reused for a repeated prefix."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from loradock_kernels.tuning import PAGE_TOKENS
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def extend_hashes(hashes: list[bytes], salt: bytes, tokens: list[int], count: int) -> None:
+    """Brings `hashes` up to `count` full pages. Each covers the salt (tenant and digest) and all tokens so far."""
+    for page in range(len(hashes), count):
+        content = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else salt) + content).digest())
+
+
+class Pages:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._free = list(reversed(range(count)))
+        self._holders = [0] * count
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, next to be reused first
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def match(self, hashes: Sequence[bytes]) -> list[int]:
+        """The cached pages of the longest prefix."""
+        pages = []
+        for digest in hashes:
+            if digest not in self._page_by_hash:
+                break
+            pages.append(self._page_by_hash[digest])
+        return pages
+
+    def take(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
+        """Holds the `shared` pages and `count` new ones, if that leaves `spare` available."""
+        if count + spare + sum(page in self._idle for page in shared) > self.available:
+            return None
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = [*shared, *(self._free.pop() if self._free else self._evict() for _ in range(count))]
+        for page in pages:
+            self._holders[page] += 1
+        return pages
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix is useless without its start, so its end goes first
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._hash_by_page:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Offers a full, held page to later requests."""
+        if self._page_by_hash.setdefault(digest, page) == page:
+            self._hash_by_page[page] = digest
+
+    def withdraw(self, pages: Sequence[int]) -> None:
+        """Takes held pages out of the prefix cache."""
+        for page in pages:
+            if page in self._hash_by_page:
+                del self._page_by_hash[self._hash_by_page.pop(page)]
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        self.withdraw([page])
+        return page

@@ -1,0 +1,72 @@
+"""Shares the device's memory out between weights, activations, adapters and the KV cache, before any is taken."""
+
+from dataclasses import dataclass
+
+from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.step import Limits
+from loradock.errors import FailedPrecondition
+from loradock.settings import GIB, format_bytes
+from loradock.shapes import ModelShape
+from loradock_kernels import table
+from loradock_kernels.tuning import PAGE_TOKENS
+
+_CPU_SHARE = 2 * GIB  # for the pool and for the KV cache; pages that are never touched cost nothing
+_GPU_OVERHEAD = GIB  # graphs, kernels and cuBLAS workspaces
+_LARGEST_POOL = (2**31 - 1) * table.UNIT
+# A KV cache of default size holds at most this many full batches of full contexts. The spare is for cached prefixes.
+_KV_BATCHES = 2
+
+
+@dataclass(frozen=True)
+class ModelNeeds:
+    shape: ModelShape
+    max_positions: int
+    experts_per_token: int
+    itemsize: int
+    weight_bytes: int
+
+
+def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: int) -> tuple[Limits, int]:
+    """The engine's limits and the pool's size, or a refusal with the figures and the flag to change."""
+    if (settings.max_model_len or 0) > model.max_positions:
+        raise FailedPrecondition(
+            f"--max-model-len {settings.max_model_len} is beyond the model's limit of {model.max_positions} tokens."
+        )
+    step_tokens = settings.max_step_tokens or (8192 if gpu else 512)
+    usable = int(free * settings.gpu_memory_fraction) if gpu else free
+    working = _activation_bytes(settings, model, step_tokens) + (_GPU_OVERHEAD if gpu else 0)
+    left = usable - model.weight_bytes - working
+    pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_SHARE))
+    kv = settings.kv_cache_size or (left - pool if gpu else min(left - pool, _CPU_SHARE))
+    if min(pool, kv) <= 0 or pool + kv > left:
+        asked = (settings.pool_size or 0) + (settings.kv_cache_size or 0)
+        raise FailedPrecondition(
+            f"The model does not fit: its weights take {format_bytes(model.weight_bytes)}, a step "
+            f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "
+            f"{'GPU' if gpu else 'machine'} has {format_bytes(usable)} to use. Lower those two or --max-step-tokens, "
+            f"or use {'--quantization fp8 or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
+        )
+
+    shape, length = model.shape, settings.max_model_len or model.max_positions
+    page_bytes = 2 * shape.num_layers * PAGE_TOKENS * shape.num_kv_heads * shape.head_dim * model.itemsize
+    pages, needed = kv // page_bytes, -(-(settings.max_model_len or 1) // PAGE_TOKENS)
+    if pages < needed:
+        raise FailedPrecondition(
+            f"One request of {settings.max_model_len or PAGE_TOKENS} tokens needs {format_bytes(needed * page_bytes)} "
+            f"of KV cache, and there is {format_bytes(kv)}. Lower --max-model-len, or raise --kv-cache-size."
+        )
+    if settings.kv_cache_size is None:
+        pages = min(pages, _KV_BATCHES * settings.max_batch * -(-length // PAGE_TOKENS))
+    limits = Limits(settings.max_batch, settings.max_slots, step_tokens, min(length, pages * PAGE_TOKENS), pages)
+    return limits, max(min(pool, _LARGEST_POOL) // table.UNIT, 1) * table.UNIT
+
+
+def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens: int) -> int:
+    """A generous estimate. The largest step runs once at start, so a wrong one shows then and not under load."""
+    shape, fanout = model.shape, max(model.experts_per_token, 1)
+    mlp = max(shape.intermediate_size, fanout * shape.expert_size)
+    attention = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
+    token = (7 * mlp + 4 * attention + (4 + 2 * fanout) * shape.hidden_size) * model.itemsize
+    token += 4 * 3 * fanout * settings.max_rank
+    # Logits, penalties and filters keep about ten fp32 copies of the vocabulary for each request.
+    return step_tokens * token + settings.max_batch * shape.vocab_size * 40

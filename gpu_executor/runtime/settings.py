@@ -1,0 +1,37 @@
+"""The model, and how the device is shared out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from loradock.settings import Bytes, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeSettings:
+    model: str = setting("The base model: a Hugging Face id or a folder.")
+    device: Literal["auto", "cuda", "cpu"] = setting("auto takes the GPU if there is one.", "auto")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto is the checkpoint's 16-bit type on a GPU, and float32 on a CPU.", "auto"
+    )
+    quantization: Literal["none", "fp8"] = setting("fp8 quantises a 16-bit checkpoint as it loads.", "none")
+    max_slots: int = setting("Adapters on the device at once.", 64, minimum=1, maximum=16384)
+    max_batch: int = setting("Requests in one step.", 64, minimum=1, maximum=1024)
+    max_step_tokens: int | None = setting(
+        "Tokens in one step; longer prompts run in chunks. Default: 8192 on a GPU, 512 on a CPU.",
+        None,
+        minimum=1,
+        maximum=65536,
+    )
+    max_model_len: int | None = setting("Tokens of prompt plus answer. Default: the model's limit.", None, minimum=2)
+    max_rank: int = setting("The highest rank of an adapter.", 256, minimum=1, maximum=4096)
+    pool_size: Bytes | None = setting(
+        "Device memory for adapters. Default: a quarter of what the weights leave on a GPU, 2GiB on a CPU.",
+        None,
+        minimum=1,
+    )
+    kv_cache_size: Bytes | None = setting(
+        "Device memory for keys and values. Default: what is left on a GPU, 2GiB on a CPU.", None, minimum=1
+    )
+    gpu_memory_fraction: float = setting("The share of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
+    cuda_graphs: bool = setting("Replay steps from CUDA graphs.", True)
+    random_weights: bool = setting("Make up the weights instead of reading them, for benchmarks.", False)

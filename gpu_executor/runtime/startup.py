@@ -1,0 +1,141 @@
+"""From settings to a runner that is ready for its first step."""
+
+import logging
+import mmap
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gpu_executor.models.checkpoint import Checkpoint, RandomCheckpoint
+from gpu_executor.models.config import DecoderConfig, read_config
+from gpu_executor.models.decoder import Decoder
+from gpu_executor.models.weights import Precision, load_weights, weight_bytes
+from gpu_executor.runtime.graphs import cuda_capture
+from gpu_executor.runtime.memory import ModelNeeds, plan_memory
+from gpu_executor.runtime.pool import AdapterPool
+from gpu_executor.runtime.runner import Runner
+from gpu_executor.runtime.sampler import Sampler
+from gpu_executor.runtime.settings import RuntimeSettings
+from loradock.errors import FailedPrecondition
+from loradock.model_files import ModelFiles
+from loradock.settings import format_bytes
+from loradock.shapes import ModelShape
+from loradock_kernels.ops import Ops
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.table import RANK_BLOCK
+from loradock_kernels.tuning import PAGE_TOKENS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    name: str
+    triton: bool  # otherwise the kernels' twins
+    fp8: bool  # whether its kernels can read E4M3
+
+    @property
+    def gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    runner: Runner
+    hardware: Hardware
+    shape: ModelShape
+    dtype: str
+
+
+def find_hardware(choice: str) -> Hardware:
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+        return Hardware(torch.device("cpu"), "cpu", triton=False, fp8=True)
+    if not torch.cuda.is_available():
+        raise FailedPrecondition(
+            f"--device cuda: torch {torch.__version__} sees no GPU. Use --device cpu to go without."
+        )
+    name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    if capability < (8, 0):
+        raise FailedPrecondition(f"The {name} has compute capability {capability}, and loradock needs 8.0 or higher.")
+    if capability < (8, 9):
+        log.warning("The %s cannot compute in FP8, so FP8 adapters and checkpoints are widened as they load.", name)
+    return Hardware(torch.device("cuda", torch.cuda.current_device()), name, triton=True, fp8=capability >= (8, 9))
+
+
+@torch.inference_mode()
+def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware) -> Runtime:
+    files = ModelFiles.open(settings.model)
+    config = read_config(files)
+    shape, device, precision = config.shape, hardware.device, _precision(settings, config, hardware)
+    dtype = precision.dtype
+    needs = ModelNeeds(
+        shape, config.max_positions, config.experts_per_token, dtype.itemsize, weight_bytes(config, precision)
+    )
+    limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, _free_memory(hardware))
+    if hardware.gpu:
+        # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+    if settings.random_weights:
+        checkpoint: Checkpoint = RandomCheckpoint(device)
+    else:
+        checkpoint = Checkpoint(files.weight_files(), config.fp8_block, device)
+    ops = Ops(hardware.triton)
+    decoder = Decoder(config, load_weights(checkpoint, config, precision), ops, limits.max_model_len)
+    if hardware.gpu:
+        torch.cuda.empty_cache()
+
+    host = torch.frombuffer(host_cache, dtype=torch.uint8)
+    if hardware.gpu:
+        _pin(host)
+    pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
+    places = (limits.kv_pages * PAGE_TOKENS, shape.num_kv_heads, shape.head_dim)
+    caches = [
+        LayerCache(torch.empty(places, dtype=dtype, device=device), torch.empty(places, dtype=dtype, device=device))
+        for _ in range(shape.num_layers)
+    ]
+    sampler = Sampler(ops, limits.max_batch, shape.vocab_size, device)
+    runner = Runner(decoder, sampler, pool, caches, shape, limits, settings.max_rank + -settings.max_rank % RANK_BLOCK)
+    if hardware.gpu:
+        runner.prepare(cuda_capture() if settings.cuda_graphs else None)
+    return Runtime(runner, hardware, shape, str(dtype).removeprefix("torch."))
+
+
+def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardware) -> Precision:
+    if settings.dtype != "auto":
+        dtype = getattr(torch, settings.dtype)
+    elif hardware.gpu:
+        dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    else:
+        dtype = torch.float32  # most CPUs only emulate the 16-bit types
+    quantize = settings.quantization == "fp8"
+    if quantize and not hardware.fp8:
+        raise FailedPrecondition(f"--quantization fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
+    # The twins only simulate FP8, slowly, so they do so only when asked.
+    return Precision(dtype, keep_fp8=quantize or (hardware.fp8 and hardware.triton), quantize=quantize)
+
+
+def _free_memory(hardware: Hardware) -> int:
+    if hardware.gpu:
+        return torch.cuda.mem_get_info()[0]
+    available = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(available, int(limit)) if limit.isdigit() else available
+
+
+def _zeros(size: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # the system hands out zero pages as they are first touched
+        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def _pin(host: Tensor) -> None:
+    if error := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0)):
+        raise FailedPrecondition(
+            f"CUDA could not pin the host cache of {format_bytes(len(host))} (error {error}). Lower --host-cache-size."
+        )

@@ -1,0 +1,115 @@
+"""The plain data that passes between the engine and the device, and what the engine may ask of the device."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Checked by the front; the engine trusts it."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0  # any integer; the front draws one for a request that has none
+    stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def filters(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+class History(NamedTuple):
+    prompt: Sequence[int]
+    answer: Sequence[int]
+
+
+class Chunk(NamedTuple):
+    """One request's share of a step."""
+
+    slot: int  # NO_SLOT for the base model
+    row: int  # the request's own, for as long as it runs
+    position: int  # of the first token
+    ids: Sequence[int]  # ~row stands for the token that the step in flight is drawing for this row
+    pages: "array[int]"  # of the whole request
+    sampling: Sampling | None  # set if a token is to be drawn after the last of `ids`
+    history: History | None = None  # for the penalties, with a row's first draw
+    targets: Sequence[int] = ()  # prompt tokens whose log-probability is wanted; each follows its match in `ids`
+
+
+class Step(NamedTuple):
+    chunks: list[Chunk]  # sorted by slot
+    extras: bool  # whether any of their adapters changes more than the seven projections
+
+
+class Result(NamedTuple):
+    """Everything is keyed by request row."""
+
+    tokens: dict[int, tuple[int, float]]  # token and log-probability, which is not finite if the logits were not
+    top: dict[int, list[tuple[int, float]]]
+    targets: dict[int, list[float]]
+
+
+class Launched(Protocol):
+    @property
+    def replayed(self) -> bool:
+        """Whether the step came from a graph."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> Result:
+        """Waits for the step."""
+
+
+class Copy(Protocol):
+    def query(self) -> bool:
+        """Whether it has finished."""
+
+
+class SlotMemory(Protocol):
+    """The adapter pool. Calls return at once, and take effect in the order in which they were made."""
+
+    @property
+    def size(self) -> int: ...
+
+    def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy: ...
+
+    def clear(self, slot: int, offset: int, size: int) -> None:
+        """No uncollected step may name the slot."""
+
+    def move(self, slot: int, offset: int, size: int, new_offset: int) -> None:
+        """Downwards. Steps already launched see the old place, and later ones the new."""
+
+
+class Device(Protocol):
+    """The real runner; in the benchmark of host work and in simulations, one that computes nothing."""
+
+    @property
+    def pool(self) -> SlotMemory: ...
+
+    @property
+    def limits(self) -> "Limits": ...
+
+    def launch(self, step: Step) -> Launched: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int
+    max_slots: int
+    max_step_tokens: int
+    max_model_len: int
+    kv_pages: int

@@ -1,0 +1,20 @@
+"""Small copies to and from the device that make neither side wait."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return pinned(torch.tensor(values, dtype=dtype), device).to(device, non_blocking=True)
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """torch keeps a pinned block out of use until the copies that read it have finished."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def download(tensor: Tensor) -> Tensor:
+    """The result may be read once the stream has passed this point."""
+    return tensor.to("cpu", non_blocking=True)

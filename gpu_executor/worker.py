@@ -1,0 +1,70 @@
+"""The engine's process: `python -m gpu_executor.worker SOCKET_FD HOST_CACHE_FD`, started by the front."""
+
+import gc
+import logging
+import mmap
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+from gpu_executor.engine import wire
+from gpu_executor.engine.loop import Engine
+from gpu_executor.engine.messages import Failed, Ready
+from gpu_executor.engine.settings import EngineSettings
+from loradock.errors import LoradockError
+
+log = logging.getLogger("gpu_executor.worker")
+
+
+def main(socket_fd: int, host_cache_fd: int) -> None:
+    threading.Thread(target=_exit_with_front, daemon=True).start()
+    connection = socket.socket(fileno=socket_fd)
+    link = wire.Link(connection)
+    try:
+        first: list[EngineSettings] = []
+        while not first:
+            first = link.receive(None)
+        engine, ready = _start(first[0], mmap.mmap(host_cache_fd, 0))
+        link.send([ready])
+        engine.serve(link)
+    except ConnectionError:
+        os._exit(0)
+    except Exception as error:
+        # After a fault the device's state is unknown, so nothing is retried: the front ends every stream and exits.
+        if not isinstance(error, LoradockError):
+            log.exception("The engine failed.")
+        reason = str(error) if isinstance(error, LoradockError) else f"The engine failed: {error!r}"
+        with suppress(OSError):
+            link.send_last(Failed(reason))
+        os._exit(1)  # an orderly exit would call into the broken device
+
+
+def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Ready]:
+    # Imported late: torch takes seconds, and the watch on the front should begin before that.
+    from gpu_executor.runtime.startup import find_hardware, start_runtime
+
+    runtime = start_runtime(settings, host_cache, find_hardware(settings.device))
+    runner, hardware = runtime.runner, runtime.hardware
+    gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
+    return Engine(settings, runner), Ready(
+        shape=runtime.shape,
+        device=hardware.name,
+        dtype=runtime.dtype,
+        fp8=hardware.fp8,
+        max_model_len=runner.limits.max_model_len,
+        pool_bytes=runner.pool.size,
+        kv_pages=runner.limits.kv_pages,
+        host_cache_pinned=hardware.gpu,
+    )
+
+
+def _exit_with_front() -> None:
+    """The front holds the other end of stdin, so this fires however it dies, even while a model is loading."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

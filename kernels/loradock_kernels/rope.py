@@ -1,0 +1,135 @@
+"""From the qkv projection to attention's inputs: head norms, rotary positions and the write to the KV cache."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loradock_kernels.norm import Norm, norm_weight, normalize_twin
+from loradock_kernels.projection import Projection, read, read_twin
+
+
+class LayerCache(NamedTuple):
+    """One layer's KV cache. Page p is the places from p * PAGE_TOKENS on."""
+
+    k: Tensor  # [places, kv_heads, head_dim]
+    v: Tensor
+
+
+def rope(
+    qkv: Projection,
+    positions: Tensor,
+    places: Tensor,
+    angles: Tensor,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    cache: LayerCache,
+) -> Tensor:
+    """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v.
+
+    qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place -1 and
+    writes nothing. angles: fp32 [positions, head_dim], cosines then sines. Returns [tokens, heads, head_dim].
+    """
+    (tokens, width), (_, kv_heads, dim) = qkv.product.shape, cache.k.shape
+    heads = width // dim - 2 * kv_heads
+    q = cache.k.new_empty((tokens, heads, dim))
+    blocks = triton.next_power_of_2(heads // kv_heads), triton.next_power_of_2(dim // 2)
+    _rope[tokens, kv_heads](
+        qkv, positions, places, angles, q_norm, k_norm, cache, q, heads, kv_heads, dim, *blocks, num_warps=1
+    )
+    return q
+
+
+@triton.jit
+def _rope(
+    qkv: Projection,
+    positions: tl.tensor,
+    places: tl.tensor,
+    angles: tl.tensor,
+    q_norm: Norm,
+    k_norm: Norm,
+    cache: LayerCache,
+    q: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
+    """One token's KV head, with the query heads that share it. Each head is handled as its two halves."""
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    HALF: tl.constexpr = DIM // 2
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+    half = tl.arange(0, HALF_BLOCK)[None, :]
+    inside = half < HALF
+    place = tl.load(places + token).to(tl.int64)
+    angles += tl.load(positions + token) * DIM
+    cos = tl.load(angles + half, mask=inside, other=0.0)
+    sin = tl.load(angles + half + HALF, mask=inside, other=0.0)
+
+    member = tl.arange(0, GROUP_BLOCK)[:, None]
+    q_columns, q_mask = (kv_head * GROUP + member) * DIM + half, (member < GROUP) & inside
+    columns = kv_head * DIM + half
+    q_low, q_high = _rotate(qkv, token, 0, q_columns, q_mask, q_norm, half, cos, sin, WIDTH, HALF)
+    k_low, k_high = _rotate(qkv, token, 1, columns + HEADS * DIM, inside, k_norm, half, cos, sin, WIDTH, HALF)
+    v_low = read(qkv, token, 2, columns + (HEADS + KV_HEADS) * DIM, inside, WIDTH)
+    v_high = read(qkv, token, 2, columns + ((HEADS + KV_HEADS) * DIM + HALF), inside, WIDTH)
+
+    tl.store(q + token * (HEADS * DIM) + q_columns, q_low, mask=q_mask)
+    tl.store(q + token * (HEADS * DIM) + q_columns + HALF, q_high, mask=q_mask)
+    target, live = place * (KV_HEADS * DIM) + columns, inside & (place >= 0)
+    tl.store(cache.k + target, k_low, mask=live)
+    tl.store(cache.k + target + HALF, k_high, mask=live)
+    tl.store(cache.v + target, v_low, mask=live)
+    tl.store(cache.v + target + HALF, v_high, mask=live)
+
+
+@triton.jit
+def _rotate(
+    qkv: Projection,
+    token: tl.tensor,
+    part: tl.constexpr,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    norm: Norm,
+    half: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    low = read(qkv, token, part, columns, mask, WIDTH)
+    high = read(qkv, token, part, columns + HALF, mask, WIDTH)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + norm.eps)
+        low *= factor * norm_weight(norm, token, half, half < HALF)
+        high *= factor * norm_weight(norm, token, half + HALF, half < HALF)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+def rope_twin(
+    qkv: Projection,
+    positions: Tensor,
+    places: Tensor,
+    angles: Tensor,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    cache: LayerCache,
+) -> Tensor:
+    (tokens, width), (_, kv_heads, dim) = qkv.product.shape, cache.k.shape
+    widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
+    q, k, v = (part.view(tokens, -1, dim) for part in read_twin(qkv, widths).split(widths, 1))
+    cos, sin = angles.index_select(0, positions)[:, None].chunk(2, -1)
+
+    def rotate(x: Tensor, norm: Norm | None) -> Tensor:
+        low, high = (x if norm is None else normalize_twin(x, norm)).chunk(2, -1)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(cache.k.dtype)
+
+    live = (places >= 0).nonzero()[:, 0]
+    targets = places[live].long()
+    cache.k.index_copy_(0, targets, rotate(k, k_norm).index_select(0, live))
+    cache.v.index_copy_(0, targets, v.index_select(0, live).to(cache.v.dtype))
+    return rotate(q, q_norm)

@@ -1,0 +1,167 @@
+"""Mixture of experts: choosing experts, sorting the work by expert, and summing it up again. All on the device.
+
+Each of a token's `fanout` choices is a pair, numbered token * fanout + choice.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loradock_kernels import tuning
+from loradock_kernels.projection import Projection, read, read_twin
+
+
+class Routes(NamedTuple):
+    experts: Tensor  # int32 [pairs]; -1 for padding
+    weights: Tensor  # fp32 [tokens, fanout]
+    slots: Tensor  # int32 [pairs]
+    tiles: Tensor  # int32 [pairs, 4]: an adapter tile for each pair
+
+
+class Groups(NamedTuple):
+    order: Tensor  # int32 [pairs]: the pairs, sorted by expert
+    tiles: Tensor  # int32 [tiles, 4]: 0, first index into `order`, pairs (0 for padding), expert
+
+
+def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
+    """Each token's `fanout` likeliest experts under softmax(logits). Padding, whose place is -1, gets none."""
+    tokens, experts = logits.product.shape
+    pairs = tokens * fanout
+    weights = slots.new_empty((tokens, fanout), dtype=torch.float32)
+    routes = Routes(slots.new_empty(pairs), weights, slots.new_empty(pairs), slots.new_empty((pairs, 4)))
+    blocks = triton.next_power_of_2(experts), triton.next_power_of_2(fanout)
+    _route[(tokens,)](logits, places, slots, routes, experts, fanout, renormalize, *blocks, num_warps=1)
+    return routes
+
+
+@triton.jit
+def _route(
+    logits: Projection,
+    places: tl.tensor,
+    slots: tl.tensor,
+    out: Routes,
+    EXPERTS: tl.constexpr,
+    FANOUT: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    FANOUT_BLOCK: tl.constexpr,
+) -> None:
+    token, experts, choices = tl.program_id(0), tl.arange(0, EXPERT_BLOCK), tl.arange(0, FANOUT_BLOCK)
+    scores = tl.where(experts < EXPERTS, read(logits, token, 0, experts, experts < EXPERTS, EXPERTS), float("-inf"))
+    shares = tl.exp(scores - tl.max(scores))
+    mass = tl.sum(shares)
+    # With NaN logits the choices must still be real experts. The weights stay NaN, which fails the request.
+    left = tl.where(experts < EXPERTS, tl.where(shares >= 0, shares, 0.0), -1.0)
+    chosen = tl.zeros((FANOUT_BLOCK,), tl.int32)
+    weights = tl.zeros((FANOUT_BLOCK,), tl.float32)
+    for choice in tl.static_range(FANOUT):
+        share, expert = tl.max(left, 0, return_indices=True)
+        chosen = tl.where(choices == choice, expert, chosen)
+        weights = tl.where(choices == choice, share / mass, weights)
+        left = tl.where(experts == expert, -1.0, left)
+    if RENORMALIZE:
+        weights /= tl.sum(weights)
+    pairs, mask, slot = token * FANOUT + choices, choices < FANOUT, tl.load(slots + token)
+    tl.store(out.experts + pairs, tl.where(tl.load(places + token) >= 0, chosen, -1), mask=mask)
+    tl.store(out.weights + pairs, weights, mask=mask)
+    tl.store(out.slots + pairs, slot, mask=mask)
+    tl.store(out.tiles + pairs * 4, slot, mask=mask)
+    tl.store(out.tiles + pairs * 4 + 1, pairs, mask=mask)
+    tl.store(out.tiles + pairs * 4 + 2, (slot >= 0).to(tl.int32), mask=mask)
+    tl.store(out.tiles + pairs * 4 + 3, chosen, mask=mask)
+
+
+def route_twin(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
+    weights, chosen = read_twin(logits).softmax(-1).topk(fanout)
+    if renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    experts = torch.where(places[:, None] >= 0, chosen, -1).flatten().int()
+    slots = slots.repeat_interleave(fanout)
+    pairs = torch.arange(len(slots), device=slots.device)
+    return Routes(experts, weights, slots, torch.stack((slots, pairs, slots >= 0, chosen.flatten()), 1).int())
+
+
+def _max_tiles(pairs: int, num_experts: int, tile: int) -> int:
+    return min(pairs, pairs // tile + num_experts)
+
+
+def group(experts: Tensor, num_experts: int, tile: int) -> Groups:
+    """Sorts the pairs by expert, and cuts each expert's run into tiles. experts: int32 [pairs]."""
+    pairs = len(experts)
+    counts = experts.new_empty(num_experts)
+    groups = Groups(torch.empty_like(experts), experts.new_zeros((_max_tiles(pairs, num_experts, tile), 4)))
+    _count[(num_experts,)](experts, counts, pairs, tuning.ROW_BLOCK)
+    _place[(num_experts,)](experts, counts, groups, pairs, tile, triton.next_power_of_2(num_experts), tuning.ROW_BLOCK)
+    return groups
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _count(experts: tl.tensor, counts: tl.tensor, pairs: int, BLOCK: tl.constexpr) -> None:
+    total = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        total += (tl.load(experts + index, mask=index < pairs, other=-1) == tl.program_id(0)).to(tl.int32)
+    tl.store(counts + tl.program_id(0), tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _place(
+    experts: tl.tensor,
+    counts: tl.tensor,
+    out: Groups,
+    pairs: int,
+    TILE: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    earlier = tl.load(counts + tl.arange(0, EXPERT_BLOCK), mask=tl.arange(0, EXPERT_BLOCK) < expert, other=0)
+    first, first_tile, count = tl.sum(earlier), tl.sum(tl.cdiv(earlier, TILE)), tl.load(counts + expert)
+    for done in range(0, count, TILE):
+        tile = out.tiles + (first_tile + done // TILE) * 4
+        tl.store(tile + 1, first + done)
+        tl.store(tile + 2, tl.minimum(count - done, TILE))
+        tl.store(tile + 3, expert)
+    for start in range(0, pairs, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        mine = (tl.load(experts + index, mask=index < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(out.order + first + tl.cumsum(mine, 0) - 1, index, mask=mine != 0)
+        first += tl.sum(mine)
+
+
+def group_twin(experts: Tensor, num_experts: int, tile: int) -> Groups:
+    order = torch.where(experts < 0, num_experts, experts).argsort(stable=True).int()
+    tiles, first = [], 0
+    for expert, count in enumerate(experts[experts >= 0].bincount().tolist()):
+        tiles += [(0, first + done, min(count - done, tile), expert) for done in range(0, count, tile)]
+        first += count
+    tiles += [(0, 0, 0, 0)] * (_max_tiles(len(experts), num_experts, tile) - len(tiles))
+    return Groups(order, experts.new_tensor(tiles))
+
+
+@triton.jit
+def _combine(
+    y: Projection, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, FANOUT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(FANOUT):
+        pair = token * FANOUT + choice
+        total += read(y, pair, 0, columns, columns < WIDTH, WIDTH) * tl.load(weights + pair)
+    tl.store(out + token * WIDTH + columns, total, mask=columns < WIDTH)
+
+
+def combine(y: Projection, weights: Tensor) -> Tensor:
+    """out[t] = sum over choices c of weights[t, c] * y[t * fanout + c]."""
+    (tokens, fanout), width = weights.shape, y.product.shape[1]
+    out = y.product.new_empty((tokens, width))
+    _combine[tokens, triton.cdiv(width, tuning.ROW_BLOCK)](y, weights, out, width, fanout, tuning.ROW_BLOCK)
+    return out
+
+
+def combine_twin(y: Projection, weights: Tensor) -> Tensor:
+    return (read_twin(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1).to(y.product.dtype)

@@ -1,0 +1,196 @@
+"""The first half of LoRA: activations times A, for any mix of adapters, ranks and types."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loradock_kernels import table
+from loradock_kernels.fp8 import Quantized, quantize, quantize_twin
+from loradock_kernels.pool import FIELDS, IS_FP8, RANK, RANK_BLOCK, A, Pool, gather, locate, read_tile
+from loradock_kernels.tuning import LoraTuning
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A step's rows, grouped by slot. A grid is tiles times blocks, so it depends on no adapter and no rank."""
+
+    table: Tensor  # int32 [tiles, 4]: slot, first row, rows (at most tuning.tile; 0 for padding), expert
+    slots: Tensor  # int32 [rows]: each row's slot
+    max_rank: int
+    tuning: LoraTuning
+
+
+def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+    """sums[t, p].sum(0) = x[t // fanout] @ A[slot(t), p].T for each row t whose adapter has part p.
+
+    x: [tokens, in_features], the model's type. With experts, each token has fanout = rows / tokens rows.
+    Returns fp32 [rows, parts, splits, max_rank]. Spans of the input are summed apart and expand adds them in a
+    fixed order: there are no atomics, so results repeat.
+    """
+    rows, width, tuning = len(tiles.slots), x.shape[1], tiles.tuning
+    span = tuning.span or width
+    splits = triton.cdiv(width, span)
+    sums = x.new_empty((rows, parts, splits, tiles.max_rank), dtype=torch.float32)
+    narrow = quantize(x) if tuning.fp8_inputs and pool.fp8 is not None else None
+    block = min(tuning.block_k * 2 // x.itemsize, max(32, triton.next_power_of_2(width)))
+    _shrink[len(tiles.table) * parts, splits](
+        x,
+        narrow,
+        pool,
+        tiles.table,
+        sums,
+        width,
+        parts,
+        rows // len(x),
+        splits,
+        tiles.max_rank,
+        tuning.tile,
+        span,
+        block,
+    )
+    return sums
+
+
+@triton.jit
+def _shrink(
+    x: tl.tensor,
+    narrow: Quantized,
+    pool: Pool,
+    tiles: tl.tensor,
+    sums: tl.tensor,
+    K: tl.constexpr,
+    PARTS: tl.constexpr,
+    FANOUT: tl.constexpr,
+    SPLITS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    # The parts of a tile are neighbours in the grid, so that all but the first find its activations in L2.
+    slot, first, count, expert = read_tile(tiles, tl.program_id(0) // PARTS)
+    if count == 0:
+        return
+    part, split = tl.program_id(0) % PARTS, tl.program_id(1)
+    entry = pool.entries + slot * pool.stride + part * FIELDS
+    rank = tl.load(entry + RANK)
+    skip = expert.to(tl.int64) * rank * K
+    STRIDE: tl.constexpr = PARTS * SPLITS * MAX_RANK
+    out = sums + first.to(tl.int64) * STRIDE + (part * SPLITS + split) * MAX_RANK
+    token = (first // FANOUT).to(tl.int64)
+    x += token * K
+    if pool.fp8 is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
+        if tl.load(entry + IS_FP8) != 0:
+            a = locate(pool.fp8, entry, A) + skip
+            if count == 1:
+                _one_row(x, a, out, rank, K, SPAN, BLOCK)
+            elif narrow is not None:
+                values, scales = narrow.data + token * K, narrow.scales + token
+                _many_rows(values, scales, a, out, rank, count, K, STRIDE, TILE, SPAN, BLOCK)
+            else:
+                _many_rows(x, None, a, out, rank, count, K, STRIDE, TILE, SPAN, BLOCK)
+            return
+    wide = locate(pool.wide, entry, A) + skip
+    if count == 1:
+        _one_row(x, wide, out, rank, K, SPAN, BLOCK)
+    else:
+        _many_rows(x, None, wide, out, rank, count, K, STRIDE, TILE, SPAN, BLOCK)
+
+
+@triton.jit
+def _one_row(
+    x: tl.tensor, a: tl.tensor, out: tl.tensor, rank: int, K: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Plain multiply-add. A dot would spend most of its instructions on the fifteen empty rows."""
+    for block in range(0, rank, RANK_BLOCK):
+        ranks = block + tl.arange(0, RANK_BLOCK)
+        total = tl.zeros((RANK_BLOCK, BLOCK), tl.float32)
+        for start in tl.range(0, SPAN, BLOCK, loop_unroll_factor=4):
+            k = tl.program_id(1) * SPAN + start + tl.arange(0, BLOCK)[None, :]
+            weights = tl.load(a + ranks[:, None] * K + k, mask=k < K, other=0.0)
+            total += weights.to(tl.float32) * tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)
+        tl.store(out + ranks, tl.sum(total, 1))
+
+
+@triton.jit
+def _many_rows(
+    x: tl.tensor,
+    scales: tl.tensor,
+    a: tl.tensor,
+    out: tl.tensor,
+    rank: int,
+    count: int,
+    K: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = tl.arange(0, TILE)[:, None]
+    for block in range(0, rank, RANK_BLOCK):
+        ranks = block + tl.arange(0, RANK_BLOCK)[None, :]
+        total = tl.zeros((TILE, RANK_BLOCK), tl.float32)
+        for start in range(0, SPAN, BLOCK):
+            k = tl.program_id(1) * SPAN + start + tl.arange(0, BLOCK)
+            inputs = tl.load(x + rows * K + k[None, :], mask=(rows < count) & (k[None, :] < K), other=0.0)
+            weights = tl.load(a + ranks * K + k[:, None], mask=k[:, None] < K, other=0.0).to(inputs.dtype)
+            # Hopper sums FP8 products in fewer bits than fp32 unless told how often to carry them over.
+            total = tl.dot(inputs, weights, total, input_precision="ieee", max_num_imprecise_acc=BLOCK)
+        if scales is not None:
+            total *= tl.load(scales + rows, mask=rows < count, other=0.0)
+        tl.store(out + rows * STRIDE + ranks, total, mask=rows < count)
+
+
+class TileGroup(NamedTuple):
+    """For the twins: tiles so alike that one batched product serves them."""
+
+    part: int
+    rank: int
+    factors: Tensor  # the pool under the factors' type
+    has_bias: bool
+    rows: Tensor  # [tiles * rows of each]
+    entries: list[list[int]]
+    experts: list[int]
+
+    def gather(self, view: Tensor, field: int, *shape: int) -> Tensor:
+        size = shape[0] * shape[1]
+        return gather(view, [entry[field] for entry in self.entries], size, self.experts).view(-1, *shape)
+
+
+_GROUP_TILES = 64  # bounds the memory that a twin gathers at once
+
+
+def group_tiles(pool: Pool, parts: int, tiles: Tiles) -> Iterator[TileGroup]:
+    live = [tile for tile in tiles.table.tolist() if tile[2]]
+    groups = defaultdict(list)
+    site = pool.entries[[tile[0] for tile in live], :parts].tolist()
+    for (_, first, count, expert), entries in zip(live, site, strict=True):
+        for part, entry in enumerate(entries):
+            if rank := entry[table.RANK]:
+                groups[part, rank, entry[table.IS_FP8], entry[table.HAS_BIAS], count].append((first, entry, expert))
+    for (part, rank, is_fp8, has_bias, count), members in groups.items():
+        factors = pool.fp8 if is_fp8 and pool.fp8 is not None else pool.wide
+        for start in range(0, len(members), _GROUP_TILES):
+            firsts, entries, experts = zip(*members[start : start + _GROUP_TILES], strict=True)
+            rows = torch.tensor([first + n for first in firsts for n in range(count)], device=factors.device)
+            yield TileGroup(part, rank, factors, has_bias, rows, list(entries), list(experts))
+
+
+def shrink_twin(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+    rows, width = len(tiles.slots), x.shape[1]
+    sums = x.new_empty((rows, parts, 1, tiles.max_rank), dtype=torch.float32)
+    for group in group_tiles(pool, parts, tiles):
+        inputs = x.index_select(0, group.rows if rows == len(x) else group.rows // (rows // len(x))).float()
+        if tiles.tuning.fp8_inputs and group.factors is pool.fp8 and len(group.rows) > len(group.entries):
+            narrow = quantize_twin(inputs)
+            inputs = narrow.data.float() * narrow.scales[:, None]
+        a = group.gather(group.factors, table.A, group.rank, width)
+        product = torch.bmm(inputs.view(len(a), -1, width), a.mT).view(-1, group.rank)
+        sums[:, group.part, 0, : group.rank].index_copy_(0, group.rows, product)
+    return sums

@@ -1,0 +1,128 @@
+"""The engine in the caller's own process, with the least front that it needs. Tests and benchmarks drive it."""
+
+import hashlib
+import itertools
+import mmap
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from adapter_store.validation import PackOptions, pack
+from gpu_executor.adapters.image import Image
+from gpu_executor.engine import messages
+from gpu_executor.engine.loop import Engine
+from gpu_executor.engine.messages import AdapterKey, Sampling
+from gpu_executor.engine.settings import EngineSettings
+from loradock.packed import read_packed
+from loradock.settings import MIB
+
+
+@dataclass
+class Answer:
+    id: int
+    prompt: list
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    top: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    started: messages.Started | None = None
+    reason: str | None = None
+    error: Exception | None = None
+
+
+class Driver:
+    """Answers each Fetch at once from `offers`, and gathers each request's events into its Answer."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.offers = {}
+        self.inbox = []
+        self.open = {}
+        self._ids = itertools.count()
+
+    def submit(self, prompt, adapter=None, max_tokens=8, tenant="default", **sampling):
+        answer = Answer(next(self._ids), list(prompt))
+        key = None if adapter is None else self.offers[adapter].key
+        self.inbox.append(messages.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling)))
+        self.open[answer.id] = answer
+        return answer
+
+    def turn(self):
+        commands, self.inbox = self.inbox, []
+        for event in self.engine.turn(commands):
+            self.receive(event)
+
+    def receive(self, event):
+        match event:
+            case messages.Tokens():
+                for request_id, token, logprob in zip(event.request_ids, event.token_ids, event.logprobs, strict=True):
+                    self.open[request_id].tokens.append(token)
+                    self.open[request_id].logprobs.append(logprob)
+                for request_id, top in event.top.items():
+                    self.open[request_id].top.append(top)
+            case messages.Fetch():
+                self.inbox.append(next(offer for offer in self.offers.values() if offer.key == event.key))
+            case messages.Started():
+                self.open[event.request_id].started = event
+            case messages.PromptLogprobs():
+                self.open[event.request_id].prompt_logprobs = event.logprobs
+            case messages.Ended():
+                answer = self.open.pop(event.request_id)
+                answer.reason, answer.error = event.reason, event.error
+
+    def run(self):
+        """Until the engine has nothing left to do."""
+        while self.inbox or self.engine.patience is not None:
+            self.turn()
+        assert not self.open, "the engine went idle with requests that have not ended"
+
+    def generate(self, *args, **kwargs):
+        answer = self.submit(*args, **kwargs)
+        self.run()
+        return answer
+
+
+class Overlapped:
+    """A device whose steps never seem done until they are waited for, as on a busy GPU."""
+
+    def __init__(self, device):
+        self.pool, self.limits, self._device = device.pool, device.limits, device
+
+    def launch(self, step):
+        launched = self._device.launch(step)
+        return type("Pending", (), {"replayed": launched.replayed, "done": bool, "result": launched.result})
+
+
+class LocalEngine(Driver):
+    def __init__(self, model, hardware=None, host_cache_size=64 * MIB, overlap=True, **settings):
+        from gpu_executor.runtime.startup import find_hardware, start_runtime
+
+        self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
+        self._host_cache, self._host_used = mmap.mmap(-1, host_cache_size), 0
+        self.runtime = start_runtime(self.settings, self._host_cache, hardware or find_hardware(self.settings.device))
+        self.runner = self.runtime.runner
+        overlap &= not self.runtime.hardware.gpu
+        super().__init__(Engine(self.settings, Overlapped(self.runner) if overlap else self.runner))
+
+    def add(self, name, folder, **options):
+        """Packs a PEFT folder as the store would."""
+        files = {file: Path(folder) / file for file in ("adapter_config.json", "adapter_model.safetensors")}
+        with tempfile.NamedTemporaryFile() as packed:
+            pack(files, self.settings.model, Path(packed.name), PackOptions(**options))
+            self.add_packed(name, read_packed(packed.read()))
+
+    def add_packed(self, name, packed):
+        runtime = self.runtime
+        image = Image(packed, runtime.shape, runtime.dtype, runtime.hardware.fp8, self.settings.max_rank)
+        image.write(memoryview(self._host_cache)[self._host_used :])
+        key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
+        self.offers[name] = messages.Offer(key, self._host_used, image.size, image.extras)
+        self._host_used += image.size
+
+    def close(self):
+        """CUDA must let go of the host cache before its addresses are used again."""
+        import torch
+
+        if self.runtime.hardware.gpu:
+            torch.cuda.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(torch.frombuffer(self._host_cache, dtype=torch.uint8).data_ptr())
