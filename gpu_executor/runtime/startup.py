@@ -66,7 +66,6 @@ def find_hardware(choice: str) -> Hardware:
     return Hardware(torch.device("cuda", torch.cuda.current_device()), name, triton=True, fp8=capability >= (8, 9))
 
 
-@torch.inference_mode()
 def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware) -> Runtime:
     files = ModelFiles.open(settings.model)
     config = read_config(files)
