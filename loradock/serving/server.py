@@ -1,7 +1,6 @@
 """One gRPC server for one or more services: TLS, health, reflection, metrics, and the way up and down."""
 
 import asyncio
-import ipaddress
 import logging
 import signal
 import socket
@@ -91,7 +90,7 @@ class Server:
         self._serve_metrics()
         await self._grpc.start()
         log.info("listening", extra={"address": self.address})
-        if self._settings.keys_file is None and self._settings.tls_client_ca is None and not _is_loopback(self._host):
+        if self._settings.open_to_anyone:
             log.warning("open to the network without keys: anyone can use, replace or delete adapters; see --keys-file")
         for service in services:
             self._services.append(service)
@@ -222,10 +221,3 @@ def _credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
 
 def _join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,5 +1,6 @@
 """What every server is started with, whichever services it carries."""
 
+import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,3 +23,11 @@ class ServerSettings:
     grace: float = setting("Seconds that open calls then get to finish.", 30.0, minimum=0)
     log_level: Literal["debug", "info", "warning", "error"] = setting("The least severe lines to log.", "info")
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")
+
+    @property
+    def open_to_anyone(self) -> bool:
+        try:
+            loopback = ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            loopback = self.host == "localhost"
+        return not (loopback or self.keys_file or self.tls_client_ca)
