@@ -35,7 +35,7 @@ class StoreSettings(Limits):
     max_versions: int = setting("Versions of one name.", 1000, minimum=1, maximum=100_000)
     max_tenant_bytes: Bytes | None = setting("Stored bytes for each tenant. Default: no limit.", None, minimum=1)
     staging_size: Bytes = setting("Disk for uploads in progress and for staged adapters.", 32 * GIB, minimum=1)
-    upload_idle_timeout: float = setting("Seconds that an upload may send nothing.", 60.0, minimum=0.1)
+    transfer_timeout: float = setting("Seconds that an upload or a pull may take for each MiB.", 60.0, minimum=0.1)
     commit_deadline: float = setting(
-        "Seconds that an upload has to store its blob and commit it. gc leaves younger blobs alone.", 900.0, minimum=1
+        "Seconds that gc leaves an upload to store its blob and commit it.", 900.0, minimum=0
     )

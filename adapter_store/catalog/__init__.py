@@ -1,0 +1,1 @@
+"""Names, versions and pins, and how they are kept in a back end. See docs/storage.md."""

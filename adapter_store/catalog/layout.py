@@ -1,0 +1,92 @@
+"""The keys under which everything is stored. They are part of the stored format: see docs/storage.md."""
+
+import hashlib
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+_NAME = r"(?P<lower>[a-z0-9._-]+)(?:!(?P<capitals>[0-9a-f]+))?"
+_MARKER = re.compile(rf"(?:.*/names/|.*/digests/[0-9a-f]+!){_NAME}!(?P<rest>[0-9]+)")
+_BLOB = re.compile(rf".*/{_NAME}\.(?P<rest>[0-9]{{19}}-[0-9a-f]{{16}})")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One tenant's adapters for one base model. Nothing is shared between scopes, so nothing can leak."""
+
+    tenant: str
+    model_id: str
+
+    @cached_property
+    def _root(self) -> str:
+        return f"tenants/{_fold(self.tenant)}!/models/{_model_folder(self.model_id)}"
+
+    @property
+    def names(self) -> str:
+        return f"{self._root}/names/"
+
+    @property
+    def blobs(self) -> str:
+        return f"{tenant_blobs(self.tenant)}{_model_folder(self.model_id)}/"
+
+    def digests(self, digest: str = "") -> str:
+        return f"{self._root}/digests/" + (f"{digest.removeprefix('sha256:')}!" if digest else "")
+
+    def manifest(self, name: str) -> str:
+        return f"{self._root}/manifests/{_fold(name)}.json"
+
+    def name_marker(self, name: str, first: int) -> str:
+        return f"{self.names}{_fold(name)}!{first}"
+
+    def digest_marker(self, digest: str, name: str, first: int) -> str:
+        return f"{self.digests(digest)}{_fold(name)}!{first}"
+
+    def blob(self, name: str, upload_id: str) -> str:
+        return f"{self.blobs}{_fold(name)}.{upload_id}"
+
+
+def tenant_blobs(tenant: str) -> str:
+    return f"tenants/{_fold(tenant)}!/blobs/"
+
+
+def model_state(model_id: str) -> str:
+    return f"models/{_model_folder(model_id)}/state.json"
+
+
+def parse_marker(key: str) -> tuple[str, int] | None:
+    """The name, and the number of its first version. None for a key that we did not write."""
+    match = _MARKER.fullmatch(key)
+    return (_unfold(match), int(match["rest"])) if match else None
+
+
+def parse_blob(key: str) -> tuple[str, str] | None:
+    """The name and the upload id. None for a key that we did not write."""
+    match = _BLOB.fullmatch(key)
+    return (_unfold(match), match["rest"]) if match else None
+
+
+def new_upload_id(after: str) -> str:
+    """Ids sort by time. The new one sorts above `after` even if this machine's clock is behind."""
+    return f"{max(time.time_ns(), int(after[:19] or 0) + 1):019d}-{secrets.token_hex(8)}"
+
+
+def upload_age(upload_id: str) -> float:
+    return (time.time_ns() - int(upload_id[:19])) / 1e9
+
+
+def _fold(name: str) -> str:
+    """Lower case, and a bit mask of the capitals, so that file systems that ignore case keep names apart."""
+    capitals = sum(1 << n for n, character in enumerate(name) if character.isupper())
+    return f"{name.lower()}!{capitals:x}" if capitals else name
+
+
+def _unfold(match: re.Match[str]) -> str:
+    capitals = int(match["capitals"] or "0", 16)
+    return "".join(letter.upper() if capitals >> n & 1 else letter for n, letter in enumerate(match["lower"]))
+
+
+def _model_folder(model_id: str) -> str:
+    readable = re.sub(r"[^a-z0-9]+", "-", model_id.lower())[-48:].strip("-")
+    return f"{readable}-{hashlib.sha256(model_id.encode()).hexdigest()[:16]}"

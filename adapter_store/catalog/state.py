@@ -1,0 +1,66 @@
+"""What executors poll for a base model: its pins, and a token that changes with every delete."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapter_store.catalog import layout
+from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.records import ModelState, Pin
+from adapter_store.catalog.table import Table
+from loradock.errors import FailedPrecondition
+
+
+class ModelStates:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._states = catalog, Table(catalog.backend, ModelState)
+
+    def read(self, model_id: str) -> ModelState:
+        return self._states.cached(layout.model_state(model_id))
+
+    def pinned_versions(self, model_id: str, pins: Sequence[Pin], *, cached: bool = True) -> dict[Pin, Found]:
+        """The current version of each pin whose name has not been deleted, in the pins' order."""
+
+        def current(pin: Pin) -> Found | None:
+            scope = Scope(pin.tenant, model_id)
+            manifest = self._catalog.readable(scope, pin.name, cached=cached)
+            version = manifest.find() if manifest and manifest.first == pin.first else None
+            return Found(scope, pin.name, version) if version else None
+
+        return {pin: found for pin, found in zip(pins, self._catalog.each(current, pins), strict=True) if found}
+
+    def set_pin(self, scope: Scope, name: str, pinned: bool, max_pins: int) -> None:
+        pin = Pin(scope.tenant, name, self._catalog.get(scope, name).first)
+
+        def change(state: ModelState) -> ModelState:
+            pins = [*self.pinned_versions(scope.model_id, state.pins, cached=False)]
+            if not pinned:
+                pins = [other for other in pins if other != pin]
+            elif pin not in pins:
+                if len(pins) >= max_pins:
+                    raise FailedPrecondition(
+                        f"The model has reached its limit of {max_pins} pins, since pins may never take the last slot. "
+                        "Unpin an adapter, or raise --max-slots.",
+                        "PIN_LIMIT",
+                    )
+                pins.append(pin)
+            return replace(state, pins=tuple(pins))
+
+        self._states.update(layout.model_state(scope.model_id), change)
+
+    def announce_delete(self, scope: Scope, name: str, first: int) -> None:
+        gone, token = Pin(scope.tenant, name, first), secrets.token_hex(8)
+        self._states.update(
+            layout.model_state(scope.model_id),
+            lambda state: ModelState(tuple(pin for pin in state.pins if pin != gone), token),
+        )
+
+    def are_deleted(self, versions: Sequence[tuple[Scope, str, str]]) -> list[bool]:
+        """For each (scope, name, digest). Not from the cache, which may be older than the token that prompted this."""
+        names = list({(scope, name) for scope, name, _ in versions})
+        manifests = dict(zip(names, self._catalog.each(lambda key: self._catalog.readable(*key), names), strict=True))
+        return [
+            (manifest := manifests[scope, name]) is not None and not manifest.find(digest=digest)
+            for scope, name, digest in versions
+        ]

@@ -1,0 +1,96 @@
+"""Builds the store's parts from its settings."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.state import ModelStates
+from adapter_store.imports import Imports
+from adapter_store.metrics import Metrics
+from adapter_store.pulls import Pulls
+from adapter_store.reading.base_model import BaseModel
+from adapter_store.settings import StoreSettings
+from adapter_store.staging import Staging
+from adapter_store.storage import s3
+from adapter_store.storage.backend import Backend
+from adapter_store.storage.folder import FolderBackend
+from adapter_store.uploads import Uploads
+from loradock.errors import FailedPrecondition, InvalidArgument, LoradockError, NotFound
+from loradock.names import quote
+
+log = logging.getLogger(__name__)
+
+
+class Parts:
+    """The constructor blocks: it reads the base models' configs and tries the back end."""
+
+    def __init__(self, settings: StoreSettings, metrics: Metrics) -> None:
+        self.models = _open_models(settings)
+        with ExitStack() as stack:
+            try:
+                self.staging = Staging(settings.data_dir / "staging", settings.staging_size)
+            except LoradockError as error:
+                raise FailedPrecondition(
+                    f"Cannot use {str(settings.data_dir)!r}: {error.__cause__}. Choose another --data-dir."
+                ) from error
+            stack.callback(self.staging.close)
+            metrics.staging_bytes.set_function(lambda: self.staging.used)
+            uses_s3 = settings.s3_url or settings.import_prefix
+            if settings.s3_endpoint and not uses_s3:
+                raise FailedPrecondition("--s3-endpoint is set, but adapters would go to a folder. Add --s3-url.")
+            client = s3.connect(settings.s3_endpoint, settings.s3_timeout) if uses_s3 else None
+            backend: Backend
+            if client and settings.s3_url:
+                backend = s3.S3Backend(client, s3.Location.parse(settings.s3_url))
+                backend.prepare(settings.s3_create_bucket)
+            else:
+                backend = FolderBackend(settings.data_dir / "adapters")
+            self.catalog = Catalog(backend, settings.max_versions, settings.max_tenant_bytes)
+            self.states = ModelStates(self.catalog)
+            self.uploads = Uploads(settings, self.catalog, self.staging, metrics)
+            self.pulls = Pulls(self.catalog, self.staging, metrics)
+            for part in (self.catalog, self.uploads, self.pulls):
+                stack.callback(part.close)
+            self.imports = Imports(settings, client)
+            self.close: Callable[[], None] = stack.pop_all().close
+
+    def model(self, model_id: str) -> BaseModel:
+        if not model_id and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if model_id in self.models:
+            return self.models[model_id]
+        known = ", ".join(map(quote, self.models))
+        if not model_id:
+            raise InvalidArgument(f"The store has several base models: {known}. Name one with --model.", "NO_MODEL")
+        raise NotFound(f"The store has no base model {quote(model_id)}. It has {known}.", "NO_SUCH_MODEL")
+
+    def delete(self, scope: Scope, name: str) -> None:
+        deleted = self.catalog.delete(scope, name)
+        log.info("adapter deleted", extra={"adapter": name})
+        for version in deleted.versions:
+            self.staging.discard(scope.blob(name, version.upload_id))
+        # The delete is committed. Executors also look for deletes unprompted, and gc removes what is left.
+        for finish in (
+            lambda: self.states.announce_delete(scope, name, deleted.first),
+            lambda: self.catalog.remove_leftovers(scope, name, deleted),
+        ):
+            try:
+                finish()
+            except LoradockError as error:
+                log.warning("cleaning up after a delete failed", extra={"cause": error.message})
+
+
+def _open_models(settings: StoreSettings) -> dict[str, BaseModel]:
+    if not settings.model or len(settings.model_id) not in (0, len(settings.model)):
+        raise FailedPrecondition("Give at least one --model, and either no --model-id or one for each.")
+    models: dict[str, BaseModel] = {}
+    for source, model_id in zip(settings.model, settings.model_id or [""] * len(settings.model), strict=True):
+        model = BaseModel.open(source, model_id)
+        if not model.id or not model.id.isprintable() or model.id in models:
+            raise FailedPrecondition(
+                f"The model id {quote(model.id)} is not printable, or not unique. Give each --model a --model-id."
+            )
+        models[model.id] = model
+    return models

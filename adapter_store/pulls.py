@@ -1,0 +1,67 @@
+"""Hands out a version's bytes from the staging disk. No damaged byte leaves the store."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.lanes import Lane
+from adapter_store.metrics import Metrics
+from adapter_store.staging import Staged, Staging
+from loradock.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+_MAX_REPAIRS = 2
+
+
+class Pulls:
+    def __init__(self, catalog: Catalog, staging: Staging, metrics: Metrics) -> None:
+        self._catalog, self._staging, self._metrics = catalog, staging, metrics
+        self._fetches, self._reads = Lane("fetch", 16), Lane("read", 4)  # a hung S3 holds up no staged pull
+        self._fetching: dict[str, asyncio.Future[Staged]] = {}
+
+    def close(self) -> None:
+        self._fetches.close()
+        self._reads.close()
+
+    async def send(self, found: Found, write: Callable[[bytes], Awaitable[None]]) -> None:
+        with self._staging.hold(found.blob):
+            staged = self._staging.find(found.blob)
+            self._metrics.pulls.labels("staged" if staged else "fetched").inc()
+            staged = staged or await self._fetch(found)
+            repairs = 0
+            for chunk in staged.chunks:
+                while (data := await self._reads.start(staged.read, *chunk)) is None:
+                    repairs += 1
+                    if repairs > _MAX_REPAIRS:
+                        raise Unavailable("The store's staging disk keeps damaging files. Try again.", "DISK_FAILED")
+                    staged = await self._repair(found, staged)
+                await write(data)
+                self._metrics.pulled_bytes.inc(len(data))
+
+    async def _repair(self, found: Found, damaged: Staged) -> Staged:
+        latest = self._staging.find(found.blob)
+        if latest and latest is not damaged:  # another pull has done it
+            return latest
+        log.warning("staged file damaged; fetching it again", extra={"adapter": found.name})
+        self._metrics.repairs.inc()
+        return await self._fetch(found)
+
+    async def _fetch(self, found: Found) -> Staged:
+        """One fetch for all who wait. It outlives them, so that a pull that timed out finds the file next time."""
+        key = found.blob
+        if key not in self._fetching:
+
+            def done(fetch: asyncio.Future[Staged]) -> None:
+                del self._fetching[key]
+                if not fetch.cancelled():
+                    fetch.exception()  # there may be no one left to hear it
+
+            self._fetching[key] = self._fetches.start(self._stage, found)
+            self._fetching[key].add_done_callback(done)
+        return await asyncio.shield(self._fetching[key])
+
+    def _stage(self, found: Found) -> Staged:
+        with self._metrics.fetch_seconds.time():
+            return self._staging.stage(found.blob, found.version.size_bytes, self._catalog.read_blob(found))

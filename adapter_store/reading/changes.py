@@ -1,0 +1,74 @@
+"""What reading yields and packing consumes: an adapter's changes to its base model, as views of the uploaded file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from adapter_store.reading.tensors import BLOCK_VALUES, TensorFile
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """`fp8` quantises the factors. `pad` lets an FP8 file's rank be filled with zeros to a multiple of 16.
+
+    `expert_layout` is `rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say.
+    """
+
+    fp8: bool = False
+    pad: bool = False
+    expert_layout: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """y += scale * ((x @ a.T) @ b + bias), with a [rank, in] and b [rank, out]."""
+
+    a: np.ndarray
+    b: np.ndarray
+    scale: float
+    bias: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    module: str
+    factors: dict[int, Factors]  # by expert, of which some may be missing; other modules have the key 0 alone
+    dtype: str  # of the packed factors
+
+    @property
+    def rank(self) -> int:
+        return max(len(factors.a) for factors in self.factors.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Row `ids[n]` of the embedding or head becomes `tokens[id]` if that exists, and otherwise `whole[id]`."""
+
+    module: str
+    ids: np.ndarray
+    width: int
+    whole: np.ndarray | None
+    tokens: dict[int, np.ndarray]
+
+    def blocks(self, file: TensorFile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some of the ids at a time, with their rows in fp32."""
+        step = max(1, BLOCK_VALUES // self.width)
+        for ids in np.split(self.ids, np.flatnonzero(np.diff(self.ids // step)) + 1):
+            if self.whole is None:
+                rows = np.empty((len(ids), self.width), np.float32)
+            else:
+                rows = file.read(self.whole[ids[0] : ids[-1] + 1])[ids - ids[0]].astype(np.float32, copy=False)
+            for n, token in enumerate(ids.tolist()):
+                if token in self.tokens:
+                    rows[n] = file.read(self.tokens[token])
+            yield ids, rows
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    module: str
+    weight: np.ndarray  # a copy, in fp32
+
+
+Change = Lora | Rows | Norm

@@ -1,0 +1,222 @@
+"""Turns pairs of PEFT's factors into each canonical module's LoRA, by the rules on shape, rank, type and alignment."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from adapter_store.reading.changes import Factors, Lora, PackOptions
+from adapter_store.reading.config import CONFIG_FILE, AdapterConfig
+from adapter_store.reading.experts import Pair, StackedExperts
+from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.reading.keys import OTHER_BASE, Group, Site
+from adapter_store.reading.tensors import Tensor, TensorFile
+from loradock.packed import DTYPES, RANK_MULTIPLE
+from loradock.shapes import ModelShape
+
+_BF16_OVERFLOW = float.fromhex("0x1.ffp127")  # the smallest fp32 value that rounds to infinity
+_FP32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class LoraReader:
+    file: TensorFile
+    config: AdapterConfig
+    shape: ModelShape
+    options: PackOptions
+    max_rank: int
+    findings: Findings
+
+    def read(self, groups: dict[Site, Group]) -> list[Lora]:
+        pairs = []
+        for site, group in groups.items():
+            with self.findings:
+                if any(part.startswith("lora_") for part in group.parts):
+                    pairs.append(self._pair(site, group))
+        stacked = StackedExperts(pairs, self.shape, self.config, self.options.expert_layout)
+        modules: dict[str, dict[int, Factors]] = defaultdict(dict)
+        trained = False
+        for pair in pairs:
+            with self.findings:
+                if isinstance(pair.site.expert, str):
+                    names, experts = stacked.split(pair)
+                else:
+                    names, experts = pair.site.modules, {pair.site.expert or 0: self._plain(pair)}
+                self._check_rank(pair, len(next(iter(experts.values())).a))
+                self._add(modules, pair, names, experts)
+                trained |= self._check_values(pair, next(iter(experts.values())).scale)
+        if pairs and not trained:
+            self.findings.warnings.append("Every LoRA delta is zero: the factors look untrained, and change nothing.")
+        if self.shape.tied_embeddings and self.config.ensure_weight_tying:
+            with self.findings:
+                self._tie(modules)
+        experts_of = {name: len(modules[name]) for name in modules if self.shape.modules[name].kind == "experts"}
+        if partial := [name for name, count in experts_of.items() if count < self.shape.num_experts]:
+            self.findings.warnings.append(
+                f"Only {experts_of[partial[0]]} of the {self.shape.num_experts} experts of {partial[0]} are adapted."
+            )
+        return [self._choose_type(name, modules[name]) for name in self.shape.modules if name in modules]
+
+    def _pair(self, site: Site, group: Group) -> Pair:
+        embedding = site.modules == ("embed_tokens",)
+        needed = ["lora_embedding_A", "lora_embedding_B"] if embedding else ["lora_A", "lora_B"]
+        present = next(tensor for part, tensor in group.parts.items() if part.startswith("lora_"))
+        if self.config.lora_bias and not embedding and not isinstance(site.expert, str):
+            needed.append("lora_B.bias")
+        elif bias := group.parts.get("lora_B.bias"):
+            raise Refusal(bias.name, "CONFIG_MISMATCH", f'PEFT would ignore it. Set "lora_bias" in {CONFIG_FILE}.')
+        if missing := [part for part in needed if part not in group.parts]:
+            raise Refusal(present.name, "MISSING_PARTNER", f"its {missing[0]} is missing. Save the adapter again.")
+        a, b = group.parts[needed[0]], group.parts[needed[1]]
+        for tensor in (a, b):
+            if len(tensor.shape) != 2:
+                raise Refusal(tensor.name, "SHAPE", f"its shape {list(tensor.shape)} is not a matrix's. {OTHER_BASE}")
+        if a.shape[0] != b.shape[1]:
+            raise Refusal(
+                b.name, "SHAPE", f"its shape {list(b.shape)} does not fit A's {list(a.shape)}. Save the adapter again."
+            )
+        if (a.dtype == "F8_E4M3") != (b.dtype == "F8_E4M3"):
+            raise Refusal(a.name, "MIXED_FP8", f"A is {a.dtype} but B is {b.dtype}. Save both as FP8, or neither.")
+        return Pair(site, group.path, a, b, group.parts.get("lora_B.bias"))
+
+    def _plain(self, pair: Pair) -> Factors:
+        modules = [self.shape.modules[name] for name in pair.site.modules]
+        rank, outputs = pair.a.shape[0], sum(module.out_features for module in modules)
+        check_shape(pair.a, (rank, modules[0].in_features), 1 if modules[0].kind == "embedding" else None)
+        check_shape(pair.b, (outputs, rank), 0 if modules[0].kind == "head" else None)
+        if pair.bias:
+            check_shape(pair.bias, (outputs,))
+        # A module that was targeted as a parameter, as routers are, is known to the patterns by its weight.
+        weight = f"{pair.path}.weight"
+        as_parameter = any(f".{weight}".endswith(f".{target}") for target in self.config.target_parameters)
+        expected, scale = self.config.rank_and_scale(weight if as_parameter else pair.path)
+        if rank != expected:
+            self._check_rank(pair, rank)
+            raise Refusal(
+                pair.a.name,
+                "CONFIG_MISMATCH",
+                f"its rank is {rank}, but r and rank_pattern give {expected}, so its scale is unknown. Use the "
+                f"{CONFIG_FILE} that was saved with these weights.",
+            )
+        return Factors(pair.a.values, pair.b.values.T, scale, pair.bias.values if pair.bias else None)
+
+    def _check_rank(self, pair: Pair, rank: int) -> None:
+        if rank > self.max_rank:
+            raise Refusal(
+                pair.a.name,
+                "RANK_LIMIT",
+                f"rank {rank} is above the limit of {self.max_rank}. Train a lower rank, or raise the store's "
+                "--max-upload-rank and the executors' --max-rank.",
+            )
+
+    def _add(
+        self, modules: dict[str, dict[int, Factors]], pair: Pair, names: tuple[str, ...], experts: dict[int, Factors]
+    ) -> None:
+        """Gives each module of a fused site all of A and its own columns of B."""
+        end = 0
+        for name in names:
+            start, end = end, end + self.shape.modules[name].out_features
+            if modules[name].keys() & experts.keys():
+                raise Refusal(pair.a.name, "DUPLICATE", f"other tensors adapt {name} too. Keep one set.")
+            for expert, factors in experts.items():
+                bias = None if factors.bias is None else factors.bias[start:end]
+                modules[name][expert] = Factors(factors.a, factors.b[:, start:end], factors.scale, bias)
+            if pair.a.dtype == "F8_E4M3" and not self._is_moe(name):
+                self._check_alignment(pair, name)
+
+    def _check_alignment(self, pair: Pair, name: str) -> None:
+        module, other_way = self.shape.modules[name], "Upload the 16-bit adapter with --fp8 instead."
+        for tensor, dimension, size, way_out in (
+            (pair.a, "rank", 0 if self.options.pad else pair.a.shape[0], "Upload with --pad to fill it with zeros."),
+            (pair.a, "input width", module.in_features, other_way),
+            (pair.b, "output width", module.out_features, other_way),
+        ):
+            if size % RANK_MULTIPLE:
+                self.findings.refuse(
+                    tensor.name,
+                    "RANK_ALIGNMENT" if dimension == "rank" else "WIDTH_ALIGNMENT",
+                    f"{dimension} {size} is not a multiple of {RANK_MULTIPLE}, which FP8 adapters need. {way_out}",
+                )
+
+    def _check_values(self, pair: Pair, scale: float) -> bool:
+        """Returns whether the pair changes anything."""
+        peaks = [0.0, 0.0, 0.0]
+        for n, tensor in enumerate((pair.a, pair.b, pair.bias)):
+            with self.findings:
+                peaks[n] = finite_peak(self.file, tensor) if tensor else 0.0
+        a, b, bias = peaks
+        if max(a, b) >= _BF16_OVERFLOW or abs(scale) * max(a * b, bias) > _FP32_MAX:
+            raise Refusal(pair.path, "NOT_FINITE", "its values overflow to infinity when packed. Training diverged.")
+        return bool(scale and (a * b or bias))
+
+    def _tie(self, modules: dict[str, dict[int, Factors]]) -> None:
+        """With ensure_weight_tying the head has the embedding's factors, transposed, under its own scale."""
+        embedding, head = (modules.get(name, {}).get(0) for name in ("embed_tokens", "lm_head"))
+        if embedding and head:
+            if not (self.file.equal(embedding.a, head.b) and self.file.equal(embedding.b, head.a)):
+                raise Refusal(
+                    "ensure_weight_tying",
+                    "TIED_WEIGHTS",
+                    "the factors of embed_tokens and lm_head differ. If they were trained apart, set it to false.",
+                )
+        # PEFT ties a regex's targets only in some cases, and then it writes both pairs.
+        elif (source := embedding or head) and not self.config.targets_by_regex:
+            name, path = ("lm_head", "lm_head") if embedding else ("embed_tokens", "model.embed_tokens")
+            modules[name] = {0: Factors(source.b, source.a, self.config.rank_and_scale(path)[1])}
+            self.findings.note("Given the tied module's factors", name)
+
+    def _is_moe(self, name: str) -> bool:
+        return self.shape.modules[name].kind == "experts" or name.endswith("router")
+
+    def _choose_type(self, name: str, experts: dict[int, Factors]) -> Lora:
+        module = self.shape.modules[name]
+        types = {view.dtype for factors in experts.values() for view in (factors.a, factors.b)}
+        is_fp8 = DTYPES["F8_E4M3"] in types
+        dtype = "F16" if types == {DTYPES["F16"]} else "BF16"
+        if self._is_moe(name):
+            if is_fp8:
+                self.findings.note("FP8 factors of experts and routers widened to the model's type", name)
+            elif self.options.fp8:
+                self.findings.note("Kept in 16 bits, as experts and routers always are", name)
+        elif self.options.fp8 and (module.in_features % RANK_MULTIPLE or module.out_features % RANK_MULTIPLE):
+            self.findings.note(f"Kept in 16 bits, because a width is not a multiple of {RANK_MULTIPLE}", name)
+        elif is_fp8 or self.options.fp8:
+            dtype = "F8_E4M3"
+            self.findings.note("FP8 factors taken as they are, unscaled" if is_fp8 else "Quantised to FP8", name)
+        for source in ("F32", "F16"):
+            if dtype == "BF16" and DTYPES[source] in types:
+                self.findings.note(f"Rounded from {DTYPES[source].name} to bfloat16", name)
+        lora = Lora(name, experts, dtype)
+        if lora.rank % RANK_MULTIPLE:
+            self.findings.note(f"Rank padded with zeros to a multiple of {RANK_MULTIPLE}", name)
+        return lora
+
+
+def check_shape(tensor: Tensor, expected: tuple[int, ...], vocabulary_axis: int | None = None) -> None:
+    if tensor.shape == expected:
+        return
+    if vocabulary_axis is not None and len(tensor.shape) == 2:
+        rows, other_axis = tensor.shape[vocabulary_axis], 1 - vocabulary_axis
+        if tensor.shape[other_axis] == expected[other_axis]:
+            raise resized_vocabulary(tensor.name, rows, expected[vocabulary_axis])
+    raise Refusal(
+        tensor.name, "SHAPE", f"its shape is {list(tensor.shape)}, but the base needs {list(expected)}. {OTHER_BASE}"
+    )
+
+
+def resized_vocabulary(place: str, size: int, base_size: int) -> Refusal:
+    return Refusal(
+        place,
+        "VOCABULARY",
+        f"the adapter {'grew' if size > base_size else 'shrank'} the vocabulary from {base_size} to {size} tokens. "
+        "Train without resize_token_embeddings, on reserved tokens, or serve the resized model as a base.",
+    )
+
+
+def finite_peak(file: TensorFile, tensor: Tensor) -> float:
+    peak = file.peak(tensor)
+    if not math.isfinite(peak):
+        what = "NaN" if math.isnan(peak) else "infinity"
+        raise Refusal(tensor.name, "NOT_FINITE", f"it holds {what}. Upload a checkpoint from before training diverged.")
+    return peak

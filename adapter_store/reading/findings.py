@@ -1,0 +1,68 @@
+"""Collects all that is wrong or remarkable about an upload, so that the uploader hears it at once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from loradock.errors import InvalidArgument, Problem
+from loradock.names import quote
+
+_MESSAGE_LIMIT = 1900  # the most that is sure to fit in a gRPC status
+
+
+class Refusal(Exception):
+    """One problem that ends the reading of a file or a module, but not of the others."""
+
+    def __init__(self, place: str, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.problem = Problem(quote(place, 160)[1:-1], reason, message)
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+        self.warnings: list[str] = []
+        self._notes: dict[str, list[str]] = defaultdict(list)
+
+    def refuse(self, place: str, reason: str, message: str) -> None:
+        self.problems.append(Refusal(place, reason, message).problem)
+
+    def note(self, text: str, module: str) -> None:
+        """Modules with the same `text` share one line of the report."""
+        self._notes[text].append(module)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(f"{text}: {some(modules, 2)}." for text, modules in self._notes.items())
+
+    def __enter__(self) -> None:
+        """`with findings:` records a Refusal and carries on after the block."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Refusal):
+            self.problems.append(error.problem)
+        return isinstance(error, Refusal)
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise refused(self.problems)
+
+
+def refused(problems: Sequence[Problem]) -> InvalidArgument:
+    """One line for each kind of problem: the first in full, and the places of the others."""
+    problems = list(dict.fromkeys(problems))
+    groups: dict[str, list[Problem]] = defaultdict(list)
+    for problem in problems:
+        groups[problem.reason].append(problem)
+    lines = []
+    for first, *others in groups.values():
+        likewise = f" Likewise {some([other.place for other in others], 2)}." if others else ""
+        lines.append(f"{first.place}: {first.message}{likewise}")
+    if sum(map(len, lines)) > _MESSAGE_LIMIT - 100:
+        room = (_MESSAGE_LIMIT - 100) // len(lines) - 6
+        lines = [line if len(line) <= room else line[:room] + "..." for line in lines]
+    message = lines[0] if len(problems) == 1 else "\n- ".join([f"The adapter has {len(problems)} problems:", *lines])
+    return InvalidArgument(message, problems[0].reason, problems)
+
+
+def some(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")

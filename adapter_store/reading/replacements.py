@@ -1,0 +1,139 @@
+"""Finds what an upload's copies of the embedding, the head and norms change in the base model."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from adapter_store.reading.base_model import BaseModel
+from adapter_store.reading.changes import Norm, Rows
+from adapter_store.reading.config import CONFIG_FILE, AdapterConfig
+from adapter_store.reading.factors import check_shape, finite_peak, resized_vocabulary
+from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.reading.keys import WHOLE_PARTS, Group, Site
+from adapter_store.reading.tensors import Tensor, TensorFile
+from loradock.names import quote
+
+_VOCABULARY = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}
+_INDICES = "trainable_token_indices"
+
+
+@dataclass(frozen=True)
+class ReplacementReader:
+    file: TensorFile
+    config: AdapterConfig
+    base: BaseModel
+    findings: Findings
+
+    def read(self, groups: dict[Site, Group]) -> list[Rows | Norm]:
+        # PEFT gives a module of modules_to_save a weight of its own. Any other copy is loaded over the base weight.
+        own: dict[str, list[Tensor]] = {}
+        shared: dict[str, list[Tensor]] = {}
+        for site, group in groups.items():
+            for part in WHOLE_PARTS:
+                if tensor := group.parts.get(part):
+                    with self.findings:
+                        self._check_copy(site.modules[0], tensor)
+                        is_own = part == "saved" or (part == "weight" and self._is_saved(group.path))
+                        (own if is_own else shared).setdefault(site.modules[0], []).append(tensor)
+        tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in _VOCABULARY}
+        for name in _VOCABULARY:
+            with self.findings:
+                tokens[name] = self._tokens(name, groups.get(Site((name,)), Group(_VOCABULARY[name])), tokens)
+        if self.base.shape.tied_embeddings:
+            for copies in (shared, own) if self.config.ensure_weight_tying else (shared,):
+                if both := [tensor for name in _VOCABULARY for tensor in copies.get(name, [])]:
+                    copies |= dict.fromkeys(_VOCABULARY, both)
+        wholes = {}
+        for name, tensors in (shared | own).items():
+            with self.findings:
+                wholes[name] = self._agreed(tensors)
+        for name, path in _VOCABULARY.items():
+            if self._is_saved(path) and name not in wholes:
+                self.findings.warnings.append(f"modules_to_save names {name}, but the file has no copy of it.")
+        if self.findings.problems:  # spare the base weights a download
+            return []
+        changes = [
+            self._rows(name, wholes.get(name), tokens[name]) if name in _VOCABULARY else self._norm(name, wholes[name])
+            for name in self.base.shape.modules
+            if name in wholes or tokens.get(name)
+        ]
+        return [change for change in changes if change]
+
+    def _is_saved(self, path: str) -> bool:
+        return any(path.endswith(name) for name in self.config.modules_to_save)
+
+    def _check_copy(self, name: str, tensor: Tensor) -> None:
+        shape = self.base.shape
+        if name in _VOCABULARY:
+            check_shape(tensor, (shape.vocab_size, shape.hidden_size), vocabulary_axis=0)
+        else:
+            check_shape(tensor, (shape.modules[name].out_features,))
+        self._check_values(tensor)
+
+    def _check_values(self, tensor: Tensor) -> None:
+        if tensor.dtype == "F8_E4M3":
+            raise Refusal(tensor.name, "DTYPE", "only LoRA factors may be FP8. Save this weight in 16 or 32 bits.")
+        finite_peak(self.file, tensor)
+
+    def _agreed(self, tensors: list[Tensor]) -> np.ndarray:
+        first, *others = tensors
+        for other in others:
+            if not self.file.equal(first.values, other.values):
+                raise Refusal(
+                    first.name,
+                    "TIED_WEIGHTS",
+                    f"it differs from {quote(other.name)}, but both stand for one weight. To replace the embedding "
+                    "and the head apart, list both in modules_to_save and leave ensure_weight_tying off.",
+                )
+        return first.values
+
+    def _tokens(self, name: str, group: Group, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
+        """The rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
+        shape, tensor = self.base.shape, group.parts.get("tokens")
+        paths = (group.path, _VOCABULARY[name])
+        ids = next((v for key, v in self.config.token_indices.items() if any(p.endswith(key) for p in paths)), None)
+        if tensor is None:
+            followed = found["embed_tokens"] if shape.tied_embeddings else {}
+            if ids and ids != list(followed):
+                raise Refusal(_INDICES, "MISSING_PARTNER", f"the file has no trained rows of {name}. Save it again.")
+            if followed and self._is_saved(group.path):
+                raise Refusal(
+                    _INDICES, "TIED_WEIGHTS", "a tied head cannot also be in modules_to_save. Train with one of them."
+                )
+            return followed
+        if not ids:
+            raise Refusal(tensor.name, "CONFIG_MISMATCH", f"{_INDICES} in {CONFIG_FILE} must say which rows these are.")
+        if max(ids) >= shape.vocab_size:
+            raise resized_vocabulary(_INDICES, max(ids) + 1, shape.vocab_size)
+        if len(set(ids)) < len(ids):
+            raise Refusal(_INDICES, "BAD_CONFIG", "it lists a token twice, so its row is ambiguous. List each once.")
+        check_shape(tensor, (len(ids), shape.hidden_size))
+        self._check_values(tensor)
+        return dict(zip(ids, tensor.values, strict=True))
+
+    def _rows(self, name: str, whole: np.ndarray | None, tokens: dict[int, np.ndarray]) -> Rows | None:
+        shape = self.base.shape
+        if whole is None:
+            rows = Rows(name, np.array(sorted(tokens)), shape.hidden_size, None, tokens)
+        else:
+            rows = Rows(name, np.arange(shape.vocab_size), shape.hidden_size, whole, tokens)
+            if weight := self.base.weight(name):
+                file, base = weight
+                differing = [
+                    ids[(block != file.read(base[ids[0] : ids[-1] + 1]).astype(np.float32, copy=False)).any(1)]
+                    for ids, block in rows.blocks(self.file)
+                ]
+                rows = replace(rows, ids=np.concatenate(differing))
+        if not len(rows.ids):
+            self.findings.note("Dropped a copy that equals the base model's weight", name)
+            return None
+        self.findings.note(f"Replaces {len(rows.ids)} of {shape.vocab_size} rows", name)
+        return rows
+
+    def _norm(self, name: str, view: np.ndarray) -> Norm | None:
+        values, weight = self.file.read(view).astype(np.float32), self.base.weight(name)
+        if weight and np.array_equal(values, weight[0].read(weight[1]).astype(np.float32)):
+            self.findings.note("Dropped a copy that equals the base model's weight", name)
+            return None
+        self.findings.note("Replaces a norm's weight", name)
+        return Norm(name, values)

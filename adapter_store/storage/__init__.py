@@ -1,0 +1,1 @@
+"""Where adapters are kept: a folder or S3, behind one small interface."""

@@ -1,0 +1,194 @@
+"""Keeps everything under one prefix of an S3 bucket."""
+
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
+
+from adapter_store.storage.backend import CHUNK_SIZE, NoSuchBlob, Stored
+from loradock.errors import FailedPrecondition, InvalidArgument, Unavailable
+from loradock.names import quote
+from loradock.settings import MIB
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+log = logging.getLogger(__name__)
+
+# 409 is AWS's answer to two conditional writes at once, and NoSuchKey to If-Match on nothing.
+_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+_TRANSFER = TransferConfig(multipart_threshold=32 * MIB, multipart_chunksize=32 * MIB, max_concurrency=4)
+
+
+@dataclass(frozen=True)
+class Location:
+    bucket: str
+    prefix: str  # empty, or ending with a slash
+
+    @classmethod
+    def parse(cls, url: str) -> "Location":
+        match = re.fullmatch(r"s3://([A-Za-z0-9][A-Za-z0-9._-]{1,254})(?:/(.{0,900}?)/?)?", url)
+        pieces = match[2].split("/") if match and match[2] else []
+        # Some servers and proxies resolve such pieces, which would lead out of a prefix.
+        if not match or not url.isprintable() or "\\" in url or {"", ".", ".."} & set(pieces):
+            raise InvalidArgument(
+                f"{quote(url)} is not of the form s3://BUCKET/PREFIX, without empty, '.' or '..' parts.", "BAD_URL"
+            )
+        return cls(match[1], "".join(f"{piece}/" for piece in pieces))
+
+    def contains(self, other: "Location") -> bool:
+        return self.bucket == other.bucket and other.prefix.startswith(self.prefix)
+
+
+def connect(endpoint: str | None, timeout: float) -> "S3Client":
+    """Credentials come from boto3's usual places."""
+    config = Config(
+        connect_timeout=min(timeout, 3),
+        read_timeout=timeout,
+        retries={"mode": "standard", "total_max_attempts": 2},
+        max_pool_connections=128,  # above the store's threads
+        tcp_keepalive=True,
+    )
+    if endpoint:  # several S3 servers reject boto3's default checksums
+        config = config.merge(
+            Config(request_checksum_calculation="when_required", response_checksum_validation="when_required")
+        )
+    try:
+        return boto3.session.Session().client("s3", endpoint_url=endpoint, config=config)
+    except (ValueError, BotoCoreError) as error:
+        raise FailedPrecondition(f"Cannot set up S3: {error}. Check --s3-endpoint and the AWS variables.") from error
+
+
+@contextmanager
+def s3_errors() -> Iterator[None]:
+    """Clients learn the kind of failure. Addresses and keys go to the log only."""
+    try:
+        yield
+    except (ClientError, BotoCoreError, Boto3Error, HTTPError) as error:
+        log.warning("S3 failed", extra={"cause": str(error)})
+        kind = error_code(error) if isinstance(error, ClientError) else type(error).__name__
+        raise Unavailable(f"The store's S3 failed ({kind}). Try again.", "S3_FAILED") from error
+
+
+def error_code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+class S3Backend:
+    def __init__(self, client: "S3Client", location: Location) -> None:
+        self._client, self._bucket, self._prefix = client, location.bucket, location.prefix
+
+    def prepare(self, create_bucket: bool) -> None:
+        """Makes sure that the bucket exists and honours conditions. One that ignored them would lose versions."""
+        key, where = f"probes/{secrets.token_hex(8)}", f"s3://{self._bucket}/{self._prefix}"
+        try:
+            if create_bucket:
+                self._create_bucket()
+            first = self.swap(key, b"first", None) and self.read(key)
+            honoured = (
+                first
+                and not self.swap(key, b"again", None)
+                and self.swap(key, b"second", first.tag)
+                and not self.swap(key, b"stale", first.tag)
+            )
+            self.delete(key)
+        except Unavailable as error:
+            raise Unavailable(
+                f"Cannot use {where}: {error.__cause__}. Check --s3-url, --s3-endpoint and the AWS keys; "
+                "--s3-create-bucket creates a missing bucket.",
+                error.reason,
+            ) from error
+        if not honoured:
+            raise FailedPrecondition(
+                f"The server of {where} ignores If-Match or If-None-Match on writes, so concurrent uploads would be "
+                "lost. Use AWS S3, R2, MinIO, or SeaweedFS 4.18 or later."
+            )
+
+    def _create_bucket(self) -> None:
+        region: Any = self._client.meta.region_name
+        where: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        with s3_errors():
+            try:
+                self._client.head_bucket(Bucket=self._bucket)
+            except ClientError:
+                try:
+                    default = region in ("us-east-1", "aws-global", None)
+                    self._client.create_bucket(Bucket=self._bucket, **({} if default else where))
+                except ClientError as error:
+                    if not error_code(error).startswith("BucketAlready"):  # another replica was quicker
+                        raise
+
+    def read(self, key: str) -> Stored | None:
+        with s3_errors():
+            try:
+                reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
+            except self._client.exceptions.NoSuchKey:
+                return None
+            return Stored(reply["Body"].read(), reply["ETag"])
+
+    def swap(self, key: str, data: bytes, tag: str | None) -> bool:
+        condition: Any = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
+        with s3_errors():
+            try:
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, **condition)
+                return True
+            except ClientError as error:
+                if error_code(error) not in _CONFLICTS:
+                    raise
+                retried = error.response["ResponseMetadata"].get("RetryAttempts")
+        # If only the first attempt's reply was lost, the retry collided with our own write.
+        return bool(retried and (stored := self.read(key)) and stored.data == data)
+
+    def mark(self, key: str) -> None:
+        with s3_errors():
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=b"")
+
+    def delete(self, key: str) -> None:
+        with s3_errors():
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def keys(self, prefix: str, after: str = "", limit: int = 1000) -> list[str]:
+        start: Any = {"StartAfter": self._prefix + after} if after else {}
+        return [key for key, _ in self._list(prefix, {"MaxItems": limit, "PageSize": min(limit, 1000)}, **start)]
+
+    def put_blob(self, key: str, source: Path) -> None:
+        with s3_errors():
+            self._client.upload_file(str(source), self._bucket, self._prefix + key, Config=_TRANSFER)
+
+    def read_blob(self, key: str) -> Iterator[bytes]:
+        with s3_errors():
+            try:
+                body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"]
+            except self._client.exceptions.NoSuchKey:
+                raise NoSuchBlob(key) from None
+            with closing(body):
+                yield from body.iter_chunks(CHUNK_SIZE)
+
+    def delete_blob(self, key: str) -> None:
+        self.delete(key)
+
+    def blobs(self, prefix: str) -> Iterator[tuple[str, int]]:
+        return self._list(prefix, {})
+
+    def _list(self, prefix: str, paging: Any, **start: Any) -> Iterator[tuple[str, int]]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        with s3_errors():
+            for page in paginator.paginate(
+                Bucket=self._bucket, Prefix=self._prefix + prefix, PaginationConfig=paging, **start
+            ):
+                for item in page.get("Contents") or ():
+                    yield item["Key"].removeprefix(self._prefix), item["Size"]
+
+    def close(self) -> None:
+        self._client.close()

@@ -1,0 +1,154 @@
+"""An upload from its first byte to its commit: spool, validate, pack, store."""
+
+import asyncio
+import hashlib
+import logging
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.layout import Scope
+from adapter_store.lanes import Lane
+from adapter_store.metrics import Metrics
+from adapter_store.reading.base_model import BaseModel
+from adapter_store.settings import StoreSettings
+from adapter_store.staging import Staging
+from adapter_store.storage.backend import disk_errors
+from adapter_store.validation import Accepted, PackOptions, Verdict, check_request
+from loradock.errors import Cancelled, InvalidArgument, ResourceExhausted
+from loradock.names import quote
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DeclaredFile:
+    name: str
+    size: int
+    sha256: str | None  # None only where the store reads the file itself
+
+
+# Gives the files, and then their bytes one after the other. Both block.
+Source = Callable[[], tuple[Sequence[DeclaredFile], Iterator[bytes]]]
+
+
+@dataclass(frozen=True)
+class Upload:
+    scope: Scope
+    name: str
+    base: BaseModel
+    options: PackOptions
+    source: Source
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    found: Found
+    verdict: Verdict
+    unchanged: bool
+
+
+class Uploads:
+    def __init__(self, settings: StoreSettings, catalog: Catalog, staging: Staging, metrics: Metrics) -> None:
+        self._settings, self._catalog, self._staging, self._metrics = settings, catalog, staging, metrics
+        self._lane = Lane("upload", settings.max_uploads)
+        self._open = 0
+        metrics.open_uploads.set_function(lambda: self._open)
+
+    def close(self) -> None:
+        self._lane.close()
+
+    async def run(self, upload: Upload) -> Uploaded:
+        if self._open >= self._settings.max_uploads:
+            raise ResourceExhausted(
+                f"The store is busy with {self._open} uploads, its limit (--max-uploads). Try again.", "UPLOAD_LIMIT"
+            )
+
+        def done(work: asyncio.Future[Uploaded]) -> None:
+            self._open -= 1
+            if not work.cancelled():
+                work.exception()  # the client may have left
+
+        abandoned = threading.Event()
+        work = self._lane.start(self._run, upload, abandoned)
+        self._open += 1
+        work.add_done_callback(done)
+        try:
+            return await asyncio.shield(work)  # the place is taken until the thread has cleaned up
+        finally:
+            abandoned.set()
+
+    def _run(self, upload: Upload, abandoned: threading.Event) -> Uploaded:
+        with self._metrics.upload_seconds.time(), disk_errors(), self._staging.upload() as (folder, reserve):
+            try:
+                verdict = self._receive_and_pack(upload, folder, reserve, abandoned)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # they map the spooled file, which keeps its disk space
+                raise
+            found, unchanged = self._catalog.add(upload.scope, upload.name, folder / "packed", verdict)
+        result = "unchanged" if unchanged else "stored"
+        self._metrics.uploads.labels(result).inc()
+        self._metrics.uploaded_bytes.inc(0 if unchanged else verdict.size_bytes)
+        log.info(f"adapter {result}", extra={"adapter": f"{upload.name}@{found.version.number}"})
+        return Uploaded(found, verdict, unchanged)
+
+    def _receive_and_pack(
+        self, upload: Upload, folder: Path, reserve: Callable[[int], None], abandoned: threading.Event
+    ) -> Verdict:
+        def carry_on() -> None:
+            if abandoned.is_set():
+                raise Cancelled("The client left before the upload was committed.")
+
+        files, chunks = upload.source()
+        _check_declared(files)
+        check_request({file.name: file.size for file in files}, upload.options, self._settings)
+        reserve(sum(file.size for file in files))
+        _spool(files, chunks, folder, carry_on)
+        paths = {file.name: folder / file.name for file in files}
+        accepted = Accepted(paths, upload.base, upload.options, self._settings)
+        reserve(accepted.size)
+        with (folder / "packed").open("wb") as packed:
+
+            def write(block: memoryview) -> None:
+                carry_on()
+                packed.write(block)
+
+            return accepted.pack(write)
+
+
+def _check_declared(files: Sequence[DeclaredFile]) -> None:
+    if len({file.name for file in files}) < len(files):
+        raise InvalidArgument("The header lists a file twice. List each once.", "BAD_UPLOAD")
+    for file in files:
+        if file.sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", file.sha256):
+            raise InvalidArgument(f"The sha256 of {quote(file.name)} must be 64 hexadecimal digits.", "BAD_UPLOAD")
+
+
+def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path, carry_on: Callable[[], None]) -> None:
+    """A cancelled stream looks like a finished one, so only the declared sizes and hashes show that all is here."""
+    rest = memoryview(b"")
+    for file in files:
+        digest, missing = hashlib.sha256(), file.size
+        with (folder / file.name).open("wb") as spooled:
+            while missing:
+                chunk = b"" if rest else next(chunks, b"")
+                rest = rest or memoryview(chunk)
+                carry_on()
+                if not rest:
+                    raise InvalidArgument(
+                        f"The upload ended {missing} bytes before the end of {file.name}. Upload again.", "CUT_UPLOAD"
+                    )
+                piece, rest = rest[:missing], rest[missing:]
+                digest.update(piece)
+                missing -= spooled.write(piece)
+        if file.sha256 is not None and digest.hexdigest() != file.sha256.lower():
+            raise InvalidArgument(
+                f"{file.name} does not match its declared SHA-256. If it changed while it was sent, upload again.",
+                "WRONG_HASH",
+            )
+    if rest or next(chunks, b""):
+        raise InvalidArgument("The upload is longer than its header declared. Upload again.", "BAD_UPLOAD")

@@ -1,0 +1,136 @@
+"""The store's verdict on an adapter's files, and their packed form. Works without a server."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapter_store.packing import Packer
+from adapter_store.reading import hints
+from adapter_store.reading.base_model import BaseModel
+from adapter_store.reading.changes import Change, Lora, PackOptions
+from adapter_store.reading.config import CONFIG_FILE, EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
+from adapter_store.reading.factors import LoraReader
+from adapter_store.reading.findings import Findings
+from adapter_store.reading.keys import group_tensors
+from adapter_store.reading.replacements import ReplacementReader
+from adapter_store.reading.tensors import WEIGHTS_FILE, TensorFile
+from adapter_store.settings import Limits
+from loradock.errors import InvalidArgument
+from loradock.names import quote
+from loradock.settings import format_bytes
+
+__all__ = ["PackOptions", "Verdict", "pack", "validate"]
+
+UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, *hints.TOKENIZER_FILES)
+_DTYPE_NAMES = {"F8_E4M3": "float8_e4m3", "BF16": "bfloat16", "F16": "float16"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """An accepted adapter. The fields are those of AdapterVersion and UploadReport in the API."""
+
+    digest: str
+    size_bytes: int
+    dtype: str
+    ranks: tuple[int, ...]
+    modules: tuple[str, ...]
+    module_count: int
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    fp8_error: float | None
+    fp8_error_module: str
+
+
+def validate(files: Mapping[str, Path], model: str, options: PackOptions | None = None) -> Verdict:
+    """What a store with the default limits would say of `files`, by name. A refusal is InvalidArgument."""
+    return Accepted(files, BaseModel.open(model), options or PackOptions(), Limits()).pack(lambda block: None)
+
+
+def pack(files: Mapping[str, Path], model: str, destination: Path, options: PackOptions | None = None) -> Verdict:
+    """Like `validate`, and writes the packed file."""
+    accepted = Accepted(files, BaseModel.open(model), options or PackOptions(), Limits())
+    with destination.open("wb") as file:
+        return accepted.pack(file.write)
+
+
+def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits) -> None:
+    """What can be refused before any file is read or received."""
+    if options.expert_layout not in ("", *EXPERT_LAYOUTS):
+        raise InvalidArgument(
+            f"{quote(options.expert_layout)} is not an expert layout. Use {' or '.join(EXPERT_LAYOUTS)}.", "BAD_OPTION"
+        )
+    findings = Findings()
+    for name in sorted(sizes.keys() - set(UPLOAD_FILES)):
+        if name == "adapter_model.bin":
+            findings.refuse(name, "PICKLE", "the store never unpickles. `loradock upload` converts this file for you.")
+        else:
+            findings.refuse(name, "UNKNOWN_FILE", f"an upload holds only {', '.join(UPLOAD_FILES)}. Leave it out.")
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if name not in sizes:
+            findings.refuse(name, "MISSING_FILE", "it is missing. Upload the folder that PEFT's save_pretrained wrote.")
+    _check_size("The upload", sum(sizes.values()), limits, findings)
+    findings.raise_problems()
+
+
+def _check_size(what: str, size: int, limits: Limits, findings: Findings) -> None:
+    if size > limits.max_upload_size:
+        findings.refuse(
+            what,
+            "SIZE_LIMIT",
+            f"its {format_bytes(size)} are over the limit of {format_bytes(limits.max_upload_size)} "
+            "(the store's --max-upload-size).",
+        )
+
+
+class Accepted:
+    """Files that have passed every rule. Otherwise the constructor raises InvalidArgument with all their problems."""
+
+    def __init__(self, files: Mapping[str, Path], base: BaseModel, options: PackOptions, limits: Limits) -> None:
+        check_request({name: path.stat().st_size for name, path in files.items()}, options, limits)
+        self._findings = findings = Findings()
+        config = file = None
+        with findings, files[CONFIG_FILE].open("rb") as text:
+            config = read_config(text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout)
+        with findings:
+            file = TensorFile(files[WEIGHTS_FILE], limits.max_header_size, limits.max_tensors)
+        self._changes: list[Change] = []
+        if config and file:
+            groups = group_tensors(file.tensors, base.shape, findings)
+            self._changes += LoraReader(file, config, base.shape, options, limits.max_upload_rank, findings).read(
+                groups
+            )
+            self._changes += ReplacementReader(file, config, base, findings).read(groups)
+        if not self._changes and not findings.problems:
+            findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
+        findings.raise_problems()
+        assert config and file
+        self._packer = Packer(file, self._changes, base.shape)
+        self.size = self._packer.size
+        _check_size("The packed adapter", self.size, limits, findings)
+        findings.raise_problems()
+        tokenizer = {name: files[name] for name in hints.TOKENIZER_FILES if name in files}
+        findings.warnings += hints.warnings(config.base_hint, tokenizer, base)
+
+    def pack(self, write: Callable[[memoryview], object]) -> Verdict:
+        """Passes the packed file to `write`, in blocks. Call it once."""
+        digest = hashlib.sha256()
+        for block in self._packer.blocks():
+            digest.update(block)
+            write(block)
+        loras = [change for change in self._changes if isinstance(change, Lora)]
+        types, errors = {lora.dtype for lora in loras}, self._packer.fp8_errors
+        worst = max(errors, key=errors.__getitem__, default="")
+        modules = {change.module for change in self._changes}
+        return Verdict(
+            digest=f"sha256:{digest.hexdigest()}",
+            size_bytes=self.size,
+            dtype=next((name for dtype, name in _DTYPE_NAMES.items() if dtype in types), "bfloat16"),
+            ranks=tuple(sorted({lora.rank for lora in loras})),
+            modules=tuple(sorted({module.split(".", 2)[-1] for module in modules})),
+            module_count=len(modules),
+            notes=self._findings.notes,
+            warnings=tuple(self._findings.warnings),
+            fp8_error=errors.get(worst),
+            fp8_error_module=worst,
+        )

@@ -1,0 +1,67 @@
+"""Applies a packed adapter to a transformers model by the format's definition, with none of the executor's code."""
+
+import numpy as np
+import torch
+
+from loradock.packed import read_packed
+from tests.support.models import Reference
+
+
+def packed_tensors(data):
+    """The entries, and the tensors in float64."""
+    packed = read_packed(data)
+    return packed.entries, {name: torch.from_numpy(t.astype(np.float64)) for name, t in packed.tensors.items()}
+
+
+def delta(tensors, module):
+    """[out, in], or [experts, out, in]."""
+    a, b, scale = (tensors[f"{module}.{part}"] for part in ("a", "b", "scale"))
+    return torch.einsum("...ro,...r,...ri->...oi", b, scale, a)
+
+
+@torch.no_grad()
+def merged(base, data):
+    """A Reference whose weights include the packed adapter in `data`."""
+    reference = Reference(base)
+    model = reference.model
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # entries never rely on tying
+    entries, tensors = packed_tensors(data)
+    for entry in sorted(entries, key=lambda entry: entry.kind != "rows"):
+        owner, weight, outputs = _locate(model, entry.module)
+        if entry.kind == "rows":
+            weight[tensors[f"{entry.module}.ids"].long()] = tensors[f"{entry.module}.rows"].float()
+        elif entry.kind == "norm":
+            weight.copy_(tensors[f"{entry.module}.weight"])
+        else:
+            change = delta(tensors, entry.module)
+            weight[..., outputs, :] += change.T if entry.module == "embed_tokens" else change
+            if (bias := tensors.get(f"{entry.module}.bias")) is not None:
+                if owner.bias is None:
+                    owner.bias = torch.nn.Parameter(torch.zeros(len(weight)))
+                owner.bias[outputs] += bias
+    return reference
+
+
+def _locate(model, module):
+    """The torch module, its weight, and the outputs of that which the canonical module stands for."""
+    everything = slice(None)
+    if not module.startswith("layers."):
+        owner = model.get_submodule(module if module == "lm_head" else f"model.{module}")
+        return owner, owner.weight, everything
+    _, number, name = module.split(".", 2)
+    layer = model.model.layers[int(number)]
+    children = {path.rpartition(".")[2]: child for path, child in layer.named_modules()}
+    if name == "experts.down_proj":
+        return None, children["experts"].down_proj, everything
+    if name in children or name == "router":
+        owner = children[name] if name in children else children["gate"]
+        return owner, owner.weight, everything
+    if name in ("q_proj", "k_proj", "v_proj"):
+        owner, queries = children["qkv_proj"], model.config.hidden_size
+        keys = (len(owner.weight) - queries) // 2
+        ranges = {"q": slice(queries), "k": slice(queries, queries + keys), "v": slice(queries + keys, None)}
+        return owner, owner.weight, ranges[name[0]]
+    owner = children.get("gate_up_proj")
+    weight = owner.weight if owner else children["experts"].gate_up_proj
+    half = weight.shape[-2] // 2
+    return owner, weight, slice(half) if name.endswith("gate_proj") else slice(half, None)
