@@ -1,8 +1,10 @@
 """What both ends of a gRPC connection must agree on: TLS, keepalive, and how an error travels as a status."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -130,18 +132,18 @@ def _shorten(text: str, limit: int) -> str:
     return text
 
 
+def status_details(error: grpc.RpcError) -> bytes:
+    """Empty when gRPC or a proxy made the error, and not a loradock server."""
+    trailers: Any = error.trailing_metadata() or ()
+    return next((value for key, value in trailers if key == _DETAILS_KEY), b"")
+
+
 def from_rpc_error(error: grpc.RpcError) -> LoradockError:
     """The error that the server raised. One that gRPC or a proxy made has its status code as the reason."""
-    status = status_pb2.Status()
-    for key, value in error.trailing_metadata() or ():  # type: ignore[misc]
-        if key == _DETAILS_KEY:
-            try:
-                status.ParseFromString(value)  # type: ignore[has-type]
-            except DecodeError:
-                status.Clear()
     info, request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
-    for detail in status.details:
-        detail.Unpack(info if detail.Is(info.DESCRIPTOR) else request)
+    with suppress(DecodeError):
+        for detail in status_pb2.Status.FromString(status_details(error)).details:
+            detail.Unpack(info if detail.Is(info.DESCRIPTOR) else request)
     problems = [Problem(v.field, v.reason, v.description) for v in request.field_violations]
     code = error.code().name
     return error_class(code)(error.details() or code, info.reason or code, problems)

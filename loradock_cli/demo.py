@@ -37,7 +37,7 @@ _PIPED_WIDTH = 100
 @click.argument("prompt", default="What is the capital of France?")
 @click.option("--max-tokens", type=click.IntRange(1, 1024), default=64, show_default=True)
 def demo(prompt: str, max_tokens: int) -> None:
-    """Stream one prompt through three adapters and their base, side by side.
+    """Stream one prompt through three adapters, side by side.
 
     It starts a server on a small model (a 270 MB download, once), and leaves nothing running.
     """

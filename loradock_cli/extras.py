@@ -13,8 +13,9 @@ _MODULES = {
 
 def require(*extras: str) -> None:
     if missing := [module for extra in extras for module in _MODULES[extra] if not find_spec(module)]:
+        install = extras[0] if len(extras) == 1 else "all"
         raise FailedPrecondition(
             f"This command needs the {' and '.join(extras)} extra{'s' * (len(extras) > 1)} ({missing[0]} is not "
-            f"installed). Run `pip install 'loradock[{','.join(extras)}]'`.",
+            f"installed). Run `pip install 'loradock[{install}]'`.",
             "MISSING_EXTRA",
         )

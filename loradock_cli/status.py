@@ -114,7 +114,8 @@ def _counts(here: ExecutorStatus) -> dict[str, Any]:
             links.append(", " * bool(links)).append(f"{name} {'up' if up else 'unreachable'}", "" if up else "red")
     return {
         "Requests": f"{here.running_requests} running, {here.queued_requests} queued, {here.preemptions:,} preempted",
-        "Slot hits": f"{_share(here.slot_hits, here.slot_misses)}, {here.slot_loads:,} loads, {here.evictions:,} evictions",
+        "Slot hits": _share(here.slot_hits, here.slot_misses),
+        "Slot loads": f"{here.slot_loads:,}, with {here.evictions:,} evictions",
         "Host hits": _share(here.host_cache_hits, here.host_cache_misses),
         "Graph steps": _share(here.graph_steps, here.steps - here.graph_steps),
         "Connections ": links,  # as wide as the gauges' longest name

@@ -71,7 +71,8 @@ async def health(request: Request) -> Response:
 
 async def _answer(request: Request, body: Body, reply_class: type[Reply]) -> Response:
     request_id = request.headers.get(REQUEST_ID_METADATA) or token_hex(12)
-    arguments = body.arguments() | {"request_id": request_id, "adapter": await _adapter(request, body.model)}
+    arguments = body.arguments()
+    arguments.update(request_id=request_id, adapter=await _adapter(request, body.model))
     reply = reply_class(token_hex(12), body.model, arguments["token_texts"])
     response: Response
     if body.stream:

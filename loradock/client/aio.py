@@ -120,7 +120,7 @@ class AsyncClient(BaseClient):
         while True:
             replies = method(call.request, **attempts.options())
             try:
-                while (reply := await replies.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                while (reply := await replies.read()) is not grpc.aio.EOF:
                     attempts.began()
                     yield call.read(reply)
                 return

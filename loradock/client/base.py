@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from loradock.client.calls import Call, Metadata, header
 from loradock.errors import DeadlineExceeded, LoradockError, Unavailable, Unimplemented
-from loradock.rpc import ChannelSecurity, from_rpc_error
+from loradock.rpc import ChannelSecurity, from_rpc_error, status_details
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
 
@@ -50,10 +50,10 @@ class Attempts:
     def explain(self, failure: grpc.RpcError) -> LoradockError:
         """The server's own error as it is; gRPC's with the address and a way out."""
         error = from_rpc_error(failure)
-        if any(key == "grpc-status-details-bin" for key, _ in failure.trailing_metadata() or ()):  # type: ignore[misc]
+        if status_details(failure):
             return error
         if isinstance(error, Unavailable):
-            cause = error.message.removeprefix("failed to connect to all addresses; last error: ")
+            cause = error.message.rpartition("last error: ")[2].rpartition("remote host: ")[2]
             return Unavailable(
                 f"No loradock server answers at {self._address} ({cause}). Check the address, that the server is "
                 "running, and whether it uses TLS."
