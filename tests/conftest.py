@@ -1,9 +1,29 @@
 import os
+import shutil
 
 import pytest
 
 os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _has_gpu():
+    if not shutil.which("nvidia-smi"):  # spares most machines the import of torch
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+# Triton reads this when a kernel is defined, so one process either compiles all kernels or interprets them all.
+INTERPRET = os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1") == "1"
+
+
+def pytest_runtest_setup(item):
+    if INTERPRET and item.get_closest_marker("gpu"):
+        pytest.skip("needs a GPU")
+    if not INTERPRET and item.get_closest_marker("interpreter"):
+        pytest.skip("runs in Triton's interpreter: set TRITON_INTERPRET=1")
 
 
 @pytest.fixture(scope="session")

@@ -74,8 +74,8 @@ def _expand(
     sums += first.to(tl.int64) * STRIDE + part * (SPLITS * MAX_RANK)
     out = delta + first.to(tl.int64) * WIDTH + past0 * N0 + past1 * N1
     scale = locate(pool.f32, entry, SCALE) + expert * rank
-    has_bias = tl.load(entry + HAS_BIAS) != 0
-    bias = tl.load(locate(pool.f32, entry, BIAS) + expert * width + columns, (columns < width) & has_bias, other=0.0)
+    biased = columns < width * tl.load(entry + HAS_BIAS)
+    bias = tl.load(locate(pool.f32, entry, BIAS) + expert * width + columns, mask=biased, other=0.0)
     skip = expert.to(tl.int64) * rank * width
     if pool.fp8 is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
         if tl.load(entry + IS_FP8) != 0:

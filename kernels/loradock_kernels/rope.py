@@ -80,11 +80,12 @@ def _rope(
 
     tl.store(q + token * (HEADS * DIM) + q_columns, q_low, mask=q_mask)
     tl.store(q + token * (HEADS * DIM) + q_columns + HALF, q_high, mask=q_mask)
-    target, live = place * (KV_HEADS * DIM) + columns, inside & (place >= 0)
-    tl.store(cache.k + target, k_low, mask=live)
-    tl.store(cache.k + target + HALF, k_high, mask=live)
-    tl.store(cache.v + target, v_low, mask=live)
-    tl.store(cache.v + target + HALF, v_high, mask=live)
+    if place >= 0:
+        target = place * (KV_HEADS * DIM) + columns
+        tl.store(cache.k + target, k_low, mask=inside)
+        tl.store(cache.k + target + HALF, k_high, mask=inside)
+        tl.store(cache.v + target, v_low, mask=inside)
+        tl.store(cache.v + target + HALF, v_high, mask=inside)
 
 
 @triton.jit
