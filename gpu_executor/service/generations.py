@@ -1,7 +1,8 @@
 """The requests that are in the engine: its events go in, and reply messages come out.
 
 This is the front's hot path. A token costs a few dictionary look-ups and one append; a message is built only when
-the reader is ready for it, from all the tokens that are waiting by then.
+the reader is ready for it, from all the tokens that are waiting by then. A message costs far more than a token, so
+all streams together get only so many a second. A sample's first token and its end never wait.
 """
 
 import asyncio
@@ -21,6 +22,9 @@ from loradock.v1 import executor_pb2 as pb
 
 # Keeps a message under gRPC's 4 MiB even with 20 long candidates for each token.
 _MESSAGE_TOKENS = 512
+# A third of a core, at the 110 microseconds that a message was measured to take. It leaves 32 streams a message for
+# each token at 11 ms a step, and 256 streams one every 85 ms.
+_MESSAGES_PER_SECOND = 3000
 
 _Token = tuple[int, float, str, list[tuple[int, float]] | None]  # id, log-probability, text, candidates
 
@@ -103,6 +107,9 @@ class Generations:
         self._samples: dict[int, _Sample] = {}  # by request id; events for any other id are late, and dropped
         self._request_ids = itertools.count()
         self._closed: LoradockError | None = None
+        self._due: set[Generation] = set()  # streams with tokens for the next round of messages
+        self._round: asyncio.TimerHandle | None = None
+        self._next_round_at = 0.0
 
     @contextmanager
     def run(
@@ -134,21 +141,25 @@ class Generations:
             generation, answer = sample.generation, sample.text
             text = answer.add(token_id) if answer and token_id not in sample.stop_token_ids else ""
             sample.waiting.append((token_id, logprob, text, step.top.get(request_id)))
-            if sample.last_token_at:
-                self._metrics.between_tokens.observe(now - sample.last_token_at)
-            else:
+            if first := not sample.last_token_at:
                 self._metrics.first_token.observe(now - generation.arrived)
+            else:
+                self._metrics.between_tokens.observe(now - sample.last_token_at)
             sample.last_token_at = now
             counted += 1
             if answer and answer.stopped:
                 self._send(Cancel(request_id))
                 self.on_ended(Ended(request_id, "stop"))
             elif generation.reader:
-                if generation.streaming or len(sample.waiting) >= _MESSAGE_TOKENS:
+                if (first and generation.streaming) or len(sample.waiting) >= _MESSAGE_TOKENS:
                     generation.wake()
+                elif generation.streaming:
+                    self._due.add(generation)
             elif len(sample.waiting) > self._max_backlog:
                 self._fail(generation, _slow_reader(self._max_backlog))
         self._metrics.generated_tokens.inc(counted)
+        if self._due and not self._round:
+            self._round = asyncio.get_running_loop().call_later(self._next_round_at - now, self._wake_due)
 
     def on_started(self, event: Started) -> None:
         self._metrics.queue_wait.observe(event.queue_seconds)
@@ -178,6 +189,11 @@ class Generations:
         self._closed = error
         for generation in {sample.generation for sample in self._samples.values()}:
             self._fail(generation, error)
+
+    def _wake_due(self) -> None:
+        self._round, self._next_round_at = None, time.monotonic() + len(self._due) / _MESSAGES_PER_SECOND
+        while self._due:
+            self._due.pop().wake()
 
     def _fail(self, generation: Generation, error: LoradockError) -> None:
         # A copy: one error may end many requests, and each raise would add its frames to it.
