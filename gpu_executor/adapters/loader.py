@@ -166,15 +166,19 @@ class Loader:
         return image.size, cached
 
     async def _pull_any_name(self, key: AdapterKey) -> tuple[Version, memoryview]:
+        """Each name has a blob of its own, so one that is deleted or damaged does not fail the others."""
         record = self._catalog.records.get(key)
         logs.request_id.set(record.request_id if record else "")
+        failure: LoradockError = NotFound("The adapter was deleted before this request could start.", "ADAPTER_DELETED")
         for version in reversed(list(record.versions.values())) if record else ():
             self._check_size(version, version.size // 2, "needs at least")  # fp32 rows may halve
             try:
                 return version, await self._pull(version)
             except NotFound:
                 continue
-        raise NotFound("The adapter was deleted before this request could start.", "ADAPTER_DELETED")
+            except DataLoss as error:
+                failure = DataLoss(error.message, error.reason)
+        raise failure
 
     async def _pull(self, version: Version) -> memoryview:
         for pause in _RETRY_PAUSES:

@@ -1,0 +1,72 @@
+"""Which version a name means, against a store that answers when and how the test says."""
+
+import asyncio
+
+import pytest
+
+from gpu_executor.adapters.catalog import Version
+from gpu_executor.adapters.resolver import Resolver
+from loradock.errors import NotFound, Unavailable
+
+OLD, NEW = (Version("acme", "a", number, f"sha256:{number}", 100) for number in (1, 2))
+
+
+class Store:
+    def __init__(self):
+        self.reachable = True
+        self.calls = asyncio.Queue()
+
+    async def resolve(self, tenant, reference):
+        self.calls.put_nowait(answer := asyncio.get_running_loop().create_future())
+        return await answer
+
+
+@pytest.fixture
+def store():
+    return Store()
+
+
+async def resolve(resolver, store, answer, reference="a", tenant="acme"):
+    resolving = asyncio.create_task(resolver.resolve(tenant, reference))
+    call = await store.calls.get()
+    call.set_exception(answer) if isinstance(answer, Exception) else call.set_result(answer)
+    return await resolving
+
+
+async def test_a_request_never_takes_an_answer_that_was_asked_for_before_it_came(store):
+    resolver = Resolver(store, 60, lambda version: True)
+    early = asyncio.create_task(resolver.resolve("acme", "a"))
+    slow_call = await store.calls.get()
+    assert await resolve(resolver, store, NEW) == NEW
+    slow_call.set_result(OLD)
+    assert await early == OLD
+    assert await resolve(resolver, store, Unavailable("away")) == NEW
+
+
+@pytest.mark.parametrize(("max_stale", "held", "tenant"), [(0, True, "acme"), (60, False, "acme"), (60, True, "zeta")])
+async def test_the_last_answer_does_not_serve_if_too_old_not_here_or_anothers(store, max_stale, held, tenant):
+    resolver = Resolver(store, max_stale, lambda version: held)
+    await resolve(resolver, store, OLD)
+    with pytest.raises(Unavailable):
+        await resolve(resolver, store, Unavailable("away"), tenant=tenant)
+    assert resolver.stale_answers == 0
+
+
+async def test_a_deleted_name_does_not_come_back_in_an_outage_under_any_reference(store):
+    resolver, references = Resolver(store, 60, lambda version: True), ("a", "a@1", OLD.digest)
+    for reference in references:
+        await resolve(resolver, store, OLD, reference)
+    with pytest.raises(NotFound):
+        await resolve(resolver, store, NotFound("gone"))
+    for reference in references:
+        with pytest.raises(Unavailable):
+            await resolve(resolver, store, Unavailable("away"), reference)
+
+
+async def test_requests_neither_wait_for_a_hung_store_nor_pile_up_calls(store):
+    resolver = Resolver(store, 60, lambda version: True)
+    await resolve(resolver, store, OLD)
+    store.reachable = False
+    assert [await resolver.resolve("acme", "a") for _ in range(100)] == [OLD] * 100
+    assert (store.calls.qsize(), resolver.stale_answers) == (1, 100)
+    store.calls.get_nowait().set_result(NEW)
