@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -75,6 +75,17 @@ class Loradock(Server):
 
     def engine(self):
         return next(child for child in psutil.Process(self.pid).children() if "gpu_executor.worker" in child.cmdline())
+
+    @contextmanager
+    def engine_frozen(self):
+        """Requests stay exactly where they are, however fast the model is."""
+        engine = self.engine()
+        engine.suspend()
+        try:
+            yield
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                engine.resume()
 
     def terminate(self):
         self.process.send_signal(signal.SIGTERM)

@@ -28,6 +28,16 @@ def open_stream(client, adapter=None, **options):
     return client.stream(PROMPT, adapter=adapter, **options)
 
 
+def resident(client):
+    """The names in the executor's slots, next victim first."""
+    return [slot.name for slot in client.status().executor.slots if not slot.loading]
+
+
+def is_idle(client):
+    status = client.status().executor
+    return not (status.running_requests or status.queued_requests or status.kv_used_pages)
+
+
 def check(answer, base, adapter=None, prompt=PROMPT):
     """Unlike `assert_greedy`, this allows for near ties, which long answers run into."""
     assert answer.token_ids

@@ -1,0 +1,115 @@
+"""A whole installation on loopback, and the faults that can strike it. Each returns once the site has recovered."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+import psutil
+
+from loradock.errors import Unavailable
+from tests.support.relay import Relay
+from tests.support.services import RedisServer, S3Server
+from tests.support.stack import Executor, Store, eventually
+
+_OUTAGE_SECONDS = 1.0  # from when the executor has noticed
+
+
+class Site:
+    def __init__(self, cleanup, model, **flags):
+        self.redis, self.s3 = cleanup.enter_context(RedisServer()), cleanup.enter_context(S3Server())
+        self.store = cleanup.enter_context(Store(model, self.s3))
+        self.relay = cleanup.enter_context(Relay(self.store.port))
+        self.executor = cleanup.enter_context(Executor(model, self.relay.address, redis_url=self.redis.url, **flags))
+        self.client = cleanup.enter_context(self.executor.client(store_address=self.store.address, retries=0))
+
+    def status(self):
+        return self.client.status().executor
+
+    def is_well(self):
+        with suppress(Unavailable), self.redis.client() as redis:
+            status = self.status()
+            return status.ready and status.store_reachable and status.redis_reachable and redis.keys("*:order:*")
+
+    def footprint(self):
+        """Resident memory and open files of each process."""
+        front, store = psutil.Process(self.executor.pid), psutil.Process(self.store.pid)
+        processes = {"front": front, "engine": self.executor.engine(), "store": store}
+        memory = {f"{name}, MiB": process.memory_info().rss / 2**20 for name, process in processes.items()}
+        return memory | {f"{name}, open files": process.num_fds() for name, process in processes.items()}
+
+
+class Fault(NamedTuple):
+    name: str
+    may_fail: Literal["all", "cold"] | None  # which requests; cold ones need the store for their adapter
+    cause: Callable[[Site], None]
+
+    def strike(self, site):
+        self.cause(site)
+        eventually(site.is_well)
+
+
+def _outage(part, how):
+    def cause(site):
+        server, reachable = getattr(site, part), "redis_reachable" if part == "redis" else "store_reachable"
+        server.kill() if how == "killed" else server.pause()
+        try:
+            eventually(lambda: not getattr(site.status(), reachable))
+            time.sleep(_OUTAGE_SECONDS)
+        finally:
+            server.start() if how == "killed" else server.resume()
+        # Calls that began during the outage may yet time out, and make the store look away once more.
+        time.sleep(0 if part == "redis" else 2)
+
+    return cause
+
+
+def _flush_redis(site):
+    with site.redis.client() as redis:
+        redis.flushall()
+
+
+def _spoil_pull(how):
+    def cause(site):
+        retries = site.executor.metrics()["loradock_pull_retries_total"]
+        site.relay.faults.append(how)
+        eventually(lambda: site.executor.metrics()["loradock_pull_retries_total"] > retries)
+        time.sleep(1)
+
+    return cause
+
+
+def _end_executor(end, exit_code):
+    def cause(site):
+        engine = site.executor.engine()
+        end(site.executor)
+        assert site.executor.wait() == exit_code
+        eventually(lambda: is_gone(engine))
+        site.executor.start()
+
+    return cause
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+# These end a process of the store or the executor, or take long to recover from.
+FATAL = [
+    Fault("S3 killed", "cold", _outage("s3", "killed")),
+    Fault("store killed", "cold", _outage("store", "killed")),
+    Fault("engine killed", "all", _end_executor(lambda executor: executor.engine().kill(), 1)),
+    Fault("front killed", "all", _end_executor(lambda executor: executor.process.kill(), -9)),
+    Fault("SIGTERM", "all", _end_executor(Executor.terminate, 0)),
+]
+PASSING = [
+    Fault("Redis killed", None, _outage("redis", "killed")),
+    Fault("store hung", "cold", _outage("store", "hung")),
+    Fault("Redis hung", None, _outage("redis", "hung")),
+    Fault("pull cut", "cold", _spoil_pull("cut")),  # with its connection, which other calls share
+    Fault("S3 hung", "cold", _outage("s3", "hung")),
+    Fault("pull damaged", None, _spoil_pull("damage")),
+    Fault("Redis flushed", None, _flush_redis),
+]
