@@ -40,3 +40,13 @@ def tiny_adapters(tmp_path_factory, tiny_llama):
 
     folder = tmp_path_factory.mktemp("adapters")
     return {name: make_adapter(folder / name, tiny_llama, seed=r, r=r) for name, r in (("a", 16), ("b", 8), ("c", 32))}
+
+
+@pytest.fixture
+def poisoned_memory():
+    """New tensors start as NaN, or the largest integer, so that reading what was never written shows."""
+    import torch
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

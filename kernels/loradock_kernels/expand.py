@@ -22,35 +22,23 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
     blocks = sum(triton.cdiv(width, block) for width in widths)
     # Absent parts repeat the last width, which keeps what the compiler knows about its alignment.
     first, second, third = (*widths, widths[-1], widths[-1])[:3]
-    _expand[len(tiles.table), blocks](
-        sums,
-        pool,
-        tiles.table,
-        delta,
-        first,
-        second,
-        third,
-        sum(widths),
-        parts,
-        splits,
-        max_rank,
-        tiles.tuning.tile,
-        block,
-    )
+    sizes = first, second, third, sum(widths), parts, splits, max_rank, tiles.tuning.tile, block
+    # The loop over the rank mostly runs once, so pipelining it would only take shared memory from the base product.
+    _expand[len(tiles.table), blocks](sums, pool, tiles.table, delta, *sizes, num_stages=1)
     return delta
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _expand(
     sums: tl.tensor,
     pool: Pool,
     tiles: tl.tensor,
     delta: tl.tensor,
-    N0: tl.constexpr,
-    N1: tl.constexpr,
-    N2: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    width0: int,
+    width1: int,
+    width2: int,
+    row_width: int,
+    parts: int,
     SPLITS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     TILE: tl.constexpr,
@@ -59,20 +47,19 @@ def _expand(
     slot, first, count, expert = read_tile(tiles, tl.program_id(0))
     if count == 0:
         return
-    BLOCKS0: tl.constexpr = (N0 + BLOCK - 1) // BLOCK
-    BLOCKS1: tl.constexpr = (N1 + BLOCK - 1) // BLOCK
-    past0 = (tl.program_id(1) >= BLOCKS0).to(tl.int32)
-    past1 = (tl.program_id(1) >= BLOCKS0 + BLOCKS1).to(tl.int32)
+    blocks0, blocks1 = tl.cdiv(width0, BLOCK), tl.cdiv(width1, BLOCK)
+    past0 = (tl.program_id(1) >= blocks0).to(tl.int32)
+    past1 = (tl.program_id(1) >= blocks0 + blocks1).to(tl.int32)
     part = past0 + past1
     entry = pool.entries + slot * pool.stride + part * FIELDS
     rank = tl.load(entry + RANK)
     if rank == 0:
         return
-    width = past0 * (N1 - N0) + past1 * (N2 - N1) + N0
-    columns = (tl.program_id(1) - past0 * BLOCKS0 - past1 * BLOCKS1) * BLOCK + tl.arange(0, BLOCK)
-    STRIDE: tl.constexpr = PARTS * SPLITS * MAX_RANK
-    sums += first.to(tl.int64) * STRIDE + part * (SPLITS * MAX_RANK)
-    out = delta + first.to(tl.int64) * WIDTH + past0 * N0 + past1 * N1
+    width = past0 * (width1 - width0) + past1 * (width2 - width1) + width0
+    columns = (tl.program_id(1) - past0 * blocks0 - past1 * blocks1) * BLOCK + tl.arange(0, BLOCK)
+    stride = parts * SPLITS * MAX_RANK
+    sums += first.to(tl.int64) * stride + part * (SPLITS * MAX_RANK)
+    out = delta + first.to(tl.int64) * row_width + past0 * width0 + past1 * width1
     scale = locate(pool.f32, entry, SCALE) + expert * rank
     biased = columns < width * tl.load(entry + HAS_BIAS)
     bias = tl.load(locate(pool.f32, entry, BIAS) + expert * width + columns, mask=biased, other=0.0)
@@ -80,10 +67,10 @@ def _expand(
     if pool.fp8 is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
         if tl.load(entry + IS_FP8) != 0:
             b = locate(pool.fp8, entry, B) + skip
-            _apply(sums, scale, b, bias, out, rank, count, columns, width, WIDTH, STRIDE, SPLITS, MAX_RANK, TILE)
+            _apply(sums, scale, b, bias, out, rank, count, columns, width, row_width, stride, SPLITS, MAX_RANK, TILE)
             return
     wide = locate(pool.wide, entry, B) + skip
-    _apply(sums, scale, wide, bias, out, rank, count, columns, width, WIDTH, STRIDE, SPLITS, MAX_RANK, TILE)
+    _apply(sums, scale, wide, bias, out, rank, count, columns, width, row_width, stride, SPLITS, MAX_RANK, TILE)
 
 
 @triton.jit
@@ -97,8 +84,8 @@ def _apply(
     count: int,
     columns: tl.tensor,
     width: int,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
+    row_width: int,
+    stride: int,
     SPLITS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     TILE: tl.constexpr,
@@ -119,14 +106,14 @@ def _apply(
             across = start + tl.arange(0, RANK_BLOCK)
             factor = tl.load(b + across[:, None] * width + columns[None, :], mask=inside, other=0.0)
             factor = factor.to(out.dtype.element_ty)
-            hidden = _scaled(sums + rows * STRIDE, scale, across[None, :], rows < count, SPLITS, MAX_RANK)
+            hidden = _scaled(sums + rows * stride, scale, across[None, :], rows < count, SPLITS, MAX_RANK)
             if out.dtype.element_ty == tl.float16:
                 # With an FP8 adapter's scales in them, these values can lie far outside fp16's range.
                 peak = tl.maximum(tl.max(tl.abs(hidden), 1, keep_dims=True), 1e-30)
                 total += tl.dot((hidden / peak).to(tl.float16), factor) * peak
             else:
                 total = tl.dot(hidden.to(factor.dtype), factor, total, input_precision="ieee")
-        tl.store(out + rows * WIDTH + columns[None, :], total + bias[None, :], mask=(rows < count) & inside)
+        tl.store(out + rows * row_width + columns[None, :], total + bias[None, :], mask=(rows < count) & inside)
 
 
 @triton.jit

@@ -71,7 +71,7 @@ def _scan(
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) / 4294967296.0, _BELOW_ONE)
         wait = tl.where(uniform < _SERIES_BELOW, uniform * (1 + uniform / 2), -tl.log(1 - uniform))
         score -= temperature * tl.log(wait)
-    best, index = tl.max(score, 0, return_indices=True)
+    best, index = tl.max(tl.where(score == score, score, float("-inf")), 0, return_indices=True)  # a NaN never wins
     peak = tl.maximum(tl.max(raw), -1e30)
     out = partial + (row * tl.num_programs(1) + tl.program_id(1)) * 4
     tl.store(out, best)
@@ -95,7 +95,7 @@ def _pick(
     mask, entries = blocks < BLOCKS, partial + (row * BLOCKS + blocks) * 4
     winner = tl.argmax(tl.load(entries, mask=mask, other=float("-inf")), 0)
     token = tl.sum(tl.where(blocks == winner, tl.load(entries + 1, mask=mask, other=0.0), 0.0)).to(tl.int32)
-    token = tl.minimum(token, VOCABULARY - 1)  # with NaN scores, the winner can be padding
+    token = tl.minimum(token, VOCABULARY - 1)  # if no score is finite, padding ties with the rest
     peaks = tl.load(entries + 2, mask=mask, other=float("-inf"))
     peak = tl.max(peaks)
     mass = tl.sum(tl.load(entries + 3, mask=mask, other=0.0) * tl.exp(peaks - peak))

@@ -39,33 +39,20 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     sums = x.new_empty((rows, parts, splits, tiles.max_rank), dtype=torch.float32)
     narrow = quantize(x) if tuning.fp8_inputs and pool.fp8 is not None else None
     block = min(tuning.block_k * 2 // x.itemsize, max(32, triton.next_power_of_2(width)))
-    _shrink[len(tiles.table) * parts, splits](
-        x,
-        narrow,
-        pool,
-        tiles.table,
-        sums,
-        width,
-        parts,
-        rows // len(x),
-        splits,
-        tiles.max_rank,
-        tuning.tile,
-        span,
-        block,
-    )
+    sizes = parts, width, rows // len(x), splits, tiles.max_rank, tuning.tile, span, block
+    _shrink[len(tiles.table) * parts, splits](x, narrow, pool, tiles.table, sums, *sizes)
     return sums
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _shrink(
     x: tl.tensor,
     narrow: Quantized,
     pool: Pool,
     tiles: tl.tensor,
     sums: tl.tensor,
+    parts: int,
     K: tl.constexpr,
-    PARTS: tl.constexpr,
     FANOUT: tl.constexpr,
     SPLITS: tl.constexpr,
     MAX_RANK: tl.constexpr,
@@ -74,15 +61,15 @@ def _shrink(
     BLOCK: tl.constexpr,
 ) -> None:
     # The parts of a tile are neighbours in the grid, so that all but the first find its activations in L2.
-    slot, first, count, expert = read_tile(tiles, tl.program_id(0) // PARTS)
+    slot, first, count, expert = read_tile(tiles, tl.program_id(0) // parts)
     if count == 0:
         return
-    part, split = tl.program_id(0) % PARTS, tl.program_id(1)
+    part, split = tl.program_id(0) % parts, tl.program_id(1)
     entry = pool.entries + slot * pool.stride + part * FIELDS
     rank = tl.load(entry + RANK)
     skip = expert.to(tl.int64) * rank * K
-    STRIDE: tl.constexpr = PARTS * SPLITS * MAX_RANK
-    out = sums + first.to(tl.int64) * STRIDE + (part * SPLITS + split) * MAX_RANK
+    stride = parts * SPLITS * MAX_RANK
+    out = sums + first.to(tl.int64) * stride + (part * SPLITS + split) * MAX_RANK
     token = (first // FANOUT).to(tl.int64)
     x += token * K
     if pool.fp8 is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
@@ -92,15 +79,15 @@ def _shrink(
                 _one_row(x, a, out, rank, K, SPAN, BLOCK)
             elif narrow is not None:
                 values, scales = narrow.data + token * K, narrow.scales + token
-                _many_rows(values, scales, a, out, rank, count, K, STRIDE, TILE, SPAN, BLOCK)
+                _many_rows(values, scales, a, out, rank, count, K, stride, TILE, SPAN, BLOCK)
             else:
-                _many_rows(x, None, a, out, rank, count, K, STRIDE, TILE, SPAN, BLOCK)
+                _many_rows(x, None, a, out, rank, count, K, stride, TILE, SPAN, BLOCK)
             return
     wide = locate(pool.wide, entry, A) + skip
     if count == 1:
         _one_row(x, wide, out, rank, K, SPAN, BLOCK)
     else:
-        _many_rows(x, None, wide, out, rank, count, K, STRIDE, TILE, SPAN, BLOCK)
+        _many_rows(x, None, wide, out, rank, count, K, stride, TILE, SPAN, BLOCK)
 
 
 @triton.jit
@@ -127,7 +114,7 @@ def _many_rows(
     rank: int,
     count: int,
     K: tl.constexpr,
-    STRIDE: tl.constexpr,
+    stride: int,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -144,7 +131,7 @@ def _many_rows(
             total = tl.dot(inputs, weights, total, input_precision="ieee", max_num_imprecise_acc=BLOCK)
         if scales is not None:
             total *= tl.load(scales + rows, mask=rows < count, other=0.0)
-        tl.store(out + rows * STRIDE + ranks, total, mask=rows < count)
+        tl.store(out + rows * stride + ranks, total, mask=rows < count)
 
 
 class TileGroup(NamedTuple):

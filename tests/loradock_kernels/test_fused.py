@@ -1,0 +1,122 @@
+import pytest
+import torch
+
+from loradock_kernels import table, tuning
+from loradock_kernels.norm import Norm
+from loradock_kernels.projection import Projection
+from loradock_kernels.rope import LayerCache
+from tests.support.kernels import HandPool
+
+SLOTS = [-1, 0, 1]
+
+
+def projection(target, pool, widths):
+    """With everything a projection can carry, and its value. Slot 0 has every part, and slot 1 only the last."""
+    width = sum(widths)
+    product, delta, bias = target.random(3, width), target.random(3, width), target.random(width)
+    row_scale, column_scale = (target.random(n, dtype=torch.float32) for n in (3, width))
+    pool.table[0, : len(widths), table.RANK] = 16
+    pool.table[1, len(widths) - 1, table.RANK] = 16
+    delta[0] = delta[2, : width - widths[-1]] = float("nan")  # stale memory
+    value = product.double() * row_scale[:, None] * column_scale + bias + delta.nan_to_num(0)
+    return Projection(product, row_scale, column_scale, bias, delta, target.ints(SLOTS), pool.views[0]), value
+
+
+def rms_norm(x, weight):
+    return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+
+def test_add_up_applies_scales_bias_and_only_real_deltas(ops, target):
+    y, expected = projection(target, HandPool(target), (1100,))
+    ops.add_up(y, y.product)
+    target.assert_close(y.product, expected)
+
+
+def test_add_norm_updates_the_residual_and_uses_each_rows_weight(ops, target):
+    pool = HandPool(target)
+    y, update = projection(target, pool, (72,))
+    residual, weight, replaced = target.random(3, 72), target.random(72), target.random(1, 72)
+    pool.put_rows(1, 2, replaced)
+    total = residual + update * 0.5
+    normed = ops.add_norm(residual, y, 0.5, Norm(weight, 1e-5, pool.views[2], y.slots))
+    target.assert_close(residual, total)
+    target.assert_close(normed, rms_norm(total, torch.stack((weight, weight, replaced[0]))))
+    target.assert_close(ops.add_norm(residual, None, 0.5, Norm(weight, 1e-5)), rms_norm(total, weight))
+
+
+def test_silu_mul_masks_gate_and_up_apart(ops, target):
+    y, value = projection(target, HandPool(target), (1030, 1030))
+    gate, up = value.chunk(2, 1)
+    target.assert_close(ops.silu_mul(y, target.dtype), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_rotates_and_padding_writes_nothing(ops, target, normed):
+    pool, dim = HandPool(target, modules=4), 24
+    y, value = projection(target, pool, (6 * dim, 2 * dim, 2 * dim))
+    q, k, v = value.view(3, 10, dim).split((6, 2, 2), 1)
+    norms = [None, None]
+    if normed:
+        q_weight, k_weight, own = target.random(dim), target.random(dim), target.random(1, dim)
+        pool.put_rows(1, 3, own)
+        norms = [Norm(q_weight, 1e-5), Norm(k_weight, 1e-5, pool.views[3], y.slots)]
+        q, k = rms_norm(q, q_weight), rms_norm(k, torch.stack((k_weight, k_weight, own[0]))[:, None])
+    angles, positions = target.random(9, dim // 2, dtype=torch.float32), target.ints([8, 0, 3])
+    turn = torch.polar(torch.ones_like(angles), angles)[positions, None]
+
+    def rotated(x):
+        turned = torch.complex(*x.chunk(2, -1)) * turn
+        return torch.cat((turned.real, turned.imag), -1)
+
+    stored = torch.zeros((2, 7, 2, dim), dtype=target.dtype, device=target.device)
+    cache, expected = LayerCache(stored[0, 1:], stored[1, 1:]), stored.double()
+    expected[0, [6, 1]], expected[1, [6, 1]] = rotated(k)[[0, 2]], v[[0, 2]]
+    actual = ops.rope(y, positions, target.ints([5, -1, 0]), torch.cat((angles.cos(), angles.sin()), 1), *norms, cache)
+    target.assert_close(actual, rotated(q))
+    target.assert_close(stored, expected)
+
+
+def test_quantize_scales_each_row_and_keeps_a_nan_visible(ops, target):
+    target.require_fp8()
+    exact = (torch.randn(4, 72) * 60).to(torch.float8_e4m3fn).float()
+    exact[:, 3] = -448
+    x = (exact * torch.tensor([[16], [2**-6], [0], [1]])).to(target.device, target.dtype)
+    x[3, 9] = float("nan")
+    data, scales = ops.quantize(x)
+    assert torch.equal(data[:2].float().cpu(), exact[:2])
+    torch.testing.assert_close(data[:3].float() * scales[:3, None], x[:3].float())
+    assert scales[3].isnan()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 33])
+def test_fp8_product_on_tensor_cores(ops, target, rows):
+    target.require_fp8()
+    x, weight = ((target.random(n, 4096) * 100).clamp(-448, 448).to(torch.float8_e4m3fn) for n in (rows, 1024))
+    actual = ops.fp8_matmul(x, weight, torch.ones((), device=target.device))
+    target._replace(dtype=torch.bfloat16).assert_close(actual, x.double() @ weight.double().T)
+
+
+def test_embedding_takes_replaced_rows_lora_and_tokens_still_on_the_device(ops, target):
+    pool, weight, own = HandPool(target), target.random(50, 40), target.random(3, 40)
+    pool.put_rows(0, 0, own, [4, 7, 49])
+    wide, _ = pool.put_lora(0, 0, 16, 50, 40)
+    narrow, _ = pool.put_lora(1, 0, 32, 50, 40, fp8=target.fp8)
+    ids, slots = [7, 4, ~1, 8, 0, 7, 7], [-1, 0, 0, 0, 0, 1, 2]
+    base, own = weight.double().cpu(), own.double().cpu()
+    expected = [base[7], own[0] + wide[4], own[2] + wide[49], base[8] + wide[8], base[0] + wide[0]]
+    expected += [base[7] + narrow[7], base[7]]
+    actual = ops.embed(target.ints(ids), target.ints([0, 49]), weight, 3.0, pool.views[0], target.ints(slots))
+    target.assert_close(actual, torch.stack(expected) * 3)
+
+
+def test_replaced_head_rows_change_only_their_adapters_logits(ops, target, monkeypatch):
+    monkeypatch.setattr(tuning, "REPLACE_PROGRAMS", 2)
+    pool, x, logits = HandPool(target), target.random(5, 136), target.random(5, 200)
+    few, whole = target.random(2, 136), target.random(200, 136)
+    pool.put_rows(0, 0, few, [3, 199])
+    pool.put_rows(2, 0, whole, list(range(200)))
+    expected = logits.double().clone()
+    expected[1:3, [3, 199]], expected[4] = x[1:3].double() @ few.double().T, x[4].double() @ whole.double().T
+    ops.replace_logits(x, pool.views[0], pool.tiles([-1, 0, 0, 1, 2], tuning.LORA_SMALL), logits)
+    target.assert_close(logits, expected)

@@ -1,0 +1,47 @@
+import torch
+
+from loradock_kernels.ops import Ops
+from loradock_kernels.sampling import Draws
+
+
+def draw(ops, logits, temperature, scores=None):
+    rows, device = len(logits), logits.device
+    keys = torch.randint(-(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(1)).int().to(device)
+    targets = torch.arange(rows, dtype=torch.int32, device=device).flip(0)
+    sampled = torch.zeros_like(targets)
+    draws = Draws(torch.full((rows,), temperature, device=device), keys, targets)
+    tokens, logprobs = ops.sample(logits, logits if scores is None else scores, draws, sampled).T
+    assert sampled.flip(0).tolist() == tokens.tolist()
+    return tokens.long(), logprobs
+
+
+def test_greedy_takes_the_first_of_the_best_with_its_log_probability(ops, target):
+    logits = target.random(3, 9000)
+    logits[0, 8999] = logits[1, 5000] = logits[1, 4097] = logits[1, 8500] = logits[2, 0] = 9
+    tokens, logprobs = draw(ops, logits, 0.0)
+    assert tokens.tolist() == [8999, 4097, 0]
+    torch.testing.assert_close(logprobs, logits.float().log_softmax(1).amax(1))
+
+
+def test_kernel_and_twin_draw_the_same_tokens_from_the_scores(target):
+    logits = target.random(8, 5000)
+    scores = logits.float().masked_fill(logits < 0, float("-inf"))
+    (tokens, logprobs), (twins, _) = (draw(Ops(triton), logits, 0.8, scores) for triton in (True, False))
+    assert tokens.tolist() == twins.tolist() != logits.argmax(1).tolist()
+    assert (logits.gather(1, tokens[:, None]) >= 0).all()
+    torch.testing.assert_close(logprobs, logits.float().log_softmax(1).gather(1, tokens[:, None])[:, 0])
+
+
+def test_draws_follow_the_softmax():
+    logits, count = torch.tensor([2.0, 1.0, 0.0, -1.0, 1.5, -3.0]), 200_000
+    tokens, _ = draw(Ops(triton=False), logits.repeat(count, 1), 1.3)
+    expected = (logits / 1.3).softmax(0) * count
+    assert ((tokens.bincount() - expected).square() / expected).sum() < 25.7  # chi-squared, 5 degrees, p = 1e-4
+
+
+def test_broken_logits_give_a_valid_token_and_no_finite_log_probability(ops, target):
+    logits = target.random(4, 5000)
+    logits[0], logits[1, 4500], logits[2, 7] = float("nan"), float("nan"), float("inf")
+    tokens, logprobs = draw(ops, logits, 1.0)
+    assert ((tokens >= 0) & (tokens < 5000)).all()
+    assert logprobs.isfinite().tolist() == [False, False, False, True]

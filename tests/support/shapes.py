@@ -1,0 +1,93 @@
+"""Full-size model configs without weights, and random packed adapters for any shape."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+
+from loradock.packed import DTYPES, RANK_MULTIPLE, Entry, PackedAdapter
+
+MLP = ("gate_proj", "up_proj", "down_proj")
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+}
+SMOLLM2_135M = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+TINY = LLAMA_8B | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+
+
+def write_config(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def random_adapter(shape, seed, rank=16, dtype="BF16"):
+    """On all seven projections, each of which it changes by about a quarter. Each seed gives other bytes."""
+    # Windows of one random array: drawing 40 million numbers for each adapter would take longer than the benchmarks.
+    rng, rows = np.random.default_rng(seed), rank + -rank % RANK_MULTIPLE
+    widest = max(shape.hidden_size, shape.intermediate_size, shape.num_heads * shape.head_dim)
+    values = rng.standard_normal(2 * rows * widest, np.float32).astype(DTYPES[dtype])
+    scale = np.float32(0.005 / rank**0.5) * (np.arange(rows) < rank)
+    entries, tensors = [], {}
+    for name, module in shape.modules.items():
+        if module.kind == "linear" and not name.endswith("router"):
+            entries.append(Entry(name, "lora", rank, float(scale[0])))
+            for part, width in (("a", module.in_features), ("b", module.out_features)):
+                tensors[f"{name}.{part}"] = values[rng.integers(rows * widest) :][: rows * width].reshape(rows, width)
+            tensors[f"{name}.scale"] = scale
+    return PackedAdapter(tuple(entries), tensors)
+
+
+def write_peft(folder, packed):
+    """One of `random_adapter`'s, as PEFT would have saved it."""
+    first, tensors = packed.entries[0], {}
+    for entry in packed.entries:
+        layer, _, name = entry.module.rpartition(".")
+        path = f"base_model.model.model.{layer}.{'mlp' if name in MLP else 'self_attn'}.{name}"
+        tensors[f"{path}.lora_A.weight"] = packed.tensors[f"{entry.module}.a"][: entry.rank]
+        tensors[f"{path}.lora_B.weight"] = packed.tensors[f"{entry.module}.b"][: entry.rank].T.copy()
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": first.rank, "lora_alpha": first.scale * first.rank, "target_modules": ".*_proj"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
