@@ -62,7 +62,7 @@ class Residency:
         slot = self.slots.resident.get(key)
         if slot is None and may_load and key not in self._asked and self._held < _MAX_HELD:
             offer = self._ask(key)
-            slot = offer and self._place(offer, overdue)
+            slot = self._place(offer, overdue) if offer else None
         if slot is None or slot in self.closed:
             return None
         self._wanted.add(key)

@@ -39,10 +39,12 @@ class Scheduler:
     def submit(self, submit: Submit, now: float) -> None:
         request = self.requests[submit.request_id] = Request(submit, now)
         self.waiting.append(request)
+        if submit.adapter is None:
+            return
         if submit.adapter in self._slots.resident:
             self._counters.slot_hits += 1
             self._slots.touch(submit.adapter)
-        elif submit.adapter is not None:
+        else:
             self._counters.slot_misses += 1
 
     def cancel(self, request_id: int) -> None:

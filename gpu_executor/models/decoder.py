@@ -74,7 +74,7 @@ class Decoder:
 
     def _attention(self, x: Tensor, layer: Layer, cache: LayerCache, window: int, batch: Batch) -> Projection:
         qkv = self._project(x, layer.qkv, batch.pools, batch.tiles)
-        q_norm, k_norm = (weight and self._norm(weight, batch) for weight in (layer.q_norm, layer.k_norm))
+        q_norm, k_norm = (self._norm(norm, batch) if norm else None for norm in (layer.q_norm, layer.k_norm))
         q = self._ops.rope(qkv, batch.positions, batch.places, self._angles, q_norm, k_norm, cache)
         mixed = self._ops.attention(q, cache, batch.contexts, self._config.attention_scale, window)
         return self._project(mixed, layer.output, batch.pools, batch.tiles)

@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +76,8 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
         shape, config.max_positions, config.experts_per_token, dtype.itemsize, weight_bytes(config, precision)
     )
     limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, _free_memory(hardware))
+    if hardware.triton:
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 stops fusing multiply-adds by default
     if hardware.gpu:
         # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
         torch.cuda.set_stream(torch.cuda.Stream())

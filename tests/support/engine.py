@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import mmap
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -82,6 +83,16 @@ class Driver:
         return answer
 
 
+class TurnClock:
+    """The engine reads its clock once a turn, so with this one its timeouts are counts of turns."""
+
+    def __init__(self, seconds_per_turn):
+        self._times = itertools.count(0.0, seconds_per_turn)
+
+    def __call__(self):
+        return next(self._times)
+
+
 class Overlapped:
     """A device whose steps never seem done until they are waited for, as on a busy GPU."""
 
@@ -94,7 +105,7 @@ class Overlapped:
 
 
 class LocalEngine(Driver):
-    def __init__(self, model, hardware=None, host_cache_size=64 * MIB, overlap=True, **settings):
+    def __init__(self, model, hardware=None, host_cache_size=64 * MIB, overlap=True, seconds_per_turn=None, **settings):
         from gpu_executor.runtime.startup import find_hardware, start_runtime
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
@@ -102,7 +113,8 @@ class LocalEngine(Driver):
         self.runtime = start_runtime(self.settings, self._host_cache, hardware or find_hardware(self.settings.device))
         self.runner = self.runtime.runner
         overlap &= not self.runtime.hardware.gpu
-        super().__init__(Engine(self.settings, Overlapped(self.runner) if overlap else self.runner))
+        clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
+        super().__init__(Engine(self.settings, Overlapped(self.runner) if overlap else self.runner, clock))
 
     def add(self, name, folder, **options):
         """Packs a PEFT folder as the store would."""

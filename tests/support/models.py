@@ -87,6 +87,10 @@ class Reference:
         """[len(ids), vocabulary]: the distribution that follows each token."""
         return self.model(input_ids=torch.tensor([list(ids)])).logits[0].log_softmax(-1)
 
+    def prompt_logprobs(self, ids):
+        """Of each token but the first."""
+        return self.logprobs(ids[:-1]).gather(1, torch.tensor(list(ids[1:]))[:, None])[:, 0]
+
     def assert_greedy(self, prompt, token_ids, logprobs=None, tolerance=1e-3):
         """Each token must be the reference's first choice after those before it, with its log-probability."""
         assert len(token_ids) > 0

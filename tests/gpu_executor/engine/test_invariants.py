@@ -1,0 +1,187 @@
+"""Drives scheduler, slots and KV pages through random moves, and checks their books after each one."""
+
+import itertools
+from collections import Counter
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from gpu_executor.engine import messages
+from loradock.errors import Unavailable
+from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer
+
+SIZES = [100, 100, 250, 400, 650, 100, 1200]
+BROKEN, TOO_LARGE = 5, 6
+adapters = st.sampled_from(range(len(SIZES)))
+# Three long stems, so that prompts share prefixes.
+prompts = st.builds(lambda stem, length: [stem + n % 7 for n in range(length)], st.integers(0, 2), st.integers(1, 50))
+
+
+class SlowFront(SimulatedEngine):
+    """Answers a Fetch only when told to, and holds the engine to the protocol."""
+
+    def __init__(self, **options):
+        super().__init__(SIZES, **options)
+        self.fetching, self.offered = [], set()
+        self.device.pool.instant_copies = False
+        self.device.broken_adapters.add(BROKEN)
+
+    def receive(self, event):
+        match event:
+            case messages.Fetch(key):
+                assert int(key.digest) not in (*self.fetching, *self.offered)
+                self.fetching.append(int(key.digest))
+            case messages.Release(key):
+                self.offered.remove(int(key.digest))
+                assert all(held.copied for held in self.device.pool.slots.values() if held.adapter == int(key.digest))
+            case _:
+                super().receive(event)  # a second ending, or a token after the first, is a KeyError here
+
+    def offer(self, adapter):
+        self.fetching.remove(adapter)
+        self.offered.add(adapter)
+        self.inbox.append(self.offers[adapter])
+
+    def answer_all(self):
+        for adapter in list(self.fetching):
+            self.offer(adapter)
+        self.device.pool.finish_copies()
+
+
+class EngineMachine(RuleBasedStateMachine):
+    front = None
+
+    @initialize(
+        max_batch=st.integers(1, 5),
+        max_slots=st.integers(1, 4),
+        step_tokens=st.sampled_from([3, 16, 64]),
+        kv_pages=st.sampled_from([6, 9, 40]),
+        eviction=st.sampled_from(["lru", "fifo"]),
+        prefix_cache=st.booleans(),
+    )
+    def start(self, **options):
+        self.front = SlowFront(slot_wait=0.3, slot_drain=0.4, **options)
+        self.expected, self.may_fail, self.cancelled = [], set(), set()
+        self.ever_pinned = False
+
+    @rule(
+        prompt=prompts,
+        adapter=st.none() | adapters,
+        length=st.integers(1, 45),
+        stop=st.booleans(),
+        scores=st.booleans(),
+    )
+    def arrive(self, prompt, adapter, length, stop, scores):
+        stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
+        answer = self.front.submit(prompt, adapter, length, stop_token_ids=stops, prompt_logprobs=scores)
+        solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops)
+        self.expected.append((answer, adapter, solo, scores))
+
+    @precondition(lambda self: len(self.front.open) < 8)
+    @rule(requests=st.lists(st.tuples(prompts, st.integers(0, 4)), min_size=2, max_size=5))
+    def arrive_together(self, requests):
+        for prompt, adapter in requests:
+            self.arrive(prompt, adapter, 40, False, False)
+
+    @rule(turns=st.integers(1, 25), prompt_front=st.booleans(), fast_device=st.booleans())
+    def run(self, turns, prompt_front, fast_device):
+        self.front.device.fast = fast_device
+        for _ in range(turns):
+            if prompt_front:
+                self.front.answer_all()
+            self.front.turn()
+            self.books_balance()
+
+    @precondition(lambda self: self.expected)
+    @rule(index=st.integers(0, 9))
+    def cancel(self, index):
+        answer = self.expected[~(index % len(self.expected))][0]
+        self.cancelled.add(answer.id)
+        self.front.inbox.append(messages.Cancel(answer.id))
+
+    @precondition(lambda self: self.front.fetching)
+    @rule(index=st.integers(0, 3), fails=st.booleans())
+    def answer_fetch(self, index, fails):
+        adapter = self.front.fetching[index % len(self.front.fetching)]
+        if not fails:
+            return self.front.offer(adapter)
+        self.front.fetching.remove(adapter)
+        self.may_fail |= {answer.id for answer, used, _, _ in self.expected if used == adapter}
+        self.front.inbox.append(messages.FetchFailed(*self.front.keys(adapter), Unavailable("away")))
+
+    @rule()
+    def finish_copies(self):
+        self.front.device.pool.finish_copies()
+
+    @rule(adapter=adapters)
+    def delete(self, adapter):
+        self.front.inbox.append(messages.Drop(*self.front.keys(adapter)))
+
+    @rule(chosen=st.lists(adapters, max_size=3), message=st.sampled_from([messages.SetPins, messages.Preload]))
+    def pin_or_preload(self, chosen, message):
+        self.ever_pinned |= message is messages.SetPins
+        self.front.inbox.append(message(self.front.keys(*chosen)))
+
+    @invariant()
+    def books_balance(self):
+        engine, device = self.front.engine, self.front.device
+        scheduler, slots = engine.scheduler, engine.slots
+        in_flight = engine._in_flight[0].work if engine._in_flight else []
+        holders = {*scheduler.running, *(request for request, _ in in_flight)}
+        assert all(request.row < 0 and not request.pages and not request.slot for request in scheduler.waiting)
+        assert all(request.row == chunk.row for request, chunk in in_flight)
+        rows = [request.row for request in holders] + scheduler._free_rows
+        assert sorted(rows) == list(range(device.limits.max_batch))
+
+        pages, held = scheduler.pages, Counter(page for request in holders for page in request.pages)
+        assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
+        assert pages._holders == [held[page] for page in range(pages.count)]
+
+        users = Counter(request.slot for request in holders if request.slot)
+        assert users == Counter({slot: slot.holders for slot in slots.resident.values()})
+        placed = {slot.index: (int(slot.key.digest), slot.offset) for slot in slots.resident.values()}
+        assert placed == {index: (held.adapter, held.offset) for index, held in device.pool.slots.items()}
+        assert slots.free_bytes == slots.size - sum(slot.size for slot in slots.resident.values())
+
+    @invariant()
+    def answers_equal_their_solo_runs(self):
+        for answer, adapter, solo, scores in self.expected:
+            assert answer.tokens == solo[: len(answer.tokens)]
+            if answer.reason in ("stop", "length"):
+                assert answer.tokens == solo and adapter not in (BROKEN, TOO_LARGE)
+                assert answer.prompt_logprobs == (answer.prompt[1:] if scores else None)
+            elif answer.reason == "cancelled":
+                assert answer.id in self.cancelled
+            elif answer.reason == "error":
+                no_room = answer.error.reason == "POOL_TOO_SMALL" and (self.ever_pinned or adapter == TOO_LARGE)
+                assert no_room or adapter == BROKEN or answer.id in self.may_fail
+
+    def teardown(self):
+        """Every request ends, and everything is given back, with no turn beyond those that the engine asks for."""
+        if (front := self.front) is None:
+            return
+        progress = None
+        for turn in itertools.count():
+            front.answer_all()
+            if not front.inbox and front.engine.patience is None:
+                break
+            front.turn()
+            if turn % 300 == 0:
+                before, progress = progress, [len(answer.tokens) for answer in front.open.values()]
+                assert progress != before, "the engine is busy, but no request advances"
+        assert not front.open and not front.offered
+        assert front.engine.scheduler.pages.available == front.engine.scheduler.pages.count
+        self.books_balance()
+        self.answers_equal_their_solo_runs()
+
+
+TestEngineMachine = EngineMachine.TestCase
+TestEngineMachine.settings = settings(
+    max_examples=150,
+    stateful_step_count=40,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # shrinking a run takes many minutes
+)

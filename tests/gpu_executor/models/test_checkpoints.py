@@ -1,0 +1,135 @@
+"""Checkpoints in each published form. An FP8 one is compared with transformers on the same values, widened."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loradock.errors import FailedPrecondition
+from tests.support.engine import LocalEngine
+from tests.support.models import PROJECTIONS, Reference, make_adapter, make_model
+
+PROMPT = [n % 251 for n in range(0, 420, 7)]
+CHANNELS = {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
+# The config, and the block that shares a scale.
+FP8_FORMS = {
+    "tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, (None, None)),
+    "channel": ({"quant_method": "compressed-tensors", "config_groups": CHANNELS}, (1, None)),
+    "block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128)),
+}
+
+
+@pytest.mark.parametrize(("model_type", "dtype"), [("llama", torch.bfloat16), ("mixtral", torch.float16)])
+def test_sharded_16_bit_checkpoint(model_type, dtype, start, check, tmp_path):
+    model = make_model(tmp_path, model_type, dtype=dtype, shard_size="40KB")
+    assert len(list(model.glob("*.safetensors"))) > 3
+    check(start(model=model).generate(PROMPT), model=model)
+
+
+def test_truncated_checkpoint_is_refused(tiny_llama, tmp_path):
+    weights = shutil.copytree(tiny_llama, tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(FailedPrecondition, match=r"Cannot read .*model.safetensors"):
+        LocalEngine(weights.parent)
+
+
+def make_fp8_pair(folder, model_type, form):
+    """An FP8 checkpoint, and an fp32 one with the same values."""
+    sizes = {"hidden_size": 192, "head_dim": 64, "intermediate_size": 272}  # more than one block, and a ragged one
+    wide = make_model(folder / "wide", model_type, initializer_range=0.05, **sizes)
+    narrow = shutil.copytree(wide, folder / "narrow")
+    (quantization, block), tensors = FP8_FORMS[form], load_file(wide / "model.safetensors")
+    stored = dict(tensors)
+    for name, weight in tensors.items():
+        if "_proj" in name:
+            height, span = (size or whole for size, whole in zip(block, weight.shape, strict=True))
+            peaks = torch.nn.functional.max_pool2d(weight.abs()[None], (height, span), ceil_mode=True)[0]
+            scales = peaks / 448 * (1 + torch.rand_like(peaks) * 3)  # unlike their neighbours, so a mix-up shows
+            spread = scales.repeat_interleave(height, 0).repeat_interleave(span, 1)[: len(weight), : weight.shape[1]]
+            stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+            stored[f"{name}_scale_inv" if form == "block" else f"{name}_scale"] = (
+                scales.squeeze() if form == "tensor" else scales
+            )
+            if form == "tensor":
+                stored[name.replace("weight", "input_scale")] = torch.tensor(0.01)
+            tensors[name] = stored[name].float() * spread
+    save_file(tensors, wide / "model.safetensors", {"format": "pt"})
+    save_file(stored, narrow / "model.safetensors", {"format": "pt"})
+    config = json.loads((narrow / "config.json").read_text()) | {"quantization_config": quantization}
+    (narrow / "config.json").write_text(json.dumps(config))
+    return narrow, wide
+
+
+def require_fp8(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs compute capability 8.9")
+
+
+def prompt_error(answer, reference):
+    return (torch.tensor(answer.prompt_logprobs) - reference.prompt_logprobs(answer.prompt)).square().mean().sqrt()
+
+
+@pytest.mark.parametrize("form", FP8_FORMS)
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_fp8_checkpoint_is_widened_exactly_where_there_are_no_fp8_kernels(form, model_type, start, check, tmp_path):
+    narrow, wide = make_fp8_pair(tmp_path, model_type, form)
+    adapter = make_adapter(tmp_path / "adapter", wide, target_modules=PROJECTIONS[:4])
+    check(start({"a": adapter}, narrow).generate(PROMPT, "a"), adapter, wide)
+
+
+@pytest.mark.parametrize("form", FP8_FORMS)
+def test_fp8_checkpoint_stays_fp8_under_adapters_of_either_type(form, device, start, check, tmp_path):
+    require_fp8(device)
+    narrow, wide = make_fp8_pair(tmp_path, "qwen3", form)
+    adapter = make_adapter(tmp_path / "adapter", wide, std=0.05)
+    engine = start({"a": adapter}, narrow, quantization="fp8")
+    engine.add("fp8", adapter, fp8=True)
+    answers = [engine.submit(PROMPT, name, prompt_logprobs=True) for name in ("a", "fp8")]
+    engine.run()
+    if form == "block":  # the activations stay wide, so nothing is lost
+        check(answers[0], adapter, wide)
+    for answer in answers:  # E4M3 activations are off by up to 6% each; dropping the adapter is far worse
+        assert prompt_error(answer, Reference(wide, adapter)) < 0.15 * prompt_error(answer, Reference(wide))
+
+
+@pytest.mark.parametrize("gain", [1e-3, 3e3])
+def test_delta_over_an_fp8_base_ignores_the_activations_scale(gain, device, start, check, tiny_llama, tmp_path):
+    """The MLP's input is `gain` times its usual size and its base output is zero, so what it adds is the adapter's."""
+    require_fp8(device)
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    adapter = make_adapter(tmp_path / "adapter", model, target_modules=PROJECTIONS[4:], std=0.3)
+    weights, factors = load_file(model / "model.safetensors"), load_file(adapter / "adapter_model.safetensors")
+    for name in weights:
+        weights[name] *= gain if "post_attention" in name else 0 if "_proj" in name else 1
+    for name in factors:
+        factors[name] = (factors[name] / (gain if "lora_A" in name and "down" not in name else 1)).bfloat16().float()
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    save_file(factors, adapter / "adapter_model.safetensors")
+    engine = start({"a": adapter}, model, quantization="fp8")
+    answer = engine.generate(PROMPT, "a")
+    check(answer, adapter, model)
+    assert answer.tokens != engine.generate(PROMPT).tokens
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
+def test_quantizing_at_load_stays_close(model_type, device, start, tmp_path):
+    require_fp8(device)
+    model = make_model(tmp_path / "model", model_type)
+    adapter = make_adapter(tmp_path / "adapter", model, target_modules=PROJECTIONS[:4], std=0.2)
+    answer = start({"a": adapter}, model, quantization="fp8").generate(PROMPT, "a", prompt_logprobs=True)
+    assert 1e-3 < prompt_error(answer, Reference(model, adapter)) < 0.15 * prompt_error(answer, Reference(model))
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float16", 0.01), ("bfloat16", 0.08)])
+def test_16_bit_types_stay_within_their_rounding(dtype, limit, start, tiny_llama, tiny_adapters):
+    engine = start(tiny_adapters, dtype=dtype)
+    answers = {name: engine.submit(PROMPT, name, prompt_logprobs=True) for name in (None, *tiny_adapters)}
+    engine.run()
+    for name, answer in answers.items():
+        reference = Reference(tiny_llama, tiny_adapters.get(name))
+        assert prompt_error(answer, reference) < limit
+        decoded = reference.prompt_logprobs(PROMPT + answer.tokens)[-len(answer.tokens) :]
+        assert answer.logprobs == pytest.approx(decoded.tolist(), abs=3 * limit)
