@@ -13,6 +13,7 @@ from gpu_executor.engine.messages import Command, Event, Failed, Ready
 from gpu_executor.engine.settings import EngineSettings
 from loradock.errors import FailedPrecondition
 
+WORKER = "gpu_executor.worker"
 _EXIT_SECONDS = 5.0
 
 
@@ -33,7 +34,7 @@ class EngineProcess:
         with theirs:
             self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "gpu_executor.worker", str(theirs.fileno()), str(host_cache_fd)),
+                *(sys.executable, "-P", "-m", WORKER, str(theirs.fileno()), str(host_cache_fd)),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # it imports what the front would
                 stdin=asyncio.subprocess.PIPE,
                 pass_fds=(theirs.fileno(), host_cache_fd),

@@ -1,0 +1,140 @@
+"""The reference workloads on the whole engine, for the 8B shape on a GPU. Targets are for an H100."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.checking import Twin
+from benchmarks.report import Row, chart, finish, seconds
+from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, with_settings
+from gpu_executor.engine.messages import Drop, Preload
+from tests.support.engine import LocalEngine
+from tests.support.shapes import random_adapter, write_config
+
+# By requests and adapters. Without adapters, the target is vLLM's time without LoRA.
+DECODE_TARGETS = {(1, 1): 6.5, (32, 8): 8.0, (32, 32): 8.8, (64, 64): 11.0, (1, 0): 6.3, (32, 0): 7.5, (64, 0): 8.4}
+
+
+def prepare(model: Path, setup: Setup, adapters: int, dtype: str) -> LocalEngine:
+    engine = start_engine(model, setup)
+    packed = partial(random_adapter, engine.runtime.shape, dtype=dtype)
+    for number in range(adapters):
+        engine.add_packed(number, packed(number))
+    twin = Twin(engine, setup)
+    twin.check(engine, {number: packed(number) for number in range(3)})
+    twin.engine.close()
+    return engine
+
+
+def synchronize(engine: LocalEngine) -> None:
+    torch.get_device_module(engine.runtime.hardware.device).synchronize()
+
+
+def bandwidth(engine: LocalEngine) -> float:
+    """Bytes a second, counting both the reads and the writes of a large copy."""
+    source = torch.ones(engine.runner.pool.size // 8, dtype=torch.uint8, device=engine.runtime.hardware.device)
+    target = torch.empty_like(source)
+    return 2 * len(source) / min(seconds(lambda: (target.copy_(source), synchronize(engine))) for _ in range(10))
+
+
+def floor_ms(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> float:
+    """The time to read what a decode step must read: weights, keys and values, and adapters."""
+    shape, wide = engine.runtime.shape, engine.runner.caches[0].k.itemsize
+    per_value = {"linear": 1 if engine.settings.quantization == "fp8" else wide, "head": wide}
+    weights = sum(m.in_features * m.out_features * per_value.get(m.kind, 0) for m in shape.modules.values())
+    context = setup.prompt + (setup.short + setup.long) / 2
+    kv = size * context * 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * wide
+    return (weights + kv + adapters * engine.offers[0].size) / bandwidth(engine) * 1e3
+
+
+def empty_slots(engine: LocalEngine) -> None:
+    engine.inbox += [Drop(key) for key in engine.engine.slots.resident]
+    engine.run()
+
+
+def step_ms_while(engine: LocalEngine, setup: Setup, loading: bool) -> tuple[float, int]:
+    """32 streams on 32 adapters, while others are loaded and dropped as fast as the engine takes them."""
+    empty_slots(engine)
+    answers = [engine.submit(prompt, name, length) for name, prompt, length in setup.batch(32, 32, setup.long)]
+    while not all(answer.tokens for answer in answers):
+        engine.turn()
+    counters, slots = engine.engine.counters, engine.engine.slots
+    spare = [engine.offers[number].key for number in range(32, 48)]
+    start, before = time.perf_counter(), replace(counters)
+    while not any(answer.reason for answer in answers):
+        if loading and not slots.copying and not engine.inbox:
+            turn = counters.slot_loads % len(spare)
+            engine.inbox += [Drop(spare[turn - 1]), Preload((spare[turn],))]
+        engine.turn()
+    took, steps, loads = time.perf_counter() - start, counters.steps - before.steps, counters.slot_loads
+    engine.run()
+    return took / max(steps, 1) * 1e3, loads - before.slot_loads
+
+
+def sixteen_bit(model: Path, setup: Setup) -> Iterator[Row]:
+    engine = prepare(model, setup, max(setup.churn_adapters()) + 1, "BF16")
+    run, times = partial(run_on, engine), {}
+    for (size, adapters), target in DECODE_TARGETS.items():
+        times[size, adapters] = setup.decode_ms(run, size, adapters)
+        what = f"Decode step, {size} requests, {adapters} adapters"
+        yield Row(what, times[size, adapters], "ms", target, floor=floor_ms(engine, setup, size, adapters))
+    times |= {(32, adapters): setup.decode_ms(run, 32, adapters) for adapters in (1, 4, 16)}
+    if setup is REFERENCE:
+        counts = sorted(adapters for size, adapters in times if size == 32)
+        ours, floor = (
+            [(n, ms(n)) for n in counts] for ms in (lambda n: times[32, n], partial(floor_ms, engine, setup, 32))
+        )
+        chart(
+            "gpu-step-time",
+            f"32 requests, 8B shape, {engine.runtime.hardware.name}",
+            {"loradock": ours, "floor": floor},
+        )
+
+    yield Row("Prefill, 32 prompts, 32 adapters", setup.prefill_rate(run), "tokens/s", at_least=39_000)
+    before = replace(engine.engine.counters)
+    rate, after = setup.churn_rate(run), engine.engine.counters
+    replayed = (after.graph_steps - before.graph_steps) / (after.steps - before.steps)
+    yield Row("Churn", rate, "output tokens/s", at_least=4800, remark=f"{replayed:.0%} of steps from graphs")
+    empty_slots(engine)
+    yield Row("First token, adapter in host memory", setup.first_token_ms(run, range(9)), "ms", 14)
+    yield Row("First token, adapter in a slot", setup.first_token_ms(run, range(9)), "ms", 10)
+
+    (quiet, _), (busy, loads) = (step_ms_while(engine, setup, loading) for loading in (False, True))
+    yield Row("Step stretched by loading", (busy / quiet - 1) * 100, "%", 10, remark=f"{loads} loads")
+    empty_slots(engine)
+    clear = partial(engine.runner.pool.clear, 0, 0, engine.offers[0].size)
+    zeroing = statistics.median(seconds(lambda: (clear(), synchronize(engine))) for _ in range(20))
+    yield Row("Zeroing a slot", zeroing * 1e3, "ms", remark="with its launch and the wait for it")
+    engine.add_packed("wide", random_adapter(engine.runtime.shape, 0, rank=256))
+    run(setup.requests(["wide"], 4, 1))
+    beside = setup.decode_ms(run, 32, 32)
+    assert engine.offers["wide"].key in engine.engine.slots.resident
+    yield Row(
+        "32 and 32, with a rank-256 adapter in the pool", beside, "ms", 8.8, remark=f"{times[32, 32]:.2f} without"
+    )
+    engine.close()
+
+
+def fp8(model: Path, setup: Setup) -> Iterator[Row]:
+    engine = prepare(model, with_settings(setup, quantization="fp8"), 32, "F8_E4M3")
+    step = setup.decode_ms(partial(run_on, engine), 32, 32)
+    yield Row("32 and 32, FP8 base and adapters", step, "ms", 6.4, floor=floor_ms(engine, setup, 32, 32))
+    engine.close()
+
+
+def main() -> None:
+    setup = choose_setup()
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_config(Path(folder), setup.config)
+        rows = (row for part in (sixteen_bit, fp8) for row in part(model, setup))
+        finish(row if setup is REFERENCE else Row(row.what, row.measured, row.unit) for row in rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""The real runner around a model that computes nothing, optionally as slow as an H100 at the targets.
+
+`python -m benchmarks.idle serve ...` is the loradock command with such an engine behind its front.
+"""
+
+import mmap
+import sys
+import time
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from gpu_executor.runtime import startup
+from gpu_executor.runtime.runner import Runner
+from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.step import Launched, Result, Step
+
+_start_runtime = startup.start_runtime
+
+
+def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: startup.Hardware) -> startup.Runtime:
+    """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
+    drawn = torch.zeros((settings.max_batch, 2))
+    decoder = SimpleNamespace(forward=lambda batch: batch.ids[:, None], logits=lambda *args: None)
+
+    def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
+        drawn[:, 0].add_(1).remainder_(logits.shape[1])
+        return drawn[: len(logits)].clone()
+
+    with (
+        mock.patch.object(startup, "Decoder", lambda *args: decoder),
+        mock.patch.object(startup, "Ops", lambda triton: SimpleNamespace(sample=sample)),
+    ):
+        runtime = _start_runtime(settings, host_cache, hardware)
+    runtime.runner.prepare(lambda forward: lambda: None)
+    return runtime
+
+
+@dataclass(frozen=True)
+class _PacedStep:
+    launched: Launched
+    ends: float
+    replayed: bool = True
+
+    def done(self) -> bool:
+        return time.monotonic() >= self.ends
+
+    def result(self) -> Result:
+        time.sleep(max(self.ends - time.monotonic(), 0))
+        return self.launched.result()
+
+
+class Paced:
+    """6.5 ms for one decoding request, 11 ms for 64, and 39,000 prompt tokens a second."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.pool, self.limits, self._runner, self._busy_until = runner.pool, runner.limits, runner, 0.0
+
+    def launch(self, step: Step) -> _PacedStep:
+        launched, tokens = self._runner.launch(step), sum([len(chunk.ids) for chunk in step.chunks])
+        duration = max(6.5e-3 + (len(step.chunks) - 1) * 4.5e-3 / 63, tokens / 39_000)
+        self._busy_until = max(self._busy_until, time.monotonic()) + duration
+        return _PacedStep(launched, self._busy_until)
+
+
+def paced_runtime(*args: Any) -> startup.Runtime:
+    runtime = idle_runtime(*args)
+    return replace(runtime, runner=Paced(runtime.runner))
+
+
+if __name__ == "__main__" and sys.argv[1].isdigit():
+    from gpu_executor import worker
+
+    with mock.patch.object(startup, "start_runtime", paced_runtime):
+        worker.main(int(sys.argv[1]), int(sys.argv[2]))
+elif __name__ == "__main__":
+    from gpu_executor.service import engine_process
+    from loradock_cli.main import main
+
+    with mock.patch.object(engine_process, "WORKER", "benchmarks.idle"):
+        main()

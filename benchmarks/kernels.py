@@ -1,0 +1,107 @@
+"""The milliseconds that adapters add to a step of the 8B shape, by mix, rank and type.
+
+Steps go straight to the runner, with contexts so short that attention costs next to nothing.
+"""
+
+import random
+import statistics
+import tempfile
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from benchmarks.checking import Twin
+from benchmarks.engine import empty_slots, synchronize
+from benchmarks.report import seconds
+from benchmarks.workloads import REFERENCE, Setup, choose_setup, start_engine, with_settings
+from gpu_executor.engine.pages import pages_for
+from gpu_executor.runtime.step import Chunk, Sampling, Step
+from loradock_kernels import tuning
+from loradock_kernels.table import NO_SLOT
+from tests.support.engine import LocalEngine
+from tests.support.shapes import random_adapter, write_config
+
+MIXES = {
+    "1 token": [0],
+    "32 identical": [0] * 32,
+    "32 Zipf": random.Random(0).choices(range(32), [1 / rank for rank in range(1, 33)], k=32),
+    "32 distinct": list(range(32)),
+}
+
+
+def step_of(slots: Sequence[int], tokens: int) -> Step:
+    pages = pages_for(tokens)
+    chunks = [
+        Chunk(slot, row, 0, range(row, row + tokens), array("i", range(row * pages, (row + 1) * pages)), Sampling(1))
+        for row, slot in enumerate(slots)
+    ]
+    return Step(sorted(chunks), extras=False)
+
+
+def step_ms(engine: LocalEngine, setup: Setup, slots: Sequence[int], tokens: int = 1) -> float:
+    step, count = step_of(slots, tokens), setup.short if tokens == 1 else 2
+
+    def run() -> None:
+        for _ in range(count):
+            engine.runner.launch(step)
+        synchronize(engine)
+
+    run()
+    return statistics.median(seconds(run) for _ in range(setup.repeats)) / count * 1e3
+
+
+def added_ms(engine: LocalEngine, setup: Setup, slots: Sequence[int], tokens: int = 1) -> float:
+    return step_ms(engine, setup, slots, tokens) - step_ms(engine, setup, [NO_SLOT] * len(slots), tokens)
+
+
+def print_profile(engine: LocalEngine) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(10):
+            engine.runner.launch(step_of(MIXES["32 distinct"], 1))
+        synchronize(engine)
+    print("\n| Kernel, 32 distinct, rank 16 | Launches a step | ms a step |\n|---|---|---|")
+    for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:12]:
+        print(f"| {kernel.key[:60]} | {kernel.count / 10:g} | {kernel.device_time_total / 1e4:.3f} |")
+
+
+def fill_slots(engine: LocalEngine, name: object) -> None:
+    """32 copies of one adapter. Each has addresses of its own, so no cache helps."""
+    empty_slots(engine)
+    offer = engine.offers[name]
+    for slot in range(32):
+        engine.runner.pool.load(slot, slot * offer.size, offer.size, offer.offset)
+    synchronize(engine)
+
+
+def main() -> None:
+    setup = choose_setup()
+    sizes = {"pool_size": 3 * setup.settings["pool_size"], "kv_cache_size": setup.settings["kv_cache_size"] // 3}
+    setup, on_gpu = with_settings(setup, **sizes), setup is REFERENCE
+    with tempfile.TemporaryDirectory() as folder:
+        engine = start_engine(write_config(Path(folder), setup.config), setup)
+        twin = Twin(engine, setup)
+    print(f"| Rank, type | {' | '.join(MIXES)} | prefill, 16 prompts | the same, FP8 inputs |\n{'|---' * 7}|")
+    # Rank 16 comes last, and stays in the slots for the profile.
+    for name in [(rank, dtype) for rank in (8, 32, 64, 128, 16) for dtype in ("F8_E4M3", "BF16")]:
+        packed = random_adapter(engine.runtime.shape, 0, *name)
+        engine.add_packed(name, packed)
+        twin.check(engine, {name: packed})
+        narrow = mock.patch.object(tuning, "LORA_LARGE", replace(tuning.LORA_LARGE, fp8_inputs=True))
+        with narrow:
+            twin.check(engine, {name: packed})
+        fill_slots(engine, name)
+        cells = [added_ms(engine, setup, slots) for slots in MIXES.values()]
+        cells.append(added_ms(engine, setup, range(16), setup.prompt))
+        with narrow:
+            cells.append(added_ms(engine, setup, range(16), setup.prompt))
+        print(f"| {name[0]}, {name[1]} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
+    if on_gpu:
+        print_profile(engine)
+
+
+if __name__ == "__main__":
+    main()
