@@ -52,8 +52,9 @@ class Attempts:
         error = from_rpc_error(failure)
         if status_details(failure):
             return error
-        if error.code in ("UNKNOWN", "CANCELLED") and error.message.startswith("Stream removed"):
-            # A proxy that loses the server in mid-answer ends the stream without a status.
+        if error.code in ("UNKNOWN", "CANCELLED") and error.message.startswith(("Stream removed", "CANCELLED")):
+            # A proxy that loses the server in mid-answer ends the stream without a status, and a server that stops
+            # cancels the calls that it has not yet picked up.
             return Unavailable(f"The server behind {self._address} went away before its answer ended. Try again.")
         if isinstance(error, Unavailable):
             cause = error.message.rpartition("last error: ")[2].rpartition("remote host: ")[2]

@@ -2,12 +2,14 @@ import asyncio
 import json
 import logging
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
 import pytest
 
-from loradock.client import AsyncClient
+from loradock.client import AsyncClient, Client
 from loradock.errors import FailedPrecondition, Internal, Unavailable
 from loradock.serving.logs import JsonFormatter, TextFormatter
 from loradock.serving.server import Server
@@ -102,6 +104,16 @@ async def test_a_call_that_outlasts_the_grace_is_unavailable(running):
     await server.stop()
     with pytest.raises(Unavailable):
         await call
+
+
+async def test_a_call_that_arrives_as_the_server_stops_is_unavailable(running):
+    server, _, _ = running
+    with Client(server.address, retries=0) as client, ThreadPoolExecutor(8) as threads:
+        assert await asyncio.to_thread(client.ready, timeout=60)
+        calls = [threads.submit(client.pin, "a") for _ in range(8)]
+        time.sleep(0.3)  # blocks the server, so that the calls wait inside gRPC
+        await server.stop()
+        assert {type(await asyncio.to_thread(call.exception)) for call in calls} == {Unavailable}
 
 
 async def test_a_bug_is_internal_and_its_details_stay_in_the_log(running, caplog):
