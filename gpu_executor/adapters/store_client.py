@@ -132,7 +132,8 @@ class StoreClient:
 
 
 def store_away(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:
-    return Unavailable(f"The adapter store cannot be used now: {cause.rstrip('.')}. Try again.", reason)
+    cause = cause.removesuffix(" Try again.").rstrip(".")
+    return Unavailable(f"The adapter store cannot be used now: {cause}. Try again.", reason)
 
 
 def _translate(rpc_error: grpc.RpcError) -> LoradockError:
