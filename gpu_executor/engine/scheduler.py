@@ -112,8 +112,9 @@ class Scheduler:
         return "length" if len(request.tokens) == request.max_length else None
 
     def _publish(self, request: Request, chunk: Chunk) -> None:
-        full = min(chunk.position + len(chunk.ids), request.cacheable_length) // PAGE_TOKENS
+        full = (chunk.position + len(chunk.ids)) // PAGE_TOKENS
         if full > request.num_published_pages and self._settings.prefix_cache:
+            full = min(full, request.cacheable_length // PAGE_TOKENS)
             extend_hashes(request.page_hashes, request.cache_salt, request.tokens, full)
             for index in range(request.num_published_pages, full):
                 self.pages.publish(request.pages[index], request.page_hashes[index])

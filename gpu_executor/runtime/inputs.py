@@ -1,10 +1,9 @@
 """Writes a step as one array of int32, so that it reaches the device in one copy and at the addresses a graph knows."""
 
-import hashlib
-import struct
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from itertools import groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,8 @@ from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
 
 # Below the first, noise cannot change the winner; beyond the second, it would overflow.
 _COLDEST, _HOTTEST = 1e-30, 1e30
+
+_Values = list[int] | np.ndarray
 
 
 class Variant(IntEnum):
@@ -84,7 +85,7 @@ class Layout:
             packed[self.sections[name]][: len(content)] = content
         return packed
 
-    def _describe_tokens(self, chunks: Sequence[Chunk]) -> dict[str, Sequence[int]]:
+    def _describe_tokens(self, chunks: Sequence[Chunk]) -> dict[str, _Values]:
         ids: list[int] = []
         positions: list[int] = []
         places: list[int] = []
@@ -117,22 +118,20 @@ class Layout:
             "contexts": contexts,
         }
 
-    def _describe_draws(self, chunks: Sequence[Chunk]) -> dict[str, Sequence[int]]:
-        last_tokens, slots, rows, temperatures = [], [], [], []
-        keys: list[int] = []
-        end = 0
-        for slot, row, position, new, _, sampling, _, _ in chunks:
-            end += len(new)
-            if sampling is not None:
-                last_tokens.append(end - 1)
-                slots.append(slot)
-                rows.append(row)
-                temperatures.append(sampling.temperature)
-                keys += _random_key(sampling.seed, position + len(new)) if sampling.temperature else (0, 0)
-        values: dict[str, Sequence[int]] = {"last_tokens": last_tokens, "rows": rows}
+    def _describe_draws(self, chunks: Sequence[Chunk]) -> dict[str, _Values]:
+        ends = accumulate([len(chunk.ids) for chunk in chunks])
+        drawing = [(chunk, chunk.sampling, end) for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
+        values: dict[str, _Values] = {
+            "last_tokens": [end - 1 for _, _, end in drawing],
+            "rows": [chunk.row for chunk, _, _ in drawing],
+        }
+        temperatures = [sampling.temperature for _, sampling, _ in drawing]
         if any(temperatures):
-            values |= {"keys": keys, "temperatures": _float_bits(temperatures)}
+            seeds = [sampling.seed % 2**64 for _, sampling, _ in drawing]
+            values["keys"] = _random_keys(seeds, [chunk.position + len(chunk.ids) for chunk, _, _ in drawing])
+            values["temperatures"] = clamp_temperatures(temperatures).view(np.int32)
         if self.shape.variant == Variant.EXTRAS:
+            slots = [chunk.slot for chunk, _, _ in drawing]
             values |= {"head_slots": slots, "head_tiles": tile_rows(slots, tuning.LORA_SMALL.tile)}
         return values
 
@@ -141,23 +140,29 @@ def tile_rows(slots: Iterable[int], tile: int) -> list[int]:
     """The flat table of (slot, first, count, 0) for rows that are sorted by slot."""
     table: list[int] = []
     first = 0
-    for slot, run in groupby(slots):
-        count = len(list(run))
+    for slot, count in Counter(slots).items():
         if slot != NO_SLOT:
-            for done in range(0, count, tile):
-                table += (slot, first + done, min(tile, count - done), 0)
+            while count > tile:
+                table += (slot, first, tile, 0)
+                first, count = first + tile, count - tile
+            table += (slot, first, count, 0)
         first += count
     return table
 
 
-def clamp_temperature(temperature: float) -> float:
-    return min(max(temperature, _COLDEST), _HOTTEST) if temperature else 0.0
+def clamp_temperatures(temperatures: Sequence[float]) -> np.ndarray:
+    values = np.array(temperatures, np.float64)
+    return (values.clip(_COLDEST, _HOTTEST) * (values > 0)).astype(np.float32)
 
 
-def _float_bits(temperatures: list[float]) -> Sequence[int]:
-    return np.array([clamp_temperature(value) for value in temperatures], np.float32).view(np.int32).tolist()
+def _random_keys(seeds: list[int], positions: list[int]) -> np.ndarray:
+    """Two int32 for each draw. They depend on seed and position alone, so batching and preemption change no draw."""
+    return _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64)).view(np.int32)
 
 
-def _random_key(seed: int, position: int) -> tuple[int, int]:
-    """Depends on the seed and the position alone, so batching and preemption cannot change a draw."""
-    return struct.unpack("<ii", hashlib.blake2b(b"%d %d" % (seed, position), digest_size=8).digest())
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    bits = bits + 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
