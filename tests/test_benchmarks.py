@@ -1,0 +1,20 @@
+"""The GPU benchmarks rarely meet a GPU, so their rehearsal keeps them from rotting. It checks outputs, never times."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(("name", "last_row"), [("engine", "FP8 base and adapters"), ("kernels", "| 16, BF16 |")])
+def test_rehearsal_reaches_its_last_row(name, last_row, pytestconfig):
+    done = subprocess.run(
+        [sys.executable, "-m", f"benchmarks.{name}"],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert last_row in done.stdout.splitlines()[-1]
