@@ -135,8 +135,9 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
         digest, missing = hashlib.sha256(), file.size
         with (folder / file.name).open("wb") as spooled:
             while missing:
-                chunk = b"" if rest else next(chunks, b"")
-                rest = rest or memoryview(chunk)
+                if not rest:
+                    chunk = next(chunks, b"")
+                    rest = memoryview(chunk)
                 carry_on()
                 if not rest:
                     raise InvalidArgument(
@@ -150,5 +151,5 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
                 f"{file.name} does not match its declared SHA-256. If it changed while it was sent, upload again.",
                 "WRONG_HASH",
             )
-    if rest or next(chunks, b""):
+    if len(rest) or any(chunks):
         raise InvalidArgument("The upload is longer than its header declared. Upload again.", "BAD_UPLOAD")

@@ -157,6 +157,8 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _looks_like(keys: dict[str, Any]) -> str:
+    if str(keys.get("peft_type")).strip().upper() == "LORA":
+        return f'it is {_show(keys["peft_type"])}. Write it exactly as "LORA"'
     if keys.get("peft_type") is not None:
         return f"it is {_show(keys['peft_type'])}. Only plain LoRA adapters are served"
     if keys.keys() & {"lora_parameters", "fine_tune_type", "lora_layers"}:

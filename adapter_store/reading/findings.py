@@ -50,6 +50,9 @@ class Findings:
 def refused(problems: Sequence[Problem]) -> InvalidArgument:
     """One line for each kind of problem: the first in full, and the places of the others."""
     problems = list(dict.fromkeys(problems))
+    if any(problem.reason == "BAD_CONFIG" for problem in problems):
+        # A bad value was read as its default, and that the tensors contradict the default is no news.
+        problems = [problem for problem in problems if problem.reason != "CONFIG_MISMATCH"]
     groups: dict[str, list[Problem]] = defaultdict(list)
     for problem in problems:
         groups[problem.reason].append(problem)

@@ -33,7 +33,7 @@ class ReplacementReader:
                 if tensor := group.parts.get(part):
                     with self.findings:
                         self._check_copy(site.modules[0], tensor)
-                        is_own = part == "saved" or (part == "weight" and self._is_saved(group.path))
+                        is_own = part == "saved" or (part == "weight" and self._has_own_weight(site, group))
                         (own if is_own else shared).setdefault(site.modules[0], []).append(tensor)
         tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in _VOCABULARY}
         for name in _VOCABULARY:
@@ -61,6 +61,11 @@ class ReplacementReader:
 
     def _is_saved(self, path: str) -> bool:
         return any(path.endswith(name) for name in self.config.modules_to_save)
+
+    def _has_own_weight(self, site: Site, group: Group) -> bool:
+        """With ensure_weight_tying PEFT lists only the embedding in modules_to_save, and gives the head that copy."""
+        tied = self.base.shape.tied_embeddings and self.config.ensure_weight_tying and site.modules[0] in _VOCABULARY
+        return any(map(self._is_saved, [group.path, *(_VOCABULARY.values() if tied else ())]))
 
     def _check_copy(self, name: str, tensor: Tensor) -> None:
         shape = self.base.shape
