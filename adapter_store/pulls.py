@@ -8,6 +8,7 @@ from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.lanes import Lane
 from adapter_store.metrics import Metrics
 from adapter_store.staging import Staged, Staging
+from adapter_store.storage.backend import CHUNK_SIZE
 from loradock.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,9 @@ class Pulls:
         self._catalog, self._staging, self._metrics = catalog, staging, metrics
         self._fetches, self._reads = Lane("fetch", 16), Lane("read", 4)  # a hung S3 holds up no staged pull
         self._fetching: dict[str, asyncio.Future[Staged]] = {}
+        # Sending a chunk copies it several times. By default glibc hands those buffers back to the kernel after each
+        # one, and the page faults more than double a pull's cost. It keeps twice the largest block that was ever freed.
+        bytes(8 * CHUNK_SIZE)
 
     def close(self) -> None:
         self._fetches.close()
