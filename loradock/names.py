@@ -21,6 +21,12 @@ def quote(text: str, limit: int = 120) -> str:
 
 def check_name(name: str, what: str = "adapter") -> str:
     if not _NAME.fullmatch(name):
+        bare, _, fixed = name.partition("@")
+        if what == "adapter" and _NAME.fullmatch(bare) and (_VERSION.fullmatch(fixed) or _DIGEST.fullmatch(fixed)):
+            raise InvalidArgument(
+                f"{quote(name)} is one version, but this acts on a name with all its versions, as in {quote(bare)}.",
+                "BAD_NAME",
+            )
         raise InvalidArgument(
             f"{quote(name)} is not a valid {what} name. Use 1 to 128 ASCII letters, digits, '.', '_' and '-', "
             "starting with a letter or digit.",

@@ -10,7 +10,8 @@ import grpc
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
-from loradock.errors import FailedPrecondition, LoradockError, Problem, error_class
+from loradock.errors import FailedPrecondition, InvalidArgument, LoradockError, Problem, error_class
+from loradock.names import quote
 
 ERROR_DOMAIN = "loradock"
 
@@ -72,14 +73,21 @@ def _read_pem(path: str | Path | None) -> bytes | None:
     return content
 
 
+def _check_address(address: str) -> None:
+    if not address or address.lower().startswith(("http://", "https://", "grpc://")):
+        raise InvalidArgument(f"{quote(address)} is not a server's address. Give HOST:PORT.", "BAD_ADDRESS")
+
+
 def open_channel(address: str, security: ChannelSecurity | None = None) -> grpc.Channel:
     """`address` is `HOST:PORT` or `unix:PATH`. The channel connects when it is first used."""
+    _check_address(address)
     if credentials := security and security.credentials():
         return grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
     return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
 
 def open_aio_channel(address: str, security: ChannelSecurity | None = None) -> grpc.aio.Channel:
+    _check_address(address)
     if credentials := security and security.credentials():
         return grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)

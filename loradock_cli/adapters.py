@@ -9,7 +9,7 @@ from loradock.errors import Cancelled, FailedPrecondition
 from loradock.names import Reference
 from loradock.settings import format_bytes
 from loradock_cli.connection import Connection, client_command, model_option
-from loradock_cli.terminal import clean, console, print_json, say, short_digest, table
+from loradock_cli.terminal import clean, console, print_json, print_rows, say, short_digest, table
 
 _COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", ""]
 
@@ -31,7 +31,7 @@ def list_(connection: Connection, model_id: str | None, as_json: bool) -> None:
     if not adapters:
         return say("No adapters yet. Add one with `loradock upload NAME SOURCE`.", err=True)
     rows = ([adapter.name, *_cells(adapter.current, "pinned" * adapter.pinned)] for adapter in adapters)
-    console().print(table(["Name", *_COLUMNS], rows))
+    print_rows(["Name", *_COLUMNS], rows)
 
 
 @client_command("show")
@@ -43,15 +43,15 @@ def show(connection: Connection, name: str, model_id: str | None, as_json: bool)
         adapter = client.get(name, model_id=model_id)
     if as_json:
         return print_json(adapter)
-    current, screen = adapter.current, console()
+    current = adapter.current
     facts = {
         "Adapter": f"{adapter.name}@{current.version}" + " (pinned)" * adapter.pinned,
         "Base model": current.model_id,
         "Digest": current.digest,
         "Modules": ", ".join(current.modules),
     }
-    screen.print(table(["", ""], facts.items()), "")
-    screen.print(table(_COLUMNS, (_cells(version, "current" * (version == current)) for version in adapter.versions)))
+    console().print(table(["", ""], facts.items()), "")
+    print_rows(_COLUMNS, (_cells(version, "current" * (version == current)) for version in adapter.versions))
 
 
 @client_command("rollback")

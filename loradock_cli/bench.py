@@ -166,7 +166,8 @@ def _percentiles(seconds: list[float]) -> dict[str, float] | None:
 
 def _print(report: dict[str, Any]) -> None:
     load, screen = report["load"], console()
-    target = f"{report['adapters']} adapters ({load.mix})" if report["adapters"] else "the base model"
+    count = report["adapters"]
+    target = f"{count} adapter{'s' * (count > 1)} ({load.mix})" if count else "the base model"
     facts = {
         "Server": f"{report['model_id']} on {report['device']}",
         "Load": f"{report['completed']:,} requests, {load.concurrency} at a time, to {target}",

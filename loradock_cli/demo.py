@@ -46,6 +46,7 @@ def demo(prompt: str, max_tokens: int) -> None:
 
     configure_logging("error", "text")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fight ours for the line
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # to clean up as after Ctrl-C
     with TemporaryDirectory(prefix="loradock-demo-") as folder:
         asyncio.run(_run(_adapters_folder(), Path(folder), prompt, max_tokens))

@@ -79,6 +79,8 @@ def generate(
     answer = Generation.join(parts)
     if as_json:
         return print_json({**asdict(answer.choices[0]), **asdict(answer)})
+    if isinstance(request, str) and all(len(one.token_ids) == 1 and not one.text for one in answer.choices):
+        say("The model added nothing to the prompt. To ask a chat model a question, add --chat.", err=True, dim=True)
     for choice in answer.choices:
         if not live:
             say(f"--- sample {choice.index + 1} ---", dim=True)

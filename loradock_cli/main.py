@@ -54,6 +54,8 @@ def cli() -> None:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its C core would print failures that we report anyway
+    if not (sys.stderr and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would land between a server's log lines
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

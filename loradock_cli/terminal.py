@@ -44,6 +44,15 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
+def print_rows(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Like `table`, for long lists of ASCII cells: rich takes a millisecond for each row."""
+    lines = [[name.lstrip(">") for name in headers], *([clean(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    layout = "  ".join(f"{{:{'>' if name[:1] == '>' else '<'}{widths[n]}}}" for n, name in enumerate(headers))
+    first, *others = (layout.format(*line).rstrip() for line in lines)
+    click.echo("\n".join([click.style(first, bold=True), *others]))
+
+
 def short_digest(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]
 

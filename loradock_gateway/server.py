@@ -1,6 +1,7 @@
 """Runs the gateway under uvicorn."""
 
 import asyncio
+import ipaddress
 import logging
 import signal
 import socket
@@ -38,6 +39,8 @@ async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], 
             # uvicorn raises the signal again after its drain, which would turn a clean stop into a death by signal.
             signal.signal(number, server.handle_exit)
         host, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(host).is_loopback:
+            log.warning("open to the network without TLS: anyone can generate unless the server behind it has keys")
         log.info("ready", extra={"address": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"})
         await server.serve([listener])
 
