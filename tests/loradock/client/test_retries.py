@@ -83,9 +83,11 @@ async def test_leaving_a_stream_cancels_it(server, client):
     if isinstance(client, Client):
         with client.stream("x") as stream:
             next(stream)
+            assert server.hanging.wait(60)
     else:
         async with client.stream("x") as stream:
             await anext(stream)
+            assert await asyncio.to_thread(server.hanging.wait, 60)
     assert await asyncio.to_thread(server.cancelled.wait, 60)
 
 

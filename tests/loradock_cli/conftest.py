@@ -1,0 +1,1 @@
+from tests.support.clients import loradock, served  # noqa: F401

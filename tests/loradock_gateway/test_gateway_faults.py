@@ -1,0 +1,79 @@
+"""Hang-ups and failures, with an executor that produces them on cue."""
+
+import http.client
+import json
+import subprocess
+
+import openai
+import pytest
+
+from loradock.errors import ResourceExhausted, Unavailable
+from tests.support.clients import CHAT, COMMAND, Gateway
+from tests.support.scripted import HANG, ScriptedExecutor
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
+
+
+@pytest.fixture(scope="module")
+def executor():
+    with ScriptedExecutor() as executor:
+        yield executor
+
+
+@pytest.fixture(scope="module")
+def gateway(executor):
+    with Gateway(executor.address, body_timeout=2) as gateway:
+        yield gateway
+
+
+@pytest.mark.parametrize("stream, script", [(False, [HANG]), (True, [HANG]), (True, ["first", HANG])])
+def test_hanging_up_cancels_the_request(executor, gateway, stream, script):
+    executor.play(script)
+    connection = http.client.HTTPConnection(gateway.address)
+    connection.request("POST", "/v1/completions", json.dumps({"model": "a", "prompt": "x", "stream": stream}))
+    assert executor.hanging.wait(60)
+    if len(script) > 1:
+        assert b"first" in connection.getresponse().readline()
+    assert not executor.cancelled.is_set()
+    connection.close()
+    assert executor.cancelled.wait(60)
+
+
+def test_a_failure_in_mid_stream_is_raised_not_passed_off_as_an_ending(executor, gateway):
+    executor.play(["first", Unavailable("The engine failed.")])
+    with gateway.openai("key") as api:
+        stream = api.chat.completions.create(model="a", messages=CHAT, stream=True)
+        assert next(stream).choices[0].delta.content == "first"
+        with pytest.raises(openai.APIError, match="The engine failed"):
+            next(stream)
+
+
+def test_a_full_queue_is_a_rate_limit(executor, gateway):
+    executor.play([ResourceExhausted("The queue is full.", "QUEUE_FULL")])
+    with gateway.openai("key") as api, pytest.raises(openai.RateLimitError) as refusal:
+        api.completions.create(model="a", prompt="x", extra_headers={"x-request-id": "mine"})
+    assert refusal.value.code == "queue_full" and executor.calls[0][1]["x-request-id"] == "mine"
+
+
+def test_a_body_that_never_comes_and_a_server_without_health(gateway):
+    connection = http.client.HTTPConnection(gateway.address)
+    connection.request("POST", "/v1/completions", headers={"Content-Length": "10"})
+    assert connection.getresponse().status == 408
+    connection.close()
+    connection.request("GET", "/health")
+    assert connection.getresponse().status >= 500
+    connection.close()
+
+
+def test_a_taken_port_is_named(executor, gateway):
+    port = gateway.address.partition(":")[2]
+    done = subprocess.run(
+        [*COMMAND, "gateway", "--port", port, "--address", executor.address], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and done.stderr.startswith(f"Error: Cannot listen on {gateway.address}")
+
+
+def test_sigterm_is_a_clean_stop(gateway):
+    gateway.terminate()
+    assert gateway.wait() == 0
+    assert [event["message"] for event in gateway.events()] == ["ready"]  # no error was logged for any of the above
