@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope
@@ -21,6 +21,8 @@ from loradock.errors import FailedPrecondition, InvalidArgument, LoradockError, 
 from loradock.names import quote
 
 log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 30  # a SeaweedFS that has just started holds its first conditional write for up to 20 s
 
 
 class Parts:
@@ -43,8 +45,10 @@ class Parts:
             client = s3.connect(settings.s3_endpoint, settings.s3_timeout) if uses_s3 else None
             backend: Backend
             if client and settings.s3_url:
-                backend = s3.S3Backend(client, s3.Location.parse(settings.s3_url))
-                backend.prepare(settings.s3_create_bucket)
+                location = s3.Location.parse(settings.s3_url)
+                with closing(s3.connect(settings.s3_endpoint, max(settings.s3_timeout, _PROBE_SECONDS))) as patient:
+                    s3.S3Backend(patient, location).prepare(settings.s3_create_bucket)
+                backend = s3.S3Backend(client, location)
             else:
                 backend = FolderBackend(settings.data_dir / "adapters")
             self.catalog = Catalog(backend, settings.max_versions, settings.max_tenant_bytes)
