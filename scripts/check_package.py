@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("source", choices=["wheel", "git"])
     source = parser.parse_args().source
     with tempfile.TemporaryDirectory(prefix="loradock-package-") as name:
-        folder, url = Path(name), f"git+{ROOT.as_uri()}"
+        folder, url = Path(name), f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)  # older pips need a host
         if source == "wheel":
             subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT], check=True)
             url = next(folder.glob("*.whl")).as_uri()
