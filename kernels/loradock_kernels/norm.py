@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 @triton.jit
 def norm_weight(norm: Norm, row: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     weight = tl.load(norm.weight + columns, mask=mask, other=0.0)
-    if norm.pool is not None:
+    if norm.slots is not None:
         slot = tl.load(norm.slots + row)
         if read_field(norm.pool, slot, COUNT) > 0:
             own = locate(norm.pool.wide, norm.pool.entries + slot * norm.pool.stride, ROWS)
@@ -52,6 +52,7 @@ def _add_norm(
     multiplier: float,
     norm: Norm,
     out: tl.tensor,
+    UPDATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -60,7 +61,7 @@ def _add_norm(
     mask = columns < WIDTH
     weight = norm_weight(norm, row, columns, mask)
     x = tl.load(residual + row * WIDTH + columns, mask=mask, other=0.0)
-    if update is not None:
+    if UPDATED:
         x = (x.to(tl.float32) + read(update, row, 0, columns, mask, WIDTH) * multiplier).to(x.dtype)
         tl.store(residual + row * WIDTH + columns, x, mask=mask)
     wide = x.to(tl.float32)
@@ -72,7 +73,8 @@ def add_norm(residual: Tensor, update: Projection | None, multiplier: float, nor
     rows, width = residual.shape
     out = torch.empty_like(residual)
     block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](residual, update, multiplier, norm, out, width, block, num_warps=min(max(block // 512, 1), 16))
+    warps = min(max(block // 512, 1), 16)
+    _add_norm[(rows,)](residual, update, multiplier, norm, out, update is not None, width, block, num_warps=warps)
     return out
 
 

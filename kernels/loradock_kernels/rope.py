@@ -27,7 +27,7 @@ def rope(
     k_norm: Norm | None,
     cache: LayerCache,
 ) -> Tensor:
-    """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v.
+    """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v. A model has both norms or neither.
 
     qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place -1 and
     writes nothing. angles: fp32 [positions, head_dim], cosines then sines. Returns [tokens, heads, head_dim].
@@ -36,9 +36,8 @@ def rope(
     heads = width // dim - 2 * kv_heads
     q = cache.k.new_empty((tokens, heads, dim))
     blocks = triton.next_power_of_2(heads // kv_heads), triton.next_power_of_2(dim // 2)
-    _rope[tokens, kv_heads](
-        qkv, positions, places, angles, q_norm, k_norm, cache, q, heads, kv_heads, dim, *blocks, num_warps=1
-    )
+    sizes = q_norm is not None, heads, kv_heads, dim, *blocks
+    _rope[tokens, kv_heads](qkv, positions, places, angles, q_norm, k_norm, cache, q, *sizes, num_warps=1)
     return q
 
 
@@ -52,6 +51,7 @@ def _rope(
     k_norm: Norm,
     cache: LayerCache,
     q: tl.tensor,
+    NORMED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -73,8 +73,8 @@ def _rope(
     member = tl.arange(0, GROUP_BLOCK)[:, None]
     q_columns, q_mask = (kv_head * GROUP + member) * DIM + half, (member < GROUP) & inside
     columns = kv_head * DIM + half
-    q_low, q_high = _rotate(qkv, token, 0, q_columns, q_mask, q_norm, half, cos, sin, WIDTH, HALF)
-    k_low, k_high = _rotate(qkv, token, 1, columns + HEADS * DIM, inside, k_norm, half, cos, sin, WIDTH, HALF)
+    q_low, q_high = _rotate(qkv, token, 0, q_columns, q_mask, q_norm, half, cos, sin, NORMED, WIDTH, HALF)
+    k_low, k_high = _rotate(qkv, token, 1, columns + HEADS * DIM, inside, k_norm, half, cos, sin, NORMED, WIDTH, HALF)
     v_low = read(qkv, token, 2, columns + (HEADS + KV_HEADS) * DIM, inside, WIDTH)
     v_high = read(qkv, token, 2, columns + ((HEADS + KV_HEADS) * DIM + HALF), inside, WIDTH)
 
@@ -99,12 +99,13 @@ def _rotate(
     half: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    NORMED: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     low = read(qkv, token, part, columns, mask, WIDTH)
     high = read(qkv, token, part, columns + HALF, mask, WIDTH)
-    if norm is not None:
+    if NORMED:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + norm.eps)
         low *= factor * norm_weight(norm, token, half, half < HALF)
         high *= factor * norm_weight(norm, token, half + HALF, half < HALF)

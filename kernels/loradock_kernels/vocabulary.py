@@ -33,7 +33,9 @@ def embed(ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool:
     vocabulary, hidden = weight.shape
     out = weight.new_empty((len(ids), hidden))
     grid = len(ids), triton.cdiv(hidden, tuning.ROW_BLOCK)
-    _embed[grid](ids, sampled, weight, multiplier, pool, slots, out, vocabulary, hidden, tuning.ROW_BLOCK)
+    _embed[grid](
+        ids, sampled, weight, multiplier, pool, slots if pool else None, out, vocabulary, hidden, tuning.ROW_BLOCK
+    )
     return out
 
 
@@ -57,7 +59,7 @@ def _embed(
     if token < 0:
         token = tl.load(sampled + (-1 - token))
     x = tl.load(weight + token.to(tl.int64) * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32)
-    if pool is not None:
+    if slots is not None:
         slot = tl.load(slots + row)
         if slot >= 0:
             entry = pool.entries + slot * pool.stride

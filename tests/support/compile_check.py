@@ -83,7 +83,7 @@ def main(capability, case):
     def compile_only(self, *args, grid, warmup, **kwargs):
         assert all(0 < size <= limit for size, limit in zip(grid, (2**31 - 1, 65535, 65535), strict=False)), grid
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        compiled[kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared, "hash": kernel.hash}
+        compiled[kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared}
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     hardware = startup.Hardware(torch.device("meta"), "absent", triton=True, fp8=capability >= 89)
