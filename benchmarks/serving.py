@@ -6,6 +6,8 @@ separate processes either way.
 
 import asyncio
 import multiprocessing
+import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -92,7 +94,7 @@ def rows(folder: Path) -> Iterator[Row]:
             direct = process.submit(direct_rates, model, sized, adapters if max_batch == 64 else 64).result()
         flags = sized.settings | {"host_cache_size": setup.host_cache_size, "data_dir": folder / "data"}
         server = (Serve if ON_GPU else IdleServe)(model, **flags)
-        server.env["PYTHONPATH"] = f"{Path.cwd()}:{Path.cwd() / 'kernels'}"
+        server.env["PYTHONPATH"] = os.pathsep.join(sys.path)  # it runs in a folder of its own
         ready = seconds(server.start)
         with server, ThreadPoolExecutor(4) as threads, asyncio.Runner() as loop:
             if max_batch == 64:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.store [upload] [memory] [scale]
 
-Real store processes on the folder back end, called over gRPC. Results are checked before they are timed, and times
+Real store processes on the folder back end, called over gRPC. Rows are checked before they are timed, and times
 are medians. It needs 8 GB of free temporary disk. Exits 1 if a target is missed.
 """
 
@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.table import CACHE_SECONDS
 from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import pack
+from benchmarks.report import Row, finish, seconds
 from loradock.client import Client
 from loradock.names import DEFAULT_TENANT
 from loradock.packed import DTYPES, read_packed
@@ -37,47 +38,13 @@ from loradock.rpc import open_channel
 from loradock.shapes import ModelShape
 from loradock.v1.adapter_store_pb2 import PullAdapterRequest
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
+from tests.support.shapes import LLAMA_8B, peft_key, write_config
 from tests.support.stack import Store
 
-# Llama 3.1 8B. The store needs only a base model's shapes.
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-LINEAR = {name: module for name, module in ModelShape.from_config(CONFIG).modules.items() if module.kind == "linear"}
+LINEAR = {name: module for name, module in ModelShape.from_config(LLAMA_8B).modules.items() if module.kind == "linear"}
 SCALE = 2.0
 FEW, PAGE = 100, 100
 SAME_COST = 1.25  # what two equal stores may differ by on a busy machine
-
-
-@dataclass(frozen=True)
-class Result:
-    what: str
-    measured: float
-    unit: str
-    target: float
-    remark: str = ""
-    at_least: bool = False
-
-    @property
-    def met(self) -> bool:
-        return self.measured >= self.target if self.at_least else self.measured < self.target
-
-    def __str__(self) -> str:
-        target = f"{'at least' if self.at_least else 'under'} {self.target:g} {self.unit}"
-        verdict = "met" if self.met else "MISSED"
-        return f"| {self.what} | {self.measured:.3g} {self.unit} | {target} | {verdict} | {self.remark} |"
-
-
-def peft_key(module: str, factor: str) -> str:
-    layer, _, name = module.rpartition(".")
-    block = "mlp" if name in ("gate_proj", "up_proj", "down_proj") else "self_attn"
-    return f"base_model.model.model.{layer}.{block}.{name}.lora_{factor}.weight"
 
 
 def write_adapter(folder: Path, rank: int, dtype: str, modules: int = len(LINEAR)) -> dict[str, np.ndarray]:
@@ -105,12 +72,6 @@ def check_stored(client: Client, name: str, tensors: dict[str, np.ndarray], tole
     (scratch / "pulled").unlink()
 
 
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def timed(store: Store, calls: list[Callable[[], object]]) -> tuple[float, str]:
     """The median time, and the mean processor time of both sides, which other load on the machine hardly changes."""
 
@@ -121,7 +82,7 @@ def timed(store: Store, calls: list[Callable[[], object]]) -> tuple[float, str]:
     return median, f"{(processor() - before) / len(calls):.2f} s of CPU"
 
 
-def upload(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[Result]:
+def upload(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[Row]:
     source, runs = scratch / "rank-16", range(options.repeats)
     tensors = write_adapter(source, 16, "BF16")
     size = f"{(source / 'adapter_model.safetensors').stat().st_size / 1e6:.0f} MB"
@@ -131,7 +92,7 @@ def upload(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[
             send(kind)
             check_stored(client, kind, tensors, tolerance, scratch)
             median, remark = timed(store, [partial(send, f"{kind}-{n}") for n in runs])  # new names: no no-ops
-            yield Result(f"Upload {size}, stored as {kind}", median, "s", target, remark)
+            yield Row(f"Upload {size}, stored as {kind}", median, "s", target, remark=remark)
 
         def pull() -> Iterator[bytes]:
             replies = AdapterStoreServiceStub(channel).PullAdapter(PullAdapterRequest(adapter="bf16"))
@@ -140,16 +101,16 @@ def upload(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[
         version = client.resolve("bf16")
         assert f"sha256:{hashlib.sha256(b''.join(pull())).hexdigest()}" == version.digest
         median, remark = timed(store, [lambda: sum(map(len, pull())) for _ in runs])
-        yield Result(f"Staged pull of {size}", version.size_bytes / 1e6 / median, "MB/s", 500, remark, at_least=True)
+        yield Row(f"Staged pull of {size}", version.size_bytes / 1e6 / median, "MB/s", at_least=500, remark=remark)
 
         words = [sys.executable, "-m", "loradock_cli", "list", "--address", store.address]
         command = partial(subprocess.check_output, words, text=True)
         assert version.digest[7:19] in command()
         median, remark = timed(store, [command for _ in runs])
-        yield Result("`loradock list`, from start to exit", median, "s", 0.5, remark)
+        yield Row("`loradock list`, from start to exit", median, "s", 0.5, remark=remark)
 
 
-def memory(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[Result]:
+def memory(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[Row]:
     source = scratch / "rank-192"
     tensors = write_adapter(source, 192, "F32")
     size = f"{(source / 'adapter_model.safetensors').stat().st_size / 1e9:.1f} GB"
@@ -158,7 +119,7 @@ def memory(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[
             took = seconds(partial(client.upload, kind, source, fp8=kind == "FP8"))
             check_stored(client, kind, tensors, tolerance, scratch)
             peak = int(Path(f"/proc/{store.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        yield Result(f"Store's peak memory, {size} stored as {kind}", peak / 1e6, "MB", 400, f"upload {took:.0f} s")
+        yield Row(f"Store's peak memory, {size} stored as {kind}", peak / 1e6, "MB", 400, remark=f"upload {took:.0f} s")
 
 
 class Unsynced(FolderBackend):
@@ -184,7 +145,7 @@ def fill(store: Store, model: Path, scratch: Path, count: int) -> list[str]:
     return names
 
 
-def scale(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[Result]:
+def scale(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[Row]:
     write_adapter(scratch / "small", 16, "BF16", modules=1)
     with Store(model) as small, Store(model) as large, small.client() as few, large.client() as many:
         names = {few: fill(small, model, scratch, FEW), many: fill(large, model, scratch, options.adapters)}
@@ -208,7 +169,9 @@ def scale(model: Path, scratch: Path, options: argparse.Namespace) -> Iterator[R
     for kind, what in (("resolve", "Resolve a name"), ("list", f"List a page of {PAGE}")):
         little, much = (statistics.median(times[kind, client]) * 1000 for client in names)
         remark = f"{much:.2f} ms against {little:.2f} ms"
-        yield Result(f"{what}, {options.adapters:,} adapters against {FEW}", much / little, "times", SAME_COST, remark)
+        yield Row(
+            f"{what}, {options.adapters:,} adapters against {FEW}", much / little, "times", SAME_COST, remark=remark
+        )
 
 
 def main() -> None:
@@ -221,17 +184,12 @@ def main() -> None:
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
 
-    print("| What | Measured | Target | | |\n|---|---|---|---|---|", flush=True)
-    missed = False
-    for name in options.parts or parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            model = Path(scratch, "llama-8b")
-            model.mkdir()
-            (model / "config.json").write_text(json.dumps(CONFIG))
-            for result in parts[name](model, Path(scratch), options):
-                print(result, flush=True)
-                missed |= not result.met
-    sys.exit(missed)
+    def rows() -> Iterator[Row]:
+        for name in options.parts or parts:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield from parts[name](write_config(Path(scratch, "llama-8b"), LLAMA_8B), Path(scratch), options)
+
+    finish(rows())
 
 
 if __name__ == "__main__":

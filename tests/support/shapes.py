@@ -7,7 +7,6 @@ import safetensors.numpy
 
 from loradock.packed import DTYPES, RANK_MULTIPLE, Entry, PackedAdapter
 
-MLP = ("gate_proj", "up_proj", "down_proj")
 LLAMA_8B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -78,14 +77,18 @@ def random_adapter(shape, seed, rank=16, dtype="BF16"):
     return PackedAdapter(tuple(entries), tensors)
 
 
+def peft_key(module, factor):
+    layer, _, name = module.rpartition(".")
+    block = "mlp" if name in ("gate_proj", "up_proj", "down_proj") else "self_attn"
+    return f"base_model.model.model.{layer}.{block}.{name}.lora_{factor}.weight"
+
+
 def write_peft(folder, packed):
     """One of `random_adapter`'s, as PEFT would have saved it."""
     first, tensors = packed.entries[0], {}
     for entry in packed.entries:
-        layer, _, name = entry.module.rpartition(".")
-        path = f"base_model.model.model.{layer}.{'mlp' if name in MLP else 'self_attn'}.{name}"
-        tensors[f"{path}.lora_A.weight"] = packed.tensors[f"{entry.module}.a"][: entry.rank]
-        tensors[f"{path}.lora_B.weight"] = packed.tensors[f"{entry.module}.b"][: entry.rank].T.copy()
+        tensors[peft_key(entry.module, "A")] = packed.tensors[f"{entry.module}.a"][: entry.rank]
+        tensors[peft_key(entry.module, "B")] = packed.tensors[f"{entry.module}.b"][: entry.rank].T.copy()
     folder.mkdir(exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": first.rank, "lora_alpha": first.scale * first.rank, "target_modules": ".*_proj"}
