@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpu_executor.engine.messages import AdapterKey
 
-# An adapter that is held nowhere is remembered this long, because the engine may be about to ask for it.
-LINGER_SECONDS = 60.0
+# An adapter that is held nowhere and unused is remembered this long, as the engine may be about to report its slot.
+LINGER_SECONDS = 3.0
 _MAX_NAMES = 1000  # of one adapter; the least recently used go first
 
 
@@ -34,6 +34,7 @@ class Record:
 
     latest: Version  # what status shows
     noted: float
+    kept_until: float = 0.0  # even if it is held nowhere
     versions: dict[str, Version] = field(default_factory=dict)  # by name, oldest use first; empty once all are deleted
     request_id: str = ""  # of the last request, which a pull is logged under
 
@@ -43,9 +44,10 @@ class Catalog:
         self.records: dict[AdapterKey, Record] = {}
         self.users: Counter[AdapterKey] = Counter()  # open requests; no zeros
 
-    def note(self, version: Version, now: float, request_id: str = "") -> None:
+    def note(self, version: Version, now: float, request_id: str = "", linger: float = LINGER_SECONDS) -> None:
         record = self.records.setdefault(version.key, Record(version, now))
         record.latest, record.noted, record.request_id = version, now, request_id
+        record.kept_until = max(record.kept_until, now + linger)
         record.versions.pop(version.name, None)
         record.versions[version.name] = version
         if len(record.versions) > _MAX_NAMES:
@@ -63,8 +65,9 @@ class Catalog:
         record = self.records.get(version.key)
         return record is not None and version.name in record.versions
 
-    def versions(self) -> list[Version]:
-        return [version for record in self.records.values() for version in record.versions.values()]
+    def versions(self, noted_since: float = 0.0) -> list[Version]:
+        records = (record for record in self.records.values() if record.noted >= noted_since)
+        return [version for record in records for version in record.versions.values()]
 
     def mark_deleted(self, version: Version) -> None:
         """Does nothing if the same content has been uploaded again since: that has a new number."""
@@ -80,7 +83,7 @@ class Catalog:
         gone = [
             key
             for key, record in self.records.items()
-            if (not record.versions or (now - record.noted > LINGER_SECONDS and not held(key)))
+            if (not record.versions or (now > record.kept_until and not held(key)))
             and key not in self.users
             and not busy(key)
         ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -24,6 +25,10 @@ _PIN_SHARE = 0.75  # of the adapter pool
 # minute in case the store died between a deletion and its token.
 _RECHECK_SECONDS = 3.0
 _FULL_CHECK_SECONDS = 60.0
+# Each name in a check costs the store a read from S3. Hundreds at once hold up its look-ups until it seems away.
+_CHECK_BATCH = 4
+_CHECK_PAUSE_SECONDS = 0.08  # at most 50 names a second
+_AWAITED_SECONDS = 600.0  # pins and preloads are pulled when the engine gets to them, with no request open
 
 
 class Library:
@@ -82,7 +87,7 @@ class Library:
         for tenant, reference in references:
             with suppress(LoradockError):
                 version = await self.resolver.resolve(tenant, reference)
-                self._catalog.note(version, time.monotonic())
+                self._catalog.note(version, time.monotonic(), linger=_AWAITED_SECONDS)
                 keys.append(version.key)
                 # Asking for the bare name too lets it serve if the store goes away before its first request.
                 await self.resolver.resolve(tenant, version.name)
@@ -106,17 +111,29 @@ class Library:
 
     async def follow_deletions(self) -> None:
         """Runs until it is cancelled. It is apart from `follow_pins` because one check may read many records."""
-        checked_token, due = "", 0.0
+        checked_token, checked_at, recheck = "", -math.inf, False
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            token = self._deletion_token
-            if self._store.reachable and (token != checked_token or time.monotonic() >= due):
-                with suppress(LoradockError):
-                    for version in await self._store.find_deleted(self._catalog.versions()):
-                        self._catalog.mark_deleted(version)
-                    due = time.monotonic() + (_FULL_CHECK_SECONDS if token == checked_token else _RECHECK_SECONDS)
-                    checked_token = token
             self._sweep()
+            token, now = self._deletion_token, time.monotonic()
+            if not self._store.reachable:
+                continue
+            with suppress(LoradockError):
+                if token != checked_token or now >= checked_at + _FULL_CHECK_SECONDS:
+                    await self._check(self._catalog.versions())
+                    checked_token, checked_at, recheck = token, now, token != checked_token
+                elif recheck and now >= checked_at + _RECHECK_SECONDS:
+                    await self._check(self._catalog.versions(noted_since=checked_at))
+                    recheck = False
+
+    async def _check(self, versions: list[Version]) -> None:
+        versions.sort(key=lambda version: version.key not in self._loader.slots)  # the device's memory comes first
+        for start in range(0, len(versions), _CHECK_BATCH):
+            if deleted := await self._store.find_deleted(versions[start : start + _CHECK_BATCH]):
+                for version in deleted:
+                    self._catalog.mark_deleted(version)
+                self._sweep()
+            await asyncio.sleep(_CHECK_PAUSE_SECONDS)
 
     def _sweep(self) -> None:
         gone = self._catalog.sweep(time.monotonic(), self._loader.holds, self._loader.is_busy)
@@ -137,7 +154,7 @@ class Library:
             pins, self._deletion_token = await self._store.model_state()
         keys = _keys(pins)
         for pin in pins:
-            self._catalog.note(pin, now)
+            self._catalog.note(pin, now, linger=_AWAITED_SECONDS)
             self.resolver.remember(pin.tenant, pin.name, pin, now)
         missing = any(key not in self._loader.slots for key in keys)
         if keys != _keys(self._pins) or (missing and now - self._pins_sent > _PIN_RETRY_SECONDS):

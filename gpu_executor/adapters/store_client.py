@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 READ_SECONDS = 2.0  # a store that takes longer to read one small record counts as away
 _SLOW_SECONDS = 30.0  # for a contended write, or for reading many records
-_FIND_BATCH = 200
 _ANSWERS = ("NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS")  # the rest say: no answer now
 
 
@@ -43,13 +42,11 @@ class StoreClient:
         return [_version(pin) for pin in state.pins], state.deletion_token
 
     async def find_deleted(self, versions: Sequence[Version]) -> list[Version]:
-        deleted = set()
-        for start in range(0, len(versions), _FIND_BATCH):
-            request = pb.FindDeletedRequest(model_id=self._model_id)
-            for version in versions[start : start + _FIND_BATCH]:
-                request.versions.add(tenant=version.tenant, name=version.name, digest=version.digest)
-            answer = await self._call(self._stub.FindDeleted, request, _SLOW_SECONDS)
-            deleted |= {(held.tenant, held.name, held.digest) for held in answer.deleted}
+        request = pb.FindDeletedRequest(model_id=self._model_id)
+        for version in versions:
+            request.versions.add(tenant=version.tenant, name=version.name, digest=version.digest)
+        answer = await self._call(self._stub.FindDeleted, request, _SLOW_SECONDS)
+        deleted = {(held.tenant, held.name, held.digest) for held in answer.deleted}
         return [version for version in versions if (version.tenant, version.name, version.digest) in deleted]
 
     async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
