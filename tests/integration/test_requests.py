@@ -18,6 +18,7 @@ from loradock.client import Generation
 from loradock.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
+from tests.support.faults import private_memory
 from tests.support.models import make_adapter
 from tests.support.services import program
 from tests.support.stack import Serve, eventually
@@ -312,7 +313,7 @@ def test_memory_returns_after_a_thousand_uploads_generations_and_deletes(server,
         empty = ("known_adapters", "used_slots", "pool_used_bytes", "host_cache_used_bytes", "kv_used_pages")
         eventually(lambda: not any(map(server.metrics().get, (f"loradock_{name}" for name in empty))))
         processes = psutil.Process(server.pid), server.engine()
-        return [process.memory_info().rss for process in processes], sum(process.num_fds() for process in processes)
+        return list(map(private_memory, processes)), sum(process.num_fds() for process in processes)
 
     for adapter in list(client.adapters()):
         client.delete(adapter.name)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -31,11 +32,24 @@ class Site:
             status = self.status()
             return status.ready and status.store_reachable and status.redis_reachable and redis.keys("*:order:*")
 
+    def fill_connection_pool(self, upload):
+        """The store keeps as many connections to S3 as it has ever used at once, which is at most its threads."""
+        calls = [self.client.resolve] * 40 + [self.client.delete] * 8 + [upload] * 8
+        with ThreadPoolExecutor(len(calls)) as threads:
+            self.s3.pause()
+            for n, call in enumerate(calls):
+                threads.submit(call, f"filler-{n}")
+            time.sleep(3)
+            self.s3.resume()
+        time.sleep(2)
+        eventually(self.is_well)
+
     def footprint(self):
-        """Resident memory and open files of each process."""
+        """Private memory and open files of each process. Mapped files are left out: the system drops their pages
+        when it likes, which could hide a leak."""
         front, store = psutil.Process(self.executor.pid), psutil.Process(self.store.pid)
         processes = {"front": front, "engine": self.executor.engine(), "store": store}
-        memory = {f"{name}, MiB": process.memory_info().rss / 2**20 for name, process in processes.items()}
+        memory = {f"{name}, MiB": private_memory(process) / 2**20 for name, process in processes.items()}
         return memory | {f"{name}, open files": process.num_fds() for name, process in processes.items()}
 
 
@@ -88,6 +102,11 @@ def _end_executor(end, exit_code):
         site.executor.start()
 
     return cause
+
+
+def private_memory(process):
+    memory = process.memory_info()
+    return memory.rss - memory.shared
 
 
 def is_gone(process):
