@@ -120,9 +120,17 @@ def _apply(
 def _scaled(
     sums: tl.tensor, scale: tl.tensor, ranks: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, MAX_RANK: tl.constexpr
 ) -> tl.tensor:
-    total = tl.load(sums + ranks, mask=mask, other=0.0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(sums + split * MAX_RANK + ranks, mask=mask, other=0.0)
+    if SPLITS == 1:
+        total = tl.load(sums + ranks, mask=mask, other=0.0)
+    else:
+        # Two at a time, and a reduction last. With plain additions before a dot, Triton 3.6 would send each split
+        # through shared memory by itself, and so wait for each load in turn.
+        pair = tl.arange(0, 2)[:, None, None]
+        places, wanted = (sums + ranks)[None] + pair * MAX_RANK, mask[None]
+        halves = tl.load(places, mask=wanted, other=0.0)
+        for split in tl.static_range(2, SPLITS, 2):
+            halves += tl.load(places + split * MAX_RANK, mask=wanted & (pair < SPLITS - split), other=0.0)
+        total = tl.sum(halves, 0)
     return total * tl.load(scale + ranks)
 
 
@@ -131,10 +139,10 @@ def expand_twin(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles)
     parts = delta.split(widths, 1)
     for group in group_tiles(pool, len(widths), tiles):
         width = widths[group.part]
-        hidden = sums[:, group.part, :, : group.rank].index_select(0, group.rows).sum(1)
-        hidden = hidden.view(len(group.entries), -1, group.rank) * group.gather(pool.f32, table.SCALE, 1, group.rank)
+        hidden = sums[group.rows, group.part, :, : group.rank].sum(1).view(-1, group.count, group.rank)
+        hidden *= group.gather(pool.f32, table.SCALE, 1, group.rank)
         product = torch.bmm(hidden, group.gather(group.factors, table.B, group.rank, width))
         if group.has_bias:
             product += group.gather(pool.f32, table.BIAS, 1, width)
-        parts[group.part].index_copy_(0, group.rows, product.view(-1, width).to(delta.dtype))
+        parts[group.part][group.rows] = product.view(-1, width).to(delta.dtype)
     return delta

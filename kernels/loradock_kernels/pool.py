@@ -1,5 +1,6 @@
 """How kernels find an adapter's weights: the pool, seen from one module, and the tiles of tokens that share a slot."""
 
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -59,11 +60,11 @@ def read_field(pool: Pool, slot: tl.tensor, field: tl.tensor) -> tl.tensor:
 
 def gather(view: Tensor, offsets: list[int], size: int, skips: list[int] | None = None) -> Tensor:
     """For the twins: [len(offsets), size] elements from each table offset, `skips` whole tensors further on."""
-    starts = [offset * (table.UNIT // view.itemsize) for offset in offsets]
-    if skips is not None:
-        starts = [start + skip * size for start, skip in zip(starts, skips, strict=True)]
-    if len(starts) == 1:
-        found = view[None, starts[0] : starts[0] + size]
+    unit = table.UNIT // view.itemsize
+    starts = [offset * unit + skip * size for offset, skip in zip(offsets, skips or repeat(0), strict=False)]
+    step = starts[1] - starts[0] if len(starts) > 1 else size
+    if step >= size and starts == list(range(starts[0], starts[-1] + 1, step)):  # evenly spaced: no copy is needed
+        found = view.as_strided((len(starts), size), (step, 1), view.storage_offset() + starts[0])
     else:
         found = view.unfold(0, size, 1).index_select(0, torch.tensor(starts, device=view.device))
     return widen(found)

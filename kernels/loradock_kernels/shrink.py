@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,12 @@ class Tiles:
     slots: Tensor  # int32 [rows]: each row's slot
     max_rank: int
     tuning: LoraTuning
+
+    @cached_property
+    def live(self) -> tuple[list[list[int]], Tensor]:
+        """For the twins, once for all layers: the tiles that are not padding, and their slots."""
+        tiles = self.table[self.table[:, 2] > 0]
+        return tiles.tolist(), tiles[:, 0]
 
 
 def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
@@ -141,7 +148,8 @@ class TileGroup(NamedTuple):
     rank: int
     factors: Tensor  # the pool under the factors' type
     has_bias: bool
-    rows: Tensor  # [tiles * rows of each]
+    count: int  # rows of each tile
+    rows: Tensor | slice
     entries: list[list[int]]
     experts: list[int]
 
@@ -154,9 +162,8 @@ _GROUP_TILES = 64  # bounds the memory that a twin gathers at once
 
 
 def group_tiles(pool: Pool, parts: int, tiles: Tiles) -> Iterator[TileGroup]:
-    live = [tile for tile in tiles.table.tolist() if tile[2]]
-    groups = defaultdict(list)
-    site = pool.entries[[tile[0] for tile in live], :parts].tolist()
+    (live, slots), groups = tiles.live, defaultdict(list)
+    site = pool.entries[:, :parts].index_select(0, slots).tolist()
     for (_, first, count, expert), entries in zip(live, site, strict=True):
         for part, entry in enumerate(entries):
             if rank := entry[table.RANK]:
@@ -165,19 +172,22 @@ def group_tiles(pool: Pool, parts: int, tiles: Tiles) -> Iterator[TileGroup]:
         factors = pool.fp8 if is_fp8 and pool.fp8 is not None else pool.wide
         for start in range(0, len(members), _GROUP_TILES):
             firsts, entries, experts = zip(*members[start : start + _GROUP_TILES], strict=True)
-            rows = torch.tensor([first + n for first in firsts for n in range(count)], device=factors.device)
-            yield TileGroup(part, rank, factors, has_bias, rows, list(entries), list(experts))
+            rows: Tensor | slice = slice(firsts[0], firsts[-1] + count)
+            if firsts[-1] - firsts[0] != (len(firsts) - 1) * count:
+                rows = torch.tensor([first + n for first in firsts for n in range(count)], device=factors.device)
+            yield TileGroup(part, rank, factors, has_bias, count, rows, list(entries), list(experts))
 
 
 def shrink_twin(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     rows, width = len(tiles.slots), x.shape[1]
     sums = x.new_empty((rows, parts, 1, tiles.max_rank), dtype=torch.float32)
+    x = x.float() if rows == len(x) else x.float().repeat_interleave(rows // len(x), 0)
     for group in group_tiles(pool, parts, tiles):
-        inputs = x.index_select(0, group.rows if rows == len(x) else group.rows // (rows // len(x))).float()
-        if tiles.tuning.fp8_inputs and group.factors is pool.fp8 and len(group.rows) > len(group.entries):
+        inputs = x[group.rows]
+        if tiles.tuning.fp8_inputs and group.factors is pool.fp8 and group.count > 1:
             narrow = quantize_twin(inputs)
             inputs = narrow.data.float() * narrow.scales[:, None]
         a = group.gather(group.factors, table.A, group.rank, width)
-        product = torch.bmm(inputs.view(len(a), -1, width), a.mT).view(-1, group.rank)
-        sums[:, group.part, 0, : group.rank].index_copy_(0, group.rows, product)
+        product = torch.bmm(inputs.view(-1, group.count, width), a.mT)
+        sums[group.rows, group.part, 0, : group.rank] = product.view(-1, group.rank)
     return sums

@@ -47,8 +47,8 @@ def expected_delta(x, slots, widths, weights):
 )
 def test_any_mix_of_ranks_types_and_base_rows_gets_its_own_delta(ops, target, mix, settings):
     pool, widths, slots = HandPool(target), (72, 24, 40), MIXES[mix]
-    weights = fill(pool, 200, widths)
-    x = target.random(len(slots), 200)
+    weights = fill(pool, 300, widths)
+    x = target.random(len(slots), 300)
     actual = delta_of(ops, x, pool.views[0], widths, pool.tiles(slots, settings))
     target.assert_close(actual, expected_delta(x, slots, widths, weights))
 
