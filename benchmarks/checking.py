@@ -9,7 +9,7 @@ from benchmarks.workloads import Request, Setup, run_on, start_engine
 from loradock.packed import PackedAdapter
 from tests.support.engine import LocalEngine
 
-_ALLOWED = 0.2  # of what leaving the adapter out does; random weights amplify every rounding, of FP8 above all
+_ALLOWED = 0.2  # of what leaving the adapter out does; deep random weights amplify every rounding
 
 
 class Twin:
@@ -31,8 +31,8 @@ class Twin:
         setup, names = self._setup, [*adapters, *adapters, next(iter(adapters)), None]
         for name, packed in adapters.items():
             self.engine.add_packed(name, packed)
-        # Short prompts take the small tiles and a graph, and long ones the large tiles.
-        for length in (setup.prompt // 8, setup.prompt):
+        # These take the small tiles in a graph, the large tiles in a graph, and the large tiles without one.
+        for length in (setup.prompt // 8, setup.prompt // 2, setup.prompt * 2):
             answers = run_on(engine, setup.requests(names, length, setup.short))
             found = torch.tensor([answer.logprobs for answer in answers])
             scores = []

@@ -21,14 +21,15 @@ from tests.support.shapes import random_adapter, write_config
 DECODE_TARGETS = {(1, 1): 6.5, (32, 8): 8.0, (32, 32): 8.8, (64, 64): 11.0, (1, 0): 6.3, (32, 0): 7.5, (64, 0): 8.4}
 
 
-def prepare(model: Path, setup: Setup, adapters: int, dtype: str) -> LocalEngine:
-    engine = start_engine(model, setup)
+def prepare(folder: Path, setup: Setup, adapters: int, dtype: str, check: bool = True) -> LocalEngine:
+    engine = start_engine(write_config(folder, setup.config), setup)
     packed = partial(random_adapter, engine.runtime.shape, dtype=dtype)
     for number in range(adapters):
         engine.add_packed(number, packed(number))
-    twin = Twin(engine, setup)
-    twin.check(engine, {number: packed(number) for number in range(3)})
-    twin.engine.close()
+    if check:
+        twin = Twin(engine, setup)
+        twin.check(engine, {number: packed(number) for number in range(3)})
+        twin.engine.close()
     return engine
 
 
@@ -77,8 +78,8 @@ def step_ms_while(engine: LocalEngine, setup: Setup, loading: bool) -> tuple[flo
     return took / max(steps, 1) * 1e3, loads - before.slot_loads
 
 
-def sixteen_bit(model: Path, setup: Setup) -> Iterator[Row]:
-    engine = prepare(model, setup, max(setup.churn_adapters()) + 1, "BF16")
+def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
+    engine = prepare(folder, setup, max(setup.churn_adapters()) + 1, "BF16")
     run, times = partial(run_on, engine), {}
     for (size, adapters), target in DECODE_TARGETS.items():
         times[size, adapters] = setup.decode_ms(run, size, adapters)
@@ -121,8 +122,11 @@ def sixteen_bit(model: Path, setup: Setup) -> Iterator[Row]:
     engine.close()
 
 
-def fp8(model: Path, setup: Setup) -> Iterator[Row]:
-    engine = prepare(model, with_settings(setup, quantization="fp8"), 32, "F8_E4M3")
+def fp8(folder: Path, setup: Setup) -> Iterator[Row]:
+    setup = with_settings(setup, quantization="fp8")
+    # Checked on two layers: in 32 random ones, each rounding to E4M3 that falls the other way grows to hide any fault.
+    prepare(folder, replace(setup, config=setup.config | {"num_hidden_layers": 2}), 3, "F8_E4M3").close()
+    engine = prepare(folder, setup, 32, "F8_E4M3", check=False)
     step = setup.decode_ms(partial(run_on, engine), 32, 32)
     yield Row("32 and 32, FP8 base and adapters", step, "ms", 6.4, floor=floor_ms(engine, setup, 32, 32))
     engine.close()
@@ -131,8 +135,7 @@ def fp8(model: Path, setup: Setup) -> Iterator[Row]:
 def main() -> None:
     setup = choose_setup()
     with tempfile.TemporaryDirectory() as folder:
-        model = write_config(Path(folder), setup.config)
-        rows = (row for part in (sixteen_bit, fp8) for row in part(model, setup))
+        rows = (row for part in (sixteen_bit, fp8) for row in part(Path(folder), setup))
         finish(row if setup is REFERENCE else Row(row.what, row.measured, row.unit) for row in rows)
 
 

@@ -1,5 +1,6 @@
 """From settings to a runner that is ready for its first step."""
 
+import gc
 import logging
 import mmap
 import os
@@ -123,6 +124,9 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
 
 def _free_memory(hardware: Hardware) -> int:
     if hardware.gpu:
+        # What an earlier engine of this process left behind counts as free. Its graphs must not die during a capture.
+        gc.collect()
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0]
     available = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
     container = Path("/sys/fs/cgroup/memory.max")
