@@ -139,7 +139,7 @@ def expand_twin(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles)
     parts = delta.split(widths, 1)
     for group in group_tiles(pool, len(widths), tiles):
         width = widths[group.part]
-        hidden = sums[group.rows, group.part, :, : group.rank].sum(1).view(-1, group.count, group.rank)
+        hidden = sums[group.rows, group.part, :, : group.rank].sum(1).view(-1, group.height, group.rank)
         hidden *= group.gather(pool.f32, table.SCALE, 1, group.rank)
         product = torch.bmm(hidden, group.gather(group.factors, table.B, group.rank, width))
         if group.has_bias:

@@ -27,9 +27,13 @@ def norm_weight(norm: Norm, row: tl.tensor, columns: tl.tensor, mask: tl.tensor)
     if norm.slots is not None:
         slot = tl.load(norm.slots + row)
         if read_field(norm.pool, slot, COUNT) > 0:
-            own = locate(norm.pool.wide, norm.pool.entries + slot * norm.pool.stride, ROWS)
-            weight = tl.load(own + columns, mask=mask, other=0.0)
+            weight = tl.load(_replacement(norm.pool, slot) + columns, mask=mask, other=0.0)
     return weight.to(tl.float32)
+
+
+@triton.jit
+def _replacement(pool: Pool, slot: tl.tensor) -> tl.tensor:
+    return locate(pool.wide, pool.entries + slot * pool.stride, ROWS)
 
 
 def normalize_twin(x: Tensor, norm: Norm) -> Tensor:

@@ -148,7 +148,7 @@ class TileGroup(NamedTuple):
     rank: int
     factors: Tensor  # the pool under the factors' type
     has_bias: bool
-    count: int  # rows of each tile
+    height: int  # rows of each tile
     rows: Tensor | slice
     entries: list[list[int]]
     experts: list[int]
@@ -184,10 +184,10 @@ def shrink_twin(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     x = x.float() if rows == len(x) else x.float().repeat_interleave(rows // len(x), 0)
     for group in group_tiles(pool, parts, tiles):
         inputs = x[group.rows]
-        if tiles.tuning.fp8_inputs and group.factors is pool.fp8 and group.count > 1:
+        if tiles.tuning.fp8_inputs and group.factors is pool.fp8 and group.height > 1:
             narrow = quantize_twin(inputs)
             inputs = narrow.data.float() * narrow.scales[:, None]
         a = group.gather(group.factors, table.A, group.rank, width)
-        product = torch.bmm(inputs.view(-1, group.count, width), a.mT)
+        product = torch.bmm(inputs.view(-1, group.height, width), a.mT)
         sums[group.rows, group.part, 0, : group.rank] = product.view(-1, group.rank)
     return sums
