@@ -3,7 +3,9 @@
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -15,8 +17,8 @@ from loradock.settings import GIB
 from tests.support.models import load_model, make_model
 from tests.support.shapes import SMOLLM2_135M, random_adapter, write_peft
 
-SETUP = Setup(SMOLLM2_135M, {"device": "cpu", "dtype": "float32"}, GIB, prompt=32, short=2, long=22)
-BATCH, ANSWER = 16, 64
+SETUP = Setup(SMOLLM2_135M, {"device": "cpu", "dtype": "float32"}, GIB, prompt=32, short=2, long=18)
+BATCH, ANSWER = 16, 32
 
 
 def run_peft(model: PeftModel, requests: Sequence[Request]) -> list[list[int]]:
@@ -48,7 +50,10 @@ def rows(folder: Path) -> Iterator[Row]:
     remark = f"{ours:.0f} against {theirs:.0f} output tokens/s"
     yield Row("16 requests on 16 adapters, against PEFT", ours / theirs, "times", at_least=1.5, remark=remark)
 
-    lines = {name: [(n, SETUP.decode_ms(run, BATCH, n)) for n in (0, 1, 4, 8, 16)] for name, run in runs.items()}
+    brief = replace(SETUP, prompt=4)  # so that the prompts' noise does not drown the difference
+    lines: dict[str, list[tuple[int, float]]] = {name: [] for name in runs}
+    for count, name in product((0, 1, 4, 8, 16), runs):
+        lines[name].append((count, brief.decode_ms(runs[name], BATCH, count)))
     chart("cpu-step-time", f"16 requests, 135M shape, fp32, {torch.get_num_threads()} CPU cores", lines)
     for (count, step), (_, other) in zip(*lines.values(), strict=True):
         yield Row(f"Decode step, 16 requests, {count} adapters", step, "ms", remark=f"PEFT: {other:.0f}")

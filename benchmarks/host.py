@@ -1,5 +1,6 @@
 """What can be known of a GPU's speed without one: the host's work for each step, and an adapter's size in the pool."""
 
+import gc
 import statistics
 import tempfile
 import time
@@ -41,10 +42,12 @@ def rows(folder: Path) -> Iterator[Row]:
         engine = start_engine(write_config(folder, setup.config), setup, overlap=True, prefix_cache=True)
     for number in range(64):
         engine.add_packed(number, random_adapter(engine.runtime.shape, number))
+    gc.freeze()  # as the engine's process does
     for name, sampling in (("greedy", {}), ("with a temperature", {"temperature": 0.8})):
         times = turn_times(engine, setup, **sampling)
         remark = f"mean of {len(times)} steps; 99th percentile {statistics.quantiles(times, n=100)[-1]:.2f}"
         yield Row(f"Host work for a step of 64 requests, {name}", statistics.mean(times), "ms", 1, remark=remark)
+    gc.unfreeze()
 
     shape = ModelShape.from_config(LLAMA_8B)
     for dtype in ("BF16", "F8_E4M3"):

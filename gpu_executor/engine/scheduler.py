@@ -17,6 +17,8 @@ from loradock_kernels.tuning import PAGE_TOKENS
 
 # Requests beyond the free rows whose adapters are loaded ahead, so that a row never stands empty during a copy.
 _LOOKAHEAD = 8
+# For the loops that every token takes: in Python 3.11, looking up an enum's member costs as much as a call.
+_RUNNING, _ENDED = State.RUNNING, State.ENDED
 
 
 class Plan(NamedTuple):
@@ -74,11 +76,10 @@ class Scheduler:
         endings: list[tuple[Request, Literal["stop", "length", "error"]]] = []
         for request, chunk in plan.work:
             request.steps_in_flight -= 1
-            if request.state is State.ENDED:  # whatever was computed past its end is dropped
-                self._release_if_due(request)
-            elif reason := self._apply(request, chunk, result, new):
+            # Whatever was computed past a request's end is dropped.
+            if request.state is not _ENDED and (reason := self._apply(request, chunk, result, new)):
                 endings.append((request, reason))
-            elif request.state is not State.RUNNING:
+            elif request.state is not _RUNNING:
                 self._release_if_due(request)
         if new.request_ids:
             self._outbox.append(new)
@@ -124,7 +125,7 @@ class Scheduler:
         """Returns the budget that is left for new requests: none while a running one lacks a page."""
         budget, short = self._limits.max_step_tokens, False
         for request in list(self.running):
-            if budget == 0 or request.state is not State.RUNNING:
+            if budget == 0 or request.state is not _RUNNING:
                 continue
             if request.num_scheduled_tokens == request.max_length - 1:  # its last token is being drawn
                 continue

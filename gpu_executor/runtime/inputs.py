@@ -1,22 +1,19 @@
 """Writes a step as one array of int32, so that it reaches the device in one copy and at the addresses a graph knows."""
 
+import struct
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
 
 from gpu_executor.runtime.step import Chunk, Limits, Step
 from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
 
-# Below the first, noise cannot change the winner; beyond the second, it would overflow.
-_COLDEST, _HOTTEST = 1e-30, 1e30
-
-_Values = list[int] | np.ndarray
+_KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio: changes both halves of a key; the kernel mixes them
+_FORMATS = {"temperatures": "f", "keys": "Q"}  # for `struct`; all others are int32
 
 
 class Variant(IntEnum):
@@ -74,18 +71,21 @@ class Layout:
             self.sections[name] = slice(self.pages_start, self.pages_start + length)
             # Triton compiles a kernel again for each alignment of its pointers, so all have the same.
             self.pages_start += length + -length % 4
-        self._blank = np.zeros(self.pages_start, np.int32)
-        for name, (_, filler) in sections.items():
-            self._blank[self.sections[name]] = filler
+        blank = array("i", [0]) * self.pages_start
+        for name, (length, filler) in sections.items():
+            blank[self.sections[name]] = array("i", [filler]) * length
+        self._blank = blank.tobytes()
 
-    def pack(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        values = self._describe_tokens(chunks) | self._describe_draws(chunks)
-        packed = np.concatenate((self._blank, np.frombuffer(b"".join([chunk.pages for chunk in chunks]), np.int32)))
-        for name, content in values.items():
-            packed[self.sections[name]][: len(content)] = content
+    def pack(self, chunks: Sequence[Chunk]) -> bytearray:
+        packed = bytearray().join([self._blank, *[chunk.pages for chunk in chunks]])
+        view = memoryview(packed)
+        for name, values in (self._describe_tokens(chunks) | self._describe_draws(chunks)).items():
+            section = self.sections[name]
+            target = view[4 * section.start : 4 * section.stop]
+            struct.pack_into(f"{len(values)}{_FORMATS.get(name, 'i')}", target, 0, *values)
         return packed
 
-    def _describe_tokens(self, chunks: Sequence[Chunk]) -> dict[str, _Values]:
+    def _describe_tokens(self, chunks: Sequence[Chunk]) -> dict[str, Sequence[float]]:
         ids: list[int] = []
         positions: list[int] = []
         places: list[int] = []
@@ -118,20 +118,22 @@ class Layout:
             "contexts": contexts,
         }
 
-    def _describe_draws(self, chunks: Sequence[Chunk]) -> dict[str, _Values]:
-        ends = accumulate([len(chunk.ids) for chunk in chunks])
-        drawing = [(chunk, chunk.sampling, end) for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
-        values: dict[str, _Values] = {
-            "last_tokens": [end - 1 for _, _, end in drawing],
-            "rows": [chunk.row for chunk, _, _ in drawing],
-        }
-        temperatures = [sampling.temperature for _, sampling, _ in drawing]
+    def _describe_draws(self, chunks: Sequence[Chunk]) -> dict[str, Sequence[float]]:
+        last_tokens, slots, rows, temperatures, keys = [], [], [], [], []
+        end = 0
+        for slot, row, position, new, _, sampling, _, _ in chunks:
+            end += len(new)
+            if sampling is not None:
+                last_tokens.append(end - 1)
+                slots.append(slot)
+                rows.append(row)
+                temperatures.append(sampling.safe_temperature)
+                # From seed and position alone, so that batching and preemption change no draw.
+                keys.append((sampling.key + (position + len(new)) * _KEY_STEP) & 0xFFFFFFFFFFFFFFFF)
+        values: dict[str, Sequence[float]] = {"last_tokens": last_tokens, "rows": rows}
         if any(temperatures):
-            seeds = [sampling.seed % 2**64 for _, sampling, _ in drawing]
-            values["keys"] = _random_keys(seeds, [chunk.position + len(chunk.ids) for chunk, _, _ in drawing])
-            values["temperatures"] = clamp_temperatures(temperatures).view(np.int32)
+            values |= {"temperatures": temperatures, "keys": keys}
         if self.shape.variant == Variant.EXTRAS:
-            slots = [chunk.slot for chunk, _, _ in drawing]
             values |= {"head_slots": slots, "head_tiles": tile_rows(slots, tuning.LORA_SMALL.tile)}
         return values
 
@@ -148,21 +150,3 @@ def tile_rows(slots: Iterable[int], tile: int) -> list[int]:
             table += (slot, first, count, 0)
         first += count
     return table
-
-
-def clamp_temperatures(temperatures: Sequence[float]) -> np.ndarray:
-    values = np.array(temperatures, np.float64)
-    return (values.clip(_COLDEST, _HOTTEST) * (values > 0)).astype(np.float32)
-
-
-def _random_keys(seeds: list[int], positions: list[int]) -> np.ndarray:
-    """Two int32 for each draw. They depend on seed and position alone, so batching and preemption change no draw."""
-    return _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64)).view(np.int32)
-
-
-def _mix(bits: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    bits = bits + 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return bits ^ (bits >> 31)

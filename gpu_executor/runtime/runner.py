@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -127,8 +126,9 @@ class Runner:
         attention = tuning.attention(shape.decode, shape.tokens, heads, kv_heads, self.caches[0].k[0, 0].nbytes)
         return Layout(shape, self.limits, attention, heads // kv_heads)
 
-    def _copy_in(self, packed: np.ndarray) -> None:
-        self._inputs[: len(packed)].copy_(pinned(torch.from_numpy(packed), self._device), non_blocking=True)
+    def _copy_in(self, packed: bytearray) -> None:
+        source = pinned(torch.frombuffer(packed, dtype=torch.int32), self._device)
+        self._inputs[: len(packed) // 4].copy_(source, non_blocking=True)
 
     def _forward(self, layout: Layout) -> Tensor:
         """Leaves the logits in their buffer, and returns the hidden states. This is what a graph holds."""

@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_executor.runtime.inputs import clamp_temperatures
 from gpu_executor.runtime.step import Chunk, History, Sampling
 from gpu_executor.runtime.transfer import download, upload
 from loradock_kernels.ops import Ops
@@ -79,8 +78,7 @@ class Sampler:
         """Top-k, then top-p, then min-p, as transformers does. Each comes down to the lowest score that stays."""
         vocabulary = scores.shape[1]
         limits = [min(s.top_k or vocabulary, vocabulary) for s in settings]
-        temperatures = clamp_temperatures([s.temperature for s in settings]).tolist()
-        values = [(k, t, s.top_p, s.min_p) for k, t, s in zip(limits, temperatures, settings, strict=True)]
+        values = [(k, s.safe_temperature, s.top_p, s.min_p) for k, s in zip(limits, settings, strict=True)]
         top_k, temperature, top_p, min_p = upload(values, torch.float32, self._device).split(1, 1)
         ranked = scores.topk(max(limits)).values
         within_k = torch.arange(ranked.shape[1], device=self._device) < top_k

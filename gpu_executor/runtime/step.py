@@ -1,5 +1,6 @@
 """The plain data that passes between the engine and the device, and what the engine may ask of the device."""
 
+import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,16 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+
+    @cached_property
+    def key(self) -> int:
+        """64 random bits from the seed."""
+        return int.from_bytes(hashlib.blake2b(b"%d" % self.seed, digest_size=8).digest())
+
+    @cached_property
+    def safe_temperature(self) -> float:
+        """Within fp32. Below this range noise cannot change the winner, and above it the noise would overflow."""
+        return min(max(self.temperature, 1e-30), 1e30) if self.temperature else 0.0
 
     @cached_property
     def penalizes(self) -> bool:

@@ -7,6 +7,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 from adapter_store.validation import PackOptions, pack
 from gpu_executor.adapters.image import Image
@@ -101,7 +102,7 @@ class Overlapped:
 
     def launch(self, step):
         launched = self._device.launch(step)
-        return type("Pending", (), {"replayed": launched.replayed, "done": bool, "result": launched.result})
+        return SimpleNamespace(replayed=launched.replayed, done=lambda: False, result=launched.result)
 
 
 class LocalEngine(Driver):
