@@ -20,6 +20,7 @@ from loradock.settings import format_bytes
 log = logging.getLogger(__name__)
 
 _UPLOAD_SHARE = 0.75  # the rest is always there for pulls
+MAX_FILES = 10_000  # each has an entry in memory, so the disk's size alone would not bound that
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Staging:
     The lock is never held during I/O, so `hold` and `find` may run on the event loop.
     """
 
-    def __init__(self, parent: Path, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, parent: Path, capacity: int, max_files: int = MAX_FILES) -> None:
+        self._capacity, self._max_files = capacity, max_files
         self.used = self._uploading = 0
         self._lock = threading.Lock()
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently pulled first
@@ -124,9 +125,10 @@ class Staging:
 
     def _reserve(self, size: int, upload: bool) -> None:
         with self._lock:
-            victims, excess = [], self.used + size - self._capacity
+            victims: list[str] = []
+            excess = self.used + size - self._capacity
             for key, staged in self._staged.items():
-                if excess <= 0:
+                if excess <= 0 and (upload or len(self._staged) - len(victims) < self._max_files):
                     break
                 if key not in self._held:
                     victims.append(key)

@@ -21,6 +21,13 @@ def test_least_recently_pulled_file_that_no_one_reads_makes_room(tmp_path):
     assert staging.used == disk_use(tmp_path) == 40
 
 
+def test_small_files_are_limited_by_their_number(tmp_path):
+    staging = Staging(tmp_path, 1000, max_files=2)
+    for key in "abc":
+        staging.stage(key, 10, [bytes(10)])
+    assert [key for key in "abc" if staging.find(key)] == ["b", "c"] and disk_use(tmp_path) == 20
+
+
 def test_uploads_leave_room_for_pulls(tmp_path):
     staging = Staging(tmp_path, 40)
     with staging.upload() as (folder, reserve):
