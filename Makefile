@@ -8,9 +8,9 @@ install: .venv/installed
 demo: install
 	@$(BIN)/loradock demo
 
-# Tests of one file share their servers, so a file stays on one worker.
+# Tests of one file share their servers, so a file stays on one worker. A third worker fills two cores' waits.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -26,7 +26,7 @@ def oldest_triton(pytestconfig):
 IN_CI = [
     (80, "dense", "installed"),
     (90, "dense", OLDEST),
-    (90, "dense-fp8", "installed"),
+    (90, "dense-fp8", OLDEST),
     (80, "experts", OLDEST),
     (90, "experts-blocks", "installed"),
 ]
