@@ -7,21 +7,19 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
-from adapter_store.reading.config import CONFIG_FILE
 from adapter_store.reading.findings import some
-from adapter_store.reading.tensors import WEIGHTS_FILE
 from adapter_store.settings import StoreSettings
 from adapter_store.storage.backend import CHUNK_SIZE
 from adapter_store.storage.s3 import Location, error_code, s3_errors
 from adapter_store.uploads import DeclaredFile, Source
 from adapter_store.validation import UPLOAD_FILES
+from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, WEIGHTS_FILE
 from loradock.errors import InvalidArgument, NotFound, PermissionDenied
 from loradock.names import DEFAULT_TENANT, quote
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_PICKLE = "adapter_model.bin"
 _MAX_KEYS = 1000  # looked at when searching subfolders
 
 
@@ -34,7 +32,7 @@ class Imports:
     def source(self, url: str, tenant: str) -> Source:
         location = Location.parse(url)
         parent, _, last = location.prefix.removesuffix("/").rpartition("/")
-        if last in (CONFIG_FILE, WEIGHTS_FILE, _PICKLE):
+        if last in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE):
             location = replace(location, prefix=parent and f"{parent}/")
         client, inside_store = self._client, self._own and self._own.contains(location)
         if client is None or inside_store or not any(allowed.contains(location) for allowed in self._allowed(tenant)):
@@ -54,9 +52,9 @@ def _open(client: "S3Client", location: Location) -> tuple[list[DeclaredFile], I
         if not _head(client, location, CONFIG_FILE):
             location = _only_subfolder(client, location)
         found = {name: head for name in UPLOAD_FILES if (head := _head(client, location, name))}
-        if WEIGHTS_FILE not in found and _head(client, location, _PICKLE):
+        if WEIGHTS_FILE not in found and _head(client, location, PICKLE_FILE):
             raise InvalidArgument(
-                f"{_PICKLE}: the store never unpickles. Download the folder and upload it; the client converts it.",
+                f"{PICKLE_FILE}: the store never unpickles. Download the folder and upload it; the client converts it.",
                 "PICKLE",
             )
 

@@ -9,20 +9,21 @@ from adapter_store.packing import Packer
 from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import Change, Lora, PackOptions
-from adapter_store.reading.config import CONFIG_FILE, EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
+from adapter_store.reading.config import EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
 from adapter_store.reading.factors import LoraReader
 from adapter_store.reading.findings import Findings
 from adapter_store.reading.keys import group_tensors
 from adapter_store.reading.replacements import ReplacementReader
-from adapter_store.reading.tensors import WEIGHTS_FILE, TensorFile
+from adapter_store.reading.tensors import TensorFile
 from adapter_store.settings import Limits
+from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TOKENIZER_FILES, WEIGHTS_FILE
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import format_bytes
 
 __all__ = ["PackOptions", "Verdict", "pack", "validate"]
 
-UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, *hints.TOKENIZER_FILES)
+UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, *TOKENIZER_FILES)
 _DTYPE_NAMES = {"F8_E4M3": "float8_e4m3", "BF16": "bfloat16", "F16": "float16"}
 
 
@@ -62,7 +63,7 @@ def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits
         )
     findings = Findings()
     for name in sorted(sizes.keys() - set(UPLOAD_FILES)):
-        if name == "adapter_model.bin":
+        if name == PICKLE_FILE:
             findings.refuse(name, "PICKLE", "the store never unpickles. `loradock upload` converts this file for you.")
         else:
             findings.refuse(name, "UNKNOWN_FILE", f"an upload holds only {', '.join(UPLOAD_FILES)}. Leave it out.")
@@ -109,7 +110,7 @@ class Accepted:
         self.size = self._packer.size
         _check_size("The packed adapter", self.size, limits, findings)
         findings.raise_problems()
-        tokenizer = {name: files[name] for name in hints.TOKENIZER_FILES if name in files}
+        tokenizer = {name: files[name] for name in TOKENIZER_FILES if name in files}
         findings.warnings += hints.warnings(config.base_hint, tokenizer, base)
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:

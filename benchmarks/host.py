@@ -33,6 +33,7 @@ def turn_times(engine: LocalEngine, setup: Setup, **sampling: object) -> list[fl
         for event in events:
             engine.receive(event)
     engine.run()
+    assert all((answer.reason, len(answer.tokens)) == ("length", 1000) for answer in answers)
     return times
 
 

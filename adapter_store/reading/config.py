@@ -9,10 +9,10 @@ from typing import Any
 
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.patterns import Patterns
+from loradock.adapter_files import CONFIG_FILE
 from loradock.names import quote
 from loradock.settings import MIB, format_bytes
 
-CONFIG_FILE = "adapter_config.json"
 MAX_CONFIG_SIZE = 4 * MIB
 EXPERT_LAYOUTS = ("rank_major", "grouped_by_expert")
 

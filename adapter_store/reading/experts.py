@@ -9,10 +9,11 @@ import re
 from dataclasses import dataclass
 
 from adapter_store.reading.changes import Factors
-from adapter_store.reading.config import CONFIG_FILE, EXPERT_LAYOUTS, AdapterConfig
+from adapter_store.reading.config import EXPERT_LAYOUTS, AdapterConfig
 from adapter_store.reading.findings import Refusal
 from adapter_store.reading.keys import GATE_UP, OTHER_BASE, Site
 from adapter_store.reading.tensors import Tensor
+from loradock.adapter_files import CONFIG_FILE
 from loradock.shapes import ModelShape
 
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from adapter_store.reading.changes import Factors, Lora, PackOptions
-from adapter_store.reading.config import CONFIG_FILE, AdapterConfig
+from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.experts import Pair, StackedExperts
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.keys import OTHER_BASE, Group, Site
 from adapter_store.reading.tensors import Tensor, TensorFile
+from loradock.adapter_files import CONFIG_FILE
 from loradock.packed import DTYPES, RANK_MULTIPLE
 from loradock.shapes import ModelShape
 

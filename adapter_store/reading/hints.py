@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from adapter_store.reading.base_model import BaseModel
+from loradock.adapter_files import TOKENIZER_FILES
 from loradock.names import quote
 from loradock.settings import MIB
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # About twice Llama 3's tokenizer.json, the largest among the served architectures. They bound what parsing takes.
 _MAX_SIZE = 36 * MIB
 _MAX_VALUES = 1_500_000

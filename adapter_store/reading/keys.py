@@ -7,7 +7,8 @@ from typing import Literal
 
 from adapter_store.reading.config import NOT_DORA
 from adapter_store.reading.findings import Findings, Refusal, some
-from adapter_store.reading.tensors import FLOATS, WEIGHTS_FILE, Tensor
+from adapter_store.reading.tensors import FLOATS, Tensor
+from loradock.adapter_files import WEIGHTS_FILE
 from loradock.names import quote
 from loradock.shapes import ModelShape
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import Norm, Rows
-from adapter_store.reading.config import CONFIG_FILE, AdapterConfig
+from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.factors import check_shape, finite_peak, resized_vocabulary
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.keys import WHOLE_PARTS, Group, Site
 from adapter_store.reading.tensors import Tensor, TensorFile
+from loradock.adapter_files import CONFIG_FILE
 from loradock.names import quote
 
 _VOCABULARY = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}

@@ -17,11 +17,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from adapter_store.reading.findings import Refusal
+from loradock.adapter_files import WEIGHTS_FILE
 from loradock.names import quote
 from loradock.packed import DTYPES
 from loradock.settings import MIB, format_bytes
 
-WEIGHTS_FILE = "adapter_model.safetensors"
 FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
 BLOCK_VALUES = 1 << 21  # 8 MiB in fp32: a few such temporaries are all that packing holds
 _WINDOW = 32 * MIB  # how much of the mapped file may count as this process's memory

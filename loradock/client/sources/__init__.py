@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
+from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, WEIGHTS_FILE
 from loradock.client.sources import archives, hub, pickles
-from loradock.client.sources.layout import CONFIG, PICKLE, WEIGHTS, choose, is_junk, refuse
+from loradock.client.sources.layout import choose, is_junk, refuse
 from loradock.names import quote
 from loradock.settings import GIB
 
@@ -24,9 +25,9 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
     try:
         with TemporaryDirectory(prefix="loradock-") as scratch:
             files = _find(text, Path(scratch), limit)
-            _refuse_lfs_pointer(files.get(PICKLE) or files[WEIGHTS])
-            if PICKLE in files:
-                files[WEIGHTS] = pickles.convert(files.pop(PICKLE), Path(scratch) / WEIGHTS, limit)
+            _refuse_lfs_pointer(files.get(PICKLE_FILE) or files[WEIGHTS_FILE])
+            if PICKLE_FILE in files:
+                files[WEIGHTS_FILE] = pickles.convert(files.pop(PICKLE_FILE), Path(scratch) / WEIGHTS_FILE, limit)
             yield files
     except OSError as error:
         raise refuse(f"Cannot read {quote(str(error.filename or text), 300)}: {error.strerror or error}.") from error
@@ -40,18 +41,18 @@ def _find(source: str, scratch: Path, limit: int) -> dict[str, Path]:
     path = Path(os.path.expanduser(source))
     if path.is_dir():
         return _in_folder(path, source)
-    if path.is_file() and path.name in (CONFIG, WEIGHTS, PICKLE):
-        return _in_folder(path.parent, str(path.parent), without=WEIGHTS if path.name == PICKLE else None)
+    if path.is_file() and path.name in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE):
+        return _in_folder(path.parent, str(path.parent), without=WEIGHTS_FILE if path.name == PICKLE_FILE else None)
     for archive in (path, *path.parents):  # `run.zip/checkpoint-50` chooses among an archive's adapters
         if archive.name.lower().endswith(archives.SUFFIXES) and archive.is_file():
             _refuse_lfs_pointer(archive)
             return archives.extract(archive, PurePosixPath(path.relative_to(archive)), scratch, limit)
     if path.exists():
-        if path.suffix in (".safetensors", ".bin", ".pt", ".npz") and not (path.parent / WEIGHTS).exists():
+        if path.suffix in (".safetensors", ".bin", ".pt", ".npz") and not (path.parent / WEIGHTS_FILE).exists():
             _in_folder(path.parent, str(path.parent))  # names the cause for MLX, torchtune and full models
         raise refuse(
-            f"{quote(source, 300)} is not a source of an adapter. Give a folder, its {CONFIG}, {WEIGHTS} or {PICKLE}, "
-            "or a .zip or .tar.gz file."
+            f"{quote(source, 300)} is not a source of an adapter. Give a folder, its {CONFIG_FILE}, {WEIGHTS_FILE} or "
+            f"{PICKLE_FILE}, or a .zip or .tar.gz file."
         )
     # A mistyped local path should not turn into a download of a stranger's adapter.
     if hub.is_id(source) and (source.startswith(hub.SCHEME) or not Path(path.parts[0]).exists()):
@@ -72,7 +73,7 @@ def _walk(top: Path) -> Iterator[PurePosixPath]:
     count = 0
     for folder, subfolders, names in os.walk(top, followlinks=True):
         here = PurePosixPath(Path(folder).relative_to(top))
-        stop = CONFIG in names or len(here.parts) >= _MAX_FOLDER_DEPTH
+        stop = CONFIG_FILE in names or len(here.parts) >= _MAX_FOLDER_DEPTH
         subfolders[:] = [] if stop else [name for name in subfolders if not is_junk(name)]
         count += len(names) + len(subfolders)
         if count > _MAX_FOLDER_FILES and not stop:

@@ -4,13 +4,9 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
+from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TOKENIZER_FILES, WEIGHTS_FILE
 from loradock.errors import InvalidArgument
 from loradock.names import quote
-
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
-PICKLE = "adapter_model.bin"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")  # only compared with the base's
 
 _TOP = PurePosixPath()
 _LISTED_CANDIDATES = 20
@@ -32,15 +28,15 @@ def choose(paths: Iterable[PurePosixPath], source: str) -> dict[str, PurePosixPa
     folder = _adapter_folder(files, source)
     names = {path.name for path in files if path.parent == folder}
     place = quote(source if folder == _TOP else f"{source.rstrip('/')}/{folder}", 300)
-    weights = next((name for name in (WEIGHTS, PICKLE) if name in names), None)
+    weights = next((name for name in (WEIGHTS_FILE, PICKLE_FILE) if name in names), None)
     if weights is None:
         raise refuse(f"{place} {_why_no_weights(names)}")
-    if CONFIG not in names:
+    if CONFIG_FILE not in names:
         raise refuse(
-            f"{place} has {weights} but no {CONFIG}, which holds the adapter's scale. Put the config that PEFT saved "
-            "with the weights beside them."
+            f"{place} has {weights} but no {CONFIG_FILE}, which holds the adapter's scale. Put the config that PEFT "
+            "saved with the weights beside them."
         )
-    chosen = {CONFIG: folder / CONFIG, weights: folder / weights}
+    chosen = {CONFIG_FILE: folder / CONFIG_FILE, weights: folder / weights}
     # A named adapter sits one level below the tokenizer that the trainer saved with it.
     for home in (folder, folder.parent):
         if found := {name: home / name for name in TOKENIZER_FILES if home / name in files}:
@@ -53,7 +49,7 @@ def below(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePos
 
 
 def _adapter_folder(files: Collection[PurePosixPath], source: str) -> PurePosixPath:
-    folders = {path.parent for path in files if path.name in (CONFIG, WEIGHTS, PICKLE)}
+    folders = {path.parent for path in files if path.name in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE)}
     # A trainer leaves its final adapter above its checkpoints, and an archive may wrap both in further folders.
     outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
     if len(outermost) > 1:
@@ -82,8 +78,8 @@ def _why_no_weights(names: Collection[str]) -> str:
     if "adapter_model.pt" in names:
         return (
             "has only torchtune's own adapter_model.pt, whose q and k rows are in another order than PEFT's. Use the "
-            f"{WEIGHTS} or {PICKLE} that torchtune saves beside it."
+            f"{WEIGHTS_FILE} or {PICKLE_FILE} that torchtune saves beside it."
         )
-    if CONFIG in names:
-        return f"has {CONFIG} but no weights. Put the {WEIGHTS} or {PICKLE} that PEFT saved with it beside it."
-    return f"holds no adapter: there is no {CONFIG} and no {WEIGHTS}. Give the folder that save_pretrained() wrote."
+    if CONFIG_FILE in names:
+        return f"has {CONFIG_FILE} but no weights. Put PEFT's {WEIGHTS_FILE} or {PICKLE_FILE} beside it."
+    return f"holds no adapter: no {CONFIG_FILE} and no {WEIGHTS_FILE}. Give the folder that save_pretrained() wrote."

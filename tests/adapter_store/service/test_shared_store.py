@@ -10,20 +10,20 @@ from tests.support.odd_adapters import adapter_files
 from tests.support.stack import Store
 from tests.support.store_calls import refused, stub
 
-ROLES = {"alice": "admin", "bob": "admin", "reader": "generate", "fleet": "executor"}
+ROLES = {"acme": "admin", "zeta": "admin", "reader": "generate", "fleet": "executor"}
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory, tiny_llama, s3):
     """Two base models on S3, with keys."""
     keys_file = tmp_path_factory.mktemp("keys") / "keys.json"
-    secrets = {who: add_key(keys_file, "alice" if who == "reader" else who, [role])[1] for who, role in ROLES.items()}
+    secrets = {who: add_key(keys_file, "acme" if who == "reader" else who, [role])[1] for who, role in ROLES.items()}
     process = Store(
         [tiny_llama, tiny_llama],
         s3,
         model_id=["org/one", "two"],
         keys_file=keys_file,
-        s3_url=f"s3://{s3.bucket}/inbox/alice/store",
+        s3_url=f"s3://{s3.bucket}/inbox/acme/store",
         import_prefix=f"s3://{s3.bucket}/inbox/{{tenant}}",
     )
     process.user = lambda who: process.client(api_key=secrets[who])
@@ -33,24 +33,24 @@ def shared(tmp_path_factory, tiny_llama, s3):
 
 
 def test_each_adapter_belongs_to_one_base_model(shared, tiny_adapters):
-    with shared.user("alice") as alice:
-        assert list(alice.models()) == ["org/one", "two"]
+    with shared.user("acme") as acme:
+        assert list(acme.models()) == ["org/one", "two"]
         with refused(errors.InvalidArgument, "NO_MODEL"):
-            alice.upload("based", tiny_adapters["a"])
+            acme.upload("based", tiny_adapters["a"])
         with refused(errors.NotFound, "NO_SUCH_MODEL"):
-            alice.upload("based", tiny_adapters["a"], model_id="three")
-        version = alice.upload("based", tiny_adapters["a"], model_id="org/one").version
-        assert (version.model_id, version.tenant) == ("org/one", "alice")
+            acme.upload("based", tiny_adapters["a"], model_id="three")
+        version = acme.upload("based", tiny_adapters["a"], model_id="org/one").version
+        assert (version.model_id, version.tenant) == ("org/one", "acme")
         with refused(errors.NotFound, "NO_SUCH_ADAPTER"):
-            alice.resolve("based", model_id="two")
+            acme.resolve("based", model_id="two")
 
 
 def test_tenants_cannot_detect_each_other(shared, tiny_adapters, tmp_path):
     def answers():
-        calls = [(bob.resolve, ref) for ref in ("secret", "secret@1", digest, f"secret@{digest}")]
-        calls += [(call, "secret") for call in (bob.get, bob.rollback, bob.delete)]
-        calls += [(lambda ref, **model: bob.pull(ref, tmp_path / "stolen", **model), digest)]
-        seen = [list(bob.adapters(model_id="two")), bob.gc()]
+        calls = [(zeta.resolve, ref) for ref in ("secret", "secret@1", digest, f"secret@{digest}")]
+        calls += [(call, "secret") for call in (zeta.get, zeta.rollback, zeta.delete)]
+        calls += [(lambda ref, **model: zeta.pull(ref, tmp_path / "stolen", **model), digest)]
+        seen = [list(zeta.adapters(model_id="two")), zeta.gc()]
         for call, argument in calls:
             with pytest.raises(errors.NotFound) as caught:
                 call(argument, model_id="two")
@@ -58,24 +58,24 @@ def test_tenants_cannot_detect_each_other(shared, tiny_adapters, tmp_path):
         return seen
 
     digest = validate(adapter_files(tiny_adapters["c"]), str(shared.flags["model"][0])).digest
-    with shared.user("alice") as alice, shared.user("bob") as bob:
+    with shared.user("acme") as acme, shared.user("zeta") as zeta:
         before = answers()
-        assert alice.upload("secret", tiny_adapters["c"], model_id="two").version.digest == digest
+        assert acme.upload("secret", tiny_adapters["c"], model_id="two").version.digest == digest
         assert answers() == before
-        request = pb.ResolveAdapterRequest(adapter="secret", model_id="two", tenant="alice")
+        request = pb.ResolveAdapterRequest(adapter="secret", model_id="two", tenant="acme")
         with refused(errors.PermissionDenied):
-            stub(shared).ResolveAdapter(request, **shared.key("bob"))
+            stub(shared).ResolveAdapter(request, **shared.key("zeta"))
         assert stub(shared).ResolveAdapter(request, **shared.key("fleet")).version.digest == digest
-        own = bob.upload("secret", tiny_adapters["c"], model_id="two")
+        own = zeta.upload("secret", tiny_adapters["c"], model_id="two")
         assert (own.version.version, own.unchanged) == (1, False)
-        bob.delete("secret", model_id="two")
-        assert alice.pull(digest, tmp_path / "own", model_id="two").name == "secret"
+        zeta.delete("secret", model_id="two")
+        assert acme.pull(digest, tmp_path / "own", model_id="two").name == "secret"
 
 
 def test_each_call_needs_its_role(shared):
     service = stub(shared)
     writes = ["ImportAdapter", "PullAdapter", "RollbackAdapter", "DeleteAdapter", "CollectGarbage"]
-    for who, methods in (("reader", writes), ("alice", ["SetPin", "GetModelState", "FindDeleted"])):
+    for who, methods in (("reader", writes), ("acme", ["SetPin", "GetModelState", "FindDeleted"])):
         for method in methods:
             with refused(errors.PermissionDenied, "MISSING_ROLE"):
                 list(getattr(service, method)(getattr(pb, f"{method}Request")(), **shared.key(who)))
@@ -95,68 +95,68 @@ def test_executors_learn_of_pins_and_deletes(shared, tiny_adapters):
         reply = service.GetModelState(pb.GetModelStateRequest(**model), **fleet)
         return [(version.tenant, version.name, version.version) for version in reply.pins], reply.deletion_token
 
-    with shared.user("alice") as alice, shared.user("bob") as bob:
+    with shared.user("acme") as acme, shared.user("zeta") as zeta:
         held = [
             pb.HeldVersion(tenant=version.tenant, name=version.name, digest=version.digest)
-            for user, name in ((bob, "p"), (alice, "p"), (alice, "q"))
+            for user, name in ((zeta, "p"), (acme, "p"), (acme, "q"))
             for version in [user.upload(name, tiny_adapters["a"], **model).version]
         ]
-        pin("bob", "p"), pin("alice", "p"), pin("bob", "p")
+        pin("zeta", "p"), pin("acme", "p"), pin("zeta", "p")
         with refused(errors.FailedPrecondition, "PIN_LIMIT"):
-            pin("alice", "q")
+            pin("acme", "q")
         with refused(errors.NotFound):
-            pin("bob", "q")
-        alice.upload("p", tiny_adapters["b"], **model)
+            pin("zeta", "q")
+        acme.upload("p", tiny_adapters["b"], **model)
         pins, token = state()
-        assert pins == [("bob", "p", 1), ("alice", "p", 2)]
-        assert [adapter.name for adapter in alice.adapters(**model) if adapter.pinned] == ["p"]
-        bob.delete("p", **model)
-        assert state()[0] == [("alice", "p", 2)] and state()[1] != token
+        assert pins == [("zeta", "p", 1), ("acme", "p", 2)]
+        assert [adapter.name for adapter in acme.adapters(**model) if adapter.pinned] == ["p"]
+        zeta.delete("p", **model)
+        assert state()[0] == [("acme", "p", 2)] and state()[1] != token
         assert list(service.FindDeleted(pb.FindDeletedRequest(versions=held, **model), **fleet).deleted) == held[:1]
-        pin("alice", "q"), pin("alice", "p", pinned=False)
-        assert alice.get("q", **model).pinned and not alice.get("p", **model).pinned
+        pin("acme", "q"), pin("acme", "p", pinned=False)
+        assert acme.get("q", **model).pinned and not acme.get("p", **model).pinned
 
 
 def test_import_reads_allowed_prefixes_only(shared, s3, tiny_llama, tiny_adapters):
     bucket = s3.client()
-    places = ["alice/run/checkpoint-1", "alice/run/checkpoint-2", "alice/named/only", "alice-not/a", "bob/a"]
+    places = ["acme/run/checkpoint-1", "acme/run/checkpoint-2", "acme/named/only", "acme-not/a", "zeta/a"]
     for place in places:
         for path in tiny_adapters["b"].iterdir():
             bucket.upload_file(str(path), s3.bucket, f"inbox/{place}/{path.name}")
     for name in ("adapter_config.json", "adapter_model.bin"):
-        bucket.put_object(Bucket=s3.bucket, Key=f"inbox/alice/old/{name}", Body=b"{}")
+        bucket.put_object(Bucket=s3.bucket, Key=f"inbox/acme/old/{name}", Body=b"{}")
     digest = validate(adapter_files(tiny_adapters["b"]), str(tiny_llama)).digest
-    with shared.user("alice") as alice:
+    with shared.user("acme") as acme:
 
         def upload(place):
-            return alice.upload("imported", f"s3://{s3.bucket}/inbox/{place}", model_id="two")
+            return acme.upload("imported", f"s3://{s3.bucket}/inbox/{place}", model_id="two")
 
-        for place in ("alice/run/checkpoint-1/", "alice/run/checkpoint-2/adapter_model.safetensors", "alice/named"):
+        for place in ("acme/run/checkpoint-1/", "acme/run/checkpoint-2/adapter_model.safetensors", "acme/named"):
             assert upload(place).version.digest == digest
-        for place in ("bob/a", "alice-not/a", "", "alice/store/tenants/bob"):
+        for place in ("zeta/a", "acme-not/a", "", "acme/store/tenants/zeta"):
             with refused(errors.PermissionDenied, "IMPORT_NOT_ALLOWED"):
                 upload(place)
         with refused(errors.InvalidArgument, "BAD_URL"):
-            upload("alice/../bob/a")
+            upload("acme/../zeta/a")
         with refused(errors.InvalidArgument, match="'checkpoint-1/', 'checkpoint-2/'"):
-            upload("alice/run")
+            upload("acme/run")
         with refused(errors.InvalidArgument, "PICKLE"):
-            upload("alice/old")
+            upload("acme/old")
         with refused(errors.NotFound):
-            upload("alice/nothing")
+            upload("acme/nothing")
 
 
 def test_hung_s3_is_unavailable_within_the_deadline_and_the_store_recovers(shared, s3, tiny_adapters):
     service, request = stub(shared), pb.ResolveAdapterRequest(adapter="hung", model_id="two")
-    with shared.user("alice") as alice:
-        alice.upload("hung", tiny_adapters["a"], model_id="two")
+    with shared.user("acme") as acme:
+        acme.upload("hung", tiny_adapters["a"], model_id="two")
         s3.pause()
         try:
-            calls = [service.ResolveAdapter.future(request, timeout=60, **shared.key("alice")) for _ in range(100)]
+            calls = [service.ResolveAdapter.future(request, timeout=60, **shared.key("acme")) for _ in range(100)]
             for call in calls:
                 with refused(errors.Unavailable, "STORAGE_TIMEOUT"):
                     call.result()
-            assert len(alice.models()) == 2
+            assert len(acme.models()) == 2
         finally:
             s3.resume()
-        assert alice.resolve("hung", model_id="two").version == 1
+        assert acme.resolve("hung", model_id="two").version == 1

@@ -17,6 +17,8 @@ CHANNELS = {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "cha
 FP8_FORMS = {
     "tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, (None, None)),
     "channel": ({"quant_method": "compressed-tensors", "config_groups": CHANNELS}, (1, None)),
+    "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, None)),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, (None, None)),
     "block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128)),
 }
 
@@ -50,9 +52,9 @@ def make_fp8_pair(folder, model_type, form):
             spread = scales.repeat_interleave(height, 0).repeat_interleave(span, 1)[: len(weight), : weight.shape[1]]
             stored[name] = (weight / spread).to(torch.float8_e4m3fn)
             stored[f"{name}_scale_inv" if form == "block" else f"{name}_scale"] = (
-                scales.squeeze() if form == "tensor" else scales
+                scales.squeeze() if block == (None, None) else scales
             )
-            if form == "tensor":
+            if block == (None, None):
                 stored[name.replace("weight", "input_scale")] = torch.tensor(0.01)
             tensors[name] = stored[name].float() * spread
     save_file(tensors, wide / "model.safetensors", {"format": "pt"})
