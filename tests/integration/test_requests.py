@@ -299,7 +299,8 @@ def test_the_front_runs_without_torch(server, client):
     assert "libtorch" not in Path(f"/proc/{server.pid}/maps").read_text()
 
 
-def test_memory_returns_after_a_thousand_uploads_generations_and_deletes(server, client, tmp_path, tiny_adapters):
+@pytest.mark.parametrize("cycles", [200, pytest.param(1000, marks=pytest.mark.slow)])
+def test_memory_returns_after_uploads_generations_and_deletes(cycles, server, client, tmp_path, tiny_adapters):
     def cycle(number):
         name = f"cycle{number}"
         client.upload(name, variant(tiny_adapters["a"], tmp_path / str(number), number))
@@ -319,7 +320,7 @@ def test_memory_returns_after_a_thousand_uploads_generations_and_deletes(server,
         client.delete(adapter.name)
     try:
         memory, files = memory_after(range(100))
-        memory_now, files_now = memory_after(range(100, 1100))
+        memory_now, files_now = memory_after(range(100, 100 + cycles))
         assert all(now < 1.05 * then for now, then in zip(memory_now, memory, strict=True)), (memory, memory_now)
         assert files_now <= files + 2
         assert os.stat(f"/proc/{server.engine().pid}/fd/{server.engine().cmdline()[-1]}").st_blocks == 0
