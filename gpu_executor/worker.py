@@ -42,6 +42,8 @@ def main(socket_fd: int, host_cache_fd: int) -> None:
 
 
 def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Ready]:
+    # torch's CPU threads would otherwise spin, which makes steps several times slower once anything else wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported late: torch takes seconds, and the watch on the front should begin before that.
     from gpu_executor.runtime.startup import find_hardware, start_runtime
 
