@@ -190,6 +190,7 @@ def test_ctrl_c_cancels_the_request_quietly(server):
     server.play(["first\n", HANG])
     with start("generate", "x") as process:
         assert process.stdout.readline() == "first\n"
+        assert server.hanging.wait(60)  # a call that is cancelled sooner never gets to that step
         process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read().strip()) == (130, "")
     assert server.cancelled.wait(60)
