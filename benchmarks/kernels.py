@@ -18,8 +18,7 @@ from benchmarks.checking import Twin
 from benchmarks.engine import empty_slots, synchronize
 from benchmarks.report import seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, start_engine, with_settings
-from gpu_executor.engine.pages import pages_for
-from gpu_executor.runtime.step import Chunk, Sampling, Step
+from gpu_executor.runtime.step import Chunk, Sampling, Step, pages_for
 from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
 from tests.support.engine import LocalEngine

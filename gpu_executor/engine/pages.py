@@ -8,10 +8,6 @@ from collections.abc import Sequence
 from loradock_kernels.tuning import PAGE_TOKENS
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 def extend_hashes(hashes: list[bytes], salt: bytes, tokens: list[int], count: int) -> None:
     """Brings `hashes` up to `count` full pages. Each covers the salt (tenant and digest) and all tokens so far."""
     for page in range(len(hashes), count):

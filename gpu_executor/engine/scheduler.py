@@ -5,12 +5,12 @@ from array import array
 from typing import Literal, NamedTuple
 
 from gpu_executor.engine.messages import AdapterKey, Counters, Ended, Event, PromptLogprobs, Started, Submit, Tokens
-from gpu_executor.engine.pages import Pages, extend_hashes, pages_for
+from gpu_executor.engine.pages import Pages, extend_hashes
 from gpu_executor.engine.request import Request, State
 from gpu_executor.engine.residency import Residency
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slot
-from gpu_executor.runtime.step import Chunk, History, Limits, Result, Step
+from gpu_executor.runtime.step import Chunk, History, Limits, Result, Step, pages_for
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Limits
+from gpu_executor.runtime.step import Limits, pages_for
 from loradock.errors import FailedPrecondition
 from loradock.settings import GIB, format_bytes
 from loradock.shapes import ModelShape
@@ -49,14 +49,14 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
 
     shape, length = model.shape, settings.max_model_len or model.max_positions
     page_bytes = 2 * shape.num_layers * PAGE_TOKENS * shape.num_kv_heads * shape.head_dim * model.itemsize
-    pages, needed = kv // page_bytes, -(-(settings.max_model_len or 1) // PAGE_TOKENS)
+    pages, needed = kv // page_bytes, pages_for(settings.max_model_len or 1)
     if pages < needed:
         raise FailedPrecondition(
             f"One request of {settings.max_model_len or PAGE_TOKENS} tokens needs {format_bytes(needed * page_bytes)} "
             f"of KV cache, and there is {format_bytes(kv)}. Lower --max-model-len, or raise --kv-cache-size."
         )
     if settings.kv_cache_size is None:
-        pages = min(pages, _KV_BATCHES * settings.max_batch * -(-length // PAGE_TOKENS))
+        pages = min(pages, _KV_BATCHES * settings.max_batch * pages_for(length))
     limits = Limits(settings.max_batch, settings.max_slots, step_tokens, min(length, pages * PAGE_TOKENS), pages)
     return limits, max(min(pool, _LARGEST_POOL) // table.UNIT, 1) * table.UNIT
 

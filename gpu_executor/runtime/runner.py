@@ -12,7 +12,7 @@ from gpu_executor.runtime.graphs import Capture, GraphShapes, Replay
 from gpu_executor.runtime.inputs import Layout, StepShape, Variant, tile_rows
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
-from gpu_executor.runtime.step import Chunk, Limits, Result, Step
+from gpu_executor.runtime.step import Chunk, Limits, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
 from loradock.shapes import ModelShape
 from loradock_kernels import tuning
@@ -73,7 +73,7 @@ class Runner:
         # Every step reads and writes these two, whatever its shape.
         self._largest = StepShape(limits.max_step_tokens, limits.max_batch, False, Variant.EXTRAS)
         longest = max(self._layout(shape).pages_start for shape in (self._largest, *self._graph_shapes.all()))
-        pages = limits.max_batch * -(-limits.max_model_len // tuning.PAGE_TOKENS)
+        pages = limits.max_batch * pages_for(limits.max_model_len)
         self._inputs = torch.zeros(longest + pages, dtype=torch.int32, device=self._device)
         self._logits = caches[0].k.new_zeros((limits.max_batch, model.vocab_size))
 

@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from loradock_kernels.tuning import PAGE_TOKENS
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -148,22 +148,16 @@ class Server:
         log.info("serving metrics", extra={"url": f"http://{_join(self._host, http.server_port)}/metrics"})
 
 
-def run_server(
-    settings: ServerSettings,
-    build: Callable[[Server], Sequence[Service]],
-    on_ready: Callable[[str], None] = lambda address: None,
-) -> int:
+def run_server(settings: ServerSettings, build: Callable[[Server], Sequence[Service]]) -> int:
     """Serves what `build` returns until SIGTERM or SIGINT (returns 0) or a service fails (returns 1).
 
     A second signal cuts the drain short. Raises LoradockError if the server cannot start.
     """
     configure_logging(settings.log_level, settings.log_format)
-    return asyncio.run(_run(settings, build, on_ready))
+    return asyncio.run(_run(settings, build))
 
 
-async def _run(
-    settings: ServerSettings, build: Callable[[Server], Sequence[Service]], on_ready: Callable[[str], None]
-) -> int:
+async def _run(settings: ServerSettings, build: Callable[[Server], Sequence[Service]]) -> int:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -173,7 +167,6 @@ async def _run(
         await _first(server.start(services), signals.get())
         if server.calls.phase == "starting":
             return 0
-        on_ready(server.address)
         failure = await _first(*(service.wait_failed() for service in services), signals.get())
         if failure is None:
             failure = await _first(*(service.wait_failed() for service in services), server.drain(), signals.get())

@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 import boto3
@@ -51,7 +52,7 @@ def free_port() -> int:
             return port
 
 
-class Server:
+class Server(ABC):
     """An outside program on a port of its own. Its folder lasts through restarts, until `close`."""
 
     def __init__(self):
@@ -62,11 +63,11 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="loradock-")  # a short path: it holds unix sockets
         self.folder = Path(self._folder.name)
 
-    def command(self) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def command(self) -> list[str]: ...
 
-    def ready(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def ready(self) -> bool: ...
 
     @property
     def log(self) -> str:
