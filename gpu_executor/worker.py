@@ -45,7 +45,8 @@ def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Rea
     # torch's CPU threads would otherwise spin, which makes steps several times slower once anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported late: torch takes seconds, and the watch on the front should begin before that.
-    from gpu_executor.runtime.startup import find_hardware, start_runtime
+    from gpu_executor.runtime.hardware import find_hardware
+    from gpu_executor.runtime.startup import start_runtime
 
     runtime = start_runtime(settings, host_cache, find_hardware(settings.device))
     runner, hardware = runtime.runner, runtime.hardware

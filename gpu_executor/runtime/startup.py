@@ -1,7 +1,6 @@
 """From settings to a runner that is ready for its first step."""
 
 import gc
-import logging
 import mmap
 import os
 import re
@@ -16,6 +15,7 @@ from gpu_executor.models.config import DecoderConfig, read_config
 from gpu_executor.models.decoder import Decoder
 from gpu_executor.models.weights import Precision, load_weights, weight_bytes
 from gpu_executor.runtime.graphs import cuda_capture
+from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.runner import Runner
@@ -30,20 +30,6 @@ from loradock_kernels.rope import LayerCache
 from loradock_kernels.table import RANK_BLOCK
 from loradock_kernels.tuning import PAGE_TOKENS
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: torch.device
-    name: str
-    triton: bool  # otherwise the kernels' twins
-    fp8: bool  # whether its kernels can read E4M3
-
-    @property
-    def gpu(self) -> bool:
-        return self.device.type == "cuda"
-
 
 @dataclass(frozen=True)
 class Runtime:
@@ -51,21 +37,6 @@ class Runtime:
     hardware: Hardware
     shape: ModelShape
     dtype: str
-
-
-def find_hardware(choice: str) -> Hardware:
-    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
-        return Hardware(torch.device("cpu"), "cpu", triton=False, fp8=True)
-    if not torch.cuda.is_available():
-        raise FailedPrecondition(
-            f"--device cuda: torch {torch.__version__} sees no GPU. Use --device cpu to go without."
-        )
-    name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    if capability < (8, 0):
-        raise FailedPrecondition(f"The {name} has compute capability {capability}, and loradock needs 8.0 or higher.")
-    if capability < (8, 9):
-        log.warning("The %s cannot compute in FP8, so FP8 adapters and checkpoints are widened as they load.", name)
-    return Hardware(torch.device("cuda", torch.cuda.current_device()), name, triton=True, fp8=capability >= (8, 9))
 
 
 def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware) -> Runtime:

@@ -107,7 +107,8 @@ class Overlapped:
 
 class LocalEngine(Driver):
     def __init__(self, model, hardware=None, host_cache_size=64 * MIB, overlap=True, seconds_per_turn=None, **settings):
-        from gpu_executor.runtime.startup import find_hardware, start_runtime
+        from gpu_executor.runtime.hardware import find_hardware
+        from gpu_executor.runtime.startup import start_runtime
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
         self._host_cache, self._host_used = mmap.mmap(-1, host_cache_size), 0

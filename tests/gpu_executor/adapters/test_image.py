@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpu_executor.adapters.image import Image
-from gpu_executor.runtime.startup import Hardware
+from gpu_executor.runtime.hardware import Hardware
 from loradock.errors import FailedPrecondition
 from loradock.shapes import ModelShape
 from tests.support.engine import LocalEngine

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu_executor.runtime.startup import Hardware
+from gpu_executor.runtime.hardware import Hardware
 from tests.support.engine import LocalEngine
 from tests.support.models import PROJECTIONS, make_adapter, make_model
 from tests.support.recording import Streams, kernels_replaced_by
