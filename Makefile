@@ -1,11 +1,20 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# Once there is a .venv, it keeps its Python until another is named.
+PYTHON ?= $(if $(realpath $(BIN)/python),$(BIN)/python,python3)
+GOAL := $(or $(MAKECMDGOALS),install)
+INSTALL := $(PYTHON) scripts/install --goal '$(GOAL)'
 
-.PHONY: install demo test lint stubs
+# The install compiles no bytecode, so Python must be free to keep what it compiles on first import.
+unexport PYTHONDONTWRITEBYTECODE
 
-install: .venv/installed
+.PHONY: install demo test lint stubs check-python
+.NOTPARALLEL:
 
-demo: install
+install: check-python
+	@$(INSTALL) all dev
+
+demo: check-python
+	@$(INSTALL) all
 	@$(BIN)/loradock demo
 
 # Tests of one file share their servers, so a file stays on one worker. A third worker fills two cores' waits.
@@ -23,15 +32,9 @@ lint: install
 stubs: install
 	scripts/generate_stubs.sh
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[all,dev]'
-	@touch $@
-
-$(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-	  echo "loradock needs Python 3.11 or newer, and '$(PYTHON)' is $$($(PYTHON) --version 2>/dev/null || echo missing)." \
-	    "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
-	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
-	  echo "'$(PYTHON)' cannot make virtual environments. On Debian or Ubuntu: sudo apt-get install python3-venv" >&2; \
-	  exit 1; }
-	$(PYTHON) -m venv .venv
+check-python:
+	@$(PYTHON) -c '' 2>/dev/null || { \
+	  echo "'$(PYTHON)' does not run here: install it, or name another Python, 3.11 or newer, with PYTHON=." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "loradock needs Python 3.11 or newer, and '$(PYTHON)' is $$($(PYTHON) --version 2>&1):" \
+	    "name another, as in 'make $(GOAL) PYTHON=python3.12'." >&2; exit 1; }
