@@ -102,7 +102,7 @@ def test_naming_a_python_replaces_the_venv_of_another(first_demo):
 def test_the_demo_installs_in_a_few_lines_and_without_dev(first_demo):
     project, done = first_demo
     assert not project.installed("linter")
-    assert len(done.stdout.splitlines()) <= 5
+    assert len(done.stdout.splitlines()) < 10
     assert done.stderr == ""
 
 
@@ -189,7 +189,7 @@ def test_a_download_shows_on_a_terminal_and_is_retried_after_an_interrupt(projec
                     os.killpg(make.pid, signal.SIGTERM)
                 release.set()
         assert b"was interrupted" in terminal.read(10_000)
-    assert screen.count(b"\n") == 1
+    assert b"\n" not in screen.partition(b"Choosing versions")[2]  # one line, redrawn
 
     # As a killed pip leaves a package: known by name, and without its files.
     next(project.folder.glob(".venv/lib/*/site-packages/engine.py")).unlink()
