@@ -24,7 +24,7 @@ _start_runtime = startup.start_runtime
 def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: startup.Hardware) -> startup.Runtime:
     """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
     drawn = torch.zeros((settings.max_batch, 2))
-    decoder = SimpleNamespace(forward=lambda batch: batch.ids[:, None], logits=lambda *args: None)
+    decoder = SimpleNamespace(forward=lambda batch, logits: None)
 
     def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
         drawn[:, 0].add_(1).remainder_(logits.shape[1])
@@ -32,7 +32,9 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: sta
 
     with (
         mock.patch.object(startup, "Decoder", lambda *args: decoder),
-        mock.patch.object(startup, "Ops", lambda triton: SimpleNamespace(sample=sample)),
+        mock.patch.object(
+            startup, "Ops", lambda triton: SimpleNamespace(sample=sample, find_thresholds=lambda *args: None)
+        ),
     ):
         runtime = _start_runtime(settings, host_cache, hardware)
     runtime.runner.prepare(lambda forward: lambda: None)

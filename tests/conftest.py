@@ -22,8 +22,12 @@ INTERPRET = os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1"
 def pytest_runtest_setup(item):
     if INTERPRET and item.get_closest_marker("gpu"):
         pytest.skip("needs a GPU")
-    if not INTERPRET and item.get_closest_marker("interpreter"):
-        pytest.skip("runs in Triton's interpreter: set TRITON_INTERPRET=1")
+    if item.get_closest_marker("interpreter"):
+        if not INTERPRET:
+            pytest.skip("runs in Triton's interpreter: set TRITON_INTERPRET=1")
+        from tests.support.interpreter import improve_interpreter
+
+        improve_interpreter()
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,7 @@ class HostCache:
             self.release(key)
             self.discard(key)
             raise
-        self._offers[key] = Offer(key, extent.start, image.size, image.extras)
+        self._offers[key] = Offer(key, extent.start, image.size, image.extras, image.experts)
         return True
 
     def discard(self, key: AdapterKey) -> None:

@@ -48,8 +48,9 @@ class Image:
         self._row = np.zeros((len(shape.modules), table.FIELDS), np.int32)
         self._placements: list[_Placement] = []
         self.size = _aligned(self._row.nbytes)
-        # Whether it changes more than the seven projections, so that its steps need the graph with those kernels.
-        self.extras = False
+        # What it changes beyond the seven projections, so that its steps launch those kernels.
+        self.extras = False  # the vocabulary or a norm
+        self.experts = False  # a router or an expert
         for entry in packed.entries:
             if entry.rank > max_rank:
                 raise FailedPrecondition(
@@ -58,7 +59,9 @@ class Image:
                     "RANK_LIMIT",
                 )
             parts = _parts(entry, packed, shape)
-            self.extras |= shape.modules[entry.module].kind != "linear" or entry.module.endswith("router")
+            kind = shape.modules[entry.module].kind
+            self.extras |= kind in ("embedding", "head", "norm")
+            self.experts |= kind == "experts" or entry.module.endswith("router")
             self._add(self._row[shape.module_indices[entry.module]], entry, parts, _MODEL_DTYPES[dtype], fp8)
         if len(self._placements) != len(packed.tensors):
             raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")

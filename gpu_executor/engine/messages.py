@@ -47,6 +47,7 @@ class Offer:
     offset: int
     size: int
     extras: bool
+    experts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +95,7 @@ class Ready:
     pool_bytes: int
     kv_pages: int
     host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
+    self_check_seconds: float | None = None  # None if it was off; an engine that fails it is never ready
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,9 +67,11 @@ class Scheduler:
             self.fail_waiting(adapter, error)
         if not work:
             return None
-        extras = any(request.slot.extras for request, _ in work if request.slot)
+        special = [slot for request, _ in work if (slot := request.slot) and (slot.extras or slot.experts)]
+        extras = any(slot.extras for slot in special)
+        experts = any(slot.experts for slot in special)
         # Chunks sort by slot, then by row, which is unique.
-        return Plan(Step(sorted([chunk for _, chunk in work]), extras), work)
+        return Plan(Step(sorted([chunk for _, chunk in work]), extras, experts), work)
 
     def collect(self, plan: Plan, result: Result) -> None:
         new = Tokens([], [], [], {})

@@ -15,6 +15,7 @@ class Slot:
     offset: int
     size: int
     extras: bool
+    experts: bool
     loading: bool = True
     holders: int = 0  # requests, each until its last step is collected
     closed_at: float | None = None  # since when it has been draining for another adapter
@@ -50,7 +51,8 @@ class Slots:
 
     def load(self, offer: Offer, now: float) -> Slot:
         """There must be a free slot and enough free bytes, wherever they lie."""
-        slot = Slot(self._free_indices.pop(), offer.key, self._find_gap(offer.size), offer.size, offer.extras)
+        offset = self._find_gap(offer.size)
+        slot = Slot(self._free_indices.pop(), offer.key, offset, offer.size, offer.extras, offer.experts)
         self.resident[slot.key] = slot
         self.free_bytes -= slot.size
         self._copies.append((slot, self._memory.load(slot.index, slot.offset, slot.size, offer.offset), now))

@@ -19,8 +19,8 @@ _READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
 
 
 class Checkpoint:
-    def __init__(self, paths: Sequence[Path], fp8_block: tuple[int, int] | None, device: torch.device) -> None:
-        self._block, self._device = fp8_block, device
+    def __init__(self, paths: Sequence[Path], fp8_block: tuple[int, int] | None) -> None:
+        self._block = fp8_block
         self._files: dict[str, Any] = {}
         for path in paths:
             try:
@@ -33,6 +33,7 @@ class Checkpoint:
         return name in self._files
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """A view of the mapped file. That is unaligned and could be replaced under a running server, so copy it."""
         if name not in self._files:
             raise FailedPrecondition(f"The checkpoint has no {name}, which its config.json calls for.")
         tensor = self._files.pop(name).get_tensor(name)
@@ -40,8 +41,7 @@ class Checkpoint:
             raise FailedPrecondition(f"{name} has the shape {list(tensor.shape)}, but config.json says {list(shape)}.")
         if tensor.dtype not in _READABLE:
             raise FailedPrecondition(f"{name} has the type {tensor.dtype}, which is not supported.")
-        # A copy even on a CPU: a mapped file is unaligned, and could be replaced under a running server.
-        return tensor.to(self._device, copy=True)
+        return tensor
 
     def matrices(self, name: str, *shape: int) -> Matrices:
         """A weight [out, in] or [experts, out, in], with its scales if it is FP8."""
@@ -73,7 +73,8 @@ class RandomCheckpoint(Checkpoint):
     """Makes up each tensor that is asked for, at a size that keeps activations in a real model's range."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__((), None, device)
+        super().__init__((), None)
+        self._device = device
         torch.manual_seed(0)
 
     def tensor(self, name: str, *shape: int) -> Tensor:

@@ -1,24 +1,15 @@
 """The decoder's weights: which checkpoint tensors make each, and the form in which they lie on the device."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
-from loradock_kernels.fp8 import quantize_twin
-from loradock_kernels.matmul import Matrices, dequantize
-
-_FP8_MULTIPLE = 16  # of both widths, for FP8 tensor cores
-
-
-@dataclass(frozen=True)
-class Precision:
-    dtype: torch.dtype
-    keep_fp8: bool  # otherwise an FP8 checkpoint is widened as it loads
-    quantize: bool
+from gpu_executor.models.placing import Precision, place
+from loradock_kernels.matmul import Matrices
 
 
 @dataclass(frozen=True)
@@ -29,6 +20,11 @@ class Linear:
     bias: Tensor | None
     module: int  # the first part's index in the slot table
     widths: tuple[int, ...]
+
+    @property
+    def fp8(self) -> bool:
+        """If so, it takes quantised activations."""
+        return self.matrices.scales is not None
 
 
 @dataclass(frozen=True)
@@ -67,8 +63,9 @@ def weight_bytes(config: DecoderConfig, precision: Precision) -> int:
     return sum(m.in_features * m.out_features * per_value[m.kind] for m in shape.modules.values())
 
 
-def load_weights(checkpoint: Checkpoint, config: DecoderConfig, precision: Precision) -> Weights:
-    shape, reader = config.shape, _Reader(checkpoint, config, precision)
+def load_weights(checkpoint: Checkpoint, config: DecoderConfig, precision: Precision, device: torch.device) -> Weights:
+    shape = config.shape
+    reader = _Reader(checkpoint, config, precision, device)
     embedding = head = reader.wide("model.embed_tokens.weight", shape.vocab_size, shape.hidden_size)
     if not shape.tied_embeddings or "lm_head.weight" in checkpoint:
         # Like transformers, believe a saved head over a config that says it is tied.
@@ -81,8 +78,14 @@ def load_weights(checkpoint: Checkpoint, config: DecoderConfig, precision: Preci
 
 
 class _Reader:
-    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, precision: Precision) -> None:
-        self._checkpoint, self._config, self._shape, self._precision = checkpoint, config, config.shape, precision
+    def __init__(
+        self, checkpoint: Checkpoint, config: DecoderConfig, precision: Precision, device: torch.device
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._config = config
+        self._shape = config.shape
+        self._precision = precision
+        self._device = device
 
     def layer(self, index: int) -> Layer:
         config, architecture = self._config, self._shape.architecture
@@ -115,21 +118,23 @@ class _Reader:
 
     def norm(self, module: str, path: str) -> NormWeight:
         weight = self._checkpoint.tensor(f"{path}.weight", self._shape.modules[module].out_features)
-        return NormWeight(weight.to(self._precision.dtype), self._shape.module_indices[module])
+        return NormWeight(weight.to(self._device, self._precision.dtype, copy=True), self._shape.module_indices[module])
 
     def wide(self, name: str, rows: int, columns: int) -> Tensor:
-        return self._widen(self._checkpoint.matrices(name, rows, columns)).weight[0]
+        unquantized = replace(self._precision, keep_fp8=False, quantize=False)
+        return place([self._checkpoint.matrices(name, rows, columns)], 1, unquantized, self._device).weight[0]
 
     def _linear(self, modules: Sequence[str], paths: Sequence[str], has_bias: bool) -> Linear:
         widths = tuple(self._shape.modules[module].out_features for module in modules)
         columns = self._shape.modules[modules[0]].in_features
         stored = list(zip(paths, widths if len(paths) > 1 else [sum(widths)], strict=True))
-        matrices = self._join([self._checkpoint.matrices(f"{path}.weight", rows, columns) for path, rows in stored], 1)
+        parts = [self._checkpoint.matrices(f"{path}.weight", rows, columns) for path, rows in stored]
+        matrices = place(parts, 1, self._precision, self._device)
         bias = None
         if has_bias:
             bias = torch.cat([self._checkpoint.tensor(f"{path}.bias", rows) for path, rows in stored])
-            bias = bias.to(self._precision.dtype)
-        return Linear(self._settle(matrices), bias, self._shape.module_indices[modules[0]], widths)
+            bias = bias.to(self._device, self._precision.dtype)
+        return Linear(matrices, bias, self._shape.module_indices[modules[0]], widths)
 
     def _experts(self, name: str, path: str) -> tuple[Linear, Linear, Linear]:
         shape, layout = self._shape, self._shape.architecture.experts
@@ -143,14 +148,11 @@ class _Reader:
             names = [f"{block}.experts.{('gate_up_proj', 'down_proj')[position]}"]
             names += [f"{block}.{layout.stacked[position]}.weight"] if layout.stacked else []
             if stacked := self._first(names):
-                return self._settle(self._checkpoint.matrices(stacked, count, rows * len(parts), columns))
-            experts = []
-            for expert in range(count):
-                paths = [f"{block}.experts.{expert}.{part}.weight" for part in parts]
-                experts.append(
-                    self._settle(self._join([self._checkpoint.matrices(p, rows, columns) for p in paths], 1))
-                )
-            return self._join(experts, 0)
+                stored = [self._checkpoint.matrices(stacked, count, rows * len(parts), columns)]
+            else:
+                paths = [f"{block}.experts.{expert}.{part}.weight" for expert in range(count) for part in parts]
+                stored = [self._checkpoint.matrices(path, rows, columns) for path in paths]
+            return place(stored, count, self._precision, self._device)
 
         index = shape.module_indices
         return (
@@ -163,32 +165,3 @@ class _Reader:
 
     def _first(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self._checkpoint), None)
-
-    def _join(self, parts: list[Matrices], dim: int) -> Matrices:
-        """Along the experts (0) or the outputs (1). Parts that are not quantised alike are widened."""
-        if len(parts) == 1:
-            return parts[0]
-        scales = [part.scales for part in parts if part.scales is not None]
-        if len(scales) < len(parts) or len({part.span for part in parts}) > 1:
-            weight = torch.cat([self._widen(part).weight for part in parts], dim)
-            return Matrices(weight, None, weight.shape[2])
-        weight = torch.cat([part.weight.view(torch.uint8) for part in parts], dim).view(torch.float8_e4m3fn)
-        return Matrices(weight, torch.cat(scales, 2 * dim), parts[0].span)
-
-    def _settle(self, matrices: Matrices) -> Matrices:
-        """FP8 where it is wanted and the kernels can take it; otherwise the model's type."""
-        _, rows, columns = matrices.weight.shape
-        if rows % _FP8_MULTIPLE or columns % _FP8_MULTIPLE:
-            return self._widen(matrices)
-        if matrices.scales is None and self._precision.quantize:
-            weight, scales = quantize_twin(matrices.weight)
-            return Matrices(weight, scales[:, None].contiguous(), columns)
-        span_fits = matrices.span == columns or (matrices.span >= _FP8_MULTIPLE and matrices.span.bit_count() == 1)
-        keep = matrices.scales is not None and self._precision.keep_fp8 and span_fits
-        return matrices if keep else self._widen(matrices)
-
-    def _widen(self, matrices: Matrices) -> Matrices:
-        weight, dtype = matrices.weight, self._precision.dtype
-        if matrices.scales is not None:
-            weight = torch.stack([dequantize(matrices, index).to(dtype) for index in range(len(weight))])
-        return Matrices(weight.to(dtype), None, weight.shape[2])

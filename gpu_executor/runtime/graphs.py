@@ -2,43 +2,62 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import product
 
 import torch
 
-from gpu_executor.runtime.inputs import StepShape, Variant
+from gpu_executor.runtime.shapes import StepShape, Variant
 from gpu_executor.runtime.step import Limits
+from loradock_kernels import tuning
 
-Replay = Callable[[], None]
+Replay = Callable[[], object]
 Capture = Callable[[Callable[[], object]], Replay]
 
 # Padding is nearly free while a step is bound by reading weights, so small sizes can be far apart.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 # Beyond the last, a step of an 8B model takes longer than the host needs to launch its kernels one by one.
 _MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+# A size has a second graph for this share of the adapters that it can hold, which launches fewer empty tiles.
+_FEW_ADAPTERS = 0.25
 
 
 class GraphShapes:
-    def __init__(self, limits: Limits) -> None:
-        self._max_batch = limits.max_batch
+    def __init__(self, limits: Limits, has_experts: bool) -> None:
+        self._limits = limits
+        self._has_experts = has_experts
         self._sizes = {
             True: _up_to(_DECODE_SIZES, min(limits.max_batch, limits.max_step_tokens)),
             False: _up_to(_MIXED_SIZES, min(_MIXED_SIZES[-1], limits.max_step_tokens)),
         }
+        self._shapes = {
+            (size, decode): self.variants(size, decode) for decode, sizes in self._sizes.items() for size in sizes
+        }
 
     def all(self) -> list[StepShape]:
         """Largest first, so that the others fit in the memory that it leaves behind."""
-        shapes = [
-            self._shape(size, decode, v) for decode, sizes in self._sizes.items() for size in sizes for v in Variant
-        ]
-        return sorted(shapes, reverse=True)
+        return sorted((shape for shapes in self._shapes.values() for shape in shapes), reverse=True)
 
     def padded(self, shape: StepShape) -> StepShape | None:
         sizes = self._sizes[shape.decode]
         index = bisect_left(sizes, shape.tokens)
-        return self._shape(sizes[index], shape.decode, shape.variant) if index < len(sizes) else None
+        if index == len(sizes):
+            return None
+        return next(one for one in self._shapes[sizes[index], shape.decode] if one.variant.covers(shape.variant))
 
-    def _shape(self, tokens: int, decode: bool, variant: Variant) -> StepShape:
-        return StepShape(tokens, min(tokens, self._max_batch), decode, variant)
+    def variants(self, tokens: int, decode: bool) -> list[StepShape]:
+        """The shapes that between them hold every step of this size, cheapest first."""
+        draws = min(tokens, self._limits.max_batch)
+        most = min(draws, self._limits.max_slots)
+        plain = [Variant(most)]
+        if decode and most >= tuning.MIN_VECTOR_ADAPTERS:
+            most_tiled = max(tuning.MIN_VECTOR_ADAPTERS - 1, int(tuning.MAX_TILED_SHARE * tokens))
+            plain = [Variant(min(most, most_tiled)), Variant(most, vectors=True)]
+        variants = [Variant()]
+        if (few := int(most * _FEW_ADAPTERS)) > 1:
+            variants.append(Variant(few))
+        for extras, experts in product((False, True), (False, True) if self._has_experts else (False,)):
+            variants += [variant._replace(extras=extras, experts=experts) for variant in plain]
+        return [StepShape(tokens, draws, decode, variant) for variant in variants]
 
 
 def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:

@@ -15,6 +15,11 @@ _GPU_OVERHEAD = GIB  # graphs, kernels and cuBLAS workspaces
 _LARGEST_POOL = (2**31 - 1) * table.UNIT
 # A KV cache of default size holds at most this many full batches of full contexts. The spare is for cached prefixes.
 _KV_BATCHES = 2
+_SCALE_BYTES = 4  # of each head in an FP8 KV cache
+_CPU_STEP_TOKENS = 512
+# The last is still bound by arithmetic and not by reading weights, so a short step costs prompts little speed.
+_GPU_STEP_TOKENS = (8192, 4096, 2048, 1024)
+_STEP_SHARE = 0.2  # of what the weights leave; the rest does more good as context and adapters
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,10 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
         raise FailedPrecondition(
             f"--max-model-len {settings.max_model_len} is beyond the model's limit of {model.max_positions} tokens."
         )
-    step_tokens = settings.max_step_tokens or (8192 if gpu else 512)
     usable = int(free * settings.gpu_memory_fraction) if gpu else free
+    step_tokens = settings.max_step_tokens or _CPU_STEP_TOKENS
+    if gpu and settings.max_step_tokens is None:
+        step_tokens = _gpu_step_tokens(settings, model, usable - model.weight_bytes)
     working = _activation_bytes(settings, model, step_tokens) + (_GPU_OVERHEAD if gpu else 0)
     left = usable - model.weight_bytes - working
     pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_SHARE))
@@ -47,9 +54,12 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
             f"or use {'--quantization fp8 or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
         )
 
-    shape, length = model.shape, settings.max_model_len or model.max_positions
-    page_bytes = 2 * shape.num_layers * PAGE_TOKENS * shape.num_kv_heads * shape.head_dim * model.itemsize
-    pages, needed = kv // page_bytes, pages_for(settings.max_model_len or 1)
+    shape = model.shape
+    length = settings.max_model_len or model.max_positions
+    head_bytes = shape.head_dim + _SCALE_BYTES if settings.kv_cache_dtype == "fp8" else shape.head_dim * model.itemsize
+    page_bytes = 2 * shape.num_layers * PAGE_TOKENS * shape.num_kv_heads * head_bytes
+    pages = kv // page_bytes
+    needed = pages_for(settings.max_model_len or 1)
     if pages < needed:
         raise FailedPrecondition(
             f"One request of {settings.max_model_len or PAGE_TOKENS} tokens needs {format_bytes(needed * page_bytes)} "
@@ -61,6 +71,13 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
     return limits, max(min(pool, _LARGEST_POOL) // table.UNIT, 1) * table.UNIT
 
 
+def _gpu_step_tokens(settings: RuntimeSettings, model: ModelNeeds, left: int) -> int:
+    for tokens in _GPU_STEP_TOKENS:
+        if _activation_bytes(settings, model, tokens) <= _STEP_SHARE * left:
+            break
+    return tokens
+
+
 def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens: int) -> int:
     """A generous estimate. The largest step runs once at start, so a wrong one shows then and not under load."""
     shape, fanout = model.shape, max(model.experts_per_token, 1)
@@ -68,5 +85,5 @@ def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens:
     attention = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
     token = (7 * mlp + 4 * attention + (4 + 2 * fanout) * shape.hidden_size) * model.itemsize
     token += 4 * 3 * fanout * settings.max_rank
-    # Logits, penalties and filters keep about ten fp32 copies of the vocabulary for each request.
+    # Logits and penalties keep about ten fp32 copies of the vocabulary for each request.
     return step_tokens * token + settings.max_batch * shape.vocab_size * 40

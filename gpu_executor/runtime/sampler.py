@@ -1,10 +1,11 @@
 """What some requests ask for around the draw: penalties, filters and the likeliest tokens.
 
-These are plain torch on just the rows that want them, so a step without any pays nothing. None reads the device.
+Each runs only for the rows that want it, so a step without any pays nothing. None reads the device.
 """
 
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -21,24 +22,31 @@ _LARGEST = 1e37  # extreme penalties saturate here, leaving room for the noise
 
 class Sampler:
     def __init__(self, ops: Ops, max_batch: int, vocabulary: int, device: torch.device) -> None:
-        self._ops, self._device = ops, device
+        self._ops = ops
+        self._device = device
         self.sampled = torch.zeros(max_batch, dtype=torch.int32, device=device)
         # For each request row with penalties: twice a token's count in the answer, plus one if it is in the prompt.
         self._seen = torch.empty((max_batch, vocabulary), dtype=torch.int32, device=device)
 
-    def prepare(self, logits: Tensor, draws: Draws) -> None:
+    def using(self, ops: Ops) -> "Sampler":
+        """The same sampler, with other operations."""
+        other = copy(self)
+        other._ops = ops
+        return other
+
+    def prepare(self, logits: Tensor, draws: Draws, filters: Tensor) -> None:
         """Takes each path once, on one row, so that no request waits for a kernel to be compiled or loaded."""
-        everything = Sampling(1, temperature=1, top_p=0.5, repetition_penalty=2)
-        for sampling in (Sampling(1), everything, replace(everything, top_k=2)):
-            self.draw(logits[:1], [Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))], draws)
+        for plain in (Sampling(1), Sampling(1, temperature=1, top_p=0.5)):
+            for sampling in (plain, replace(plain, repetition_penalty=2)):
+                chunk = Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))
+                self.draw(logits[:1], [chunk], draws, filters)
         self.likeliest(logits, [0], 1)
 
-    def draw(self, logits: Tensor, chunks: Sequence[Chunk], draws: Draws) -> Tensor:
+    def draw(self, logits: Tensor, chunks: Sequence[Chunk], draws: Draws, filters: Tensor) -> Tensor:
         """One row of logits for each chunk. Returns [rows, 2]: token and log-probability."""
         settings = [chunk.sampling for chunk in chunks if chunk.sampling]
         penalized = [n for n, sampling in enumerate(settings) if sampling.penalizes]
-        filtered = [n for n, sampling in enumerate(settings) if sampling.filters]
-        scores = logits.to(torch.float32, copy=True) if penalized or filtered else logits
+        scores = logits.to(torch.float32, copy=True) if penalized else logits
         if penalized:
             for chunk in chunks:
                 if chunk.history:
@@ -46,10 +54,10 @@ class Sampler:
             index = self._indices(penalized)
             rows = draws.targets[index]
             scores[index] = self._penalize(scores[index], self._seen[rows], [settings[n] for n in penalized])
-        if filtered:
-            index = self._indices(filtered)
-            scores[index] = self._filter(scores[index], [settings[n] for n in filtered])
-        drawn = self._ops.sample(logits, scores, draws, self.sampled)
+        thresholds = None
+        if any(sampling.filters for sampling in settings):
+            thresholds = self._ops.find_thresholds(scores, draws.temperatures, filters)
+        drawn = self._ops.sample(logits, scores, thresholds, draws, self.sampled)
         if penalized:
             self._seen[rows, self.sampled[rows]] += 2
         return drawn
@@ -73,17 +81,3 @@ class Sampler:
         repeated = torch.where(scores > 0, scores / repetition, scores * repetition).nan_to_num(0, _LARGEST, -_LARGEST)
         counts = seen >> 1
         return torch.where(seen > 0, repeated, scores) - presence * (counts > 0) - frequency * counts
-
-    def _filter(self, scores: Tensor, settings: list[Sampling]) -> Tensor:
-        """Top-k, then top-p, then min-p, as transformers does. Each comes down to the lowest score that stays."""
-        vocabulary = scores.shape[1]
-        limits = [min(s.top_k or vocabulary, vocabulary) for s in settings]
-        values = [(k, s.safe_temperature, s.top_p, s.min_p) for k, s in zip(limits, settings, strict=True)]
-        top_k, temperature, top_p, min_p = upload(values, torch.float32, self._device).split(1, 1)
-        ranked = scores.topk(max(limits)).values
-        within_k = torch.arange(ranked.shape[1], device=self._device) < top_k
-        shares = ((ranked - ranked[:, :1]) / temperature).exp() * within_k  # relative to the likeliest
-        before = shares.cumsum(1) - shares
-        stays = within_k & (shares >= min_p) & ((before < top_p * shares.sum(1, keepdim=True)) | (top_p >= 1))
-        lowest = ranked.gather(1, (stays.sum(1, keepdim=True) - 1).clamp(min=0))
-        return scores.masked_fill(scores < lowest, float("-inf"))

@@ -5,19 +5,24 @@ from typing import Literal
 
 from loradock.settings import Bytes, setting
 
+DeviceChoice = Literal["auto", "cuda", "cpu"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
     model: str = setting("The base model: a Hugging Face id or a folder.")
-    device: Literal["auto", "cuda", "cpu"] = setting("auto takes the GPU if there is one.", "auto")
+    device: DeviceChoice = setting("auto takes the GPU if there is one, and stops if that needs repair.", "auto")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto is the checkpoint's 16-bit type on a GPU, and float32 on a CPU.", "auto"
     )
     quantization: Literal["none", "fp8"] = setting("fp8 quantises a 16-bit checkpoint as it loads.", "none")
+    kv_cache_dtype: Literal["auto", "fp8"] = setting(
+        "auto is --dtype. fp8 holds nearly twice as many tokens, and changes answers a little.", "auto"
+    )
     max_slots: int = setting("Adapters on the device at once.", 64, minimum=1, maximum=16384)
     max_batch: int = setting("Requests in one step.", 64, minimum=1, maximum=1024)
     max_step_tokens: int | None = setting(
-        "Tokens in one step; longer prompts run in chunks. Default: 8192 on a GPU, 512 on a CPU.",
+        "Tokens in one step; longer prompts run in chunks. Default: 8192 on a GPU with room to spare, 512 on a CPU.",
         None,
         minimum=1,
         maximum=65536,
@@ -34,4 +39,7 @@ class RuntimeSettings:
     )
     gpu_memory_fraction: float = setting("The share of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     cuda_graphs: bool = setting("Replay steps from CUDA graphs.", True)
+    self_check: bool | None = setting(
+        "Hold the kernels and graphs to a plain reference before serving. Default: on with a GPU.", None
+    )
     random_weights: bool = setting("Make up the weights instead of reading them, for benchmarks.", False)

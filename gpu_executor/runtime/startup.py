@@ -13,7 +13,8 @@ from torch import Tensor
 from gpu_executor.models.checkpoint import Checkpoint, RandomCheckpoint
 from gpu_executor.models.config import DecoderConfig, read_config
 from gpu_executor.models.decoder import Decoder
-from gpu_executor.models.weights import Precision, load_weights, weight_bytes
+from gpu_executor.models.placing import Precision
+from gpu_executor.models.weights import load_weights, weight_bytes
 from gpu_executor.runtime.graphs import cuda_capture
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
@@ -35,14 +36,18 @@ from loradock_kernels.tuning import PAGE_TOKENS
 class Runtime:
     runner: Runner
     hardware: Hardware
+    ops: Ops
     shape: ModelShape
+    experts_per_token: int
     dtype: str
 
 
 def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware) -> Runtime:
     files = ModelFiles.open(settings.model)
     config = read_config(files)
-    shape, device, precision = config.shape, hardware.device, _precision(settings, config, hardware)
+    shape = config.shape
+    device = hardware.device
+    precision = _precision(settings, config, hardware)
     dtype = precision.dtype
     needs = ModelNeeds(
         shape, config.max_positions, config.experts_per_token, dtype.itemsize, weight_bytes(config, precision)
@@ -57,9 +62,9 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     if settings.random_weights:
         checkpoint: Checkpoint = RandomCheckpoint(device)
     else:
-        checkpoint = Checkpoint(files.weight_files(), config.fp8_block, device)
+        checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
     ops = Ops(hardware.triton)
-    decoder = Decoder(config, load_weights(checkpoint, config, precision), ops, limits.max_model_len)
+    decoder = Decoder(config, load_weights(checkpoint, config, precision, device), ops, limits.max_model_len)
     if hardware.gpu:
         torch.cuda.empty_cache()
 
@@ -67,16 +72,13 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     if hardware.gpu:
         _pin(host)
     pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
-    places = (limits.kv_pages * PAGE_TOKENS, shape.num_kv_heads, shape.head_dim)
-    caches = [
-        LayerCache(torch.empty(places, dtype=dtype, device=device), torch.empty(places, dtype=dtype, device=device))
-        for _ in range(shape.num_layers)
-    ]
+    kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
+    caches = [_new_cache(shape, limits.kv_pages, kv_dtype, device) for _ in range(shape.num_layers)]
     sampler = Sampler(ops, limits.max_batch, shape.vocab_size, device)
     runner = Runner(decoder, sampler, pool, caches, shape, limits, settings.max_rank + -settings.max_rank % RANK_BLOCK)
     if hardware.gpu:
         runner.prepare(cuda_capture() if settings.cuda_graphs else None)
-    return Runtime(runner, hardware, shape, str(dtype).removeprefix("torch."))
+    return Runtime(runner, hardware, ops, shape, config.experts_per_token, str(dtype).removeprefix("torch."))
 
 
 def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardware) -> Precision:
@@ -87,10 +89,19 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
     else:
         dtype = torch.float32  # most CPUs only emulate the 16-bit types
     quantize = settings.quantization == "fp8"
-    if quantize and not hardware.fp8:
-        raise FailedPrecondition(f"--quantization fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
+    for flag, value in (("--quantization", settings.quantization), ("--kv-cache-dtype", settings.kv_cache_dtype)):
+        if value == "fp8" and not hardware.fp8:
+            raise FailedPrecondition(f"{flag} fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
     # The twins only simulate FP8, slowly, so they do so only when asked.
     return Precision(dtype, keep_fp8=quantize or (hardware.fp8 and hardware.triton), quantize=quantize)
+
+
+def _new_cache(shape: ModelShape, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
+    heads = (pages * PAGE_TOKENS, shape.num_kv_heads)
+    tensors = [torch.empty((*heads, shape.head_dim), dtype=dtype, device=device) for _ in "kv"]
+    if dtype == torch.float8_e4m3fn:
+        tensors += [torch.empty(heads, device=device) for _ in "kv"]
+    return LayerCache(*tensors)
 
 
 def _free_memory(hardware: Hardware) -> int:

@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 
 from loradock_kernels.tuning import PAGE_TOKENS
 
+_LARGEST_TOP_K = 2**24  # fp32 counts exactly up to here, far beyond any vocabulary
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
@@ -49,6 +51,11 @@ class Sampling:
     def filters(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
+    @cached_property
+    def filter_values(self) -> tuple[float, float, float]:
+        """As `find_thresholds` takes them."""
+        return (min(self.top_k, _LARGEST_TOP_K), self.top_p, self.min_p) if self.filters else (0, 1, 0)
+
 
 class History(NamedTuple):
     prompt: Sequence[int]
@@ -70,7 +77,8 @@ class Chunk(NamedTuple):
 
 class Step(NamedTuple):
     chunks: list[Chunk]  # sorted by slot
-    extras: bool  # whether any of their adapters changes more than the seven projections
+    extras: bool  # whether any of their adapters changes the vocabulary or a norm
+    experts: bool = False  # whether any changes a router or an expert
 
 
 class Result(NamedTuple):

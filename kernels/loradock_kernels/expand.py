@@ -1,43 +1,122 @@
 """The second half of LoRA: shrink's sums times B."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table
+from loradock_kernels import table, tuning
 from loradock_kernels.pool import BIAS, FIELDS, HAS_BIAS, IS_FP8, RANK, RANK_BLOCK, SCALE, B, Pool, locate, read_tile
-from loradock_kernels.shrink import Tiles, group_tiles
+from loradock_kernels.tiles import Tiles, expert_of, group_tiles, tile_rows
+
+
+class _Widths(NamedTuple):
+    """Of a site's parts. Absent parts repeat the last width, which keeps what the compiler knows of its alignment."""
+
+    first: int
+    second: int
+    third: int
+    total: int
 
 
 def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
     """delta[t, part p] = (sums[t, p].sum(0) * scale[slot(t), p]) @ B[slot(t), p] + bias[slot(t), p].
 
-    sums: from shrink. widths: of up to three parts. Returns [rows, sum(widths)] in the model's type, written only
-    where a row's adapter has the part.
+    sums: from shrink, with the same tiles. widths: of up to three parts. Returns [rows, sum(widths)] in the model's
+    type, written only where a row's adapter has the part.
     """
     rows, parts, splits, max_rank = sums.shape
     delta = pool.wide.new_empty((rows, sum(widths)))
-    block = min(tiles.tuning.block_n, max(16, triton.next_power_of_2(max(widths))))
+    site = _Widths(widths[0], widths[min(1, parts - 1)], widths[-1], sum(widths))
+    block = tuning.ROW_BLOCK if tiles.table is None else tiles.tuning.block_n
+    block = min(block, max(16, triton.next_power_of_2(max(widths))))
     blocks = sum(triton.cdiv(width, block) for width in widths)
-    # Absent parts repeat the last width, which keeps what the compiler knows about its alignment.
-    first, second, third = (*widths, widths[-1], widths[-1])[:3]
-    sizes = first, second, third, sum(widths), parts, splits, max_rank, tiles.tuning.tile, block
-    # The loop over the rank mostly runs once, so pipelining it would only take shared memory from the base product.
-    _expand[len(tiles.table), blocks](sums, pool, tiles.table, delta, *sizes, num_stages=1)
+    if tiles.table is None:
+        _expand_vectors[rows, blocks](sums, pool, tiles.slots, tiles.experts, delta, site, parts, max_rank, block)
+    else:
+        sizes = {"SPLITS": splits, "MAX_RANK": max_rank, "TILE": tiles.tuning.tile, "BLOCK": block}
+        grid = (len(tiles.table), blocks)
+        # The loop over the rank mostly runs once, so pipelining it would only take shared memory from the base product.
+        _expand_tiles[grid](sums, pool, tiles.table, tiles.order, delta, site, parts, **sizes, num_stages=1)
     return delta
 
 
+@triton.jit
+def _find_part(site: _Widths, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's part, where that starts in a row, its width, and the program's columns within it."""
+    block = tl.program_id(1)
+    first_blocks = tl.cdiv(site.first, BLOCK)
+    second_blocks = tl.cdiv(site.second, BLOCK)
+    past_first = (block >= first_blocks).to(tl.int32)
+    past_second = (block >= first_blocks + second_blocks).to(tl.int32)
+    start = past_first * site.first + past_second * site.second
+    width = past_first * (site.second - site.first) + past_second * (site.third - site.second) + site.first
+    block -= past_first * first_blocks + past_second * second_blocks
+    return past_first + past_second, start, width, block * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _load_bias(pool: Pool, entry: tl.tensor, expert: tl.tensor, width: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    biased = columns < width * tl.load(entry + HAS_BIAS)
+    return tl.load(locate(pool.f32, entry, BIAS) + expert * width + columns, mask=biased, other=0.0)
+
+
 @triton.jit(do_not_specialize=["parts"])
-def _expand(
+def _expand_vectors(
+    sums: tl.tensor,
+    pool: Pool,
+    slots: tl.tensor,
+    experts: tl.tensor,
+    delta: tl.tensor,
+    site: _Widths,
+    parts: int,
+    MAX_RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row)
+    if slot < 0:
+        return
+    part, start, width, columns = _find_part(site, BLOCK)
+    entry = pool.entries + slot * pool.stride + part * FIELDS
+    rank = tl.load(entry + RANK)
+    if rank == 0:
+        return
+    expert = expert_of(experts, row)
+    sums += (row * parts + part) * MAX_RANK
+    scale = locate(pool.f32, entry, SCALE) + expert * rank
+    skip = expert.to(tl.int64) * rank * width
+    total = _load_bias(pool, entry, expert, width, columns)
+    if tl.load(entry + IS_FP8) == 0:
+        total = _one_row(total, sums, scale, locate(pool.wide, entry, B) + skip, rank, width, columns)
+    elif pool.fp8 is not None:
+        total = _one_row(total, sums, scale, locate(pool.fp8, entry, B) + skip, rank, width, columns)
+    tl.store(delta + row * site.total + start + columns, total, mask=columns < width)
+
+
+@triton.jit
+def _one_row(
+    total: tl.tensor, sums: tl.tensor, scale: tl.tensor, b: tl.tensor, rank: int, width: int, columns: tl.tensor
+) -> tl.tensor:
+    """Plain multiply-add. Each thread keeps its own columns through all rank rows, so nothing is reduced."""
+    for block in range(0, rank, RANK_BLOCK):
+        for offset in tl.static_range(RANK_BLOCK):
+            index = block + offset
+            weights = tl.load(b + index * width + columns, mask=columns < width, other=0.0)
+            total += weights.to(tl.float32) * (tl.load(sums + index) * tl.load(scale + index))
+    return total
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _expand_tiles(
     sums: tl.tensor,
     pool: Pool,
     tiles: tl.tensor,
+    order: tl.tensor,
     delta: tl.tensor,
-    width0: int,
-    width1: int,
-    width2: int,
-    row_width: int,
+    site: _Widths,
     parts: int,
     SPLITS: tl.constexpr,
     MAX_RANK: tl.constexpr,
@@ -47,91 +126,58 @@ def _expand(
     slot, first, count, expert = read_tile(tiles, tl.program_id(0))
     if count == 0:
         return
-    blocks0, blocks1 = tl.cdiv(width0, BLOCK), tl.cdiv(width1, BLOCK)
-    past0 = (tl.program_id(1) >= blocks0).to(tl.int32)
-    past1 = (tl.program_id(1) >= blocks0 + blocks1).to(tl.int32)
-    part = past0 + past1
+    part, start, width, columns = _find_part(site, BLOCK)
     entry = pool.entries + slot * pool.stride + part * FIELDS
     rank = tl.load(entry + RANK)
     if rank == 0:
         return
-    width = past0 * (width1 - width0) + past1 * (width2 - width1) + width0
-    columns = (tl.program_id(1) - past0 * blocks0 - past1 * blocks1) * BLOCK + tl.arange(0, BLOCK)
-    stride = parts * SPLITS * MAX_RANK
-    sums += first.to(tl.int64) * stride + part * (SPLITS * MAX_RANK)
-    out = delta + first.to(tl.int64) * row_width + past0 * width0 + past1 * width1
+    rows, live = tile_rows(order, first, count, TILE)
+    row_sums = sums + (rows.to(tl.int64) * parts + part) * (SPLITS * MAX_RANK)
     scale = locate(pool.f32, entry, SCALE) + expert * rank
-    biased = columns < width * tl.load(entry + HAS_BIAS)
-    bias = tl.load(locate(pool.f32, entry, BIAS) + expert * width + columns, mask=biased, other=0.0)
     skip = expert.to(tl.int64) * rank * width
-    if pool.fp8 is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
-        if tl.load(entry + IS_FP8) != 0:
-            b = locate(pool.fp8, entry, B) + skip
-            _apply(sums, scale, b, bias, out, rank, count, columns, width, row_width, stride, SPLITS, MAX_RANK, TILE)
-            return
-    wide = locate(pool.wide, entry, B) + skip
-    _apply(sums, scale, wide, bias, out, rank, count, columns, width, row_width, stride, SPLITS, MAX_RANK, TILE)
-
-
-@triton.jit
-def _apply(
-    sums: tl.tensor,
-    scale: tl.tensor,
-    b: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    rank: int,
-    count: int,
-    columns: tl.tensor,
-    width: int,
-    row_width: int,
-    stride: int,
-    SPLITS: tl.constexpr,
-    MAX_RANK: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
     inside = columns[None, :] < width
-    if count == 1:
-        # Plain multiply-add, as in shrink.
-        products = tl.zeros((RANK_BLOCK, columns.shape[0]), tl.float32)
-        for block in range(0, rank, RANK_BLOCK):
-            ranks = block + tl.arange(0, RANK_BLOCK)[:, None]
-            weights = tl.load(b + ranks * width + columns[None, :], mask=inside, other=0.0)
-            products += _scaled(sums, scale, ranks, ranks < rank, SPLITS, MAX_RANK) * weights.to(tl.float32)
-        tl.store(out + columns, tl.sum(products, 0) + bias, mask=columns < width)
-    else:
-        rows = tl.arange(0, TILE)[:, None]
-        total = tl.zeros((TILE, columns.shape[0]), tl.float32)
-        for start in range(0, rank, RANK_BLOCK):
-            across = start + tl.arange(0, RANK_BLOCK)
-            factor = tl.load(b + across[:, None] * width + columns[None, :], mask=inside, other=0.0)
-            factor = factor.to(out.dtype.element_ty)
-            hidden = _scaled(sums + rows * stride, scale, across[None, :], rows < count, SPLITS, MAX_RANK)
-            if out.dtype.element_ty == tl.float16:
-                # With an FP8 adapter's scales in them, these values can lie far outside fp16's range.
-                peak = tl.maximum(tl.max(tl.abs(hidden), 1, keep_dims=True), 1e-30)
-                total += tl.dot((hidden / peak).to(tl.float16), factor) * peak
-            else:
-                total = tl.dot(hidden.to(factor.dtype), factor, total, input_precision="ieee")
-        tl.store(out + rows * row_width + columns[None, :], total + bias[None, :], mask=(rows < count) & inside)
+    total = tl.zeros((TILE, BLOCK), tl.float32)
+    for block in range(0, rank, RANK_BLOCK):
+        ranks = block + tl.arange(0, RANK_BLOCK)
+        factor = _load_factor(pool, entry, skip + ranks[:, None] * width + columns[None, :], inside)
+        hidden = _add_splits(row_sums + ranks[None, :], live, SPLITS, MAX_RANK) * tl.load(scale + ranks[None, :])
+        if factor.dtype == tl.float16:
+            # With an FP8 adapter's scales in them, these values can lie far outside fp16's range.
+            peak = tl.maximum(tl.max(tl.abs(hidden), 1, keep_dims=True), 1e-30)
+            total += tl.dot((hidden / peak).to(tl.float16), factor) * peak
+        else:
+            total = tl.dot(hidden.to(factor.dtype), factor, total, input_precision="ieee")
+    total += _load_bias(pool, entry, expert, width, columns)[None, :]
+    tl.store(delta + rows.to(tl.int64) * site.total + start + columns[None, :], total, mask=live & inside)
 
 
 @triton.jit
-def _scaled(
-    sums: tl.tensor, scale: tl.tensor, ranks: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, MAX_RANK: tl.constexpr
-) -> tl.tensor:
+def _load_factor(pool: Pool, entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A block of B in the model's type, whichever type it is stored in."""
+    wide = locate(pool.wide, entry, B) + offsets
+    if pool.fp8 is None:  # noqa: SIM114 (one test is made when compiling, the other when running)
+        factor = tl.load(wide, mask=mask, other=0.0)
+    elif tl.load(entry + IS_FP8) == 0:
+        factor = tl.load(wide, mask=mask, other=0.0)
+    else:
+        factor = tl.load(locate(pool.fp8, entry, B) + offsets, mask=mask, other=0.0).to(wide.dtype.element_ty)
+    return factor
+
+
+@triton.jit
+def _add_splits(sums: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, MAX_RANK: tl.constexpr) -> tl.tensor:
     if SPLITS == 1:
-        total = tl.load(sums + ranks, mask=mask, other=0.0)
+        total = tl.load(sums, mask=mask, other=0.0)
     else:
         # Two at a time, and a reduction last. With plain additions before a dot, Triton 3.6 would send each split
         # through shared memory by itself, and so wait for each load in turn.
         pair = tl.arange(0, 2)[:, None, None]
-        places, wanted = (sums + ranks)[None] + pair * MAX_RANK, mask[None]
-        halves = tl.load(places, mask=wanted, other=0.0)
+        places = sums[None] + pair * MAX_RANK
+        halves = tl.load(places, mask=mask[None], other=0.0)
         for split in tl.static_range(2, SPLITS, 2):
-            halves += tl.load(places + split * MAX_RANK, mask=wanted & (pair < SPLITS - split), other=0.0)
+            halves += tl.load(places + split * MAX_RANK, mask=mask[None] & (pair < SPLITS - split), other=0.0)
         total = tl.sum(halves, 0)
-    return total * tl.load(scale + ranks)
+    return total
 
 
 def expand_twin(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:

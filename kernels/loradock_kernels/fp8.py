@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from loradock_kernels import tuning
 from loradock_kernels.pool import widen
 
 E4M3_MAX = tl.constexpr(448.0)
-_SMALLEST_PEAK = tl.constexpr(1e-12)  # keeps a row of zeros from being divided by zero
+SMALLEST_PEAK = tl.constexpr(1e-12)  # keeps a row of zeros from being divided by zero
 
 
 class Quantized(NamedTuple):
@@ -20,31 +21,94 @@ class Quantized(NamedTuple):
     scales: Tensor  # fp32 [rows]
 
 
+class Activations(NamedTuple):
+    """The input of a product. The kernel that computes it writes both forms, so quantising costs no launch."""
+
+    wide: Tensor  # [rows, width], the model's type; adapters always read this one
+    narrow: Quantized | None = None  # for FP8 weights
+
+
+def new_activations(like: Tensor, rows: int, width: int, dtype: torch.dtype, quantized: bool) -> Activations:
+    wide = like.new_empty((rows, width), dtype=dtype)
+    return Activations(wide, _new_quantized(wide) if quantized else None)
+
+
+def _new_quantized(x: Tensor) -> Quantized:
+    data = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    return Quantized(data, x.new_empty(len(x), dtype=torch.float32))
+
+
+@triton.jit
+def magnitude(values: tl.tensor) -> tl.tensor:
+    """A maximum drops a NaN, so a NaN counts as infinite."""
+    return tl.where(values == values, tl.abs(values), float("inf"))
+
+
+@triton.jit
+def scale_for(peak: tl.tensor) -> tl.tensor:
+    """Saturation hides what is not finite. It must live on in the scale, or a broken request would seem to be fine."""
+    return tl.where(peak < float("inf"), tl.maximum(peak, SMALLEST_PEAK) / E4M3_MAX, float("nan"))
+
+
+@triton.jit
+def to_e4m3(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(values / scale, -E4M3_MAX), E4M3_MAX).to(tl.float8e4nv)
+
+
+@triton.jit
+def store_quantized(
+    out: Quantized, row: tl.tensor, columns: tl.tensor, mask: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """`values` are a whole row, and zero outside of `mask`."""
+    values = values.to(tl.float32)
+    scale = scale_for(tl.max(magnitude(values)))
+    tl.store(out.data + row * WIDTH + columns, to_e4m3(values, scale), mask=mask)
+    tl.store(out.scales + row, scale)
+
+
+@triton.jit
+def store_activations(
+    wide: tl.tensor,
+    narrow: Quantized,
+    row: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    rounded = values.to(wide.dtype.element_ty)
+    tl.store(wide + row * WIDTH + columns, rounded, mask=mask)
+    if narrow is not None:
+        store_quantized(narrow, row, columns, mask, rounded, WIDTH)
+
+
 @triton.jit
 def _quantize(x: tl.tensor, out: Quantized, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
-    values = tl.load(x + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), _SMALLEST_PEAK) / E4M3_MAX
-    saturated = tl.minimum(tl.maximum(values / scale, -E4M3_MAX), E4M3_MAX)
-    tl.store(out.data + row * WIDTH + columns, saturated.to(tl.float8e4nv), mask=columns < WIDTH)
-    # Minimum and maximum drop a NaN. It must live on in the scale, or a broken request would seem to be fine.
-    tl.store(out.scales + row, scale + tl.sum(values * 0.0))
+    mask = columns < WIDTH
+    values = tl.load(x + row * WIDTH + columns, mask=mask, other=0.0)
+    store_quantized(out, row, columns, mask, values, WIDTH)
 
 
 def quantize(x: Tensor) -> Quantized:
     """Scales each row so that its peak is E4M3's, and casts with saturation. x: [rows, width]."""
     rows, width = x.shape
-    out = Quantized(torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(rows, dtype=torch.float32))
+    out = _new_quantized(x)
     block = triton.next_power_of_2(width)
-    _quantize[(rows,)](x, out, width, block, num_warps=min(max(block // 512, 1), 16))
+    _quantize[(rows,)](x, out, width, block, num_warps=tuning.row_warps(block))
     return out
 
 
 def quantize_twin(x: Tensor) -> Quantized:
-    x, limit = x.float(), E4M3_MAX.value
-    scales = x.abs().amax(-1).clamp(min=_SMALLEST_PEAK.value) / limit
+    x = x.float()
+    limit = E4M3_MAX.value
+    scales = x.abs().amax(-1).clamp(min=SMALLEST_PEAK.value) / limit
     return Quantized((x / scales[..., None]).clamp(-limit, limit).to(torch.float8_e4m3fn), scales)
+
+
+def activations_twin(wide: Tensor, quantized: bool) -> Activations:
+    return Activations(wide, quantize_twin(wide) if quantized else None)
 
 
 def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table
+from loradock_kernels import table, tuning
+from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, store_activations
 from loradock_kernels.pool import COUNT, ROWS, Pool, gather, locate, read_field
 from loradock_kernels.projection import Projection, read, read_twin
 
@@ -56,6 +57,7 @@ def _add_norm(
     multiplier: float,
     norm: Norm,
     out: tl.tensor,
+    narrow: Quantized,
     UPDATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -69,20 +71,26 @@ def _add_norm(
         x = (x.to(tl.float32) + read(update, row, 0, columns, mask, WIDTH) * multiplier).to(x.dtype)
         tl.store(residual + row * WIDTH + columns, x, mask=mask)
     wide = x.to(tl.float32)
-    tl.store(out + row * WIDTH + columns, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + norm.eps) * weight, mask=mask)
+    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + norm.eps) * weight
+    store_activations(out, narrow, row, columns, mask, normed, WIDTH)
 
 
-def add_norm(residual: Tensor, update: Projection | None, multiplier: float, norm: Norm) -> Tensor:
+def add_norm(
+    residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+) -> Activations:
     """residual += update * multiplier, in place; returns norm(residual). All are [rows, width]."""
     rows, width = residual.shape
-    out = torch.empty_like(residual)
+    out = new_activations(residual, rows, width, residual.dtype, quantized)
     block = triton.next_power_of_2(width)
-    warps = min(max(block // 512, 1), 16)
-    _add_norm[(rows,)](residual, update, multiplier, norm, out, update is not None, width, block, num_warps=warps)
+    updated = update is not None
+    warps = tuning.row_warps(block)
+    _add_norm[(rows,)](residual, update, multiplier, norm, *out, updated, width, block, num_warps=warps)
     return out
 
 
-def add_norm_twin(residual: Tensor, update: Projection | None, multiplier: float, norm: Norm) -> Tensor:
+def add_norm_twin(
+    residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+) -> Activations:
     if update is not None:
         residual.add_(read_twin(update), alpha=multiplier)
-    return normalize_twin(residual.float(), norm).to(residual.dtype)
+    return activations_twin(normalize_twin(residual.float(), norm).to(residual.dtype), quantized)

@@ -4,6 +4,7 @@ from loradock_kernels import (
     activation,
     attention,
     expand,
+    filters,
     fp8,
     matmul,
     norm,
@@ -24,6 +25,7 @@ class Ops:
         self.combine = routing.combine if triton else routing.combine_twin
         self.embed = vocabulary.embed if triton else vocabulary.embed_twin
         self.expand = expand.expand if triton else expand.expand_twin
+        self.find_thresholds = filters.find_thresholds if triton else filters.find_thresholds_twin
         self.fp8_matmul = fp8.fp8_matmul if triton else fp8.fp8_matmul_twin
         self.group = routing.group if triton else routing.group_twin
         self.grouped_matmul = matmul.grouped_matmul if triton else matmul.grouped_matmul_twin
@@ -34,3 +36,4 @@ class Ops:
         self.sample = sampling.sample if triton else sampling.sample_twin
         self.shrink = shrink.shrink if triton else shrink.shrink_twin
         self.silu_mul = activation.silu_mul if triton else activation.silu_mul_twin
+        self.split_by_slot = routing.split_by_slot if triton else routing.split_by_slot_twin

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from loradock_kernels.fp8 import magnitude, quantize_twin, scale_for, to_e4m3
 from loradock_kernels.norm import Norm, norm_weight, normalize_twin
 from loradock_kernels.projection import Projection, read, read_twin
 
@@ -14,8 +15,10 @@ from loradock_kernels.projection import Projection, read, read_twin
 class LayerCache(NamedTuple):
     """One layer's KV cache. Page p is the places from p * PAGE_TOKENS on."""
 
-    k: Tensor  # [places, kv_heads, head_dim]
+    k: Tensor  # [places, kv_heads, head_dim], the model's type or E4M3
     v: Tensor
+    k_scales: Tensor | None = None  # fp32 [places, kv_heads], for E4M3
+    v_scales: Tensor | None = None
 
 
 def rope(
@@ -26,15 +29,17 @@ def rope(
     q_norm: Norm | None,
     k_norm: Norm | None,
     cache: LayerCache,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v. A model has both norms or neither.
 
     qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place -1 and
     writes nothing. angles: fp32 [positions, head_dim], cosines then sines. Returns [tokens, heads, head_dim].
     """
-    (tokens, width), (_, kv_heads, dim) = qkv.product.shape, cache.k.shape
+    tokens, width = qkv.product.shape
+    _, kv_heads, dim = cache.k.shape
     heads = width // dim - 2 * kv_heads
-    q = cache.k.new_empty((tokens, heads, dim))
+    q = cache.k.new_empty((tokens, heads, dim), dtype=dtype)
     blocks = triton.next_power_of_2(heads // kv_heads), triton.next_power_of_2(dim // 2)
     sizes = q_norm is not None, heads, kv_heads, dim, *blocks
     _rope[tokens, kv_heads](qkv, positions, places, angles, q_norm, k_norm, cache, q, *sizes, num_warps=1)
@@ -81,11 +86,29 @@ def _rope(
     tl.store(q + token * (HEADS * DIM) + q_columns, q_low, mask=q_mask)
     tl.store(q + token * (HEADS * DIM) + q_columns + HALF, q_high, mask=q_mask)
     if place >= 0:
-        target = place * (KV_HEADS * DIM) + columns
-        tl.store(cache.k + target, k_low, mask=inside)
-        tl.store(cache.k + target + HALF, k_high, mask=inside)
-        tl.store(cache.v + target, v_low, mask=inside)
-        tl.store(cache.v + target + HALF, v_high, mask=inside)
+        head = place * KV_HEADS + kv_head
+        _store_head(cache.k, cache.k_scales, head, k_low, k_high, half, HALF)
+        _store_head(cache.v, cache.v_scales, head, v_low, v_high, half, HALF)
+
+
+@triton.jit
+def _store_head(
+    stored: tl.tensor,
+    scales: tl.tensor,
+    head: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    half: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    if scales is not None:
+        scale = scale_for(tl.max(tl.maximum(magnitude(low), magnitude(high))))
+        tl.store(scales + head, scale)
+        low = to_e4m3(low, scale)
+        high = to_e4m3(high, scale)
+    target = stored + head * (2 * HALF) + half
+    tl.store(target, low, mask=half < HALF)
+    tl.store(target + HALF, high, mask=half < HALF)
 
 
 @triton.jit
@@ -120,18 +143,29 @@ def rope_twin(
     q_norm: Norm | None,
     k_norm: Norm | None,
     cache: LayerCache,
+    dtype: torch.dtype,
 ) -> Tensor:
-    (tokens, width), (_, kv_heads, dim) = qkv.product.shape, cache.k.shape
+    tokens, width = qkv.product.shape
+    _, kv_heads, dim = cache.k.shape
     widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
     q, k, v = (part.view(tokens, -1, dim) for part in read_twin(qkv, widths).split(widths, 1))
     cos, sin = angles.index_select(0, positions)[:, None].chunk(2, -1)
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
         low, high = (x if norm is None else normalize_twin(x, norm)).chunk(2, -1)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(cache.k.dtype)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
 
     live = (places >= 0).nonzero()[:, 0]
     targets = places[live].long()
-    cache.k.index_copy_(0, targets, rotate(k, k_norm).index_select(0, live))
-    cache.v.index_copy_(0, targets, v.index_select(0, live).to(cache.v.dtype))
-    return rotate(q, q_norm)
+    _store_twin(cache.k, cache.k_scales, targets, rotate(k, k_norm).index_select(0, live))
+    _store_twin(cache.v, cache.v_scales, targets, v.index_select(0, live))
+    return rotate(q, q_norm).to(dtype)
+
+
+def _store_twin(stored: Tensor, scales: Tensor | None, places: Tensor, heads: Tensor) -> None:
+    if scales is None:
+        stored.index_copy_(0, places, heads.to(stored.dtype))
+    else:
+        narrow = quantize_twin(heads)
+        stored.view(torch.uint8).index_copy_(0, places, narrow.data.view(torch.uint8))
+        scales.index_copy_(0, places, narrow.scales)

@@ -3,6 +3,7 @@
 Each of a token's `fanout` choices is a pair, numbered token * fanout + choice.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import tuning
+from loradock_kernels.pool import read_tile
 from loradock_kernels.projection import Projection, read, read_twin
 
 
@@ -18,11 +20,10 @@ class Routes(NamedTuple):
     experts: Tensor  # int32 [pairs]; -1 for padding
     weights: Tensor  # fp32 [tokens, fanout]
     slots: Tensor  # int32 [pairs]
-    tiles: Tensor  # int32 [pairs, 4]: an adapter tile for each pair
 
 
 class Groups(NamedTuple):
-    order: Tensor  # int32 [pairs]: the pairs, sorted by expert
+    order: Tensor  # int32 [pairs]: the pairs, sorted by expert and then by number
     tiles: Tensor  # int32 [tiles, 4]: 0, first index into `order`, pairs (0 for padding), expert
 
 
@@ -31,7 +32,7 @@ def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renorm
     tokens, experts = logits.product.shape
     pairs = tokens * fanout
     weights = slots.new_empty((tokens, fanout), dtype=torch.float32)
-    routes = Routes(slots.new_empty(pairs), weights, slots.new_empty(pairs), slots.new_empty((pairs, 4)))
+    routes = Routes(slots.new_empty(pairs), weights, slots.new_empty(pairs))
     blocks = triton.next_power_of_2(experts), triton.next_power_of_2(fanout)
     _route[(tokens,)](logits, places, slots, routes, experts, fanout, renormalize, *blocks, num_warps=1)
     return routes
@@ -68,10 +69,6 @@ def _route(
     tl.store(out.experts + pairs, tl.where(tl.load(places + token) >= 0, chosen, -1), mask=mask)
     tl.store(out.weights + pairs, weights, mask=mask)
     tl.store(out.slots + pairs, slot, mask=mask)
-    tl.store(out.tiles + pairs * 4, slot, mask=mask)
-    tl.store(out.tiles + pairs * 4 + 1, pairs, mask=mask)
-    tl.store(out.tiles + pairs * 4 + 2, (slot >= 0).to(tl.int32), mask=mask)
-    tl.store(out.tiles + pairs * 4 + 3, chosen, mask=mask)
 
 
 def route_twin(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
@@ -79,9 +76,7 @@ def route_twin(logits: Projection, places: Tensor, slots: Tensor, fanout: int, r
     if renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
     experts = torch.where(places[:, None] >= 0, chosen, -1).flatten().int()
-    slots = slots.repeat_interleave(fanout)
-    pairs = torch.arange(len(slots), device=slots.device)
-    return Routes(experts, weights, slots, torch.stack((slots, pairs, slots >= 0, chosen.flatten()), 1).int())
+    return Routes(experts, weights, slots.repeat_interleave(fanout))
 
 
 def _max_tiles(pairs: int, num_experts: int, tile: int) -> int:
@@ -140,6 +135,56 @@ def group_twin(experts: Tensor, num_experts: int, tile: int) -> Groups:
         first += count
     tiles += [(0, 0, 0, 0)] * (_max_tiles(len(experts), num_experts, tile) - len(tiles))
     return Groups(order, experts.new_tensor(tiles))
+
+
+def _max_slot_tiles(groups: Groups, num_experts: int, adapters: int) -> int:
+    """An expert's tiles are cut once for each adapter after the first."""
+    return min(len(groups.order), len(groups.tiles) + num_experts * (adapters - 1))
+
+
+def split_by_slot(groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor:
+    """Cuts each tile of `groups` where the slot changes, and leaves out the pairs that have no adapter.
+
+    slots: int32 [pairs], with at most `adapters` different ones. The tokens of a slot are neighbours, and so are its
+    pairs within an expert. Returns int32 [tiles, 4] in any order: slot, first index into `order`, pairs, expert.
+    """
+    out = slots.new_zeros((_max_slot_tiles(groups, num_experts, adapters), 4))
+    used = slots.new_zeros(1)
+    _split_by_slot[(len(groups.tiles),)](groups, slots, out, used, tile)
+    return out
+
+
+@triton.jit
+def _split_by_slot(groups: Groups, slots: tl.tensor, out: tl.tensor, used: tl.tensor, TILE: tl.constexpr) -> None:
+    _slot, first, count, expert = read_tile(groups.tiles, tl.program_id(0))
+    if count == 0:
+        return
+    index = tl.arange(0, TILE)
+    pairs = tl.load(groups.order + first + index, mask=index < count, other=0)
+    slot = tl.load(slots + pairs, mask=index < count, other=-1)
+    same = (slot[:, None] == slot[None, :]).to(tl.int32)
+    earlier = tl.sum(tl.where(index[None, :] < index[:, None], same, 0), 1)
+    starts = (slot >= 0) & (earlier == 0)
+    # The order of the tiles varies from run to run. No result depends on it.
+    reserved = tl.atomic_add(used, tl.sum(starts.to(tl.int32)))
+    tile = out + (reserved + tl.cumsum(starts.to(tl.int32), 0) - 1) * 4
+    tl.store(tile, slot, mask=starts)
+    tl.store(tile + 1, first + index, mask=starts)
+    tl.store(tile + 2, tl.sum(same, 1), mask=starts)
+    tl.store(tile + 3, expert, mask=starts)
+
+
+def split_by_slot_twin(groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor:
+    order = groups.order.tolist()
+    pair_slots = slots.tolist()
+    tiles = []
+    for _, first, count, expert in groups.tiles.tolist():
+        for slot, pairs in Counter(pair_slots[pair] for pair in order[first : first + count]).items():
+            if slot >= 0:
+                tiles.append((slot, first, pairs, expert))
+            first += pairs
+    tiles += [(0, 0, 0, 0)] * (_max_slot_tiles(groups, num_experts, adapters) - len(tiles))
+    return slots.new_tensor(tiles)
 
 
 @triton.jit

@@ -14,7 +14,8 @@ from torch import Tensor
 from loradock_kernels import tuning
 
 # The multipliers of MurmurHash3's 32-bit finaliser.
-_MIX1, _MIX2 = tl.constexpr(0x85EBCA6B), tl.constexpr(0xC2B2AE35)
+_MIX1 = tl.constexpr(0x85EBCA6B)
+_MIX2 = tl.constexpr(0xC2B2AE35)
 _BELOW_ONE = tl.constexpr(1 - 2**-24)
 _SERIES_BELOW = tl.constexpr(1e-3)  # below this, fp32 loses too much of 1 - u, and two terms of the series are exact
 
@@ -25,18 +26,19 @@ class Draws(NamedTuple):
     targets: Tensor  # int32 [rows]: where in `sampled` each row's token goes
 
 
-def sample(logits: Tensor, scores: Tensor, draws: Draws, sampled: Tensor) -> Tensor:
+def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor) -> Tensor:
     """Draws from softmax(scores / temperature), and leaves each token in `sampled` for the next step.
 
-    logits, scores: [rows, vocabulary], often the same tensor. Returns fp32 [rows, 2]: the token, which is always a
-    valid id, and its log-probability under `logits`, which is NaN if any of the row's logits is NaN or +inf.
+    logits, scores: [rows, vocabulary], often the same tensor. thresholds: fp32 [rows]; a lower score is never drawn.
+    Returns fp32 [rows, 2]: the token, which is always a valid id, and its log-probability under `logits`, which is NaN
+    if any of the row's logits is NaN or +inf.
     """
     rows, vocabulary = logits.shape
     block = min(tuning.VOCABULARY_BLOCK, triton.next_power_of_2(vocabulary))
     blocks = triton.cdiv(vocabulary, block)
     partial = logits.new_empty((rows, blocks, 4), dtype=torch.float32)
     out = logits.new_empty((rows, 2), dtype=torch.float32)
-    _scan[rows, blocks](logits, scores, draws, partial, vocabulary, block)
+    _scan[rows, blocks](logits, scores, thresholds, draws, partial, vocabulary, block)
     _pick[(rows,)](
         logits, partial, draws, sampled, out, vocabulary, blocks, triton.next_power_of_2(blocks), num_warps=1
     )
@@ -54,6 +56,7 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 def _scan(
     logits: tl.tensor,
     scores: tl.tensor,
+    thresholds: tl.tensor,
     draws: Draws,
     partial: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -63,6 +66,8 @@ def _scan(
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     raw = tl.load(logits + row * VOCABULARY + ids, mask=ids < VOCABULARY, other=float("-inf")).to(tl.float32)
     score = tl.load(scores + row * VOCABULARY + ids, mask=ids < VOCABULARY, other=float("-inf")).to(tl.float32)
+    if thresholds is not None:
+        score = tl.where(score < tl.load(thresholds + row), float("-inf"), score)
     temperature = tl.load(draws.temperatures + row)
     if temperature > 0:
         low = tl.load(draws.keys + row * 2).to(tl.uint32, bitcast=True)
@@ -111,8 +116,10 @@ def _mix_twin(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 16) & 0xFFFF)
 
 
-def sample_twin(logits: Tensor, scores: Tensor, draws: Draws, sampled: Tensor) -> Tensor:
+def sample_twin(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor) -> Tensor:
     scores = scores.float()
+    if thresholds is not None:
+        scores = scores.masked_fill(scores < thresholds[:, None], float("-inf"))
     if draws.temperatures.any():
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
         bits = _mix_twin(_mix_twin(ids ^ draws.keys[:, :1]) ^ draws.keys[:, 1:]).long() & 0xFFFFFFFF

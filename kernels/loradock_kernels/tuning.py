@@ -1,22 +1,29 @@
 """Every launch setting. They are fixed here rather than tuned at start, so that start-up is short and repeatable.
 
-The adapter settings are those of the fastest prototype on an H200. The others are the usual choices for such kernels,
-cut to fit the 99 KiB of shared memory of the smallest supported cards; `benchmarks/kernels.py` is the way to judge a
-change.
+The adapter settings are those of the fastest prototypes on an H200. The others are the usual choices for such kernels,
+cut to fit the 99 KiB of shared memory of the smallest supported cards. `benchmarks/kernels.py` judges a change on a
+card, and `tests/loradock_kernels/test_machine_code.py` without one.
 """
 
 from dataclasses import dataclass
 
 PAGE_TOKENS = 16  # tokens in a page of the KV cache
-ROW_BLOCK = 1024  # columns that one program of an element-wise kernel takes
+ROW_BLOCK = 1024  # columns that one program of an element-wise kernel takes: 16 bytes for each thread of four warps
 VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
+THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
-_SMALL_STEP = 512
-# Decode attention splits each context until it has about this many programs: two for each multiprocessor of an H100.
+SMALL_STEP = 512
+SMALL_MATMUL = 64  # likewise, in rows for each matrix
+
+# Vectors beat tiles with 32 adapters on 32 rows, and lost with 8 on 32 and with 1 on 1. These lie in between.
+MIN_VECTOR_ADAPTERS = 16
+MAX_TILED_SHARE = 0.75  # adapters for each row
+
+# Contexts are cut into about this many programs' work: two for each multiprocessor of an H100.
 _ATTENTION_PROGRAMS = 256
-MAX_ATTENTION_SPLITS = 16
+_MAX_SPANS = 64  # one program merges a token's spans, one after another
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,10 @@ class MatmulTuning:
 
 @dataclass(frozen=True)
 class AttentionTuning:
-    block_m: int  # tokens times the query heads that share a KV head
+    tile: int  # tokens
+    block_m: int  # holds those tokens times the query heads that share a KV head
     block_n: int
-    splits: int
+    spans: int  # a step's contexts are cut to about this many equal lengths
     warps: int
     stages: int
 
@@ -51,19 +59,38 @@ LORA_LARGE = LoraTuning(tile=64, span=None, block_k=128, block_n=128)
 
 
 def lora(tokens: int) -> LoraTuning:
-    return LORA_SMALL if tokens <= _SMALL_STEP else LORA_LARGE
+    return LORA_SMALL if tokens <= SMALL_STEP else LORA_LARGE
+
+
+def expert_lora(tile: int) -> LoraTuning:
+    """Every expert brings tiles of its own, which fill the card with no split."""
+    return LoraTuning(tile, span=None, block_k=128, block_n=128)
+
+
+def prefers_vectors(adapters: int, rows: int) -> bool:
+    """Whether so few rows share an adapter that each is best computed alone."""
+    return adapters >= MIN_VECTOR_ADAPTERS and adapters > MAX_TILED_SHARE * rows
+
+
+def row_warps(block: int) -> int:
+    """For a program that holds a whole row: 16 values for each thread, as far as 16 warps go."""
+    return min(max(block // 512, 1), 16)
 
 
 def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
-    if rows_per_matrix <= 64:
+    """`itemsize` is that of the weights."""
+    if rows_per_matrix <= SMALL_MATMUL:
         return MatmulTuning(16, 32, 256 // itemsize, warps=4, stages=4)
     return MatmulTuning(64, 128, 128 // itemsize, warps=4, stages=3)
 
 
-def attention(decode: bool, tokens: int, heads: int, kv_heads: int, head_bytes: int) -> AttentionTuning:
-    group = 1 << (heads // kv_heads - 1).bit_length()
+def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int) -> AttentionTuning:
+    """`head_bytes` is the size of one query head."""
+    group = heads // kv_heads
+    padded_group = 1 << (group - 1).bit_length()
     block_n = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
+    spans = min(max(_ATTENTION_PROGRAMS // kv_heads, 1), _MAX_SPANS)
     if decode:
-        splits = min(max(_ATTENTION_PROGRAMS // (tokens * kv_heads), 1), MAX_ATTENTION_SPLITS)
-        return AttentionTuning(max(16, group), block_n, splits, warps=4, stages=3)
-    return AttentionTuning(max(block_n, group), block_n, splits=1, warps=4, stages=2)
+        return AttentionTuning(1, max(16, padded_group), block_n, spans, warps=4, stages=3)
+    block_m = max(block_n, padded_group)
+    return AttentionTuning(block_m // group, block_m, block_n, spans, warps=4, stages=2)

@@ -21,7 +21,7 @@ from loradock_kernels.pool import (
     locate,
     read_tile,
 )
-from loradock_kernels.shrink import Tiles
+from loradock_kernels.tiles import Tiles
 
 
 def embed(ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor) -> Tensor:
@@ -135,6 +135,7 @@ def embed_twin(
 
 def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
     """logits[t, ids] = x[t] @ rows.T, for the head rows that t's adapter replaces. x: [rows, hidden]."""
+    assert tiles.table is not None
     grid = len(tiles.table), tuning.REPLACE_PROGRAMS
     sizes = logits.shape[1], x.shape[1], tiles.tuning.tile, 64, 256 // x.itemsize
     _replace_logits[grid](x, pool, tiles.table, logits, *sizes)
@@ -173,7 +174,7 @@ def _replace_logits(
 
 
 def replace_logits_twin(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
-    for slot, first, count, _ in tiles.table.tolist():
-        if count:
-            ids, rows = _replaced_rows(pool, pool.entries[slot, 0].tolist(), x.shape[1])
-            logits[first : first + count, ids] = (x[first : first + count].float() @ rows.float().T).to(logits.dtype)
+    for tile in tiles.live[0]:
+        ids, weight = _replaced_rows(pool, pool.entries[tile.slot, 0].tolist(), x.shape[1])
+        rows = slice(tile.rows[0], tile.rows[-1] + 1)
+        logits[rows, ids] = (x[rows].float() @ weight.float().T).to(logits.dtype)

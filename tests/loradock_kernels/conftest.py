@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from loradock_kernels import reference
 from loradock_kernels.ops import Ops
 from tests.support.kernels import TARGETS
 
@@ -11,7 +12,7 @@ def target(request, poisoned_memory):
     return request.param
 
 
-@pytest.fixture(params=["triton", "twin"])
+@pytest.fixture(params=["triton", "twin", "reference"])
 def ops(request):
-    """A kernel and its twin are each held to the same independent formula."""
-    return Ops(triton=request.param == "triton")
+    """A kernel, its twin and its reference are each held to the same independent formula."""
+    return reference if request.param == "reference" else Ops(triton=request.param == "triton")

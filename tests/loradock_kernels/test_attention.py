@@ -3,8 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gpu_executor.runtime.spans import cut_contexts
 from loradock_kernels import tuning
-from loradock_kernels.attention import Contexts
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.fp8 import Quantized, quantize_twin
+from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -13,43 +16,72 @@ DECODE = [(0, 1), (63, 1), (64, 1), (150, 1)]
 MIXED = [(0, 33), (70, 1), (100, 29)]
 
 
-def check(ops, target, requests, heads, kv_heads, dim, window, splits=None):
+def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False):
     tokens, group = sum(new for _, new in requests), heads // kv_heads
-    settings = tuning.attention(tokens == len(requests), tokens, heads, kv_heads, dim * target.dtype.itemsize)
-    settings = replace(settings, splits=splits or settings.splits)
+    settings = tuning.attention(tokens == len(requests), heads, kv_heads, dim * target.dtype.itemsize)
+    settings = replace(settings, spans=spans or settings.spans)
     free = torch.randperm(sum(sum(request) // PAGE_TOKENS + 2 for request in requests)).tolist()
     # What no request has written is NaN, like the remains of one that failed.
-    cache = LayerCache(*(target.random(len(free) * PAGE_TOKENS, kv_heads, dim) * float("nan") for _ in range(2)))
+    stored = target.random(2, len(free) * PAGE_TOKENS, kv_heads, dim) * float("nan")
+    narrow = Quantized(stored.to(torch.float8_e4m3fn), stored[..., 0].float().contiguous())
+    cache = LayerCache(*narrow.data, *narrow.scales) if fp8 else LayerCache(*stored)
     q, tiles, pages, expected, first = target.random(tokens, heads, dim), [], [], [], 0
     for old, new in requests:
         own = [free.pop() for _ in range((old + new) // PAGE_TOKENS + 1)]
         places = [own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(old + new)]
-        cache.k[places], cache.v[places] = target.random(2, old + new, kv_heads, dim)
-        keys, values = (stored[places].double().repeat_interleave(group, 1) for stored in cache)
+        written = target.random(2, old + new, kv_heads, dim)
+        if fp8:
+            data, scales = quantize_twin(written * torch.rand_like(written[..., :1]))
+            narrow.data.view(torch.uint8)[:, places] = data.view(torch.uint8)
+            narrow.scales[:, places] = scales
+            written = data.double() * scales[..., None]
+        else:
+            stored[:, places] = written
+        keys, values = written.double().repeat_interleave(group, 2)
         for n in range(new):
             seen = slice(max(0, old + n + 1 - window) if window else 0, old + n + 1)
             shares = (torch.einsum("hd,khd->hk", q[first + n].double(), keys[seen]) * 0.2).softmax(1)
             expected.append(torch.einsum("hk,khd->hd", shares, values[seen]).flatten())
-        step = settings.block_m // group
+        step = settings.tile
         tiles += [[len(pages), first + n, min(step, new - n), old + n] for n in range(0, new, step)]
         pages += own
         first += new
-    contexts = Contexts(target.ints([*tiles, [0, 0, 0, 0]]), target.ints(pages), settings)
-    target.assert_close(ops.attention(q, cache, contexts, 0.2, window), torch.stack(expected))
+    cut = cut_contexts([field for tile in tiles for field in tile], settings)
+    contexts = Contexts(
+        tiles=target.ints([*tiles, [0, 0, 0, 0]]),
+        spans=target.ints(cut.spans + [0] * (2 * settings.spans - len(cut.spans))).view(-1, 2),
+        cuts=target.ints(cut.cuts or [0, 0] * tokens).view(-1, 2),
+        pages=target.ints(pages),
+        tuning=settings,
+    )
+    actual = ops.attention(q, cache, contexts, 0.2, window, quantized=fp8)
+    target.assert_close(actual.wide, torch.stack(expected))
+    if fp8:
+        target.assert_quantized(actual.narrow, actual.wide)
+    return cut
 
 
-@pytest.mark.parametrize(("window", "splits"), [(0, 1), (0, 2), (70, 3)])
-def test_decode_over_scattered_pages(ops, target, window, splits):
-    check(ops, target, DECODE, 3, 1, 24, window, splits)
+@pytest.mark.parametrize(("window", "spans"), [(0, 1), (0, 3), (70, 5)])
+def test_decode_over_scattered_pages(ops, target, window, spans):
+    cut = check(ops, target, DECODE, 6, 1, 24, window, spans)
+    assert bool(cut.spans) == (spans > 1)
 
 
-@pytest.mark.parametrize("window", [0, 20])
-def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window):
-    check(ops, target, MIXED, 6, 2, 16, window)
+@pytest.mark.parametrize(("window", "spans"), [(0, 1), (0, 6), (20, 6)])
+def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, spans):
+    cut = check(ops, target, MIXED, 6, 2, 16, window, spans)
+    assert bool(cut.spans) == (spans > 1)
+
+
+@pytest.mark.parametrize("requests", [DECODE, MIXED])
+def test_fp8_cache_and_quantized_output(ops, target, requests):
+    target.require_fp8()
+    check(ops, target, requests, 3, 1, 24, 0, spans=5, fp8=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("requests", [[(4000, 1)], [(500 + n, 1) for n in range(64)], [(0, 600), (2000, 1), (900, 70)]])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (32, 32, 96), (28, 4, 128), (9, 3, 64)])
-def test_real_head_shapes(ops, target, requests, heads, kv_heads, dim):
-    check(ops, target, requests, heads, kv_heads, dim, 0)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_real_head_shapes(target, requests, heads, kv_heads, dim, fp8):
+    check(Ops(triton=True), target, requests, heads, kv_heads, dim, 0, fp8=fp8 and target.fp8)

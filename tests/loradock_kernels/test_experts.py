@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from loradock_kernels import tuning
+from loradock_kernels.fp8 import Activations, quantize_twin
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.projection import Projection
 
@@ -15,8 +16,6 @@ def test_route_picks_the_likeliest_and_gives_padding_none(ops, target, renormali
     assert routes.experts[:9].tolist() == [*experts[:2].flatten().tolist(), -1, -1, -1]
     target.assert_close(routes.weights[:2], (weights / weights.sum(1, keepdim=True) if renormalize else weights)[:2])
     assert routes.slots.tolist() == [-1] * 3 + [2] * 3 + [-1] * 3 + [2] * 3
-    assert routes.tiles[3:6].tolist() == [[2, 3 + n, 1, int(experts[1, n])] for n in range(3)]
-    assert not routes.tiles[:3, 2].any()
     # A broken request must stay broken without sending any kernel out of bounds.
     assert routes.weights[3].isnan().all() and set(routes.experts[9:].tolist()) <= set(range(6))
 
@@ -29,6 +28,32 @@ def test_group_sorts_every_pair_into_one_tile_of_its_expert(ops, target):
     assert max(count for _, _, count, _ in tiles) == 64
 
 
+def test_split_by_slot_puts_each_adapted_pair_into_one_tile_of_its_slot_and_expert(ops, target):
+    slots = [-1] * 40 + [0] * 130 + [3] + [4] * 2 + [7] * 60
+    experts = torch.randint(3, (len(slots),)).tolist()
+    groups = ops.group(target.ints(experts), 3, 16)
+    tiles = ops.split_by_slot(groups, target.ints(slots), 3, 4, 16).tolist()
+    order = groups.order.tolist()
+    found = [(pair, slot, expert) for slot, first, count, expert in tiles for pair in order[first : first + count]]
+    assert sorted(found) == [(pair, slots[pair], experts[pair]) for pair in range(40, len(slots))]
+    # The factors are read once for a tile, and not once for each row.
+    assert sum(count > 0 for _, _, count, _ in tiles) <= len(slots) // 16 + 3 * 5
+
+
+def activations(target, rows, columns, quantized):
+    x = target.random(rows, columns)
+    if not quantized:
+        return Activations(x), x.double()
+    narrow = quantize_twin(x * torch.rand_like(x[:, :1]))
+    return Activations(x * float("nan"), narrow), narrow.data.double() * narrow.scales[:, None]
+
+
+def assert_product(target, actual, expected, quantized):
+    # FP8 tensor cores keep about 14 bits while they sum, whatever the model's type.
+    coarse = quantized and target == ("cuda", torch.float32)
+    (target._replace(dtype=torch.float16) if coarse else target).assert_close(actual, expected)
+
+
 def matrices(target, count, rows, columns, span):
     if span is None:
         weight = target.random(count, rows, columns)
@@ -39,20 +64,21 @@ def matrices(target, count, rows, columns, span):
     return Matrices(weight, scales, span), weight.double() * scales.mT[:, :, torch.arange(columns) // span]
 
 
-@pytest.mark.parametrize(("span", "rows_per_matrix"), [(None, 1), (144, 1), (32, 1), (128, 1000)])
+@pytest.mark.parametrize(("span", "rows_per_matrix"), [(None, 1), (144, 1), (144, 1000), (32, 1), (128, 1000)])
 def test_grouped_matmul_uses_each_pairs_expert(ops, target, span, rows_per_matrix):
     stored, weight = matrices(target, 4, 48, 144, span)
-    x, experts = target.random(20, 144), [3, 0] * 18 + [1, 3, -1, -1]
-    settings = tuning.matmul(rows_per_matrix, x.itemsize)
+    x, exact = activations(target, 20, 144, span is not None)
+    experts = [3, 0] * 18 + [1, 3, -1, -1]
+    settings = tuning.matmul(rows_per_matrix, stored.weight.itemsize)
     actual = ops.grouped_matmul(x, stored, ops.group(target.ints(experts), 4, settings.block_m), settings)
-    expected = [x[pair // 2].double() @ weight[expert].T for pair, expert in enumerate(experts[:38])]
-    target.assert_close(actual[:38], torch.stack(expected))
+    expected = [exact[pair // 2] @ weight[expert].T for pair, expert in enumerate(experts[:38])]
+    assert_product(target, actual[:38], torch.stack(expected), span is not None)
 
 
 def test_dense_product_with_block_scales(ops, target):
     stored, weight = matrices(target, 1, 48, 256, 128)
-    x = target.random(150, 256)  # ten tiles: a band of eight, and a short one
-    target.assert_close(ops.grouped_matmul(x, stored, None, tuning.matmul(1, x.itemsize)), x.double() @ weight[0].T)
+    x, exact = activations(target, 150, 256, True)  # ten tiles: a band of eight, and a short one
+    assert_product(target, ops.grouped_matmul(x, stored, None, tuning.matmul(1, 1)), exact @ weight[0].T, True)
 
 
 def test_combine_weighs_each_choice(ops, target):

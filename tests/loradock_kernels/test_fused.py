@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from loradock_kernels import table, tuning
+from loradock_kernels.fp8 import Quantized
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
@@ -38,16 +39,22 @@ def test_add_norm_updates_the_residual_and_uses_each_rows_weight(ops, target):
     residual, weight, replaced = target.random(3, 72), target.random(72), target.random(1, 72)
     pool.put_rows(1, 2, replaced)
     total = residual + update * 0.5
-    normed = ops.add_norm(residual, y, 0.5, Norm(weight, 1e-5, pool.views[2], y.slots))
+    normed = ops.add_norm(residual, y, 0.5, Norm(weight, 1e-5, pool.views[2], y.slots), target.fp8)
     target.assert_close(residual, total)
-    target.assert_close(normed, rms_norm(total, torch.stack((weight, weight, replaced[0]))))
-    target.assert_close(ops.add_norm(residual, None, 0.5, Norm(weight, 1e-5)), rms_norm(total, weight))
+    target.assert_close(normed.wide, rms_norm(total, torch.stack((weight, weight, replaced[0]))))
+    if target.fp8:
+        target.assert_quantized(normed.narrow, normed.wide)
+    target.assert_close(ops.add_norm(residual, None, 0.5, Norm(weight, 1e-5)).wide, rms_norm(total, weight))
 
 
-def test_silu_mul_masks_gate_and_up_apart(ops, target):
+@pytest.mark.parametrize("quantized", [False, True])
+def test_silu_mul_masks_gate_and_up_apart(ops, target, quantized):
     y, value = projection(target, HandPool(target), (1030, 1030))
     gate, up = value.chunk(2, 1)
-    target.assert_close(ops.silu_mul(y, target.dtype), gate * gate.sigmoid() * up)
+    actual = ops.silu_mul(y, target.dtype, quantized and target.fp8)
+    target.assert_close(actual.wide, gate * gate.sigmoid() * up)
+    if quantized and target.fp8:
+        target.assert_quantized(actual.narrow, actual.wide)
 
 
 @pytest.mark.parametrize("normed", [False, True])
@@ -71,9 +78,15 @@ def test_rope_rotates_and_padding_writes_nothing(ops, target, normed):
     stored = torch.zeros((2, 7, 2, dim), dtype=target.dtype, device=target.device)
     cache, expected = LayerCache(stored[0, 1:], stored[1, 1:]), stored.double()
     expected[0, [6, 1]], expected[1, [6, 1]] = rotated(k)[[0, 2]], v[[0, 2]]
-    actual = ops.rope(y, positions, target.ints([5, -1, 0]), torch.cat((angles.cos(), angles.sin()), 1), *norms, cache)
-    target.assert_close(actual, rotated(q))
+    arguments = (y, positions, target.ints([5, -1, 0]), torch.cat((angles.cos(), angles.sin()), 1), *norms)
+    target.assert_close(ops.rope(*arguments, cache, target.dtype), rotated(q))
     target.assert_close(stored, expected)
+
+    if target.fp8:
+        narrow = Quantized(torch.zeros_like(stored).to(torch.float8_e4m3fn), stored.float().new_zeros((2, 7, 2)))
+        cache = LayerCache(*narrow.data[:, 1:], *narrow.scales[:, 1:])
+        target.assert_close(ops.rope(*arguments, cache, target.dtype), rotated(q))
+        target.assert_quantized(narrow, expected)
 
 
 def test_quantize_scales_each_row_and_keeps_a_nan_visible(ops, target):

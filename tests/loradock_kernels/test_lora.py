@@ -5,7 +5,7 @@ import torch
 
 from loradock_kernels import tuning
 from loradock_kernels.projection import Projection, read_twin
-from loradock_kernels.shrink import Tiles
+from loradock_kernels.tiles import Tiles
 from tests.support.kernels import HandPool
 
 MIXES = {
@@ -15,6 +15,7 @@ MIXES = {
 }
 # Small blocks, so that small inputs take every loop more than once and end in a ragged block.
 FINE = replace(tuning.LORA_SMALL, span=128, block_k=64, block_n=64)
+VECTORS = None
 
 
 def delta_of(ops, x, pool, widths, tiles):
@@ -43,9 +44,16 @@ def expected_delta(x, slots, widths, weights):
 
 @pytest.mark.parametrize(
     ("mix", "settings"),
-    [("identical", tuning.LORA_SMALL), ("distinct", FINE), ("zipf", FINE), ("zipf", tuning.LORA_LARGE)],
+    [
+        ("identical", tuning.LORA_SMALL),
+        ("distinct", FINE),
+        ("distinct", VECTORS),
+        ("zipf", FINE),
+        ("zipf", tuning.LORA_LARGE),
+    ],
 )
-def test_any_mix_of_ranks_types_and_base_rows_gets_its_own_delta(ops, target, mix, settings):
+def test_any_mix_of_ranks_types_and_base_rows_gets_its_own_delta(ops, target, mix, settings, monkeypatch):
+    monkeypatch.setattr(tuning, "ROW_BLOCK", 64)
     pool, widths, slots = HandPool(target), (72, 24, 40), MIXES[mix]
     weights = fill(pool, 300, widths)
     x = target.random(len(slots), 300)
@@ -54,7 +62,7 @@ def test_any_mix_of_ranks_types_and_base_rows_gets_its_own_delta(ops, target, mi
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [tuning.LORA_SMALL, tuning.LORA_LARGE])
+@pytest.mark.parametrize("settings", [VECTORS, tuning.LORA_SMALL, tuning.LORA_LARGE])
 @pytest.mark.parametrize(("width_in", "widths"), [(4096, (4096, 1024, 1024)), (4096, (14336, 14336)), (14336, (4096,))])
 def test_full_size_sites_are_right_and_repeat_exactly(ops, target, settings, width_in, widths):
     pool, slots = HandPool(target, size=64 << 20), MIXES["zipf"]
@@ -66,12 +74,13 @@ def test_full_size_sites_are_right_and_repeat_exactly(ops, target, settings, wid
 
 
 @pytest.mark.parametrize(("gain", "activations"), [(1e-3, 1), (1000, 1), (1, 2000)])
-def test_fp8_scales_and_activations_far_outside_e4m3_stay_accurate(ops, target, gain, activations):
+@pytest.mark.parametrize("settings", [VECTORS, tuning.LORA_SMALL])
+def test_fp8_scales_and_activations_far_outside_e4m3_stay_accurate(ops, target, gain, activations, settings):
     target.require_fp8()
     pool, slots = HandPool(target), [0, 0, 0, 1]
     weights = {(slot, 0): pool.put_lora(slot, 0, 16, 64, 32, fp8=True, gain=gain) for slot in (0, 1)}
     x = target.random(4, 64) * activations
-    actual = delta_of(ops, x, pool.views[0], (32,), pool.tiles(slots, tuning.LORA_SMALL))
+    actual = delta_of(ops, x, pool.views[0], (32,), pool.tiles(slots, settings))
     target.assert_close(actual, expected_delta(x, slots, (32,), weights))
 
 
@@ -91,11 +100,23 @@ def test_fp8_by_fp8_shrink_scales_each_token(ops, target):
         coarse.assert_close(actual[row], expected[row])
 
 
-def test_each_pair_gets_its_own_experts_factors(ops, target):
+@pytest.mark.parametrize("vectors", [False, True])
+def test_each_pair_gets_its_own_adapters_factors_for_its_expert(ops, target, vectors):
     pool = HandPool(target)
-    weight, bias = pool.put_lora(1, 0, 16, 48, 40, bias=True, experts=(3,))
-    x, experts, slots = target.random(2, 48), [0, 1, 2, 0], [-1, -1, 1, 1]
-    table = [[slot, pair, slot >= 0, expert] for pair, (slot, expert) in enumerate(zip(slots, experts, strict=True))]
-    actual = delta_of(ops, x, pool.views[0], (40,), Tiles(target.ints(table), target.ints(slots), 16, FINE))
-    assert not actual[:2].any()
-    target.assert_close(actual[2:], torch.stack([x[1].double().cpu() @ weight[e] + bias[e] for e in (2, 0)]))
+    weights = {slot: pool.put_lora(slot, 0, 16 * slot, 48, 40, bias=True, experts=(3,)) for slot in (1, 2)}
+    # The tiles of slot 1 are full and ragged, and the last token is padding.
+    token_slots = [-1, 2, -1] if vectors else [-1] * 2 + [1] * 30 + [2] * 3 + [-1]
+    slots = target.ints(token_slots).repeat_interleave(2)
+    experts = torch.cat([torch.randperm(3)[:2] for _ in token_slots]).to(slots)
+    experts[-2:] = -1
+    tiles = Tiles(None, slots, 32, tuning.expert_lora(16), experts=experts)
+    if not vectors:
+        groups = ops.group(experts, 3, 16)
+        tiles = replace(tiles, table=ops.split_by_slot(groups, slots, 3, 2, 16), order=groups.order, experts=None)
+    x = target.random(len(token_slots), 48)
+    expected = torch.zeros(len(slots), 40, dtype=torch.float64)
+    for pair, (slot, expert) in enumerate(zip(slots.tolist(), experts.tolist(), strict=True)):
+        if slot >= 0:
+            weight, bias = weights[slot]
+            expected[pair] = x[pair // 2].double().cpu() @ weight[expert] + bias[expert]
+    target.assert_close(delta_of(ops, x, pool.views[0], (40,), tiles), expected)

@@ -4,13 +4,13 @@ from loradock_kernels.ops import Ops
 from loradock_kernels.sampling import Draws
 
 
-def draw(ops, logits, temperature, scores=None):
+def draw(ops, logits, temperature, scores=None, thresholds=None):
     rows, device = len(logits), logits.device
     keys = torch.randint(-(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(1)).int().to(device)
     targets = torch.arange(rows, dtype=torch.int32, device=device).flip(0)
     sampled = torch.zeros_like(targets)
     draws = Draws(torch.full((rows,), temperature, device=device), keys, targets)
-    tokens, logprobs = ops.sample(logits, logits if scores is None else scores, draws, sampled).T
+    tokens, logprobs = ops.sample(logits, logits if scores is None else scores, thresholds, draws, sampled).T
     assert sampled.flip(0).tolist() == tokens.tolist()
     return tokens.long(), logprobs
 
@@ -23,11 +23,13 @@ def test_greedy_takes_the_first_of_the_best_with_its_log_probability(ops, target
     torch.testing.assert_close(logprobs, logits.float().log_softmax(1).amax(1))
 
 
-def test_kernel_and_twin_draw_the_same_tokens_from_the_scores(target):
+def test_all_implementations_draw_the_same_tokens_from_the_scores(ops, target):
     logits = target.random(8, 5000)
     scores = logits.float().masked_fill(logits < 0, float("-inf"))
-    (tokens, logprobs), (twins, _) = (draw(Ops(triton), logits, 0.8, scores) for triton in (True, False))
+    tokens, logprobs = draw(ops, logits, 0.8, scores)
+    twins, _ = draw(Ops(triton=False), logits, 0.8, scores)
     assert tokens.tolist() == twins.tolist() != logits.argmax(1).tolist()
+    assert draw(ops, logits, 0.8, thresholds=scores.new_zeros(8))[0].tolist() == tokens.tolist()
     assert (logits.gather(1, tokens[:, None]) >= 0).all()
     torch.testing.assert_close(logprobs, logits.float().log_softmax(1).gather(1, tokens[:, None])[:, 0])
 

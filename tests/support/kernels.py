@@ -7,7 +7,8 @@ import torch
 
 from loradock_kernels import table
 from loradock_kernels.pool import pool_views
-from loradock_kernels.shrink import Tiles
+from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import LORA_SMALL
 
 # Errors, relative to the largest expected value: a few roundings of the type.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -28,6 +29,14 @@ class Target(NamedTuple):
         limit = _TOLERANCES[self.dtype] * float(expected.abs().max())
         torch.testing.assert_close(actual.double().cpu(), expected, atol=limit, rtol=0)
 
+    def assert_quantized(self, narrow, expected):
+        """Each row's peak is E4M3's, and no value is off by more than half a step of E4M3."""
+        expected = expected.double().cpu()
+        peaks = expected.abs().amax(-1)
+        self.assert_close(narrow.scales * 448, peaks)
+        error = (narrow.data.cpu().double() * narrow.scales.cpu()[..., None] - expected).abs()
+        assert (error <= expected.abs() / 16 + peaks[..., None] * max(_TOLERANCES[self.dtype], 2**-9 / 448)).all()
+
     def require_fp8(self):
         if not self.fp8:
             pytest.skip("needs compute capability 8.9")
@@ -37,14 +46,10 @@ class Target(NamedTuple):
         return self.device == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
 
 
-# The interpreter's bf16 is wrong, so that type is left to the GPU.
 TARGETS = [
     pytest.param(Target(device, dtype), marks=mark, id=f"{device}-{str(dtype).removeprefix('torch.')}")
-    for device, mark, dtypes in (
-        ("cpu", pytest.mark.interpreter, (torch.float32, torch.float16)),
-        ("cuda", pytest.mark.gpu, (torch.float32, torch.float16, torch.bfloat16)),
-    )
-    for dtype in dtypes
+    for device, mark in (("cpu", pytest.mark.interpreter), ("cuda", pytest.mark.gpu))
+    for dtype in _TOLERANCES
 ]
 
 
@@ -84,7 +89,9 @@ class HandPool:
         self.table[slot, module, table.COUNT] = len(rows)
 
     def tiles(self, slots, tuning, max_rank=64):
-        """For rows sorted by slot, with one tile of padding."""
+        """For rows sorted by slot, with one tile of padding. Without a tuning, for the vector kernels."""
+        if tuning is None:
+            return Tiles(None, self.target.ints(slots), max_rank, LORA_SMALL)
         tiles = []
         for row, slot in enumerate(slots):
             if tiles and tiles[-1][0] == slot and tiles[-1][2] < tuning.tile:

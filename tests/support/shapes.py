@@ -1,6 +1,7 @@
 """Full-size model configs without weights, and random packed adapters for any shape."""
 
 import json
+import math
 
 import numpy as np
 import safetensors.numpy
@@ -18,6 +19,12 @@ LLAMA_8B = {
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
 }
 SMOLLM2_135M = {
     "model_type": "llama",
@@ -61,19 +68,21 @@ def write_config(folder, config):
 
 
 def random_adapter(shape, seed, rank=16, dtype="BF16"):
-    """On all seven projections, each of which it changes by about a quarter. Each seed gives other bytes."""
+    """On all projections and experts, each of which it changes by about a quarter. Each seed gives other bytes."""
     # Windows of one random array: drawing 40 million numbers for each adapter would take longer than the benchmarks.
     rng, rows = np.random.default_rng(seed), rank + -rank % RANK_MULTIPLE
     widest = max(shape.hidden_size, shape.intermediate_size, shape.num_heads * shape.head_dim)
-    values = rng.standard_normal(2 * rows * widest, np.float32).astype(DTYPES[dtype])
+    values = rng.standard_normal((1 + max(shape.num_experts, 1)) * rows * widest, np.float32).astype(DTYPES[dtype])
     scale = np.float32(0.005 / rank**0.5) * (np.arange(rows) < rank)
     entries, tensors = [], {}
     for name, module in shape.modules.items():
-        if module.kind == "linear" and not name.endswith("router"):
-            entries.append(Entry(name, "lora", rank, float(scale[0])))
+        if module.kind in ("linear", "experts") and not name.endswith("router"):
+            experts = (shape.num_experts,) if module.kind == "experts" else ()
+            entries.append(Entry(name, "experts" if experts else "lora", rank, float(scale[0])))
             for part, width in (("a", module.in_features), ("b", module.out_features)):
-                tensors[f"{name}.{part}"] = values[rng.integers(rows * widest) :][: rows * width].reshape(rows, width)
-            tensors[f"{name}.scale"] = scale
+                size = (*experts, rows, width)
+                tensors[f"{name}.{part}"] = values[rng.integers(rows * widest) :][: math.prod(size)].reshape(size)
+            tensors[f"{name}.scale"] = np.broadcast_to(scale, (*experts, rows))
     return PackedAdapter(tuple(entries), tensors)
 
 

@@ -22,6 +22,7 @@ class Filler:
     size: int
     byte: bytes
     extras: bool = False
+    experts: bool = False
 
     def write(self, out):
         if not self.byte:

@@ -7,7 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_executor.models import placing
 from loradock.errors import FailedPrecondition
+from loradock.settings import MIB
+from loradock_kernels import fp8
+from loradock_kernels.fp8 import Quantized
 from tests.support.engine import LocalEngine
 from tests.support.models import PROJECTIONS, Reference, make_adapter, make_model
 
@@ -83,7 +87,7 @@ def test_fp8_checkpoint_is_widened_exactly_where_there_are_no_fp8_kernels(form, 
 
 
 @pytest.mark.parametrize("form", FP8_FORMS)
-def test_fp8_checkpoint_stays_fp8_under_adapters_of_either_type(form, device, start, check, tmp_path):
+def test_fp8_checkpoint_stays_fp8_under_adapters_of_either_type(form, device, start, tmp_path):
     require_fp8(device)
     narrow, wide = make_fp8_pair(tmp_path, "qwen3", form)
     adapter = make_adapter(tmp_path / "adapter", wide, std=0.05)
@@ -91,10 +95,47 @@ def test_fp8_checkpoint_stays_fp8_under_adapters_of_either_type(form, device, st
     engine.add("fp8", adapter, fp8=True)
     answers = [engine.submit(PROMPT, name, prompt_logprobs=True) for name in ("a", "fp8")]
     engine.run()
-    if form == "block":  # the activations stay wide, so nothing is lost
-        check(answers[0], adapter, wide)
     for answer in answers:  # E4M3 activations are off by up to 6% each; dropping the adapter is far worse
         assert prompt_error(answer, Reference(wide, adapter)) < 0.15 * prompt_error(answer, Reference(wide))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_block_scaled_checkpoint_loses_nothing_but_the_rounding_of_activations(
+    model_type, start, check, tmp_path, monkeypatch
+):
+    narrow, wide = make_fp8_pair(tmp_path, model_type, "block")
+    adapter = make_adapter(tmp_path / "adapter", wide, std=0.05, target_modules=PROJECTIONS[:4])
+    engine = start({"a": adapter}, narrow, quantization="fp8")
+
+    def unrounded(x):
+        return Quantized(x / 4, x.new_full((len(x),), 4))
+
+    monkeypatch.setattr(fp8, "quantize_twin", unrounded)
+    engine.runtime.ops.quantize = unrounded
+    check(engine.generate(PROMPT, "a"), adapter, wide)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("form", [None, "channel", "block"])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_loading_in_small_pieces_gives_the_same_model(model_type, form, start, tmp_path, monkeypatch):
+    model = make_fp8_pair(tmp_path, model_type, form)[0] if form else make_model(tmp_path, model_type)
+    whole = start(model=model, quantization="fp8").generate(PROMPT)
+    monkeypatch.setattr(placing, "_PIECE_VALUES", 7 * 192)
+    assert start(model=model, quantization="fp8").generate(PROMPT).logprobs == whole.logprobs
+
+
+def test_fp8_kv_cache_stays_close_and_holds_more_tokens(device, start, tiny_llama, tiny_adapters):
+    require_fp8(device)
+    wide, narrow = (start(tiny_adapters, kv_cache_dtype=kind, kv_cache_size=MIB) for kind in ("auto", "fp8"))
+    assert narrow.runner.limits.kv_pages > 3 * wide.runner.limits.kv_pages
+    answer = narrow.generate(PROMPT, "a", prompt_logprobs=True)
+    reference = Reference(tiny_llama, tiny_adapters["a"])
+    assert 1e-3 < prompt_error(answer, reference) < 0.15 * prompt_error(answer, Reference(tiny_llama))
+    narrow.generate(PROMPT, "a")
+    again = narrow.generate(PROMPT, "a")
+    assert again.started.cached_tokens > 0 and again.tokens == answer.tokens
 
 
 @pytest.mark.parametrize("gain", [1e-3, 3e3])
@@ -135,3 +176,28 @@ def test_16_bit_types_stay_within_their_rounding(dtype, limit, start, tiny_llama
         assert prompt_error(answer, reference) < limit
         decoded = reference.prompt_logprobs(PROMPT + answer.tokens)[-len(answer.tokens) :]
         assert answer.logprobs == pytest.approx(decoded.tolist(), abs=3 * limit)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [
+        ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("llama", {"target_modules": ["v_proj"], "trainable_token_indices": [7, 14, 21]}),
+        ("qwen3", {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]}),
+        ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    ],
+    ids=["vocabulary factors", "trained tokens", "saved head and norms", "experts"],
+)
+def test_vocabulary_and_expert_adapters_in_bfloat16(model_type, kind, start, tmp_path):
+    # Every token takes all experts, so that no rounding can change which.
+    model = make_model(tmp_path / "model", model_type, dtype=torch.bfloat16, num_experts_per_tok=3)
+    adapter = make_adapter(tmp_path / "adapter", model, std=0.2, **kind)
+    engine = start({"a": adapter}, model, dtype="bfloat16")
+    scored = engine.generate(PROMPT, "a", prompt_logprobs=True)
+    decoded = engine.submit(PROMPT, "a", max_tokens=16)  # from graphs, beside a request without the adapter
+    engine.generate(PROMPT[:9])
+    reference = Reference(model, adapter)
+    effect = prompt_error(scored, Reference(model))
+    assert prompt_error(scored, reference) < 0.1 * effect
+    expected = reference.prompt_logprobs(PROMPT + decoded.tokens)[-16:]
+    assert (torch.tensor(decoded.logprobs) - expected).square().mean().sqrt() < 0.1 * effect

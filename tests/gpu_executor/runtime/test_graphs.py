@@ -1,15 +1,26 @@
 """A graph is captured once, on a step of pure padding, and must then be right for every step of its size."""
 
+from array import array
+from collections import Counter
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from gpu_executor.runtime.graphs import GraphShapes
 from gpu_executor.runtime.hardware import Hardware
+from gpu_executor.runtime.inputs import Layout
+from gpu_executor.runtime.shapes import StepShape
+from gpu_executor.runtime.step import Chunk, Limits, Sampling, Step
+from loradock_kernels import tuning
 from tests.support.engine import LocalEngine
 from tests.support.models import PROJECTIONS, make_adapter, make_model
 from tests.support.recording import Streams, kernels_replaced_by
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
 PROMPT = list(range(40, 60))
+GREEDY = Sampling(1)
 
 
 def make_mix(folder, model):
@@ -49,9 +60,11 @@ def assert_same(answers, others, tolerance=1e-3):
 def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     model_type, tmp_path, monkeypatch, check, poisoned_memory
 ):
-    model = make_model(tmp_path / model_type, model_type, num_hidden_layers=1)
-    mix, settings = make_mix(tmp_path, model), {"max_batch": 3, "max_slots": 2, "max_step_tokens": 20, "max_rank": 32}
-    eager = run_traffic(LocalEngine(model, **settings), mix)
+    # The last layer drops the tokens that are not drawn from, so it takes two for a prompt to reach experts.
+    model = make_model(tmp_path / model_type, model_type, num_hidden_layers=2 if "moe" in model_type else 1)
+    mix = make_mix(tmp_path, model)
+    limits = {"max_batch": 3, "max_slots": 2, "max_step_tokens": 20, "max_rank": 32}
+    eager = run_traffic(LocalEngine(model, **limits), mix)
 
     streams, captured, replays = Streams(), [], []
     monkeypatch.setattr(torch, "get_device_module", lambda device: streams)
@@ -67,7 +80,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
 
         return replay
 
-    engine = LocalEngine(model, INTERPRETED, **settings)
+    engine = LocalEngine(model, INTERPRETED, **limits)
     with kernels_replaced_by(lambda *args, **kwargs: None):  # warming up only compiles
         engine.runner.prepare(capture)
     graphs = len(captured)
@@ -82,7 +95,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     assert counters.evictions >= 3 and len(captured) == graphs
     # Each delta is made beside its base product, on the other stream.
     kernels = [name for graph in replays for name, _ in graph.launches if isinstance(name, tuple)]
-    assert {stream for name, stream, _ in kernels if name == "_expand"} > {0}
+    assert {stream for name, stream, _ in kernels if name == "_expand_tiles"} > {0}
 
 
 @pytest.mark.gpu
@@ -115,3 +128,84 @@ def test_batch_limit_between_two_graph_sizes_runs_full_and_padding_changes_nothi
     assert fullest == 50 and counters.graph_steps == counters.steps
     for name, answer in zip(names, answers, strict=True):
         check(answer, tiny_adapters.get(name))
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    """The kernels and grids that a step of a 2-layer MoE launches from its graph, by the requests' slots."""
+    model = make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+    runner = LocalEngine(model, INTERPRETED, quantization="fp8", max_step_tokens=128).runner
+    with kernels_replaced_by(lambda *args, **kwargs: None):
+        runner.prepare(lambda forward: forward)
+
+    def launched(slots, length=1, extras=False, experts=False, sampling=GREEDY):
+        found = []
+        chunks = [Chunk(slot, row, 0, [1] * length, array("i", range(8)), sampling) for row, slot in enumerate(slots)]
+        with kernels_replaced_by(lambda kernel, *args, grid, **kwargs: found.append((kernel.fn.__name__, grid))):
+            assert runner.launch(Step(chunks, extras, experts)).replayed
+        return found
+
+    return launched
+
+
+def names(launched):
+    return [name for name, _ in launched]
+
+
+@pytest.mark.interpreter
+def test_a_step_launches_only_what_its_adapters_and_requests_use(launches):
+    def adapter_kernels(*args, **kwargs):
+        found = names(launches(*args, **kwargs))
+        return Counter(name for name in found if name.startswith(("_shrink", "_replace", "_split")))
+
+    assert adapter_kernels([-1] * 32) == {}
+    assert adapter_kernels([0] * 32) == {"_shrink_tiles": 4}
+    assert adapter_kernels(range(32)) == {"_shrink_vectors": 4}
+    assert adapter_kernels([0] * 32, extras=True) == {"_shrink_tiles": 5, "_replace_logits": 1}
+    assert adapter_kernels([0] * 32, experts=True) == {"_shrink_tiles": 6, "_shrink_vectors": 4}
+    # A prompt's rows share tiles in the first layer's experts. The last layer's see only the drawn token.
+    assert adapter_kernels([0], 100, experts=True) == {"_shrink_tiles": 8, "_split_by_slot": 1, "_shrink_vectors": 2}
+    assert "_find_thresholds" not in names(launches([0], sampling=Sampling(1, temperature=1)))
+    assert "_find_thresholds" in names(launches([0], sampling=Sampling(1, temperature=1, top_p=0.9)))
+
+
+@pytest.mark.interpreter
+def test_fp8_activations_take_no_launch_of_their_own(launches):
+    assert "_quantize" not in names(launches([0] * 32))
+    assert names(launches([0], 100)).count("_quantize") == 1  # for the last layer's drawn tokens
+
+
+@pytest.mark.interpreter
+def test_grids_follow_the_number_of_adapters_and_the_last_layer_runs_on_drawn_tokens(launches):
+    def first_grid(kernel, *args):
+        return next(grid for name, grid in launches(*args) if name == kernel)
+
+    assert first_grid("_expand_tiles", sorted([*range(8)] * 4))[0] == 9
+    assert first_grid("_expand_tiles", sorted([*range(16)] * 2))[0] == 24
+    assert first_grid("_expand_vectors", range(32))[0] == 32
+    assert [grid[0] for name, grid in launches([0], 100) if name == "_route"] == [128, 64]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.data(), st.integers(1, 80), st.integers(1, 80), st.booleans(), st.booleans())
+def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots, extras, experts):
+    limits = Limits(max_batch, max_slots, 2048, 4096, 10_000)
+    count = data.draw(st.integers(1, max_batch))
+    distinct = data.draw(st.integers(1, max_slots))
+    base = data.draw(st.integers(0, count - 1))
+    longest = data.draw(st.sampled_from([1, 2048 // count]))
+    slots = sorted([-1] * base + [n % distinct for n in range(count - base)])
+    sampling = Sampling(1, temperature=1, top_k=3)
+    chunks = []
+    for row, slot in enumerate(slots):
+        ids = [0] * data.draw(st.integers(1, longest))
+        chunks.append(Chunk(slot, row, data.draw(st.integers(0, 2000)), ids, array("i", range(256)), sampling))
+    shape = StepShape.of(Step(chunks, extras, experts))
+    padded = GraphShapes(limits, has_experts=True).padded(shape)
+    assert padded.tokens >= shape.tokens and padded.draws >= shape.draws and padded.variant.covers(shape.variant)
+    for one in (shape, padded):
+        layout = Layout(one, limits, tuning.attention(one.decode, 32, 8, 256))
+        packed = array("i", layout.pack(chunks))  # refuses what a section cannot hold
+        assert sum(packed[layout.sections["contexts"]][2::4]) == shape.tokens
+        adapted = sum(len(chunk.ids) for chunk in chunks if chunk.slot >= 0)
+        assert sum(packed[layout.sections["tiles"]][2::4]) == (0 if one.variant.vectors else adapted)

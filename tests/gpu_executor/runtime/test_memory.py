@@ -1,11 +1,20 @@
-import pytest
+import weakref
 
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpu_executor.models.checkpoint import Checkpoint
+from gpu_executor.models.config import read_config
+from gpu_executor.models.placing import Precision
+from gpu_executor.models.weights import load_weights, weight_bytes
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
 from gpu_executor.runtime.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
-from loradock.settings import GIB
+from loradock.model_files import ModelFiles
+from loradock.settings import GIB, MIB
 from loradock.shapes import ModelShape
-from tests.support.shapes import LLAMA_8B
+from tests.support.shapes import LLAMA_8B, LLAMA_70B, write_config
 
 MODEL = ModelNeeds(ModelShape.from_config(LLAMA_8B), 131072, 0, 2, 15 * GIB)
 PAGE_BYTES = 16 * 2 * 32 * 1024 * 2
@@ -21,9 +30,69 @@ def test_defaults_on_an_80_gb_card_hold_64_adapters_and_a_full_context():
     assert MODEL.weight_bytes + pool + limits.kv_pages * PAGE_BYTES < 0.92 * 79 * GIB
 
 
-def test_on_a_small_card_the_length_limit_is_what_the_cache_holds():
+# What CUDA reports as free once torch has started: an L4 or A10G, an RTX 4090, an L40S, an H100.
+@pytest.mark.parametrize(
+    ("free", "context", "adapters", "step_tokens"),
+    [(21.7, 16384, 8, 2048), (23.2, 24576, 12, 2048), (44, 131072, 64, 8192), (78.6, 131072, 64, 8192)],
+)
+def test_with_no_flags_an_8b_model_gets_a_useful_context_and_pool(free, context, adapters, step_tokens):
+    limits, pool = plan(int(free * GIB))
+    assert limits.max_model_len >= context
+    assert limits.kv_pages * 16 >= limits.max_model_len
+    assert pool >= adapters * 84e6
+    assert limits.max_step_tokens >= step_tokens
+    assert MODEL.weight_bytes + pool + limits.kv_pages * PAGE_BYTES < 0.92 * free * GIB - GIB
+
+
+def test_on_a_small_card_the_length_limit_is_what_the_cache_holds_and_fp8_nearly_doubles_it():
     limits, _ = plan(23 * GIB)
     assert 8192 < limits.max_model_len == limits.kv_pages * 16 < 131072
+    assert 1.9 < plan(23 * GIB, kv_cache_dtype="fp8")[0].max_model_len / limits.max_model_len < 2
+
+
+class PeakMemory(TorchDispatchMode):
+    """Adds up the tensors on the meta device, for as long as each lives."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = 0
+        self.peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_meta:
+            storage = result.untyped_storage()
+            if not hasattr(storage, "counted"):
+                storage.counted = weakref.finalize(storage, self._add, -storage.nbytes())
+                self._add(storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+class MappedCheckpoint(Checkpoint):
+    """Its tensors lie in host memory, as those of a mapped file do, and take none."""
+
+    def tensor(self, name, *shape):
+        return torch.zeros((), dtype=torch.bfloat16).expand(shape)
+
+
+def test_a_70b_model_in_fp8_is_planned_on_80_gb_and_loads_in_little_more_than_its_size(tmp_path):
+    precision = Precision(torch.bfloat16, keep_fp8=True, quantize=True)
+    config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B)))
+    needs = ModelNeeds(config.shape, 131072, 0, 2, weight_bytes(config, precision))
+    limits, pool = plan_memory(RuntimeSettings(model="70B", quantization="fp8"), needs, gpu=True, free=int(78.6 * GIB))
+    assert limits.max_model_len >= 4096
+    assert pool >= 415e6  # a rank-16 adapter in bf16
+
+    config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})))
+    with PeakMemory() as memory:
+        weights = load_weights(MappedCheckpoint((), None), config, precision, torch.device("meta"))
+    assert weights.layers[0].gate_up.fp8
+    assert memory.now == pytest.approx(weight_bytes(config, precision), rel=1e-3)
+    assert memory.peak - memory.now < 200 * MIB
 
 
 @pytest.mark.parametrize(

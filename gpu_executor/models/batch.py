@@ -1,0 +1,37 @@
+"""What the forward pass is given: one step's inputs, whole and frozen."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.pool import Pool
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.tiles import Tiles
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a step's tokens. Those of one slot are neighbours. Padding has no slot and the place -1."""
+
+    places: Tensor  # int32 [rows]: where in the KV cache each is written
+    slots: Tensor  # int32 [rows]
+    tiles: Tiles | None  # None if no token has an adapter
+    prompts: bool  # whether a request may have several of them
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor  # int32 [tokens]; ~row stands for sampled[row]
+    positions: Tensor  # int32 [tokens]
+    tokens: Rows
+    drawn: Rows  # the tokens that logits are wanted for
+    drawn_indices: Tensor  # int32 [drawn]: where those stand among all tokens
+    scoring: bool  # whether every token's hidden state is wanted too
+    sampled: Tensor  # int32 [max_batch]: each request row's latest token
+    contexts: Contexts
+    caches: list[LayerCache]
+    pools: list[Pool]  # for each module
+    adapters: int  # at most this many different slots
+    extras: bool  # whether any adapter changes the vocabulary or a norm
+    experts: bool  # whether any adapter changes a router or an expert

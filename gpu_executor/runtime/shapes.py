@@ -1,0 +1,38 @@
+"""All that a step's launches depend on. Grids are sized by it, and a graph is captured for one."""
+
+from typing import NamedTuple
+
+from gpu_executor.runtime.step import Step
+from loradock_kernels import tuning
+from loradock_kernels.table import NO_SLOT
+
+
+class Variant(NamedTuple):
+    """Which adapter kernels a step launches, and for how many adapters. A batch pays only for what it has."""
+
+    adapters: int = 0  # different slots
+    vectors: bool = False  # the vector kernels, in place of the tile kernels
+    extras: bool = False
+    experts: bool = False
+
+    def covers(self, other: "Variant") -> bool:
+        has_kernels = self.vectors == other.vectors and self.extras >= other.extras and self.experts >= other.experts
+        return has_kernels and self.adapters >= other.adapters
+
+
+class StepShape(NamedTuple):
+    tokens: int
+    draws: int  # rows of logits
+    decode: bool  # every request has one token
+    variant: Variant
+
+    @classmethod
+    def of(cls, step: Step) -> "StepShape":
+        chunks = step.chunks
+        tokens = sum([len(chunk.ids) for chunk in chunks])
+        draws = sum([chunk.sampling is not None for chunk in chunks])
+        decode = tokens == len(chunks)
+        slots = [chunk.slot for chunk in chunks if chunk.slot != NO_SLOT]
+        adapters = len(set(slots))
+        vectors = decode and tuning.prefers_vectors(adapters, len(slots))
+        return cls(tokens, max(draws, 1), decode, Variant(adapters, vectors, step.extras, step.experts))

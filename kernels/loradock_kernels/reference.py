@@ -1,0 +1,375 @@
+"""Every operation once more, written to be obviously right. It shares no code with the kernels or their twins.
+
+Each function takes the arguments of the operation that it is named for, and computes in fp32 without rounding to the
+model's type. Where the operation's result is undefined, this one is NaN. It is never tuned.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loradock_kernels import table
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.fp8 import Activations, Quantized
+from loradock_kernels.matmul import Matrices
+from loradock_kernels.norm import Norm
+from loradock_kernels.pool import Pool
+from loradock_kernels.projection import Projection
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.routing import Groups, Routes
+from loradock_kernels.sampling import Draws
+from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
+
+_PIECE = 4096  # rows of a weight that are widened at once
+
+
+class Entry(NamedTuple):
+    """One module of the adapter in one slot."""
+
+    pool: Pool
+    fields: list[int]
+
+    @classmethod
+    def of(cls, pool: Pool, slot: int, part: int = 0) -> "Entry":
+        return cls(pool, pool.entries[slot, part].tolist())
+
+    @property
+    def rank(self) -> int:
+        return self.fields[table.RANK]
+
+    def factor(self, field: int, width: int, expert: int = 0) -> Tensor:
+        """A or B: [rank, width]."""
+        view = self.pool.fp8 if self.fields[table.IS_FP8] else self.pool.wide
+        assert view is not None
+        return self._tensor(view, field, (self.rank, width), expert).float()
+
+    def scale(self, expert: int = 0) -> Tensor:
+        return self._tensor(self.pool.f32, table.SCALE, (self.rank,), expert)
+
+    def bias(self, width: int, expert: int = 0) -> Tensor:
+        if not self.fields[table.HAS_BIAS]:
+            return self.pool.f32.new_zeros(width)
+        return self._tensor(self.pool.f32, table.BIAS, (width,), expert)
+
+    def ids(self) -> Tensor:
+        return self._tensor(self.pool.i32, table.IDS, (self.fields[table.COUNT],)).long()
+
+    def rows(self, width: int) -> Tensor:
+        return self._tensor(self.pool.wide, table.ROWS, (self.fields[table.COUNT], width)).float()
+
+    def _tensor(self, view: Tensor, field: int, shape: tuple[int, ...], expert: int = 0) -> Tensor:
+        size = math.prod(shape)
+        start = self.fields[field] * table.UNIT // view.itemsize + expert * size
+        return view[start : start + size].view(shape)
+
+
+def _undefined(like: Tensor, *shape: int) -> Tensor:
+    return like.new_full(shape, math.nan, dtype=torch.float32)
+
+
+def _rows_by_slot(slots: Tensor) -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for row, slot in enumerate(slots.tolist()):
+        if slot != table.NO_SLOT:
+            found.setdefault(slot, []).append(row)
+    return found
+
+
+def _rows_by_slot_and_expert(tiles: Tiles) -> dict[tuple[int, int], list[int]]:
+    """Slots are taken from the rows and not from the table, so that a row that the table leaves out is missed."""
+    experts = [0] * len(tiles.slots) if tiles.experts is None else tiles.experts.tolist()
+    if tiles.table is not None:
+        order = list(range(len(experts))) if tiles.order is None else tiles.order.tolist()
+        for _, first, count, expert in tiles.table.tolist():
+            for row in order[first : first + count]:
+                experts[row] = expert
+    found: dict[tuple[int, int], list[int]] = {}
+    for slot, rows in _rows_by_slot(tiles.slots).items():
+        for row in rows:
+            found.setdefault((slot, experts[row]), []).append(row)
+    return found
+
+
+def _read(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
+    value = y.product.to(torch.float32, copy=True)
+    if y.row_scale is not None and y.column_scale is not None:
+        value *= y.row_scale[:, None] * y.column_scale[None, :]
+    if y.bias is not None:
+        value += y.bias.float()
+    if y.delta is not None and y.slots is not None and y.pool is not None:
+        for slot, rows in _rows_by_slot(y.slots).items():
+            start = 0
+            for part, width in enumerate(widths or (value.shape[1],)):
+                if Entry.of(y.pool, slot, part).rank:
+                    value[rows, start : start + width] += y.delta[rows, start : start + width].float()
+                start += width
+    return value
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    """x: [rows, heads, width]."""
+    if norm is None:
+        return x
+    weight = norm.weight.float().repeat(len(x), 1)
+    if norm.pool is not None and norm.slots is not None:
+        for slot, rows in _rows_by_slot(norm.slots).items():
+            replaced = Entry.of(norm.pool, slot).rows(x.shape[2])
+            if len(replaced):
+                weight[rows] = replaced
+    return x / (x.square().mean(2, keepdim=True) + norm.eps).sqrt() * weight[:, None]
+
+
+def _activations(x: Tensor, quantized: bool) -> Activations:
+    return Activations(x, quantize(x) if quantized else None)
+
+
+def quantize(x: Tensor) -> Quantized:
+    scales = x.float().abs().amax(-1).clamp(min=1e-12) / 448
+    return Quantized((x.float() / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn), scales)
+
+
+def embed(ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor) -> Tensor:
+    vocabulary, hidden = weight.shape
+    tokens = [token if token >= 0 else int(sampled[~token]) for token in ids.tolist()]
+    x = weight[tokens].float()
+    if pool is not None:
+        for slot, rows in _rows_by_slot(slots).items():
+            entry = Entry.of(pool, slot)
+            replaced = dict(zip(entry.ids().tolist(), entry.rows(hidden), strict=True))
+            for row in rows:
+                x[row] = replaced.get(tokens[row], x[row])
+            a = entry.factor(table.A, vocabulary)[:, [tokens[row] for row in rows]]
+            x[rows] += (a.T * entry.scale()) @ entry.factor(table.B, hidden)
+    return x * multiplier
+
+
+def add_norm(
+    residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+) -> Activations:
+    if update is not None:
+        residual += _read(update) * multiplier
+    return _activations(_normalize(residual.float()[:, None], norm)[:, 0], quantized)
+
+
+def add_up(y: Projection, out: Tensor) -> None:
+    out.copy_(_read(y))
+
+
+def silu_mul(gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations:
+    width = gate_up.product.shape[1] // 2
+    gate, up = _read(gate_up, (width, width)).chunk(2, 1)
+    return _activations(gate * gate.sigmoid() * up, quantized)
+
+
+def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+    fanout = len(tiles.slots) // len(x)
+    sums = _undefined(x, len(tiles.slots), parts, 1, tiles.max_rank)
+    for (slot, expert), rows in _rows_by_slot_and_expert(tiles).items():
+        for part in range(parts):
+            entry = Entry.of(pool, slot, part)
+            inputs = x[[row // fanout for row in rows]].float()
+            if tiles.tuning.fp8_inputs and tiles.table is not None and entry.fields[table.IS_FP8]:
+                narrow = quantize(inputs)
+                inputs = narrow.data.float() * narrow.scales[:, None]
+            sums[rows, part, 0, : entry.rank] = inputs @ entry.factor(table.A, x.shape[1], expert).T
+    return sums
+
+
+def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
+    deltas = [_undefined(sums, len(sums), width) for width in widths]
+    for (slot, expert), rows in _rows_by_slot_and_expert(tiles).items():
+        for part, width in enumerate(widths):
+            entry = Entry.of(pool, slot, part)
+            if entry.rank:
+                hidden = sums[rows, part, :, : entry.rank].sum(1) * entry.scale(expert)
+                deltas[part][rows] = hidden @ entry.factor(table.B, width, expert) + entry.bias(width, expert)
+    return torch.cat(deltas, 1)
+
+
+def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
+    for slot, rows in _rows_by_slot(tiles.slots).items():
+        entry = Entry.of(pool, slot)
+        for row in rows:
+            logits[row, entry.ids()] = (entry.rows(x.shape[1]) @ x[row].float()).to(logits.dtype)
+
+
+def rope(
+    qkv: Projection,
+    positions: Tensor,
+    places: Tensor,
+    angles: Tensor,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    cache: LayerCache,
+    dtype: torch.dtype,
+) -> Tensor:
+    tokens, width = qkv.product.shape
+    _, kv_heads, dim = cache.k.shape
+    widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
+    q, k, v = (part.view(tokens, -1, dim) for part in _read(qkv, widths).split(widths, 1))
+    cos, sin = angles[positions.long(), None].chunk(2, 2)
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, 2)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin), 2)
+
+    live = places >= 0
+    targets = places[live].long()
+    for stored, scales, heads in (
+        (cache.k, cache.k_scales, rotate(_normalize(k, k_norm))),
+        (cache.v, cache.v_scales, v),
+    ):
+        if scales is None:
+            stored[targets] = heads[live].to(stored.dtype)
+        else:
+            narrow = quantize(heads[live])
+            stored.view(torch.uint8)[targets] = narrow.data.view(torch.uint8)
+            scales[targets] = narrow.scales
+    return rotate(_normalize(q, q_norm))
+
+
+def read_cache(stored: Tensor, scales: Tensor | None, places: Tensor) -> Tensor:
+    """Keys or values: [places, kv_heads, head_dim]."""
+    if scales is None:
+        return stored[places].float()
+    return stored.view(torch.uint8)[places].view(stored.dtype).float() * scales[places][:, :, None]
+
+
+def context_places(contexts: Contexts, start: int, length: int) -> Tensor:
+    at = torch.arange(length, device=contexts.pages.device)
+    return contexts.pages[start + at // PAGE_TOKENS].long() * PAGE_TOKENS + at % PAGE_TOKENS
+
+
+def attention(
+    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+) -> Activations:
+    tokens, heads, dim = q.shape
+    group = heads // cache.k.shape[1]
+    out = _undefined(q, tokens, heads, dim)
+    for start, first, count, position in contexts.tiles.tolist():
+        if count == 0:
+            continue
+        places = context_places(contexts, start, position + count)
+        keys = read_cache(cache.k, cache.k_scales, places).repeat_interleave(group, 1)
+        values = read_cache(cache.v, cache.v_scales, places).repeat_interleave(group, 1)
+        scores = torch.einsum("thd,khd->htk", q[first : first + count].float(), keys) * scale
+        at = torch.arange(position + count, device=q.device)
+        distance = at[position:, None] - at[None, :]
+        hidden = (distance < 0) | (distance >= (window or len(at)))
+        shares = scores.masked_fill(hidden, -math.inf).softmax(2)
+        out[first : first + count] = torch.einsum("htk,khd->thd", shares, values)
+    return _activations(out.flatten(1), quantized)
+
+
+def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
+    return torch.cat([x.float() @ piece.float().T for piece in weight.split(_PIECE)], 1)
+
+
+def _multiply(x: Tensor, matrices: Matrices, index: int) -> Tensor:
+    spans = torch.arange(x.shape[1], device=x.device) // matrices.span
+    products = []
+    for start in range(0, matrices.weight.shape[1], _PIECE):
+        weight = matrices.weight[index, start : start + _PIECE].float()
+        if matrices.scales is not None:
+            weight = weight * matrices.scales[index, :, start : start + _PIECE][spans].T
+        products.append(x @ weight.T)
+    return torch.cat(products, 1)
+
+
+def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
+    inputs = x.narrow.data.float() * x.narrow.scales[:, None] if x.narrow else x.wide.float()
+    if groups is None:
+        return _multiply(inputs, matrices, 0)
+    order = groups.order.tolist()
+    fanout = len(order) // len(inputs)
+    pairs_by_expert: dict[int, list[int]] = {}
+    for _, first, count, expert in groups.tiles.tolist():
+        if count:
+            pairs_by_expert.setdefault(expert, []).extend(order[first : first + count])
+    out = _undefined(inputs, len(order), matrices.weight.shape[1])
+    for expert, pairs in pairs_by_expert.items():
+        out[pairs] = _multiply(inputs[[pair // fanout for pair in pairs]], matrices, expert)
+    return out
+
+
+def expert_shares(logits: Projection) -> Tensor:
+    return _read(logits).softmax(1)
+
+
+def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
+    weights, experts = expert_shares(logits).topk(fanout)
+    if renormalize:
+        weights /= weights.sum(1, keepdim=True)
+    experts[places < 0] = -1
+    return Routes(experts.flatten().int(), weights, slots.repeat_interleave(fanout))
+
+
+def group(experts: Tensor, num_experts: int, tile: int) -> Groups:
+    order: list[int] = []
+    tiles = []
+    for expert in range(num_experts):
+        pairs = (experts == expert).nonzero()[:, 0].tolist()
+        for done in range(0, len(pairs), tile):
+            tiles.append((0, len(order) + done, min(tile, len(pairs) - done), expert))
+        order += pairs
+    order += [0] * (len(experts) - len(order))
+    return Groups(experts.new_tensor(order), experts.new_tensor(tiles).view(-1, 4))
+
+
+def split_by_slot(groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor:
+    order = groups.order.tolist()
+    pair_slots = slots.tolist()
+    tiles = []
+    for _, first, count, expert in groups.tiles.tolist():
+        found = [pair_slots[pair] for pair in order[first : first + count]]
+        for slot in sorted(set(found) - {table.NO_SLOT}):
+            tiles.append((slot, first + found.index(slot), found.count(slot), expert))
+    return slots.new_tensor(tiles).view(-1, 4)
+
+
+def combine(y: Projection, weights: Tensor) -> Tensor:
+    return (_read(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1)
+
+
+def find_thresholds(scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
+    out = torch.full_like(temperatures, -math.inf)
+    for row, (top_k, top_p, min_p) in enumerate(filters.tolist()):
+        ranked = scores[row].double().sort(descending=True).values
+        if 0 < top_k < len(ranked):
+            ranked = ranked[~(ranked < ranked[int(top_k) - 1])]
+        shares = ((ranked - ranked[0]) / temperatures[row].double()).softmax(0)
+        goes = shares < min_p * shares[0]
+        if top_p < 1:
+            goes |= shares.cumsum(0) - shares >= top_p
+        goes[0] = False
+        out[row] = ranked[~goes][-1]
+    return out
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, in the low half of an int64."""
+    bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
+    bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
+    return bits ^ (bits >> 16)
+
+
+def noisy_scores(scores: Tensor, thresholds: Tensor | None, draws: Draws) -> Tensor:
+    """A row's token is the one with the highest of these."""
+    keys = draws.keys.long() & 0xFFFFFFFF
+    ids = torch.arange(scores.shape[1], device=scores.device)
+    bits = _mix(_mix(ids ^ keys[:, :1]) ^ keys[:, 1:])
+    uniform = ((bits.float() + 0.5) / 2**32).clamp(max=1 - 2**-24)
+    gumbel = -(-(-uniform).log1p()).log()
+    noisy = scores.float() + draws.temperatures[:, None] * gumbel
+    if thresholds is not None:
+        noisy[scores.float() < thresholds[:, None]] = -math.inf
+    return noisy
+
+
+def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor) -> Tensor:
+    tokens = noisy_scores(scores, thresholds, draws).argmax(1, keepdim=True)
+    sampled[draws.targets.long()] = tokens[:, 0].int()
+    return torch.cat((tokens.float(), logits.float().log_softmax(1).gather(1, tokens)), 1)
