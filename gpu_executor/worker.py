@@ -47,9 +47,14 @@ def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Rea
     # Imported late: torch takes seconds, and the watch on the front should begin before that.
     from gpu_executor.runtime.hardware import find_hardware
     from gpu_executor.runtime.startup import start_runtime
+    from gpu_executor.self_check.run import check_if_wanted
 
     runtime = start_runtime(settings, host_cache, find_hardware(settings.device))
-    runner, hardware = runtime.runner, runtime.hardware
+    report = check_if_wanted(settings, runtime, host_cache)
+    for part in report.left_out if report else ():
+        log.warning("The self-check left out %s.", part)
+    runner = runtime.runner
+    hardware = runtime.hardware
     gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
     return Engine(settings, runner), Ready(
         shape=runtime.shape,
@@ -60,6 +65,7 @@ def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Rea
         pool_bytes=runner.pool.size,
         kv_pages=runner.limits.kv_pages,
         host_cache_pinned=hardware.gpu,
+        self_check_seconds=report.seconds if report else None,
     )
 
 

@@ -7,11 +7,12 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import click
 
 from adapter_store.settings import StoreSettings
+from gpu_executor.runtime.settings import DeviceChoice
 from gpu_executor.service.settings import ExecutorSettings
 from loradock.errors import FailedPrecondition
 from loradock.serving.settings import ServerSettings
@@ -36,7 +37,10 @@ _PIPED_WIDTH = 100
 @click.command()
 @click.argument("prompt", default="What is the capital of France?")
 @click.option("--max-tokens", type=click.IntRange(1, 1024), default=64, show_default=True)
-def demo(prompt: str, max_tokens: int) -> None:
+@click.option(
+    "--device", type=click.Choice(get_args(DeviceChoice)), default="auto", envvar="LORADOCK_DEVICE", show_default=True
+)
+def demo(prompt: str, max_tokens: int, device: DeviceChoice) -> None:
     """Stream one prompt through three adapters, side by side.
 
     It starts a server on a small model (a 270 MB download, once), and leaves nothing running.
@@ -49,7 +53,7 @@ def demo(prompt: str, max_tokens: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # to clean up as after Ctrl-C
     with TemporaryDirectory(prefix="loradock-demo-") as folder:
-        asyncio.run(_run(_adapters_folder(), Path(folder), prompt, max_tokens))
+        asyncio.run(_run(_adapters_folder(), Path(folder), prompt, max_tokens, device))
 
 
 def _adapters_folder() -> Path:
@@ -61,7 +65,7 @@ def _adapters_folder() -> Path:
     raise FailedPrecondition("This install lacks the demo's adapters. Run the demo from a checkout or a wheel.")
 
 
-async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int) -> None:
+async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int, device: DeviceChoice) -> None:
     from rich.progress import TimeElapsedColumn
 
     from loradock.client import AsyncClient
@@ -70,6 +74,8 @@ async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int) -> 
     small = Bytes(256 * MIB)  # so that the demo fits a laptop or a container
     executor = ExecutorSettings(
         model=MODEL,
+        device=device,
+        self_check=True,
         max_batch=4,
         max_slots=4,
         max_model_len=2048,
@@ -80,10 +86,11 @@ async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int) -> 
     server = Server(ServerSettings(port=0))
     try:
         with progress_bar(TimeElapsedColumn()) as bar:
-            bar.add_task(f"Starting {MODEL}", total=None)
+            bar.add_task(f"Starting and checking {MODEL}", total=None)
             await server.start(embedded(server, StoreSettings(model=(MODEL,), data_dir=data_dir), executor))
         async with AsyncClient(server.address) as client:
-            say(f"Serving {MODEL} on {(await client.status()).executor.device}")
+            status = (await client.status()).executor
+            say(f"Serving {MODEL} on {status.device}" + ", which passed the self-check" * status.self_check_passed)
             for name in _ADAPTERS:
                 version = (await client.upload(name, adapters / name, fp8=name == _FP8_ADAPTER)).version
                 say(

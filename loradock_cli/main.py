@@ -22,6 +22,7 @@ _COMMANDS = {
     "Run a server": {
         "demo": "demo",
         **dict.fromkeys(["serve", "store", "executor", "gateway"], "servers"),
+        "check": "check",
         "keys": "keys",
     },
     "Set up the shell": {"completion": "completion"},

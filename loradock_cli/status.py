@@ -118,6 +118,7 @@ def _counts(here: ExecutorStatus) -> dict[str, Any]:
         "Slot loads": f"{here.slot_loads:,}, with {here.evictions:,} evictions",
         "Host hits": _share(here.host_cache_hits, here.host_cache_misses),
         "Graph steps": _share(here.graph_steps, here.steps - here.graph_steps),
+        "Self-check": "passed" if here.self_check_passed else "not run",
         "Connections ": links,  # as wide as the gauges' longest name
     }
 

@@ -78,6 +78,8 @@ class Executor:
         gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
         ready = model.ready
         log.info("model loaded", extra={"device": ready.device, "dtype": ready.dtype, "context": ready.max_model_len})
+        if ready.self_check_seconds is not None:
+            log.info("self-check passed", extra={"seconds": round(ready.self_check_seconds, 1)})
 
     async def wait_failed(self) -> str:
         (task, *_), _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)

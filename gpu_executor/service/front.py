@@ -84,6 +84,7 @@ class Front:
             pb.ExecutorStatus(
                 device=ready.device,
                 dtype=ready.dtype,
+                self_check_passed=ready.self_check_seconds is not None,
                 max_model_len=ready.max_model_len,
                 slots=[self._slot_status(slot) for slot in snapshot.slots],
                 used_slots=len(snapshot.slots),

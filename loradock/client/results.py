@@ -190,6 +190,7 @@ class ExecutorStatus:
     graph_steps: int
     store_reachable: bool
     redis_reachable: bool | None  # None without Redis
+    self_check_passed: bool = False  # False if it was off
 
 
 @dataclass(frozen=True)

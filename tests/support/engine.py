@@ -109,10 +109,12 @@ class LocalEngine(Driver):
     def __init__(self, model, hardware=None, host_cache_size=64 * MIB, overlap=True, seconds_per_turn=None, **settings):
         from gpu_executor.runtime.hardware import find_hardware
         from gpu_executor.runtime.startup import start_runtime
+        from gpu_executor.self_check.run import check_if_wanted
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
-        self._host_cache, self._host_used = mmap.mmap(-1, host_cache_size), 0
-        self.runtime = start_runtime(self.settings, self._host_cache, hardware or find_hardware(self.settings.device))
+        self.host_cache, self._host_used = mmap.mmap(-1, host_cache_size), 0
+        self.runtime = start_runtime(self.settings, self.host_cache, hardware or find_hardware(self.settings.device))
+        self.report = check_if_wanted(self.settings, self.runtime, self.host_cache)
         self.runner = self.runtime.runner
         overlap &= not self.runtime.hardware.gpu
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
@@ -128,9 +130,9 @@ class LocalEngine(Driver):
     def add_packed(self, name, packed):
         runtime = self.runtime
         image = Image(packed, runtime.shape, runtime.dtype, runtime.hardware.fp8, self.settings.max_rank)
-        image.write(memoryview(self._host_cache)[self._host_used :])
+        image.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
-        self.offers[name] = messages.Offer(key, self._host_used, image.size, image.extras)
+        self.offers[name] = messages.Offer(key, self._host_used, image.size, image.extras, image.experts)
         self._host_used += image.size
 
     def close(self):
@@ -139,4 +141,4 @@ class LocalEngine(Driver):
 
         if self.runtime.hardware.gpu:
             torch.cuda.synchronize()
-            torch.cuda.cudart().cudaHostUnregister(torch.frombuffer(self._host_cache, dtype=torch.uint8).data_ptr())
+            torch.cuda.cudart().cudaHostUnregister(torch.frombuffer(self.host_cache, dtype=torch.uint8).data_ptr())

@@ -1,0 +1,238 @@
+"""Operations that run the engine's own, and hold each result against the reference's for the same inputs.
+
+So no rounding is amplified by later layers, and a fault is found in the kernel that has it. Where a result is
+undefined it is overwritten with NaN, which shows up in any kernel that reads it by mistake.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpu_executor.self_check.errors import E4M3_LIMIT, LIMITS, describe, relative_error
+from gpu_executor.self_check.report import Report
+from loradock_kernels import reference
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.fp8 import Activations, Quantized
+from loradock_kernels.matmul import Matrices
+from loradock_kernels.norm import Norm
+from loradock_kernels.ops import Ops
+from loradock_kernels.pool import Pool
+from loradock_kernels.projection import Projection
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.routing import Groups, Routes
+from loradock_kernels.sampling import Draws
+from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import MatmulTuning
+
+_FP32_LIMIT = LIMITS[torch.float32]
+_FP8_PRODUCT_LIMIT = LIMITS[torch.bfloat16]  # FP8 tensor cores sum in about 14 bits, whatever the model's type
+_SCORE_ROUNDING = 2**-21  # a few steps of fp32
+_FILTER_SLACK = 1e-4  # of top-p and min-p, for shares that are summed in another order
+
+
+class CheckedOps:
+    def __init__(self, ops: Ops, dtype: torch.dtype, report: Report) -> None:
+        self._ops = ops
+        self._limit = LIMITS[dtype]
+        self._report = report
+
+    def embed(
+        self, ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor
+    ) -> Tensor:
+        arguments = (ids, sampled, weight, multiplier, pool, slots)
+        return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids, weight)
+
+    def add_norm(
+        self, residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+    ) -> Activations:
+        expected = residual.to(torch.float32, copy=True)
+        reference.add_norm(expected, update, multiplier, norm)
+        actual = self._ops.add_norm(residual, update, multiplier, norm, quantized)
+        self._compare("add_norm", residual, expected, residual)
+        return self._compare_both("add_norm", actual, reference.add_norm(residual, None, 1, norm).wide, residual)
+
+    def add_up(self, y: Projection, out: Tensor) -> None:
+        expected = torch.empty_like(out, dtype=torch.float32)
+        reference.add_up(y, expected)
+        self._ops.add_up(y, out)
+        self._compare("add_up", out, expected, y.product)
+
+    def silu_mul(self, gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations:
+        actual = self._ops.silu_mul(gate_up, dtype, quantized)
+        return self._compare_both("silu_mul", actual, reference.silu_mul(gate_up, dtype).wide, gate_up.product)
+
+    def quantize(self, x: Tensor) -> Quantized:
+        actual = self._ops.quantize(x)
+        self._compare_narrow("quantize", actual, x)
+        return actual
+
+    def shrink(self, x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+        actual = self._ops.shrink(x, pool, parts, tiles)
+        expected = reference.shrink(x, pool, parts, tiles)
+        self._compare(_lora_name("shrink", tiles), actual.sum(2, keepdim=True), expected, x, actual)
+        return actual.masked_fill_(expected.isnan(), math.nan)
+
+    def expand(self, sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
+        actual = self._ops.expand(sums, pool, widths, tiles)
+        expected = reference.expand(sums, pool, widths, tiles)
+        return self._compare(_lora_name("expand", tiles), actual, expected, sums, actual)
+
+    def replace_logits(self, x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
+        expected = logits.to(torch.float32, copy=True)
+        reference.replace_logits(x, pool, tiles, expected)
+        self._ops.replace_logits(x, pool, tiles, logits)
+        self._compare("replace_logits", logits, expected, x, logits)
+
+    def rope(
+        self,
+        qkv: Projection,
+        positions: Tensor,
+        places: Tensor,
+        angles: Tensor,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        cache: LayerCache,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        actual = self._ops.rope(qkv, positions, places, angles, q_norm, k_norm, cache, dtype)
+        # The reference writes each token's key and value to the token's own row of a cache in fp32.
+        rows = torch.arange(len(places), device=places.device)
+        written = LayerCache(*angles.new_empty((2, len(places), *cache.k.shape[1:])))
+        expected = reference.rope(qkv, positions, rows, angles, q_norm, k_norm, written, dtype)
+        live = places >= 0
+        limit = self._limit if cache.k_scales is None else E4M3_LIMIT
+        for stored, scales, heads in ((cache.k, cache.k_scales, written.k), (cache.v, cache.v_scales, written.v)):
+            found = reference.read_cache(stored, scales, places[live].long()).to(
+                dtype if scales is None else heads.dtype
+            )
+            self._compare("rope, into the KV cache", found, heads[live], qkv.product, stored, limit=limit)
+        return self._compare("rope", actual, expected, qkv.product)
+
+    def attention(
+        self, q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+    ) -> Activations:
+        actual = self._ops.attention(q, cache, contexts, scale, window, quantized)
+        expected = reference.attention(q, cache, contexts, scale, window).wide
+        # Some models have scores in the tens of thousands. The last bits of those move the softmax, on either side.
+        limit = self._limit + _SCORE_ROUNDING * scale * _largest_product(q, cache, contexts)
+        return self._compare_both("attention", actual, expected, q, cache.k, limit=limit)
+
+    def fp8_matmul(self, x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
+        actual = self._ops.fp8_matmul(x, weight, one)
+        expected = reference.fp8_matmul(x, weight, one)
+        return self._compare("fp8_matmul", actual, expected, x, weight, limit=_FP8_PRODUCT_LIMIT)
+
+    def grouped_matmul(self, x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
+        actual = self._ops.grouped_matmul(x, matrices, groups, tuning)
+        expected = reference.grouped_matmul(x, matrices, groups, tuning)
+        limit = _FP8_PRODUCT_LIMIT if x.narrow else self._limit
+        return self._compare("grouped_matmul", actual, expected, x.wide, matrices.weight, limit=limit)
+
+    def route(self, logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
+        actual = self._ops.route(logits, places, slots, fanout, renormalize)
+        expected = reference.route(logits, places, slots, fanout, renormalize)
+        shapes = describe(logits.product)
+        same_pairs = torch.equal(actual.experts < 0, expected.experts < 0) and torch.equal(actual.slots, expected.slots)
+        self._report.require("route", shapes, same_pairs, "routes other tokens or slots")
+        live = places >= 0
+        chosen = actual.experts.view(-1, fanout)[live].long()
+        shares = reference.expert_shares(logits)[live]
+        valid = all(len(set(row)) == fanout and max(row) < shares.shape[1] for row in chosen.tolist())
+        self._report.require("route", shapes, valid, "chooses an expert twice, or one that does not exist")
+        # Of two experts that tie, either may be chosen. So their shares are compared, and not their numbers.
+        self._compare("route", shares.gather(1, chosen), shares.topk(fanout).values, logits.product, limit=_FP32_LIMIT)
+        self._compare("route", actual.weights, expected.weights, logits.product, limit=_FP32_LIMIT)
+        return actual
+
+    def group(self, experts: Tensor, num_experts: int, tile: int) -> Groups:
+        actual = self._ops.group(experts, num_experts, tile)
+        expected = reference.group(experts, num_experts, tile)
+        pairs = int((experts >= 0).sum())
+        same_order = torch.equal(actual.order[:pairs], expected.order[:pairs])
+        same_tiles = _live_tiles(actual.tiles) == _live_tiles(expected.tiles)
+        self._report.require("group", describe(experts), same_order and same_tiles, "sorts the pairs wrongly")
+        return actual
+
+    def split_by_slot(self, groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor:
+        arguments = (groups, slots, num_experts, adapters, tile)
+        actual = self._ops.split_by_slot(*arguments)
+        same = _live_tiles(actual) == _live_tiles(reference.split_by_slot(*arguments))
+        self._report.require("split_by_slot", describe(slots, groups.tiles), same, "cuts the tiles wrongly")
+        return actual
+
+    def combine(self, y: Projection, weights: Tensor) -> Tensor:
+        return self._compare("combine", self._ops.combine(y, weights), reference.combine(y, weights), y.product)
+
+    def find_thresholds(self, scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
+        actual = self._ops.find_thresholds(scores, temperatures, filters)
+
+        def kept(thresholds: Tensor) -> Tensor:
+            return (scores.float() >= thresholds[:, None]).sum(1)
+
+        def kept_by_reference(slack: float) -> Tensor:
+            top_k, top_p, min_p = filters.unbind(1)
+            moved = torch.stack((top_k, torch.where(top_p < 1, top_p + slack, 1), min_p * (1 - slack)), 1)
+            return kept(reference.find_thresholds(scores, temperatures, moved))
+
+        within = (kept_by_reference(-_FILTER_SLACK) <= kept(actual)) & (
+            kept(actual) <= kept_by_reference(_FILTER_SLACK)
+        )
+        right = bool((within | ~scores.isfinite().all(1)).all())
+        self._report.require("find_thresholds", describe(scores), right, "keeps too many or too few tokens")
+        return actual
+
+    def sample(
+        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor
+    ) -> Tensor:
+        actual = self._ops.sample(logits, scores, thresholds, draws, sampled)
+        tokens = actual[:, :1].long()
+        valid = bool(((tokens >= 0) & (tokens < logits.shape[1])).all())
+        stored = torch.equal(sampled[draws.targets.long()].long(), tokens[:, 0])
+        self._report.require("sample", describe(logits), valid and stored, "leaves no valid token for the next step")
+        # Like experts, tokens can tie. Errors are those of a softmax, so they are measured beside the largest logit.
+        noisy = reference.noisy_scores(scores, thresholds, draws)
+        size = logits.float().abs().amax(1, keepdim=True).clamp(min=1)
+        logprobs = logits.float().log_softmax(1).gather(1, tokens)
+        found = torch.cat((noisy.gather(1, tokens), actual[:, 1:], size), 1)
+        expected = torch.cat((noisy.amax(1, keepdim=True), logprobs, size), 1)
+        self._compare("sample", found, expected, logits, scores, limit=_FP32_LIMIT)
+        return actual
+
+    def _compare(
+        self, name: str, actual: Tensor, expected: Tensor, *inputs: Tensor, limit: float | None = None
+    ) -> Tensor:
+        self._report.record(name, describe(*inputs), relative_error(actual, expected), limit or self._limit)
+        return actual.masked_fill_(expected.isnan(), math.nan)
+
+    def _compare_both(
+        self, name: str, actual: Activations, expected: Tensor, *inputs: Tensor, limit: float | None = None
+    ) -> Activations:
+        self._compare(name, actual.wide, expected, *inputs, limit=limit)
+        if actual.narrow is not None:
+            self._compare_narrow(f"{name}, to FP8", actual.narrow, actual.wide)
+        return actual
+
+    def _compare_narrow(self, name: str, narrow: Quantized, wide: Tensor) -> None:
+        finite = wide.isfinite().all(1)
+        expected = torch.where(finite[:, None], wide.float(), math.nan)
+        self._compare(name, narrow.data.float() * narrow.scales[:, None], expected, wide, limit=E4M3_LIMIT)
+        narrow.scales.masked_fill_(~finite, math.nan)
+
+
+def _lora_name(name: str, tiles: Tiles) -> str:
+    kind = "vectors" if tiles.table is None else f"tiles of {tiles.tuning.tile}"
+    has_experts = tiles.order is not None or tiles.experts is not None
+    return f"{name}, {kind}, for experts" if has_experts else f"{name}, {kind}"
+
+
+def _live_tiles(table: Tensor) -> list[list[int]]:
+    return sorted(table[table[:, 2] > 0].tolist())
+
+
+def _largest_product(q: Tensor, cache: LayerCache, contexts: Contexts) -> float:
+    """No query times a key of its context is larger than this."""
+    lengths = {start: position + count for start, _, count, position in contexts.tiles.tolist() if count}
+    places = torch.cat([reference.context_places(contexts, start, length) for start, length in lengths.items()])
+    keys = reference.read_cache(cache.k, cache.k_scales, places)
+    return math.prod(float(x.norm(dim=-1).nan_to_num(0, 0).max()) for x in (q.float(), keys))

@@ -1,0 +1,29 @@
+"""The facts about a machine that a bug report needs."""
+
+import platform
+
+import torch
+import triton
+
+from gpu_executor.runtime.hardware import Hardware, driver_version
+from loradock import __version__
+
+
+def describe_environment(hardware: Hardware | None) -> dict[str, str]:
+    """`hardware` is None if no device could be chosen."""
+    found = {}
+    if hardware is not None:
+        found["device"] = hardware.name
+    if hardware is not None and hardware.gpu:
+        found["compute capability"] = "{}.{}".format(*torch.cuda.get_device_capability())
+    if driver := driver_version():
+        found["driver"] = driver
+    if torch.version.cuda:
+        found["CUDA"] = torch.version.cuda
+    return found | {
+        "loradock": __version__,
+        "torch": str(torch.__version__),
+        "Triton": triton.__version__,
+        "Python": platform.python_version(),
+        "system": platform.platform(),
+    }

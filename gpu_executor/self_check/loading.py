@@ -1,0 +1,106 @@
+"""Takes made-up adapters through the host cache and the pool, and checks what arrives and what is left."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_executor.adapters.image import Image
+from gpu_executor.runtime.startup import Runtime
+from gpu_executor.self_check.errors import LIMITS, describe, relative_error
+from gpu_executor.self_check.report import Report
+from loradock.packed import PackedAdapter
+from loradock_kernels import table
+from loradock_kernels.reference import Entry
+
+_COPIED_PARTS = ("scale", "bias", "ids")  # the others are converted to the model's type
+
+
+class Adapter(NamedTuple):
+    name: str
+    packed: PackedAdapter
+    image: Image
+
+
+class Loading:
+    def __init__(self, runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
+        self._runtime = runtime
+        self._pool = runtime.runner.pool
+        self._host_cache = host_cache
+        self._report = report
+        self._streams = torch.get_device_module(runtime.hardware.device)
+
+    def rounds(self, adapters: dict[str, PackedAdapter], most: int) -> list[list[Adapter]]:
+        """In as few groups as the pool can hold at once, each of at most `most`."""
+        runtime = self._runtime
+        groups: list[list[Adapter]] = [[]]
+        for name, packed in adapters.items():
+            image = Image(packed, runtime.shape, runtime.dtype, runtime.hardware.fp8, runtime.runner.max_rank)
+            if image.size > min(self._pool.size, len(self._host_cache)):
+                self._report.left_out.append(f"the {name} adapter, which --pool-size or --host-cache-size cannot hold")
+                continue
+            used = sum(adapter.image.size for adapter in groups[-1])
+            if len(groups[-1]) == most or used + image.size > self._pool.size:
+                groups.append([])
+            groups[-1].append(Adapter(name, packed, image))
+        return groups
+
+    @contextmanager
+    def loaded(self, adapters: Sequence[Adapter]) -> Iterator[list[int]]:
+        """Gives their slots. Every group takes the last slots and bytes, where too narrow an offset would overflow."""
+        places = []
+        offset = self._pool.size
+        for number, adapter in enumerate(adapters):
+            slot = len(self._pool.table) - 1 - number
+            offset -= adapter.image.size
+            adapter.image.write(memoryview(self._host_cache))
+            self._pool.load(slot, offset, adapter.image.size, 0)
+            self._streams.synchronize()
+            self._check_slot(slot, adapter)
+            places.append((slot, offset, adapter.image.size))
+        yield [slot for slot, _, _ in places]
+        self._streams.synchronize()
+        for place in places:
+            self._pool.clear(*place)
+        self._streams.synchronize()
+        memory = self._pool.memory[offset:]
+        zeroed = not memory.any() and not self._pool.table.any()
+        self._report.require("zeroing a slot", describe(memory, self._pool.table), zeroed, "leaves bytes behind")
+
+    def _check_slot(self, slot: int, adapter: Adapter) -> None:
+        """The reference reads the pool as the kernels do, so the pool itself is held to the adapter's own tensors."""
+        indices = self._runtime.shape.module_indices
+        used = self._pool.table[slot, :, [table.RANK, table.COUNT]].any(1).nonzero()[:, 0].tolist()
+        named = sorted({indices[entry.module] for entry in adapter.packed.entries})
+        self._report.require("loading a slot", f"the {adapter.name} adapter", used == named, "sets other modules")
+        for name, source in adapter.packed.tensors.items():
+            module, _, part = name.rpartition(".")
+            entry = Entry.of(self._pool.views[indices[module]], slot)
+            expected = torch.from_numpy(source.astype(np.float32)).to(self._pool.memory.device)
+            found = _read_back(entry, part, expected).float()
+            shapes = f"{name} of the {adapter.name} adapter, {describe(expected)}"
+            self._report.require("loading a slot", shapes, found.numel() == expected.numel(), "sets another size")
+            error = relative_error(found.view_as(expected), expected)
+            limit = 0.0 if part in _COPIED_PARTS else LIMITS[entry.pool.wide.dtype]
+            self._report.record("loading a slot", shapes, error, limit)
+
+
+def _read_back(entry: Entry, part: str, like: Tensor) -> Tensor:
+    width = like.shape[-1]
+    stacked = like.ndim == (3 if part in ("a", "b") else 2)
+    experts = range(len(like) if stacked else 1)
+    match part:
+        case "a" | "b":
+            field = table.A if part == "a" else table.B
+            return torch.stack([entry.factor(field, width, expert) for expert in experts])
+        case "scale":
+            return torch.stack([entry.scale(expert) for expert in experts])
+        case "bias":
+            return torch.stack([entry.bias(width, expert) for expert in experts])
+        case "ids":
+            return entry.ids()
+    return entry.rows(width)

@@ -1,0 +1,105 @@
+"""Random adapters of every kind that a model can take.
+
+They change only the layers that are checked, so that they are small and quick to make for a model of any size.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from loradock.packed import DTYPES, E4M3_MAX, RANK_MULTIPLE, Entry, PackedAdapter
+from loradock.shapes import ModelShape, Module
+
+_PERIOD = 262_139  # tensors repeat this many random values; it is a prime, so that no two rows or experts are alike
+_SPREAD = {"BF16": 1.0, "F8_E4M3": 100.0}  # the store spreads FP8 factors over E4M3's range
+_GAIN = 0.5  # a delta's size over its input's: about that of a base product, so that neither hides the other
+_EMBEDDING_SIZE = 0.02
+_NARROW_MODULES = ("k_proj", "o_proj", "up_proj")  # the other parts of their fused sites are absent
+
+
+def checked_layers(shape: ModelShape) -> set[int]:
+    """The others launch the same kernels on the same shapes as one of these."""
+    dense = [layer for layer in range(shape.num_layers) if layer not in shape.expert_layers]
+    return {0, shape.num_layers - 1, *dense[:1], *shape.expert_layers[:1]}
+
+
+def replaced_tokens(shape: ModelShape) -> list[int]:
+    return sorted({0, shape.vocab_size // 2, shape.vocab_size - 1})
+
+
+class MadeUp:
+    def __init__(self, shape: ModelShape, max_rank: int) -> None:
+        self._shape = shape
+        self._max_rank = max_rank
+        self._random = np.random.default_rng(0)
+        normal = self._random.standard_normal(_PERIOD, np.float32)
+        self._values = {
+            dtype: (normal * spread).clip(-E4M3_MAX, E4M3_MAX).astype(DTYPES[dtype])
+            for dtype, spread in _SPREAD.items()
+        }
+
+    def wide(self) -> PackedAdapter:
+        return _join([self._lora(name, 48, "BF16", bias=True) for name in self._projections()])
+
+    def fp8(self) -> PackedAdapter:
+        return _join([self._lora(name, 32, "F8_E4M3") for name in self._projections()])
+
+    def narrow(self) -> PackedAdapter:
+        return _join([self._lora(name, 4, "BF16") for name in self._projections() if name.endswith(_NARROW_MODULES)])
+
+    def vocabulary(self, dtype: str) -> PackedAdapter:
+        """Factors and replaced rows at both ends of the model, and replaced norms."""
+        parts = [self._norm(name) for name, module in self._modules() if module.kind == "norm"]
+        for name in ("embed_tokens", "lm_head"):
+            parts += [self._lora(name, 16, dtype), self._rows(name)]
+        return _join(parts)
+
+    def experts(self) -> PackedAdapter:
+        names = [name for name, module in self._modules() if module.kind == "experts" or name.endswith("router")]
+        return _join([self._lora(name, 16, "BF16", bias=True) for name in names])
+
+    def _modules(self) -> Iterator[tuple[str, Module]]:
+        prefixes = tuple(f"layers.{layer}." for layer in checked_layers(self._shape))
+        for name, module in self._shape.modules.items():
+            if name.startswith(prefixes) or not name.startswith("layers."):
+                yield name, module
+
+    def _projections(self) -> list[str]:
+        return [name for name, module in self._modules() if module.kind == "linear" and not name.endswith("router")]
+
+    def _draw(self, dtype: str, *shape: int) -> np.ndarray:
+        return np.resize(np.roll(self._values[dtype], self._random.integers(_PERIOD)), shape)
+
+    def _small(self, size: float, *shape: int) -> np.ndarray:
+        return self._draw("BF16", *shape).astype(np.float32) * np.float32(size)
+
+    def _lora(self, name: str, rank: int, dtype: str, bias: bool = False) -> PackedAdapter:
+        module = self._shape.modules[name]
+        rank = min(rank, self._max_rank)
+        experts = (self._shape.num_experts,) if module.kind == "experts" else ()
+        rows = (*experts, rank + -rank % RANK_MULTIPLE)
+        gain = _EMBEDDING_SIZE if module.kind == "embedding" else _GAIN / module.in_features**0.5
+        scale = self._random.uniform(0.5, 1.5, rows) * gain / (rank**0.5 * _SPREAD[dtype] ** 2)
+        scale[..., rank:] = 0
+        tensors = {
+            f"{name}.a": self._draw(dtype, *rows, module.in_features),
+            f"{name}.b": self._draw(dtype, *rows, module.out_features),
+            f"{name}.scale": scale.astype(np.float32),
+        }
+        if bias:
+            tensors[f"{name}.bias"] = self._small(0.1, *experts, module.out_features)
+        return PackedAdapter((Entry(name, "experts" if experts else "lora", rank),), tensors)
+
+    def _rows(self, name: str) -> PackedAdapter:
+        ids = np.array(replaced_tokens(self._shape), np.int32)
+        rows = self._small(_EMBEDDING_SIZE, len(ids), self._shape.hidden_size)
+        return PackedAdapter((Entry(name, "rows"),), {f"{name}.ids": ids, f"{name}.rows": rows})
+
+    def _norm(self, name: str) -> PackedAdapter:
+        weight = 0.5 + self._small(0.1, self._shape.modules[name].out_features)
+        return PackedAdapter((Entry(name, "norm"),), {f"{name}.weight": weight})
+
+
+def _join(parts: list[PackedAdapter]) -> PackedAdapter:
+    entries = tuple(entry for part in parts for entry in part.entries)
+    return PackedAdapter(entries, {name: tensor for part in parts for name, tensor in part.tensors.items()})

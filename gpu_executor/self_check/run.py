@@ -1,0 +1,164 @@
+"""The self-check's steps. Each runs twice: kernel by kernel beside the reference, and then as it would be served."""
+
+import math
+import mmap
+import random
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.startup import Runtime
+from gpu_executor.runtime.step import Chunk, History, Sampling, Step, pages_for
+from gpu_executor.self_check.checked_ops import CheckedOps
+from gpu_executor.self_check.environment import describe_environment
+from gpu_executor.self_check.errors import LIMITS, describe, relative_error
+from gpu_executor.self_check.loading import Adapter, Loading
+from gpu_executor.self_check.made_up import MadeUp, checked_layers, replaced_tokens
+from gpu_executor.self_check.report import Report
+from loradock.packed import PackedAdapter
+from loradock_kernels import tuning
+from loradock_kernels.ops import Ops
+from loradock_kernels.table import NO_SLOT
+from loradock_kernels.tuning import PAGE_TOKENS
+
+_SHORT_PROMPTS = (19, 1, 3, 2)  # more than a tile and a page, one token, and a few
+_LONG_PROMPT = 80  # without Triton; long enough for its context to be cut
+_SAMPLINGS = (
+    Sampling(2),
+    Sampling(2, temperature=0.8, top_k=50, top_p=0.9, min_p=0.01, seed=1),
+    Sampling(2, temperature=1.0, seed=2),
+    Sampling(2, temperature=0.7, top_p=0.8, repetition_penalty=1.2, seed=3),
+)
+
+
+def check_if_wanted(settings: RuntimeSettings, runtime: Runtime, host_cache: mmap.mmap) -> Report | None:
+    wanted = runtime.hardware.gpu if settings.self_check is None else settings.self_check
+    if not wanted:
+        return None
+    report = Report(describe_environment(runtime.hardware))
+    self_check(runtime, host_cache, report)
+    return report
+
+
+@torch.inference_mode()
+def self_check(runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
+    """Fills in `report`, and raises `Mismatch` at the first fault. No slot or byte of the host cache may be in use."""
+    start = time.perf_counter()
+    _Steps(runtime, host_cache, report).run()
+    if runtime.hardware.gpu:
+        torch.cuda.empty_cache()
+    report.seconds = time.perf_counter() - start
+
+
+class _Steps:
+    def __init__(self, runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
+        self._runtime = runtime
+        self._runner = runtime.runner
+        self._report = report
+        self._loading = Loading(runtime, host_cache, report)
+        self._random = random.Random(0)
+        self._samplings = cycle(_SAMPLINGS)
+        checked = CheckedOps(runtime.ops, self._runner.logits.dtype, report)
+        self._checked_runner = self._runner.eager(cast(Ops, checked), checked_layers(runtime.shape))
+        limits = self._runner.limits
+        self._most_requests = min(limits.max_batch, limits.max_step_tokens, limits.kv_pages)
+        self._most_adapters = min(self._most_requests, limits.max_slots)
+
+    def run(self) -> None:
+        made_up = MadeUp(self._runtime.shape, self._runner.max_rank)
+        experts = {"experts": made_up.experts()} if self._runtime.shape.expert_layers else {}
+        vocabulary = {"vocabulary": made_up.vocabulary("BF16"), "FP8 vocabulary": made_up.vocabulary("F8_E4M3")}
+        self._serve({}, _SHORT_PROMPTS[:1])
+        self._serve({"wide": made_up.wide(), "FP8": made_up.fp8()} | experts, self._long_prompts(2 + len(experts)))
+        # The narrow one takes the slot and the bytes that the wide one had.
+        self._serve({"narrow": made_up.narrow(), "FP8": made_up.fp8(), "wide": made_up.wide()}, _SHORT_PROMPTS)
+        self._serve(vocabulary | experts, _SHORT_PROMPTS[::-1])
+        # With fewer slots or requests, no step of this executor takes the vector kernels.
+        if self._most_adapters >= tuning.MIN_VECTOR_ADAPTERS:
+            many = {f"narrow {n}": made_up.narrow() for n in range(tuning.MIN_VECTOR_ADAPTERS - 2)}
+            self._serve({"wide": made_up.wide(), "FP8": made_up.fp8()} | many, (1,))
+
+    def _long_prompts(self, adapters: int) -> list[int]:
+        """The last adapter's prompt takes the large tiles of every kernel, if the limits let any step do so."""
+        runtime = self._runtime
+        length = _LONG_PROMPT
+        if runtime.hardware.triton:
+            tokens_per_row = runtime.shape.num_experts / max(runtime.experts_per_token, 1)
+            length = max(tuning.SMALL_STEP + 1, math.ceil((tuning.SMALL_MATMUL + 1) * tokens_per_row))
+        return [*_SHORT_PROMPTS[: adapters - 1], length, _SHORT_PROMPTS[-1]]
+
+    def _serve(self, adapters: dict[str, PackedAdapter], lengths: Sequence[int]) -> None:
+        """A request for each adapter and one for the base model: a step with their prompts, and one that decodes."""
+        for group in self._loading.rounds(adapters, self._most_adapters):
+            with self._loading.loaded(group) as slots:
+                prompts = self._prompts([*slots, NO_SLOT][: self._most_requests], lengths)
+                with self._preserved(prompts):
+                    self._poison_pages(prompts)
+                    self._compare_step(prompts, group)
+                    self._compare_step([self._next_token(chunk) for chunk in prompts], group)
+
+    def _prompts(self, slots: list[int], lengths: Sequence[int]) -> list[Chunk]:
+        """Each is cut to what the limits leave. Their pages are the last of the cache, in no order."""
+        limits = self._runner.limits
+        shape = self._runtime.shape
+        chunks = []
+        tokens_left = limits.max_step_tokens
+        pages_left = limits.kv_pages
+        for row, (slot, length) in enumerate(zip(slots, cycle(lengths))):
+            later = len(slots) - 1 - row
+            context = min((pages_left - later) * PAGE_TOKENS, limits.max_model_len)
+            length = min(length, tokens_left - later, context - 1)
+            count = pages_for(length + 1)
+            pages = array("i", self._random.sample(range(pages_left - count, pages_left), count))
+            ids = self._random.choices(range(shape.vocab_size), k=length)
+            ids[-1] = self._random.choice(replaced_tokens(shape))
+            chunks.append(Chunk(slot, row, 0, ids, pages, next(self._samplings), History(ids, [])))
+            tokens_left -= length
+            pages_left -= count
+        return sorted(chunks)
+
+    def _next_token(self, prompt: Chunk) -> Chunk:
+        return prompt._replace(position=len(prompt.ids), ids=[~prompt.row])
+
+    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[Adapter]) -> None:
+        extras = any(adapter.image.extras for adapter in adapters)
+        experts = any(adapter.image.experts for adapter in adapters)
+        step = Step(chunks, extras, experts)
+        logits = self._runner.logits[: len(chunks)]
+        with self._preserved(chunks):
+            self._checked_runner.launch(step).result()
+            expected = logits.clone()
+        logits.fill_(math.nan)
+        served = self._runner.launch(step)
+        served.result()
+        tokens = sum(len(chunk.ids) for chunk in chunks)
+        shapes = f"{tokens} tokens, {len(adapters)} adapters, logits {describe(logits)}"
+        finite = bool(expected.isfinite().all(1).any())
+        self._report.require("the model", shapes, finite, "gives no request finite logits")
+        name = "graph replay" if served.replayed else "a step without a graph"
+        self._report.record(name, shapes, relative_error(logits, expected), LIMITS[logits.dtype])
+
+    def _page_bytes(self, chunks: list[Chunk]) -> list[Tensor]:
+        first = min(min(chunk.pages) for chunk in chunks) * PAGE_TOKENS
+        tensors = [tensor for cache in self._runner.caches for tensor in cache if tensor is not None]
+        return [tensor[first:].view(torch.uint8) for tensor in tensors]
+
+    def _poison_pages(self, chunks: list[Chunk]) -> None:
+        for pages in self._page_bytes(chunks):
+            pages.fill_(0xFF)  # NaN in every type, like the remains of a request that failed
+
+    @contextmanager
+    def _preserved(self, chunks: list[Chunk]) -> Iterator[None]:
+        """Puts back all that steps of these requests hand on to the next: their pages and their latest tokens."""
+        tensors = [*self._page_bytes(chunks), self._runner.sampler.sampled]
+        saved = [tensor.clone() for tensor in tensors]
+        yield
+        for tensor, before in zip(tensors, saved, strict=True):
+            tensor.copy_(before)

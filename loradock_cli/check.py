@@ -1,0 +1,114 @@
+"""`loradock check`: the executor's self-check by itself, with a report to attach to a bug."""
+
+import mmap
+import os
+import traceback
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpu_executor.runtime.settings import RuntimeSettings
+from loradock.errors import FailedPrecondition, LoradockError
+from loradock.settings import MIB, format_bytes
+from loradock_cli import flags
+from loradock_cli.extras import require
+from loradock_cli.terminal import print_json, print_rows, say
+
+if TYPE_CHECKING:
+    from gpu_executor.self_check.report import Report
+
+_HOST_CACHE_BYTES = 512 * MIB  # holds one made-up adapter at a time; those for experts are the largest
+
+
+@dataclass
+class _Outcome:
+    report: "Report"
+    settings: dict[str, Any]
+    failure: str | None = None
+    traceback: str | None = None
+
+
+@click.command(params=[option for option in flags.options(RuntimeSettings) if option.name != "self_check"])
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def check(as_json: bool, **values: Any) -> None:
+    """Hold the kernels and graphs to a plain reference, on this machine.
+
+    It loads the model as an executor with the same flags would, and exits with 1 if anything differs.
+    """
+    require("executor")
+    outcome = _run(flags.settings(RuntimeSettings, values | {"self_check": True}))
+    if as_json:
+        print_json(_as_json(outcome))
+    else:
+        _print(outcome)
+    if outcome.failure:
+        raise FailedPrecondition(outcome.failure)
+
+
+def _run(settings: RuntimeSettings) -> _Outcome:
+    """Whatever goes wrong belongs in the report, also a kernel that fails to compile or crashes."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the engine's process
+    from gpu_executor.runtime.hardware import find_hardware
+    from gpu_executor.runtime.startup import start_runtime
+    from gpu_executor.self_check.environment import describe_environment
+    from gpu_executor.self_check.report import Report
+    from gpu_executor.self_check.run import self_check
+
+    outcome = _Outcome(Report(describe_environment(None)), {"model": settings.model})
+    try:
+        hardware = find_hardware(settings.device)
+        outcome.report.environment = describe_environment(hardware)
+        host_cache = mmap.mmap(-1, _HOST_CACHE_BYTES)
+        runtime = start_runtime(settings, host_cache, hardware)
+        outcome.settings |= {
+            "model_type": runtime.shape.model_type,
+            "dtype": runtime.dtype,
+            "quantization": settings.quantization,
+            "kv_cache_dtype": settings.kv_cache_dtype,
+            "cuda_graphs": settings.cuda_graphs and hardware.gpu,
+            "max_rank": settings.max_rank,
+            "pool_size": format_bytes(runtime.runner.pool.size),
+            **asdict(runtime.runner.limits),
+        }
+        self_check(runtime, host_cache, outcome.report)
+    except LoradockError as error:
+        outcome.failure = str(error)
+    except Exception as error:
+        outcome.failure = f"The engine failed: {error!r}"
+        outcome.traceback = traceback.format_exc()
+    return outcome
+
+
+def _as_json(outcome: _Outcome) -> dict[str, Any]:
+    report = outcome.report
+    return {
+        "passed": outcome.failure is None,
+        "failure": outcome.failure,
+        "traceback": outcome.traceback,
+        "environment": report.environment,
+        "settings": outcome.settings,
+        "comparisons": [asdict(comparison) for comparison in report.comparisons.values()],
+        "left_out": report.left_out,
+        "seconds": report.seconds,
+    }
+
+
+def _print(outcome: _Outcome) -> None:
+    report = outcome.report
+    print_rows(["Environment", ""], report.environment.items())
+    say("")
+    print_rows(["Settings", ""], outcome.settings.items())
+    if report.comparisons:
+        say("")
+        rows = [
+            (one.name, one.count, f"{one.error:.1e}", f"{one.limit:.1e}" if one.limit else "exact", one.shapes)
+            for one in sorted(report.comparisons.values(), key=lambda one: one.name)
+        ]
+        print_rows(["Checked", ">Times", ">Worst error", ">Limit", "At"], rows)
+    say("")
+    for part in report.left_out:
+        say(f"Left out: {part}.")
+    if outcome.traceback:
+        say(outcome.traceback)
+    say("Failed." if outcome.failure else f"Passed in {report.seconds:.1f} s.", bold=True)

@@ -1,0 +1,237 @@
+"""The self-check passes where all is well, changes nothing, and names each fault that is planted for it."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from gpu_executor.adapters.image import Image
+from gpu_executor.runtime.hardware import Hardware
+from gpu_executor.self_check.environment import describe_environment
+from gpu_executor.self_check.report import Mismatch, Report
+from gpu_executor.self_check.run import self_check
+from loradock_kernels import table
+from loradock_kernels.fp8 import Activations, Quantized
+from loradock_kernels.ops import Ops
+from loradock_kernels.routing import Groups, Routes
+from tests.support.engine import LocalEngine
+from tests.support.models import make_model
+
+INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
+OPERATIONS = sorted(vars(Ops(triton=False)))
+FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+
+
+@pytest.fixture(scope="module")
+def tiny_moe(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+@pytest.fixture
+def start(start, device):
+    def start_if_possible(*args, **settings):
+        if device == "cuda" and "fp8" in settings.values() and torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("needs compute capability 8.9")
+        return start(*args, **settings)
+
+    return start_if_possible
+
+
+def run_check(engine):
+    report = Report(describe_environment(engine.runtime.hardware))
+    self_check(engine.runtime, engine.host_cache, report)
+    return report
+
+
+def checked_operations(report):
+    return {name.partition(",")[0] for name in report.comparisons}
+
+
+def state_of(runner):
+    caches = [tensor for cache in runner.caches for tensor in cache if tensor is not None]
+    return [tensor.view(torch.uint8).clone() for tensor in (runner.pool.memory, runner.pool.table, *caches)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("fp8", [{}, FP8], ids=["wide", "fp8"])
+def test_it_passes_and_leaves_every_slot_and_page_as_it_was(dtype, fp8, start, tiny_moe):
+    engine = start(model=tiny_moe, dtype=dtype, max_batch=17, **fp8)
+    engine.generate(range(40, 60))
+    before = state_of(engine.runner)
+    report = run_check(engine)
+    assert all(map(torch.equal, state_of(engine.runner), before))
+    assert report.left_out == []
+    assert {"shrink, vectors", "expand, vectors, for experts", "expand, tiles of 16"} <= report.comparisons.keys()
+    if fp8:
+        assert checked_operations(report) >= set(OPERATIONS)
+
+
+def test_answers_after_it_are_right(start, check, tiny_adapters):
+    engine = start()
+    run_check(engine)
+    engine.add("b", tiny_adapters["b"])
+    check(engine.generate(range(40, 60), "b"), tiny_adapters["b"])
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.timeout(900)
+def test_the_triton_kernels_pass_in_bfloat16_and_fp8(tiny_moe, poisoned_memory):
+    limits = {"max_batch": 2, "max_step_tokens": 5, "max_rank": 32}
+    engine = LocalEngine(tiny_moe, INTERPRETED, dtype="bfloat16", self_check=True, **limits, **FP8)
+    assert checked_operations(engine.report) >= set(OPERATIONS)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"max_batch": 1},
+        {"max_slots": 1},
+        {"max_step_tokens": 1},
+        {"max_model_len": 2},
+        {"max_rank": 1},
+        {"kv_cache_size": 16 * 512},
+        {"pool_size": 500_000},
+    ],
+    ids=str,
+)
+def test_no_limit_is_too_tight_for_it(limit, start):
+    report = run_check(start(**limit))
+    assert {"shrink", "expand", "replace_logits", "attention"} <= checked_operations(report)
+    assert report.left_out == []
+
+
+def test_adapters_that_do_not_fit_are_named_and_the_rest_is_checked(start):
+    report = run_check(start(host_cache_size=100_000))
+    assert any("wide adapter" in part and "--host-cache-size" in part for part in report.left_out)
+    assert "expand" in checked_operations(report)
+
+
+def test_huge_attention_scores_are_no_fault(start, tmp_path):
+    """As in Qwen2.5's first layer, whose biases make scores of tens of thousands."""
+    model = make_model(tmp_path, "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e30})
+    weights = load_file(model / "model.safetensors")
+    for name, tensor in weights.items():
+        if name.endswith(("q_proj.bias", "k_proj.bias")):
+            tensor[-4:] = 150
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    assert run_check(start(model=model)).comparisons["attention"].limit > 1e-3
+
+
+def assert_caught(engine, finding):
+    with pytest.raises(Mismatch, match=f"The self-check failed: {finding}") as caught:
+        run_check(engine)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("skipped", ["memory", "table"])
+def test_skipped_zeroing_is_caught(skipped, start):
+    engine = start()
+    pool = engine.runner.pool
+
+    def clear(slot, offset, size):
+        (pool.table[slot] if skipped == "memory" else pool.memory[offset : offset + size]).zero_()
+
+    pool.clear = clear
+    assert_caught(engine, "zeroing a slot leaves bytes behind")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_scale_that_is_a_twentieth_off_is_caught_and_named_with_shapes_and_versions(dtype, start):
+    engine = start(dtype=dtype)
+    expand = engine.runtime.ops.expand
+    engine.runtime.ops.expand = lambda sums, *rest: expand(sums * 1.05, *rest)
+    message = assert_caught(engine, rf"expand, tiles of 16 is off by 0\.0[45].*, for float32\[.*\], {dtype}\[")
+    assert f"device {engine.runtime.hardware.name}" in message
+    assert f"torch {torch.__version__}; Triton 3." in message
+
+
+def test_a_scale_that_is_wrong_in_the_pool_is_caught(start, monkeypatch):
+    write = Image.write
+
+    def write_wrongly(image, out):
+        write(image, out)
+        offsets = torch.frombuffer(out, dtype=torch.int32, count=3 * table.FIELDS).view(3, table.FIELDS)
+        torch.frombuffer(out, dtype=torch.float32, count=1, offset=int(offsets[2, table.SCALE]) * table.UNIT).mul_(2)
+
+    monkeypatch.setattr(Image, "write", write_wrongly)
+    assert_caught(start(), r"loading a slot is off .* layers\.0\.q_proj\.scale of the wide adapter")
+
+
+@pytest.mark.parametrize("operation", ["shrink", "expand"])
+def test_a_dropped_rank_block_is_caught(operation, start):
+    engine = start(dtype="bfloat16")
+    ops = engine.runtime.ops
+    real = getattr(ops, operation)
+
+    def without_third_block(sums):
+        return sums.index_fill(3, torch.arange(32, 48, device=sums.device), 0)
+
+    if operation == "shrink":
+        ops.shrink = lambda *args: without_third_block(real(*args))
+    else:
+        ops.expand = lambda sums, *rest: real(without_third_block(sums), *rest)
+    assert_caught(engine, f"{operation}, tiles of 16 is off")
+
+
+@pytest.mark.parametrize("operation", ["rope", "silu_mul"])
+def test_a_stale_delta_row_is_caught(operation, start):
+    engine = start(dtype="bfloat16")
+    real = getattr(engine.runtime.ops, operation)
+
+    def adding_every_rows_delta(y, *rest):
+        if y.slots is not None:
+            y = y._replace(slots=torch.where(y.slots < 0, y.slots.max(), y.slots))
+        return real(y, *rest)
+
+    setattr(engine.runtime.ops, operation, adding_every_rows_delta)
+    assert_caught(engine, f"{operation}.* is off by inf")
+
+
+def spoiled(operation, result, arguments):
+    """A twentieth off, or for whole numbers, one."""
+    if operation in ("add_up", "replace_logits"):
+        arguments[-1].mul_(1.05)
+    elif isinstance(result, Activations):
+        result.narrow.scales.mul_(1.1) if result.narrow else result.wide.mul_(1.05)
+    elif isinstance(result, Quantized):
+        result.scales.mul_(1.1)
+    elif isinstance(result, Routes):
+        result.experts.copy_((result.experts + 1) % 3)
+    elif isinstance(result, Groups):
+        result.order[:2] = result.order[:2].flip(0)
+    elif operation == "split_by_slot":
+        result[0, 2] += 1
+    elif operation == "find_thresholds":
+        result += 0.5
+    elif operation == "sample":
+        result[:, 1] *= 1.05
+    else:
+        result *= 1.05
+    return result
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe):
+    engine = start(model=tiny_moe, dtype="bfloat16", cuda_graphs=False, **FP8)
+    real = getattr(engine.runtime.ops, operation)
+    setattr(engine.runtime.ops, operation, lambda *args: spoiled(operation, real(*args), args))
+    assert_caught(engine, rf"{operation}\b")
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_graph_that_replays_something_else_is_caught(start):
+    engine = start()
+    engine.runner.prepare(lambda forward: forward)
+    assert run_check(engine).comparisons["graph replay"].count >= 8
+
+    def capture_with_frozen_adapters(forward):
+        def replay():
+            now = engine.runner.pool.table.clone()
+            engine.runner.pool.table.zero_()  # as it was during the capture
+            forward()
+            engine.runner.pool.table.copy_(now)
+
+        return replay
+
+    engine.runner.prepare(capture_with_frozen_adapters)
+    assert_caught(engine, "graph replay is off")
