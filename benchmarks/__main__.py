@@ -8,19 +8,19 @@ import torch
 
 from benchmarks.report import machine
 
-GPU = ("engine", "kernels", "serving", "host")
+GPU = ("engine", "experts", "kernels", "serving", "host")
 CPU = ("serving", "host", "cpu", "accuracy", "store", "affinity")
 
 
 def main() -> None:
-    known = sorted({*GPU, *CPU, "soak"})
+    known = sorted({*GPU, *CPU, "smoke", "soak"})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = f"Default: {', '.join(GPU)} with a GPU; {', '.join(CPU)} without."
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(known)}. {usual}")
     names = parser.parse_args().names or (GPU if torch.cuda.is_available() else CPU)
     if unknown := [name for name in names if name not in known]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(known)}")
-    print(machine())
+    print(machine(), flush=True)
     failed = []
     for name in names:
         print(f"\n## {name}\n", flush=True)

@@ -17,6 +17,13 @@ from tests.support.models import Reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = {folder.name: folder for folder in sorted((Path(__file__).parents[1] / "examples/adapters").iterdir())}
+# --quantization, --kv-cache-dtype, and the kinds of adapter.
+CASES = [
+    ("none", "auto", ("16-bit", "FP8", "no")),
+    ("fp8", "auto", ("16-bit", "FP8")),
+    ("none", "fp8", ("16-bit",)),
+    ("fp8", "fp8", ("FP8",)),
+]
 QUESTIONS = [
     "What do owls eat?",
     "Who wrote Hamlet?",
@@ -53,13 +60,21 @@ def rows() -> Iterator[Row]:
             ids = reference.model.generate(**prompt, max_new_tokens=48, do_sample=False)[0].tolist()
             texts.append((name, ids, reference.logprobs(ids[:-1])[prompt["input_ids"].shape[1] - 1 :]))
 
-    for quantization in ("none", "fp8"):
+    for quantization, kv_cache, kinds in CASES:
         sizes = {"pool_size": GIB, "kv_cache_size": GIB}
-        engine = LocalEngine(MODEL, device="auto", dtype="auto", quantization=quantization, **sizes)
+        engine = LocalEngine(
+            MODEL,
+            device="auto",
+            dtype="auto",
+            self_check=True,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache,
+            **sizes,
+        )
         for name, folder in ADAPTERS.items():
             engine.add((name, "16-bit"), folder)
             engine.add((name, "FP8"), folder, fp8=True)
-        for kind in ("16-bit", "FP8", "no") if quantization == "none" else ("16-bit", "FP8"):
+        for kind in kinds:
             divergences, same = [], []
             for name, ids, exact in texts:
                 found = engine_logprobs(engine, None if kind == "no" else (name, kind), ids)[-len(exact) :]
@@ -67,9 +82,10 @@ def rows() -> Iterator[Row]:
                 same.append(exact.argmax(1) == found.argmax(1))
             agreement = torch.cat(same)
             base = "FP8" if quantization == "fp8" else engine.runtime.dtype
-            limit = 1e-4 if (base, kind) == ("float32", "FP8") else None
+            limit = 1e-4 if (base, kv_cache, kind) == ("float32", "auto", "FP8") else None
             remark = f"the same first choice for {agreement.float().mean():.1%} of {len(agreement)} tokens"
-            yield Row(f"{base} base, {kind} adapter", float(torch.cat(divergences).mean()), "KL", limit, remark=remark)
+            what = f"{base} base, {kind} adapter" + ", FP8 KV cache" * (kv_cache == "fp8")
+            yield Row(what, float(torch.cat(divergences).mean()), "KL", limit, remark=remark)
         engine.close()
 
 

@@ -3,14 +3,13 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.checking import Twin
 from benchmarks.report import Row, chart, finish, seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, with_settings
 from gpu_executor.engine.messages import Drop, Preload
@@ -19,18 +18,33 @@ from tests.support.shapes import random_adapter, write_config
 
 # By requests and adapters. Without adapters, the target is vLLM's time without LoRA.
 DECODE_TARGETS = {(1, 1): 6.5, (32, 8): 8.0, (32, 32): 8.8, (64, 64): 11.0, (1, 0): 6.3, (32, 0): 7.5, (64, 0): 8.4}
+PREFILL_TARGET = 39_000
 
 
-def prepare(folder: Path, setup: Setup, adapters: int, dtype: str, check: bool = True) -> LocalEngine:
+def prepare(folder: Path, setup: Setup, adapters: int, dtype: str) -> LocalEngine:
+    """An engine that has passed its self-check, with adapters in its host cache."""
     engine = start_engine(write_config(folder, setup.config), setup)
-    packed = partial(random_adapter, engine.runtime.shape, dtype=dtype)
     for number in range(adapters):
-        engine.add_packed(number, packed(number))
-    if check:
-        twin = Twin(engine, setup)
-        twin.check(engine, {number: packed(number) for number in range(3)})
-        twin.engine.close()
+        engine.add_packed(number, random_adapter(engine.runtime.shape, number, dtype=dtype))
     return engine
+
+
+def self_check_row(engine: LocalEngine, what: str) -> Row:
+    report = engine.report
+    assert not report.left_out, report.left_out
+    count = sum(comparison.count for comparison in report.comparisons.values())
+    return Row(f"Self-check, {what}", report.seconds, "s", 10, remark=f"passed {count:,} comparisons")
+
+
+def decode_row(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> Row:
+    what = f"Decode step, {size} requests, {adapters} adapters"
+    step = setup.decode_ms(partial(run_on, engine), size, adapters)
+    return Row(what, step, "ms", DECODE_TARGETS[size, adapters], floor=floor_ms(engine, setup, size, adapters))
+
+
+def prefill_row(engine: LocalEngine, setup: Setup) -> Row:
+    rate = setup.prefill_rate(partial(run_on, engine))
+    return Row("Prefill, 32 prompts, 32 adapters", rate, "tokens/s", at_least=PREFILL_TARGET)
 
 
 def synchronize(engine: LocalEngine) -> None:
@@ -80,11 +94,16 @@ def step_ms_while(engine: LocalEngine, setup: Setup, loading: bool) -> tuple[flo
 
 def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
     engine = prepare(folder, setup, max(setup.churn_adapters()) + 1, "BF16")
-    run, times = partial(run_on, engine), {}
-    for (size, adapters), target in DECODE_TARGETS.items():
-        times[size, adapters] = setup.decode_ms(run, size, adapters)
-        what = f"Decode step, {size} requests, {adapters} adapters"
-        yield Row(what, times[size, adapters], "ms", target, floor=floor_ms(engine, setup, size, adapters))
+    run = partial(run_on, engine)
+    times = {}
+    for size, adapters in DECODE_TARGETS:
+        row = decode_row(engine, setup, size, adapters)
+        times[size, adapters] = row.measured
+        yield row
+    sampled = setup.decode_ms(partial(run, temperature=0.7, top_p=0.9), 32, 32)
+    yield Row("32 and 32, with temperature 0.7 and top-p 0.9", sampled - times[32, 32], "ms more", 0.3)
+    with_long = setup.decode_ms(run, 32, 32, first_prompt=setup.long_context)
+    yield Row(f"32 and 32, one at {setup.long_context:,} tokens", with_long - times[32, 32], "ms more", 2.0)
     times |= {(32, adapters): setup.decode_ms(run, 32, adapters) for adapters in (1, 4, 16)}
     if setup is REFERENCE:
         counts = sorted(adapters for size, adapters in times if size == 32)
@@ -97,7 +116,7 @@ def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
             {"loradock": ours, "floor": floor},
         )
 
-    yield Row("Prefill, 32 prompts, 32 adapters", setup.prefill_rate(run), "tokens/s", at_least=39_000)
+    yield prefill_row(engine, setup)
     before = replace(engine.engine.counters)
     rate, after = setup.churn_rate(run), engine.engine.counters
     replayed = (after.graph_steps - before.graph_steps) / (after.steps - before.steps)
@@ -124,20 +143,20 @@ def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
 
 def fp8(folder: Path, setup: Setup) -> Iterator[Row]:
     setup = with_settings(setup, quantization="fp8")
-    # Checked on two layers: in 32 random ones, each rounding to E4M3 that falls the other way grows to hide any fault.
-    prepare(folder, replace(setup, config=setup.config | {"num_hidden_layers": 2}), 3, "F8_E4M3").close()
-    engine = prepare(folder, setup, 32, "F8_E4M3", check=False)
+    engine = prepare(folder, setup, 32, "F8_E4M3")
+    yield self_check_row(engine, "FP8")
     step = setup.decode_ms(partial(run_on, engine), 32, 32)
     yield Row("32 and 32, FP8 base and adapters", step, "ms", 6.4, floor=floor_ms(engine, setup, 32, 32))
     engine.close()
 
 
-def main() -> None:
+def report(*parts: Callable[[Path, Setup], Iterator[Row]]) -> None:
+    """A rehearsal's rows have no targets."""
     setup = choose_setup()
     with tempfile.TemporaryDirectory() as folder:
-        rows = (row for part in (sixteen_bit, fp8) for row in part(Path(folder), setup))
+        rows = (row for part in parts for row in part(Path(folder), setup))
         finish(row if setup is REFERENCE else Row(row.what, row.measured, row.unit) for row in rows)
 
 
 if __name__ == "__main__":
-    main()
+    report(sixteen_bit, fp8)

@@ -44,7 +44,7 @@ def rows(folder: Path) -> Iterator[Row]:
     for number in range(64):
         engine.add_packed(number, random_adapter(engine.runtime.shape, number))
     gc.freeze()  # as the engine's process does
-    for name, sampling in (("greedy", {}), ("with a temperature", {"temperature": 0.8})):
+    for name, sampling in (("greedy", {}), ("with a temperature and top-p", {"temperature": 0.7, "top_p": 0.9})):
         times = turn_times(engine, setup, **sampling)
         remark = f"mean of {len(times)} steps; 99th percentile {statistics.quantiles(times, n=100)[-1]:.2f}"
         yield Row(f"Host work for a step of 64 requests, {name}", statistics.mean(times), "ms", 1, remark=remark)

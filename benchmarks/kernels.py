@@ -14,20 +14,23 @@ from unittest import mock
 
 import torch
 
-from benchmarks.checking import Twin
 from benchmarks.engine import empty_slots, synchronize
 from benchmarks.report import seconds
-from benchmarks.workloads import REFERENCE, Setup, choose_setup, start_engine, with_settings
+from benchmarks.workloads import Setup, choose_setup, start_engine, with_settings
 from gpu_executor.runtime.step import Chunk, Sampling, Step, pages_for
 from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
 from tests.support.engine import LocalEngine
 from tests.support.shapes import random_adapter, write_config
 
+RANKS = (8, 32, 64, 128, 16)  # 16 comes last, and stays in the slots for the profile
 MIXES = {
     "1 token": [0],
     "32 identical": [0] * 32,
     "32 Zipf": random.Random(0).choices(range(32), [1 / rank for rank in range(1, 33)], k=32),
+    # The last that takes the tile kernels, and the first that takes the vector kernels.
+    "32 on 24": [n % 24 for n in range(32)],
+    "32 on 25": [n % 25 for n in range(32)],
     "32 distinct": list(range(32)),
 }
 
@@ -76,30 +79,45 @@ def fill_slots(engine: LocalEngine, name: object) -> None:
     synchronize(engine)
 
 
+def start(setup: Setup) -> LocalEngine:
+    with tempfile.TemporaryDirectory() as folder:
+        return start_engine(write_config(Path(folder), setup.config), setup)
+
+
+def use(engine: LocalEngine, rank: int, dtype: str) -> None:
+    engine.add_packed((rank, dtype), random_adapter(engine.runtime.shape, 0, rank, dtype))
+    fill_slots(engine, (rank, dtype))
+
+
+def print_mixes(setup: Setup) -> None:
+    engine = start(setup)
+    print(f"| Rank, type | {' | '.join(MIXES)} | prefill, 16 prompts |\n{'|---' * (len(MIXES) + 2)}|")
+    for rank in RANKS:
+        for dtype in ("F8_E4M3", "BF16"):
+            use(engine, rank, dtype)
+            cells = [added_ms(engine, setup, slots) for slots in MIXES.values()]
+            cells.append(added_ms(engine, setup, range(16), setup.prompt))
+            print(f"| {rank}, {dtype} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
+    if engine.runtime.hardware.gpu:
+        print_profile(engine)
+    engine.close()
+
+
+def print_fp8_inputs(setup: Setup) -> None:
+    """On an engine of its own, so that its self-check covers the setting."""
+    with mock.patch.object(tuning, "LORA_LARGE", replace(tuning.LORA_LARGE, fp8_inputs=True)):
+        engine = start(with_settings(setup, cuda_graphs=False))
+        print("\n| Rank, type | prefill, 16 prompts, FP8 inputs |\n|---|---|")
+        for rank in RANKS:
+            use(engine, rank, "F8_E4M3")
+            print(f"| {rank}, F8_E4M3 | {added_ms(engine, setup, range(16), setup.prompt):.2f} |", flush=True)
+
+
 def main() -> None:
     setup = choose_setup()
     sizes = {"pool_size": 3 * setup.settings["pool_size"], "kv_cache_size": setup.settings["kv_cache_size"] // 3}
-    setup, on_gpu = with_settings(setup, **sizes), setup is REFERENCE
-    with tempfile.TemporaryDirectory() as folder:
-        engine = start_engine(write_config(Path(folder), setup.config), setup)
-        twin = Twin(engine, setup)
-    print(f"| Rank, type | {' | '.join(MIXES)} | prefill, 16 prompts | the same, FP8 inputs |\n{'|---' * 7}|")
-    # Rank 16 comes last, and stays in the slots for the profile.
-    for name in [(rank, dtype) for rank in (8, 32, 64, 128, 16) for dtype in ("F8_E4M3", "BF16")]:
-        packed = random_adapter(engine.runtime.shape, 0, *name)
-        engine.add_packed(name, packed)
-        twin.check(engine, {name: packed})
-        narrow = mock.patch.object(tuning, "LORA_LARGE", replace(tuning.LORA_LARGE, fp8_inputs=True))
-        with narrow:
-            twin.check(engine, {name: packed})
-        fill_slots(engine, name)
-        cells = [added_ms(engine, setup, slots) for slots in MIXES.values()]
-        cells.append(added_ms(engine, setup, range(16), setup.prompt))
-        with narrow:
-            cells.append(added_ms(engine, setup, range(16), setup.prompt))
-        print(f"| {name[0]}, {name[1]} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
-    if on_gpu:
-        print_profile(engine)
+    print_mixes(with_settings(setup, **sizes))
+    print_fp8_inputs(with_settings(setup, **sizes))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 OUT = Path(os.environ.get("OUT") or "build/benchmarks")  # for charts
@@ -64,7 +65,8 @@ def machine() -> str:
 
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     card = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}" if torch.cuda.is_available() else "no GPU"
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers", "peft", "grpcio"))
+    names = ["torch", "triton", "transformers", "grpcio"] + ["peft"] * bool(find_spec("peft"))
+    packages = ", ".join(f"{name} {version(name)}" for name in names)
     return f"{card}; {len(os.sched_getaffinity(0))} cores of {cpu[0]}; Python {platform.python_version()}, {packages}"
 
 

@@ -31,6 +31,7 @@ class Setup:
     prompt: int = 512
     short: int = 16  # a decode step is the difference between a long and a short answer
     long: int = 144
+    long_context: int = 32_768
     churn_requests: int = 384
     repeats: int = 3
 
@@ -45,16 +46,19 @@ class Setup:
     def batch(self, size: int, adapters: int, max_tokens: int) -> list[Request]:
         return self.requests([n % adapters if adapters else None for n in range(size)], self.prompt, max_tokens)
 
-    def decode_ms(self, run: Run, size: int, adapters: int) -> float:
+    def decode_ms(self, run: Run, size: int, adapters: int, first_prompt: int | None = None) -> float:
         def time_for(max_tokens: int) -> float:
-            return timed(run, self.batch(size, adapters, max_tokens))
+            batch = self.batch(size, adapters, max_tokens)
+            if first_prompt:
+                batch[:1] = self.requests([batch[0].adapter], first_prompt, max_tokens)
+            return timed(run, batch)
 
         time_for(2)  # loads the adapters
         spans = [time_for(self.long) - time_for(self.short) for _ in range(self.repeats)]
         return statistics.median(spans) / self.steps * 1e3
 
-    def prefill_rate(self, run: Run) -> float:
-        times = [timed(run, self.batch(32, 32, 1)) for _ in range(self.repeats + 1)]
+    def prefill_rate(self, run: Run, adapters: int = 32) -> float:
+        times = [timed(run, self.batch(32, adapters, 1)) for _ in range(self.repeats + 1)]
         return 32 * self.prompt / statistics.median(times[1:])
 
     def churn_adapters(self) -> list[int]:
@@ -73,18 +77,21 @@ class Setup:
 
 _LIMITS = {"max_batch": 64, "max_slots": 64, "max_step_tokens": 8192, "prefix_cache": False, "random_weights": True}
 REFERENCE = Setup(
-    LLAMA_8B,
-    _LIMITS | {"device": "cuda", "dtype": "bfloat16", "pool_size": 8 * GIB, "kv_cache_size": 14 * GIB},
+    LLAMA_8B | {"max_position_embeddings": 40_960},
+    _LIMITS
+    | {"device": "cuda", "dtype": "bfloat16", "pool_size": 8 * GIB, "kv_cache_size": 14 * GIB, "self_check": True},
     host_cache_size=18 * GIB,
 )
 # Takes every path of the GPU benchmarks on a CPU, to keep them working. Its times mean nothing.
 REHEARSAL = Setup(
-    TINY,
-    _LIMITS | {"device": "cpu", "dtype": "float32", "pool_size": 64 * MIB, "kv_cache_size": 64 * MIB},
+    TINY | {"num_hidden_layers": 2},
+    _LIMITS
+    | {"device": "cpu", "dtype": "float32", "pool_size": 64 * MIB, "kv_cache_size": 64 * MIB, "self_check": True},
     host_cache_size=64 * MIB,
     prompt=8,
     short=2,
     long=6,
+    long_context=200,
     churn_requests=160,
     repeats=1,
 )
@@ -102,7 +109,9 @@ def choose_setup() -> Setup:
 def without_gpu() -> Setup:
     """The workloads at full size, for an engine that computes nothing and so needs only the vocabulary."""
     config = TINY | {"vocab_size": LLAMA_8B["vocab_size"]}
-    return Setup(config, REHEARSAL.settings | {"kv_cache_size": 128 * MIB}, host_cache_size=64 * MIB)
+    return Setup(
+        config, REHEARSAL.settings | {"kv_cache_size": 128 * MIB, "self_check": False}, host_cache_size=64 * MIB
+    )
 
 
 def with_settings(setup: Setup, **settings: Any) -> Setup:

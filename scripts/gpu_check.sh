@@ -2,8 +2,10 @@
 # Runs the gpu tests and the benchmarks straight from a checkout, with .venv if there is one, or else with the
 # machine's python3 and torch.
 #
+#   scripts/gpu_check.sh smoke            the self-check and the headline rows; meant to take 5 minutes
 #   scripts/gpu_check.sh                  the tests, then every GPU benchmark
-#   scripts/gpu_check.sh tests engine     only these: `tests`, or the name of a benchmark
+#   scripts/gpu_check.sh PART...          each meant to take under 10 minutes: kernel-tests, engine-tests, model-tests,
+#                                         check-tests (`tests` is all four), or the name of a benchmark
 #   scripts/gpu_check.sh wheels           for an offline machine: first fetch into .wheels/ what PyTorch images lack
 #
 # Logs and charts go to $OUT, by default build/benchmarks.
@@ -29,18 +31,34 @@ if [[ -d .wheels ]]; then
 fi
 export PYTHONPATH=$PWD:$PWD/kernels:$site
 
-[[ $# -gt 0 ]] || set -- tests engine kernels serving host
-status=0
-for part in "$@"; do
-  if [[ $part != tests ]]; then
-    "$python" -m benchmarks "$part" 2>&1 | tee "$OUT/$part.log" || status=1
-  elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    # Compiling takes most of the time, so the tests share the card between several processes.
-    TRITON_INTERPRET=0 "$python" -m pytest -m gpu -n "${WORKERS:-8}" -q --tb=short \
-      tests/loradock_kernels tests/gpu_executor/{engine,models,runtime} 2>&1 | tee "$OUT/tests.log" || status=1
-  else
-    echo "torch sees no GPU, so the gpu tests cannot run." >&2
-    status=1
+export PYTHONUNBUFFERED=1 # results appear as they come, and a run that is cut short keeps them
+
+run_tests() {
+  local part=$1
+  shift
+  if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "torch sees no GPU, so $part cannot run." >&2
+    return 1
   fi
+  # Compiling takes most of the time, so the tests share the card between several processes.
+  TRITON_INTERPRET=0 "$python" -m pytest -m gpu -n "${WORKERS:-8}" -v --tb=short "$@" 2>&1 | tee "$OUT/$part.log"
+}
+
+status=0
+run_part() {
+  case $1 in
+    tests) for group in kernel engine model check; do run_part "$group-tests"; done ;;
+    kernel-tests) run_tests "$1" tests/loradock_kernels || status=1 ;;
+    engine-tests) run_tests "$1" tests/gpu_executor/{engine,runtime} || status=1 ;;
+    model-tests) run_tests "$1" tests/gpu_executor/models || status=1 ;;
+    check-tests) run_tests "$1" tests/gpu_executor/self_check || status=1 ;;
+    *) "$python" -m benchmarks "$1" 2>&1 | tee "$OUT/$1.log" || status=1 ;;
+  esac
+}
+
+[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host
+for part in "$@"; do
+  run_part "$part"
+  echo "== $part ended at ${SECONDS}s"
 done
 exit $status

@@ -7,7 +7,15 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize(("name", "last_row"), [("engine", "FP8 base and adapters"), ("kernels", "| 16, BF16 |")])
+@pytest.mark.parametrize(
+    ("name", "last_row"),
+    [
+        ("smoke", "FP8 base and adapters"),
+        ("engine", "FP8 base and adapters"),
+        ("experts", "Prefill"),
+        ("kernels", "| 16, F8_E4M3 |"),
+    ],
+)
 def test_rehearsal_reaches_its_last_row(name, last_row, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", f"benchmarks.{name}"],
