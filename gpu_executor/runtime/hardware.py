@@ -21,6 +21,7 @@ ROOT = Path("/")  # of /sys, /proc and /dev
 _CPU_FLAG = "--device cpu (LORADOCK_DEVICE=cpu)"
 _MIN_CAPABILITY = (8, 0)
 _FP8_CAPABILITY = (8, 9)
+_ASYNC_MMA_MAJORS = (9, 10)  # Hopper, and the Blackwell of data centres
 # By CUDA's major version, from NVIDIA's table of minor version compatibility.
 _MIN_DRIVER = {12: 525, 13: 580}
 
@@ -37,6 +38,12 @@ class Hardware:
     name: str
     triton: bool  # otherwise the kernels' twins
     fp8: bool  # whether its kernels can read E4M3
+    async_mma: bool = False  # whether its tensor cores read from shared memory
+
+    @classmethod
+    def card(cls, device: torch.device, name: str, capability: tuple[int, int]) -> "Hardware":
+        fp8 = capability >= _FP8_CAPABILITY
+        return cls(device, name, triton=True, fp8=fp8, async_mma=capability[0] in _ASYNC_MMA_MAJORS)
 
     @property
     def gpu(self) -> bool:
@@ -116,10 +123,10 @@ def _gpu() -> Hardware:
         if problem := launcher_problem():
             raise _refusal(problem)
 
-    fp8 = capability >= _FP8_CAPABILITY
-    if not fp8:
+    hardware = Hardware.card(torch.device("cuda", torch.cuda.current_device()), name, capability)
+    if not hardware.fp8:
         log.warning("The %s cannot compute in FP8, so FP8 adapters and checkpoints are widened as they load.", name)
-    return Hardware(torch.device("cuda", torch.cuda.current_device()), name, triton=True, fp8=fp8)
+    return hardware
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:

@@ -68,12 +68,14 @@ class Runner:
         model: ModelShape,
         limits: Limits,
         max_rank: int,
+        async_mma: bool,
     ) -> None:
         self.pool = pool
         self.limits = limits
         self.caches = caches
         self.sampler = sampler
         self.max_rank = max_rank
+        self._async_mma = async_mma
         self._decoder = decoder
         self._model = model
         self._device = pool.memory.device
@@ -146,7 +148,7 @@ class Runner:
     def _layout(self, shape: StepShape) -> Layout:
         model = self._model
         head_bytes = model.head_dim * self.pool.views[0].wide.itemsize
-        attention = tuning.attention(shape.decode, model.num_heads, model.num_kv_heads, head_bytes)
+        attention = tuning.attention(shape.decode, model.num_heads, model.num_kv_heads, head_bytes, self._async_mma)
         return Layout(shape, self.limits, attention)
 
     def _copy_in(self, packed: bytearray) -> None:

@@ -75,7 +75,8 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
     caches = [_new_cache(shape, limits.kv_pages, kv_dtype, device) for _ in range(shape.num_layers)]
     sampler = Sampler(ops, limits.max_batch, shape.vocab_size, device)
-    runner = Runner(decoder, sampler, pool, caches, shape, limits, settings.max_rank + -settings.max_rank % RANK_BLOCK)
+    max_rank = settings.max_rank + -settings.max_rank % RANK_BLOCK
+    runner = Runner(decoder, sampler, pool, caches, shape, limits, max_rank, hardware.async_mma)
     if hardware.gpu:
         runner.prepare(cuda_capture() if settings.cuda_graphs else None)
     return Runtime(runner, hardware, ops, shape, config.experts_per_token, str(dtype).removeprefix("torch."))

@@ -65,6 +65,7 @@ def attention(
         BLOCK_D=block_d,
         num_warps=settings.warps,
         num_stages=settings.stages,
+        maxnreg=None if cache.k_scales is None else tuning.MAX_REGISTERS,
     )
     # A scale comes from the whole row. With prompts most tokens have nothing to merge, and few programs skip them best.
     block_h = triton.next_power_of_2(heads)
@@ -141,10 +142,11 @@ def _attend(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if cache.k_scales is not None:
             scores *= tl.load(cache.k_scales + stored, mask=at < end, other=0.0)[None, :]
-        distance = position + token[:, None] - at[None, :]
-        visible = distance >= 0
+        # Keys count from the block's start, so that they are constants and take no registers.
+        own = (position - block + token)[:, None]
+        visible = tl.arange(0, BLOCK_N)[None, :] <= own
         if WINDOW > 0:
-            visible &= distance < WINDOW
+            visible &= tl.arange(0, BLOCK_N)[None, :] > own - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)

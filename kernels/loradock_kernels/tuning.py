@@ -2,7 +2,7 @@
 
 The adapter settings are those of the fastest prototypes on an H200. The others are the usual choices for such kernels,
 cut to fit the 99 KiB of shared memory of the smallest supported cards. `benchmarks/kernels.py` judges a change on a
-card, and `tests/loradock_kernels/test_machine_code.py` without one.
+card, and `tests/loradock_kernels/test_compile.py` without one.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ PAGE_TOKENS = 16  # tokens in a page of the KV cache
 ROW_BLOCK = 1024  # columns that one program of an element-wise kernel takes: 16 bytes for each thread of four warps
 VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
 THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
+MAX_REGISTERS = 255  # given no limit, the assembler spills a few in FP8 attention to reach a round number
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
@@ -81,11 +82,12 @@ def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
     """`itemsize` is that of the weights."""
     if rows_per_matrix <= SMALL_MATMUL:
         return MatmulTuning(16, 32, 256 // itemsize, warps=4, stages=4)
-    return MatmulTuning(64, 128, 128 // itemsize, warps=4, stages=3)
+    # FP8 products keep a second accumulator, which four warps have too few registers for.
+    return MatmulTuning(64, 128, 128 // itemsize, warps=8 if itemsize == 1 else 4, stages=3)
 
 
-def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int) -> AttentionTuning:
-    """`head_bytes` is the size of one query head."""
+def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mma: bool = True) -> AttentionTuning:
+    """`head_bytes` is the size of one query head. `async_mma`: whether tensor cores read from shared memory."""
     group = heads // kv_heads
     padded_group = 1 << (group - 1).bit_length()
     block_n = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
@@ -93,4 +95,7 @@ def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int) -> Atten
     if decode:
         return AttentionTuning(1, max(16, padded_group), block_n, spans, warps=4, stages=3)
     block_m = max(block_n, padded_group)
-    return AttentionTuning(block_m // group, block_m, block_n, spans, warps=4, stages=2)
+    if async_mma:
+        return AttentionTuning(block_m // group, block_m, block_n, spans, warps=4, stages=2)
+    # Keys and values pass through registers, which hold only half as many.
+    return AttentionTuning(block_m // group, block_m, max(block_n // 2, 16), spans, warps=4, stages=3)

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gpu_executor.runtime.hardware import find_hardware
 from gpu_executor.runtime.spans import cut_contexts
 from loradock_kernels import tuning
 from loradock_kernels.contexts import Contexts
@@ -16,9 +17,9 @@ DECODE = [(0, 1), (63, 1), (64, 1), (150, 1)]
 MIXED = [(0, 33), (70, 1), (100, 29)]
 
 
-def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False):
+def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False, async_mma=True):
     tokens, group = sum(new for _, new in requests), heads // kv_heads
-    settings = tuning.attention(tokens == len(requests), heads, kv_heads, dim * target.dtype.itemsize)
+    settings = tuning.attention(tokens == len(requests), heads, kv_heads, dim * target.dtype.itemsize, async_mma)
     settings = replace(settings, spans=spans or settings.spans)
     free = torch.randperm(sum(sum(request) // PAGE_TOKENS + 2 for request in requests)).tolist()
     # What no request has written is NaN, like the remains of one that failed.
@@ -69,7 +70,7 @@ def test_decode_over_scattered_pages(ops, target, window, spans):
 
 @pytest.mark.parametrize(("window", "spans"), [(0, 1), (0, 6), (20, 6)])
 def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, spans):
-    cut = check(ops, target, MIXED, 6, 2, 16, window, spans)
+    cut = check(ops, target, MIXED, 6, 2, 16, window, spans, async_mma=window == 0)
     assert bool(cut.spans) == (spans > 1)
 
 
@@ -84,4 +85,5 @@ def test_fp8_cache_and_quantized_output(ops, target, requests):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (32, 32, 96), (28, 4, 128), (9, 3, 64)])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_real_head_shapes(target, requests, heads, kv_heads, dim, fp8):
-    check(Ops(triton=True), target, requests, heads, kv_heads, dim, 0, fp8=fp8 and target.fp8)
+    async_mma = find_hardware("cuda").async_mma
+    check(Ops(triton=True), target, requests, heads, kv_heads, dim, 0, fp8=fp8 and target.fp8, async_mma=async_mma)

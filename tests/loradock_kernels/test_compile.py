@@ -1,20 +1,90 @@
-"""Every kernel variant that the engine launches compiles for real GPUs, and all of them before it reports ready."""
+"""Every kernel variant that the engine launches compiles and launches for real GPUs, before it reports ready.
+
+Without a card, machine code is the best judge of speed, so what has been gained there is kept here.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 
-# What one block may use on sm_86 and sm_89, the least of the supported chips; sm_80 has 163 KiB and sm_90 227 KiB.
+pytestmark = pytest.mark.timeout(900)
+
+# What one block may use on sm_86, sm_89 and sm_120, the least of the supported chips.
 SHARED_MEMORY = 99 * 1024
-OLDEST = "3.6.0"
+OLDEST = "3.6.0"  # its compiler accepts less than the later ones
+
+
+class Build(NamedTuple):
+    capability: int
+    case: str
+    triton: str = "installed"
+
+
+IN_CI = [
+    Build(80, "demo", OLDEST),
+    Build(89, "dense-fp8"),
+    Build(90, "dense"),
+    Build(90, "experts-blocks", OLDEST),
+    Build(100, "experts-blocks"),
+    Build(120, "dense"),
+]
+SLOW = [
+    *(Build(capability, "dense") for capability in (80, 89, 100)),
+    *(Build(capability, "dense-fp8") for capability in (90, 100, 120)),
+    *(Build(capability, "experts") for capability in (80, 90, 120)),
+    *(Build(capability, "experts-fp8") for capability in (89, 90)),
+    *(Build(90, case) for case in ("experts-blocks", "dense-blocks", "70b-fp8", "odd-widths", "demo")),
+    *(Build(capability, case) for capability in (80, 90) for case in ("dense-fp16", "dense-fp32")),
+    *(Build(capability, case, OLDEST) for capability in (90, 120) for case in ("dense", "dense-fp8")),
+    Build(80, "experts", OLDEST),
+    Build(100, "experts-fp8", OLDEST),
+]
+
+# For each thread. The adapter kernels run beside the base product, in the registers that it leaves.
+REGISTERS = {
+    "_expand_vectors": 64,
+    "_shrink_vectors": 80,
+    "_shrink_tiles": 144,
+    "_expand_tiles": 168,
+    "_add_norm": 64,
+    "_silu_mul": 96,
+    "_merge": 96,
+}
+# These read weights or whole rows of activations, and are bound by that.
+STREAMING = {*REGISTERS, "_attend", "_grouped_matmul", "_find_thresholds", "_scan", "_combine", "_quantize"}
+PRODUCTS = {"_shrink_tiles", "_expand_tiles", "_attend", "_grouped_matmul", "_replace_logits"}
+WIDE_LOAD = r"LDG(STS)?\..*128"
+# Tensor-core instructions for tiles of 64 rows, by chip: for 16 bits, and for FP8.
+LARGE_MMA = {80: ("HMMA", None), 89: ("HMMA", "QMMA"), 90: ("HGMMA", "QGMMA"), 100: ("UTCHMMA", "UTCQMMA")}
+LARGE_MMA[120] = LARGE_MMA[89]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*IN_CI, *(pytest.param(build, marks=pytest.mark.slow) for build in SLOW)],
+    ids=lambda build: "-".join(map(str, build)),
+)
+def build(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
+def report(build, pytestconfig):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    if build.triton == OLDEST:
+        environment["PYTHONPATH"] = str(oldest_triton(pytestconfig))
+    command = [sys.executable, "-m", "tests.support.compile_check", str(build.capability), build.case]
+    done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
 def oldest_triton(pytestconfig):
-    """A folder with the oldest release that loradock takes. Its compiler accepts less than the later ones."""
     folder = pytestconfig.rootpath / f".tools/triton-{OLDEST}"
     if not (folder / "installed").exists():
         install = ["install", "--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", folder]
@@ -23,34 +93,74 @@ def oldest_triton(pytestconfig):
     return folder
 
 
-IN_CI = [
-    (80, "dense", "installed"),
-    (90, "dense", OLDEST),
-    (90, "dense-fp8", OLDEST),
-    (80, "experts", OLDEST),
-    (90, "experts-blocks", "installed"),
-]
-TARGETS = [(capability, case) for capability in (80, 90) for case in ("dense", "dense-fp16", "dense-fp32", "experts")]
-TARGETS += [(89, "dense-fp8"), (90, "dense-fp8"), (90, "experts-blocks"), (90, "odd-widths")]
-ALL = [(*target, triton) for target in TARGETS for triton in (OLDEST, "installed")]
+@pytest.fixture
+def kernels(build, report):
+    """Those of the 16-bit types, from the Triton that users get. fp32 is for checking, and uses no tensor cores."""
+    if build.triton == OLDEST or build.case == "dense-fp32":
+        pytest.skip("only its compiling and launching are checked")
+    return report["at_start"]
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("capability", "case", "triton"),
-    [pytest.param(*one, marks=() if one in IN_CI else pytest.mark.slow) for one in ALL],
-)
-def test_all_variants_compile_at_start_and_fit_in_shared_memory(capability, case, triton, pytestconfig, request):
-    path = {"PYTHONPATH": str(request.getfixturevalue("oldest_triton"))} if triton == OLDEST else {}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_check", str(capability), case],
-        env=os.environ | {"TRITON_INTERPRET": "0"} | path,
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    report = json.loads(done.stdout)
-    assert {"_shrink", "_expand", "_attend", "_merge", "_scan"} <= {kernel["name"] for kernel in report["at_start"]}
-    assert [kernel for kernel in report["at_start"] if kernel["shared"] > SHARED_MEMORY] == []
+def count(kernel, pattern):
+    return sum(number for instruction, number in kernel["instructions"].items() if re.match(pattern, instruction))
+
+
+def failing(kernels, holds):
+    return [(kernel["name"], kernel["constants"], kernel["registers"]) for kernel in kernels if not holds(kernel)]
+
+
+def named(kernels, names):
+    return [kernel for kernel in kernels if kernel["name"] in names]
+
+
+def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_shared_memory(report):
+    assert {*REGISTERS, "_attend", "_find_thresholds", "_scan"} <= {kernel["name"] for kernel in report["at_start"]}
+    assert failing(report["at_start"], lambda kernel: kernel["shared"] <= SHARED_MEMORY) == []
     assert report["afterwards"] == []
+
+
+def test_no_kernel_spills_and_each_keeps_its_register_budget(kernels):
+    assert failing(kernels, lambda kernel: kernel["spilled"] == 0) == []
+    assert failing(named(kernels, REGISTERS), lambda kernel: kernel["registers"] <= REGISTERS[kernel["name"]]) == []
+
+
+def test_streaming_kernels_load_16_bytes_at_a_time(kernels):
+    # A narrower block, such as a router's, has less than that for each thread.
+    streaming = [kernel for kernel in named(kernels, STREAMING) if not is_narrow(kernel)]
+    assert failing(streaming, lambda kernel: count(kernel, WIDE_LOAD) > 0) == []
+    single_values = r"LDG\.E\.[US](8|16)"
+    assert failing(streaming, lambda kernel: count(kernel, single_values) == 0) == []
+
+
+def is_narrow(kernel):
+    return kernel["name"].endswith("_vectors") and kernel["constants"]["BLOCK"] < 1024
+
+
+def test_vector_kernels_keep_their_weights_out_of_shared_memory(kernels):
+    assert failing(named(kernels, {"_expand_vectors"}), lambda kernel: kernel["shared"] == 0) == []
+    # One sum for each warp is all that passes through it.
+    assert failing(named(kernels, {"_shrink_vectors"}), lambda kernel: kernel["shared"] <= 4 * kernel["warps"]) == []
+
+
+def test_products_run_on_the_chips_own_tensor_cores(build, kernels):
+    products = named(kernels, PRODUCTS)
+    assert failing(products, lambda kernel: count(kernel, r"\w*MMA") > 0) == []
+
+    def uses_large_mma(kernel):
+        wide, narrow = LARGE_MMA[build.capability]
+        return count(kernel, narrow if kernel["name"] == "_grouped_matmul" and kernel["fp8"] else wide) > 0
+
+    large = [kernel for kernel in products if 64 in map(kernel["constants"].get, ("TILE", "BLOCK_M"))]
+    assert large
+    assert failing(large, uses_large_mma) == []
+
+
+def test_block_scales_are_fetched_ahead_like_the_weights(kernels):
+    scaled = [
+        kernel
+        for kernel in named(kernels, {"_grouped_matmul"})
+        if kernel["constants"]["SPAN"] < kernel["constants"]["K"]
+    ]
+    if not scaled:
+        pytest.skip("has no block scales")
+    assert failing(scaled, lambda kernel: count(kernel, "LDGSTS") > count(kernel, r"LDGSTS\..*128")) == []

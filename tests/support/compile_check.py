@@ -73,7 +73,7 @@ def traffic(runner, has_experts):
 
 def main(capability, case):
     config, settings = CASES[case]
-    hardware = Hardware(torch.device("meta"), "absent", triton=True, fp8=capability >= 89)
+    hardware = Hardware.card(torch.device("meta"), "absent", divmod(capability, 10))
     with (
         tempfile.TemporaryDirectory() as folder,
         absent_gpu(capability) as gpu,
