@@ -33,7 +33,7 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: sta
     with (
         mock.patch.object(startup, "Decoder", lambda *args: decoder),
         mock.patch.object(
-            startup, "Ops", lambda triton: SimpleNamespace(sample=sample, find_thresholds=lambda *args: None)
+            startup, "choose_ops", lambda triton: SimpleNamespace(sample=sample, find_thresholds=lambda *args: None)
         ),
     ):
         runtime = _start_runtime(settings, host_cache, hardware)

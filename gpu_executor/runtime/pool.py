@@ -17,7 +17,8 @@ class AdapterPool:
     def __init__(
         self, memory: Tensor, host_cache: Tensor, slots: int, modules: int, dtype: torch.dtype, fp8: bool
     ) -> None:
-        self.memory, self.size = memory, len(memory)
+        self.memory = memory
+        self.size = len(memory)
         self.table = torch.zeros((slots, modules, table.FIELDS), dtype=torch.int32, device=memory.device)
         self.views = pool_views(memory, self.table, dtype, fp8)
         self._host_cache = host_cache
@@ -27,7 +28,8 @@ class AdapterPool:
         self._copy_stream.wait_stream(self._streams.current_stream())
 
     def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy:
-        image, row = self.memory[offset : offset + size], self.table[slot]
+        image = self.memory[offset : offset + size]
+        row = self.table[slot]
         source = self._host_cache[host_offset : host_offset + size]
         finished = self._streams.Event()
         with self._streams.stream(self._copy_stream):
@@ -47,7 +49,8 @@ class AdapterPool:
         # On the steps' own stream, so that it falls between two of them; loads and zeroing keep their order with it.
         main = self._streams.current_stream()
         main.wait_stream(self._copy_stream)
-        source, target = self.memory[offset : offset + size], self.memory[new_offset : new_offset + size]
+        source = self.memory[offset : offset + size]
+        target = self.memory[new_offset : new_offset + size]
         for piece, new_piece in zip(source.split(_MOVE_PIECE), target.split(_MOVE_PIECE), strict=True):
             new_piece.copy_(piece.clone() if offset - new_offset < len(piece) else piece)
         self.table[slot, :, : table.OFFSET_FIELDS].sub_((offset - new_offset) // table.UNIT)

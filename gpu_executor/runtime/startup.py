@@ -26,6 +26,7 @@ from loradock.errors import FailedPrecondition
 from loradock.model_files import ModelFiles
 from loradock.settings import format_bytes
 from loradock.shapes import ModelShape
+from loradock_kernels.backends import choose_ops
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.table import RANK_BLOCK
@@ -63,7 +64,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
         checkpoint: Checkpoint = RandomCheckpoint(device)
     else:
         checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
-    ops = Ops(hardware.triton)
+    ops = choose_ops(hardware.triton)
     decoder = Decoder(config, load_weights(checkpoint, config, precision, device), ops, limits.max_model_len)
     if hardware.gpu:
         torch.cuda.empty_cache()

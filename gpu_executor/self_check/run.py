@@ -8,7 +8,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -24,7 +23,6 @@ from gpu_executor.self_check.made_up import MadeUp, checked_layers, replaced_tok
 from gpu_executor.self_check.report import Report
 from loradock.packed import PackedAdapter
 from loradock_kernels import tuning
-from loradock_kernels.ops import Ops
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -66,7 +64,7 @@ class _Steps:
         self._random = random.Random(0)
         self._samplings = cycle(_SAMPLINGS)
         checked = CheckedOps(runtime.ops, self._runner.logits.dtype, report)
-        self._checked_runner = self._runner.eager(cast(Ops, checked), checked_layers(runtime.shape))
+        self._checked_runner = self._runner.eager(checked, checked_layers(runtime.shape))
         limits = self._runner.limits
         self._most_requests = min(limits.max_batch, limits.max_step_tokens, limits.kv_pages)
         self._most_adapters = min(self._most_requests, limits.max_slots)

@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its plain-torch twin."""
+"""Triton kernels, each beside its twin in torch for CPUs, and a plain reference for both."""

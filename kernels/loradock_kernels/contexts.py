@@ -10,6 +10,15 @@ from torch import Tensor
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
 
 
+class _Request(NamedTuple):
+    """For the twin: the tiles of one request, joined."""
+
+    pages_start: int
+    first: int
+    tokens: int
+    position: int
+
+
 class _Block(NamedTuple):
     """For the twin: requests with equally many new tokens, their contexts padded to the longest."""
 
@@ -35,22 +44,24 @@ class Contexts:
     @cached_property
     def blocks(self) -> list[_Block]:
         """Worked out on the host, once for all layers."""
-        requests: dict[int, list[int]] = {}
+        requests: dict[int, _Request] = {}
         for start, first, count, position in self.tiles.tolist():
             if count:
-                requests.setdefault(start, [start, first, 0, position])[2] += count
-        alike: dict[tuple[int, int], list[list[int]]] = {}
+                earlier = requests.get(start, _Request(start, first, 0, position))
+                requests[start] = earlier._replace(tokens=earlier.tokens + count)
+        alike: dict[tuple[int, int], list[_Request]] = {}
         for request in requests.values():
-            alike.setdefault((request[2], (request[2] + request[3]).bit_length()), []).append(request)
-        blocks = []
-        for (count, _), members in alike.items():
-            starts, firsts, _, positions = torch.tensor(members, device=self.pages.device).T[:, :, None]
-            new = torch.arange(count, device=self.pages.device)
-            keys = torch.arange(int(positions.max()) + count, device=self.pages.device)
-            # Padding repeats the request's own last key: another's could be NaN, which no mask cancels.
-            own = torch.minimum(keys, positions + count - 1)
-            places = self.pages[starts + own // PAGE_TOKENS] * PAGE_TOKENS + own % PAGE_TOKENS
-            blocks.append(
-                _Block((firsts + new).flatten(), places.flatten(), (positions + new)[:, None, :, None] - keys)
-            )
-        return blocks
+            length_class = (request.position + request.tokens).bit_length()
+            alike.setdefault((request.tokens, length_class), []).append(request)
+        return [self._block(members, count) for (count, _), members in alike.items()]
+
+    def _block(self, requests: list[_Request], count: int) -> _Block:
+        device = self.pages.device
+        starts, firsts, _, positions = torch.tensor(requests, device=device).T[:, :, None]
+        new = torch.arange(count, device=device)
+        keys = torch.arange(int(positions.max()) + count, device=device)
+        # Padding repeats the request's own last key: another's could be NaN, which no mask cancels.
+        own = torch.minimum(keys, positions + count - 1)
+        places = self.pages[starts + own // PAGE_TOKENS] * PAGE_TOKENS + own % PAGE_TOKENS
+        distances = (positions + new)[:, None, :, None] - keys
+        return _Block((firsts + new).flatten(), places.flatten(), distances)

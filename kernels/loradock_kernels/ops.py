@@ -1,39 +1,79 @@
-"""The operations that a model is written in: either all Triton kernels, or all their plain-torch twins."""
+"""The operations that a model is written in. Each kernel's docstring has its equation and its shapes.
 
-from loradock_kernels import (
-    activation,
-    attention,
-    expand,
-    filters,
-    fp8,
-    matmul,
-    norm,
-    projection,
-    rope,
-    routing,
-    sampling,
-    shrink,
-    vocabulary,
-)
+There are three implementations: `TritonOps` and `CpuOps` in backends.py, and the module `reference`.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.fp8 import Activations, Quantized
+from loradock_kernels.matmul import Matrices
+from loradock_kernels.norm import Norm
+from loradock_kernels.pool import Pool
+from loradock_kernels.projection import Projection
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.routing import Groups, Routes
+from loradock_kernels.sampling import Draws
+from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import MatmulTuning
 
 
-class Ops:
-    def __init__(self, triton: bool) -> None:
-        self.add_norm = norm.add_norm if triton else norm.add_norm_twin
-        self.add_up = projection.add_up if triton else projection.add_up_twin
-        self.attention = attention.attention if triton else attention.attention_twin
-        self.combine = routing.combine if triton else routing.combine_twin
-        self.embed = vocabulary.embed if triton else vocabulary.embed_twin
-        self.expand = expand.expand if triton else expand.expand_twin
-        self.find_thresholds = filters.find_thresholds if triton else filters.find_thresholds_twin
-        self.fp8_matmul = fp8.fp8_matmul if triton else fp8.fp8_matmul_twin
-        self.group = routing.group if triton else routing.group_twin
-        self.grouped_matmul = matmul.grouped_matmul if triton else matmul.grouped_matmul_twin
-        self.quantize = fp8.quantize if triton else fp8.quantize_twin
-        self.replace_logits = vocabulary.replace_logits if triton else vocabulary.replace_logits_twin
-        self.rope = rope.rope if triton else rope.rope_twin
-        self.route = routing.route if triton else routing.route_twin
-        self.sample = sampling.sample if triton else sampling.sample_twin
-        self.shrink = shrink.shrink if triton else shrink.shrink_twin
-        self.silu_mul = activation.silu_mul if triton else activation.silu_mul_twin
-        self.split_by_slot = routing.split_by_slot if triton else routing.split_by_slot_twin
+class Ops(Protocol):
+    def embed(
+        self, ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor
+    ) -> Tensor: ...
+
+    def add_norm(
+        self, residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+    ) -> Activations: ...
+
+    def rope(
+        self,
+        qkv: Projection,
+        positions: Tensor,
+        places: Tensor,
+        angles: Tensor,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        cache: LayerCache,
+        dtype: torch.dtype,
+    ) -> Tensor: ...
+
+    def attention(
+        self, q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+    ) -> Activations: ...
+
+    def silu_mul(self, gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations: ...
+
+    def add_up(self, y: Projection, out: Tensor) -> None: ...
+
+    def replace_logits(self, x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None: ...
+
+    def shrink(self, x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor: ...
+
+    def expand(self, sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor: ...
+
+    def quantize(self, x: Tensor) -> Quantized: ...
+
+    def fp8_matmul(self, x: Tensor, weight: Tensor, one: Tensor) -> Tensor: ...
+
+    def grouped_matmul(
+        self, x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning
+    ) -> Tensor: ...
+
+    def route(self, logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes: ...
+
+    def group(self, experts: Tensor, num_experts: int, tile: int) -> Groups: ...
+
+    def split_by_slot(self, groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor: ...
+
+    def combine(self, y: Projection, weights: Tensor) -> Tensor: ...
+
+    def find_thresholds(self, scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor: ...
+
+    def sample(
+        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor
+    ) -> Tensor: ...

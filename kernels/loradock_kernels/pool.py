@@ -11,10 +11,19 @@ from torch import Tensor
 from loradock_kernels import table
 
 # Triton keys its cache on a global's value only if that is a constexpr.
-A, B, SCALE, BIAS = tl.constexpr(table.A), tl.constexpr(table.B), tl.constexpr(table.SCALE), tl.constexpr(table.BIAS)
-IDS, ROWS, COUNT = tl.constexpr(table.IDS), tl.constexpr(table.ROWS), tl.constexpr(table.COUNT)
-RANK, IS_FP8, HAS_BIAS = tl.constexpr(table.RANK), tl.constexpr(table.IS_FP8), tl.constexpr(table.HAS_BIAS)
-FIELDS, RANK_BLOCK, UNIT = tl.constexpr(table.FIELDS), tl.constexpr(table.RANK_BLOCK), tl.constexpr(table.UNIT)
+A = tl.constexpr(table.A)
+B = tl.constexpr(table.B)
+SCALE = tl.constexpr(table.SCALE)
+BIAS = tl.constexpr(table.BIAS)
+IDS = tl.constexpr(table.IDS)
+ROWS = tl.constexpr(table.ROWS)
+COUNT = tl.constexpr(table.COUNT)
+RANK = tl.constexpr(table.RANK)
+IS_FP8 = tl.constexpr(table.IS_FP8)
+HAS_BIAS = tl.constexpr(table.HAS_BIAS)
+FIELDS = tl.constexpr(table.FIELDS)
+RANK_BLOCK = tl.constexpr(table.RANK_BLOCK)
+UNIT = tl.constexpr(table.UNIT)
 
 
 class Pool(NamedTuple):

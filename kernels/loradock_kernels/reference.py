@@ -1,4 +1,4 @@
-"""Every operation once more, written to be obviously right. It shares no code with the kernels or their twins.
+"""`Ops` once more, written to be obviously right. It shares no code with the kernels or their twins.
 
 Each function takes the arguments of the operation that it is named for, and computes in fp32 without rounding to the
 model's type. Where the operation's result is undefined, this one is NaN. It is never tuned.

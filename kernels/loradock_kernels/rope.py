@@ -40,9 +40,23 @@ def rope(
     _, kv_heads, dim = cache.k.shape
     heads = width // dim - 2 * kv_heads
     q = cache.k.new_empty((tokens, heads, dim), dtype=dtype)
-    blocks = triton.next_power_of_2(heads // kv_heads), triton.next_power_of_2(dim // 2)
-    sizes = q_norm is not None, heads, kv_heads, dim, *blocks
-    _rope[tokens, kv_heads](qkv, positions, places, angles, q_norm, k_norm, cache, q, *sizes, num_warps=1)
+    _rope[tokens, kv_heads](
+        qkv,
+        positions,
+        places,
+        angles,
+        q_norm,
+        k_norm,
+        cache,
+        q,
+        NORMED=q_norm is not None,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        GROUP_BLOCK=triton.next_power_of_2(heads // kv_heads),
+        HALF_BLOCK=triton.next_power_of_2(dim // 2),
+        num_warps=1,
+    )
     return q
 
 
@@ -64,7 +78,8 @@ def _rope(
     HALF_BLOCK: tl.constexpr,
 ) -> None:
     """One token's KV head, with the query heads that share it. Each head is handled as its two halves."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HALF: tl.constexpr = DIM // 2
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
@@ -76,7 +91,8 @@ def _rope(
     sin = tl.load(angles + half + HALF, mask=inside, other=0.0)
 
     member = tl.arange(0, GROUP_BLOCK)[:, None]
-    q_columns, q_mask = (kv_head * GROUP + member) * DIM + half, (member < GROUP) & inside
+    q_columns = (kv_head * GROUP + member) * DIM + half
+    q_mask = (member < GROUP) & inside
     columns = kv_head * DIM + half
     q_low, q_high = _rotate(qkv, token, 0, q_columns, q_mask, q_norm, half, cos, sin, NORMED, WIDTH, HALF)
     k_low, k_high = _rotate(qkv, token, 1, columns + HEADS * DIM, inside, k_norm, half, cos, sin, NORMED, WIDTH, HALF)

@@ -33,8 +33,18 @@ def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renorm
     pairs = tokens * fanout
     weights = slots.new_empty((tokens, fanout), dtype=torch.float32)
     routes = Routes(slots.new_empty(pairs), weights, slots.new_empty(pairs))
-    blocks = triton.next_power_of_2(experts), triton.next_power_of_2(fanout)
-    _route[(tokens,)](logits, places, slots, routes, experts, fanout, renormalize, *blocks, num_warps=1)
+    _route[(tokens,)](
+        logits,
+        places,
+        slots,
+        routes,
+        EXPERTS=experts,
+        FANOUT=fanout,
+        RENORMALIZE=renormalize,
+        EXPERT_BLOCK=triton.next_power_of_2(experts),
+        FANOUT_BLOCK=triton.next_power_of_2(fanout),
+        num_warps=1,
+    )
     return routes
 
 
@@ -50,7 +60,9 @@ def _route(
     EXPERT_BLOCK: tl.constexpr,
     FANOUT_BLOCK: tl.constexpr,
 ) -> None:
-    token, experts, choices = tl.program_id(0), tl.arange(0, EXPERT_BLOCK), tl.arange(0, FANOUT_BLOCK)
+    token = tl.program_id(0)
+    experts = tl.arange(0, EXPERT_BLOCK)
+    choices = tl.arange(0, FANOUT_BLOCK)
     scores = tl.where(experts < EXPERTS, read(logits, token, 0, experts, experts < EXPERTS, EXPERTS), float("-inf"))
     shares = tl.exp(scores - tl.max(scores))
     mass = tl.sum(shares)
@@ -65,7 +77,9 @@ def _route(
         left = tl.where(experts == expert, -1.0, left)
     if RENORMALIZE:
         weights /= tl.sum(weights)
-    pairs, mask, slot = token * FANOUT + choices, choices < FANOUT, tl.load(slots + token)
+    pairs = token * FANOUT + choices
+    mask = choices < FANOUT
+    slot = tl.load(slots + token)
     tl.store(out.experts + pairs, tl.where(tl.load(places + token) >= 0, chosen, -1), mask=mask)
     tl.store(out.weights + pairs, weights, mask=mask)
     tl.store(out.slots + pairs, slot, mask=mask)
@@ -114,7 +128,9 @@ def _place(
 ) -> None:
     expert = tl.program_id(0)
     earlier = tl.load(counts + tl.arange(0, EXPERT_BLOCK), mask=tl.arange(0, EXPERT_BLOCK) < expert, other=0)
-    first, first_tile, count = tl.sum(earlier), tl.sum(tl.cdiv(earlier, TILE)), tl.load(counts + expert)
+    first = tl.sum(earlier)
+    first_tile = tl.sum(tl.cdiv(earlier, TILE))
+    count = tl.load(counts + expert)
     for done in range(0, count, TILE):
         tile = out.tiles + (first_tile + done // TILE) * 4
         tl.store(tile + 1, first + done)
@@ -129,7 +145,8 @@ def _place(
 
 def group_twin(experts: Tensor, num_experts: int, tile: int) -> Groups:
     order = torch.where(experts < 0, num_experts, experts).argsort(stable=True).int()
-    tiles, first = [], 0
+    tiles = []
+    first = 0
     for expert, count in enumerate(experts[experts >= 0].bincount().tolist()):
         tiles += [(0, first + done, min(count - done, tile), expert) for done in range(0, count, tile)]
         first += count
@@ -202,7 +219,8 @@ def _combine(
 
 def combine(y: Projection, weights: Tensor) -> Tensor:
     """out[t] = sum over choices c of weights[t, c] * y[t * fanout + c]."""
-    (tokens, fanout), width = weights.shape, y.product.shape[1]
+    tokens, fanout = weights.shape
+    width = y.product.shape[1]
     out = y.product.new_empty((tokens, width))
     _combine[tokens, triton.cdiv(width, tuning.ROW_BLOCK)](y, weights, out, width, fanout, tuning.ROW_BLOCK)
     return out

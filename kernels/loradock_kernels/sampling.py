@@ -96,8 +96,10 @@ def _pick(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, blocks = tl.program_id(0), tl.arange(0, BLOCK)
-    mask, entries = blocks < BLOCKS, partial + (row * BLOCKS + blocks) * 4
+    row = tl.program_id(0)
+    blocks = tl.arange(0, BLOCK)
+    mask = blocks < BLOCKS
+    entries = partial + (row * BLOCKS + blocks) * 4
     winner = tl.argmax(tl.load(entries, mask=mask, other=float("-inf")), 0)
     token = tl.sum(tl.where(blocks == winner, tl.load(entries + 1, mask=mask, other=0.0), 0.0)).to(tl.int32)
     token = tl.minimum(token, VOCABULARY - 1)  # if no score is finite, padding ties with the rest

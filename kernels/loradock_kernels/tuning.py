@@ -13,6 +13,8 @@ VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
 THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
 MAX_REGISTERS = 255  # given no limit, the assembler spills a few in FP8 attention to reach a round number
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
+REPLACE_BLOCK_N = 64  # of those rows at once
+REPLACE_BLOCK_BYTES = 256  # of each at once
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
 SMALL_STEP = 512

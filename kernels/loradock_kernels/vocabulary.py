@@ -77,11 +77,13 @@ def _embed(
 @triton.jit
 def _find(ids: tl.tensor, count: tl.tensor, token: tl.tensor) -> tl.tensor:
     """Where `token` stands among the ascending ids, or -1."""
-    low, high = tl.zeros((), tl.int32), count
+    low = tl.zeros((), tl.int32)
+    high = count
     while low < high:
         middle = (low + high) // 2
         before = tl.load(ids + middle) < token
-        low, high = tl.where(before, middle + 1, low), tl.where(before, high, middle)
+        low = tl.where(before, middle + 1, low)
+        high = tl.where(before, high, middle)
     return tl.where(tl.load(ids + low, mask=low < count, other=-1) == token, low, -1)
 
 
@@ -95,7 +97,9 @@ def _embedding_delta(
     VOCABULARY: tl.constexpr,
     HIDDEN: tl.constexpr,
 ) -> tl.tensor:
-    a, b, scale = locate(factors, entry, A), locate(factors, entry, B), locate(f32, entry, SCALE)
+    a = locate(factors, entry, A)
+    b = locate(factors, entry, B)
+    scale = locate(f32, entry, SCALE)
     total = tl.zeros(columns.shape, tl.float32)
     for block in range(0, tl.load(entry + RANK), RANK_BLOCK):
         ranks = block + tl.arange(0, RANK_BLOCK)[:, None]
@@ -107,7 +111,8 @@ def _embedding_delta(
 
 def _replaced_rows(pool: Pool, entry: list[int], hidden: int) -> tuple[Tensor, Tensor]:
     count = entry[table.COUNT]
-    ids, rows = entry[table.IDS] * (table.UNIT // 4), entry[table.ROWS] * (table.UNIT // pool.wide.itemsize)
+    ids = entry[table.IDS] * (table.UNIT // 4)
+    rows = entry[table.ROWS] * (table.UNIT // pool.wide.itemsize)
     return pool.i32[ids : ids + count], pool.wide[rows : rows + count * hidden].view(count, hidden)
 
 
@@ -120,7 +125,8 @@ def embed_twin(
     if pool is None:
         return (x * multiplier).to(weight.dtype)
     for slot in slots[slots >= 0].unique().tolist():
-        entry, rows = pool.entries[slot, 0].tolist(), (slots == slot).nonzero()[:, 0]
+        entry = pool.entries[slot, 0].tolist()
+        rows = (slots == slot).nonzero()[:, 0]
         if entry[table.COUNT]:
             own_ids, own_rows = _replaced_rows(pool, entry, hidden)
             index = torch.searchsorted(own_ids, ids[rows]).clamp(max=len(own_ids) - 1)
@@ -136,9 +142,17 @@ def embed_twin(
 def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
     """logits[t, ids] = x[t] @ rows.T, for the head rows that t's adapter replaces. x: [rows, hidden]."""
     assert tiles.table is not None
-    grid = len(tiles.table), tuning.REPLACE_PROGRAMS
-    sizes = logits.shape[1], x.shape[1], tiles.tuning.tile, 64, 256 // x.itemsize
-    _replace_logits[grid](x, pool, tiles.table, logits, *sizes)
+    _replace_logits[len(tiles.table), tuning.REPLACE_PROGRAMS](
+        x,
+        pool,
+        tiles.table,
+        logits,
+        VOCABULARY=logits.shape[1],
+        HIDDEN=x.shape[1],
+        TILE=tiles.tuning.tile,
+        BLOCK_N=tuning.REPLACE_BLOCK_N,
+        BLOCK_K=tuning.REPLACE_BLOCK_BYTES // x.itemsize,
+    )
 
 
 @triton.jit
@@ -157,7 +171,9 @@ def _replace_logits(
     if count == 0:
         return
     entry = pool.entries + slot * pool.stride
-    replaced, ids, weight = tl.load(entry + COUNT), locate(pool.i32, entry, IDS), locate(pool.wide, entry, ROWS)
+    replaced = tl.load(entry + COUNT)
+    ids = locate(pool.i32, entry, IDS)
+    weight = locate(pool.wide, entry, ROWS)
     live = tl.arange(0, TILE)[:, None] < count
     rows = (first + tl.arange(0, TILE)[:, None]).to(tl.int64)
     for block in range(tl.program_id(1) * BLOCK_N, replaced, tl.num_programs(1) * BLOCK_N):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loradock_cli.main import run
-from loradock_kernels import expand
+from loradock_kernels.backends import CpuOps
 from tests.support.clients import COMMAND
 from tests.support.stack import Serve
 
@@ -17,9 +17,9 @@ SMALL = ["--device", "cpu", "--pool-size", "16MiB", "--kv-cache-size", "4MiB", "
 WRONG_SCALE = """
 import sys
 if "gpu_executor.worker" in sys.orig_argv:
-    from loradock_kernels import expand
-    real = expand.expand_twin
-    expand.expand_twin = lambda sums, *rest: real(sums * 2, *rest)
+    from loradock_kernels.backends import CpuOps
+    real = CpuOps.expand
+    CpuOps.expand = lambda self, sums, *rest: real(sums * 2, *rest)
 """
 
 
@@ -39,8 +39,8 @@ def test_the_report_names_the_machine_the_settings_and_each_kernel(tiny_llama, c
 
 
 def test_a_fault_is_in_the_json_report_and_the_exit_code(tiny_llama, capsys, monkeypatch):
-    real = expand.expand_twin
-    monkeypatch.setattr(expand, "expand_twin", lambda sums, *rest: real(sums * 2, *rest))
+    real = CpuOps.expand
+    monkeypatch.setattr(CpuOps, "expand", lambda self, sums, *rest: real(sums * 2, *rest))
     code, output = check(capsys, tiny_llama, "--json")
     report = json.loads(output.out)
     assert (code, report["passed"]) == (1, False)
@@ -53,7 +53,7 @@ def test_a_crash_is_reported_with_its_traceback_and_the_versions(tiny_llama, cap
     def crash(*args):
         raise RuntimeError("an illegal memory access was encountered")
 
-    monkeypatch.setattr(expand, "expand_twin", crash)
+    monkeypatch.setattr(CpuOps, "expand", crash)
     code, output = check(capsys, tiny_llama, "--json")
     report = json.loads(output.out)
     assert code == 1

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from loradock_kernels import reference
-from loradock_kernels.ops import Ops
+from loradock_kernels.backends import CpuOps, TritonOps
 from tests.support.kernels import TARGETS
 
 
@@ -15,4 +15,4 @@ def target(request, poisoned_memory):
 @pytest.fixture(params=["triton", "twin", "reference"])
 def ops(request):
     """A kernel, its twin and its reference are each held to the same independent formula."""
-    return reference if request.param == "reference" else Ops(triton=request.param == "triton")
+    return {"triton": TritonOps(), "twin": CpuOps(), "reference": reference}[request.param]

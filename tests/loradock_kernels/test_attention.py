@@ -6,9 +6,9 @@ import torch
 from gpu_executor.runtime.hardware import find_hardware
 from gpu_executor.runtime.spans import cut_contexts
 from loradock_kernels import tuning
+from loradock_kernels.backends import TritonOps
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.fp8 import Quantized, quantize_twin
-from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -86,4 +86,4 @@ def test_fp8_cache_and_quantized_output(ops, target, requests):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_real_head_shapes(target, requests, heads, kv_heads, dim, fp8):
     async_mma = find_hardware("cuda").async_mma
-    check(Ops(triton=True), target, requests, heads, kv_heads, dim, 0, fp8=fp8 and target.fp8, async_mma=async_mma)
+    check(TritonOps(), target, requests, heads, kv_heads, dim, 0, fp8=fp8 and target.fp8, async_mma=async_mma)

@@ -5,19 +5,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpu_executor.adapters.image import Image
+from gpu_executor.engine.loop import Engine
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.self_check.environment import describe_environment
 from gpu_executor.self_check.report import Mismatch, Report
 from gpu_executor.self_check.run import self_check
-from loradock_kernels import table
+from loradock_kernels import reference, table
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.ops import Ops
 from loradock_kernels.routing import Groups, Routes
 from tests.support.engine import LocalEngine
-from tests.support.models import make_model
+from tests.support.models import make_adapter, make_model
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
-OPERATIONS = sorted(vars(Ops(triton=False)))
+OPERATIONS = [name for name in vars(Ops) if not name.startswith("_")]
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
@@ -235,3 +236,13 @@ def test_a_graph_that_replays_something_else_is_caught(start):
 
     engine.runner.prepare(capture_with_frozen_adapters)
     assert_caught(engine, "graph replay is off")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe"])
+def test_a_whole_model_on_the_reference_alone_equals_peft(model_type, start, check, tmp_path):
+    model = make_model(tmp_path / "model", model_type)
+    kind = {"target_modules": ["k_proj", "lm_head"], "trainable_token_indices": [41], "modules_to_save": ["norm"]}
+    adapter = make_adapter(tmp_path / "adapter", model, **kind)
+    engine = start({"a": adapter}, model)
+    engine.engine = Engine(engine.settings, engine.runner.eager(reference, layers=range(2)))
+    check(engine.generate(range(40, 60), "a"), adapter, model)

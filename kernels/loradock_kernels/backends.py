@@ -1,0 +1,64 @@
+"""The two implementations of `Ops` that serve: the Triton kernels, and their twins in torch."""
+
+from loradock_kernels import (
+    activation,
+    attention,
+    expand,
+    filters,
+    fp8,
+    matmul,
+    norm,
+    projection,
+    rope,
+    routing,
+    sampling,
+    shrink,
+    vocabulary,
+)
+from loradock_kernels.ops import Ops
+
+
+class TritonOps:
+    embed = staticmethod(vocabulary.embed)
+    add_norm = staticmethod(norm.add_norm)
+    rope = staticmethod(rope.rope)
+    attention = staticmethod(attention.attention)
+    silu_mul = staticmethod(activation.silu_mul)
+    add_up = staticmethod(projection.add_up)
+    replace_logits = staticmethod(vocabulary.replace_logits)
+    shrink = staticmethod(shrink.shrink)
+    expand = staticmethod(expand.expand)
+    quantize = staticmethod(fp8.quantize)
+    fp8_matmul = staticmethod(fp8.fp8_matmul)
+    grouped_matmul = staticmethod(matmul.grouped_matmul)
+    route = staticmethod(routing.route)
+    group = staticmethod(routing.group)
+    split_by_slot = staticmethod(routing.split_by_slot)
+    combine = staticmethod(routing.combine)
+    find_thresholds = staticmethod(filters.find_thresholds)
+    sample = staticmethod(sampling.sample)
+
+
+class CpuOps:
+    embed = staticmethod(vocabulary.embed_twin)
+    add_norm = staticmethod(norm.add_norm_twin)
+    rope = staticmethod(rope.rope_twin)
+    attention = staticmethod(attention.attention_twin)
+    silu_mul = staticmethod(activation.silu_mul_twin)
+    add_up = staticmethod(projection.add_up_twin)
+    replace_logits = staticmethod(vocabulary.replace_logits_twin)
+    shrink = staticmethod(shrink.shrink_twin)
+    expand = staticmethod(expand.expand_twin)
+    quantize = staticmethod(fp8.quantize_twin)
+    fp8_matmul = staticmethod(fp8.fp8_matmul_twin)
+    grouped_matmul = staticmethod(matmul.grouped_matmul_twin)
+    route = staticmethod(routing.route_twin)
+    group = staticmethod(routing.group_twin)
+    split_by_slot = staticmethod(routing.split_by_slot_twin)
+    combine = staticmethod(routing.combine_twin)
+    find_thresholds = staticmethod(filters.find_thresholds_twin)
+    sample = staticmethod(sampling.sample_twin)
+
+
+def choose_ops(triton: bool) -> Ops:
+    return TritonOps() if triton else CpuOps()
