@@ -112,6 +112,9 @@ def _grouped_matmul(
         else:
             # Hopper sums FP8 products in fewer bits than fp32 unless told how often to carry them over.
             total = tl.dot(left, right, total, input_precision="ieee", max_num_imprecise_acc=BLOCK_K)
+    if groups is not None:
+        # Read again, since the loop has no registers to spare for them. A plain load would be merged with the first.
+        rows = tl.load(groups.order + first + tl.arange(0, BLOCK_M)[:, None], mask=live, other=0, volatile=True)
     if scales is not None:
         total *= tl.load(x_scales + rows // FANOUT, mask=live, other=0.0)
         if SPANS == 1:

@@ -38,7 +38,7 @@ def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Dra
     blocks = triton.cdiv(vocabulary, block)
     partial = logits.new_empty((rows, blocks, 4), dtype=torch.float32)
     out = logits.new_empty((rows, 2), dtype=torch.float32)
-    _scan[rows, blocks](logits, scores, thresholds, draws, partial, vocabulary, block)
+    _scan[rows, blocks](logits, scores, thresholds, draws, partial, vocabulary, block, num_warps=tuning.row_warps(block))
     _pick[(rows,)](
         logits, partial, draws, sampled, out, vocabulary, blocks, triton.next_power_of_2(blocks), num_warps=1
     )

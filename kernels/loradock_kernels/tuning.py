@@ -84,8 +84,7 @@ def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
     """`itemsize` is that of the weights."""
     if rows_per_matrix <= SMALL_MATMUL:
         return MatmulTuning(16, 32, 256 // itemsize, warps=4, stages=4)
-    # FP8 products keep a second accumulator, which four warps have too few registers for.
-    return MatmulTuning(64, 128, 128 // itemsize, warps=8 if itemsize == 1 else 4, stages=3)
+    return MatmulTuning(64, 128, 128 // itemsize, warps=4, stages=3)
 
 
 def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mma: bool = True) -> AttentionTuning:

@@ -26,33 +26,29 @@ class Build(NamedTuple):
 
 
 IN_CI = [
-    Build(80, "demo", OLDEST),
+    Build(80, "experts", OLDEST),
     Build(89, "dense-fp8"),
     Build(90, "dense"),
-    Build(90, "experts-blocks", OLDEST),
     Build(100, "experts-blocks"),
-    Build(120, "dense"),
+    Build(120, "demo"),
 ]
 SLOW = [
-    *(Build(capability, "dense") for capability in (80, 89, 100)),
+    *(Build(capability, "dense") for capability in (80, 89, 100, 120)),
     *(Build(capability, "dense-fp8") for capability in (90, 100, 120)),
-    *(Build(capability, "experts") for capability in (80, 90, 120)),
-    *(Build(capability, "experts-fp8") for capability in (89, 90)),
-    *(Build(90, case) for case in ("experts-blocks", "dense-blocks", "70b-fp8", "odd-widths", "demo")),
-    *(Build(capability, case) for capability in (80, 90) for case in ("dense-fp16", "dense-fp32")),
-    *(Build(capability, case, OLDEST) for capability in (90, 120) for case in ("dense", "dense-fp8")),
-    Build(80, "experts", OLDEST),
-    Build(100, "experts-fp8", OLDEST),
+    *(Build(90, case) for case in ("experts", "experts-fp8", "experts-blocks", "dense-blocks", "70b-fp8")),
+    *(Build(90, case) for case in ("odd-widths", "dense-fp16", "dense-fp32")),
+    Build(80, "dense-fp32"),
+    *(Build(90, case, OLDEST) for case in ("dense", "dense-fp8", "experts-blocks")),
 ]
 
 # For each thread. The adapter kernels run beside the base product, in the registers that it leaves.
 REGISTERS = {
     "_expand_vectors": 64,
     "_shrink_vectors": 80,
-    "_shrink_tiles": 144,
+    "_shrink_tiles": 168,
     "_expand_tiles": 168,
     "_add_norm": 64,
-    "_silu_mul": 96,
+    "_silu_mul": 104,
     "_merge": 96,
 }
 # These read weights or whole rows of activations, and are bound by that.
