@@ -7,18 +7,21 @@ INSTALL := $(PYTHON) scripts/install --goal '$(GOAL)'
 # The install compiles no bytecode, so Python must be free to keep what it compiles on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint stubs check-python
+.PHONY: install tools demo test lint stubs check-python
 .NOTPARALLEL:
 
 install: check-python
 	@$(INSTALL) all dev
+
+tools: install
+	@$(BIN)/python scripts/install_tools.py
 
 demo: check-python
 	@$(INSTALL) all
 	@$(BIN)/loradock demo
 
 # Tests of one file share their servers, so a file stays on one worker. A third worker fills two cores' waits.
-test: install
+test: tools
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: install
@@ -26,7 +29,8 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	buf=$$($(BIN)/python -m tests.support.programs buf) && "$$buf" lint
+	@$(BIN)/python scripts/install_tools.py buf
+	PATH="$$PATH:.tools/buf/bin" buf lint
 	scripts/check_stubs.sh
 
 stubs: install
