@@ -1,7 +1,7 @@
 """The Python client, blocking and asyncio. Failures are raised as the classes of `loradock.errors`."""
 
-from loradock.client.aio import AsyncClient, AsyncStream
-from loradock.client.blocking import Client, Stream
+from loradock.client.aio import AsyncClient
+from loradock.client.blocking import Client
 from loradock.client.calls import Message
 from loradock.client.results import (
     Adapter,
@@ -18,6 +18,7 @@ from loradock.client.results import (
     UploadReport,
     Usage,
 )
+from loradock.client.streams import AsyncStream, Stream
 from loradock.rpc import ChannelSecurity
 
 __all__ = [

@@ -1,90 +1,25 @@
 """The asyncio client: the blocking client's methods, awaited. Make it on the event loop that will use it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Self, TypeVar
 
 import grpc
 
-from loradock.client import calls
 from loradock.client.base import LARGEST_PAGE, BaseClient
 from loradock.client.blocking import Client
-from loradock.client.calls import Call
-from loradock.client.results import Adapter, Generation
+from loradock.client.calls import Call, streamed
+from loradock.client.declaring import Function, implement
+from loradock.client.methods import Methods
+from loradock.client.results import Adapter
+from loradock.client.streams import AsyncStream
 from loradock.rpc import open_aio_channel
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncStream(AsyncIterator[Generation]):
-    """An answer's parts, as they come. Closing it, or leaving its `async with` block, cancels the request."""
-
-    def __init__(self, parts: AsyncGenerator[Generation, None]) -> None:
-        self._parts = parts
-
-    async def __anext__(self) -> Generation:
-        return await anext(self._parts)
-
-    async def aclose(self) -> None:
-        await self._parts.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
-
-
-def _unary(describe: Callable[P, Call[T]]) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
-    @wraps(describe, assigned=("__name__", "__doc__"))
-    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call(describe(*args, **kwargs))
-
-    return method
-
-
-def _streaming(describe: Callable[P, Call[Generation]]) -> Callable[Concatenate["AsyncClient", P], AsyncStream]:
-    def stream(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> AsyncStream:
-        """Like `generate`, but yields the answer in parts. The request is sent when the first is asked for."""
-        return AsyncStream(self._stream(calls.streamed(describe(*args, **kwargs))))
-
-    return stream
-
-
-def _in_thread(
-    transfer: Callable[Concatenate[Client, P], T],
-) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
-    """Transfers read, hash and write files, which must stay off the event loop."""
-
-    @wraps(transfer, assigned=("__name__", "__doc__"))
-    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        # Cancelling the task closes this client, which ends the thread's call.
-        with Client(self._addresses["store"], None, self._api_key, self._security, retries=self._retries) as client:
-            return await asyncio.to_thread(transfer, client, *args, **kwargs)
-
-    return method
-
-
-class AsyncClient(BaseClient):
+class AsyncClient(Methods, BaseClient):
     _open = open_aio_channel
-
-    generate = _unary(calls.generate)
-    stream = _streaming(calls.generate)
-    status = _unary(calls.status)
-    ready = _unary(calls.ready)
-    pin = _unary(calls.pin)
-    unpin = _unary(calls.unpin)
-    resolve = _unary(calls.resolve)
-    get = _unary(calls.get)
-    list_page = _unary(calls.list_page)
-    rollback = _unary(calls.rollback)
-    delete = _unary(calls.delete)
-    gc = _unary(calls.gc)
-    models = _unary(calls.models)
-    upload = _in_thread(Client.upload)
-    pull = _in_thread(Client.pull)
 
     async def adapters(self, *, model_id: str | None = None) -> AsyncIterator[Adapter]:
         """Every name with its current version, fetched a page at a time."""
@@ -128,3 +63,31 @@ class AsyncClient(BaseClient):
                 await asyncio.sleep(attempts.pause_after(failure))
             finally:
                 replies.cancel()
+
+
+def _unary(body: Function) -> Function:
+    async def method(self: AsyncClient, /, *args: Any, **kwargs: Any) -> Any:
+        return await self._call(body(self, *args, **kwargs))
+
+    return method
+
+
+def _streaming(body: Function) -> Function:
+    def method(self: AsyncClient, /, *args: Any, **kwargs: Any) -> AsyncStream:
+        return AsyncStream(self._stream(streamed(body(self, *args, **kwargs))))
+
+    return method
+
+
+def _transfer(body: Function) -> Function:
+    """Transfers read, hash and write files, which must stay off the event loop."""
+
+    async def method(self: AsyncClient, /, *args: Any, **kwargs: Any) -> Any:
+        # Cancelling the task closes this client, which ends the thread's call.
+        with Client(self._addresses["store"], None, self._api_key, self._security, retries=self._retries) as client:
+            return await asyncio.to_thread(body, client, *args, **kwargs)
+
+    return method
+
+
+implement(AsyncClient, {"unary": _unary, "streaming": _streaming, "transfer": _transfer})

@@ -16,14 +16,18 @@ from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
 
 LARGEST_PAGE = 1000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0  # three retries outlast the channel's longest wait between reconnects
+_FIRST_PAUSE = 0.25  # doubling from here, three retries outlast the channel's longest wait between reconnects
+_LONGEST_PAUSE = 2.0
 
 
 class Attempts:
     """One call's tries, under one deadline."""
 
     def __init__(self, call: Call[Any], address: str, metadata: Metadata, timeout: float | None, retries: int) -> None:
-        self._call, self._address, self._metadata, self._timeout = call, address, metadata, timeout
+        self._call = call
+        self._address = address
+        self._metadata = metadata
+        self._timeout = timeout
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._retries_left = retries if call.retry else 0
         self._pause = _FIRST_PAUSE
@@ -89,7 +93,10 @@ class BaseClient:
         that has not begun to answer, is repeated after UNAVAILABLE.
         """
         self._addresses = {"executor": address, "health": address, "store": store_address or address}
-        self._api_key, self._security, self._timeout, self._retries = api_key, security, timeout, retries
+        self._api_key = api_key
+        self._security = security
+        self._timeout = timeout
+        self._retries = retries
         self._channels: dict[str, Any] = {at: type(self)._open(at, security) for at in set(self._addresses.values())}
         self._stubs = {
             "executor": ExecutorServiceStub(self._channels[address]),

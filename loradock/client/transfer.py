@@ -20,17 +20,19 @@ class UploadBody:
     def __init__(
         self, header: store.UploadHeader, files: Mapping[str, Path], progress: Callable[[int, int], None] | None
     ) -> None:
-        self._header, self._files, self._progress = header, files, progress
+        self._header = header
+        self._files = files
+        self._progress = progress
         self._failure: Exception | None = None
         for name, path in files.items():
             with path.open("rb") as file:
-                header.files.add(
-                    name=name, sha256=hashlib.file_digest(file, "sha256").hexdigest(), size_bytes=file.tell()
-                )
+                digest = hashlib.file_digest(file, "sha256")
+                header.files.add(name=name, sha256=digest.hexdigest(), size_bytes=file.tell())
 
     def __iter__(self) -> Iterator[store.UploadAdapterRequest]:
         yield store.UploadAdapterRequest(header=self._header)
-        sent, total = 0, sum(file.size_bytes for file in self._header.files)
+        sent = 0
+        total = sum(file.size_bytes for file in self._header.files)
         try:
             for path in self._files.values():
                 with path.open("rb") as file:
@@ -56,7 +58,8 @@ class UploadBody:
 
 def save(replies: Iterable[store.PullAdapterResponse], destination: Path) -> store.AdapterVersion:
     partial = destination.parent / f".loradock-{token_hex(8)}.partial"
-    version, digest = store.AdapterVersion(), hashlib.sha256()
+    version = store.AdapterVersion()
+    digest = hashlib.sha256()
     try:
         with partial.open("xb") as file:
             try:

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import pytest
 
-from loradock.client import AsyncClient, Client, calls, results
+from loradock.client import AsyncClient, Client, results
 from loradock.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted, Unavailable, Unimplemented
 from loradock.v1 import adapter_store_pb2, executor_pb2
 from tests.support.scripted import HANG, ScriptedExecutor
@@ -127,13 +127,17 @@ def test_an_absent_server_is_named(tmp_path):
         (b"bytes", {}, "A prompt is"),
     ],
 )
-def test_what_a_request_cannot_hold_is_refused_by_name(prompt, options, cause):
+async def test_what_a_request_cannot_hold_is_refused_by_name(server, client, prompt, options, cause):
+    server.play()
     with pytest.raises(InvalidArgument, match=cause):
-        calls.generate(prompt, **options)
+        await done(client.generate(prompt, **options))
+    assert server.calls == []
 
 
-def test_zero_is_sent_and_none_is_not():
-    request = calls.generate([], temperature=0, seed=0, stop="END").request
+async def test_zero_is_sent_and_none_is_not(server, client):
+    server.play(["x"])
+    await done(client.generate([], temperature=0, seed=0, stop="END"))
+    [(request, _)] = server.calls
     assert {field.name for field, _ in request.ListFields()} == {"prompt_ids", "temperature", "seed", "stop"}
     assert request.stop == ["END"]
 
@@ -141,7 +145,7 @@ def test_zero_is_sent_and_none_is_not():
 def test_the_clients_keep_up_with_the_api():
     assert {name for name in dir(Client) if name[0] != "_"} == {name for name in dir(AsyncClient) if name[0] != "_"}
     sampling = set(executor_pb2.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt_ids", "chat"}
-    assert sampling <= set(inspect.signature(calls.generate).parameters)
+    assert sampling <= set(inspect.signature(Client.generate).parameters)
     messages = {**adapter_store_pb2.DESCRIPTOR.message_types_by_name, **executor_pb2.DESCRIPTOR.message_types_by_name}
     for name in messages.keys() & vars(results).keys():
         assert {field.name for field in fields(getattr(results, name))} == set(messages[name].fields_by_name)
