@@ -116,10 +116,16 @@ def to_status(error: LoradockError) -> grpc.Status:
 
 def _bad_request(problems: Sequence[Problem], room: int) -> error_details_pb2.BadRequest:
     # The first of each reason goes first, so that 200 wrong shapes do not hide the one other problem.
-    firsts = set({problem.reason: n for n, problem in reversed(list(enumerate(problems)))}.values())
+    firsts: dict[str, Problem] = {}
+    repeats = []
+    for problem in problems:
+        if problem.reason in firsts:
+            repeats.append(problem)
+        else:
+            firsts[problem.reason] = problem
+
     request = error_details_pb2.BadRequest()
-    for n in sorted(range(len(problems)), key=lambda n: n not in firsts):
-        problem = problems[n]
+    for problem in [*firsts.values(), *repeats]:
         request.field_violations.add(
             field=_shorten(problem.place, 200), reason=problem.reason, description=_shorten(problem.message, 400)
         )
@@ -148,7 +154,8 @@ def status_details(error: grpc.RpcError) -> bytes:
 
 def from_rpc_error(error: grpc.RpcError) -> LoradockError:
     """The error that the server raised. One that gRPC or a proxy made has its status code as the reason."""
-    info, request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
+    info = error_details_pb2.ErrorInfo()
+    request = error_details_pb2.BadRequest()
     with suppress(DecodeError):
         for detail in status_pb2.Status.FromString(status_details(error)).details:
             detail.Unpack(info if detail.Is(info.DESCRIPTOR) else request)

@@ -17,7 +17,7 @@ python=python3
 if [[ ${1:-} == wheels ]]; then
   # All pure Python. The grpcio packages must be no newer than the machine's grpcio, so they are the oldest we take.
   "$python" -m pip download --quiet --dest .wheels --no-deps --only-binary :all: \
-    grpcio-{health-checking,reflection,status}==1.84.0 googleapis-common-protos \
+    grpcio-{health-checking,reflection}==1.84.0 googleapis-common-protos \
     boto3 botocore s3transfer jmespath redis pytest-asyncio
   exit
 fi
