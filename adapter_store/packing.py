@@ -5,26 +5,28 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from adapter_store import fp8
-from adapter_store.reading.changes import Change, Lora, Norm, Rows
+from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, Rows
 from adapter_store.reading.tensors import TensorFile
-from loradock.packed import DTYPES, RANK_MULTIPLE, Entry, TensorSpec, encode_header
-from loradock.shapes import ModelShape
+from loradock.model.description import Model
+from loradock.model.parts import Module
+from loradock.packed import DTYPES, Entry, TensorSpec, encode_header, padded_rank
 
 
 class Packer:
-    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: ModelShape) -> None:
-        self._file, self._shape = file, shape
+    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: Model) -> None:
+        self._file = file
+        self._shape = shape
         self._entries: list[Entry] = []
         self._specs: list[TensorSpec] = []
         self._contents: list[Iterable[np.ndarray]] = []  # lazy: nothing is read until `blocks`
         self.fp8_errors: dict[str, float] = {}  # by module, once written
-        for change in sorted(changes, key=lambda change: (shape.module_indices[change.module], type(change).__name__)):
+        for change in sorted(changes, key=self._order):
             match change:
                 case Lora():
                     self._add_lora(change)
                 case Rows():
                     self._add_rows(change)
-                case Norm():
+                case ReplacedNorm():
                     self._add_norm(change)
         self._header = encode_header(self._entries, self._specs)
         self.size = len(self._header) + sum(spec.size_bytes for spec in self._specs)
@@ -35,12 +37,16 @@ class Packer:
             for block in content:
                 yield block.ravel().view(np.uint8).data
 
+    def _order(self, change: Change) -> tuple[int, bool]:
+        """Canonical order, with a module's factors before its rows. The digest depends on it."""
+        return self._shape.module_indices[change.module], isinstance(change, Rows)
+
     def _add(self, entry: Entry, content: Iterable[np.ndarray], **parts: tuple[str, tuple[int, ...]]) -> None:
         self._entries.append(entry)
         self._specs += [TensorSpec(f"{entry.module}.{part}", *spec) for part, spec in parts.items()]
         self._contents.append(content)
 
-    def _add_norm(self, norm: Norm) -> None:
+    def _add_norm(self, norm: ReplacedNorm) -> None:
         dtype = _narrowest(lambda: [norm.weight])
         self._add(Entry(norm.module, "norm"), [norm.weight.astype(DTYPES[dtype])], weight=(dtype, norm.weight.shape))
 
@@ -56,9 +62,10 @@ class Packer:
         self._add(Entry(rows.module, "rows"), content(), ids=("I32", (count,)), rows=(dtype, (count, rows.width)))
 
     def _add_lora(self, lora: Lora) -> None:
-        module, first = self._shape.modules[lora.module], lora.factors[min(lora.factors)]
-        experts = (self._shape.num_experts,) if module.kind == "experts" else ()
-        rows = (*experts, lora.rank + -lora.rank % RANK_MULTIPLE)
+        module = self._shape.modules[lora.module]
+        first = lora.factors[min(lora.factors)]
+        experts = module.expert_axis
+        rows = (*experts, padded_rank(lora.rank))
         parts = {
             "a": (lora.dtype, (*rows, module.in_features)),
             "b": (lora.dtype, (*rows, module.out_features)),
@@ -67,11 +74,13 @@ class Packer:
         if first.bias is not None:
             parts["bias"] = ("F32", (*experts, module.out_features))
         entry = Entry(lora.module, "experts" if experts else "lora", lora.rank, first.scale)
-        self._add(entry, self._lora_content(lora, experts[0] if experts else 1, rows[-1]), **parts)
+        self._add(entry, self._lora_content(lora, module), **parts)
 
-    def _lora_content(self, lora: Lora, count: int, padded_rank: int) -> Iterator[np.ndarray]:
-        module, dtype = self._shape.modules[lora.module], DTYPES[lora.dtype]
-        scales = np.zeros((count, padded_rank))
+    def _lora_content(self, lora: Lora, module: Module) -> Iterator[np.ndarray]:
+        dtype = DTYPES[lora.dtype]
+        count = module.experts or 1
+        rank = padded_rank(lora.rank)
+        scales = np.zeros((count, rank))
         for expert, factors in lora.factors.items():
             scales[expert, : len(factors.a)] = factors.scale
         quantized = []
@@ -85,14 +94,19 @@ class Packer:
                 else:
                     for block in self._file.blocks(view):
                         yield block if block.dtype == dtype else block.astype(np.float32, copy=False).astype(dtype)
-                yield np.zeros((padded_rank - len(view), width), dtype)
+                yield np.zeros((rank - len(view), width), dtype)
         if quantized:
             self.fp8_errors[lora.module] = fp8.relative_error(*quantized)
         yield scales.astype(np.float32)
-        biases = {expert: (f.bias, f.scale) for expert, f in lora.factors.items() if f.bias is not None}
-        for expert in range(count if biases else 0):
-            bias, scale = biases.get(expert, (np.zeros(module.out_features), 0.0))
-            yield (bias.astype(np.float64) * scale).astype(np.float32)
+        if any(factors.bias is not None for factors in lora.factors.values()):
+            for expert in range(count):
+                yield _scaled_bias(lora.factors.get(expert), module.out_features)
+
+
+def _scaled_bias(factors: Factors | None, width: int) -> np.ndarray:
+    if factors is None or factors.bias is None:
+        return np.zeros(width, np.float32)
+    return (factors.bias.astype(np.float64) * factors.scale).astype(np.float32)
 
 
 def _narrowest(blocks: Callable[[], Iterable[np.ndarray]]) -> str:

@@ -17,7 +17,7 @@ from adapter_store.lanes import Lane
 from adapter_store.metrics import Metrics
 from adapter_store.parts import Parts
 from adapter_store.settings import StoreSettings
-from adapter_store.uploads import DeclaredFile, Source, Upload
+from adapter_store.uploads import DeclaredFile, IncomingUpload, Source
 from adapter_store.validation import PackOptions
 from loradock.errors import Cancelled, DeadlineExceeded, InvalidArgument
 from loradock.names import Reference, check_name
@@ -199,7 +199,7 @@ class AdapterStore:
         """The fields of either kind of reply."""
         base = self._parts.model(header.model_id)
         options = PackOptions(header.options.fp8, header.options.pad, header.options.expert_layout)
-        upload = Upload(Scope(caller.tenant, base.id), check_name(header.name), base, options, source)
+        upload = IncomingUpload(Scope(caller.tenant, base.id), check_name(header.name), base, options, source)
         uploaded = await self._parts.uploads.run(upload)
         report = {field.name: getattr(uploaded.verdict, field.name) for field in pb.UploadReport.DESCRIPTOR.fields}
         return {"version": _version(uploaded.found), "report": report, "unchanged": uploaded.unchanged}

@@ -37,7 +37,7 @@ Source = Callable[[], tuple[Sequence[DeclaredFile], Iterator[bytes]]]
 
 
 @dataclass(frozen=True)
-class Upload:
+class IncomingUpload:
     scope: Scope
     name: str
     base: BaseModel
@@ -54,7 +54,10 @@ class Uploaded:
 
 class Uploads:
     def __init__(self, settings: StoreSettings, catalog: Catalog, staging: Staging, metrics: Metrics) -> None:
-        self._settings, self._catalog, self._staging, self._metrics = settings, catalog, staging, metrics
+        self._settings = settings
+        self._catalog = catalog
+        self._staging = staging
+        self._metrics = metrics
         self._lane = Lane("upload", settings.max_uploads)
         self._open = 0
         metrics.open_uploads.set_function(lambda: self._open)
@@ -62,7 +65,7 @@ class Uploads:
     def close(self) -> None:
         self._lane.close()
 
-    async def run(self, upload: Upload) -> Uploaded:
+    async def run(self, upload: IncomingUpload) -> Uploaded:
         if self._open >= self._settings.max_uploads:
             raise ResourceExhausted(
                 f"The store is busy with {self._open} uploads, its limit (--max-uploads). Try again.", "UPLOAD_LIMIT"
@@ -82,7 +85,7 @@ class Uploads:
         finally:
             abandoned.set()
 
-    def _run(self, upload: Upload, abandoned: threading.Event) -> Uploaded:
+    def _run(self, upload: IncomingUpload, abandoned: threading.Event) -> Uploaded:
         with self._metrics.upload_seconds.time(), disk_errors(), self._staging.upload() as (folder, reserve):
             try:
                 verdict = self._receive_and_pack(upload, folder, reserve, abandoned)
@@ -97,7 +100,7 @@ class Uploads:
         return Uploaded(found, verdict, unchanged)
 
     def _receive_and_pack(
-        self, upload: Upload, folder: Path, reserve: Callable[[int], None], abandoned: threading.Event
+        self, upload: IncomingUpload, folder: Path, reserve: Callable[[int], None], abandoned: threading.Event
     ) -> Verdict:
         def carry_on() -> None:
             if abandoned.is_set():
@@ -132,7 +135,8 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
     """A cancelled stream looks like a finished one, so only the declared sizes and hashes show that all is here."""
     rest = memoryview(b"")
     for file in files:
-        digest, missing = hashlib.sha256(), file.size
+        digest = hashlib.sha256()
+        missing = file.size
         with (folder / file.name).open("wb") as spooled:
             while missing:
                 if not rest:
@@ -143,7 +147,8 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
                     raise InvalidArgument(
                         f"The upload ended {missing} bytes before the end of {file.name}. Upload again.", "CUT_UPLOAD"
                     )
-                piece, rest = rest[:missing], rest[missing:]
+                piece = rest[:missing]
+                rest = rest[missing:]
                 digest.update(piece)
                 missing -= spooled.write(piece)
         if file.sha256 is not None and digest.hexdigest() != file.sha256.lower():

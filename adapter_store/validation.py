@@ -89,8 +89,10 @@ class Accepted:
 
     def __init__(self, files: Mapping[str, Path], base: BaseModel, options: PackOptions, limits: Limits) -> None:
         check_request({name: path.stat().st_size for name, path in files.items()}, options, limits)
-        self._findings = findings = Findings()
-        config = file = None
+        findings = Findings()
+        self._findings = findings
+        config = None
+        file = None
         with findings, files[CONFIG_FILE].open("rb") as text:
             config = read_config(text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout)
         with findings:
@@ -98,9 +100,8 @@ class Accepted:
         self._changes: list[Change] = []
         if config and file:
             groups = group_tensors(file.tensors, base.shape, findings)
-            self._changes += LoraReader(file, config, base.shape, options, limits.max_upload_rank, findings).read(
-                groups
-            )
+            factors = LoraReader(file, config, base.shape, options, limits.max_upload_rank, findings)
+            self._changes += factors.read(groups)
             self._changes += ReplacementReader(file, config, base, findings).read(groups)
         if not self._changes and not findings.problems:
             findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
@@ -120,7 +121,8 @@ class Accepted:
             digest.update(block)
             write(block)
         loras = [change for change in self._changes if isinstance(change, Lora)]
-        types, errors = {lora.dtype for lora in loras}, self._packer.fp8_errors
+        types = {lora.dtype for lora in loras}
+        errors = self._packer.fp8_errors
         worst = max(errors, key=errors.__getitem__, default="")
         modules = {change.module for change in self._changes}
         return Verdict(

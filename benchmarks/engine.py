@@ -60,11 +60,12 @@ def bandwidth(engine: LocalEngine) -> float:
 
 def floor_ms(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> float:
     """The time to read what a decode step must read: weights, keys and values, and adapters."""
-    shape, wide = engine.runtime.shape, engine.runner.caches[0].k.itemsize
-    per_value = {"linear": 1 if engine.settings.quantization == "fp8" else wide, "head": wide}
+    shape = engine.runtime.shape
+    wide = engine.runner.caches[0].k.itemsize
+    per_value = {"linear": 1 if engine.settings.quantization == "fp8" else wide, "router": wide, "head": wide}
     weights = sum(m.in_features * m.out_features * per_value.get(m.kind, 0) for m in shape.modules.values())
     context = setup.prompt + (setup.short + setup.long) / 2
-    kv = size * context * 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * wide
+    kv = size * context * 2 * sum(layer.mixer.kv_heads * layer.mixer.head_dim for layer in shape.layers) * wide
     return (weights + kv + adapters * engine.offers[0].size) / bandwidth(engine) * 1e3
 
 

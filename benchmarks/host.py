@@ -14,7 +14,7 @@ from benchmarks.workloads import Setup, start_engine, without_gpu
 from gpu_executor.adapters.image import Image
 from gpu_executor.engine import wire
 from gpu_executor.runtime import startup
-from loradock.shapes import ModelShape
+from loradock.model.families import describe
 from tests.support.engine import LocalEngine
 from tests.support.shapes import LLAMA_8B, random_adapter, write_config
 
@@ -50,7 +50,7 @@ def rows(folder: Path) -> Iterator[Row]:
         yield Row(f"Host work for a step of 64 requests, {name}", statistics.mean(times), "ms", 1, remark=remark)
     gc.unfreeze()
 
-    shape = ModelShape.from_config(LLAMA_8B)
+    shape = describe(LLAMA_8B)
     for dtype in ("BF16", "F8_E4M3"):
         packed = random_adapter(shape, 0, dtype=dtype)
         size = sum(tensor.nbytes for tensor in packed.tensors.values())

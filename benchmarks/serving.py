@@ -26,7 +26,7 @@ from benchmarks.report import Row, finish, seconds
 from benchmarks.workloads import REFERENCE, Request, Run, Setup, run_on, start_engine, timed, with_settings, without_gpu
 from gpu_executor.runtime import startup
 from loradock.client import AsyncClient, Generation
-from loradock.shapes import ModelShape
+from loradock.model.families import describe
 from tests.support.shapes import random_adapter, write_config, write_peft
 from tests.support.stack import Serve
 
@@ -79,7 +79,7 @@ def write_model(folder: Path, setup: Setup) -> Path:
 
 def rows(folder: Path) -> Iterator[Row]:
     setup = REFERENCE if ON_GPU else without_gpu()
-    model, shape = write_model(folder / "model", setup), ModelShape.from_config(setup.config)
+    model, shape = write_model(folder / "model", setup), describe(setup.config)
     adapters = max(setup.churn_adapters()) + 1
     unused = range(adapters, adapters + 5)
 

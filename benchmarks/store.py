@@ -32,16 +32,16 @@ from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import pack
 from benchmarks.report import Row, finish, seconds
 from loradock.client import Client
+from loradock.model.families import describe
 from loradock.names import DEFAULT_TENANT
 from loradock.packed import DTYPES, read_packed
 from loradock.rpc import open_channel
-from loradock.shapes import ModelShape
 from loradock.v1.adapter_store_pb2 import PullAdapterRequest
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 from tests.support.shapes import LLAMA_8B, peft_key, write_config
 from tests.support.stack import Store
 
-LINEAR = {name: module for name, module in ModelShape.from_config(LLAMA_8B).modules.items() if module.kind == "linear"}
+LINEAR = {name: module for name, module in describe(LLAMA_8B).modules.items() if module.kind == "linear"}
 SCALE = 2.0
 FEW, PAGE = 100, 100
 SAME_COST = 1.25  # what two equal stores may differ by on a busy machine

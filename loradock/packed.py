@@ -1,7 +1,7 @@
 """The packed format: the one form in which adapters are stored, pulled and loaded. See docs/storage.md.
 
 A packed adapter is a safetensors file whose metadata key `loradock` holds, as JSON, the format version and a list of
-entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `ModelShape.modules`:
+entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `Model.modules`:
 
     kind     parts                                              meaning
     lora     a [R, in], b [R, out], scale [R], bias [out]?      y += ((x @ a.T) * scale) @ b + bias
@@ -39,6 +39,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
+def padded_rank(rank: int) -> int:
+    return math.ceil(rank / RANK_MULTIPLE) * RANK_MULTIPLE
+
+
 @dataclass(frozen=True)
 class Entry:
     module: str
@@ -70,7 +74,8 @@ def encode_header(entries: Sequence[Entry], tensors: Sequence[TensorSpec]) -> by
     header: dict[str, Any] = {"__metadata__": {"loradock": json.dumps(description, separators=(",", ":"))}}
     end = 0
     for tensor in tensors:
-        start, end = end, end + tensor.size_bytes
+        start = end
+        end += tensor.size_bytes
         header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -54,7 +54,8 @@ class Rows:
     def blocks(self, file: TensorFile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some of the ids at a time, with their rows in fp32."""
         step = max(1, BLOCK_VALUES // self.width)
-        for ids in np.split(self.ids, np.flatnonzero(np.diff(self.ids // step)) + 1):
+        block_starts = np.flatnonzero(np.diff(self.ids // step)) + 1
+        for ids in np.split(self.ids, block_starts):
             if self.whole is None:
                 rows = np.empty((len(ids), self.width), np.float32)
             else:
@@ -66,9 +67,9 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
+class ReplacedNorm:
     module: str
     weight: np.ndarray  # a copy, in fp32
 
 
-Change = Lora | Rows | Norm
+Change = Lora | Rows | ReplacedNorm

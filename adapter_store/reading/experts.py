@@ -9,12 +9,16 @@ import re
 from dataclasses import dataclass
 
 from adapter_store.reading.changes import Factors
-from adapter_store.reading.config import EXPERT_LAYOUTS, AdapterConfig
+from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.findings import Refusal
-from adapter_store.reading.keys import GATE_UP, OTHER_BASE, Site
+from adapter_store.reading.keys import OTHER_BASE, Site
 from adapter_store.reading.tensors import Tensor
 from loradock.adapter_files import CONFIG_FILE
-from loradock.shapes import ModelShape
+from loradock.model.description import Experts, Model
+from loradock.model.parts import Matrix
+
+_LAST_TRANSPOSED_RELEASE = (0, 19, 0)
+_CHANGING_RELEASE = (0, 19, 1)  # its development versions have either layout
 
 
 @dataclass(frozen=True)
@@ -26,26 +30,42 @@ class Pair:
     bias: Tensor | None
 
 
+@dataclass(frozen=True)
+class _Fit:
+    """A reading of a pair that its shapes allow."""
+
+    matrix: Matrix
+    transposed: bool
+
+
 class StackedExperts:
-    def __init__(self, pairs: list[Pair], shape: ModelShape, config: AdapterConfig, chosen_layout: str) -> None:
-        self._shape, self._config, self._chosen_layout = shape, config, chosen_layout
+    def __init__(self, pairs: list[Pair], shape: Model, config: AdapterConfig, chosen_layout: str) -> None:
+        self._config = config
+        self._chosen_layout = chosen_layout
         self._sites = {pair.site for pair in pairs}
+        self._blocks = {matrix.name: block for block in shape.expert_layers.values() for matrix in block.matrices}
         fits = [self._fits(pair) for pair in pairs if isinstance(pair.site.expert, str)]
         # What the matrices that are not square say. One program wrote the file, so they speak for the square ones.
-        self._transposed = {fit[0][1] for fit in fits if len(fit) == 1}
+        self._transposed = {fit[0].transposed for fit in fits if len(fit) == 1}
 
     def split(self, pair: Pair) -> tuple[tuple[str, ...], dict[int, Factors]]:
         """The modules that the pair adapts, and each expert's factors."""
-        if not (fits := self._fits(pair)):
+        block = self._block(pair)
+        fits = self._fits(pair)
+        if not fits:
+            _, hidden, width = block.down.shape
             raise Refusal(
                 pair.a.name,
                 "SHAPE",
                 f"A {list(pair.a.shape)} and B {list(pair.b.shape)} do not fit experts of width "
-                f"{self._shape.expert_size} on a hidden size of {self._shape.hidden_size}. {OTHER_BASE}",
+                f"{width} on a hidden size of {hidden}. {OTHER_BASE}",
             )
-        modules, count = fits[0][0], self._shape.num_experts
+        matrix = fits[0].matrix
+        count = block.count
         path = pair.path.removesuffix(".base_layer")
-        parameter = "weight" if not path.endswith("experts") else "gate_up_proj" if len(modules) == 2 else "down_proj"
+        parameter = "weight"
+        if path.endswith("experts"):
+            parameter = "gate_up_proj" if matrix is block.gate_up else "down_proj"
         rank, scale = self._config.rank_and_scale(f"{path}.{parameter}")
         if pair.a.shape[0] != count * rank:
             raise Refusal(
@@ -54,27 +74,34 @@ class StackedExperts:
                 f"it has {pair.a.shape[0]} rows, but the base model's {count} experts at the config's rank {rank} "
                 f"need {count * rank}. {OTHER_BASE}",
             )
-        transposed, grouped = self._is_transposed(pair), self._is_grouped()
+        transposed = self._is_transposed(pair)
+        grouped = self._is_grouped()
         experts = {}
         for expert in range(count):
             rows = slice(expert * rank, (expert + 1) * rank)
-            a, b = pair.a.values[rows], pair.b.values.T[rows if grouped else slice(expert, None, count)]
+            columns = rows if grouped else slice(expert, None, count)
+            a = pair.a.values[rows]
+            b = pair.b.values.T[columns]
             experts[expert] = Factors(b, a, scale) if transposed else Factors(a, b, scale)
-        return modules, experts
+        return _names(matrix), experts
 
-    def _fits(self, pair: Pair) -> list[tuple[tuple[str, ...], bool]]:
-        """Each (modules, transposed) that the pair's shapes allow. No shape fits both gate_up and down."""
-        layer = pair.site.modules[0].partition("experts.")[0]
-        gate_up = tuple(layer + name for name in GATE_UP)
-        candidates = [pair.site.modules]
-        if pair.site.expert == "outer" and Site(gate_up, "all") not in self._sites:
-            candidates.append(gate_up)
+    def _block(self, pair: Pair) -> Experts:
+        return self._blocks[pair.site.modules[0]]
+
+    def _fits(self, pair: Pair) -> list[_Fit]:
+        """No shape fits both gate_up and down."""
+        block = self._block(pair)
+        candidates = [matrix for matrix in block.matrices if _names(matrix) == pair.site.modules]
+        if pair.site.expert == "outer" and Site(_names(block.gate_up), "all") not in self._sites:
+            candidates.append(block.gate_up)
+        found = (pair.a.shape[1], pair.b.shape[0])
         fits = []
-        for modules in candidates:
-            module = self._shape.modules[modules[0]]
-            widths = module.in_features, module.out_features * len(modules)
-            found = pair.a.shape[1], pair.b.shape[0]
-            fits += [(modules, flip) for flip in (False, True) if found == (widths[::-1] if flip else widths)]
+        for matrix in candidates:
+            _, outputs, inputs = matrix.shape
+            if found == (inputs, outputs):
+                fits.append(_Fit(matrix, transposed=False))
+            if found == (outputs, inputs):
+                fits.append(_Fit(matrix, transposed=True))
         return fits
 
     def _is_transposed(self, pair: Pair) -> bool:
@@ -86,8 +113,8 @@ class StackedExperts:
             return True in self._transposed
         if match := re.match(r"([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})(\.?dev)?", self._config.peft_version):
             release = tuple(map(int, match.groups()[:3]))
-            if not (release == (0, 19, 1) and match[4]):  # the change came during this release's development
-                return release <= (0, 19, 0)
+            if not (release == _CHANGING_RELEASE and match[4]):
+                return release <= _LAST_TRANSPOSED_RELEASE
         raise Refusal(
             pair.a.name,
             "EXPERT_LAYOUT",
@@ -96,7 +123,8 @@ class StackedExperts:
         )
 
     def _is_grouped(self) -> bool:
-        marked, chosen = self._config.expert_layout, self._chosen_layout
+        marked = self._config.expert_layout
+        chosen = self._chosen_layout
         if marked and chosen and marked != chosen:
             raise Refusal("lora_B_layout", "EXPERT_LAYOUT", f"the config says {marked}. Leave --expert-layout out.")
         if not (marked or chosen) and self._config.from_unsloth:
@@ -106,4 +134,8 @@ class StackedExperts:
                 "Unsloth has packed expert factors in two orders, and this config names neither. Upload with "
                 "--expert-layout grouped_by_expert (Unsloth before 2026-09-17) or rank_major (PEFT's order).",
             )
-        return (marked or chosen) == EXPERT_LAYOUTS[1]
+        return (marked or chosen) == "grouped_by_expert"
+
+
+def _names(matrix: Matrix) -> tuple[str, ...]:
+    return tuple(part.name for part in matrix.parts)

@@ -10,11 +10,11 @@ from adapter_store.reading.changes import Factors, Lora, PackOptions
 from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.experts import Pair, StackedExperts
 from adapter_store.reading.findings import Findings, Refusal
-from adapter_store.reading.keys import OTHER_BASE, Group, Site
+from adapter_store.reading.keys import OTHER_BASE, VOCABULARY_PATHS, Group, Site
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
+from loradock.model.description import Model
 from loradock.packed import DTYPES, RANK_MULTIPLE
-from loradock.shapes import ModelShape
 
 _BF16_OVERFLOW = float.fromhex("0x1.ffp127")  # the smallest fp32 value that rounds to infinity
 _FP32_MAX = float(np.finfo(np.float32).max)
@@ -24,7 +24,7 @@ _FP32_MAX = float(np.finfo(np.float32).max)
 class LoraReader:
     file: TensorFile
     config: AdapterConfig
-    shape: ModelShape
+    shape: Model
     options: PackOptions
     max_rank: int
     findings: Findings
@@ -43,21 +43,26 @@ class LoraReader:
                 if isinstance(pair.site.expert, str):
                     names, experts = stacked.split(pair)
                 else:
-                    names, experts = pair.site.modules, {pair.site.expert or 0: self._plain(pair)}
-                self._check_rank(pair, len(next(iter(experts.values())).a))
+                    names = pair.site.modules
+                    experts = {pair.site.expert or 0: self._plain(pair)}
+                first = next(iter(experts.values()))
+                self._check_rank(pair, len(first.a))
                 self._add(modules, pair, names, experts)
-                trained |= self._check_values(pair, next(iter(experts.values())).scale)
+                trained |= self._check_values(pair, first.scale)
         if pairs and not trained:
             self.findings.warnings.append("Every LoRA delta is zero: the factors look untrained, and change nothing.")
-        if self.shape.tied_embeddings and self.config.ensure_weight_tying:
+        if self.shape.declares_tied and self.config.ensure_weight_tying:
             with self.findings:
                 self._tie(modules)
-        experts_of = {name: len(modules[name]) for name in modules if self.shape.modules[name].kind == "experts"}
-        if partial := [name for name, count in experts_of.items() if count < self.shape.num_experts]:
-            self.findings.warnings.append(
-                f"Only {experts_of[partial[0]]} of the {self.shape.num_experts} experts of {partial[0]} are adapted."
-            )
+        self._warn_of_missing_experts(modules)
         return [self._choose_type(name, modules[name]) for name in self.shape.modules if name in modules]
+
+    def _warn_of_missing_experts(self, modules: dict[str, dict[int, Factors]]) -> None:
+        for name, experts in modules.items():
+            count = self.shape.modules[name].experts
+            if len(experts) < count:
+                self.findings.warnings.append(f"Only {len(experts)} of the {count} experts of {name} are adapted.")
+                return
 
     def _pair(self, site: Site, group: Group) -> Pair:
         embedding = site.modules == ("embed_tokens",)
@@ -69,7 +74,8 @@ class LoraReader:
             raise Refusal(bias.name, "CONFIG_MISMATCH", f'PEFT would ignore it. Set "lora_bias" in {CONFIG_FILE}.')
         if missing := [part for part in needed if part not in group.parts]:
             raise Refusal(present.name, "MISSING_PARTNER", f"its {missing[0]} is missing. Save the adapter again.")
-        a, b = group.parts[needed[0]], group.parts[needed[1]]
+        a = group.parts[needed[0]]
+        b = group.parts[needed[1]]
         for tensor in (a, b):
             if len(tensor.shape) != 2:
                 raise Refusal(tensor.name, "SHAPE", f"its shape {list(tensor.shape)} is not a matrix's. {OTHER_BASE}")
@@ -83,7 +89,8 @@ class LoraReader:
 
     def _plain(self, pair: Pair) -> Factors:
         modules = [self.shape.modules[name] for name in pair.site.modules]
-        rank, outputs = pair.a.shape[0], sum(module.out_features for module in modules)
+        rank = pair.a.shape[0]
+        outputs = sum(module.out_features for module in modules)
         check_shape(pair.a, (rank, modules[0].in_features), 1 if modules[0].kind == "embedding" else None)
         check_shape(pair.b, (outputs, rank), 0 if modules[0].kind == "head" else None)
         if pair.bias:
@@ -117,7 +124,8 @@ class LoraReader:
         """Gives each module of a fused site all of A and its own columns of B."""
         end = 0
         for name in names:
-            start, end = end, end + self.shape.modules[name].out_features
+            start = end
+            end += self.shape.modules[name].out_features
             if modules[name].keys() & experts.keys():
                 raise Refusal(pair.a.name, "DUPLICATE", f"other tensors adapt {name} too. Keep one set.")
             for expert, factors in experts.items():
@@ -127,7 +135,8 @@ class LoraReader:
                 self._check_alignment(pair, name)
 
     def _check_alignment(self, pair: Pair, name: str) -> None:
-        module, other_way = self.shape.modules[name], "Upload the 16-bit adapter with --fp8 instead."
+        module = self.shape.modules[name]
+        other_way = "Upload the 16-bit adapter with --fp8 instead."
         for tensor, dimension, size, way_out in (
             (pair.a, "rank", 0 if self.options.pad else pair.a.shape[0], "Upload with --pad to fill it with zeros."),
             (pair.a, "input width", module.in_features, other_way),
@@ -142,18 +151,24 @@ class LoraReader:
 
     def _check_values(self, pair: Pair, scale: float) -> bool:
         """Returns whether the pair changes anything."""
-        peaks = [0.0, 0.0, 0.0]
-        for n, tensor in enumerate((pair.a, pair.b, pair.bias)):
-            with self.findings:
-                peaks[n] = finite_peak(self.file, tensor) if tensor else 0.0
-        a, b, bias = peaks
+        a = self._peak(pair.a)
+        b = self._peak(pair.b)
+        bias = self._peak(pair.bias) if pair.bias else 0.0
         if max(a, b) >= _BF16_OVERFLOW or abs(scale) * max(a * b, bias) > _FP32_MAX:
             raise Refusal(pair.path, "NOT_FINITE", "its values overflow to infinity when packed. Training diverged.")
         return bool(scale and (a * b or bias))
 
+    def _peak(self, tensor: Tensor) -> float:
+        """0 for a tensor that is refused, so that its partners are checked too."""
+        peak = 0.0
+        with self.findings:
+            peak = finite_peak(self.file, tensor)
+        return peak
+
     def _tie(self, modules: dict[str, dict[int, Factors]]) -> None:
         """With ensure_weight_tying the head has the embedding's factors, transposed, under its own scale."""
-        embedding, head = (modules.get(name, {}).get(0) for name in ("embed_tokens", "lm_head"))
+        embedding = modules.get("embed_tokens", {}).get(0)
+        head = modules.get("lm_head", {}).get(0)
         if embedding and head:
             if not (self.file.equal(embedding.a, head.b) and self.file.equal(embedding.b, head.a)):
                 raise Refusal(
@@ -163,12 +178,13 @@ class LoraReader:
                 )
         # PEFT ties a regex's targets only in some cases, and then it writes both pairs.
         elif (source := embedding or head) and not self.config.targets_by_regex:
-            name, path = ("lm_head", "lm_head") if embedding else ("embed_tokens", "model.embed_tokens")
-            modules[name] = {0: Factors(source.b, source.a, self.config.rank_and_scale(path)[1])}
+            name = "lm_head" if embedding else "embed_tokens"
+            _, scale = self.config.rank_and_scale(VOCABULARY_PATHS[name])
+            modules[name] = {0: Factors(source.b, source.a, scale)}
             self.findings.note("Given the tied module's factors", name)
 
     def _is_moe(self, name: str) -> bool:
-        return self.shape.modules[name].kind == "experts" or name.endswith("router")
+        return self.shape.modules[name].kind in ("router", "experts")
 
     def _choose_type(self, name: str, experts: dict[int, Factors]) -> Lora:
         module = self.shape.modules[name]
@@ -198,7 +214,8 @@ def check_shape(tensor: Tensor, expected: tuple[int, ...], vocabulary_axis: int 
     if tensor.shape == expected:
         return
     if vocabulary_axis is not None and len(tensor.shape) == 2:
-        rows, other_axis = tensor.shape[vocabulary_axis], 1 - vocabulary_axis
+        rows = tensor.shape[vocabulary_axis]
+        other_axis = 1 - vocabulary_axis
         if tensor.shape[other_axis] == expected[other_axis]:
             raise resized_vocabulary(tensor.name, rows, expected[vocabulary_axis])
     raise Refusal(

@@ -9,11 +9,11 @@ from adapter_store.reading.config import NOT_DORA
 from adapter_store.reading.findings import Findings, Refusal, some
 from adapter_store.reading.tensors import FLOATS, Tensor
 from loradock.adapter_files import WEIGHTS_FILE
+from loradock.model.description import Dense, Model
+from loradock.model.parts import EXPERT
 from loradock.names import quote
-from loradock.shapes import ModelShape
 
-GATE_UP = ("experts.gate_proj", "experts.up_proj")
-DOWN = ("experts.down_proj",)
+VOCABULARY_PATHS = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}  # as PEFT matches its config
 OTHER_BASE = "Upload to the base model that the adapter was trained on."
 
 # What torch.compile, FSDP and activation checkpointing put into a module's path.
@@ -39,12 +39,17 @@ WHOLE_PARTS = ("saved", "base", "weight")
 _LINEAR_PARTS = ("lora_A", "lora_B", "lora_B.bias")
 _PARTS_BY_KIND = {
     "linear": _LINEAR_PARTS,
+    "router": _LINEAR_PARTS,
     "experts": _LINEAR_PARTS,
     "embedding": ("lora_embedding_A", "lora_embedding_B", "tokens", *WHOLE_PARTS),
     "head": (*_LINEAR_PARTS, "tokens", *WHOLE_PARTS),
     "norm": WHOLE_PARTS,
 }
-_ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?(?:layers\.(0|[1-9][0-9]{0,5})\.)?")
+_NUMBER = r"(0|[1-9][0-9]{0,5})"
+_ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
+_LAYER = re.compile(rf"layers\.{_NUMBER}\.")
+_EXPERT_NUMBER = re.compile(rf"(?<=\.experts\.){_NUMBER}(?=\.)")
+_MAX_KEY_LENGTH = 500
 _ANY_EXPERT = re.compile(r"(mlp|block_sparse_moe)\.(experts|gate|router|input_linear|output_linear)(\.|$)")
 
 
@@ -64,7 +69,7 @@ class Group:
     usable: bool = True  # false once one of its tensors is refused, so that no follow-up problems are reported
 
 
-def group_tensors(tensors: dict[str, Tensor], shape: ModelShape, findings: Findings) -> dict[Site, Group]:
+def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[Site, Group]:
     if not tensors:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
     elif not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):
@@ -85,12 +90,14 @@ def group_tensors(tensors: dict[str, Tensor], shape: ModelShape, findings: Findi
             group = groups[site]
             group.path = path
             twin = group.parts.setdefault(part, tensor)
-            usable, group.usable = group.usable, False
+            was_usable = group.usable
+            group.usable = False
             if twin is not tensor:
                 raise Refusal(tensor.name, "DUPLICATE", f"it is the same weight as {quote(twin.name)}. Keep one.")
             _check_tensor(tensor)
-            group.usable = usable
-    if len(names := sorted(quote(name, 40) for name in adapters if name)) > 1:
+            group.usable = was_usable
+    names = sorted(quote(name, 40) for name in adapters if name)
+    if len(names) > 1:
         findings.refuse(
             WEIGHTS_FILE, "SEVERAL_ADAPTERS", f"it holds the adapters {some(names, 4)}. Save each to its own file."
         )
@@ -101,7 +108,7 @@ def _split(key: str) -> tuple[str, str, str | None]:
     """The module's path, the part, and the adapter's name if the key has one."""
     if "lora_magnitude_vector" in key:
         raise Refusal(key, "DORA", NOT_DORA)
-    if len(key) <= 500:
+    if len(key) <= _MAX_KEY_LENGTH:
         bare = ".".join(piece for piece in key.split(".") if piece not in _WRAPPERS)
         for part, pattern in _PARTS.items():
             if match := pattern.fullmatch(bare):
@@ -109,62 +116,37 @@ def _split(key: str) -> tuple[str, str, str | None]:
     raise Refusal(key, "UNKNOWN_TENSOR", "this is no part of a plain LoRA adapter. Save it with save_pretrained.")
 
 
-def _locate(key: str, path: str, shape: ModelShape) -> Site:
-    root = _ROOT.match(path)
-    assert root  # every piece of it is optional
-    layer, rest = root[1], path[root.end() :]
-    if layer is None:
-        site = Site((rest,)) if rest in ("embed_tokens", "norm", "lm_head") else None
-    elif int(layer) >= shape.num_layers:
-        raise Refusal(key, "UNKNOWN_MODULE", f"the base model has only {shape.num_layers} layers. {OTHER_BASE}")
-    elif _ANY_EXPERT.match(rest) and int(layer) not in shape.expert_layers:
-        raise Refusal(key, "NO_EXPERTS", f"layer {layer} of the base model is dense, without experts. {OTHER_BASE}")
-    elif site := _in_layer(rest, shape) or _in_experts(key, rest, shape):
-        site = Site(tuple(f"layers.{layer}.{module}" for module in site.modules), site.expert)
-    if site is None or site.modules[0] not in shape.modules:
+def _locate(key: str, path: str, shape: Model) -> Site:
+    path = _ROOT.sub("", path, count=1)
+    _check_layer(key, path, shape)
+    number = _EXPERT_NUMBER.search(path)
+    target = shape.targets.get(_EXPERT_NUMBER.sub(EXPERT, path))
+    if target is None or EXPERT in path:
         raise Refusal(key, "UNKNOWN_MODULE", f"the base model ({shape.model_type}) has no such module. {OTHER_BASE}")
-    return site
+    modules = tuple(part.name for part in target.parts)
+    if target.experts != "each":
+        return Site(modules, target.experts)
+    assert number
+    expert = int(number[0])
+    count = target.parts[0].experts
+    if expert >= count:
+        raise Refusal(key, "EXPERT_COUNT", f"the base model has only {count} experts. {OTHER_BASE}")
+    return Site(modules, expert)
 
 
-def _in_layer(path: str, shape: ModelShape) -> Site | None:
-    fused = shape.architecture.fused
-    match path.split("."):
-        case ["self_attn", "qkv_proj"] if fused:
-            return Site(("q_proj", "k_proj", "v_proj"))
-        case ["mlp", "gate_up_proj"] if fused:
-            return Site(("gate_proj", "up_proj"))
-        case ["self_attn", "q_proj" | "k_proj" | "v_proj" as name] | ["mlp", "gate_proj" | "up_proj" as name]:
-            return None if fused else Site((name,))
-        case ["self_attn", "o_proj" | "q_norm" | "k_norm" as name] | ["mlp", "down_proj" as name]:
-            return Site((name,))
-        case ["input_layernorm" | "post_attention_layernorm" as name]:
-            return Site((name,))
-    return None
+def _check_layer(key: str, path: str, shape: Model) -> None:
+    """Says more than that there is no such module, where the adapter's base was deeper or had experts."""
+    match = _LAYER.match(path)
+    if match is None:
+        return
+    index = int(match[1])
+    if index >= len(shape.layers):
+        raise Refusal(key, "UNKNOWN_MODULE", f"the base model has only {len(shape.layers)} layers. {OTHER_BASE}")
+    if isinstance(shape.layers[index].feed_forward, Dense) and _ANY_EXPERT.match(path, match.end()):
+        raise Refusal(key, "NO_EXPERTS", f"layer {index} of the base model is dense, without experts. {OTHER_BASE}")
 
 
-def _in_experts(key: str, path: str, shape: ModelShape) -> Site | None:
-    experts = shape.architecture.experts
-    block, _, rest = path.partition(".")
-    if experts is None or block not in experts.blocks:
-        return None
-    if rest in experts.routers:
-        return Site(("router",))
-    if experts.stacked and rest in experts.stacked:
-        return Site(GATE_UP if rest == experts.stacked[0] else DOWN, "all")
-    # PEFT wraps the experts once for each parameter, gate_up first, and writes neither's name.
-    if rest == "experts.base_layer":
-        return Site(GATE_UP, "all")
-    if rest == "experts":
-        return Site(DOWN, "outer")
-    match = re.fullmatch(r"experts\.(0|[1-9][0-9]{0,5})\.(\w+)", rest)
-    if not match or match[2] not in experts.projections:
-        return None
-    if int(match[1]) >= shape.num_experts:
-        raise Refusal(key, "EXPERT_COUNT", f"the base model has only {shape.num_experts} experts. {OTHER_BASE}")
-    return Site(((*GATE_UP, *DOWN)[experts.projections.index(match[2])],), int(match[1]))
-
-
-def _check_part(key: str, part: str, site: Site, shape: ModelShape) -> None:
+def _check_part(key: str, part: str, site: Site, shape: Model) -> None:
     kind = shape.modules[site.modules[0]].kind
     if part == "bias":
         raise Refusal(key, "BASE_BIAS", "the base model's biases cannot be replaced. Train with bias='none'.")

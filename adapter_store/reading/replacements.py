@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from adapter_store.reading.base_model import BaseModel
-from adapter_store.reading.changes import Norm, Rows
+from adapter_store.reading.changes import ReplacedNorm, Rows
 from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.factors import check_shape, finite_peak, resized_vocabulary
 from adapter_store.reading.findings import Findings, Refusal
-from adapter_store.reading.keys import WHOLE_PARTS, Group, Site
+from adapter_store.reading.keys import VOCABULARY_PATHS, WHOLE_PARTS, Group, Site
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
 from loradock.names import quote
 
-_VOCABULARY = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}
 _INDICES = "trainable_token_indices"
 
 
@@ -25,7 +24,7 @@ class ReplacementReader:
     base: BaseModel
     findings: Findings
 
-    def read(self, groups: dict[Site, Group]) -> list[Rows | Norm]:
+    def read(self, groups: dict[Site, Group]) -> list[Rows | ReplacedNorm]:
         # PEFT gives a module of modules_to_save a weight of its own. Any other copy is loaded over the base weight.
         own: dict[str, list[Tensor]] = {}
         shared: dict[str, list[Tensor]] = {}
@@ -36,41 +35,58 @@ class ReplacementReader:
                         self._check_copy(site.modules[0], tensor)
                         is_own = part == "saved" or (part == "weight" and self._has_own_weight(site, group))
                         (own if is_own else shared).setdefault(site.modules[0], []).append(tensor)
-        tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in _VOCABULARY}
-        for name in _VOCABULARY:
+        tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in VOCABULARY_PATHS}
+        for name in VOCABULARY_PATHS:
             with self.findings:
-                tokens[name] = self._tokens(name, groups.get(Site((name,)), Group(_VOCABULARY[name])), tokens)
-        if self.base.shape.tied_embeddings:
-            for copies in (shared, own) if self.config.ensure_weight_tying else (shared,):
-                if both := [tensor for name in _VOCABULARY for tensor in copies.get(name, [])]:
-                    copies |= dict.fromkeys(_VOCABULARY, both)
+                tokens[name] = self._tokens(name, groups.get(Site((name,)), Group(VOCABULARY_PATHS[name])), tokens)
+        if self._is_loaded_over_both(shared):
+            _join_vocabulary(shared)
+        if self._peft_ties:
+            _join_vocabulary(own)
         wholes = {}
         for name, tensors in (shared | own).items():
             with self.findings:
                 wholes[name] = self._agreed(tensors)
-        for name, path in _VOCABULARY.items():
+        for name, path in VOCABULARY_PATHS.items():
             if self._is_saved(path) and name not in wholes:
                 self.findings.warnings.append(f"modules_to_save names {name}, but the file has no copy of it.")
         if self.findings.problems:  # spare the base weights a download
             return []
-        changes = [
-            self._rows(name, wholes.get(name), tokens[name]) if name in _VOCABULARY else self._norm(name, wholes[name])
-            for name in self.base.shape.modules
-            if name in wholes or tokens.get(name)
-        ]
+        changes: list[Rows | ReplacedNorm | None] = []
+        for name in self.base.shape.modules:
+            if name in VOCABULARY_PATHS and (name in wholes or tokens[name]):
+                changes.append(self._rows(name, wholes.get(name), tokens[name]))
+            elif name in wholes:
+                changes.append(self._norm(name, wholes[name]))
         return [change for change in changes if change]
+
+    @property
+    def _peft_ties(self) -> bool:
+        """PEFT ties what it adds by the config's word, even where the base's own two weights differ."""
+        return self.base.shape.declares_tied and self.config.ensure_weight_tying
+
+    def _is_loaded_over_both(self, shared: dict[str, list[Tensor]]) -> bool:
+        """Whether a copy of the base's embedding replaces its head too, and the other way round."""
+        copies = _vocabulary_copies(shared)
+        if not copies:
+            return False
+        if self.findings.problems and all(self.file.equal(copies[0].values, copy.values) for copy in copies[1:]):
+            return False  # the answer could add no problem to a refusal, so spare the base weights a download
+        return self.base.vocabulary.tied
 
     def _is_saved(self, path: str) -> bool:
         return any(path.endswith(name) for name in self.config.modules_to_save)
 
     def _has_own_weight(self, site: Site, group: Group) -> bool:
         """With ensure_weight_tying PEFT lists only the embedding in modules_to_save, and gives the head that copy."""
-        tied = self.base.shape.tied_embeddings and self.config.ensure_weight_tying and site.modules[0] in _VOCABULARY
-        return any(map(self._is_saved, [group.path, *(_VOCABULARY.values() if tied else ())]))
+        paths = [group.path]
+        if self._peft_ties and site.modules[0] in VOCABULARY_PATHS:
+            paths += VOCABULARY_PATHS.values()
+        return any(self._is_saved(path) for path in paths)
 
     def _check_copy(self, name: str, tensor: Tensor) -> None:
         shape = self.base.shape
-        if name in _VOCABULARY:
+        if name in VOCABULARY_PATHS:
             check_shape(tensor, (shape.vocab_size, shape.hidden_size), vocabulary_axis=0)
         else:
             check_shape(tensor, (shape.modules[name].out_features,))
@@ -95,11 +111,11 @@ class ReplacementReader:
 
     def _tokens(self, name: str, group: Group, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
         """The rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
-        shape, tensor = self.base.shape, group.parts.get("tokens")
-        paths = (group.path, _VOCABULARY[name])
-        ids = next((v for key, v in self.config.token_indices.items() if any(p.endswith(key) for p in paths)), None)
+        shape = self.base.shape
+        tensor = group.parts.get("tokens")
+        ids = self._token_ids((group.path, VOCABULARY_PATHS[name]))
         if tensor is None:
-            followed = found["embed_tokens"] if shape.tied_embeddings else {}
+            followed = found["embed_tokens"] if shape.declares_tied else {}
             if ids and ids != list(followed):
                 raise Refusal(_INDICES, "MISSING_PARTNER", f"the file has no trained rows of {name}. Save it again.")
             if followed and self._is_saved(group.path):
@@ -117,6 +133,12 @@ class ReplacementReader:
         self._check_values(tensor)
         return dict(zip(ids, tensor.values, strict=True))
 
+    def _token_ids(self, paths: tuple[str, ...]) -> list[int] | None:
+        for ending, ids in self.config.token_indices.items():
+            if any(path.endswith(ending) for path in paths):
+                return ids
+        return None
+
     def _rows(self, name: str, whole: np.ndarray | None, tokens: dict[int, np.ndarray]) -> Rows | None:
         shape = self.base.shape
         if whole is None:
@@ -124,22 +146,36 @@ class ReplacementReader:
         else:
             rows = Rows(name, np.arange(shape.vocab_size), shape.hidden_size, whole, tokens)
             if weight := self.base.weight(name):
-                file, base = weight
-                differing = [
-                    ids[(block != file.read(base[ids[0] : ids[-1] + 1]).astype(np.float32, copy=False)).any(1)]
-                    for ids, block in rows.blocks(self.file)
-                ]
-                rows = replace(rows, ids=np.concatenate(differing))
+                rows = replace(rows, ids=self._differing_ids(rows, *weight))
         if not len(rows.ids):
             self.findings.note("Dropped a copy that equals the base model's weight", name)
             return None
         self.findings.note(f"Replaces {len(rows.ids)} of {shape.vocab_size} rows", name)
         return rows
 
-    def _norm(self, name: str, view: np.ndarray) -> Norm | None:
-        values, weight = self.file.read(view).astype(np.float32), self.base.weight(name)
-        if weight and np.array_equal(values, weight[0].read(weight[1]).astype(np.float32)):
-            self.findings.note("Dropped a copy that equals the base model's weight", name)
-            return None
+    def _differing_ids(self, rows: Rows, base_file: TensorFile, base: np.ndarray) -> np.ndarray:
+        differing = []
+        for ids, block in rows.blocks(self.file):
+            base_block = base_file.read(base[ids[0] : ids[-1] + 1]).astype(np.float32, copy=False)
+            differing.append(ids[(block != base_block).any(1)])
+        return np.concatenate(differing)
+
+    def _norm(self, name: str, view: np.ndarray) -> ReplacedNorm | None:
+        values = self.file.read(view).astype(np.float32)
+        if weight := self.base.weight(name):
+            file, base = weight
+            if np.array_equal(values, file.read(base).astype(np.float32)):
+                self.findings.note("Dropped a copy that equals the base model's weight", name)
+                return None
         self.findings.note("Replaces a norm's weight", name)
-        return Norm(name, values)
+        return ReplacedNorm(name, values)
+
+
+def _vocabulary_copies(copies: dict[str, list[Tensor]]) -> list[Tensor]:
+    return [tensor for name in VOCABULARY_PATHS for tensor in copies.get(name, [])]
+
+
+def _join_vocabulary(copies: dict[str, list[Tensor]]) -> None:
+    """Makes each copy of the embedding or the head a copy of both."""
+    if both := _vocabulary_copies(copies):
+        copies.update(dict.fromkeys(VOCABULARY_PATHS, both))

@@ -99,7 +99,8 @@ class TensorFile:
 
 
 def _read_header(file: BinaryIO, max_header_size: int, max_tensors: int) -> dict[str, Any]:
-    size, start = os.fstat(file.fileno()).st_size, file.read(32)
+    size = os.fstat(file.fileno()).st_size
+    start = file.read(32)
     length = int.from_bytes(start[:8], "little")
     if size < 10 or length > size - 8:
         for magic, (reason, message) in _OTHER_FILES.items():

@@ -4,14 +4,15 @@ The front builds it in the host cache, off the step path, so that the engine loa
 the table row count from the start of the image.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from loradock.errors import FailedPrecondition
-from loradock.packed import DTYPES, Entry, PackedAdapter
-from loradock.shapes import ModelShape
+from loradock.model.description import Model
+from loradock.packed import DTYPES, Entry, PackedAdapter, padded_rank
 from loradock_kernels import table
 
 _MODEL_DTYPES = {"bfloat16": DTYPES["BF16"], "float16": DTYPES["F16"], "float32": DTYPES["F32"]}
@@ -26,6 +27,7 @@ _FIELDS = {
 }
 _ENTRY_KINDS = {
     "linear": ("lora",),
+    "router": ("lora",),
     "experts": ("experts",),
     "embedding": ("lora", "rows"),
     "head": ("lora", "rows"),
@@ -44,7 +46,7 @@ class _Placement:
 class Image:
     """Lays out `packed` for one engine. FailedPrecondition if that engine could not apply all of it."""
 
-    def __init__(self, packed: PackedAdapter, shape: ModelShape, dtype: str, fp8: bool, max_rank: int) -> None:
+    def __init__(self, packed: PackedAdapter, shape: Model, dtype: str, fp8: bool, max_rank: int) -> None:
         self._row = np.zeros((len(shape.modules), table.FIELDS), np.int32)
         self._placements: list[_Placement] = []
         self.size = _aligned(self._row.nbytes)
@@ -61,8 +63,9 @@ class Image:
             parts = _parts(entry, packed, shape)
             kind = shape.modules[entry.module].kind
             self.extras |= kind in ("embedding", "head", "norm")
-            self.experts |= kind == "experts" or entry.module.endswith("router")
-            self._add(self._row[shape.module_indices[entry.module]], entry, parts, _MODEL_DTYPES[dtype], fp8)
+            self.experts |= kind in ("router", "experts")
+            fields = self._row[shape.module_indices[entry.module]]
+            self._add(fields, entry, parts, _MODEL_DTYPES[dtype], fp8)
         if len(self._placements) != len(packed.tensors):
             raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")
 
@@ -77,7 +80,8 @@ class Image:
             values = target[tensor.offset : end].view(tensor.dtype)
             with np.errstate(over="ignore"):
                 np.copyto(values, tensor.source.ravel(), casting="unsafe")
-            if tensor.dtype == np.float16 != tensor.source.dtype and not np.isfinite(values).all():
+            narrowed = tensor.dtype == np.float16 and tensor.source.dtype != np.float16
+            if narrowed and not np.isfinite(values).all():
                 raise FailedPrecondition(
                     f"{tensor.name} has values beyond the range of float16. Serve the model with --dtype bfloat16.",
                     "OVERFLOW",
@@ -101,12 +105,13 @@ class Image:
             fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
 
 
-def _parts(entry: Entry, packed: PackedAdapter, shape: ModelShape) -> dict[str, np.ndarray]:
+def _parts(entry: Entry, packed: PackedAdapter, shape: Model) -> dict[str, np.ndarray]:
     """The entry's tensors. The kernels trust their shapes, and the store's base may not be the one served here."""
     module = shape.modules.get(entry.module)
     if module is None or entry.kind not in _ENTRY_KINDS[module.kind]:
         raise _mismatch(f"it has no module {entry.module} that takes {entry.kind}")
-    found = {part: packed.tensors[name] for part in _FIELDS if (name := f"{entry.module}.{part}") in packed.tensors}
+    names = {part: f"{entry.module}.{part}" for part in _FIELDS}
+    found = {part: packed.tensors[name] for part, name in names.items() if name in packed.tensors}
     expected: dict[str, tuple[int, ...]]
     if entry.kind == "norm":
         expected = {"weight": (module.out_features,)}
@@ -116,8 +121,8 @@ def _parts(entry: Entry, packed: PackedAdapter, shape: ModelShape) -> dict[str, 
             raise _mismatch(f"{entry.module} replaces rows beyond its vocabulary")
         expected = {"ids": (count,), "rows": (count, shape.hidden_size)}
     else:
-        experts = (shape.num_experts,) if entry.kind == "experts" else ()
-        rows = (*experts, entry.rank + -entry.rank % table.RANK_BLOCK)
+        experts = module.expert_axis
+        rows = (*experts, padded_rank(entry.rank))
         expected = {"a": (*rows, module.in_features), "b": (*rows, module.out_features), "scale": rows}
         if "bias" in found:
             expected["bias"] = (*experts, module.out_features)
@@ -135,4 +140,4 @@ def _mismatch(cause: str) -> FailedPrecondition:
 
 
 def _aligned(size: int) -> int:
-    return size + -size % table.UNIT
+    return math.ceil(size / table.UNIT) * table.UNIT

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from gpu_executor.runtime.step import Sampling
 from loradock.errors import LoradockError
-from loradock.shapes import ModelShape
+from loradock.model.description import Model
 
 MAX_TOP_LOGPROBS = 20
 
@@ -87,7 +87,7 @@ Command = Submit | Cancel | Offer | FetchFailed | SetPins | Preload | Drop
 class Ready:
     """The engine's first message, unless it is `Failed`."""
 
-    shape: ModelShape
+    shape: Model
     device: str
     dtype: str  # `bfloat16`, `float16` or `float32`
     fp8: bool  # False where the device cannot read E4M3, so that images must widen it

@@ -15,7 +15,9 @@ from loradock_kernels.matmul import Matrices
 # Tensors that do not affect the result: RoPE is computed from the config, activations are scaled as they come, and
 # the KV cache is not quantised.
 _UNUSED = (".rotary_emb.inv_freq", ".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
-_READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
+_UNQUANTIZED = (torch.float32, torch.float16, torch.bfloat16)
+_READABLE = (*_UNQUANTIZED, torch.float8_e4m3fn)
+_COMPARED_VALUES = 1 << 21  # at a time: 8 MiB in fp32
 
 
 class Checkpoint:
@@ -34,9 +36,25 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A view of the mapped file. That is unaligned and could be replaced under a running server, so copy it."""
+        tensor = self._view(name, shape)
+        self.skip(name)
+        return tensor
+
+    def skip(self, name: str) -> None:
+        """Counts the tensor as used, if there is one."""
+        self._files.pop(name, None)
+
+    def equal(self, one: str, other: str, shape: tuple[int, ...]) -> bool:
+        tensors = [self._view(name, shape).flatten() for name in (one, other)]
+        if any(tensor.dtype not in _UNQUANTIZED for tensor in tensors):
+            return False
+        pieces = [tensor.split(_COMPARED_VALUES) for tensor in tensors]
+        return all(torch.equal(x.float(), y.float()) for x, y in zip(*pieces, strict=True))
+
+    def _view(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._files:
             raise FailedPrecondition(f"The checkpoint has no {name}, which its config.json calls for.")
-        tensor = self._files.pop(name).get_tensor(name)
+        tensor = self._files[name].get_tensor(name)
         if shape and tensor.shape != shape:
             raise FailedPrecondition(f"{name} has the shape {list(tensor.shape)}, but config.json says {list(shape)}.")
         if tensor.dtype not in _READABLE:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.step import Limits, pages_for
 from loradock.errors import FailedPrecondition
+from loradock.model.description import Attention, Dense, Experts, Layer, Model
 from loradock.settings import GIB, format_bytes
-from loradock.shapes import ModelShape
 from loradock_kernels import table
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -16,6 +16,8 @@ _LARGEST_POOL = (2**31 - 1) * table.UNIT
 # A KV cache of default size holds at most this many full batches of full contexts. The spare is for cached prefixes.
 _KV_BATCHES = 2
 _SCALE_BYTES = 4  # of each head in an FP8 KV cache
+_FP32_BYTES = 4
+_LOGIT_COPIES = 10  # about so many of the vocabulary, in fp32, for each request's logits and penalties
 _CPU_STEP_TOKENS = 512
 # The last is still bound by arithmetic and not by reading weights, so a short step costs prompts little speed.
 _GPU_STEP_TOKENS = (8192, 4096, 2048, 1024)
@@ -24,9 +26,8 @@ _STEP_SHARE = 0.2  # of what the weights leave; the rest does more good as conte
 
 @dataclass(frozen=True)
 class ModelNeeds:
-    shape: ModelShape
+    shape: Model
     max_positions: int
-    experts_per_token: int
     itemsize: int
     weight_bytes: int
 
@@ -54,10 +55,8 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
             f"or use {'--quantization fp8 or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
         )
 
-    shape = model.shape
     length = settings.max_model_len or model.max_positions
-    head_bytes = shape.head_dim + _SCALE_BYTES if settings.kv_cache_dtype == "fp8" else shape.head_dim * model.itemsize
-    page_bytes = 2 * shape.num_layers * PAGE_TOKENS * shape.num_kv_heads * head_bytes
+    page_bytes = sum(_page_bytes(settings, layer.mixer, model.itemsize) for layer in model.shape.layers)
     pages = kv // page_bytes
     needed = pages_for(settings.max_model_len or 1)
     if pages < needed:
@@ -68,7 +67,15 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
     if settings.kv_cache_size is None:
         pages = min(pages, _KV_BATCHES * settings.max_batch * pages_for(length))
     limits = Limits(settings.max_batch, settings.max_slots, step_tokens, min(length, pages * PAGE_TOKENS), pages)
-    return limits, max(min(pool, _LARGEST_POOL) // table.UNIT, 1) * table.UNIT
+    pool_units = max(min(pool, _LARGEST_POOL) // table.UNIT, 1)
+    return limits, pool_units * table.UNIT
+
+
+def _page_bytes(settings: RuntimeSettings, attention: Attention, itemsize: int) -> int:
+    """Of one layer's keys and values."""
+    fp8 = settings.kv_cache_dtype == "fp8"
+    head_bytes = attention.head_dim + _SCALE_BYTES if fp8 else attention.head_dim * itemsize
+    return 2 * PAGE_TOKENS * attention.kv_heads * head_bytes
 
 
 def _gpu_step_tokens(settings: RuntimeSettings, model: ModelNeeds, left: int) -> int:
@@ -80,10 +87,20 @@ def _gpu_step_tokens(settings: RuntimeSettings, model: ModelNeeds, left: int) ->
 
 def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens: int) -> int:
     """A generous estimate. The largest step runs once at start, so a wrong one shows then and not under load."""
-    shape, fanout = model.shape, max(model.experts_per_token, 1)
-    mlp = max(shape.intermediate_size, fanout * shape.expert_size)
-    attention = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
-    token = (7 * mlp + 4 * attention + (4 + 2 * fanout) * shape.hidden_size) * model.itemsize
-    token += 4 * 3 * fanout * settings.max_rank
-    # Logits and penalties keep about ten fp32 copies of the vocabulary for each request.
-    return step_tokens * token + settings.max_batch * shape.vocab_size * 40
+    token = max(_token_bytes(settings, layer, model) for layer in model.shape.layers)
+    request = _LOGIT_COPIES * model.shape.vocab_size * _FP32_BYTES
+    return step_tokens * token + settings.max_batch * request
+
+
+def _token_bytes(settings: RuntimeSettings, layer: Layer, model: ModelNeeds) -> int:
+    """What one token takes on its way through one layer."""
+    match layer.feed_forward:
+        case Dense():
+            fanout = 1
+        case Experts(per_token=per_token):
+            fanout = max(per_token, 1)
+    mlp = fanout * layer.feed_forward.down.shape[-1]
+    attention = sum(layer.mixer.qkv.widths)
+    values = 7 * mlp + 4 * attention + (4 + 2 * fanout) * model.shape.hidden_size
+    adapter_sums = 3 * fanout * settings.max_rank
+    return values * model.itemsize + adapter_sums * _FP32_BYTES

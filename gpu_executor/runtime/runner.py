@@ -18,7 +18,7 @@ from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.shapes import StepShape
 from gpu_executor.runtime.step import Chunk, Limits, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
-from loradock.shapes import ModelShape
+from loradock.model.description import Model
 from loradock_kernels import tuning
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.ops import Ops
@@ -65,7 +65,7 @@ class Runner:
         sampler: Sampler,
         pool: AdapterPool,
         caches: list[LayerCache],
-        model: ModelShape,
+        model: Model,
         limits: Limits,
         max_rank: int,
     ) -> None:
@@ -144,9 +144,9 @@ class Runner:
         return LaunchedStep(replayed, finished, drawing, drawn, top_counts, top, targets)
 
     def _layout(self, shape: StepShape) -> Layout:
-        model = self._model
-        head_bytes = model.head_dim * self.pool.views[0].wide.itemsize
-        attention = tuning.attention(shape.decode, model.num_heads, model.num_kv_heads, head_bytes)
+        mixer = self._model.layers[0].mixer
+        head_bytes = mixer.head_dim * self.pool.views[0].wide.itemsize
+        attention = tuning.attention(shape.decode, mixer.heads, mixer.kv_heads, head_bytes)
         return Layout(shape, self.limits, attention)
 
     def _copy_in(self, packed: bytearray) -> None:

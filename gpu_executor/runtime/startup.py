@@ -1,6 +1,7 @@
 """From settings to a runner that is ready for its first step."""
 
 import gc
+import math
 import mmap
 import os
 import re
@@ -22,10 +23,12 @@ from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.step import Limits
 from loradock.errors import FailedPrecondition
+from loradock.model.description import Attention, Model
+from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import format_bytes
-from loradock.shapes import ModelShape
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.table import RANK_BLOCK
@@ -37,8 +40,7 @@ class Runtime:
     runner: Runner
     hardware: Hardware
     ops: Ops
-    shape: ModelShape
-    experts_per_token: int
+    shape: Model
     dtype: str
 
 
@@ -49,22 +51,29 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     device = hardware.device
     precision = _precision(settings, config, hardware)
     dtype = precision.dtype
-    needs = ModelNeeds(
-        shape, config.max_positions, config.experts_per_token, dtype.itemsize, weight_bytes(config, precision)
-    )
-    limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, _free_memory(hardware))
+    free = _free_memory(hardware)
+
+    def plan(tied: bool) -> tuple[Limits, int]:
+        needs = ModelNeeds(shape, config.max_positions, dtype.itemsize, weight_bytes(config, precision, tied))
+        return plan_memory(settings, needs, hardware.gpu, free)
+
+    plan(shape.declares_tied)  # refuses a model that cannot fit before its weights are downloaded
+    if settings.random_weights:
+        checkpoint: Checkpoint = RandomCheckpoint(device)
+    else:
+        checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
+    vocabulary = vocabulary_tensors(shape, checkpoint)
+    limits, pool_bytes = plan(vocabulary.tied)
+
     if hardware.triton:
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 stops fusing multiply-adds by default
     if hardware.gpu:
         # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
         torch.cuda.set_stream(torch.cuda.Stream())
 
-    if settings.random_weights:
-        checkpoint: Checkpoint = RandomCheckpoint(device)
-    else:
-        checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
     ops = Ops(hardware.triton)
-    decoder = Decoder(config, load_weights(checkpoint, config, precision, device), ops, limits.max_model_len)
+    weights = load_weights(checkpoint, shape, vocabulary, precision, device)
+    decoder = Decoder(shape, weights, ops, limits.max_model_len)
     if hardware.gpu:
         torch.cuda.empty_cache()
 
@@ -73,12 +82,13 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
         _pin(host)
     pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
     kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
-    caches = [_new_cache(shape, limits.kv_pages, kv_dtype, device) for _ in range(shape.num_layers)]
+    caches = [_new_cache(layer.mixer, limits.kv_pages, kv_dtype, device) for layer in shape.layers]
     sampler = Sampler(ops, limits.max_batch, shape.vocab_size, device)
-    runner = Runner(decoder, sampler, pool, caches, shape, limits, settings.max_rank + -settings.max_rank % RANK_BLOCK)
+    max_rank = math.ceil(settings.max_rank / RANK_BLOCK) * RANK_BLOCK
+    runner = Runner(decoder, sampler, pool, caches, shape, limits, max_rank)
     if hardware.gpu:
         runner.prepare(cuda_capture() if settings.cuda_graphs else None)
-    return Runtime(runner, hardware, ops, shape, config.experts_per_token, str(dtype).removeprefix("torch."))
+    return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."))
 
 
 def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardware) -> Precision:
@@ -96,9 +106,9 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
     return Precision(dtype, keep_fp8=quantize or (hardware.fp8 and hardware.triton), quantize=quantize)
 
 
-def _new_cache(shape: ModelShape, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
-    heads = (pages * PAGE_TOKENS, shape.num_kv_heads)
-    tensors = [torch.empty((*heads, shape.head_dim), dtype=dtype, device=device) for _ in "kv"]
+def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
+    heads = (pages * PAGE_TOKENS, attention.kv_heads)
+    tensors = [torch.empty((*heads, attention.head_dim), dtype=dtype, device=device) for _ in "kv"]
     if dtype == torch.float8_e4m3fn:
         tensors += [torch.empty(heads, device=device) for _ in "kv"]
     return LayerCache(*tensors)

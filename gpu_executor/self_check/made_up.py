@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loradock.packed import DTYPES, E4M3_MAX, RANK_MULTIPLE, Entry, PackedAdapter
-from loradock.shapes import ModelShape, Module
+from loradock.model.description import Model
+from loradock.model.parts import Module
+from loradock.packed import DTYPES, E4M3_MAX, Entry, PackedAdapter, padded_rank
 
 _PERIOD = 262_139  # tensors repeat this many random values; it is a prime, so that no two rows or experts are alike
 _SPREAD = {"BF16": 1.0, "F8_E4M3": 100.0}  # the store spreads FP8 factors over E4M3's range
@@ -17,18 +18,20 @@ _EMBEDDING_SIZE = 0.02
 _NARROW_MODULES = ("k_proj", "o_proj", "up_proj")  # the other parts of their fused sites are absent
 
 
-def checked_layers(shape: ModelShape) -> set[int]:
+def checked_layers(shape: Model) -> set[int]:
     """The others launch the same kernels on the same shapes as one of these."""
-    dense = [layer for layer in range(shape.num_layers) if layer not in shape.expert_layers]
-    return {0, shape.num_layers - 1, *dense[:1], *shape.expert_layers[:1]}
+    first_of_kind: dict[tuple[type, type], int] = {}
+    for index, layer in enumerate(shape.layers):
+        first_of_kind.setdefault((type(layer.mixer), type(layer.feed_forward)), index)
+    return {*first_of_kind.values(), len(shape.layers) - 1}
 
 
-def replaced_tokens(shape: ModelShape) -> list[int]:
+def replaced_tokens(shape: Model) -> list[int]:
     return sorted({0, shape.vocab_size // 2, shape.vocab_size - 1})
 
 
 class MadeUp:
-    def __init__(self, shape: ModelShape, max_rank: int) -> None:
+    def __init__(self, shape: Model, max_rank: int) -> None:
         self._shape = shape
         self._max_rank = max_rank
         self._random = np.random.default_rng(0)
@@ -50,12 +53,12 @@ class MadeUp:
     def vocabulary(self, dtype: str) -> PackedAdapter:
         """Factors and replaced rows at both ends of the model, and replaced norms."""
         parts = [self._norm(name) for name, module in self._modules() if module.kind == "norm"]
-        for name in ("embed_tokens", "lm_head"):
+        for name in (self._shape.embedding.name, self._shape.head.name):
             parts += [self._lora(name, 16, dtype), self._rows(name)]
         return _join(parts)
 
     def experts(self) -> PackedAdapter:
-        names = [name for name, module in self._modules() if module.kind == "experts" or name.endswith("router")]
+        names = [name for name, module in self._modules() if module.kind in ("router", "experts")]
         return _join([self._lora(name, 16, "BF16", bias=True) for name in names])
 
     def _modules(self) -> Iterator[tuple[str, Module]]:
@@ -65,7 +68,7 @@ class MadeUp:
                 yield name, module
 
     def _projections(self) -> list[str]:
-        return [name for name, module in self._modules() if module.kind == "linear" and not name.endswith("router")]
+        return [name for name, module in self._modules() if module.kind == "linear"]
 
     def _draw(self, dtype: str, *shape: int) -> np.ndarray:
         return np.resize(np.roll(self._values[dtype], self._random.integers(_PERIOD)), shape)
@@ -76,8 +79,8 @@ class MadeUp:
     def _lora(self, name: str, rank: int, dtype: str, bias: bool = False) -> PackedAdapter:
         module = self._shape.modules[name]
         rank = min(rank, self._max_rank)
-        experts = (self._shape.num_experts,) if module.kind == "experts" else ()
-        rows = (*experts, rank + -rank % RANK_MULTIPLE)
+        experts = module.expert_axis
+        rows = (*experts, padded_rank(rank))
         gain = _EMBEDDING_SIZE if module.kind == "embedding" else _GAIN / module.in_features**0.5
         scale = self._random.uniform(0.5, 1.5, rows) * gain / (rank**0.5 * _SPREAD[dtype] ** 2)
         scale[..., rank:] = 0

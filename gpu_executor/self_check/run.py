@@ -90,7 +90,8 @@ class _Steps:
         runtime = self._runtime
         length = _LONG_PROMPT
         if runtime.hardware.triton:
-            tokens_per_row = runtime.shape.num_experts / max(runtime.experts_per_token, 1)
+            blocks = runtime.shape.expert_layers.values()
+            tokens_per_row = max((block.count / max(block.per_token, 1) for block in blocks), default=0)
             length = max(tuning.SMALL_STEP + 1, math.ceil((tuning.SMALL_MATMUL + 1) * tokens_per_row))
         return [*_SHORT_PROMPTS[: adapters - 1], length, _SHORT_PROMPTS[-1]]
 

@@ -1,10 +1,10 @@
-"""Every architecture and every kind of adapter, through upload and gRPC, equals transformers with PEFT."""
+"""Every family and every kind of adapter, through upload and gRPC, equals transformers with PEFT."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loradock.architectures import ARCHITECTURES
+from loradock.model.families import served_families
 from tests.support.models import Reference
 from tests.support.odd_adapters import BASES, CASES, Case
 from tests.support.stack import Serve
@@ -13,8 +13,8 @@ from tests.support.stack import Serve
 PROMPT = [5, 200, 17, 3, *range(40, 66), 5]
 
 
-def test_each_architecture_has_a_case():
-    assert {BASES[case.base][0] for case in CASES.values()} == set(ARCHITECTURES)
+def test_each_family_has_a_case():
+    assert {BASES[case.base][0] for case in CASES.values()} == set(served_families())
 
 
 @pytest.mark.parametrize("base", BASES)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import safetensors.numpy
 
-from loradock.packed import DTYPES, RANK_MULTIPLE, Entry, PackedAdapter
+from loradock.packed import DTYPES, Entry, PackedAdapter, padded_rank
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -70,19 +70,23 @@ def write_config(folder, config):
 def random_adapter(shape, seed, rank=16, dtype="BF16"):
     """On all projections and experts, each of which it changes by about a quarter. Each seed gives other bytes."""
     # Windows of one random array: drawing 40 million numbers for each adapter would take longer than the benchmarks.
-    rng, rows = np.random.default_rng(seed), rank + -rank % RANK_MULTIPLE
-    widest = max(shape.hidden_size, shape.intermediate_size, shape.num_heads * shape.head_dim)
-    values = rng.standard_normal((1 + max(shape.num_experts, 1)) * rows * widest, np.float32).astype(DTYPES[dtype])
+    rng = np.random.default_rng(seed)
+    rows = padded_rank(rank)
+    modules = [module for module in shape.modules.values() if module.kind in ("linear", "experts")]
+    widest = max(max(module.in_features, module.out_features) for module in modules)
+    most_experts = max(module.experts or 1 for module in modules)
+    values = rng.standard_normal((1 + most_experts) * rows * widest, np.float32).astype(DTYPES[dtype])
     scale = np.float32(0.005 / rank**0.5) * (np.arange(rows) < rank)
-    entries, tensors = [], {}
-    for name, module in shape.modules.items():
-        if module.kind in ("linear", "experts") and not name.endswith("router"):
-            experts = (shape.num_experts,) if module.kind == "experts" else ()
-            entries.append(Entry(name, "experts" if experts else "lora", rank, float(scale[0])))
-            for part, width in (("a", module.in_features), ("b", module.out_features)):
-                size = (*experts, rows, width)
-                tensors[f"{name}.{part}"] = values[rng.integers(rows * widest) :][: math.prod(size)].reshape(size)
-            tensors[f"{name}.scale"] = np.broadcast_to(scale, (*experts, rows))
+    entries = []
+    tensors = {}
+    for module in modules:
+        name = module.name
+        experts = module.expert_axis
+        entries.append(Entry(name, "experts" if experts else "lora", rank, float(scale[0])))
+        for part, width in (("a", module.in_features), ("b", module.out_features)):
+            size = (*experts, rows, width)
+            tensors[f"{name}.{part}"] = values[rng.integers(rows * widest) :][: math.prod(size)].reshape(size)
+        tensors[f"{name}.scale"] = np.broadcast_to(scale, (*experts, rows))
     return PackedAdapter(tuple(entries), tensors)
 
 

@@ -1,18 +1,17 @@
 """The kernels trust an image, so whatever this engine could not apply must stop before it."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from gpu_executor.adapters.image import Image
 from gpu_executor.runtime.hardware import Hardware
 from loradock.errors import FailedPrecondition
-from loradock.shapes import ModelShape
+from loradock.model.families import describe
 from tests.support.engine import LocalEngine
 from tests.support.shapes import TINY, random_adapter
 
-SHAPE = ModelShape.from_config(TINY | {"num_hidden_layers": 2})
+CONFIG = TINY | {"num_hidden_layers": 2}
+SHAPE = describe(CONFIG)
 WITHOUT_FP8 = Hardware(torch.device("cpu"), "older card", triton=False, fp8=False)
 
 
@@ -34,11 +33,12 @@ def test_device_without_fp8_refuses_to_quantize(tiny_llama):
 
 
 @pytest.mark.parametrize(
-    ("other", "named"), [({"intermediate_size": 128}, "gate_proj.b would need"), ({"num_layers": 1}, "layers.1.q_proj")]
+    ("other", "named"),
+    [({"intermediate_size": 128}, "gate_proj.b would need"), ({"num_hidden_layers": 1}, "layers.1.q_proj")],
 )
 def test_adapter_of_another_model_is_refused(other, named):
     with pytest.raises(FailedPrecondition, match=named) as caught:
-        Image(random_adapter(SHAPE, 0), replace(SHAPE, **other), "float32", fp8=True, max_rank=16)
+        Image(random_adapter(SHAPE, 0), describe(CONFIG | other), "float32", fp8=True, max_rank=16)
     assert caught.value.reason == "MODEL_MISMATCH"
 
 

@@ -11,12 +11,13 @@ from gpu_executor.models.weights import load_weights, weight_bytes
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
 from gpu_executor.runtime.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
+from loradock.model.families import describe
+from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB, MIB
-from loradock.shapes import ModelShape
 from tests.support.shapes import LLAMA_8B, LLAMA_70B, write_config
 
-MODEL = ModelNeeds(ModelShape.from_config(LLAMA_8B), 131072, 0, 2, 15 * GIB)
+MODEL = ModelNeeds(describe(LLAMA_8B), 131072, 2, 15 * GIB)
 PAGE_BYTES = 16 * 2 * 32 * 1024 * 2
 
 
@@ -82,16 +83,18 @@ class MappedCheckpoint(Checkpoint):
 def test_a_70b_model_in_fp8_is_planned_on_80_gb_and_loads_in_little_more_than_its_size(tmp_path):
     precision = Precision(torch.bfloat16, keep_fp8=True, quantize=True)
     config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B)))
-    needs = ModelNeeds(config.shape, 131072, 0, 2, weight_bytes(config, precision))
+    needs = ModelNeeds(config.shape, 131072, 2, weight_bytes(config, precision, tied=False))
     limits, pool = plan_memory(RuntimeSettings(model="70B", quantization="fp8"), needs, gpu=True, free=int(78.6 * GIB))
     assert limits.max_model_len >= 4096
     assert pool >= 415e6  # a rank-16 adapter in bf16
 
     config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})))
+    checkpoint = MappedCheckpoint((), None)
+    vocabulary = vocabulary_tensors(config.shape, checkpoint)
     with PeakMemory() as memory:
-        weights = load_weights(MappedCheckpoint((), None), config, precision, torch.device("meta"))
-    assert weights.layers[0].gate_up.fp8
-    assert memory.now == pytest.approx(weight_bytes(config, precision), rel=1e-3)
+        weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
+    assert weights.linears["layers.0.gate_proj"].fp8
+    assert memory.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
     assert memory.peak - memory.now < 200 * MIB
 
 

@@ -1,0 +1,107 @@
+"""The forward pass of each kind of block: a description of it, joined to its weights."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gpu_executor.models.batch import Batch, Rows
+from gpu_executor.models.products import Products, matmul_tuning
+from gpu_executor.models.weights import Linear, NormWeight
+from loradock.model.description import Attention, Experts
+from loradock_kernels import tuning
+from loradock_kernels.fp8 import Activations
+from loradock_kernels.norm import Norm
+from loradock_kernels.ops import Ops
+from loradock_kernels.pool import Pool
+from loradock_kernels.projection import Projection
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.routing import Groups, Routes
+from loradock_kernels.tiles import Tiles
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    attention: Attention
+    qkv: Linear
+    output: Linear
+    q_norm: NormWeight | None
+    k_norm: NormWeight | None
+    angles: Tensor
+    products: Products
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.qkv.fp8
+
+    def mix(self, ops: Ops, x: Activations, cache: LayerCache, batch: Batch, quantized: bool) -> Activations:
+        """Writes keys and values. Returns the input of the output projection."""
+        rows = batch.tokens
+        qkv = self.products.project(ops, x, self.qkv, batch.pools, rows.tiles)
+        q_norm = step_norm(self.q_norm, rows, batch) if self.q_norm else None
+        k_norm = step_norm(self.k_norm, rows, batch) if self.k_norm else None
+        q = ops.rope(qkv, batch.positions, rows.places, self.angles, q_norm, k_norm, cache, x.wide.dtype)
+        return ops.attention(q, cache, batch.contexts, self.attention.scale, self.attention.window, quantized)
+
+    def project(self, ops: Ops, mixed: Activations, rows: Rows, batch: Batch) -> Projection:
+        return self.products.project(ops, mixed, self.output, batch.pools, rows.tiles)
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    gate_up: Linear
+    down: Linear
+    products: Products
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.gate_up.fp8
+
+    def forward(self, ops: Ops, x: Activations, rows: Rows, batch: Batch) -> Projection:
+        return self.multiply(ops, x, batch.pools, rows.tiles, None)
+
+    def multiply(
+        self, ops: Ops, x: Activations, pools: list[Pool], tiles: Tiles | None, groups: Groups | None
+    ) -> Projection:
+        gate_up = self.products.project(ops, x, self.gate_up, pools, tiles, groups)
+        x = ops.silu_mul(gate_up, x.wide.dtype, self.down.fp8)
+        return self.products.project(ops, x, self.down, pools, tiles, groups)
+
+
+@dataclass(frozen=True)
+class ExpertsBlock:
+    experts: Experts
+    router: Linear
+    stacked: DenseBlock  # with one matrix for each expert
+    products: Products
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.stacked.takes_fp8
+
+    def forward(self, ops: Ops, x: Activations, rows: Rows, batch: Batch) -> Projection:
+        experts = self.experts
+        logits = self.products.project(ops, x, self.router, batch.pools, rows.tiles if batch.experts else None)
+        routes = ops.route(logits, rows.places, rows.slots, experts.per_token, experts.renormalize)
+        tile = matmul_tuning(self.stacked.down, len(routes.experts)).block_m
+        groups = ops.group(routes.experts, experts.count, tile)
+        tiles = self._tiles(ops, routes, groups, tile, rows, batch)
+        outputs = self.stacked.multiply(ops, x, batch.pools, tiles, groups)
+        return Projection(ops.combine(outputs, routes.weights))
+
+    def _tiles(self, ops: Ops, routes: Routes, groups: Groups, tile: int, rows: Rows, batch: Batch) -> Tiles | None:
+        """A prompt's tokens share each expert's factors. Single tokens seldom do, and run as vectors."""
+        if rows.tiles is None or not batch.experts:
+            return None
+        max_rank = rows.tiles.max_rank
+        settings = tuning.expert_lora(tile)
+        if not rows.prompts:
+            return Tiles(None, routes.slots, max_rank, settings, experts=routes.experts)
+        table = ops.split_by_slot(groups, routes.slots, self.experts.count, batch.adapters, tile)
+        return Tiles(table, routes.slots, max_rank, settings, order=groups.order)
+
+
+def step_norm(norm: NormWeight, rows: Rows, batch: Batch) -> Norm:
+    """The norm as the kernels take it, with the adapters' own weights if the step has any."""
+    if batch.extras:
+        return Norm(norm.weight, norm.eps, batch.pools[norm.module], rows.slots)
+    return Norm(norm.weight, norm.eps)

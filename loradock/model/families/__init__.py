@@ -1,0 +1,39 @@
+"""The families that loradock serves. Each file here is one, and is found by being here."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from loradock.errors import FailedPrecondition
+from loradock.model.description import Model
+from loradock.model.family import Config, Family
+
+
+def served_families() -> dict[str, Family]:
+    """By the `model_type` of config.json."""
+    files = [importlib.import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
+    return {file.FAMILY.model_type: file.FAMILY for file in files}
+
+
+def describe(written: Mapping[str, Any]) -> Model:
+    """The model that the contents of a config.json stand for."""
+    family = _family(written)
+    config = Config(written, family.defaults)
+    model = family.describe(config)
+    return replace(model, problems=tuple(config.problems))
+
+
+def _family(written: Mapping[str, Any]) -> Family:
+    families = served_families()
+    model_type = written.get("model_type")
+    family = families.get(str(model_type))
+    classes = written.get("architectures") or []
+    if family is None or (classes and family.class_name not in classes):
+        served = ", ".join(known.class_name for known in families.values())
+        raise FailedPrecondition(
+            f"config.json: the architecture {classes or ''} with model_type {model_type!r} is not supported. "
+            f"loradock serves {served}."
+        )
+    return family

@@ -1,0 +1,54 @@
+"""GraniteMoE: Granite with experts, which its checkpoints stack in two tensors."""
+
+from dataclasses import replace
+
+from loradock.model import blocks
+from loradock.model.description import Layer, Model
+from loradock.model.family import Config, Family
+
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "embedding_multiplier": 1.0,
+    "attention_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+_NAMES = blocks.ExpertNames(
+    blocks=("block_sparse_moe",),
+    routers=("router", "router.layer"),
+    stacked_gate_up=("input_linear",),
+    stacked_down=("output_linear",),
+)
+
+
+def _model(config: Config) -> Model:
+    return replace(
+        blocks.model(config, _layer),
+        embedding_multiplier=config.number("embedding_multiplier"),
+        residual_multiplier=config.number("residual_multiplier"),
+        logits_divisor=config.number("logits_scaling"),
+    )
+
+
+def _layer(config: Config, index: int) -> Layer:
+    bias = config.flag("attention_bias")
+    scale = config.number("attention_multiplier")
+    attention = blocks.attention(config, index, qkv_bias=bias, output_bias=bias, scale=scale)
+    experts = blocks.experts(config, index, _NAMES, width=config.size("intermediate_size"))
+    return blocks.layer(config, index, attention, experts)
+
+
+FAMILY = Family("granitemoe", "GraniteMoeForCausalLM", _DEFAULTS, _model)

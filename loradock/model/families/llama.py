@@ -1,0 +1,35 @@
+"""Llama 2 and 3, and the many models that are saved as Llama."""
+
+from loradock.model import blocks
+from loradock.model.description import Layer, Model
+from loradock.model.family import Config, Family
+
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+
+
+def _model(config: Config) -> Model:
+    return blocks.model(config, _layer)
+
+
+def _layer(config: Config, index: int) -> Layer:
+    bias = config.flag("attention_bias")
+    attention = blocks.attention(config, index, qkv_bias=bias, output_bias=bias)
+    dense = blocks.dense(config, index, bias=config.flag("mlp_bias"))
+    return blocks.layer(config, index, attention, dense)
+
+
+FAMILY = Family("llama", "LlamaForCausalLM", _DEFAULTS, _model)

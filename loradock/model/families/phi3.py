@@ -1,0 +1,37 @@
+"""Phi-3: Llama with fused projections and a sliding window."""
+
+from dataclasses import replace
+
+from loradock.model import blocks
+from loradock.model.description import Layer, Model
+from loradock.model.family import Config, Family
+
+_DEFAULTS = {
+    "vocab_size": 32064,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "hidden_act": "silu",
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "original_max_position_embeddings": 4096,
+    "sliding_window": None,
+}
+
+
+def _model(config: Config) -> Model:
+    return blocks.model(config, _layer)
+
+
+def _layer(config: Config, index: int) -> Layer:
+    attention = blocks.attention(config, index, window=blocks.shared_window(config), fused_as="qkv_proj")
+    if attention.rotary.kind == "yarn":  # the first checkpoints called longrope that
+        attention = replace(attention, rotary=replace(attention.rotary, kind="longrope"))
+    return blocks.layer(config, index, attention, blocks.dense(config, index, fused_as="gate_up_proj"))
+
+
+FAMILY = Family("phi3", "Phi3ForCausalLM", _DEFAULTS, _model)

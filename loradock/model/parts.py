@@ -1,0 +1,108 @@
+"""A model's weights: the canonical name and shape of each, and what checkpoints and adapters call it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+ModuleKind = Literal["linear", "router", "experts", "embedding", "head", "norm"]
+EXPERT = "{expert}"  # stands for an expert's number in a name
+
+
+@dataclass(frozen=True)
+class Module:
+    """The unit that an adapter changes. Its canonical name is part of the packed format."""
+
+    name: str
+    kind: ModuleKind
+    in_features: int
+    out_features: int
+    experts: int = 0
+
+    @property
+    def expert_axis(self) -> tuple[int, ...]:
+        """The dimension that comes first in each tensor of a module with experts."""
+        return (self.experts,) if self.experts else ()
+
+
+@dataclass(frozen=True)
+class CheckpointTensor:
+    """A checkpoint's tensor. It stacks the outputs of its parts, in order."""
+
+    weight: str
+    parts: tuple[Module, ...]
+    bias: str | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(part.out_features for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A module as PEFT knows it, by its path in the text model. It stacks the outputs of its parts, in order."""
+
+    path: str
+    parts: tuple[Module, ...]
+    # "each" has EXPERT in its path. "all" holds every expert, and so does "outer", whose path fits either matrix.
+    experts: Literal["each", "all", "outer"] | None = None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One matrix product, which computes all of its parts side by side."""
+
+    parts: tuple[Module, ...]
+    # Each layout holds the whole matrix, and a checkpoint has one of them. The first is the usual one.
+    layouts: tuple[tuple[CheckpointTensor, ...], ...]
+    targets: tuple[Target, ...]
+    split: Literal["rows", "columns"] | None  # between ranks; with None, each has all of it
+
+    @property
+    def name(self) -> str:
+        return self.parts[0].name
+
+    @property
+    def kind(self) -> ModuleKind:
+        return self.parts[0].kind
+
+    @property
+    def experts(self) -> int:
+        return self.parts[0].experts
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(part.out_features for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[rows, columns] as torch has them, after the experts if there are any."""
+        first = self.parts[0]
+        if first.kind == "embedding":
+            return first.in_features, first.out_features
+        return *first.expert_axis, sum(self.widths), first.in_features
+
+    @property
+    def weight(self) -> str:
+        """Its name in a checkpoint, for a matrix that is always stored as one tensor."""
+        ((stored,),) = self.layouts
+        return stored.weight
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    name: str
+    width: int
+    eps: float
+    weight: str  # its name in a checkpoint
+    path: str  # and in an adapter
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    @property
+    def parts(self) -> tuple[Module, ...]:
+        return (Module(self.name, "norm", self.width, self.width),)
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return (Target(self.path, self.parts),)
