@@ -29,6 +29,7 @@ from loradock.model.description import Attention, Model
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import format_bytes
+from loradock_kernels.backends import choose_ops
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.table import RANK_BLOCK
@@ -71,7 +72,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
         # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
         torch.cuda.set_stream(torch.cuda.Stream())
 
-    ops = Ops(hardware.triton)
+    ops = choose_ops(hardware.triton)
     weights = load_weights(checkpoint, shape, vocabulary, precision, device)
     decoder = Decoder(shape, weights, ops, limits.max_model_len)
     if hardware.gpu:
@@ -85,7 +86,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     caches = [_new_cache(layer.mixer, limits.kv_pages, kv_dtype, device) for layer in shape.layers]
     sampler = Sampler(ops, limits.max_batch, shape.vocab_size, device)
     max_rank = math.ceil(settings.max_rank / RANK_BLOCK) * RANK_BLOCK
-    runner = Runner(decoder, sampler, pool, caches, shape, limits, max_rank)
+    runner = Runner(decoder, sampler, pool, caches, shape, limits, max_rank, hardware.async_mma)
     if hardware.gpu:
         runner.prepare(cuda_capture() if settings.cuda_graphs else None)
     return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."))
