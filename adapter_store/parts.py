@@ -71,19 +71,14 @@ class Parts:
         raise NotFound(f"The store has no base model {quote(model_id)}. It has {known}.", "NO_SUCH_MODEL")
 
     def delete(self, scope: Scope, name: str) -> None:
-        deleted = self.catalog.delete(scope, name)
+        deleted = self.states.delete(scope, name)
         log.info("adapter deleted", extra={"adapter": name})
         for version in deleted.versions:
             self.staging.discard(scope.blob(name, version.upload_id))
-        # The delete is committed. Executors also look for deletes unprompted, and gc removes what is left.
-        for finish in (
-            lambda: self.states.announce_delete(scope, name, deleted.first),
-            lambda: self.catalog.remove_leftovers(scope, name, deleted),
-        ):
-            try:
-                finish()
-            except LoradockError as error:
-                log.warning("cleaning up after a delete failed", extra={"cause": error.message})
+        try:
+            self.catalog.remove_leftovers(scope, name, deleted)
+        except LoradockError as error:  # the delete is committed, and gc removes what is left
+            log.warning("cleaning up after a delete failed", extra={"cause": error.message})
 
 
 def _open_models(settings: StoreSettings) -> dict[str, BaseModel]:

@@ -29,7 +29,8 @@ from loradock.v1 import adapter_store_pb2_grpc
 
 Result = TypeVar("Result")
 
-_DEFAULT_PAGE, _MAX_PAGE = 100, 1000
+_DEFAULT_PAGE = 100
+_MAX_PAGE = 1000
 _MAX_HELD_VERSIONS = 1000
 
 
@@ -37,9 +38,13 @@ class AdapterStore:
     name = "loradock.v1.AdapterStoreService"
 
     def __init__(self, settings: StoreSettings, calls: Calls, registry: CollectorRegistry) -> None:
-        self._settings, self._calls, self._metrics = settings, calls, Metrics(registry)
-        self._lookups, self._polls = Lane("lookup", 32), Lane("poll", 8)
-        self._changes, self._sweeps = Lane("change", 8), Lane("gc", 1)
+        self._settings = settings
+        self._calls = calls
+        self._metrics = Metrics(registry)
+        self._lookups = Lane("lookup", 32)
+        self._polls = Lane("poll", 8)
+        self._changes = Lane("change", 8)
+        self._sweeps = Lane("gc", 1)
         self._parts: Parts
 
     def register(self, server: grpc.aio.Server) -> None:
@@ -98,7 +103,8 @@ class AdapterStore:
 
     async def GetAdapter(self, request: pb.GetAdapterRequest, context: Context) -> pb.GetAdapterResponse:
         async with self._calls.handle(context, "GetAdapter") as caller:
-            scope, name = self._scope(caller.tenant, request.model_id), check_name(request.name)
+            scope = self._scope(caller.tenant, request.model_id)
+            name = check_name(request.name)
 
             def get() -> pb.Adapter:
                 manifest = self._parts.catalog.get(scope, name)
@@ -127,7 +133,8 @@ class AdapterStore:
 
     async def RollbackAdapter(self, request: pb.RollbackAdapterRequest, context: Context) -> pb.RollbackAdapterResponse:
         async with self._calls.handle(context, "RollbackAdapter", "upload") as caller:
-            scope, name = self._scope(caller.tenant, request.model_id), check_name(request.name)
+            scope = self._scope(caller.tenant, request.model_id)
+            name = check_name(request.name)
             found = await self._changes.start(self._parts.catalog.rollback, scope, name, request.version or None)
             return pb.RollbackAdapterResponse(version=_version(found))
 
@@ -151,18 +158,27 @@ class AdapterStore:
 
     async def SetPin(self, request: pb.SetPinRequest, context: Context) -> pb.SetPinResponse:
         async with self._calls.handle(context, "SetPin", "executor") as caller:
-            scope, name = self._scope(caller.acting_for(request.tenant), request.model_id), check_name(request.name)
+            scope = self._scope(caller.acting_for(request.tenant), request.model_id)
+            name = check_name(request.name)
             await self._changes.start(self._parts.states.set_pin, scope, name, request.pinned, request.max_pins)
             return pb.SetPinResponse()
 
     async def GetModelState(self, request: pb.GetModelStateRequest, context: Context) -> pb.GetModelStateResponse:
         async with self._calls.handle(context, "GetModelState", "executor"):
-            model_id, states = self._parts.model(request.model_id).id, self._parts.states
+            model_id = self._parts.model(request.model_id).id
+            states = self._parts.states
 
             def get() -> pb.GetModelStateResponse:
                 state = states.read(model_id)
                 pins = [_version(found) for found in states.pinned_versions(model_id, state.pins).values()]
-                return pb.GetModelStateResponse(pins=pins, deletion_token=state.deletion_token)
+                reply = pb.GetModelStateResponse(pins=pins, deletion_token=state.deletion_token)
+                if request.HasField("deletion_cursor"):
+                    recent = states.deletions.since(model_id, request.deletion_cursor)
+                    reply.deletion_cursor = recent.cursor
+                    reply.missed_deletions = recent.missed
+                    for one in recent.deleted:
+                        reply.deleted.add(tenant=one.tenant, name=one.name, last_version=one.last_number)
+                return reply
 
             return await self._read(self._polls, context, get)
 
@@ -236,7 +252,8 @@ def _chunks(
     requests: AsyncIterator[pb.UploadAdapterRequest], loop: asyncio.AbstractEventLoop, seconds: float
 ) -> Iterator[bytes]:
     """The stream's bytes, for an upload's thread. Time is counted by the MiB, so a trickle cannot hold a place."""
-    deadline, received = time.monotonic() + seconds, 0
+    deadline = time.monotonic() + seconds
+    received = 0
     while (left := deadline - time.monotonic()) > 0:
         # The second limit is for a loop that has stopped.
         request = asyncio.run_coroutine_threadsafe(_receive(requests, left), loop).result(left + 5)
@@ -247,7 +264,8 @@ def _chunks(
         if chunk := request.chunk:
             yield chunk
         if (received := received + len(chunk)) >= MIB:
-            deadline, received = time.monotonic() + seconds, 0
+            deadline = time.monotonic() + seconds
+            received = 0
     raise _too_slow("upload")
 
 

@@ -192,6 +192,8 @@ class Soak:
             by_content.setdefault(number, []).append((request, answer))
             if name != request.adapter:
                 verdicts["BAD: from another adapter"] += 1
+            elif name and number < request.oldest and not answer.adapter_stale:
+                verdicts["BAD: from a replaced version, and not marked as stale"] += 1
             elif name and number < request.oldest and not any(f.may_fail for f in self.faults_during(request)):
                 verdicts["BAD: from a replaced version"] += 1
             if self.ending(request) == "completed" and len(answer.token_ids) != request.max_tokens:

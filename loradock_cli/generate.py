@@ -77,6 +77,12 @@ def generate(
             if live and parts and not "".join(part.text for part in parts).endswith("\n"):
                 _write("\n")
     answer = Generation.join(parts)
+    if answer.adapter_stale:
+        say(
+            f"The adapter store is away, so the last known version ({answer.adapter_version}) answered. "
+            "It may have been replaced or deleted.",
+            err=True,
+        )
     if as_json:
         return print_json({**asdict(answer.choices[0]), **asdict(answer)})
     if isinstance(request, str) and all(len(one.token_ids) == 1 and not one.text for one in answer.choices):

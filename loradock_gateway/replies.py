@@ -38,6 +38,8 @@ class Reply(ABC):
     def _object(self, kind: str, part: Generation, **fields: Any) -> Json:
         if part.adapter_digest:
             self._head["system_fingerprint"] = part.adapter_digest
+        if part.adapter_stale:
+            self._head["adapter_stale"] = True
         return {**self._head, "object": kind, **fields}
 
     def _choice(self, choice: Choice, streamed: bool) -> Json:

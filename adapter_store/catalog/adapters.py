@@ -55,8 +55,10 @@ class Catalog:
     """Every method blocks. Any number of catalogs may share a back end."""
 
     def __init__(self, backend: Backend, max_versions: int, max_tenant_bytes: int | None) -> None:
-        self.backend, self.manifests = backend, Table(backend, Manifest)
-        self._max_versions, self._max_tenant_bytes = max_versions, max_tenant_bytes
+        self.backend = backend
+        self.manifests = Table(backend, Manifest)
+        self._max_versions = max_versions
+        self._max_tenant_bytes = max_tenant_bytes
         self._readers = ThreadPoolExecutor(16, "store-fan-out")
 
     def each(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -157,9 +159,10 @@ class Catalog:
         moved = self.manifests.update(scope.manifest(name), move)[1]
         return Found(scope, name, moved.versions[target - moved.first])
 
-    def delete(self, scope: Scope, name: str) -> Manifest:
-        """Returns what was deleted, for `remove_leftovers`."""
+    def delete(self, scope: Scope, name: str, before: Callable[[int], None] = lambda first: None) -> Manifest:
+        """Returns what was deleted, for `remove_leftovers`. `before` gets the first number that is about to go."""
         first = self.get(scope, name).first
+        before(first)
         old, _ = self.manifests.update(scope.manifest(name), lambda m: m.deleted() if m.first == first else m)
         return old if old.first == first else Manifest(first)  # someone else was quicker
 
@@ -172,7 +175,9 @@ class Catalog:
 
     def read_blob(self, found: Found) -> Iterator[bytes]:
         """The blob's chunks. Trust them only if the iterator ends without an error."""
-        digest, size, cause = hashlib.sha256(), 0, "is damaged"
+        digest = hashlib.sha256()
+        size = 0
+        cause = "is damaged"
         try:
             for chunk in self.backend.read_blob(found.blob):
                 digest.update(chunk)

@@ -55,6 +55,10 @@ def model_state(model_id: str) -> str:
     return f"models/{_model_folder(model_id)}/state.json"
 
 
+def deletion_log(model_id: str) -> str:
+    return f"models/{_model_folder(model_id)}/deletions.json"
+
+
 def parse_marker(key: str) -> tuple[str, int] | None:
     """The name, and the number of its first version. None for a key that we did not write."""
     match = _MARKER.fullmatch(key)

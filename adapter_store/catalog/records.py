@@ -1,8 +1,8 @@
-"""The two stored records, a name's manifest and a base model's state, and the rules for changing them."""
+"""The stored records (a name's manifest, a base model's state and its deletion log) and how they may change."""
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
@@ -99,10 +99,54 @@ class ModelState:
         return cls(pins=tuple(Pin(**pin) for pin in pins), **fields)
 
 
-Record = TypeVar("Record", Manifest, ModelState)
+@dataclass(frozen=True)
+class PendingDeletion:
+    tenant: str
+    name: str
+    first: int  # as in the manifest before the delete
+    began: float  # seconds since 1970
 
 
-def encode(record: Manifest | ModelState) -> bytes:
+@dataclass(frozen=True)
+class Deletion:
+    tenant: str
+    name: str
+    last_number: int  # of the versions that are gone
+
+    def settles(self, pending: PendingDeletion) -> bool:
+        return (pending.tenant, pending.name) == (self.tenant, self.name) and pending.first <= self.last_number
+
+
+@dataclass(frozen=True)
+class DeletionLog:
+    """Apart from ModelState, because replicas of a release without it refuse a record with unknown fields."""
+
+    count: int = 0  # of all deletions that have ever finished
+    finished: tuple[Deletion, ...] = ()  # the newest of them, oldest first
+    pending: tuple[PendingDeletion, ...] = ()
+
+    def extended(self, deletions: Iterable[Deletion], keep: int) -> "DeletionLog":
+        new = [deletion for deletion in dict.fromkeys(deletions) if deletion not in self.finished]
+        return replace(self, count=self.count + len(new), finished=(*self.finished, *new)[-keep:])
+
+    def after(self, seen: int) -> tuple[Deletion, ...] | None:
+        """All but the first `seen` deletions. None if the log does not have them all."""
+        dropped = self.count - len(self.finished)
+        return self.finished[seen - dropped :] if dropped <= seen <= self.count else None
+
+    @classmethod
+    def from_fields(cls, count: int, finished: list[dict[str, Any]], pending: list[dict[str, Any]]) -> "DeletionLog":
+        return cls(
+            count=count,
+            finished=tuple(Deletion(**fields) for fields in finished),
+            pending=tuple(PendingDeletion(**fields) for fields in pending),
+        )
+
+
+Record = TypeVar("Record", Manifest, ModelState, DeletionLog)
+
+
+def encode(record: Manifest | ModelState | DeletionLog) -> bytes:
     fields = asdict(record)
     return json.dumps({"format": FORMAT_VERSION, "crc32": _checksum(fields), **fields}, separators=(",", ":")).encode()
 

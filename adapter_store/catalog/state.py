@@ -1,20 +1,25 @@
-"""What executors poll for a base model: its pins, and a token that changes with every delete."""
+"""What executors poll for a base model: its pins, and what was deleted."""
 
-import secrets
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.deletions import Deletions, next_token
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.records import ModelState, Pin
+from adapter_store.catalog.records import Manifest, ModelState, Pin
 from adapter_store.catalog.table import Table
-from loradock.errors import FailedPrecondition
+from loradock.errors import FailedPrecondition, LoradockError
+
+log = logging.getLogger(__name__)
 
 
 class ModelStates:
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._states = catalog, Table(catalog.backend, ModelState)
+        self._catalog = catalog
+        self._states = Table(catalog.backend, ModelState)
+        self.deletions = Deletions(catalog, self._states)
 
     def read(self, model_id: str) -> ModelState:
         return self._states.cached(layout.model_state(model_id))
@@ -49,12 +54,26 @@ class ModelStates:
 
         self._states.update(layout.model_state(scope.model_id), change)
 
-    def announce_delete(self, scope: Scope, name: str, first: int) -> None:
-        gone, token = Pin(scope.tenant, name, first), secrets.token_hex(8)
-        self._states.update(
-            layout.model_state(scope.model_id),
-            lambda state: ModelState(tuple(pin for pin in state.pins if pin != gone), token),
-        )
+    def delete(self, scope: Scope, name: str) -> Manifest:
+        """Deletes the name and tells executors. Returns what was deleted, for `Catalog.remove_leftovers`."""
+        deleted = self._catalog.delete(scope, name, lambda first: self.deletions.begin(scope, name, first))
+        # The delete is committed, and its pending entry tells executors whatever fails from here on.
+        for announce in (
+            lambda: self.deletions.finish(scope, name),
+            lambda: self._unpin_and_change_token(Pin(scope.tenant, name, deleted.first), scope.model_id),
+        ):
+            try:
+                announce()
+            except LoradockError as error:
+                log.warning("announcing a delete failed", extra={"cause": error.message})
+        return deleted
+
+    def _unpin_and_change_token(self, gone: Pin, model_id: str) -> None:
+        def change(state: ModelState) -> ModelState:
+            pins = tuple(pin for pin in state.pins if pin != gone)
+            return ModelState(pins, next_token(state.deletion_token))
+
+        self._states.update(layout.model_state(model_id), change)
 
     def are_deleted(self, versions: Sequence[tuple[Scope, str, str]]) -> list[bool]:
         """For each (scope, name, digest). Not from the cache, which may be older than the token that prompted this."""

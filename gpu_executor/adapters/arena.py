@@ -1,57 +1,72 @@
-"""Where each adapter lies in the host cache, and which ones make way for a new one. No memory and no I/O."""
+"""Where each image lies in the host cache or the spill file. No memory and no I/O."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu_executor.engine.messages import AdapterKey
 
 
-@dataclass
-class Extent:
+class Extent(NamedTuple):
     start: int
     end: int
-    holds: int = 0  # while above zero, the bytes are being written or copied
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, alignment: int = 1) -> None:
         self.size = size
         self.used = 0
         self.extents: OrderedDict[AdapterKey, Extent] = OrderedDict()  # least recently used first
+        self._alignment = alignment
         self._gaps = _Runs()
         self._gaps.add(0, size)
 
-    def allocate(self, key: AdapterKey, size: int, victims: Iterable[AdapterKey]) -> dict[AdapterKey, Extent] | None:
-        """Places `key`, and returns what it evicted; None, with nothing evicted, if there is no way.
+    def victims(self, size: int, candidates: Iterable[AdapterKey]) -> list[AdapterKey] | None:
+        """Those that must go for `size` bytes to fit; None if all candidates are not enough.
 
-        `victims` are tried in order until some of them join into a run that is long enough. Only those go, and
-        never one that is held.
+        Candidates are tried in order until some of them join into a run that is long enough.
         """
-        start = min((start for start, end in self._gaps.ends.items() if end - start >= size), default=None)
-        evicted = {}
-        if start is None:
-            runs, tried = self._gaps.copy(), []
-            for victim in victims:
-                extent = self.extents[victim]
-                if not extent.holds:
-                    tried.append(victim)
-                    start, end = runs.add(extent.start, extent.end)
-                    if end - start >= size:
-                        break
-            else:
-                return None
-            evicted = {other: self.free(other) for other in tried if start <= self.extents[other].start < start + size}
+        size = self._aligned(size)
+        if self._first_gap(size) is not None:
+            return []
+        runs = self._gaps.copy()
+        tried = []
+        for candidate in candidates:
+            tried.append(candidate)
+            start, end = runs.add(*self.extents[candidate])
+            if end - start >= size:
+                return [key for key in tried if start <= self.extents[key].start < start + size]
+        return None
+
+    def has_room(self, size: int) -> bool:
+        return self._first_gap(self._aligned(size)) is not None
+
+    def allocate(self, key: AdapterKey, size: int) -> Extent:
+        """There must be room."""
+        size = self._aligned(size)
+        start = self._first_gap(size)
+        assert start is not None
         self._gaps.take(start, size)
         self.extents[key] = Extent(start, start + size)
         self.used += size
-        return evicted
+        return self.extents[key]
 
     def free(self, key: AdapterKey) -> Extent:
         extent = self.extents.pop(key)
         self._gaps.add(extent.start, extent.end)
         self.used -= extent.end - extent.start
         return extent
+
+    def touch(self, key: AdapterKey) -> None:
+        if key in self.extents:
+            self.extents.move_to_end(key)
+
+    def _aligned(self, size: int) -> int:
+        return size + -size % self._alignment
+
+    def _first_gap(self, size: int) -> int | None:
+        starts = (start for start, end in self._gaps.ends.items() if end - start >= size)
+        return min(starts, default=None)
 
 
 class _Runs:
@@ -63,8 +78,10 @@ class _Runs:
 
     def add(self, start: int, end: int) -> tuple[int, int]:
         """Returns the run that the range became part of."""
-        start, end = self._starts.pop(start, start), self.ends.pop(end, end)
-        self.ends[start], self._starts[end] = end, start
+        start = self._starts.pop(start, start)
+        end = self.ends.pop(end, end)
+        self.ends[start] = end
+        self._starts[end] = start
         return start, end
 
     def take(self, start: int, size: int) -> None:
@@ -75,5 +92,6 @@ class _Runs:
 
     def copy(self) -> "_Runs":
         runs = _Runs()
-        runs.ends, runs._starts = dict(self.ends), dict(self._starts)
+        runs.ends = dict(self.ends)
+        runs._starts = dict(self._starts)
         return runs

@@ -1,17 +1,20 @@
-"""Brings adapters from the store into the host cache, ahead of need where it can, and offers them to the engine."""
+"""Does the registry's jobs on the store, the host cache and the disk, and reports how each ended."""
 
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from gpu_executor.adapters.catalog import Catalog, Version
+from gpu_executor.adapters import jobs
 from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.image import Image
+from gpu_executor.adapters.record import ImageInfo, ResolvedVersion
+from gpu_executor.adapters.registry import AdapterRegistry, adapter_deleted
+from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
-from gpu_executor.engine.messages import AdapterKey, Command, FetchFailed, Ready, SlotView
+from gpu_executor.engine.messages import AdapterKey, Ready
 from loradock.errors import DataLoss, FailedPrecondition, Internal, LoradockError, NotFound, Unavailable
 from loradock.packed import read_packed
 from loradock.serving import logs
@@ -20,167 +23,166 @@ from loradock.settings import format_bytes
 log = logging.getLogger(__name__)
 
 _RETRY_PAUSES = (0.1, 1.0)  # the second outlasts a channel's longest wait to reconnect
-_PREFETCH_SHARE = 0.5  # of the host cache; the rest keeps what was used lately
 
 
 @dataclass(frozen=True)
 class LoadLimits:
     max_rank: int
-    max_pulls: int
     pull_timeout: float
 
 
+class _Pulled(NamedTuple):
+    image: Image
+    version: ResolvedVersion
+    request_id: str
+    began: float
+
+
 class Loader:
+    """No caller's deadline or cancellation reaches a job."""
+
     def __init__(
         self,
+        registry: AdapterRegistry,
         store: StoreClient,
         cache: HostCache,
-        catalog: Catalog,
-        engine: Ready,
+        spill_file: SpillFile,
+        ready: Ready,
         limits: LoadLimits,
-        send: Callable[[Command], None],
         on_pulled: Callable[[float], None],
     ) -> None:
-        self.slots: dict[AdapterKey, SlotView] = {}  # as of the engine's last snapshot
-        self.hits = self.misses = self.retries = 0
-        self._store, self._cache, self._catalog = store, cache, catalog
-        self._engine, self._limits = engine, limits
-        self._send, self._on_pulled = send, on_pulled
-        self._pulls = asyncio.Semaphore(limits.max_pulls)  # also bounds the packed files that are in memory
-        self._loads: dict[AdapterKey, asyncio.Task[int | LoradockError]] = {}
-        self._asked: Counter[AdapterKey] = Counter()  # the engine's unanswered Fetches
-        self._ahead: dict[AdapterKey, None] = {}  # to prefetch, in order of arrival
-        self._unoffered: set[AdapterKey] = set()  # prefetched; finding them in the cache is not a hit
+        self.retries = 0
+        self._registry = registry
+        self._store = store
+        self._cache = cache
+        self._spill_file = spill_file
+        self._ready = ready
+        self._limits = limits
+        self._on_pulled = on_pulled
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+        self._pulled: dict[AdapterKey, _Pulled] = {}  # between a Pull and its Write
+        self._measurements: dict[AdapterKey, asyncio.Future[int | LoradockError]] = {}
 
-    def holds(self, key: AdapterKey) -> bool:
-        return key in self.slots or key in self._cache
+    def start(self, job: jobs.Job) -> None:
+        if self._closed:
+            return
+        match job:
+            case jobs.Pull():
+                self._spawn(self._pull(job))
+            case jobs.Write():
+                self._spawn(self._write(job, self._pulled.pop(job.key)))
+            case jobs.Discard():
+                self._report_pull(self._pulled.pop(job.key))
+            case jobs.Spill():
+                self._spawn(self._copy(job, self._spill, self._registry.spilled))
+            case jobs.Restore():
+                self._spawn(self._copy(job, self._restore, self._registry.restored))
+            case jobs.FreeMemory():
+                self._cache.free(job.start, job.end)
+            case jobs.FreeDisk():
+                self._spill_file.free(job.file_offset, job.file_size)
+            case jobs.Measured() if job.key in self._measurements:
+                self._measurements.pop(job.key).set_result(job.outcome)
 
-    def is_busy(self, key: AdapterKey) -> bool:
-        return key in self._loads or self._cache.is_held(key)
-
-    def want(self, key: AdapterKey) -> None:
-        """A request for the adapter was accepted."""
-        self._cache.touch(key)
-        if not self.holds(key):
-            self._ahead[key] = None
-            self._prefetch()
-
-    def see_slots(self, slots: list[SlotView]) -> None:
-        self.slots = {slot.key: slot for slot in slots}
-        self._prefetch()
-
-    def fetch(self, key: AdapterKey) -> None:
-        """Answers the engine's Fetch, now or when the pull has ended."""
-        if key in self._cache:
-            self.hits += key not in self._unoffered
-            self._unoffered.discard(key)
-            self._send(self._cache.hold(key))
-        else:
-            self._asked[key] += 1
-            self._start(key)
-
-    async def measure(self, key: AdapterKey) -> int:
-        """The size of the adapter's image. It is pulled if need be, so this fails as a request for it would."""
-        if self.holds(key):
-            return self._cache.image_size(key) or self.slots[key].size
-        outcome = await asyncio.shield(self._start(key))
+    async def measure(self, version: ResolvedVersion) -> int:
+        """The size of the adapter's image. It fails as a request for the adapter would."""
+        measurement = self._measurements.setdefault(version.key, asyncio.Future())
+        self._registry.measure(version, time.monotonic())
+        outcome = await asyncio.shield(measurement)
         if isinstance(outcome, LoradockError):
             raise outcome
         return outcome
 
-    def forget(self, key: AdapterKey) -> None:
-        self._cache.discard(key)
-        self._unoffered.discard(key)
-        self._ahead.pop(key, None)
+    def close(self, error: LoradockError) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        while self._measurements:
+            self._measurements.popitem()[1].set_result(error)
 
-    def close(self) -> None:
-        self._ahead.clear()
-        for load in self._loads.values():
-            load.cancel()
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    def _needed(self, key: AdapterKey) -> bool:
-        return key in self._catalog.users and key not in self.slots
-
-    def _prefetch(self) -> None:
-        """Stops at a share of the cache, so that later requests do not push out what earlier ones wait for."""
-        while self._ahead and len(self._loads) < self._limits.max_pulls:
-            key = next(iter(self._ahead))
-            if self._needed(key) and key not in self._cache and key not in self._loads:
-                waiting = sum(self._cache.image_size(other) for other in self._catalog.users if other not in self.slots)
-                if waiting + sum(map(self._estimate, [key, *self._loads])) > self._cache.size * _PREFETCH_SHARE:
-                    return
-                self._start(key)
-            del self._ahead[key]
-
-    def _estimate(self, key: AdapterKey) -> int:
-        record = self._catalog.records.get(key)
-        return (record.latest.size if record else 0) * (2 if self._engine.dtype == "float32" else 1)
-
-    def _start(self, key: AdapterKey) -> asyncio.Task[int | LoradockError]:
-        if key not in self._loads:
-            self._loads[key] = asyncio.create_task(self._load(key))
-        return self._loads[key]
-
-    async def _load(self, key: AdapterKey) -> int | LoradockError:
-        """One for each adapter, however many wait. No caller's deadline or cancellation reaches it."""
+    async def _pull(self, job: jobs.Pull) -> None:
+        logs.request_id.set(job.request_id)
+        began = time.monotonic()
         try:
-            async with self._pulls:
-                size, cached = await self._pull_into_cache(key)
+            version, content = await self._pull_any(job.versions)
+            image = await asyncio.to_thread(self._lay_out, content)
+            self._check_size(version, image.size, "needs")
         except Exception as error:
-            if not isinstance(error, LoradockError):
-                log.exception("loading an adapter failed unexpectedly")
-                error = Internal("Loading the adapter failed unexpectedly. The executor's log has the cause.")
-            log.warning("adapter not loaded", extra={**key._asdict(), "cause": error.message})
-            # A fresh error, because the traceback of this one keeps the packed file alive.
-            failure = type(error)(error.message, error.reason)
-            for _ in range(self._asked.pop(key, 0)):
-                self._send(FetchFailed(key, failure))
-            return failure
+            self._fail(job.key, error)
         else:
-            if cached:
-                self._unoffered.add(key)
-                for _ in range(self._asked.pop(key, 0)):
-                    self.fetch(key)
-                self._cache.release(key)
-            return size
-        finally:
-            del self._loads[key]
-            self._ahead.pop(key, None)
-            self._prefetch()
+            self._pulled[job.key] = _Pulled(image, version, job.request_id, began)
+            self._registry.pulled(job.key, ImageInfo(image.size, image.extras, image.experts))
 
-    async def _pull_into_cache(self, key: AdapterKey) -> tuple[int, bool]:
-        """The image's size, and whether it is now in the cache and held. It always is if the engine has asked."""
-        started = time.monotonic()
-        self.misses += 1
-        version, content = await self._pull_any_name(key)
-        engine = self._engine
-        image = await asyncio.to_thread(
-            lambda: Image(read_packed(content), engine.shape, engine.dtype, engine.fp8, self._limits.max_rank)
-        )
-        self._check_size(version, image.size, "needs")
-        cached = await self._cache.add(key, image, self._needed, urgent=key in self._asked)
-        seconds = time.monotonic() - started
+    def _lay_out(self, content: memoryview) -> Image:
+        ready = self._ready
+        return Image(read_packed(content), ready.shape, ready.dtype, ready.fp8, self._limits.max_rank)
+
+    async def _write(self, job: jobs.Write, pulled: _Pulled) -> None:
+        logs.request_id.set(pulled.request_id)
+        image = pulled.image
+        try:
+            await asyncio.to_thread(lambda: image.write(self._cache.reserve(job.offset, image.size)))
+        except Exception as error:
+            self._fail(job.key, error)
+        else:
+            self._report_pull(pulled)
+            self._registry.written(job.key)
+
+    async def _copy(
+        self, job: jobs.Spill | jobs.Restore, copy: Callable[[Any], None], report: Callable[[AdapterKey], None]
+    ) -> None:
+        try:
+            await asyncio.to_thread(copy, job)
+        except Exception as error:
+            log.warning(
+                "the spill file failed, so the adapter must be pulled again; check --spill-dir",
+                extra={**job.key._asdict(), "cause": str(error)},
+            )
+            self._registry.copy_failed(job.key)
+        else:
+            report(job.key)
+
+    def _spill(self, job: jobs.Spill) -> None:
+        self._spill_file.write(job.file_offset, self._cache.view(job.offset, job.size))
+
+    def _restore(self, job: jobs.Restore) -> None:
+        self._spill_file.read(job.file_offset, self._cache.reserve(job.offset, job.size))
+
+    def _report_pull(self, pulled: _Pulled) -> None:
+        seconds = time.monotonic() - pulled.began
         self._on_pulled(seconds)
-        fields = {"tenant": key.tenant, "adapter": f"{version.name}@{version.number}", "bytes": version.size}
+        version = pulled.version
+        fields = {"tenant": version.tenant, "adapter": f"{version.name}@{version.number}", "bytes": version.size}
         log.info("adapter pulled", extra={**fields, "seconds": round(seconds, 4)})
-        return image.size, cached
 
-    async def _pull_any_name(self, key: AdapterKey) -> tuple[Version, memoryview]:
+    def _fail(self, key: AdapterKey, error: Exception) -> None:
+        if not isinstance(error, LoradockError):
+            log.error("loading an adapter failed unexpectedly", exc_info=error)
+            error = Internal("Loading the adapter failed unexpectedly. The executor's log has the cause.")
+        log.warning("adapter not loaded", extra={**key._asdict(), "cause": error.message})
+        # A fresh error, because the traceback of this one keeps the packed file alive.
+        self._registry.load_failed(key, type(error)(error.message, error.reason))
+
+    async def _pull_any(self, versions: tuple[ResolvedVersion, ...]) -> tuple[ResolvedVersion, memoryview]:
         """Each name has a blob of its own, so one that is deleted or damaged does not fail the others."""
-        record = self._catalog.records.get(key)
-        logs.request_id.set(record.request_id if record else "")
-        failure: LoradockError = NotFound("The adapter was deleted before this request could start.", "ADAPTER_DELETED")
-        for version in reversed(list(record.versions.values())) if record else ():
+        failure: LoradockError = adapter_deleted()
+        for version in versions:
             self._check_size(version, version.size // 2, "needs at least")  # fp32 rows may halve
             try:
-                return version, await self._pull(version)
+                return version, await self._pull_with_retries(version)
             except NotFound:
                 continue
             except DataLoss as error:
                 failure = DataLoss(error.message, error.reason)
         raise failure
 
-    async def _pull(self, version: Version) -> memoryview:
+    async def _pull_with_retries(self, version: ResolvedVersion) -> memoryview:
         for pause in _RETRY_PAUSES:
             try:
                 return await self._store.pull(version, self._limits.pull_timeout)
@@ -192,9 +194,9 @@ class Loader:
             await asyncio.sleep(pause)
         return await self._store.pull(version, self._limits.pull_timeout)
 
-    def _check_size(self, version: Version, size: int, needs: str) -> None:
+    def _check_size(self, version: ResolvedVersion, size: int, needs: str) -> None:
         for place, room, flag in (
-            ("adapter pool", self._engine.pool_bytes, "--pool-size"),
+            ("adapter pool", self._ready.pool_bytes, "--pool-size"),
             ("host cache", self._cache.size, "--host-cache-size"),
         ):
             if size > room:

@@ -22,7 +22,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from gpu_executor.adapters.catalog import Version
+from gpu_executor.adapters.record import ResolvedVersion
 from loradock.errors import FailedPrecondition
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,10 @@ class Recency:
             else:
                 return [(member.partition("/")[0], member.partition("/")[2]) for member in members]
 
-    async def write_behind(self, order: Callable[[], list[Version]], status: Callable[[], bytes]) -> None:
+    async def write_behind(self, order: Callable[[], list[ResolvedVersion]], status: Callable[[], bytes]) -> None:
         """Runs until it is cancelled."""
-        written, due = None, 0.0
+        written = None
+        due = 0.0
         while True:
             await asyncio.sleep(_BATCH_SECONDS)
             current = order()
@@ -81,7 +82,8 @@ class Recency:
                     self._note(error)
                 else:
                     self._note(None)
-                written, due = current, time.monotonic() + _HEARTBEAT_SECONDS
+                written = current
+                due = time.monotonic() + _HEARTBEAT_SECONDS
 
     async def read_fleet(self) -> list[bytes]:
         """The status of each other live executor; none while Redis is away."""
@@ -98,8 +100,9 @@ class Recency:
                 await self._redis.delete(_key("status", self._member))
             await self._redis.aclose()
 
-    async def _write(self, order: list[Version], status: bytes) -> None:
-        order_key, now = _key("order", self._member), time.time()
+    async def _write(self, order: list[ResolvedVersion], status: bytes) -> None:
+        order_key = _key("order", self._member)
+        now = time.time()
         async with self._redis.pipeline(transaction=True) as batch:
             batch.delete(order_key)
             if order:

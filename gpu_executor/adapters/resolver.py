@@ -1,62 +1,86 @@
-"""Turns a reference into a version. The store is asked every time; its last answer serves while it is away."""
+"""Turns a reference into a version. The store is asked every time, and a slow one is waited for.
+
+Only while the store is away does its last answer serve, marked as stale.
+"""
 
 import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import NamedTuple
 
-from gpu_executor.adapters.catalog import Version
-from gpu_executor.adapters.store_client import READ_SECONDS, StoreClient, store_away
+from gpu_executor.adapters.record import ResolvedVersion
+from gpu_executor.adapters.store_client import StoreClient, StoreSlow, store_away, store_slow
 from loradock.errors import LoradockError, NotFound, Unavailable
 
 _MAX_ANSWERS = 65536
-_MIN_WAIT_SECONDS = 0.25  # a tight deadline alone is no reason to serve an old version
+_DEADLINE_SHARE = 0.9  # the rest is for telling the caller that it is the store that is slow
 _PROBE_SECONDS = 0.05  # while the store is away: enough for one that is back to answer
+_PATIENCE_SECONDS = 0.25  # between looks at whether a store that has not answered now counts as away
 
 _Question = tuple[str, str]  # tenant and reference
+_Call = asyncio.Task[ResolvedVersion | LoradockError]
+
+
+class Resolution(NamedTuple):
+    version: ResolvedVersion
+    stale: bool = False  # the store has not confirmed it for this request
+
+
+class _Answer(NamedTuple):
+    version: ResolvedVersion
+    asked: float
 
 
 class Resolver:
-    def __init__(self, store: StoreClient, max_stale: float, held: Callable[[Version], bool]) -> None:
-        """`held` says whether a version can be served without the store."""
+    def __init__(self, store: StoreClient, max_stale: float, can_serve: Callable[[ResolvedVersion], bool]) -> None:
+        """`can_serve` says whether a version can be served without the store."""
         self.stale_answers = 0
         self._store = store
         self._max_stale = max_stale
-        self._held = held
-        self._answers: OrderedDict[_Question, tuple[Version, float]] = OrderedDict()  # with when it was asked
-        self._asking: dict[_Question, asyncio.Task[Version | LoradockError]] = {}  # the newest open call for each
+        self._can_serve = can_serve
+        self._answers: OrderedDict[_Question, _Answer] = OrderedDict()
+        self._asking: dict[_Question, _Call] = {}  # the newest open call for each
 
-    async def resolve(self, tenant: str, reference: str, time_left: float | None = None) -> Version:
+    async def resolve(self, tenant: str, reference: str, time_left: float | None = None) -> Resolution:
         question = (tenant, reference)
-        wait = None if time_left is None or time_left > 2 * READ_SECONDS else max(time_left / 2, _MIN_WAIT_SECONDS)
-        if not self._store.reachable and self._last_answer(question):
-            if question in self._asking:
-                return self._fall_back(question, store_away("it did not answer in time"))
-            wait = _PROBE_SECONDS
+        if question in self._asking and self._may_fall_back(question):
+            return self._fall_back(question, store_away("it did not answer in time"))
         # An open call is never joined: it may have been answered before an upload that this request must see.
         # It outlives the wait, so that one impatient caller cannot make the store look away to all others.
-        asking = self._asking[question] = asyncio.create_task(self._ask(question))
-        await asyncio.wait([asking], timeout=wait)
-        answer = asking.result() if asking.done() else store_away("it did not answer in time")
+        call = asyncio.create_task(self._ask(question))
+        self._asking[question] = call
+        await self._wait(call, question, time_left)
+        answer = call.result() if call.done() else store_slow("it did not answer before the request's deadline")
         if isinstance(answer, Unavailable):
             return self._fall_back(question, answer)
         if isinstance(answer, LoradockError):
             raise answer
-        return answer
+        return Resolution(answer)
 
-    def remember(self, tenant: str, reference: str, version: Version, asked: float) -> None:
+    def remember(self, tenant: str, reference: str, version: ResolvedVersion, asked: float) -> None:
         question = (tenant, reference)
-        if question not in self._answers or self._answers[question][1] < asked:
-            self._answers[question] = (version, asked)
+        if question not in self._answers or self._answers[question].asked < asked:
+            self._answers[question] = _Answer(version, asked)
         self._answers.move_to_end(question)
         if len(self._answers) > _MAX_ANSWERS:
             self._answers.popitem(last=False)
 
-    def retain(self, keep: Callable[[Version], bool]) -> None:
-        for question in [question for question, (version, _) in self._answers.items() if not keep(version)]:
+    def retain(self, keep: Callable[[ResolvedVersion], bool]) -> None:
+        for question in [question for question, answer in self._answers.items() if not keep(answer.version)]:
             del self._answers[question]
 
-    async def _ask(self, question: _Question) -> Version | LoradockError:
+    async def _wait(self, call: _Call, question: _Question, time_left: float | None) -> None:
+        """Until the store answers, the request's time is nearly up, or the last answer may serve."""
+        deadline = time.monotonic() + (float("inf") if time_left is None else time_left * _DEADLINE_SHARE)
+        pause = _PATIENCE_SECONDS if self._store.reachable else _PROBE_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait([call], timeout=min(pause, left))
+            if call.done() or self._may_fall_back(question):
+                return
+            pause = _PATIENCE_SECONDS
+
+    async def _ask(self, question: _Question) -> ResolvedVersion | LoradockError:
         asked = time.monotonic()
         try:
             version = await self._store.resolve(*question)
@@ -72,16 +96,22 @@ class Resolver:
 
     def _purge(self, question: _Question) -> None:
         if question in self._answers:
-            gone, _ = self._answers[question]
+            gone = self._answers[question].version
             self.retain(lambda version: (version.tenant, version.name) != (gone.tenant, gone.name))
 
-    def _last_answer(self, question: _Question) -> Version | None:
-        version, asked = self._answers.get(question, (None, 0.0))
-        return version if version and time.monotonic() - asked <= self._max_stale and self._held(version) else None
+    def _last_answer(self, question: _Question) -> ResolvedVersion | None:
+        answer = self._answers.get(question)
+        if answer is None or time.monotonic() - answer.asked > self._max_stale:
+            return None
+        return answer.version if self._can_serve(answer.version) else None
 
-    def _fall_back(self, question: _Question, error: Unavailable) -> Version:
+    def _may_fall_back(self, question: _Question) -> bool:
+        return not self._store.reachable and self._last_answer(question) is not None
+
+    def _fall_back(self, question: _Question, error: Unavailable) -> Resolution:
         version = self._last_answer(question)
-        if version is None:
+        only_slow = isinstance(error, StoreSlow) and self._store.reachable
+        if version is None or only_slow:
             raise error
         self.stale_answers += 1
-        return version
+        return Resolution(version, stale=True)

@@ -3,13 +3,16 @@
 import asyncio
 import hashlib
 import logging
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 import numpy as np
 
-from gpu_executor.adapters.catalog import Version
+from gpu_executor.adapters.record import DeletedName, ResolvedVersion
 from loradock.errors import DataLoss, LoradockError, Unavailable
 from loradock.names import REQUEST_ID_METADATA
 from loradock.rpc import ChannelSecurity, from_rpc_error, open_aio_channel
@@ -19,29 +22,53 @@ from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 
 log = logging.getLogger(__name__)
 
-READ_SECONDS = 2.0  # a store that takes longer to read one small record counts as away
+_PULL_CHECK_SECONDS = 1.0  # between looks at whether a silent pull's store is away
 _SLOW_SECONDS = 30.0  # for a contended write, or for reading many records
 _ANSWERS = ("NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS")  # the rest say: no answer now
 
 
+class StoreSlow(Unavailable):
+    """One call ran out of time. That alone does not make the store away."""
+
+
+@dataclass(frozen=True)
+class ModelUpdate:
+    pins: list[ResolvedVersion]
+    deletion_token: str  # changes with each delete
+    deletion_cursor: str  # empty from a store that does not say what was deleted
+    deleted: list[DeletedName]
+    missed_deletions: bool
+
+
 class StoreClient:
-    def __init__(self, address: str, security: ChannelSecurity, api_key: str | None, model_id: str) -> None:
-        self.reachable = True  # whether the last quick call was answered
+    def __init__(
+        self, address: str, security: ChannelSecurity, api_key: str | None, model_id: str, timeout: float
+    ) -> None:
+        """`timeout` is for reading one small record."""
+        self.reachable = True  # false while the store is away: it refuses calls, or has stopped answering any
+        self._timeout = timeout
+        self._answered_at = -math.inf
         self._channel = open_aio_channel(address, security)
         self._stub: Any = AdapterStoreServiceStub(self._channel)
         self._authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
         self._model_id = model_id
 
-    async def resolve(self, tenant: str, reference: str) -> Version:
+    async def resolve(self, tenant: str, reference: str) -> ResolvedVersion:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
         return _version((await self._read(self._stub.ResolveAdapter, request)).version)
 
-    async def model_state(self) -> tuple[list[Version], str]:
-        """The pins, and a token that changes with each deletion."""
-        state = await self._read(self._stub.GetModelState, pb.GetModelStateRequest(model_id=self._model_id))
-        return [_version(pin) for pin in state.pins], state.deletion_token
+    async def model_update(self, deletion_cursor: str) -> ModelUpdate:
+        request = pb.GetModelStateRequest(model_id=self._model_id, deletion_cursor=deletion_cursor)
+        state = await self._read(self._stub.GetModelState, request)
+        return ModelUpdate(
+            pins=[_version(pin) for pin in state.pins],
+            deletion_token=state.deletion_token,
+            deletion_cursor=state.deletion_cursor,
+            deleted=[DeletedName(one.tenant, one.name, one.last_version) for one in state.deleted],
+            missed_deletions=state.missed_deletions,
+        )
 
-    async def find_deleted(self, versions: Sequence[Version]) -> list[Version]:
+    async def find_deleted(self, versions: Sequence[ResolvedVersion]) -> list[ResolvedVersion]:
         request = pb.FindDeletedRequest(model_id=self._model_id)
         for version in versions:
             request.versions.add(tenant=version.tenant, name=version.name, digest=version.digest)
@@ -53,9 +80,11 @@ class StoreClient:
         request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
         await self._call(self._stub.SetPin, request, _SLOW_SECONDS)
 
-    async def pull(self, version: Version, timeout: float) -> memoryview:
+    async def pull(self, version: ResolvedVersion, timeout: float) -> memoryview:
         """One attempt at the packed file, checked against its size and digest."""
-        content, digest, received = np.empty(version.size, np.uint8), hashlib.sha256(), 0
+        content = np.empty(version.size, np.uint8)
+        digest = hashlib.sha256()
+        received = 0
 
         def take(chunk: bytes, offset: int) -> None:
             content[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
@@ -67,7 +96,8 @@ class StoreClient:
         try:
             while (message := await self._next_message(call)) is not grpc.aio.EOF:
                 chunk = message.chunk
-                offset, received = received, received + len(chunk)
+                offset = received
+                received += len(chunk)
                 if received > version.size:
                     break
                 if taking:
@@ -94,7 +124,7 @@ class StoreClient:
         """Staging a large adapter may keep a healthy store silent for long, so silence alone does not end a pull."""
         reading = asyncio.ensure_future(call.read())
         try:
-            while not (await asyncio.wait([reading], timeout=READ_SECONDS))[0]:
+            while not (await asyncio.wait([reading], timeout=_PULL_CHECK_SECONDS))[0]:
                 if not self.reachable:
                     raise store_away("it stopped answering during a pull", "STORE_SILENT")
             return reading.result()
@@ -103,7 +133,7 @@ class StoreClient:
 
     async def _read(self, method: Any, request: object) -> Any:
         try:
-            answer = await self._call(method, request, READ_SECONDS)
+            answer = await self._call(method, request, self._timeout)
         except LoradockError as error:
             self._note(error if isinstance(error, Unavailable) else None)
             raise
@@ -111,11 +141,20 @@ class StoreClient:
         return answer
 
     def _note(self, failure: Unavailable | None) -> None:
-        if failure and self.reachable:
+        now = time.monotonic()
+        if failure is None:
+            if not self.reachable:
+                log.info("the store is back")
+            self.reachable = True
+            self._answered_at = now
+            return
+        # Half, because a store whose storage hangs still answers from its cache for a moment.
+        answers_others = now - self._answered_at < self._timeout / 2
+        if isinstance(failure, StoreSlow) and answers_others:
+            return
+        if self.reachable:
             log.warning("the store is away; adapters that are here keep serving", extra={"cause": failure.message})
-        elif not failure and not self.reachable:
-            log.info("the store is back")
-        self.reachable = failure is None
+        self.reachable = False
 
     async def _call(self, method: Any, request: object, timeout: float) -> Any:
         try:
@@ -133,6 +172,11 @@ def store_away(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:
     return Unavailable(f"The adapter store cannot be used now: {cause}. Try again.", reason)
 
 
+def store_slow(cause: str) -> StoreSlow:
+    error = store_away(cause)
+    return StoreSlow(error.message, error.reason)
+
+
 def _translate(rpc_error: grpc.RpcError) -> LoradockError:
     error = from_rpc_error(rpc_error)
     if error.code in _ANSWERS:
@@ -142,8 +186,12 @@ def _translate(rpc_error: grpc.RpcError) -> LoradockError:
             "The adapter store refuses this executor. Its --store-api-key must be a key with the role executor.",
             "STORE_REFUSED",
         )
-    return store_away("it did not answer in time" if error.code == "DEADLINE_EXCEEDED" else error.message)
+    if error.code == "DEADLINE_EXCEEDED":
+        return store_slow("it did not answer in time")
+    if error.reason == "STORAGE_TIMEOUT":
+        return store_slow(error.message)
+    return store_away(error.message)
 
 
-def _version(version: pb.AdapterVersion) -> Version:
-    return Version(version.tenant, version.name, version.version, version.digest, version.size_bytes)
+def _version(version: pb.AdapterVersion) -> ResolvedVersion:
+    return ResolvedVersion(version.tenant, version.name, version.version, version.digest, version.size_bytes)

@@ -11,6 +11,8 @@ from prometheus_client import CollectorRegistry
 
 from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.recency import Recency
+from gpu_executor.adapters.resolver import Resolution
+from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
 from gpu_executor.service.engine_process import EngineProcess
 from gpu_executor.service.front import Front, Model
@@ -47,11 +49,13 @@ class Executor:
         default_id: str,
     ) -> None:
         """`default_id` names the executor unless the settings do; pass `Server.name`."""
-        self._settings, self._calls = settings, calls
+        self._settings = settings
+        self._calls = calls
         self._id = settings.executor_id or default_id
         self._model_id = settings.model_id or default_model_id(settings.model)
-        self._store = _connect(store, self._model_id)
+        self._store = _connect(store, self._model_id, settings.store_timeout)
         self._recency = Recency(settings.redis_url, self._model_id, self._id) if settings.redis_url else None
+        self._spill_file = SpillFile(settings.spill_dir)
         self._cache = HostCache(settings.host_cache_size)
         self._engine = EngineProcess()
         self._tasks: list[asyncio.Task[str | None]] = []
@@ -72,7 +76,9 @@ class Executor:
         finally:
             starting.cancel()
             await asyncio.gather(starting, return_exceptions=True)
-        self._front = Front(self._settings, model, self._engine, self._cache, self._store, self._metrics)
+        self._front = Front(
+            self._settings, model, self._engine, self._cache, self._spill_file, self._store, self._metrics
+        )
         work = self._front.background_work() + ([self._keep_recency(self._recency)] if self._recency else [])
         self._tasks = [asyncio.create_task(one) for one in work]
         gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
@@ -101,13 +107,15 @@ class Executor:
         if self._recency:
             await self._recency.close()
         self._cache.close()
+        self._spill_file.close()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with (
             self._calls.handle(context, "Generate", "generate") as caller,
-            self._front.generate(request, caller.tenant, context.time_remaining(), False) as (generation, version),
+            self._front.generate(request, caller.tenant, context.time_remaining(), False) as (generation, adapter),
         ):
-            reply, size = pb.GenerateResponse(), 0
+            reply = pb.GenerateResponse()
+            size = 0
             texts: list[list[str]] = [[] for _ in range(count_samples(request))]
             reply.choices.extend(pb.Choice() for _ in texts)
             while generation.unsent:
@@ -126,8 +134,7 @@ class Executor:
                 reply.usage.MergeFrom(message.usage)
             for choice, parts in zip(reply.choices, texts, strict=True):
                 choice.text = "".join(parts)
-            if version:
-                reply.adapter_digest, reply.adapter_version = version.digest, version.number
+            _name_adapter(reply, adapter)
             return reply
 
     async def GenerateStream(self, stream: pb.GenerateStreamRequest, context: Context) -> None:
@@ -135,12 +142,11 @@ class Executor:
             self._calls.handle(context, "GenerateStream", "generate") as caller,
             self._front.generate(stream.request, caller.tenant, context.time_remaining(), True) as (
                 generation,
-                version,
+                adapter,
             ),
         ):
             message = await generation.next_message()
-            if version:
-                message.adapter_digest, message.adapter_version = version.digest, version.number
+            _name_adapter(message, adapter)
             await context.write(message)
             while generation.unsent:
                 await context.write(await generation.next_message())
@@ -156,13 +162,12 @@ class Executor:
 
     async def PinAdapter(self, request: pb.PinAdapterRequest, context: Context) -> pb.PinAdapterResponse:
         async with self._calls.handle(context, "PinAdapter", "admin") as caller:
-            name, front = check_name(request.name), self._front
-            await front.library.pin(caller.tenant, name, self._settings.max_slots, front.ready.pool_bytes)
+            await self._front.store_sync.pin(caller.tenant, check_name(request.name))
             return pb.PinAdapterResponse()
 
     async def UnpinAdapter(self, request: pb.UnpinAdapterRequest, context: Context) -> pb.UnpinAdapterResponse:
         async with self._calls.handle(context, "UnpinAdapter", "admin") as caller:
-            await self._front.library.unpin(caller.tenant, check_name(request.name))
+            await self._front.store_sync.unpin(caller.tenant, check_name(request.name))
             return pb.UnpinAdapterResponse()
 
     def _status(self) -> pb.ExecutorStatus:
@@ -181,17 +186,24 @@ class Executor:
     async def _keep_recency(self, recency: Recency) -> None:
         hottest = await recency.read_hottest(self._settings.max_slots)
         await asyncio.gather(
-            self._front.library.preload(hottest),
+            self._front.store_sync.preload(hottest),
             recency.write_behind(self._front.eviction_order, lambda: self._status().SerializeToString()),
         )
 
 
-def _connect(store: RemoteStoreSettings, model_id: str) -> StoreClient:
+def _connect(store: RemoteStoreSettings, model_id: str, timeout: float) -> StoreClient:
     key = (store.store_api_key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise FailedPrecondition("--store-api-key is not a key as `loradock keys add` prints them.")
     security = ChannelSecurity(store.store_tls_ca, store.store_tls_cert, store.store_tls_key, store.store_tls)
-    return StoreClient(store.store_address, security, key, model_id)
+    return StoreClient(store.store_address, security, key, model_id, timeout)
+
+
+def _name_adapter(reply: pb.GenerateResponse | pb.GenerateStreamResponse, adapter: Resolution | None) -> None:
+    if adapter:
+        reply.adapter_digest = adapter.version.digest
+        reply.adapter_version = adapter.version.number
+        reply.adapter_stale = adapter.stale
 
 
 def _as_seen_by(caller: Caller, status: pb.ExecutorStatus) -> pb.ExecutorStatus:

@@ -57,7 +57,8 @@ class Metrics:
         self.queue_wait = histogram("queue_wait", "From entering the engine to the first step.")
         self.slot_wait = histogram("slot_wait", "The part of the queue wait that the adapter was in no slot.")
         loads = histogram("adapter_load", "From the store to host memory, or from host memory to a slot.", "tier")
-        self.store_load, self.host_load = loads.labels("store"), loads.labels("host")
+        self.store_load = loads.labels("store")
+        self.host_load = loads.labels("host")
         self.between_tokens = _QuickHistogram("loradock_time_between_tokens_seconds", "Between a sample's tokens.")
         registry.register(self.between_tokens)
 
@@ -92,7 +93,8 @@ class _QuickHistogram(Collector):
     """For a value that comes with every token: the library's histogram takes two locks and a linear search."""
 
     def __init__(self, name: str, text: str) -> None:
-        self._name, self._text = name, text
+        self._name = name
+        self._text = text
         self._counts = [0] * (len(_SECONDS) + 1)
         self._sum = 0.0
 

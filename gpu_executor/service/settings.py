@@ -26,6 +26,13 @@ class ExecutorSettings(EngineSettings):
     max_stale: float = setting(
         "Seconds for which a name's last known version serves while the store is away.", 86400.0, minimum=0
     )
+    store_timeout: float = setting(
+        "Seconds to wait for a slow store. One that answers nothing for this long is away.", 10.0, minimum=0.1
+    )
+    spill_size: Bytes = setting(
+        "Disk for adapters that are in use and do not fit the host cache. 0 turns it off.", Bytes(32 * GIB), minimum=0
+    )
+    spill_dir: Path | None = setting("The folder for that. Default: the system's temporary folder.", None)
 
     def engine_settings(self) -> EngineSettings:
         return EngineSettings(**{field.name: getattr(self, field.name) for field in fields(EngineSettings)})

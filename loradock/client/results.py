@@ -98,6 +98,7 @@ class Generation:
     adapter_digest: str
     adapter_version: int
     prompt_logprobs: tuple[float, ...]
+    adapter_stale: bool = False  # the store was away, so the last known version answered
 
     @property
     def text(self) -> str:
@@ -131,6 +132,7 @@ class Generation:
             adapter_digest="".join(part.adapter_digest for part in parts),
             adapter_version=max((part.adapter_version for part in parts), default=0),
             prompt_logprobs=tuple(chain.from_iterable(part.prompt_logprobs for part in parts)),
+            adapter_stale=any(part.adapter_stale for part in parts),
         )
 
 
@@ -216,7 +218,8 @@ _UNWRAPPED: dict[str, Callable[[Any], Any]] = {
 
 
 def _field(message: Any, name: str) -> Any:
-    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    field = message.DESCRIPTOR.fields_by_name[name]
+    value = getattr(message, name)
     if field.has_presence and not message.HasField(name):
         return None
     if name == "finish_reason":

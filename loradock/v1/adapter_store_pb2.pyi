@@ -758,19 +758,52 @@ class GetModelStateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    DELETION_CURSOR_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
+    deletion_cursor: _builtins.str
+    """From the last reply that had one, or empty at first. When unset, the reply has only pins and the token."""
     def __init__(
         self,
         *,
         model_id: _builtins.str = ...,
+        deletion_cursor: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deletion_cursor", b"_deletion_cursor", "deletion_cursor", b"deletion_cursor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deletion_cursor", b"_deletion_cursor", "deletion_cursor", b"deletion_cursor", "model_id", b"model_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deletion_cursor: _TypeAlias = _typing.Literal["deletion_cursor"]  # noqa: Y015
+    _WhichOneofArgType__deletion_cursor: _TypeAlias = _typing.Literal["_deletion_cursor", b"_deletion_cursor"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deletion_cursor) -> _WhichOneofReturnType__deletion_cursor | None: ...
+
+Global___GetModelStateRequest: _TypeAlias = GetModelStateRequest  # noqa: Y015
+
+@_typing.final
+class DeletedAdapter(_message.Message):
+    """A name's versions up to `last_version` are gone. Higher ones were uploaded after the delete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LAST_VERSION_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    name: _builtins.str
+    last_version: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        name: _builtins.str = ...,
+        last_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_id", b"model_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_version", b"last_version", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GetModelStateRequest: _TypeAlias = GetModelStateRequest  # noqa: Y015
+Global___DeletedAdapter: _TypeAlias = DeletedAdapter  # noqa: Y015
 
 @_typing.final
 class GetModelStateResponse(_message.Message):
@@ -778,21 +811,35 @@ class GetModelStateResponse(_message.Message):
 
     PINS_FIELD_NUMBER: _builtins.int
     DELETION_TOKEN_FIELD_NUMBER: _builtins.int
+    DELETION_CURSOR_FIELD_NUMBER: _builtins.int
+    DELETED_FIELD_NUMBER: _builtins.int
+    MISSED_DELETIONS_FIELD_NUMBER: _builtins.int
     deletion_token: _builtins.str
     """Changes whenever an adapter of this model is deleted."""
+    deletion_cursor: _builtins.str
+    """Valid at every replica. Empty if this one cannot say what was deleted: go by `deletion_token` then."""
+    missed_deletions: _builtins.bool
+    """`deleted` may be incomplete, as when the cursor is too old. Ask FindDeleted about every version that is held."""
     @_builtins.property
     def pins(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterVersion]:
         """The current version of each pinned name, of all tenants, oldest pin first."""
+
+    @_builtins.property
+    def deleted(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeletedAdapter]:
+        """Since the request's cursor. One may be reported more than once."""
 
     def __init__(
         self,
         *,
         pins: _abc.Iterable[Global___AdapterVersion] | None = ...,
         deletion_token: _builtins.str = ...,
+        deletion_cursor: _builtins.str = ...,
+        deleted: _abc.Iterable[Global___DeletedAdapter] | None = ...,
+        missed_deletions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deletion_token", b"deletion_token", "pins", b"pins"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted", "deletion_cursor", b"deletion_cursor", "deletion_token", b"deletion_token", "missed_deletions", b"missed_deletions", "pins", b"pins"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -200,7 +200,7 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetModelState(self, request, context):
-        """What executors poll: the pins, and whether anything was deleted. Role: executor.
+        """What executors poll: the pins, and what was deleted. Role: executor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -65,7 +65,7 @@ class AdapterStoreServiceStub:
     SetPin: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetPinRequest, _adapter_store_pb2.SetPinResponse]
     """Records or removes a pin. People call ExecutorService.PinAdapter, which checks for room first. Role: executor."""
     GetModelState: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetModelStateRequest, _adapter_store_pb2.GetModelStateResponse]
-    """What executors poll: the pins, and whether anything was deleted. Role: executor."""
+    """What executors poll: the pins, and what was deleted. Role: executor."""
     FindDeleted: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.FindDeletedRequest, _adapter_store_pb2.FindDeletedResponse]
     """Says which of the given versions no longer exist. Role: executor."""
 
@@ -106,7 +106,7 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     SetPin: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetPinRequest, _adapter_store_pb2.SetPinResponse]  # type: ignore[assignment]
     """Records or removes a pin. People call ExecutorService.PinAdapter, which checks for room first. Role: executor."""
     GetModelState: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetModelStateRequest, _adapter_store_pb2.GetModelStateResponse]  # type: ignore[assignment]
-    """What executors poll: the pins, and whether anything was deleted. Role: executor."""
+    """What executors poll: the pins, and what was deleted. Role: executor."""
     FindDeleted: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.FindDeletedRequest, _adapter_store_pb2.FindDeletedResponse]  # type: ignore[assignment]
     """Says which of the given versions no longer exist. Role: executor."""
 
@@ -216,7 +216,7 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.GetModelStateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.GetModelStateResponse, _abc.Awaitable[_adapter_store_pb2.GetModelStateResponse]]:
-        """What executors poll: the pins, and whether anything was deleted. Role: executor."""
+        """What executors poll: the pins, and what was deleted. Role: executor."""
 
     @_abc_1.abstractmethod
     def FindDeleted(

@@ -382,9 +382,12 @@ class GenerateResponse(_message.Message):
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_STALE_FIELD_NUMBER: _builtins.int
     adapter_digest: _builtins.str
     """Empty for the base model."""
     adapter_version: _builtins.int
+    adapter_stale: _builtins.bool
+    """The store was away, so the reference's last known version answered. It may have been replaced or deleted."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -401,10 +404,11 @@ class GenerateResponse(_message.Message):
         adapter_digest: _builtins.str = ...,
         prompt_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         adapter_version: _builtins.int = ...,
+        adapter_stale: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_version", b"adapter_version", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -441,9 +445,12 @@ class GenerateStreamResponse(_message.Message):
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_STALE_FIELD_NUMBER: _builtins.int
     adapter_digest: _builtins.str
-    """In the first message only, like `adapter_version`."""
+    """In the first message only, like `adapter_version` and `adapter_stale`."""
     adapter_version: _builtins.int
+    adapter_stale: _builtins.bool
+    """As in GenerateResponse."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -462,10 +469,11 @@ class GenerateStreamResponse(_message.Message):
         adapter_digest: _builtins.str = ...,
         prompt_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         adapter_version: _builtins.int = ...,
+        adapter_stale: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_version", b"adapter_version", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,12 +14,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from loradock.client import Generation
 from loradock.errors import DataLoss, FailedPrecondition, LoradockError, NotFound, Unavailable
 from loradock.v1 import executor_pb2 as pb
+from loradock.v1.adapter_store_pb2 import SetPinRequest
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
 from tests.support.faults import is_gone
 from tests.support.models import make_adapter
 from tests.support.relay import Relay
 from tests.support.services import RedisServer, S3Server
 from tests.support.stack import Executor, Store, eventually
+from tests.support.store_calls import stub
 from tests.support.traffic import PROMPT, ask, check, is_idle, open_stream, resident, streams_running, variant
 
 ORDER = "{loradock}:v1:order:tiny-llama:first"
@@ -64,7 +66,7 @@ def relay(store):
 @pytest.fixture(scope="module")
 def executor(relay, redis, tiny_llama):
     flags = {"executor_id": "first", "max_slots": 3, "max_batch": 8, "pool_size": "1280KiB", "grace": 240}
-    executor = Executor(tiny_llama, relay.address, redis_url=redis.url, **flags)
+    executor = Executor(tiny_llama, relay.address, redis_url=redis.url, store_timeout=4, **flags)
     (executor.folder / "sitecustomize.py").write_text(GPU_FAULT)
     executor.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(executor.folder), os.environ.get("PYTHONPATH")]))
     with executor:
@@ -256,6 +258,48 @@ def test_pins_leave_a_slot_and_room_in_the_pool(client, tmp_path, tiny_llama, ti
     client.unpin("a")
     client.unpin("b")
     eventually(lambda: not any(slot.pinned for slot in client.status().executor.slots))
+
+
+@pytest.mark.parametrize("way", ["upload", "rollback", "another executor"])
+def test_a_version_that_is_too_large_to_pin_serves_unpinned(client, store, tmp_path, tiny_llama, tiny_adapters, way):
+    def pinned():
+        return [slot.version for slot in client.status().executor.slots if slot.pinned]
+
+    name = f"growing{next(_numbers)}"
+    large = make_adapter(tmp_path, tiny_llama, r=112)
+    first = client.upload(name, large).version
+    if way == "another executor":  # one with a larger pool
+        stub(store).SetPin(SetPinRequest(name=name, pinned=True, max_pins=2))
+    else:
+        client.upload(name, tiny_adapters["a"])
+        client.pin(name)
+        eventually(lambda: pinned() == [2])
+        client.upload(name, large) if way == "upload" else client.rollback(name)
+    try:
+        client.unpin("a")  # returns after the executor's next look at the pins
+        check(ask(client, name), tiny_llama, large)
+        status = eventually(lambda: is_idle(client) and client.status().executor)
+        (slot,) = (slot for slot in status.slots if slot.digest == first.digest)
+        assert slot.size_bytes > 0.75 * status.pool_bytes
+        assert not slot.pinned
+        small = client.upload(name, tiny_adapters["a"]).version
+        eventually(lambda: pinned() == [small.version])
+    finally:
+        client.delete(name)
+        eventually(lambda: not pinned() and name not in resident(client))
+
+
+def test_a_delete_makes_the_executor_ask_about_no_name(client, store, fresh):
+    def questions():
+        return store.metrics().get("loradock_calls_total{code=OK,method=FindDeleted}", 0)
+
+    name, _ = fresh()
+    use(client, ["a", name])
+    eventually(lambda: name in resident(client))
+    before = questions()
+    client.delete(name)
+    eventually(lambda: name not in resident(client))
+    assert questions() == before
 
 
 def test_a_new_executor_copies_the_fleets_hottest_and_a_delete_frees_both(client, store, redis, fresh, tiny_llama):

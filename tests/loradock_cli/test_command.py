@@ -31,6 +31,15 @@ def server(monkeypatch, loradock):
         yield server
 
 
+@pytest.mark.parametrize("stale", [False, True])
+def test_generate_says_when_the_last_known_version_answered(loradock, server, stale):
+    server.play(["one", "two"], ["one"], adapter_version=3, adapter_stale=stale)
+    output = loradock("generate", "x", "-a", "a")
+    assert output.out == "onetwo\n"
+    assert ("last known version (3)" in output.err) == stale
+    assert loradock("generate", "x", "-a", "a", "--json").json["adapter_stale"] == stale
+
+
 def test_help_and_version(loradock):
     assert loradock("--version").out == f"loradock {__version__}\n"
     overview = loradock("--help").out

@@ -39,6 +39,15 @@ def test_hanging_up_cancels_the_request(executor, gateway, stream, script):
     assert executor.cancelled.wait(60)
 
 
+@pytest.mark.parametrize("stale", [False, True])
+def test_an_answer_from_a_stale_name_is_marked_in_the_reply_and_in_every_chunk(executor, gateway, stale):
+    executor.play(["one"], ["one", "two"], adapter_stale=stale)
+    with gateway.openai("key") as api:
+        replies = [api.chat.completions.create(model="a", messages=CHAT)]
+        replies += api.chat.completions.create(model="a", messages=CHAT, stream=True)
+    assert [reply.model_extra.get("adapter_stale", False) for reply in replies] == [stale] * 3
+
+
 def test_a_failure_in_mid_stream_is_raised_not_passed_off_as_an_ending(executor, gateway):
     executor.play(["first", Unavailable("The engine failed.")])
     with gateway.openai("key") as api:

@@ -14,6 +14,7 @@ from tests.support.services import RedisServer, S3Server
 from tests.support.stack import Executor, Store, eventually
 
 _OUTAGE_SECONDS = 1.0  # from when the executor has noticed
+_STORE_TIMEOUT_SECONDS = 4  # keeps each hang short
 
 
 class Site:
@@ -21,7 +22,8 @@ class Site:
         self.redis, self.s3 = cleanup.enter_context(RedisServer()), cleanup.enter_context(S3Server())
         self.store = cleanup.enter_context(Store(model, self.s3))
         self.relay = cleanup.enter_context(Relay(self.store.port))
-        self.executor = cleanup.enter_context(Executor(model, self.relay.address, redis_url=self.redis.url, **flags))
+        flags = {"redis_url": self.redis.url, "store_timeout": _STORE_TIMEOUT_SECONDS} | flags
+        self.executor = cleanup.enter_context(Executor(model, self.relay.address, **flags))
         self.client = cleanup.enter_context(self.executor.client(store_address=self.store.address, retries=0))
 
     def status(self):

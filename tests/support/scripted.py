@@ -18,6 +18,7 @@ class ScriptedExecutor(ExecutorServiceServicer):
 
     def __init__(self):
         self.scripts = []
+        self.adapter = {}  # the fields that name the adapter in a reply, or in a stream's first message
         self.calls = []  # (request, metadata)
         self.status = pb.GetStatusResponse(executor=pb.ExecutorStatus(ready=True, model_id="base"))
         self.hanging, self.cancelled = threading.Event(), threading.Event()
@@ -25,8 +26,10 @@ class ScriptedExecutor(ExecutorServiceServicer):
         add_ExecutorServiceServicer_to_server(self, self._server)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
 
-    def play(self, *scripts):
-        self.scripts, self.calls = list(scripts), []
+    def play(self, *scripts, **adapter):
+        self.scripts = list(scripts)
+        self.adapter = adapter
+        self.calls = []
         self.hanging.clear()
         self.cancelled.clear()
 
@@ -43,11 +46,13 @@ class ScriptedExecutor(ExecutorServiceServicer):
                 yield step
 
     def Generate(self, request, context):
-        return pb.GenerateResponse(choices=[pb.Choice(text="".join(self._follow(request, context)))])
+        return pb.GenerateResponse(choices=[pb.Choice(text="".join(self._follow(request, context)))], **self.adapter)
 
     def GenerateStream(self, request, context):
+        adapter = self.adapter
         for text in self._follow(request.request, context):
-            yield pb.GenerateStreamResponse(choices=[pb.Choice(text=text)])
+            yield pb.GenerateStreamResponse(choices=[pb.Choice(text=text)], **adapter)
+            adapter = {}
 
     def GetStatus(self, request, context):
         return self.status

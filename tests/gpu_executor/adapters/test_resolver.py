@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
-from gpu_executor.adapters.catalog import Version
-from gpu_executor.adapters.resolver import Resolver
+from gpu_executor.adapters.record import ResolvedVersion
+from gpu_executor.adapters.resolver import Resolution, Resolver
+from gpu_executor.adapters.store_client import store_slow
 from loradock.errors import NotFound, Unavailable
 
-OLD, NEW = (Version("acme", "a", number, f"sha256:{number}", 100) for number in (1, 2))
+OLD, NEW = (ResolvedVersion("acme", "a", number, f"sha256:{number}", 100) for number in (1, 2))
 
 
 class Store:
@@ -37,10 +38,10 @@ async def test_a_request_never_takes_an_answer_that_was_asked_for_before_it_came
     resolver = Resolver(store, 60, lambda version: True)
     early = asyncio.create_task(resolver.resolve("acme", "a"))
     slow_call = await store.calls.get()
-    assert await resolve(resolver, store, NEW) == NEW
+    assert await resolve(resolver, store, NEW) == Resolution(NEW, stale=False)
     slow_call.set_result(OLD)
-    assert await early == OLD
-    assert await resolve(resolver, store, Unavailable("away")) == NEW
+    assert await early == Resolution(OLD, stale=False)
+    assert await resolve(resolver, store, Unavailable("away")) == Resolution(NEW, stale=True)
 
 
 @pytest.mark.parametrize(("max_stale", "held", "tenant"), [(0, True, "acme"), (60, False, "acme"), (60, True, "zeta")])
@@ -67,6 +68,23 @@ async def test_requests_neither_wait_for_a_hung_store_nor_pile_up_calls(store):
     resolver = Resolver(store, 60, lambda version: True)
     await resolve(resolver, store, OLD)
     store.reachable = False
-    assert [await resolver.resolve("acme", "a") for _ in range(100)] == [OLD] * 100
+    assert [await resolver.resolve("acme", "a") for _ in range(100)] == [Resolution(OLD, stale=True)] * 100
     assert (store.calls.qsize(), resolver.stale_answers) == (1, 100)
     store.calls.get_nowait().set_result(NEW)
+
+
+async def test_a_call_that_times_out_while_the_store_answers_others_gets_no_older_version(store):
+    resolver = Resolver(store, 60, lambda version: True)
+    await resolve(resolver, store, OLD)
+    with pytest.raises(Unavailable):
+        await resolve(resolver, store, store_slow("it did not answer in time"))
+
+
+async def test_a_waiting_request_takes_the_last_answer_once_the_store_counts_as_away(store):
+    resolver = Resolver(store, 60, lambda version: True)
+    await resolve(resolver, store, OLD)
+    waiting = asyncio.create_task(resolver.resolve("acme", "a"))
+    call = await store.calls.get()
+    store.reachable = False
+    assert await waiting == Resolution(OLD, stale=True)
+    call.set_result(NEW)

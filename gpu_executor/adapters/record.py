@@ -1,0 +1,125 @@
+"""All that the front knows of one adapter. Only `AdapterRegistry` changes it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gpu_executor.engine.messages import AdapterKey
+
+
+class ResolvedVersion(NamedTuple):
+    """What the store says that a reference means."""
+
+    tenant: str
+    name: str
+    number: int
+    digest: str
+    size: int  # of the packed file
+
+    @property
+    def key(self) -> AdapterKey:
+        return AdapterKey(self.tenant, self.digest)
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.digest}"
+
+
+class DeletedName(NamedTuple):
+    """Every version up to `last_number` is gone. Higher ones were uploaded after the delete."""
+
+    tenant: str
+    name: str
+    last_number: int
+
+
+class ImageInfo(NamedTuple):
+    """What an `Offer` says of an image, apart from its place."""
+
+    size: int
+    extras: bool = False
+    experts: bool = False
+
+
+class State(Enum):
+    """Where the front's copy of the adapter is."""
+
+    KNOWN = auto()  # only the store has it
+    PULLING = auto()
+    PULLED = auto()  # it waits for room in the host cache
+    WRITING = auto()
+    IN_HOST_MEMORY = auto()
+    OFFERED = auto()  # the engine may be reading it
+    SPILLING = auto()
+    ON_DISK = auto()
+    RESTORING = auto()
+
+
+TRANSITIONS = {
+    State.KNOWN: {State.PULLING},
+    State.PULLING: {State.PULLED, State.KNOWN},
+    State.PULLED: {State.WRITING, State.KNOWN},
+    State.WRITING: {State.IN_HOST_MEMORY, State.KNOWN},
+    State.IN_HOST_MEMORY: {State.OFFERED, State.SPILLING, State.KNOWN},
+    State.OFFERED: {State.IN_HOST_MEMORY},
+    State.SPILLING: {State.ON_DISK, State.KNOWN},
+    State.ON_DISK: {State.RESTORING, State.KNOWN},
+    State.RESTORING: {State.IN_HOST_MEMORY, State.KNOWN},
+}
+LOADING = (State.PULLING, State.PULLED, State.WRITING)
+CACHED = (State.IN_HOST_MEMORY, State.OFFERED)
+AT_REST = (State.KNOWN, State.IN_HOST_MEMORY, State.ON_DISK)
+
+
+@dataclass(eq=False)
+class Record:
+    """Names with the same content share one record, one image and one slot.
+
+    `resident` and `retired` are beside the state, because an adapter may be either in any state.
+    """
+
+    key: AdapterKey
+    latest: ResolvedVersion  # what status shows
+    versions: dict[str, ResolvedVersion] = field(default_factory=dict)  # by name, oldest use first
+    state: State = State.KNOWN
+    image: ImageInfo | None = None  # from the first pull on
+    resident: bool = False  # it has a slot, by the engine's last word
+    leases: int = 0  # open requests
+    started: bool = False  # it has had a slot under these leases, so a stream may be halfway
+    pinned: bool = False  # in the store; `AdapterRegistry.held_pins` has those within the limits
+    fetches: int = 0  # the engine's, unanswered
+    offers: int = 0  # not yet released
+    measuring: bool = False  # it is pulled whether or not the engine asks, and `Measured` follows
+    offered_before: bool = False  # since it was written; only then is finding it in the cache a hit
+    noted_at: float = 0.0
+    kept_until: float = 0.0  # even if it is nowhere but in the store
+    request_id: str = ""  # of the last request, which a pull is logged under
+
+    @property
+    def retired(self) -> bool:
+        """All its names are deleted. It goes with its last lease."""
+        return not self.versions
+
+    @property
+    def size(self) -> int:
+        """Of the image; 0 before the first pull."""
+        return self.image.size if self.image else 0
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it can serve without the store."""
+        return self.resident or self.state not in (State.KNOWN, *LOADING)
+
+    @property
+    def is_needed(self) -> bool:
+        """A resident adapter counts, as a request can start on it at any moment and then be displaced."""
+        return self.leases > 0 or self.resident
+
+    @property
+    def awaits_slot(self) -> bool:
+        return self.leases > 0 and not self.resident
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether its image waits for room in the host cache, where a prefetched one would give up."""
+        return self.fetches > 0 or self.pinned or self.resident

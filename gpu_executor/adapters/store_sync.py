@@ -1,0 +1,186 @@
+"""Keeps the registry in step with the store's pins and deletions."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from gpu_executor.adapters.pins import PIN_SHARE
+from gpu_executor.adapters.record import ResolvedVersion
+from gpu_executor.adapters.registry import AdapterRegistry
+from gpu_executor.adapters.resolver import Resolver
+from gpu_executor.adapters.store_client import ModelUpdate, StoreClient
+from loradock.errors import FailedPrecondition, LoradockError, Unavailable
+from loradock.settings import format_bytes
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+# An audit asks the store about every name that is held. It stands in where the store cannot say what was deleted.
+_REAUDIT_SECONDS = 3.0  # for the requests that were resolving during one
+_AUDIT_SECONDS_WITHOUT_LOG = 60.0  # such a store may die between a delete and its token
+_AUDIT_SECONDS = 3600.0  # so may one among its replicas, or a backup may be restored
+# Each name in an audit costs the store a read from S3, and hundreds at once hold up its look-ups.
+_AUDIT_BATCH = 4
+_AUDIT_PAUSE_SECONDS = 0.08  # at most 50 names a second
+
+
+class StoreSync:
+    def __init__(
+        self,
+        store: StoreClient,
+        registry: AdapterRegistry,
+        resolver: Resolver,
+        measure: Callable[[ResolvedVersion], Awaitable[int]],
+    ) -> None:
+        self._store = store
+        self._registry = registry
+        self._resolver = resolver
+        self._measure = measure
+        self._polling = asyncio.Lock()  # so that an older answer never overwrites a newer one
+        self._polled = asyncio.Event()
+        self._warned_pins: list[ResolvedVersion] = []
+        self._deletion_cursor = ""
+        self._deletion_token = ""
+        self._store_has_log = False
+        self._missed_deletions = False
+        self._audited_at = -math.inf
+        self._reaudit_at = math.inf
+
+    async def pin(self, tenant: str, name: str) -> None:
+        """Refuses what is over the limits now. The registry keeps to them as versions and other pins change."""
+        capacity = self._registry.capacity
+        max_pins = capacity.max_slots - 1
+        version = await self._store.resolve(tenant, name)
+        others = [pin for pin in await self.poll() if (pin.tenant, pin.name) != (tenant, name)]
+        if len(others) >= max_pins:
+            raise FailedPrecondition(
+                f"Pins must leave one of the {capacity.max_slots} slots free, and {len(others)} are pinned. Unpin an "
+                "adapter, or raise --max-slots.",
+                "PIN_LIMIT",
+            )
+        sizes = {pin.key: self._best_known_size(pin) for pin in others}
+        sizes[version.key] = await self._measure(version)
+        total = sum(sizes.values())
+        if total > capacity.pool_bytes * PIN_SHARE:
+            raise FailedPrecondition(
+                f"Pins would take {format_bytes(total)}, and may take {PIN_SHARE:.0%} of the adapter pool's "
+                f"{format_bytes(capacity.pool_bytes)}. Unpin an adapter, or raise --pool-size.",
+                "PIN_LIMIT",
+            )
+        await self._set_pin(tenant, name, True, max_pins)
+
+    async def unpin(self, tenant: str, name: str) -> None:
+        await self._set_pin(tenant, name, False, 0)
+
+    async def preload(self, references: Sequence[tuple[str, str]]) -> None:
+        """Takes (tenant, reference) pairs, hottest first. Waits for the store, and skips what it no longer has."""
+        await self._polled.wait()
+        versions = []
+        for tenant, reference in references:
+            with suppress(LoradockError):
+                versions.append((await self._resolver.resolve(tenant, reference)).version)
+        if not versions:
+            return
+        log.info("preloading", extra={"adapters": len(versions)})
+        self._registry.preload(versions, time.monotonic())
+        for version in versions:
+            # The bare name can then serve if the store goes away before its first request.
+            with suppress(LoradockError):
+                await self._resolver.resolve(version.tenant, version.name)
+
+    async def keep_polling(self) -> None:
+        """Runs until it is cancelled."""
+        complaint = ""
+        while True:
+            try:
+                await self.poll()
+            except Unavailable:
+                pass
+            except LoradockError as error:
+                if error.message != complaint:
+                    log.warning("the store has no adapters for this executor", extra={"cause": error.message})
+                complaint = error.message
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def keep_sweeping(self) -> None:
+        """Runs until it is cancelled. It is apart from the polls because one audit may read many records."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            self._sweep()
+            if self._store.reachable:
+                with suppress(LoradockError):
+                    await self.audit_if_due(time.monotonic())
+
+    async def poll(self) -> list[ResolvedVersion]:
+        """Returns the store's pins."""
+        async with self._polling:
+            asked = time.monotonic()
+            update = await self._store.model_update(self._deletion_cursor)
+        self._follow_deletions(update)
+        self._registry.set_pins(update.pins, time.monotonic())
+        for pin in update.pins:
+            self._resolver.remember(pin.tenant, pin.name, pin, asked)
+        if update.deleted:
+            self._sweep()
+        self._warn_of_pins()
+        self._polled.set()
+        return update.pins
+
+    async def audit_if_due(self, now: float) -> None:
+        period = _AUDIT_SECONDS if self._store_has_log else _AUDIT_SECONDS_WITHOUT_LOG
+        missed = self._missed_deletions
+        if missed or now >= self._audited_at + period:
+            self._missed_deletions = False
+            try:
+                await self._audit(self._registry.versions())
+            except LoradockError:
+                self._missed_deletions |= missed
+                raise
+            self._audited_at = now
+            self._reaudit_at = now + _REAUDIT_SECONDS if missed else math.inf
+        elif now >= self._reaudit_at:
+            await self._audit(self._registry.versions(noted_since=self._audited_at))
+            self._reaudit_at = math.inf
+
+    def _follow_deletions(self, update: ModelUpdate) -> None:
+        self._store_has_log = bool(update.deletion_cursor)
+        if self._store_has_log:
+            self._deletion_cursor = update.deletion_cursor
+            self._missed_deletions |= update.missed_deletions
+            self._registry.names_deleted(update.deleted, time.monotonic())
+        elif update.deletion_token != self._deletion_token:
+            self._missed_deletions = True
+        self._deletion_token = update.deletion_token
+
+    async def _audit(self, versions: list[ResolvedVersion]) -> None:
+        for start in range(0, len(versions), _AUDIT_BATCH):
+            if deleted := await self._store.find_deleted(versions[start : start + _AUDIT_BATCH]):
+                self._registry.versions_deleted(deleted)
+                self._sweep()
+            await asyncio.sleep(_AUDIT_PAUSE_SECONDS)
+
+    def _sweep(self) -> None:
+        self._registry.sweep(time.monotonic())
+        self._resolver.retain(self._registry.knows)
+
+    def _best_known_size(self, version: ResolvedVersion) -> int:
+        record = self._registry.records.get(version.key)
+        return record.size if record and record.image else version.size
+
+    def _warn_of_pins(self) -> None:
+        over_limit = self._registry.pins_over_limit()
+        for pin in over_limit:
+            if pin not in self._warned_pins:
+                log.warning(
+                    "a pin is over the limit and serves unpinned; unpin one, or raise --pool-size or --max-slots",
+                    extra={"tenant": pin.tenant, "adapter": f"{pin.name}@{pin.number}"},
+                )
+        self._warned_pins = over_limit
+
+    async def _set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
+        await self._store.set_pin(tenant, name, pinned, max_pins)
+        with suppress(Unavailable):  # the pin is recorded, and the next poll applies it
+            await self.poll()
