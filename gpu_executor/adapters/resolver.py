@@ -14,7 +14,7 @@ from gpu_executor.adapters.store_client import StoreClient, StoreSlow, store_awa
 from loradock.errors import LoradockError, NotFound, Unavailable
 
 _MAX_ANSWERS = 65536
-_DEADLINE_SHARE = 0.9  # the rest is for telling the caller that it is the store that is slow
+_DEADLINE_SHARE = 0.75  # the rest is for telling the caller that it is the store that is slow
 _PROBE_SECONDS = 0.05  # while the store is away: enough for one that is back to answer
 _PATIENCE_SECONDS = 0.25  # between looks at whether a store that has not answered now counts as away
 

@@ -266,7 +266,7 @@ def test_a_version_that_is_too_large_to_pin_serves_unpinned(client, store, tmp_p
         return [slot.version for slot in client.status().executor.slots if slot.pinned]
 
     name = f"growing{next(_numbers)}"
-    large = make_adapter(tmp_path, tiny_llama, r=112)
+    large = make_adapter(tmp_path, tiny_llama, r=144)
     first = client.upload(name, large).version
     if way == "another executor":  # one with a larger pool
         stub(store).SetPin(SetPinRequest(name=name, pinned=True, max_pins=2))

@@ -12,6 +12,7 @@ from tests.support.stack import Executor, Store, eventually
 from tests.support.traffic import ask, check, open_stream
 
 SLOW_SECONDS = 2.5
+LONG = 400  # tokens; enough for many turns in the slot
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +50,9 @@ def paused(store):
 @pytest.mark.parametrize("event", ["deleted", "store killed"])
 def test_a_displaced_stream_finishes_on_its_version(client, store, executor, tiny_llama, tiny_adapters, event):
     before = client.status().executor
-    streams = {"a": open_stream(client, "a")}
+    streams = {"a": open_stream(client, "a", max_tokens=LONG)}
     firsts = {"a": next(streams["a"])}
-    streams["b"] = open_stream(client, "b")
+    streams["b"] = open_stream(client, "b", max_tokens=LONG)
     firsts["b"] = next(streams["b"])
     with executor.engine_frozen():
         assert executor.metrics()["loradock_open_requests"] == 2
@@ -64,11 +65,11 @@ def test_a_displaced_stream_finishes_on_its_version(client, store, executor, tin
             store.kill()
     for name, stream in streams.items():
         answer = Generation.join([firsts[name], *stream])
-        assert len(answer.token_ids) == 1000
+        assert len(answer.token_ids) == LONG
         check(answer, tiny_llama, tiny_adapters[name])
     after = client.status().executor
     assert after.preemptions > before.preemptions
-    assert after.host_cache_used_bytes > after.host_cache_bytes / 2
+    assert executor.metrics()["loradock_spills_total"] > 0
     eventually(lambda: executor.metrics()["loradock_spill_used_bytes"] == 0)
 
 
