@@ -4,51 +4,90 @@ import gc
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 from benchmarks.idle import idle_runtime
 from benchmarks.report import Row, finish
-from benchmarks.workloads import Setup, start_engine, without_gpu
+from benchmarks.workloads import Request, Setup, start_engine, without_gpu
 from gpu_executor.adapters.image import Image
 from gpu_executor.engine import wire
+from gpu_executor.engine.messages import AdapterKey, Cancel
 from gpu_executor.runtime import startup
 from loradock.shapes import ModelShape
-from tests.support.engine import LocalEngine
+from tests.support.engine import Answer, LocalEngine
 from tests.support.shapes import LLAMA_8B, random_adapter, write_config
 
+RUNNING = 64
+WAITING = 1000
+TENANTS = 4
+ANSWER_TOKENS = 1000
 
-def turn_times(engine: LocalEngine, setup: Setup, **sampling: object) -> list[float]:
-    """Each decode step of 64 requests on 64 adapters: scheduling, packing, collecting and encoding the events."""
-    answers = [engine.submit(prompt, name, length, **sampling) for name, prompt, length in setup.batch(64, 64, 1000)]
+
+def start(folder: Path, setup: Setup, tenants: int = 1, **settings: object) -> LocalEngine:
+    """With an adapter for each request. Those beyond the running ones share an image, since they never get a slot."""
+    with mock.patch.object(startup, "start_runtime", idle_runtime):
+        engine = start_engine(write_config(folder, setup.config), setup, overlap=True, prefix_cache=True, **settings)
+    for number in range(RUNNING):
+        engine.add_packed(number, random_adapter(engine.runtime.shape, number))
+    for number in range(RUNNING + WAITING):
+        key = AdapterKey(f"tenant {number % tenants}", f"{number:064x}")
+        engine.offers[number] = replace(engine.offers[number % RUNNING], key=key)
+    return engine
+
+
+def turn_times(engine: LocalEngine, setup: Setup, queued: Iterable[int] = (), **sampling: object) -> list[float]:
+    """The CPU time of each decode step of 64 requests on 64 adapters: scheduling, packing, collecting and encoding
+    the events. Meanwhile a request waits for each adapter in `queued`."""
+
+    def submit(requests: list[Request]) -> list[Answer]:
+        return [
+            engine.submit(prompt, name, length, engine.offers[name].key.tenant, **sampling)
+            for name, prompt, length in requests
+        ]
+
+    answers = submit(setup.batch(RUNNING, RUNNING, ANSWER_TOKENS))
     while not all(answer.tokens for answer in answers):
         engine.turn()
+    waiting = submit(setup.requests(queued, setup.prompt, 1))
+    while engine.inbox:
+        engine.turn()
+    gc.freeze()  # as the engine's process does
     times = []
-    while not any(answer.reason for answer in answers):
-        start = time.perf_counter()
+    while max(len(answer.tokens) for answer in answers) < ANSWER_TOKENS - 2:
+        began = time.thread_time()
         events = engine.engine.turn([])
         wire.encode(events)
-        times.append((time.perf_counter() - start) * 1e3)
+        times.append((time.thread_time() - began) * 1e3)
         for event in events:
             engine.receive(event)
+    gc.unfreeze()
+    assert not any(answer.started for answer in waiting)
+    engine.inbox += [Cancel(answer.id) for answer in waiting]
     engine.run()
-    assert all((answer.reason, len(answer.tokens)) == ("length", 1000) for answer in answers)
+    assert all((answer.reason, len(answer.tokens)) == ("length", ANSWER_TOKENS) for answer in answers)
     return times
+
+
+def step_row(name: str, times: list[float]) -> Row:
+    remark = f"mean of {len(times)} steps; 99th percentile {statistics.quantiles(times, n=100)[-1]:.2f}"
+    return Row(f"Host work for a step of 64 requests, {name}", statistics.mean(times), "ms", 1, remark=remark)
 
 
 def rows(folder: Path) -> Iterator[Row]:
     setup = without_gpu()
-    with mock.patch.object(startup, "start_runtime", idle_runtime):
-        engine = start_engine(write_config(folder, setup.config), setup, overlap=True, prefix_cache=True)
-    for number in range(64):
-        engine.add_packed(number, random_adapter(engine.runtime.shape, number))
-    gc.freeze()  # as the engine's process does
-    for name, sampling in (("greedy", {}), ("with a temperature and top-p", {"temperature": 0.7, "top_p": 0.9})):
-        times = turn_times(engine, setup, **sampling)
-        remark = f"mean of {len(times)} steps; 99th percentile {statistics.quantiles(times, n=100)[-1]:.2f}"
-        yield Row(f"Host work for a step of 64 requests, {name}", statistics.mean(times), "ms", 1, remark=remark)
-    gc.unfreeze()
+    engine = start(folder, setup)
+    yield step_row("greedy", turn_times(engine, setup))
+    yield step_row("with a temperature and top-p", turn_times(engine, setup, temperature=0.7, top_p=0.9))
+    resident = [number % RUNNING for number in range(WAITING)]
+    yield step_row("1,000 waiting for rows", turn_times(engine, setup, resident))
+
+    # Rows are free, every claim is overdue, and no slot drains during the measurement.
+    engine = start(folder, setup, TENANTS, max_batch=2 * RUNNING, slot_wait=0, slot_drain=3600)
+    absent = range(RUNNING, RUNNING + WAITING)
+    yield step_row("1,000 of 4 tenants waiting for slots, on an adapter each", turn_times(engine, setup, absent))
 
     shape = ModelShape.from_config(LLAMA_8B)
     for dtype in ("BF16", "F8_E4M3"):

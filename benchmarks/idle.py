@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 
 from gpu_executor.runtime import startup
-from gpu_executor.runtime.runner import Runner
+from gpu_executor.runtime.runner import ForwardedStep, Runner
 from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Launched, Result, Step
+from gpu_executor.runtime.step import Launched, Result
 
 _start_runtime = startup.start_runtime
 
@@ -59,10 +59,16 @@ class Paced:
     """6.5 ms for one decoding request, 11 ms for 64, and 39,000 prompt tokens a second."""
 
     def __init__(self, runner: Runner) -> None:
-        self.pool, self.limits, self._runner, self._busy_until = runner.pool, runner.limits, runner, 0.0
+        self.pool = runner.pool
+        self.limits = runner.limits
+        self.forward = runner.forward
+        self._runner = runner
+        self._busy_until = 0.0
 
-    def launch(self, step: Step) -> _PacedStep:
-        launched, tokens = self._runner.launch(step), sum([len(chunk.ids) for chunk in step.chunks])
+    def draw(self, forwarded: ForwardedStep) -> _PacedStep:
+        launched = self._runner.draw(forwarded)
+        step = forwarded.step
+        tokens = sum([len(chunk.ids) for chunk in step.chunks])
         duration = max(6.5e-3 + (len(step.chunks) - 1) * 4.5e-3 / 63, tokens / 39_000)
         self._busy_until = max(self._busy_until, time.monotonic()) + duration
         return _PacedStep(launched, self._busy_until)

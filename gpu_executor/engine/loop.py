@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from gpu_executor.engine import messages
 from gpu_executor.engine.messages import Command, Counters, Event, Snapshot
@@ -17,17 +18,24 @@ _SNAPSHOT_SECONDS = 0.05
 _COPY_POLL_SECONDS = 0.0002  # a tenth of the copy of an 84 MB adapter
 
 
+class _InFlight(NamedTuple):
+    plan: Plan
+    launched: Launched
+
+
 class Engine:
-    def __init__(self, settings: EngineSettings, device: Device, clock: Callable[[], float] = time.monotonic) -> None:
-        self._device, self._clock = device, clock
+    def __init__(
+        self, settings: EngineSettings, device: Device[Any], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._device = device
+        self._clock = clock
         self._outbox: list[Event] = []
         self.counters = Counters()
-        self.slots = Slots(
-            device.limits.max_slots, device.pool, settings.eviction == "lru", self._outbox, self.counters
-        )
+        lru = settings.eviction == "lru"
+        self.slots = Slots(device.limits.max_slots, device.pool, lru, self._outbox, self.counters)
         self._residency = Residency(self.slots, self._outbox, self.counters)
         self.scheduler = Scheduler(settings, device.limits, self._residency, self._outbox, self.counters)
-        self._in_flight: tuple[Plan, Launched] | None = None
+        self._in_flight: _InFlight | None = None
         self._snapshot_at = 0.0
         # How long the caller may wait for commands before the next turn. None means that only a command can help.
         self.patience: float | None = 0.0
@@ -35,21 +43,23 @@ class Engine:
     def serve(self, link: Link) -> None:
         """Runs until the front goes away."""
         while True:
-            link.send(self.turn(link.receive(self.patience)))
+            commands = link.receive(self.patience)
+            link.send(self.turn(commands))
 
     def turn(self, commands: list[Command]) -> list[Event]:
         """Takes commands and advances by at most one step. Waits for nothing but the device."""
         now = self._clock()
         for command in commands:
             self._obey(command, now)
-        previous, self._in_flight = self._in_flight, None
+        previous = self._in_flight
+        self._in_flight = None
         # If the last step is done already, as always on a CPU, its tokens should not wait behind another.
-        if (previous is None or not previous[1].done()) and (plan := self.scheduler.schedule(now)):
-            self._in_flight = plan, self._device.launch(plan.step)
-            self.counters.steps += 1
-            self.counters.graph_steps += self._in_flight[1].replayed
+        tokens_are_waiting = previous is not None and previous.launched.done()
+        plan = None if tokens_are_waiting else self.scheduler.schedule(now)
+        if plan is not None:
+            self._in_flight = self._launch(plan)
         if previous is not None:
-            self.scheduler.collect(previous[0], previous[1].result())
+            self.scheduler.collect(previous.plan, previous.launched.result())
 
         # Any news, such as an ending or a finished load, may let the next round do more.
         if previous or self._in_flight or self._outbox or self.scheduler.running:
@@ -62,6 +72,16 @@ class Engine:
         events = self._outbox.copy()
         self._outbox.clear()
         return events
+
+    def _launch(self, plan: Plan) -> _InFlight:
+        forwarded = self._device.forward(plan.step)
+        # The forward pass needs nothing from the host of the step before. A draw that did, as under a token mask,
+        # would collect that step here while the device works. None does, so it is collected after the draw.
+        launched = self._device.draw(forwarded)
+        self.counters.steps += 1
+        if launched.replayed:
+            self.counters.graph_steps += 1
+        return _InFlight(plan, launched)
 
     def _obey(self, command: Command, now: float) -> None:
         match command:
@@ -83,6 +103,7 @@ class Engine:
 
     def _snapshot(self) -> Snapshot:
         scheduler = self.scheduler
-        running, used_pages = len(scheduler.running), scheduler.pages.count - scheduler.pages.available
+        running = len(scheduler.running)
+        used_pages = scheduler.pages.count - scheduler.pages.available
         queued = len(scheduler.requests) - running
         return Snapshot(self._residency.views(), running, queued, used_pages, replace(self.counters))

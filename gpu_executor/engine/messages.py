@@ -30,6 +30,7 @@ class Submit:
     prompt: list[int]
     sampling: Sampling
     cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
+    prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,9 @@ from loradock_kernels.tuning import PAGE_TOKENS
 def extend_hashes(hashes: list[bytes], salt: bytes, tokens: list[int], count: int) -> None:
     """Brings `hashes` up to `count` full pages. Each covers the salt (tenant and digest) and all tokens so far."""
     for page in range(len(hashes), count):
+        before = hashes[-1] if hashes else salt
         content = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else salt) + content).digest())
+        hashes.append(hashlib.sha256(before + content).digest())
 
 
 class Pages:
@@ -37,13 +38,20 @@ class Pages:
             pages.append(self._page_by_hash[digest])
         return pages
 
-    def take(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
-        """Holds the `shared` pages and `count` new ones, if that leaves `spare` available."""
-        if count + spare + sum(page in self._idle for page in shared) > self.available:
+    def cost(self, count: int, shared: Sequence[int]) -> int:
+        """How many fewer pages would be available after `take`."""
+        idle = [page for page in shared if page in self._idle]
+        return count + len(idle)
+
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """Holds the `shared` pages and `count` new ones, if there are enough."""
+        if self.cost(count, shared) > self.available:
             return None
         for page in shared:
             self._idle.pop(page, None)
-        pages = [*shared, *(self._free.pop() if self._free else self._evict() for _ in range(count))]
+        pages = list(shared)
+        for _ in range(count):
+            pages.append(self._free.pop() if self._free else self._evict())
         for page in pages:
             self._holders[page] += 1
         return pages
@@ -59,14 +67,16 @@ class Pages:
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offers a full, held page to later requests."""
-        if self._page_by_hash.setdefault(digest, page) == page:
+        if digest not in self._page_by_hash:
+            self._page_by_hash[digest] = page
             self._hash_by_page[page] = digest
 
     def withdraw(self, pages: Sequence[int]) -> None:
         """Takes held pages out of the prefix cache."""
         for page in pages:
             if page in self._hash_by_page:
-                del self._page_by_hash[self._hash_by_page.pop(page)]
+                digest = self._hash_by_page.pop(page)
+                del self._page_by_hash[digest]
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

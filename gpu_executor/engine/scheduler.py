@@ -1,24 +1,46 @@
-"""Plans each step under one token budget, and applies its result. Running requests go first, oldest first."""
+"""Plans each step under one token budget, and applies its result.
+
+Requests that are decoding go first, oldest first. The rest of the budget goes to prompts, in the queue's order.
+"""
 
 import math
 from array import array
+from bisect import insort
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from gpu_executor.engine.messages import AdapterKey, Counters, Ended, Event, PromptLogprobs, Started, Submit, Tokens
-from gpu_executor.engine.pages import Pages, extend_hashes
-from gpu_executor.engine.request import Request, State
+from gpu_executor.engine import shares
+from gpu_executor.engine.claims import Claims
+from gpu_executor.engine.messages import (
+    AdapterKey,
+    Counters,
+    Ended,
+    Event,
+    PromptLogprobs,
+    Started,
+    Submit,
+    Tokens,
+)
+from gpu_executor.engine.pages import Pages
+from gpu_executor.engine.prefixes import Prefix, Prefixes
+from gpu_executor.engine.queue import Group, Queue, Tenant, least_served_first
+from gpu_executor.engine.request import NO_ROW, Request, State
 from gpu_executor.engine.residency import Residency
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slot
-from gpu_executor.runtime.step import Chunk, History, Limits, Result, Step, pages_for
+from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, Step, last_token_of, pages_for
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 
-# Requests beyond the free rows whose adapters are loaded ahead, so that a row never stands empty during a copy.
-_LOOKAHEAD = 8
 # For the loops that every token takes: in Python 3.11, looking up an enum's member costs as much as a call.
-_RUNNING, _ENDED = State.RUNNING, State.ENDED
+_RUNNING = State.RUNNING
+_ENDED = State.ENDED
+
+_by_slot_and_row = attrgetter("slot", "row")
+
+_Reason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Plan(NamedTuple):
@@ -26,21 +48,45 @@ class Plan(NamedTuple):
     work: list[tuple[Request, Chunk]]
 
 
+@dataclass(slots=True)
+class _Draft:
+    """A step while it is being planned."""
+
+    budget: int  # tokens left
+    work: list[tuple[Request, Chunk]] = field(default_factory=list)
+    # A tenant has at most one: it starts no prompt before the last one is scheduled to its end.
+    prefilling: dict[Tenant, Request] = field(default_factory=dict)
+    admitting: bool = True
+    kept_rows: int = 0
+
+
 class Scheduler:
     def __init__(
-        self, settings: EngineSettings, limits: Limits, residency: Residency, outbox: list[Event], counters: Counters
+        self,
+        settings: EngineSettings,
+        limits: EngineLimits,
+        residency: Residency,
+        outbox: list[Event],
+        counters: Counters,
     ) -> None:
-        self._settings, self._limits, self._outbox, self._counters = settings, limits, outbox, counters
-        self._residency, self._slots = residency, residency.slots
+        self._settings = settings
+        self._limits = limits
+        self._outbox = outbox
+        self._counters = counters
+        self._residency = residency
+        self._slots = residency.slots
         self.pages = Pages(limits.kv_pages)
+        self.queue = Queue()
         self.requests: dict[int, Request] = {}  # all that have not ended
-        self.waiting: list[Request] = []
         self.running: list[Request] = []  # oldest first
+        self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
+        self._prefixes = Prefixes(self.pages, settings.prefix_cache)
+        self._claims = Claims(self.queue, residency, settings.slot_wait)
+        self._now = 0.0  # of the latest round
 
     def submit(self, submit: Submit, now: float) -> None:
-        request = self.requests[submit.request_id] = Request(submit, now)
-        self.waiting.append(request)
+        self.requests[submit.request_id] = self.queue.open(submit, now)
         if submit.adapter is None:
             return
         if submit.adapter in self._slots.resident:
@@ -54,32 +100,32 @@ class Scheduler:
             self._end(request, "cancelled")
 
     def fail_waiting(self, adapter: AdapterKey, error: LoradockError) -> None:
-        for request in [request for request in self.waiting if request.adapter == adapter]:
+        for request in self.queue.waiting_for(adapter):
             self._end(request, "error", error)
 
     def schedule(self, now: float) -> Plan | None:
+        self._now = now
+        draft = _Draft(self._limits.max_step_tokens)
         self._displace(now)
-        work: list[tuple[Request, Chunk]] = []
-        budget = self._continue_running(work)
+        self._continue_decoding(draft)
+
         self._residency.begin(now)
-        self._admit_waiting(work, budget, now)
+        draft.kept_rows = self._claims.for_parked(len(self._free_rows), now)
+        tenants = self.queue.contenders(draft.prefilling)
+        self._run_prompts(draft, tenants.copy())
+        self._claims.look_ahead(tenants, len(self._free_rows), now)
         for adapter, error in self._residency.end().items():
             self.fail_waiting(adapter, error)
-        if not work:
-            return None
-        special = [slot for request, _ in work if (slot := request.slot) and (slot.extras or slot.experts)]
-        extras = any(slot.extras for slot in special)
-        experts = any(slot.experts for slot in special)
-        # Chunks sort by slot, then by row, which is unique.
-        return Plan(Step(sorted([chunk for _, chunk in work]), extras, experts), work)
+        return _plan(draft.work) if draft.work else None
 
     def collect(self, plan: Plan, result: Result) -> None:
         new = Tokens([], [], [], {})
-        endings: list[tuple[Request, Literal["stop", "length", "error"]]] = []
+        endings: list[tuple[Request, _Reason]] = []
         for request, chunk in plan.work:
             request.steps_in_flight -= 1
             # Whatever was computed past a request's end is dropped.
-            if request.state is not _ENDED and (reason := self._apply(request, chunk, result, new)):
+            reason = None if request.state is _ENDED else self._apply(request, chunk, result, new)
+            if reason:
                 endings.append((request, reason))
             elif request.state is not _RUNNING:
                 self._release_if_due(request)
@@ -88,178 +134,259 @@ class Scheduler:
         for request, reason in endings:
             self._end(request, reason, _not_finite() if reason == "error" else None)
 
-    def _apply(
-        self, request: Request, chunk: Chunk, result: Result, new: Tokens
-    ) -> Literal["stop", "length", "error"] | None:
-        if chunk.targets and request.prompt_logprobs is not None:
-            request.prompt_logprobs += result.targets[chunk.row]
-        if chunk.sampling is None:
-            self._publish(request, chunk)
-            return None
-        token, logprob = result.tokens[chunk.row]
-        if not math.isfinite(logprob) or (request.prompt_logprobs and not math.isfinite(sum(request.prompt_logprobs))):
+    def _apply(self, request: Request, chunk: Chunk, result: Result, new: Tokens) -> _Reason | None:
+        """Returns why the request ends, if it does."""
+        sampling = chunk.sampling
+        if request.prompt_logprobs is not None and not self._apply_scores(request, chunk, result):
             self.pages.withdraw(request.pages)
             return "error"
-        self._publish(request, chunk)
-        if request.prompt_logprobs is not None:
-            self._outbox.append(PromptLogprobs(request.id, request.prompt_logprobs))
-            request.prompt_logprobs = None
-        request.tokens.append(token)
-        new.request_ids.append(request.id)
-        new.token_ids.append(token)
-        new.logprobs.append(logprob)
-        if chunk.sampling.top_logprobs:
-            new.top[request.id] = result.top[chunk.row]
-        if token in chunk.sampling.stop_token_ids:
-            return "stop"
-        return "length" if len(request.tokens) == request.max_length else None
+        num_computed_tokens = chunk.position + len(chunk.ids)
+        if num_computed_tokens // PAGE_TOKENS > request.num_published_pages:
+            self._prefixes.publish(request, num_computed_tokens)
+        if sampling is None:
+            return None
+        for token, logprob in result.tokens[chunk.row]:
+            if not math.isfinite(logprob):
+                self.pages.withdraw(request.pages)
+                return "error"
+            request.tokens.append(token)
+            new.request_ids.append(request.id)
+            new.token_ids.append(token)
+            new.logprobs.append(logprob)
+            if sampling.top_logprobs:
+                new.top[request.id] = result.top[chunk.row]
+            if token in sampling.stop_token_ids:
+                return "stop"
+            if len(request.tokens) == request.max_length:
+                return "length"
+        return None
 
-    def _publish(self, request: Request, chunk: Chunk) -> None:
-        full = (chunk.position + len(chunk.ids)) // PAGE_TOKENS
-        if full > request.num_published_pages and self._settings.prefix_cache:
-            full = min(full, request.cacheable_length // PAGE_TOKENS)
-            extend_hashes(request.page_hashes, request.cache_salt, request.tokens, full)
-            for index in range(request.num_published_pages, full):
-                self.pages.publish(request.pages[index], request.page_hashes[index])
-            request.num_published_pages = full
+    def _apply_scores(self, request: Request, chunk: Chunk, result: Result) -> bool:
+        """Gathers the prompt's log-probabilities, and sends them after its last chunk. False if one is not finite."""
+        assert request.prompt_logprobs is not None
+        if chunk.targets:
+            request.prompt_logprobs += result.targets[chunk.row]
+        if chunk.sampling is None:
+            return True
+        if not math.isfinite(sum(request.prompt_logprobs)):
+            return False
+        self._outbox.append(PromptLogprobs(request.id, request.prompt_logprobs))
+        request.prompt_logprobs = None
+        return True
 
-    def _continue_running(self, work: list[tuple[Request, Chunk]]) -> int:
-        """Returns the budget that is left for new requests: none while a running one lacks a page."""
-        budget, short = self._limits.max_step_tokens, False
-        for request in list(self.running):
-            if budget == 0 or request.state is not _RUNNING:
+    def _continue_decoding(self, draft: _Draft) -> None:
+        for request in self.running.copy():
+            if request.state is not _RUNNING:
                 continue
-            if request.num_scheduled_tokens == request.max_length - 1:  # its last token is being drawn
+            if not request.has_drawn:
+                draft.prefilling[request.tenant] = request
                 continue
-            if request.num_scheduled_tokens == len(request.pages) * PAGE_TOKENS:
-                short |= self.pages.available == 0
+            position = request.num_scheduled_tokens
+            last_token_in_flight = position == request.max_length - 1
+            if last_token_in_flight or draft.budget == 0:
+                continue
+            if position == len(request.pages) * PAGE_TOKENS:
+                if self.pages.available == 0:
+                    draft.admitting = False
                 if not self._grow(request):
                     continue
-            budget -= self._add_chunk(work, request, budget)
-        return 0 if short else budget
+            ids = request.tokens[position:]
+            if not ids:  # the last token is still on the device
+                ids = [last_token_of(request.row)]
+            slot = request.slot.index if request.slot else NO_SLOT
+            chunk = Chunk(slot, request.row, position, ids, request.pages, request.sampling)
+            _add(draft, request, chunk, len(ids))
 
     def _grow(self, request: Request) -> bool:
-        """Gives the request one more page, preempting the youngest requests for it if need be."""
+        """Gives the request one more page, preempting others for it if need be."""
         while (page := self.pages.take(1)) is None:
-            # A request that has left but is named by the step in flight will free its pages by the next round.
-            if len(self.running) + len(self._free_rows) < self._limits.max_batch:
+            if self._leaving:  # they free their pages by the next round
                 return False
-            self._counters.preemptions += 1
-            self._leave(self.running[-1], State.PREEMPTED)
-            if request.state is not State.RUNNING:
+            self._preempt(shares.victim_for_growth(self.running))
+            if request.state is not _RUNNING:
                 return False
         request.pages.extend(page)
         return True
 
-    def _add_chunk(self, work: list[tuple[Request, Chunk]], request: Request, budget: int) -> int:
-        tokens, position = request.tokens, request.num_scheduled_tokens
-        ids = tokens[position : position + budget] or [~request.row]
-        end = request.num_scheduled_tokens = position + len(ids)
-        sampling = history = None
-        if end >= len(tokens):
-            sampling = request.sampling
-            if not request.has_drawn and sampling.penalizes:
-                history = History(tokens[: request.prompt_length], tokens[request.prompt_length :])
+    def _run_prompts(self, draft: _Draft, tenants: list[Tenant]) -> None:
+        """Gives the budget, a prompt at a time, to whichever tenant was served least."""
+        while tenants and (draft.admitting or draft.prefilling):
+            tenant = tenants.pop(0)
+            request = draft.prefilling.pop(tenant, None)
+            if request is not None and request.state is _RUNNING:
+                if draft.budget:
+                    self._add_prompt_chunk(draft, request)
+            elif draft.admitting and tenant.ready:
+                self._try_to_admit(draft, tenant.ready[0])
+            if draft.budget == 0:
+                return
+            if draft.admitting and tenant.ready:
+                insort(tenants, tenant, key=least_served_first)
+
+    def _add_prompt_chunk(self, draft: _Draft, request: Request) -> None:
+        """After a preemption, the answer so far is part of what has to run."""
+        tokens = request.tokens
+        position = request.num_scheduled_tokens
+        ids = tokens[position : position + draft.budget]
+        end = position + len(ids)
+        sampling = None
+        history = None
+        if end == len(tokens):
             request.has_drawn = True
+            sampling = request.sampling
+            if sampling.penalizes:
+                history = History(tokens[: request.prompt_length], tokens[request.prompt_length :])
         targets = () if request.prompt_logprobs is None else tokens[position + 1 : end + 1]
         slot = request.slot.index if request.slot else NO_SLOT
-        work.append((request, Chunk(slot, request.row, position, ids, request.pages, sampling, history, targets)))
-        request.steps_in_flight += 1
-        return len(ids)
+        chunk = Chunk(slot, request.row, position, ids, request.pages, sampling, history, targets)
+        _add(draft, request, chunk, len(ids))
 
-    def _admit_waiting(self, work: list[tuple[Request, Chunk]], budget: int, now: float) -> None:
-        """Rows, pages and budget go strictly in order. A request that lacks only its slot is passed over."""
-        spare_rows = len(self._free_rows)
-        admitting = spare_rows > 0 and budget > 0
-        for request in list(self.waiting):
-            if not admitting and spare_rows <= -_LOOKAHEAD:
-                break
-            slot = None
-            if request.adapter is not None:
-                since = request.passed_over_at
-                overdue = since is not None and now - since >= self._settings.slot_wait
-                slot = self._residency.claim(request.adapter, overdue, may_load=overdue or spare_rows > -_LOOKAHEAD)
-                if slot is None or slot.loading:
-                    request.slot_missing_until = now
-                    if since is None and spare_rows > 0 and request.adapter not in self._slots.resident:
-                        request.passed_over_at = now
-                    spare_rows -= slot is not None or not admitting
-                    continue
-            spare_rows -= 1
-            admitting = admitting and self._admit(request, slot, now)
-            if admitting:
-                budget -= self._add_chunk(work, request, budget)
-                admitting = bool(self._free_rows) and budget > 0
+    def _try_to_admit(self, draft: _Draft, group: Group) -> None:
+        """Rows and pages go strictly in order: a request that lacks them ends the round's admissions, after starting
+        to take them from a tenant that has more than its share. One that lacks only its slot is passed over."""
+        request = group.first
+        # Each decoding request takes a token of every step, so a budget that they use up is like a full batch.
+        has_row = len(self._free_rows) > draft.kept_rows and draft.budget > 0
+        victim = None
+        if not has_row and len(self.queue.tenants) > 1:
+            victim = shares.victim_for_row(self.running, request.tenant)
+        if not has_row and victim is None:
+            draft.admitting = False
+            return
 
-    def _admit(self, request: Request, slot: Slot | None, now: float) -> bool:
-        shared: list[int] = []
-        if self._settings.prefix_cache and request.prompt_logprobs is None:
-            reusable = (len(request.tokens) - 1) // PAGE_TOKENS  # the last token must run, for its logits
-            extend_hashes(request.page_hashes, request.cache_salt, request.tokens, reusable)
-            shared = self.pages.match(request.page_hashes[:reusable])
+        slot = None
+        if group.adapter is not None:
+            self._residency.claim(group.adapter)
+            slot = self._slots.resident.get(group.adapter)
+            if slot is None or not self._residency.admits(slot, group.has_slot_turn):
+                self.queue.park(group, self._now)
+                return
+
+        if victim is not None:
+            draft.admitting = False
+            if not self._leaving:
+                self._preempt(victim)
+            return
+
+        prefix = self._prefixes.find(request)
+        new_pages = pages_for(len(request.tokens)) - len(prefix.pages)
+        needed = self.pages.cost(new_pages, prefix.pages)
         # A page to spare for each running request, or this one would be preempted again at once.
-        pages = self.pages.take(pages_for(len(request.tokens)) - len(shared), shared, spare=len(self.running))
-        if pages is None:
-            return False
-        self.waiting.remove(request)
+        shortage = needed + len(self.running) - self.pages.available
+        if shortage > 0:
+            draft.admitting = False
+            self._reclaim_pages(request.tenant, needed, shortage)
+            return
+        self._admit(group, slot, prefix)
+        request.num_borrowed_pages = len(request.pages) - needed
+        self._add_prompt_chunk(draft, request)
+
+    def _reclaim_pages(self, tenant: Tenant, needed: int, shortage: int) -> None:
+        if len(self.queue.tenants) == 1:
+            return
+        shortage -= sum(request.num_own_pages for request in self._leaving)
+        for victim in shares.victims_for_pages(self.running, tenant, needed, shortage):
+            self._preempt(victim)
+
+    def _admit(self, group: Group, slot: Slot | None, prefix: Prefix) -> None:
+        request = group.first
+        pages = self.pages.take(pages_for(len(request.tokens)) - len(prefix.pages), prefix.pages)
+        assert pages is not None
+        self.queue.admit(group)
         self.running.append(request)
-        request.state, request.row, request.pages = State.RUNNING, self._free_rows.pop(), array("i", pages)
-        request.num_published_pages, request.num_scheduled_tokens = len(shared), len(shared) * PAGE_TOKENS
-        request.slot, request.has_drawn, request.passed_over_at = slot, False, None
+        request.state = State.RUNNING
+        request.row = self._free_rows.pop()
+        request.pages = array("i", pages)
+        request.num_published_pages = prefix.num_published
+        request.num_scheduled_tokens = len(prefix.pages) * PAGE_TOKENS
+        request.has_drawn = False
+        request.slot = slot
+        self._prefixes.hold(request)
         if slot is not None:
             slot.holders += 1
-            slot.closed_at = None  # it claimed first, so it gets the whole time to finish
             self._slots.touch(slot.key)
         if not request.started:
             request.started = True
-            waits = now - request.arrived, request.slot_missing_until - request.arrived
-            self._outbox.append(Started(request.id, request.num_scheduled_tokens, *waits))
-        return True
+            queue_seconds = self._now - request.arrived
+            slot_seconds = max(group.slot_missing_until - request.arrived, 0.0)
+            self._outbox.append(Started(request.id, request.num_scheduled_tokens, queue_seconds, slot_seconds))
 
     def _displace(self, now: float) -> None:
-        """Preempts the requests of slots that have had their time to drain. Each first gets at least one token, or
-        two long prompts could displace each other for ever."""
+        """Preempts the requests of slots that were seized, or have had their time to drain. In the second case each
+        first gets at least one token, or two long prompts could displace each other for ever."""
         for slot in self._residency.closed:
-            if slot.closed_at is not None and now - slot.closed_at >= self._settings.slot_drain:
-                for request in [request for request in self.running if request.slot is slot and request.has_drawn]:
-                    self._counters.preemptions += 1
-                    self._leave(request, State.DISPLACED)
+            seized = slot in self._residency.seized
+            drained = slot.closed_at is not None and now - slot.closed_at >= self._settings.slot_drain
+            if not (seized or drained):
+                continue
+            self.queue.end_slot_turns(slot.key)
+            for request in [request for request in self.running if request.slot is slot]:
+                if seized or request.has_drawn:
+                    self._preempt(request)
 
-    def _end(
-        self,
-        request: Request,
-        reason: Literal["stop", "length", "cancelled", "error"],
-        error: LoradockError | None = None,
-    ) -> None:
+    def _preempt(self, request: Request) -> None:
+        self._counters.preemptions += 1
+        self._leave(request, State.PREEMPTED)
+
+    def _end(self, request: Request, reason: _Reason, error: LoradockError | None = None) -> None:
         del self.requests[request.id]
         self._outbox.append(Ended(request.id, reason, error))
         if request.state is State.WAITING:
-            self.waiting.remove(request)
+            self.queue.remove(request)
             request.state = State.ENDED
         else:
             self._leave(request, State.ENDED)
+        self.queue.close(request)
 
     def _leave(self, request: Request, state: State) -> None:
         if request.state is State.RUNNING:
             self.running.remove(request)
         request.state = state
+        self._leaving.add(request)
         self._release_if_due(request)
 
     def _release_if_due(self, request: Request) -> None:
         """The one place where a row, pages and a slot are given back."""
         if request.steps_in_flight:
             return
+        self._leaving.remove(request)
         self._free_rows.append(request.row)
+        request.row = NO_ROW
+        self._prefixes.release(request)
         self.pages.release(request.pages)
-        if request.slot is not None:
-            request.slot.holders -= 1
-            self._slots.touch(request.slot.key)
-        request.row, request.pages, request.slot = -1, array("i"), None
-        if request.state is not State.ENDED:
-            self.waiting.insert(0 if request.state is State.PREEMPTED else len(self.waiting), request)
-            request.state = State.WAITING
-            if request.prompt_logprobs:
-                request.prompt_logprobs = []
+        request.pages = array("i")
+        slot = request.slot
+        request.slot = None
+        if slot is not None:
+            slot.holders -= 1
+            self._slots.touch(slot.key)
+        if request.state is State.PREEMPTED:
+            self._requeue(request, lost_slot=slot in self._residency.closed)
+
+    def _requeue(self, request: Request, lost_slot: bool) -> None:
+        request.state = State.WAITING
+        if request.prompt_logprobs:
+            request.prompt_logprobs = []
+        group = self.queue.add(request)
+        if lost_slot:  # its wait for a slot starts now, and not when a row is next free
+            self.queue.park(group, self._now)
+
+
+def _add(draft: _Draft, request: Request, chunk: Chunk, num_tokens: int) -> None:
+    draft.work.append((request, chunk))
+    draft.budget -= num_tokens
+    request.num_scheduled_tokens += num_tokens
+    request.steps_in_flight += 1
+    request.tenant.served += num_tokens
+
+
+def _plan(work: list[tuple[Request, Chunk]]) -> Plan:
+    slots = [request.slot for request, _ in work if request.slot]
+    special = [slot for slot in slots if slot.extras or slot.experts]
+    extras = any(slot.extras for slot in special)
+    experts = any(slot.experts for slot in special)
+    chunks = sorted([chunk for _, chunk in work], key=_by_slot_and_row)
+    return Plan(Step(chunks, extras, experts), work)
 
 
 def _not_finite() -> LoradockError:

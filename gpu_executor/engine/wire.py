@@ -19,7 +19,7 @@ def encode(messages: Sequence[object]) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
-class Decoder:
+class MessageReader:
     """Turns bytes, cut anywhere, back into messages."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._socket = connection
-        self._decoder = Decoder()
+        self._messages = MessageReader()
         self._unsent = bytearray()
 
     def send(self, messages: Sequence[object]) -> None:
@@ -51,9 +51,10 @@ class Link:
             self._unsent += encode(messages)
         if self._unsent:
             try:
-                del self._unsent[: self._socket.send(self._unsent)]
+                sent = self._socket.send(self._unsent)
             except BlockingIOError:
                 return
+            del self._unsent[:sent]
 
     def send_last(self, message: object) -> None:
         """Waits a little for the front to take everything."""
@@ -63,11 +64,12 @@ class Link:
     def receive(self, timeout: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout` for the first of it. ConnectionError once the front is gone."""
         if timeout != 0:
-            select.select([self._socket], [self._socket] if self._unsent else [], [], timeout)
+            writing = [self._socket] if self._unsent else []
+            select.select([self._socket], writing, [], timeout)
         try:
             data = self._socket.recv(1 << 18)
         except BlockingIOError:
             return []
         if not data:
             raise ConnectionError("the front closed the connection")
-        return self._decoder.feed(data)
+        return self._messages.feed(data)

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 
 from gpu_executor.runtime.shapes import StepShape, Variant
-from gpu_executor.runtime.step import Limits
+from gpu_executor.runtime.step import EngineLimits
 from loradock_kernels import tuning
 
 Replay = Callable[[], object]
@@ -22,7 +22,7 @@ _FEW_ADAPTERS = 0.25
 
 
 class GraphShapes:
-    def __init__(self, limits: Limits, has_experts: bool) -> None:
+    def __init__(self, limits: EngineLimits, has_experts: bool) -> None:
         self._limits = limits
         self._has_experts = has_experts
         self._sizes = {

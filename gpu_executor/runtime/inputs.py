@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from gpu_executor.runtime.shapes import StepShape
 from gpu_executor.runtime.spans import cut_contexts
-from gpu_executor.runtime.step import Chunk, Limits
+from gpu_executor.runtime.step import Chunk, EngineLimits
 from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
@@ -22,7 +22,7 @@ _Sections = dict[str, Sequence[float]]
 class Layout:
     """Where each input lies for steps of one shape. The page lists come last: only they vary in length."""
 
-    def __init__(self, shape: StepShape, limits: Limits, attention: AttentionTuning) -> None:
+    def __init__(self, shape: StepShape, limits: EngineLimits, attention: AttentionTuning) -> None:
         self.shape = shape
         self.attention = attention
         self.lora = tuning.lora(shape.tokens)

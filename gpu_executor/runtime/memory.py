@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Limits, pages_for
+from gpu_executor.runtime.step import EngineLimits, pages_for
 from loradock.errors import FailedPrecondition
 from loradock.settings import GIB, format_bytes
 from loradock.shapes import ModelShape
@@ -31,7 +31,7 @@ class ModelNeeds:
     weight_bytes: int
 
 
-def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: int) -> tuple[Limits, int]:
+def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: int) -> tuple[EngineLimits, int]:
     """The engine's limits and the pool's size, or a refusal with the figures and the flag to change."""
     if (settings.max_model_len or 0) > model.max_positions:
         raise FailedPrecondition(
@@ -67,7 +67,7 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
         )
     if settings.kv_cache_size is None:
         pages = min(pages, _KV_BATCHES * settings.max_batch * pages_for(length))
-    limits = Limits(settings.max_batch, settings.max_slots, step_tokens, min(length, pages * PAGE_TOKENS), pages)
+    limits = EngineLimits(settings.max_batch, settings.max_slots, step_tokens, min(length, pages * PAGE_TOKENS), pages)
     return limits, max(min(pool, _LARGEST_POOL) // table.UNIT, 1) * table.UNIT
 
 

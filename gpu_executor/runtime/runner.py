@@ -4,7 +4,7 @@ from collections.abc import Container
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from gpu_executor.runtime.inputs import Layout, tile_table
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.shapes import StepShape
-from gpu_executor.runtime.step import Chunk, Limits, Result, Step, pages_for
+from gpu_executor.runtime.step import Chunk, EngineLimits, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
 from loradock.shapes import ModelShape
 from loradock_kernels import tuning
@@ -27,6 +27,15 @@ from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
 
 _TARGET_ROWS = 128  # prompt tokens whose logits exist at once
+
+
+class ForwardedStep(NamedTuple):
+    """Its logits are on their way into the runner's buffer."""
+
+    step: Step
+    layout: Layout
+    replayed: bool
+    targets: dict[int, Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,7 @@ class LaunchedStep:
         result = Result({}, {}, {row: logprobs.tolist() for row, logprobs in self.targets.items()})
         if self.drawn is not None:
             for chunk, (token, logprob) in zip(self.drawing, self.drawn.tolist(), strict=True):
-                result.tokens[chunk.row] = int(token), logprob
+                result.tokens[chunk.row] = [(int(token), logprob)]
         if self.top is not None:
             for (row, count), ids, logprobs in zip(
                 self.top_counts.items(), *(t.tolist() for t in self.top), strict=True
@@ -66,7 +75,7 @@ class Runner:
         pool: AdapterPool,
         caches: list[LayerCache],
         model: ModelShape,
-        limits: Limits,
+        limits: EngineLimits,
         max_rank: int,
     ) -> None:
         self.pool = pool
@@ -114,7 +123,7 @@ class Runner:
         return other
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> LaunchedStep:
+    def forward(self, step: Step) -> ForwardedStep:
         shape = StepShape.of(step)
         padded = self._graph_shapes.padded(shape)
         # A graph keeps only the logits that are drawn from, so prompt log-probabilities run outside of one.
@@ -129,7 +138,11 @@ class Runner:
             layout = self._layout(shape)
             self._copy_in(layout.pack(step.chunks))
             targets = self._target_logprobs(step, self._forward(layout, scoring))
+        return ForwardedStep(step, layout, replayed, targets)
 
+    @torch.inference_mode()
+    def draw(self, forwarded: ForwardedStep) -> LaunchedStep:
+        step, layout, replayed, targets = forwarded
         drawing = [chunk for chunk in step.chunks if chunk.sampling]
         logits = self.logits[: len(drawing)]
         drawn = None

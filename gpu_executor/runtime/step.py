@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -13,7 +13,12 @@ _LARGEST_TOP_K = 2**24  # fp32 counts exactly up to here, far beyond any vocabul
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
+
+
+def last_token_of(row: int) -> int:
+    """Stands, among a chunk's ids, for the token that the step in flight is drawing for this row."""
+    return -1 - row
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Chunk(NamedTuple):
     slot: int  # NO_SLOT for the base model
     row: int  # the request's own, for as long as it runs
     position: int  # of the first token
-    ids: Sequence[int]  # ~row stands for the token that the step in flight is drawing for this row
+    ids: Sequence[int]  # token ids, or `last_token_of(row)`
     pages: "array[int]"  # of the whole request
     sampling: Sampling | None  # set if a token is to be drawn after the last of `ids`
     history: History | None = None  # for the penalties, with a row's first draw
@@ -84,7 +89,8 @@ class Step(NamedTuple):
 class Result(NamedTuple):
     """Everything is keyed by request row."""
 
-    tokens: dict[int, tuple[int, float]]  # token and log-probability, which is not finite if the logits were not
+    # Each drawn token with its log-probability, which is not finite if the logits were not.
+    tokens: dict[int, list[tuple[int, float]]]
     top: dict[int, list[tuple[int, float]]]
     targets: dict[int, list[float]]
 
@@ -120,22 +126,29 @@ class SlotMemory(Protocol):
         """Downwards. Steps already launched see the old place, and later ones the new."""
 
 
-class Device(Protocol):
+@dataclass(frozen=True)
+class EngineLimits:
+    max_batch: int
+    max_slots: int
+    max_step_tokens: int
+    max_model_len: int
+    kv_pages: int
+
+
+Forwarded = TypeVar("Forwarded")  # what a device hands from `forward` to `draw`; the engine never looks inside
+
+
+class Device(Protocol[Forwarded]):
     """The real runner; in the benchmark of host work and in simulations, one that computes nothing."""
 
     @property
     def pool(self) -> SlotMemory: ...
 
     @property
-    def limits(self) -> "Limits": ...
+    def limits(self) -> EngineLimits: ...
 
-    def launch(self, step: Step) -> Launched: ...
+    def forward(self, step: Step) -> Forwarded:
+        """Starts the forward pass. Each is followed by its `draw` before the next, since they share the logits."""
 
-
-@dataclass(frozen=True)
-class Limits:
-    max_batch: int
-    max_slots: int
-    max_step_tokens: int
-    max_model_len: int
-    kv_pages: int
+    def draw(self, forwarded: Forwarded) -> Launched:
+        """Starts drawing the step's tokens. Neither call waits for the device."""

@@ -133,10 +133,10 @@ class _Steps:
         step = Step(chunks, extras, experts)
         logits = self._runner.logits[: len(chunks)]
         with self._preserved(chunks):
-            self._checked_runner.launch(step).result()
+            self._checked_runner.draw(self._checked_runner.forward(step)).result()
             expected = logits.clone()
         logits.fill_(math.nan)
-        served = self._runner.launch(step)
+        served = self._runner.draw(self._runner.forward(step))
         served.result()
         tokens = sum(len(chunk.ids) for chunk in chunks)
         shapes = f"{tokens} tokens, {len(adapters)} adapters, logits {describe(logits)}"

@@ -25,7 +25,7 @@ class EngineProcess:
 
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
-        self._decoder = wire.Decoder()
+        self._messages = wire.MessageReader()
         self._early: list[Event] = []  # came in one read with Ready
         self._outbox: list[object] = []
 
@@ -70,7 +70,8 @@ class EngineProcess:
             self._writer.close()
 
     def _flush(self) -> None:
-        commands, self._outbox = self._outbox, []
+        commands = self._outbox
+        self._outbox = []
         if not self._writer.is_closing():
             self._writer.write(wire.encode(commands))
 
@@ -78,7 +79,7 @@ class EngineProcess:
         """At least one event. An engine that dies without a word gets a `Failed` made up for it."""
         with suppress(ConnectionError):
             while data := await self._reader.read(1 << 20):
-                if events := self._decoder.feed(data):
+                if events := self._messages.feed(data):
                     return events
         code = await self._wait_for_exit()
         if code >= 0:

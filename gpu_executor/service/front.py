@@ -14,7 +14,7 @@ from gpu_executor.adapters.store_client import StoreClient
 from gpu_executor.engine import messages
 from gpu_executor.service.admission import Admission
 from gpu_executor.service.engine_process import EngineProcess
-from gpu_executor.service.generations import Generation, Generations
+from gpu_executor.service.generations import Generations, OpenGeneration
 from gpu_executor.service.metrics import Metrics
 from gpu_executor.service.requests import ModelDefaults, RequestReader, count_samples
 from gpu_executor.service.settings import ExecutorSettings
@@ -58,7 +58,7 @@ class Front:
     @asynccontextmanager
     async def generate(
         self, request: pb.GenerateRequest, tenant: str, time_left: float | None, streaming: bool
-    ) -> AsyncIterator[tuple[Generation, Version | None]]:
+    ) -> AsyncIterator[tuple[OpenGeneration, Version | None]]:
         """A request's way in: admitted, checked and tokenised, its adapter resolved, and handed to the engine."""
         arrived = monotonic()
         async with AsyncExitStack() as stack:

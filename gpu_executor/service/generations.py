@@ -31,7 +31,7 @@ _Token = tuple[int, float, str, list[tuple[int, float]] | None]  # id, log-proba
 
 @dataclass(slots=True)
 class _Sample:
-    generation: "Generation"
+    generation: "OpenGeneration"
     index: int
     text: AnswerText | None
     stop_token_ids: frozenset[int]
@@ -41,7 +41,7 @@ class _Sample:
     finish_reason: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
 
 
-class Generation:
+class OpenGeneration:
     """One request with its n samples."""
 
     def __init__(self, job: Job, tokenizer: Tokenizer | None, arrived: float, streaming: bool) -> None:
@@ -80,7 +80,8 @@ class Generation:
         return message
 
     def _add_choice(self, message: pb.GenerateStreamResponse, sample: _Sample, limit: int) -> None:
-        tokens, sample.waiting = sample.waiting[:limit], sample.waiting[limit:]
+        tokens = sample.waiting[:limit]
+        del sample.waiting[:limit]
         token_ids, logprobs, texts, tops = zip(*tokens, strict=True) if tokens else ((), (), (), ())
         self._completion_tokens += len(tokens)
         choice = message.choices.add(index=sample.index, text="".join(texts), token_ids=token_ids, logprobs=logprobs)
@@ -103,45 +104,54 @@ class Generations:
     def __init__(
         self, send: Callable[[Command], None], tokenizer: Tokenizer | None, metrics: Metrics, max_backlog: int
     ) -> None:
-        self._send, self._tokenizer, self._metrics, self._max_backlog = send, tokenizer, metrics, max_backlog
+        self._send = send
+        self._tokenizer = tokenizer
+        self._metrics = metrics
+        self._max_backlog = max_backlog
         self._samples: dict[int, _Sample] = {}  # by request id; events for any other id are late, and dropped
         self._request_ids = itertools.count()
         self._closed: LoradockError | None = None
-        self._due: set[Generation] = set()  # streams with tokens for the next round of messages
+        self._due: set[OpenGeneration] = set()  # streams with tokens for the next round of messages
         self._round: asyncio.TimerHandle | None = None
         self._next_round_at = 0.0
 
     @contextmanager
     def run(
         self, job: Job, tenant: str, adapter: AdapterKey | None, arrived: float, streaming: bool
-    ) -> Iterator[Generation]:
+    ) -> Iterator[OpenGeneration]:
         """However the block is left, nothing of the request stays in the engine."""
         if self._closed:
             raise self._closed
-        generation = Generation(job, self._tokenizer, arrived, streaming)
+        generation = OpenGeneration(job, self._tokenizer, arrived, streaming)
+        generation.request_ids = [next(self._request_ids) for _ in job.samples]
+        prompt_id = generation.request_ids[0] if len(job.samples) > 1 else None
+        cache_answer = not job.stops
         try:
             for index, sampling in enumerate(job.samples):
                 text = AnswerText(self._tokenizer, job.stops) if self._tokenizer else None
-                request_id = next(self._request_ids)
-                sample = self._samples[request_id] = _Sample(generation, index, text, sampling.stop_token_ids)
-                generation.request_ids.append(request_id)
+                request_id = generation.request_ids[index]
+                sample = _Sample(generation, index, text, sampling.stop_token_ids)
+                self._samples[request_id] = sample
                 generation.unsent.append(sample)
-                self._send(Submit(request_id, tenant, adapter, job.prompt, sampling, cache_answer=not job.stops))
+                self._send(Submit(request_id, tenant, adapter, job.prompt, sampling, cache_answer, prompt_id))
             self._metrics.prompt_tokens.inc(len(job.prompt))
             yield generation
         finally:
             self._abandon(generation)
 
     def on_tokens(self, step: Tokens) -> None:
-        now, counted = time.monotonic(), 0
+        now = time.monotonic()
+        counted = 0
         for request_id, token_id, logprob in zip(step.request_ids, step.token_ids, step.logprobs, strict=True):
             sample = self._samples.get(request_id)
             if sample is None:
                 continue
-            generation, answer = sample.generation, sample.text
+            generation = sample.generation
+            answer = sample.text
             text = answer.add(token_id) if answer and token_id not in sample.stop_token_ids else ""
             sample.waiting.append((token_id, logprob, text, step.top.get(request_id)))
-            if first := not sample.last_token_at:
+            first = not sample.last_token_at
+            if first:
                 self._metrics.first_token.observe(now - generation.arrived)
             else:
                 self._metrics.between_tokens.observe(now - sample.last_token_at)
@@ -191,17 +201,18 @@ class Generations:
             self._fail(generation, error)
 
     def _wake_due(self) -> None:
-        self._round, self._next_round_at = None, time.monotonic() + len(self._due) / _MESSAGES_PER_SECOND
+        self._round = None
+        self._next_round_at = time.monotonic() + len(self._due) / _MESSAGES_PER_SECOND
         while self._due:
             self._due.pop().wake()
 
-    def _fail(self, generation: Generation, error: LoradockError) -> None:
+    def _fail(self, generation: OpenGeneration, error: LoradockError) -> None:
         # A copy: one error may end many requests, and each raise would add its frames to it.
         generation.error = type(error)(error.message, error.reason)
         self._abandon(generation)
         generation.wake()
 
-    def _abandon(self, generation: Generation) -> None:
+    def _abandon(self, generation: OpenGeneration) -> None:
         for request_id in generation.request_ids:
             if self._samples.pop(request_id, None):
                 self._send(Cancel(request_id))

@@ -63,7 +63,8 @@ class ModelDefaults:
                     f"generation_config.json of {files}: {name} must be from {low:g} to {high:g}, not {value!r}."
                 )
         ends: list[object] = []
-        for end in config.get("eos_token_id"), files.config().get("eos_token_id"), tokenizer and tokenizer.eos_token_id:
+        tokenizers_end = tokenizer.eos_token_id if tokenizer else None
+        for end in (config.get("eos_token_id"), files.config().get("eos_token_id"), tokenizers_end):
             ends += end if isinstance(end, list) else [end]
         return cls(sampling, frozenset(end for end in ends if isinstance(end, int)))
 
@@ -77,8 +78,10 @@ class RequestReader:
         max_model_len: int,
         max_prompt_size: int | None,
     ) -> None:
-        self._tokenizer, self._defaults = tokenizer, defaults
-        self._vocab_size, self._max_model_len = vocab_size, max_model_len
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
         self._max_prompt_size = max_prompt_size or PROMPT_BYTES_PER_TOKEN * max_model_len
         self._threads = ThreadPoolExecutor(2, "tokenise")  # its own, so that long prompts never delay a pull
 

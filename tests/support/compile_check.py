@@ -68,7 +68,7 @@ def traffic(runner, has_experts):
                 targets = [7] * min(length - 1, 130) if sampling.top_k else ()
                 slot = slots[row % len(slots)]
                 chunks.append(Chunk(slot, row, 3, [7] * length, pages, sampling, History([1], []), targets))
-            runner.launch(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0))
+            runner.draw(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
 
 
 def main(capability, case):

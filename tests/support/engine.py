@@ -5,7 +5,7 @@ import itertools
 import mmap
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,15 +42,25 @@ class Driver:
         self.open = {}
         self._ids = itertools.count()
 
-    def submit(self, prompt, adapter=None, max_tokens=8, tenant="default", **sampling):
+    def submit(self, prompt, adapter=None, max_tokens=8, tenant="default", prompt_id=None, **sampling):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
-        self.inbox.append(messages.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling)))
+        submit = messages.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
+        self.inbox.append(replace(submit, prompt_id=prompt_id))
         self.open[answer.id] = answer
         return answer
 
+    def submit_samples(self, count, *args, prompt_logprobs=False, **options):
+        """As the front sends a request with `n`: only the first sample scores the prompt. Sample n has seed n."""
+        prompt_id = next(self._ids)
+        return [
+            self.submit(*args, prompt_id=prompt_id, seed=n, prompt_logprobs=prompt_logprobs and n == 0, **options)
+            for n in range(count)
+        ]
+
     def turn(self):
-        commands, self.inbox = self.inbox, []
+        commands = self.inbox
+        self.inbox = []
         for event in self.engine.turn(commands):
             self.receive(event)
 
@@ -70,7 +80,8 @@ class Driver:
                 self.open[event.request_id].prompt_logprobs = event.logprobs
             case messages.Ended():
                 answer = self.open.pop(event.request_id)
-                answer.reason, answer.error = event.reason, event.error
+                answer.reason = event.reason
+                answer.error = event.error
 
     def run(self):
         """Until the engine has nothing left to do."""
@@ -98,10 +109,13 @@ class Overlapped:
     """A device whose steps never seem done until they are waited for, as on a busy GPU."""
 
     def __init__(self, device):
-        self.pool, self.limits, self._device = device.pool, device.limits, device
+        self.pool = device.pool
+        self.limits = device.limits
+        self.forward = device.forward
+        self._device = device
 
-    def launch(self, step):
-        launched = self._device.launch(step)
+    def draw(self, forwarded):
+        launched = self._device.draw(forwarded)
         return SimpleNamespace(replayed=launched.replayed, done=lambda: False, result=launched.result)
 
 
@@ -112,11 +126,12 @@ class LocalEngine(Driver):
         from gpu_executor.self_check.run import check_if_wanted
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
-        self.host_cache, self._host_used = mmap.mmap(-1, host_cache_size), 0
+        self.host_cache = mmap.mmap(-1, host_cache_size)
+        self._host_used = 0
         self.runtime = start_runtime(self.settings, self.host_cache, hardware or find_hardware(self.settings.device))
         self.report = check_if_wanted(self.settings, self.runtime, self.host_cache)
         self.runner = self.runtime.runner
-        overlap &= not self.runtime.hardware.gpu
+        overlap = overlap and not self.runtime.hardware.gpu
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
         super().__init__(Engine(self.settings, Overlapped(self.runner) if overlap else self.runner, clock))
 

@@ -1,13 +1,14 @@
 """A device without tensors. It keeps what each KV place and each slot holds, so that a mistake in the engine's
 bookkeeping changes a token or trips an assertion."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
 from gpu_executor.engine.loop import Engine
 from gpu_executor.engine.messages import AdapterKey, Offer
 from gpu_executor.engine.settings import EngineSettings
-from gpu_executor.runtime.step import Limits, Result
+from gpu_executor.runtime.step import EngineLimits, Result, last_token_of
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 from tests.support.engine import Driver, TurnClock
@@ -16,12 +17,13 @@ VOCABULARY = 50
 BASE = -1
 
 
-def solo_answer(prompt, adapter, max_tokens, stop_token_ids=()):
-    state, answer = None, []
+def solo_answer(prompt, adapter, max_tokens, stop_token_ids=(), seed=0):
+    state = None
+    answer = []
     for token in prompt:
         state = _advance(state, adapter, token)
     while len(answer) < max_tokens and not (answer and answer[-1] in stop_token_ids):
-        answer.append(state % VOCABULARY)
+        answer.append((state + seed) % VOCABULARY)
         state = _advance(state, adapter, answer[-1])
     return answer
 
@@ -45,7 +47,9 @@ class SimulatedPool:
     """An adapter is a number, which is also its place in the host cache."""
 
     def __init__(self, size, uncollected):
-        self.size, self.slots, self.instant_copies = size, {}, True
+        self.size = size
+        self.slots = {}
+        self.instant_copies = True
         self._uncollected = uncollected
 
     def load(self, slot, offset, size, host_offset):
@@ -78,42 +82,77 @@ class SimulatedPool:
 
 class SimulatedDevice:
     def __init__(self, limits, pool_size):
-        self.limits, self.uncollected, self.fast = limits, deque(), False
+        self.limits = limits
+        self.uncollected = deque()
+        self.fast = False
         self.pool = SimulatedPool(pool_size, self.uncollected)
         self.broken_adapters = set()  # their logits are not finite
-        self._kv, self._sampled = {}, {}
+        self.tokens_run = 0
+        self._kv = {}
+        self._sampled = {}
+        self._undrawn = None
 
-    def launch(self, step):
-        assert sum(len(chunk.ids) for chunk in step.chunks) <= self.limits.max_step_tokens
+    def forward(self, step):
+        """Like a layer of the model, it stores the keys and values of all chunks before it reads any."""
+        tokens = sum(len(chunk.ids) for chunk in step.chunks)
+        assert self._undrawn is None
+        assert tokens <= self.limits.max_step_tokens
+        assert all(chunk.ids for chunk in step.chunks)
         assert [chunk.slot for chunk in step.chunks] == sorted(chunk.slot for chunk in step.chunks)
         assert len({chunk.row for chunk in step.chunks}) == len(step.chunks)
+        written = [place for chunk in step.chunks for place in self._store(chunk)]
+        assert len(set(written)) == tokens
+        self.tokens_run += tokens
+        self._undrawn = step
+        return step
+
+    def draw(self, step):
+        assert step is self._undrawn
+        self._undrawn = None
         result = Result({}, {}, {})
         for chunk in step.chunks:
-            self._run(chunk, result)
+            if chunk.sampling:
+                result.tokens[chunk.row] = [self._draw(chunk)]
+            if chunk.targets:
+                result.targets[chunk.row] = [float(token) for token in chunk.targets]
         self.uncollected.append(_Launched(self, step.chunks, result))
         return self.uncollected[-1]
 
-    def _run(self, chunk, result):
-        assert chunk.slot == NO_SLOT or self.pool.slots[chunk.slot].copied
-        adapter = BASE if chunk.slot == NO_SLOT else self.pool.slots[chunk.slot].adapter
-        places = [(chunk.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(chunk.position + len(chunk.ids))]
-        for place, token in zip(places[chunk.position :], chunk.ids, strict=True):
-            self._kv[place] = adapter, self._sampled[~token] if token < 0 else token
+    def _adapter(self, chunk):
+        if chunk.slot == NO_SLOT:
+            return BASE
+        assert self.pool.slots[chunk.slot].copied
+        return self.pool.slots[chunk.slot].adapter
+
+    def _store(self, chunk):
+        places = _places(chunk, chunk.position)
+        for place, token in zip(places, chunk.ids, strict=True):
+            if token == last_token_of(chunk.row):
+                token = self._sampled[chunk.row]
+            self._kv[place] = self._adapter(chunk), token
+        return places
+
+    def _draw(self, chunk):
         state = None
-        for place in places:
+        for place in _places(chunk, 0):
             state = _advance(state, *self._kv[place])
-        if chunk.sampling:
-            self._sampled[chunk.row] = state % VOCABULARY
-            result.tokens[chunk.row] = state % VOCABULARY, float("nan" if adapter in self.broken_adapters else 0)
-        if chunk.targets:
-            result.targets[chunk.row] = [float(token) for token in chunk.targets]
+        token = (state + chunk.sampling.seed) % VOCABULARY
+        self._sampled[chunk.row] = token
+        return token, math.nan if self._adapter(chunk) in self.broken_adapters else 0.0
+
+
+def _places(chunk, start):
+    positions = range(start, chunk.position + len(chunk.ids))
+    return [(chunk.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in positions]
 
 
 class _Launched:
     replayed = False
 
     def __init__(self, device, chunks, result):
-        self._device, self.chunks, self._result = device, chunks, result
+        self._device = device
+        self.chunks = chunks
+        self._result = result
 
     def done(self):
         return self._device.fast
@@ -124,13 +163,17 @@ class _Launched:
 
 
 class SimulatedEngine(Driver):
-    """Adapter n takes sizes[n] bytes. Each turn takes a tenth of a second."""
+    """Adapter n takes sizes[n] bytes, and belongs to the tenant owners[n]. Each turn takes a tenth of a second."""
 
-    def __init__(self, sizes, pool_size=1000, max_batch=8, max_slots=2, step_tokens=64, kv_pages=500, **settings):
-        self.device = SimulatedDevice(Limits(max_batch, max_slots, step_tokens, 10_000, kv_pages), pool_size)
+    def __init__(
+        self, sizes, pool_size=1000, max_batch=8, max_slots=2, step_tokens=64, kv_pages=500, owners=None, **settings
+    ):
+        self.device = SimulatedDevice(EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages), pool_size)
         self.clock = TurnClock(0.1)
         super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock))
-        self.offers = {n: Offer(AdapterKey("default", str(n)), n, size, False) for n, size in enumerate(sizes)}
+        for n, size in enumerate(sizes):
+            owner = owners[n] if owners else "default"
+            self.offers[n] = Offer(AdapterKey(owner, str(n)), n, size, False)
 
     @property
     def resident(self):

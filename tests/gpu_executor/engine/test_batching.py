@@ -104,3 +104,29 @@ def test_extra_adapter_waits_while_a_chunked_prompt_holds_its_slot(start, check,
     engine.run()
     for name, answer in answers.items():
         check(answer, tiny_adapters[name])
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_samples_that_share_a_prompt_equal_their_solo_runs_under_kv_pressure(prefix_cache, start, tiny_adapters):
+    options = {"max_tokens": 30, "temperature": 1.0, "repetition_penalty": 1.3, "frequency_penalty": 0.4}
+    tight = start(tiny_adapters, max_batch=4, kv_cache_size=12 * PAGE_BYTES, prefix_cache=prefix_cache)
+    samples = tight.submit_samples(6, prompt(75), "a", prompt_logprobs=True, **options)
+    tight.run()
+    assert [sample.started.cached_tokens for sample in samples] == [0] + [64] * 5
+    assert tight.engine.counters.preemptions > 0
+    alone = start(tiny_adapters, prefix_cache=False)
+    for seed, sample in enumerate(samples):
+        solo = alone.generate(prompt(75), "a", seed=seed, prompt_logprobs=seed == 0, **options)
+        assert sample.tokens == solo.tokens
+        assert sample.logprobs == pytest.approx(solo.logprobs, abs=1e-3)
+        assert sample.prompt_logprobs == pytest.approx(solo.prompt_logprobs, abs=1e-3)
+
+
+def test_samples_read_prompt_pages_that_their_own_step_writes(start, check, tiny_adapters):
+    engine = start(tiny_adapters, max_step_tokens=256, prefix_cache=False)
+    samples = engine.submit_samples(3, prompt(96), "a")
+    engine.run()
+    assert len({sample.started.queue_seconds for sample in samples}) == 1
+    assert [sample.started.cached_tokens for sample in samples] == [0, 80, 80]
+    for sample in samples:
+        check(sample, tiny_adapters["a"])

@@ -1,4 +1,4 @@
-"""Drives scheduler, slots and KV pages through random moves, and checks their books after each one."""
+"""Drives queue, scheduler, slots and KV pages through random moves, and checks their books after each one."""
 
 import itertools
 from collections import Counter
@@ -8,11 +8,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpu_executor.engine import messages
+from gpu_executor.engine.request import State
 from loradock.errors import Unavailable
 from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer
 
 SIZES = [100, 100, 250, 400, 650, 100, 1200]
-BROKEN, TOO_LARGE = 5, 6
+BROKEN = 5
+TOO_LARGE = 6
+TENANTS = ["one", "two", "three"]
+OWNERS = [["one"] * len(SIZES), ["one", "one", "two", "one", "three", "two", "one"]]
 adapters = st.sampled_from(range(len(SIZES)))
 # Three long stems, so that prompts share prefixes.
 prompts = st.builds(lambda stem, length: [stem + n % 7 for n in range(length)], st.integers(0, 2), st.integers(1, 50))
@@ -23,7 +27,8 @@ class SlowFront(SimulatedEngine):
 
     def __init__(self, **options):
         super().__init__(SIZES, **options)
-        self.fetching, self.offered = [], set()
+        self.fetching = []
+        self.offered = set()
         self.device.pool.instant_copies = False
         self.device.broken_adapters.add(BROKEN)
 
@@ -59,10 +64,14 @@ class EngineMachine(RuleBasedStateMachine):
         kv_pages=st.sampled_from([6, 9, 40]),
         eviction=st.sampled_from(["lru", "fifo"]),
         prefix_cache=st.booleans(),
+        owners=st.sampled_from(OWNERS),
     )
     def start(self, **options):
         self.front = SlowFront(slot_wait=0.3, slot_drain=0.4, **options)
-        self.expected, self.may_fail, self.cancelled = [], set(), set()
+        self.owners = options["owners"]
+        self.expected = []
+        self.may_fail = set()
+        self.cancelled = set()
         self.ever_pinned = False
 
     @rule(
@@ -71,18 +80,27 @@ class EngineMachine(RuleBasedStateMachine):
         length=st.integers(1, 45),
         stop=st.booleans(),
         scores=st.booleans(),
+        samples=st.sampled_from([1, 1, 2, 6]),
+        tenant=st.sampled_from(TENANTS),
     )
-    def arrive(self, prompt, adapter, length, stop, scores):
+    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant):
+        if adapter is not None:
+            tenant = self.owners[adapter]
         stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
-        answer = self.front.submit(prompt, adapter, length, stop_token_ids=stops, prompt_logprobs=scores)
-        solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops)
-        self.expected.append((answer, adapter, solo, scores))
+        options = {"stop_token_ids": stops, "prompt_logprobs": scores}
+        if samples == 1:
+            answers = [self.front.submit(prompt, adapter, length, tenant, **options)]
+        else:
+            answers = self.front.submit_samples(samples, prompt, adapter, length, tenant, **options)
+        for seed, answer in enumerate(answers):
+            solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed)
+            self.expected.append((answer, adapter, solo, scores and seed == 0))
 
     @precondition(lambda self: len(self.front.open) < 8)
     @rule(requests=st.lists(st.tuples(prompts, st.integers(0, 4)), min_size=2, max_size=5))
     def arrive_together(self, requests):
         for prompt, adapter in requests:
-            self.arrive(prompt, adapter, 40, False, False)
+            self.arrive(prompt, adapter, 40, stop=False, scores=False, samples=1, tenant=None)
 
     @rule(turns=st.integers(1, 25), prompt_front=st.booleans(), fast_device=st.booleans())
     def run(self, turns, prompt_front, fast_device):
@@ -96,7 +114,7 @@ class EngineMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.expected)
     @rule(index=st.integers(0, 9))
     def cancel(self, index):
-        answer = self.expected[~(index % len(self.expected))][0]
+        answer = self.expected[-1 - index % len(self.expected)][0]
         self.cancelled.add(answer.id)
         self.front.inbox.append(messages.Cancel(answer.id))
 
@@ -127,9 +145,9 @@ class EngineMachine(RuleBasedStateMachine):
     def books_balance(self):
         engine, device = self.front.engine, self.front.device
         scheduler, slots = engine.scheduler, engine.slots
-        in_flight = engine._in_flight[0].work if engine._in_flight else []
+        in_flight = engine._in_flight.plan.work if engine._in_flight else []
         holders = {*scheduler.running, *(request for request, _ in in_flight)}
-        assert all(request.row < 0 and not request.pages and not request.slot for request in scheduler.waiting)
+        assert all(request.row < 0 and not request.pages and not request.slot for request in scheduler.queue)
         assert all(request.row == chunk.row for request, chunk in in_flight)
         rows = [request.row for request in holders] + scheduler._free_rows
         assert sorted(rows) == list(range(device.limits.max_batch))
@@ -143,6 +161,34 @@ class EngineMachine(RuleBasedStateMachine):
         placed = {slot.index: (int(slot.key.digest), slot.offset) for slot in slots.resident.values()}
         assert placed == {index: (held.adapter, held.offset) for index, held in device.pool.slots.items()}
         assert slots.free_bytes == slots.size - sum(slot.size for slot in slots.resident.values())
+
+        sharing = [request for samples in scheduler._prefixes._samples.values() for request in samples]
+        assert Counter(sharing) == Counter(request for request in holders if request.prompt_id is not None)
+        assert scheduler._leaving == holders - set(scheduler.running)
+        self.queue_is_in_order()
+
+    def queue_is_in_order(self):
+        scheduler = self.front.engine.scheduler
+        queue = scheduler.queue
+        waiting = [request for request in scheduler.requests.values() if request.state is State.WAITING]
+        assert Counter(queue) == Counter(waiting)
+        open_by_tenant = Counter(request.tenant for request in scheduler.requests.values())
+        assert open_by_tenant == {tenant: tenant.num_requests for tenant in queue.tenants.values()}
+
+        reachable = [group for group in queue.slot_turns if group.parked]
+        for tenant in queue.tenants.values():
+            reachable += tenant.ready + tenant.parked_new + tenant.parked_resuming
+            assert tenant.slot_turns == [group for group in queue.slot_turns if group.tenant is tenant]
+            for line in (tenant.ready, tenant.parked_new):
+                places = [group.first.place for group in line]
+                assert places == sorted(places)
+        assert Counter(request for group in reachable for request in group.requests) == Counter(waiting)
+
+        residency = self.front.engine._residency
+        for group in reachable:
+            slot = residency.slots.resident.get(group.adapter)
+            if group.parked and slot is not None:
+                assert slot.loading or slot in residency.closed, "nothing would wake it"
 
     @invariant()
     def answers_equal_their_solo_runs(self):
@@ -168,9 +214,11 @@ class EngineMachine(RuleBasedStateMachine):
                 break
             front.turn()
             if turn % 300 == 0:
-                before, progress = progress, [len(answer.tokens) for answer in front.open.values()]
+                before = progress
+                progress = [len(answer.tokens) for answer in front.open.values()]
                 assert progress != before, "the engine is busy, but no request advances"
         assert not front.open and not front.offered
+        assert not front.engine.scheduler.queue.tenants
         assert front.engine.scheduler.pages.available == front.engine.scheduler.pages.count
         self.books_balance()
         self.answers_equal_their_solo_runs()

@@ -12,7 +12,7 @@ from gpu_executor.runtime.graphs import GraphShapes
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.inputs import Layout
 from gpu_executor.runtime.shapes import StepShape
-from gpu_executor.runtime.step import Chunk, Limits, Sampling, Step
+from gpu_executor.runtime.step import Chunk, EngineLimits, Sampling, Step
 from loradock_kernels import tuning
 from tests.support.engine import LocalEngine
 from tests.support.models import PROJECTIONS, make_adapter, make_model
@@ -142,7 +142,7 @@ def launches(tmp_path_factory):
         found = []
         chunks = [Chunk(slot, row, 0, [1] * length, array("i", range(8)), sampling) for row, slot in enumerate(slots)]
         with kernels_replaced_by(lambda kernel, *args, grid, **kwargs: found.append((kernel.fn.__name__, grid))):
-            assert runner.launch(Step(chunks, extras, experts)).replayed
+            assert runner.draw(runner.forward(Step(chunks, extras, experts))).replayed
         return found
 
     return launched
@@ -189,7 +189,7 @@ def test_grids_follow_the_number_of_adapters_and_the_last_layer_runs_on_drawn_to
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.data(), st.integers(1, 80), st.integers(1, 80), st.booleans(), st.booleans())
 def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots, extras, experts):
-    limits = Limits(max_batch, max_slots, 2048, 4096, 10_000)
+    limits = EngineLimits(max_batch, max_slots, 2048, 4096, 10_000)
     count = data.draw(st.integers(1, max_batch))
     distinct = data.draw(st.integers(1, max_slots))
     base = data.draw(st.integers(0, count - 1))

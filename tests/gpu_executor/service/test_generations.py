@@ -84,3 +84,8 @@ async def test_one_samples_failure_ends_the_request_and_cancels_the_others_once(
         with pytest.raises(Internal, match="Not finite"):
             await generation.next_message()
     assert sent[3:] == [Cancel(2)]
+
+
+async def test_only_the_samples_of_one_request_share_a_prompt(generations, sent):
+    with run(generations, samples=2), run(generations), run(generations, samples=2):
+        assert [submit.prompt_id for submit in sent] == [0, 0, None, 3, 3]

@@ -1,5 +1,6 @@
 import json
 import math
+from contextlib import ExitStack
 
 import pytest
 
@@ -123,8 +124,23 @@ def test_admission_counts_samples_for_each_tenant_and_for_all():
     with admission.admit("a", 3):
         with pytest.raises(ResourceExhausted, match="--max-tenant-requests"), admission.admit("a", 1):
             pass
-        with admission.admit("b", 2), pytest.raises(ResourceExhausted, match="--max-queue"), admission.admit("c", 1):
+        with admission.admit("b", 2), pytest.raises(ResourceExhausted, match="--max-queue"), admission.admit("b", 1):
             pass
     with pytest.raises(InvalidArgument, match="from 1 to 3"), admission.admit("a", 4):
         pass
     assert admission.open == 0
+
+
+def test_a_tenant_that_fills_the_queue_keeps_no_other_from_its_share():
+    admission = Admission(12, None)
+    with ExitStack() as stack:
+
+        def fill(tenant):
+            before = admission.open
+            with pytest.raises(ResourceExhausted, match="--max-queue"):
+                for _ in range(100):
+                    stack.enter_context(admission.admit(tenant, 1))
+            return admission.open - before
+
+        assert [fill(tenant) for tenant in "abacde"] == [12, 6, 0, 4, 2, 0]
+        assert admission.open == 2 * 12

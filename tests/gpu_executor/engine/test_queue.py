@@ -1,0 +1,58 @@
+"""What the queue keeps, and what a round has to look at."""
+
+import sys
+
+import pytest
+
+from gpu_executor.engine.messages import Sampling, Submit
+from gpu_executor.engine.queue import MAX_DEBTORS, Queue
+from tests.support.simulated import SimulatedEngine
+
+
+def test_tenants_that_have_left_are_remembered_only_up_to_a_limit():
+    queue = Queue()
+    waiting = queue.open(Submit(0, "stays", None, [1], Sampling(1)), 0.0)
+    for n in range(MAX_DEBTORS + 50):
+        request = queue.open(Submit(1 + n, str(n), None, [1], Sampling(1)), 0.0)
+        request.tenant.served += 100
+        queue.remove(request)
+        queue.close(request)
+    assert list(queue.tenants) == ["stays"]
+    assert len(queue._debtors) == MAX_DEBTORS
+    queue.remove(waiting)
+    queue.close(waiting)
+    assert queue.contenders(prefilling=()) == []
+    assert not queue.tenants and not queue._debtors
+
+
+def lines_run_in_a_turn(engine):
+    lines = []
+
+    def count(frame, event, arg):
+        lines.append(event)
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        engine.turn()
+    finally:
+        sys.settrace(before)
+    return len(lines)
+
+
+@pytest.mark.parametrize("waiting_for", ["rows", "slots", "one slot"])
+def test_a_step_does_no_more_work_with_ten_times_the_queue(waiting_for):
+    def work(waiting):
+        owners = [f"tenant {n % 4}" for n in range(4 + waiting)]
+        max_batch = 4 if waiting_for == "rows" else 8
+        engine = SimulatedEngine([10] * len(owners), owners=owners, max_slots=4, max_batch=max_batch)
+        for n in range(len(owners)):
+            adapter = {"rows": n % 4, "slots": n, "one slot": min(n, 4)}[waiting_for]
+            engine.submit([1], adapter, 1000, owners[adapter])
+        for _ in range(25):
+            engine.turn()
+        assert len(engine.engine.scheduler.running) == 4
+        return lines_run_in_a_turn(engine)
+
+    assert work(1000) == work(100)
