@@ -28,6 +28,7 @@ class Residency:
         self._preloads: deque[AdapterKey] = deque()
         self._drops: set[AdapterKey] = set()
         self.closed: set[Slot] = set()  # draining for a claim, so that later claims may not use them
+        self._loaded: list[Slot] = []  # those whose copies this round found finished
         self._begin_round(0.0)
 
     def offer(self, offer: Offer) -> None:
@@ -155,7 +156,6 @@ class Residency:
         self._was_closed = self.closed
         self.closed = set()
         self.seized: set[Slot] = set()  # closed, and with no time to drain
-        self._loaded: list[Slot] = []
         self._wanted: set[AdapterKey] = set()  # resident and claimed
         self._asked: set[AdapterKey] = set()  # claimed and not resident
         self._refused: dict[AdapterKey, LoradockError] = {}
