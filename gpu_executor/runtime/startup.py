@@ -23,7 +23,7 @@ from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Limits
+from gpu_executor.runtime.step import EngineLimits
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
 from loradock.model.tying import vocabulary_tensors
@@ -54,7 +54,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     dtype = precision.dtype
     free = _free_memory(hardware)
 
-    def plan(tied: bool) -> tuple[Limits, int]:
+    def plan(tied: bool) -> tuple[EngineLimits, int]:
         needs = ModelNeeds(shape, config.max_positions, dtype.itemsize, weight_bytes(config, precision, tied))
         return plan_memory(settings, needs, hardware.gpu, free)
 

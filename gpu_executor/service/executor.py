@@ -15,7 +15,7 @@ from gpu_executor.adapters.resolver import Resolution
 from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
 from gpu_executor.service.engine_process import EngineProcess
-from gpu_executor.service.front import Front, Model
+from gpu_executor.service.front import Front, ServedModel
 from gpu_executor.service.metrics import Metrics
 from gpu_executor.service.requests import ModelDefaults, count_samples
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
@@ -72,7 +72,7 @@ class Executor:
         starting = asyncio.create_task(self._engine.start(self._settings.engine_settings(), self._cache.fileno()))
         try:
             tokenizer = await asyncio.to_thread(load_tokenizer, files)
-            model = Model(await starting, tokenizer, ModelDefaults.read(files, tokenizer))
+            model = ServedModel(await starting, tokenizer, ModelDefaults.read(files, tokenizer))
         finally:
             starting.cancel()
             await asyncio.gather(starting, return_exceptions=True)

@@ -18,7 +18,7 @@ from gpu_executor.adapters.store_sync import StoreSync
 from gpu_executor.engine import messages
 from gpu_executor.service.admission import Admission
 from gpu_executor.service.engine_process import EngineProcess
-from gpu_executor.service.generations import Generation, Generations
+from gpu_executor.service.generations import Generations, OpenGeneration
 from gpu_executor.service.metrics import Metrics
 from gpu_executor.service.requests import ModelDefaults, RequestReader, count_samples
 from gpu_executor.service.settings import ExecutorSettings
@@ -29,7 +29,7 @@ from loradock.v1 import executor_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     ready: messages.Ready
     tokenizer: Tokenizer | None
     defaults: ModelDefaults
@@ -39,7 +39,7 @@ class Front:
     def __init__(
         self,
         settings: ExecutorSettings,
-        model: Model,
+        model: ServedModel,
         engine: EngineProcess,
         cache: HostCache,
         spill_file: SpillFile,
@@ -75,7 +75,7 @@ class Front:
     @asynccontextmanager
     async def generate(
         self, request: pb.GenerateRequest, tenant: str, time_left: float | None, streaming: bool
-    ) -> AsyncIterator[tuple[Generation, Resolution | None]]:
+    ) -> AsyncIterator[tuple[OpenGeneration, Resolution | None]]:
         """A request's way in: admitted, checked and tokenised, its adapter resolved, and handed to the engine."""
         arrived = monotonic()
         async with AsyncExitStack() as stack:

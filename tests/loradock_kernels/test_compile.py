@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.programs import tool_folder
+
 pytestmark = pytest.mark.timeout(900)
 
 # What one block may use on sm_86, sm_89 and sm_120, the least of the supported chips.
@@ -73,20 +75,11 @@ def build(request):
 def report(build, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     if build.triton == OLDEST:
-        environment["PYTHONPATH"] = str(oldest_triton(pytestconfig))
+        environment["PYTHONPATH"] = str(tool_folder(f"triton-{OLDEST}"))
     command = [sys.executable, "-m", "tests.support.compile_check", str(build.capability), build.case]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
-
-
-def oldest_triton(pytestconfig):
-    folder = pytestconfig.rootpath / f".tools/triton-{OLDEST}"
-    if not (folder / "installed").exists():
-        install = ["install", "--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", folder]
-        subprocess.run([sys.executable, "-m", "pip", *install, f"triton=={OLDEST}"], check=True)
-        (folder / "installed").touch()
-    return folder
 
 
 @pytest.fixture
