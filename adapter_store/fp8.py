@@ -20,7 +20,7 @@ _DECODE = np.arange(256, dtype=np.uint8).view(DTYPES["F8_E4M3"]).astype(np.float
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedFactors:
     codes: np.ndarray  # [rank, width]; row n stands for codes[n] * scales[n]
     scales: np.ndarray
     # The Gram matrix of the original rows followed by the rows' errors: [2 rank, 2 rank].
@@ -38,13 +38,14 @@ def encode(values: np.ndarray) -> np.ndarray:
     return _ENCODE.take(index, mode="clip").view(DTYPES["F8_E4M3"])
 
 
-def quantize(file: TensorFile, factor: np.ndarray) -> Quantized:
+def quantize(file: TensorFile, factor: np.ndarray) -> QuantizedFactors:
     rank, width = factor.shape
     step = max(1, _PIECE_VALUES // rank)
     pieces = [slice(start, start + step) for start in range(0, width, step)]
     peaks = np.max([np.abs(file.read(factor[:, piece]).astype(np.float32)).max(1) for piece in pieces], axis=0)
     scales = np.maximum(peaks / np.float32(E4M3_MAX), np.finfo(np.float32).tiny)
-    codes, gram = np.empty(factor.shape, DTYPES["F8_E4M3"]), np.zeros((2 * rank, 2 * rank))
+    codes = np.empty(factor.shape, DTYPES["F8_E4M3"])
+    gram = np.zeros((2 * rank, 2 * rank))
     for piece in pieces:
         block = file.read(factor[:, piece])
         both = np.empty((2 * rank, block.shape[1]), np.float32)
@@ -53,10 +54,10 @@ def quantize(file: TensorFile, factor: np.ndarray) -> Quantized:
         np.subtract(_DECODE.take(encoded.view(np.uint8), mode="clip"), scaled, out=both[rank:])
         gram += both @ both.T
     scales = scales.astype(np.float64)
-    return Quantized(codes, scales, gram * np.outer(np.tile(scales, 2), np.tile(scales, 2)))
+    return QuantizedFactors(codes, scales, gram * np.outer(np.tile(scales, 2), np.tile(scales, 2)))
 
 
-def relative_error(a: Quantized, b: Quantized) -> float:
+def relative_error(a: QuantizedFactors, b: QuantizedFactors) -> float:
     """‖B'A' - BA‖ / ‖BA‖ in the Frobenius norm, without forming a product: ‖BA‖² is the sum of (AAᵀ) * (BᵀB)."""
     rank = len(a.scales)
     norm = (a.gram[:rank, :rank] * b.gram[:rank, :rank]).sum()

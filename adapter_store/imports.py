@@ -25,7 +25,8 @@ _MAX_KEYS = 1000  # looked at when searching subfolders
 
 class Imports:
     def __init__(self, settings: StoreSettings, client: "S3Client | None") -> None:
-        self._client, self._prefixes = client, settings.import_prefix
+        self._client = client
+        self._prefixes = settings.import_prefix
         self._own = Location.parse(f"{settings.s3_url.rstrip('/')}/tenants") if settings.s3_url else None
         self._allowed(DEFAULT_TENANT)  # a malformed prefix stops the start
 
@@ -34,7 +35,8 @@ class Imports:
         parent, _, last = location.prefix.removesuffix("/").rpartition("/")
         if last in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE):
             location = replace(location, prefix=parent and f"{parent}/")
-        client, inside_store = self._client, self._own and self._own.contains(location)
+        client = self._client
+        inside_store = self._own and self._own.contains(location)
         if client is None or inside_store or not any(allowed.contains(location) for allowed in self._allowed(tenant)):
             raise PermissionDenied(
                 f"The store does not import from {quote(url)}. Its operator allows prefixes with --import-prefix; "

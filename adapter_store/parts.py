@@ -8,7 +8,7 @@ from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.state import ModelStates
 from adapter_store.imports import Imports
-from adapter_store.metrics import Metrics
+from adapter_store.metrics import StoreMetrics
 from adapter_store.pulls import Pulls
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import StoreSettings
@@ -28,7 +28,7 @@ _PROBE_SECONDS = 30  # a SeaweedFS that has just started holds its first conditi
 class Parts:
     """The constructor blocks: it reads the base models' configs and tries the back end."""
 
-    def __init__(self, settings: StoreSettings, metrics: Metrics) -> None:
+    def __init__(self, settings: StoreSettings, metrics: StoreMetrics) -> None:
         self.models = _open_models(settings)
         with ExitStack() as stack:
             try:

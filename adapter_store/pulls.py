@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.lanes import Lane
-from adapter_store.metrics import Metrics
+from adapter_store.metrics import StoreMetrics
 from adapter_store.staging import Staged, Staging
 from adapter_store.storage.backend import CHUNK_SIZE
 from loradock.errors import Unavailable
@@ -17,9 +17,12 @@ _MAX_REPAIRS = 2
 
 
 class Pulls:
-    def __init__(self, catalog: Catalog, staging: Staging, metrics: Metrics) -> None:
-        self._catalog, self._staging, self._metrics = catalog, staging, metrics
-        self._fetches, self._reads = Lane("fetch", 16), Lane("read", 4)  # a hung S3 holds up no staged pull
+    def __init__(self, catalog: Catalog, staging: Staging, metrics: StoreMetrics) -> None:
+        self._catalog = catalog
+        self._staging = staging
+        self._metrics = metrics
+        self._fetches = Lane("fetch", 16)
+        self._reads = Lane("read", 4)  # a hung S3 holds up no staged pull
         self._fetching: dict[str, asyncio.Future[Staged]] = {}
         # Sending a chunk copies it several times. By default glibc hands those buffers back to the kernel after each
         # one, and the page faults more than double a pull's cost. It keeps twice the largest block that was ever freed.

@@ -14,7 +14,7 @@ from adapter_store.catalog.adapters import Found
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.records import Pin
 from adapter_store.lanes import Lane
-from adapter_store.metrics import Metrics
+from adapter_store.metrics import StoreMetrics
 from adapter_store.parts import Parts
 from adapter_store.settings import StoreSettings
 from adapter_store.uploads import DeclaredFile, IncomingUpload, Source
@@ -40,7 +40,7 @@ class AdapterStore:
     def __init__(self, settings: StoreSettings, calls: Calls, registry: CollectorRegistry) -> None:
         self._settings = settings
         self._calls = calls
-        self._metrics = Metrics(registry)
+        self._metrics = StoreMetrics(registry)
         self._lookups = Lane("lookup", 32)
         self._polls = Lane("poll", 8)
         self._changes = Lane("change", 8)

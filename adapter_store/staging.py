@@ -46,7 +46,8 @@ class Staging:
     """
 
     def __init__(self, parent: Path, capacity: int, max_files: int = MAX_FILES) -> None:
-        self._capacity, self._max_files = capacity, max_files
+        self._capacity = capacity
+        self._max_files = max_files
         self.used = self._uploading = 0
         self._lock = threading.Lock()
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently pulled first
@@ -98,7 +99,9 @@ class Staging:
         """Replaces the key's file. One call at a time for each key."""
         self.discard(key, even_if_held=True)
         self._reserve(size, upload=False)
-        path, table, end = self._folder / f"blob-{os.urandom(8).hex()}", [], 0
+        path = self._folder / f"blob-{os.urandom(8).hex()}"
+        table = []
+        end = 0
         try:
             with disk_errors():
                 self._folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.catalog.layout import Scope
 from adapter_store.lanes import Lane
-from adapter_store.metrics import Metrics
+from adapter_store.metrics import StoreMetrics
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import StoreSettings
 from adapter_store.staging import Staging
@@ -53,7 +53,7 @@ class Uploaded:
 
 
 class Uploads:
-    def __init__(self, settings: StoreSettings, catalog: Catalog, staging: Staging, metrics: Metrics) -> None:
+    def __init__(self, settings: StoreSettings, catalog: Catalog, staging: Staging, metrics: StoreMetrics) -> None:
         self._settings = settings
         self._catalog = catalog
         self._staging = staging

@@ -6,7 +6,9 @@ from typing import Any, NewType
 
 Bytes = NewType("Bytes", int)  # given on the command line as, say, `512MiB`
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": KIB, "mi": MIB, "gi": GIB, "ti": 1 << 40}
 
 

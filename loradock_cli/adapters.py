@@ -15,7 +15,8 @@ _COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", ""]
 
 
 def _cells(version: AdapterVersion, remark: str) -> list[object]:
-    ranks, uploaded = ", ".join(map(str, version.ranks)), f"{version.create_time.astimezone():%Y-%m-%d %H:%M}"
+    ranks = ", ".join(map(str, version.ranks))
+    uploaded = f"{version.create_time.astimezone():%Y-%m-%d %H:%M}"
     size = format_bytes(version.size_bytes)
     return [version.version, version.dtype, ranks, size, short_digest(version.digest), uploaded, remark]
 
@@ -115,7 +116,8 @@ def gc(connection: Connection, dry_run: bool, as_json: bool) -> None:
         garbage = client.gc(dry_run=dry_run)
     if as_json:
         return print_json(garbage)
-    verb, count = "Would remove" if dry_run else "Removed", garbage.removed_blobs
+    verb = "Would remove" if dry_run else "Removed"
+    count = garbage.removed_blobs
     say(f"{verb} {count} blob{'s' * (count != 1)} ({format_bytes(garbage.removed_bytes)}).")
     if garbage.recent_blobs:
         say(f"Left {garbage.recent_blobs} that an upload could still commit.")

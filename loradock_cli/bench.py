@@ -95,7 +95,8 @@ def plan(adapters: Sequence[str], load: Load) -> list[str | None]:
 async def _measure(
     connection: Connection, adapters: Sequence[str], load: Load, advance: Callable[[], None]
 ) -> tuple[dict[str, Any], list[LoradockError]]:
-    samples, failures = [], []
+    samples = []
+    failures = []
     async with connection.async_client(retries=0) as client:  # a retry would hide a failure inside a latency
         server = (await client.status()).executor
         if not adapters and load.base_share < 1:
@@ -119,7 +120,9 @@ async def _measure(
 
 async def _request(client: AsyncClient, adapter: str | None, load: Load) -> Sample:
     prompt = random.choices(_PROMPT_IDS, k=load.prompt_tokens)
-    start, first, usage = time.perf_counter(), 0.0, Usage(0, 0, 0)
+    start = time.perf_counter()
+    first = 0.0
+    usage = Usage(0, 0, 0)
     async for part in client.stream(
         prompt, adapter=adapter, max_tokens=load.max_tokens, temperature=0, ignore_eos=True, timeout=load.timeout
     ):
@@ -136,10 +139,8 @@ def summarise(samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
         for one in samples
         if one.usage.completion_tokens > 1
     ]
-    output, prompts = (
-        sum(one.usage.completion_tokens for one in samples),
-        sum(one.usage.prompt_tokens for one in samples),
-    )
+    output = sum(one.usage.completion_tokens for one in samples)
+    prompts = sum(one.usage.prompt_tokens for one in samples)
     return {
         "completed": len(samples),
         "adapters": len({one.adapter for one in samples} - {None}),
@@ -165,7 +166,8 @@ def _percentiles(seconds: list[float]) -> dict[str, float] | None:
 
 
 def _print(report: dict[str, Any]) -> None:
-    load, screen = report["load"], console()
+    load = report["load"]
+    screen = console()
     count = report["adapters"]
     target = f"{count} adapter{'s' * (count > 1)} ({load.mix})" if count else "the base model"
     facts = {

@@ -104,11 +104,13 @@ async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int, dev
 async def _compare(client: "AsyncClient", prompt: str, max_tokens: int) -> None:
     from rich.live import Live
 
-    screen, answers = console(), dict.fromkeys((_BASE, *_ADAPTERS), "")
+    screen = console()
+    answers = dict.fromkeys((_BASE, *_ADAPTERS), "")
     screen.width = screen.width if screen.is_terminal else _PIPED_WIDTH
 
     async def stream(name: str) -> int:
-        count, chat = 0, [{"role": "user", "content": prompt}]
+        count = 0
+        chat = [{"role": "user", "content": prompt}]
         adapter = None if name == _BASE else name
         async for part in client.stream(chat, adapter=adapter, temperature=0, max_tokens=max_tokens):
             answers[name] += part.text + "…" * (part.finish_reason == "length")

@@ -64,7 +64,8 @@ def gateway(**values: Any) -> None:
     from loradock.serving.logs import configure_logging
     from loradock_gateway.server import run_gateway
 
-    settings, route = flags.settings(GatewaySettings, values), flags.settings(Route, values)
+    settings = flags.settings(GatewaySettings, values)
+    route = flags.settings(Route, values)
     configure_logging("info", settings.log_format)
     run_gateway(settings, lambda: AsyncClient(route.address, route.store_address, security=route.security()))
 

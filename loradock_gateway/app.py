@@ -27,7 +27,9 @@ _routes = APIRouter()
 
 def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys([ApiError, LoradockError, HTTPException], _refuse))
-    app.state.client, app.state.base_id, app.state.base_id_expiry = client, "", 0.0
+    app.state.client = client
+    app.state.base_id = ""
+    app.state.base_id_expiry = 0.0
     app.include_router(_routes)
     app.add_middleware(Guard, settings)
     return app
@@ -87,7 +89,9 @@ async def _answer(request: Request, body: Body, reply_class: type[Reply]) -> Res
 
 class _Events(StreamingResponse):
     def __init__(self, stream: AsyncStream, first: Generation, reply: Reply, include_usage: bool) -> None:
-        self._stream, self._reply, self._include_usage = stream, reply, include_usage
+        self._stream = stream
+        self._reply = reply
+        self._include_usage = include_usage
         super().__init__(self._events(first), headers={"cache-control": "no-cache"}, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

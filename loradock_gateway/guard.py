@@ -14,7 +14,8 @@ class Guard:
     """ASGI middleware. Starlette notices a hang-up only once a stream has begun, not while a request is queued."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
-        self._app, self._settings = app, settings
+        self._app = app
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -37,8 +38,10 @@ class Guard:
             work.result()
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
-        limit, seconds = self._settings.max_body_size, self._settings.body_timeout
-        size, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
+        limit = self._settings.max_body_size
+        seconds = self._settings.body_timeout
+        size = int(Headers(scope=scope).get("content-length", 0))
+        body = bytearray()
         try:
             async with asyncio.timeout(seconds):
                 while max(size, len(body)) <= limit:

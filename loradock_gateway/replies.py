@@ -58,7 +58,9 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
     def __init__(self, request_id: str, model: str, with_logprobs: bool) -> None:
         super().__init__(request_id, model, with_logprobs)
@@ -82,7 +84,9 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, request_id: str, model: str, with_logprobs: bool) -> None:
         super().__init__(request_id, model, with_logprobs)

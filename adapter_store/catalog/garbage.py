@@ -14,14 +14,14 @@ _BATCH = 256  # names at a time, so that listings and polls get their turn at th
 
 
 @dataclass
-class Garbage:
+class GarbageReport:
     removed_blobs: int = 0
     removed_bytes: int = 0
     recent_blobs: int = 0
 
 
-def collect(catalog: Catalog, scopes: Iterable[Scope], commit_deadline: float, dry_run: bool) -> Garbage:
-    garbage = Garbage()
+def collect(catalog: Catalog, scopes: Iterable[Scope], commit_deadline: float, dry_run: bool) -> GarbageReport:
+    garbage = GarbageReport()
     for scope in scopes:
         blobs: dict[str, dict[str, int]] = defaultdict(dict)
         for key, size in catalog.backend.blobs(scope.blobs):

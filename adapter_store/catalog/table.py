@@ -35,7 +35,8 @@ class Table(Generic[Record]):
 
     def update(self, key: str, change: Callable[[Record], Record]) -> tuple[Record, Record]:
         """Applies `change` to the latest record, again if another writer came between. Returns before and after."""
-        deadline, pause = time.monotonic() + _CONTENTION_SECONDS, 0.01
+        deadline = time.monotonic() + _CONTENTION_SECONDS
+        pause = 0.01
         while time.monotonic() < deadline:
             old, tag = self._read(key)
             new = change(old)

@@ -10,7 +10,7 @@ from adapter_store.reading.changes import Factors, Lora, PackOptions
 from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.experts import Pair, StackedExperts
 from adapter_store.reading.findings import Findings, Refusal
-from adapter_store.reading.keys import OTHER_BASE, VOCABULARY_PATHS, Group, Site
+from adapter_store.reading.keys import OTHER_BASE, VOCABULARY_PATHS, Site, TensorGroup
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
 from loradock.model.description import Model
@@ -29,7 +29,7 @@ class LoraReader:
     max_rank: int
     findings: Findings
 
-    def read(self, groups: dict[Site, Group]) -> list[Lora]:
+    def read(self, groups: dict[Site, TensorGroup]) -> list[Lora]:
         pairs = []
         for site, group in groups.items():
             with self.findings:
@@ -64,7 +64,7 @@ class LoraReader:
                 self.findings.warnings.append(f"Only {len(experts)} of the {count} experts of {name} are adapted.")
                 return
 
-    def _pair(self, site: Site, group: Group) -> Pair:
+    def _pair(self, site: Site, group: TensorGroup) -> Pair:
         embedding = site.modules == ("embed_tokens",)
         needed = ["lora_embedding_A", "lora_embedding_B"] if embedding else ["lora_A", "lora_B"]
         present = next(tensor for part, tensor in group.parts.items() if part.startswith("lora_"))

@@ -63,13 +63,13 @@ class Site:
 
 
 @dataclass
-class Group:
+class TensorGroup:
     path: str = ""  # what PEFT matched the config's patterns against
     parts: dict[str, Tensor] = field(default_factory=dict)
     usable: bool = True  # false once one of its tensors is refused, so that no follow-up problems are reported
 
 
-def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[Site, Group]:
+def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[Site, TensorGroup]:
     if not tensors:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
     elif not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):
@@ -79,7 +79,7 @@ def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) 
             "this is a whole or merged model, not an adapter. Save the PEFT model before merge_and_unload.",
         )
         return {}
-    groups: dict[Site, Group] = defaultdict(Group)
+    groups: dict[Site, TensorGroup] = defaultdict(TensorGroup)
     adapters = set()
     for tensor in tensors.values():
         with findings:

@@ -9,7 +9,7 @@ from adapter_store.reading.changes import ReplacedNorm, Rows
 from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.factors import check_shape, finite_peak, resized_vocabulary
 from adapter_store.reading.findings import Findings, Refusal
-from adapter_store.reading.keys import VOCABULARY_PATHS, WHOLE_PARTS, Group, Site
+from adapter_store.reading.keys import VOCABULARY_PATHS, WHOLE_PARTS, Site, TensorGroup
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
 from loradock.names import quote
@@ -24,7 +24,7 @@ class ReplacementReader:
     base: BaseModel
     findings: Findings
 
-    def read(self, groups: dict[Site, Group]) -> list[Rows | ReplacedNorm]:
+    def read(self, groups: dict[Site, TensorGroup]) -> list[Rows | ReplacedNorm]:
         # PEFT gives a module of modules_to_save a weight of its own. Any other copy is loaded over the base weight.
         own: dict[str, list[Tensor]] = {}
         shared: dict[str, list[Tensor]] = {}
@@ -38,7 +38,9 @@ class ReplacementReader:
         tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in VOCABULARY_PATHS}
         for name in VOCABULARY_PATHS:
             with self.findings:
-                tokens[name] = self._tokens(name, groups.get(Site((name,)), Group(VOCABULARY_PATHS[name])), tokens)
+                tokens[name] = self._tokens(
+                    name, groups.get(Site((name,)), TensorGroup(VOCABULARY_PATHS[name])), tokens
+                )
         if self._is_loaded_over_both(shared):
             _join_vocabulary(shared)
         if self._peft_ties:
@@ -77,7 +79,7 @@ class ReplacementReader:
     def _is_saved(self, path: str) -> bool:
         return any(path.endswith(name) for name in self.config.modules_to_save)
 
-    def _has_own_weight(self, site: Site, group: Group) -> bool:
+    def _has_own_weight(self, site: Site, group: TensorGroup) -> bool:
         """With ensure_weight_tying PEFT lists only the embedding in modules_to_save, and gives the head that copy."""
         paths = [group.path]
         if self._peft_ties and site.modules[0] in VOCABULARY_PATHS:
@@ -109,7 +111,7 @@ class ReplacementReader:
                 )
         return first.values
 
-    def _tokens(self, name: str, group: Group, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
+    def _tokens(self, name: str, group: TensorGroup, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
         """The rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
         shape = self.base.shape
         tensor = group.parts.get("tokens")

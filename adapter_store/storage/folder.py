@@ -97,7 +97,8 @@ class FolderBackend:
 
 class _Connection:
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
 
     @contextmanager

@@ -87,11 +87,14 @@ def error_code(error: ClientError) -> str:
 
 class S3Backend:
     def __init__(self, client: "S3Client", location: Location) -> None:
-        self._client, self._bucket, self._prefix = client, location.bucket, location.prefix
+        self._client = client
+        self._bucket = location.bucket
+        self._prefix = location.prefix
 
     def prepare(self, create_bucket: bool) -> None:
         """Makes sure that the bucket exists and honours conditions. One that ignored them would lose versions."""
-        key, where = f"probes/{secrets.token_hex(8)}", f"s3://{self._bucket}/{self._prefix}"
+        key = f"probes/{secrets.token_hex(8)}"
+        where = f"s3://{self._bucket}/{self._prefix}"
         try:
             if create_bucket:
                 self._create_bucket()

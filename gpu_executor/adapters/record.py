@@ -41,7 +41,7 @@ class ImageInfo(NamedTuple):
     experts: bool = False
 
 
-class State(Enum):
+class AdapterState(Enum):
     """Where the front's copy of the adapter is."""
 
     KNOWN = auto()  # only the store has it
@@ -56,19 +56,19 @@ class State(Enum):
 
 
 TRANSITIONS = {
-    State.KNOWN: {State.PULLING},
-    State.PULLING: {State.PULLED, State.KNOWN},
-    State.PULLED: {State.WRITING, State.KNOWN},
-    State.WRITING: {State.IN_HOST_MEMORY, State.KNOWN},
-    State.IN_HOST_MEMORY: {State.OFFERED, State.SPILLING, State.KNOWN},
-    State.OFFERED: {State.IN_HOST_MEMORY},
-    State.SPILLING: {State.ON_DISK, State.KNOWN},
-    State.ON_DISK: {State.RESTORING, State.KNOWN},
-    State.RESTORING: {State.IN_HOST_MEMORY, State.KNOWN},
+    AdapterState.KNOWN: {AdapterState.PULLING},
+    AdapterState.PULLING: {AdapterState.PULLED, AdapterState.KNOWN},
+    AdapterState.PULLED: {AdapterState.WRITING, AdapterState.KNOWN},
+    AdapterState.WRITING: {AdapterState.IN_HOST_MEMORY, AdapterState.KNOWN},
+    AdapterState.IN_HOST_MEMORY: {AdapterState.OFFERED, AdapterState.SPILLING, AdapterState.KNOWN},
+    AdapterState.OFFERED: {AdapterState.IN_HOST_MEMORY},
+    AdapterState.SPILLING: {AdapterState.ON_DISK, AdapterState.KNOWN},
+    AdapterState.ON_DISK: {AdapterState.RESTORING, AdapterState.KNOWN},
+    AdapterState.RESTORING: {AdapterState.IN_HOST_MEMORY, AdapterState.KNOWN},
 }
-LOADING = (State.PULLING, State.PULLED, State.WRITING)
-CACHED = (State.IN_HOST_MEMORY, State.OFFERED)
-AT_REST = (State.KNOWN, State.IN_HOST_MEMORY, State.ON_DISK)
+LOADING = (AdapterState.PULLING, AdapterState.PULLED, AdapterState.WRITING)
+CACHED = (AdapterState.IN_HOST_MEMORY, AdapterState.OFFERED)
+AT_REST = (AdapterState.KNOWN, AdapterState.IN_HOST_MEMORY, AdapterState.ON_DISK)
 
 
 @dataclass(eq=False)
@@ -81,7 +81,7 @@ class Record:
     key: AdapterKey
     latest: ResolvedVersion  # what status shows
     versions: dict[str, ResolvedVersion] = field(default_factory=dict)  # by name, oldest use first
-    state: State = State.KNOWN
+    state: AdapterState = AdapterState.KNOWN
     image: ImageInfo | None = None  # from the first pull on
     resident: bool = False  # it has a slot, by the engine's last word
     leases: int = 0  # open requests
@@ -108,7 +108,7 @@ class Record:
     @property
     def is_local(self) -> bool:
         """Whether it can serve without the store."""
-        return self.resident or self.state not in (State.KNOWN, *LOADING)
+        return self.resident or self.state not in (AdapterState.KNOWN, *LOADING)
 
     @property
     def is_needed(self) -> bool:

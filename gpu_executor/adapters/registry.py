@@ -20,11 +20,11 @@ from gpu_executor.adapters.record import (
     CACHED,
     LOADING,
     TRANSITIONS,
+    AdapterState,
     DeletedName,
     ImageInfo,
     Record,
     ResolvedVersion,
-    State,
 )
 from gpu_executor.engine.messages import AdapterKey, Command, Drop, FetchFailed, Offer, Preload, SetPins
 from loradock.errors import LoradockError, NotFound
@@ -76,7 +76,7 @@ class AdapterRegistry:
         self._slots: set[AdapterKey] = set()  # may name adapters that are forgotten
         self._tombstones: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()  # last number, expiry
         # Indexes and queues of the records.
-        self._in_state: dict[State, set[Record]] = {state: set() for state in State}
+        self._in_state: dict[AdapterState, set[Record]] = {state: set() for state in AdapterState}
         self._leased: set[Record] = set()
         self._to_pull: dict[Record, None] = {}
         self._to_prefetch: dict[Record, None] = {}
@@ -111,7 +111,7 @@ class AdapterRegistry:
         record.started |= record.resident
         self._leased.add(record)
         self.host.touch(record.key)
-        if record.state is not State.KNOWN:
+        if record.state is not AdapterState.KNOWN:
             return
         if not record.resident:
             self._to_prefetch[record] = None
@@ -157,7 +157,7 @@ class AdapterRegistry:
         record = self.records[key]
         record.offers -= 1
         if not record.offers:
-            self._move(record, State.IN_HOST_MEMORY)
+            self._move(record, AdapterState.IN_HOST_MEMORY)
             self._advance()
 
     def slot_loaded(self, key: AdapterKey) -> None:
@@ -215,9 +215,9 @@ class AdapterRegistry:
         """Forgets the unused adapters that are retired, or that have not been local for a while."""
         gone = [record for record in self.records.values() if _may_forget(record, now)]
         for record in gone:
-            if record.state is not State.KNOWN:
+            if record.state is not AdapterState.KNOWN:
                 self._drop_image(record)
-            self._in_state[State.KNOWN].remove(record)
+            self._in_state[AdapterState.KNOWN].remove(record)
             del self.records[record.key]
         for key in sorted({record.key for record in gone} | (self._slots - self.records.keys())):
             self._send(Drop(key))
@@ -231,7 +231,7 @@ class AdapterRegistry:
         """The image must be no larger than the host cache."""
         record = self.records[key]
         record.image = image
-        self._move(record, State.PULLED)
+        self._move(record, AdapterState.PULLED)
         self._to_place.append(record)
         self._advance()
 
@@ -254,7 +254,7 @@ class AdapterRegistry:
         record = self.records[key]
         self.counters.spills += 1
         self._start(jobs.FreeMemory(*self.host.free(key)))
-        self._move(record, State.ON_DISK)
+        self._move(record, AdapterState.ON_DISK)
         self._continue_fetch(record)
         self._drop_needless_spill(record)
         self._advance()
@@ -294,7 +294,7 @@ class AdapterRegistry:
         last_number, _ = self._tombstones.get((version.tenant, version.name), (0, 0.0))
         return version.number <= last_number
 
-    def _move(self, record: Record, state: State) -> None:
+    def _move(self, record: Record, state: AdapterState) -> None:
         assert state in TRANSITIONS[record.state], f"{record.state} cannot become {state}"
         self._in_state[record.state].remove(record)
         record.state = state
@@ -321,15 +321,15 @@ class AdapterRegistry:
             return
         if record.state in CACHED:
             self._offer(record)
-        elif record.state is State.KNOWN:
+        elif record.state is AdapterState.KNOWN:
             self._to_pull[record] = None
-        elif record.state is State.ON_DISK and record not in self._to_place:
+        elif record.state is AdapterState.ON_DISK and record not in self._to_place:
             self._to_place.append(record)
 
     def _offer(self, record: Record) -> None:
         assert record.image
-        if record.state is not State.OFFERED:
-            self._move(record, State.OFFERED)
+        if record.state is not AdapterState.OFFERED:
+            self._move(record, AdapterState.OFFERED)
         if record.offered_before:
             self.counters.hits += 1
         record.offered_before = True
@@ -341,11 +341,11 @@ class AdapterRegistry:
 
     def _measure(self, record: Record) -> None:
         record.measuring = True
-        if record.state is State.KNOWN:
+        if record.state is AdapterState.KNOWN:
             self._to_pull[record] = None
 
     def _enter_cache(self, record: Record) -> None:
-        self._move(record, State.IN_HOST_MEMORY)
+        self._move(record, AdapterState.IN_HOST_MEMORY)
         record.offered_before = False
         self._continue_fetch(record)
 
@@ -363,7 +363,7 @@ class AdapterRegistry:
         while len(self._loading()) < self.capacity.max_pulls and (record := self._next_pull()):
             self._to_pull.pop(record, None)
             self._to_prefetch.pop(record, None)
-            self._move(record, State.PULLING)
+            self._move(record, AdapterState.PULLING)
             self.counters.misses += 1
             self._start(jobs.Pull(record.key, tuple(reversed(record.versions.values())), record.request_id))
 
@@ -385,7 +385,7 @@ class AdapterRegistry:
 
     def _place_next(self) -> bool:
         """Takes a step towards room for the first image in line. False if it must wait for an event."""
-        if self._in_state[State.SPILLING]:
+        if self._in_state[AdapterState.SPILLING]:
             return False
         record = self._to_place[0]
         keys = self.host.victims(record.size, self._eviction_order(record.is_urgent))
@@ -393,7 +393,7 @@ class AdapterRegistry:
             if record.is_urgent:
                 return False
             self._to_place.popleft()
-            self._move(record, State.KNOWN)
+            self._move(record, AdapterState.KNOWN)
             self._start(jobs.Discard(record.key))
             self._end_load(record, record.size)
             return True
@@ -401,7 +401,7 @@ class AdapterRegistry:
         for victim in victims:
             if self._should_spill(victim):
                 self._spill(victim)
-        if self._in_state[State.SPILLING]:
+        if self._in_state[AdapterState.SPILLING]:
             return False
         self._place(self._to_place.popleft(), victims)
         return True
@@ -409,7 +409,7 @@ class AdapterRegistry:
     def _eviction_order(self, urgent: bool) -> Iterator[AdapterKey]:
         def idle(keys: Iterable[AdapterKey]) -> Iterator[Record]:
             records = (self.records[key] for key in keys)
-            return (record for record in records if record.state is State.IN_HOST_MEMORY)
+            return (record for record in records if record.state is AdapterState.IN_HOST_MEMORY)
 
         yield from (record.key for record in idle(self.host.extents) if not record.is_needed)
         yield from (record.key for record in idle(self.host.extents) if record.resident)
@@ -426,7 +426,7 @@ class AdapterRegistry:
 
     def _spill(self, record: Record) -> None:
         target = self.disk.allocate(record.key, record.size)
-        self._move(record, State.SPILLING)
+        self._move(record, AdapterState.SPILLING)
         self._start(jobs.Spill(record.key, self.host.extents[record.key].start, target.start, record.size))
 
     def _place(self, record: Record, victims: list[Record]) -> None:
@@ -435,17 +435,17 @@ class AdapterRegistry:
         for old in vacated:
             if old.end > extent.end:  # the pages that the new image takes over stay, which spares their faults
                 self._start(jobs.FreeMemory(extent.end, old.end))
-        if record.state is State.ON_DISK:
-            self._move(record, State.RESTORING)
+        if record.state is AdapterState.ON_DISK:
+            self._move(record, AdapterState.RESTORING)
             self._start(jobs.Restore(record.key, extent.start, self.disk.extents[record.key].start, record.size))
         else:
-            self._move(record, State.WRITING)
+            self._move(record, AdapterState.WRITING)
             self._start(jobs.Write(record.key, extent.start))
 
     def _evict(self, record: Record) -> Extent:
         if record.is_needed:
             self.counters.spill_failures += 1
-        self._move(record, State.KNOWN)
+        self._move(record, AdapterState.KNOWN)
         return self.host.free(record.key)
 
     def _drop_image(self, record: Record) -> None:
@@ -453,10 +453,10 @@ class AdapterRegistry:
             self._start(jobs.FreeMemory(*self.host.free(record.key)))
         if record.key in self.disk.extents:
             self._free_disk(record.key)
-        self._move(record, State.KNOWN)
+        self._move(record, AdapterState.KNOWN)
 
     def _drop_needless_spill(self, record: Record) -> None:
-        if record.state is State.ON_DISK and not (record.is_needed or record.fetches):
+        if record.state is AdapterState.ON_DISK and not (record.is_needed or record.fetches):
             self._drop_image(record)
 
     def _free_disk(self, key: AdapterKey) -> None:

@@ -11,7 +11,7 @@ from loradock_kernels.tiles import Tiles
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenRows:
     """Some of a step's tokens. Those of one slot are neighbours. Padding has no slot and the place -1."""
 
     places: Tensor  # int32 [rows]: where in the KV cache each is written
@@ -24,8 +24,8 @@ class Rows:
 class Batch:
     ids: Tensor  # int32 [tokens]; ~row stands for sampled[row]
     positions: Tensor  # int32 [tokens]
-    tokens: Rows
-    drawn: Rows  # the tokens that logits are wanted for
+    tokens: TokenRows
+    drawn: TokenRows  # the tokens that logits are wanted for
     drawn_indices: Tensor  # int32 [drawn]: where those stand among all tokens
     scoring: bool  # whether every token's hidden state is wanted too
     sampled: Tensor  # int32 [max_batch]: each request row's latest token

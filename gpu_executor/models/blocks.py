@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gpu_executor.models.batch import Batch, Rows
+from gpu_executor.models.batch import Batch, TokenRows
 from gpu_executor.models.products import Products, matmul_tuning
 from gpu_executor.models.weights import Linear, NormWeight
 from loradock.model.description import Attention, Experts
@@ -42,7 +42,7 @@ class AttentionBlock:
         q = ops.rope(qkv, batch.positions, rows.places, self.angles, q_norm, k_norm, cache, x.wide.dtype)
         return ops.attention(q, cache, batch.contexts, self.attention.scale, self.attention.window, quantized)
 
-    def project(self, ops: Ops, mixed: Activations, rows: Rows, batch: Batch) -> Projection:
+    def project(self, ops: Ops, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
         return self.products.project(ops, mixed, self.output, batch.pools, rows.tiles)
 
 
@@ -56,7 +56,7 @@ class DenseBlock:
     def takes_fp8(self) -> bool:
         return self.gate_up.fp8
 
-    def forward(self, ops: Ops, x: Activations, rows: Rows, batch: Batch) -> Projection:
+    def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
         return self.multiply(ops, x, batch.pools, rows.tiles, None)
 
     def multiply(
@@ -78,7 +78,7 @@ class ExpertsBlock:
     def takes_fp8(self) -> bool:
         return self.stacked.takes_fp8
 
-    def forward(self, ops: Ops, x: Activations, rows: Rows, batch: Batch) -> Projection:
+    def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
         experts = self.experts
         logits = self.products.project(ops, x, self.router, batch.pools, rows.tiles if batch.experts else None)
         routes = ops.route(logits, rows.places, rows.slots, experts.per_token, experts.renormalize)
@@ -88,7 +88,9 @@ class ExpertsBlock:
         outputs = self.stacked.multiply(ops, x, batch.pools, tiles, groups)
         return Projection(ops.combine(outputs, routes.weights))
 
-    def _tiles(self, ops: Ops, routes: Routes, groups: Groups, tile: int, rows: Rows, batch: Batch) -> Tiles | None:
+    def _tiles(
+        self, ops: Ops, routes: Routes, groups: Groups, tile: int, rows: TokenRows, batch: Batch
+    ) -> Tiles | None:
         """A prompt's tokens share each expert's factors. Single tokens seldom do, and run as vectors."""
         if rows.tiles is None or not batch.experts:
             return None
@@ -100,7 +102,7 @@ class ExpertsBlock:
         return Tiles(table, routes.slots, max_rank, settings, order=groups.order)
 
 
-def step_norm(norm: NormWeight, rows: Rows, batch: Batch) -> Norm:
+def step_norm(norm: NormWeight, rows: TokenRows, batch: Batch) -> Norm:
     """The norm as the kernels take it, with the adapters' own weights if the step has any."""
     if batch.extras:
         return Norm(norm.weight, norm.eps, batch.pools[norm.module], rows.slots)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpu_executor.models.batch import Batch, Rows
+from gpu_executor.models.batch import Batch, TokenRows
 from gpu_executor.models.blocks import AttentionBlock, DenseBlock, ExpertsBlock, step_norm
 from gpu_executor.models.products import Products
 from gpu_executor.models.rotary import angle_table
@@ -97,7 +97,7 @@ class _DecoderLayer:
     def output_input(self, mixed: Tensor) -> Activations:
         return Activations(mixed, self.ops.quantize(mixed) if self.mixer.output.fp8 else None)
 
-    def finish(self, residual: Tensor, mixed: Activations, rows: Rows, batch: Batch) -> Projection:
+    def finish(self, residual: Tensor, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
         """Adds the mixer's output to the residual. Returns the feed-forward block's, for the next norm to add."""
         update = self.mixer.project(self.ops, mixed, rows, batch)
         norm = step_norm(self.feed_forward_norm, rows, batch)

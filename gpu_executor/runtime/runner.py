@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpu_executor.models.batch import Batch, Rows
+from gpu_executor.models.batch import Batch, TokenRows
 from gpu_executor.models.decoder import Decoder
 from gpu_executor.runtime.graphs import Capture, GraphShapes, Replay
 from gpu_executor.runtime.inputs import Layout, tile_table
@@ -185,8 +185,8 @@ class Runner:
         batch = Batch(
             ids=inputs["ids"],
             positions=inputs["positions"],
-            tokens=Rows(inputs["places"], inputs["slots"], tiles, prompts=not layout.shape.decode),
-            drawn=Rows(inputs["drawn_places"], inputs["drawn_slots"], drawn_tiles, prompts=False),
+            tokens=TokenRows(inputs["places"], inputs["slots"], tiles, prompts=not layout.shape.decode),
+            drawn=TokenRows(inputs["drawn_places"], inputs["drawn_slots"], drawn_tiles, prompts=False),
             drawn_indices=inputs["drawn_indices"],
             scoring=scoring,
             sampled=self.sampler.sampled,

@@ -15,12 +15,12 @@ from gpu_executor.self_check.errors import LIMITS, describe, relative_error
 from gpu_executor.self_check.report import Report
 from loradock.packed import PackedAdapter
 from loradock_kernels import table
-from loradock_kernels.reference import Entry
+from loradock_kernels.reference import SlotEntry
 
 _COPIED_PARTS = ("scale", "bias", "ids")  # the others are converted to the model's type
 
 
-class Adapter(NamedTuple):
+class MadeUpAdapter(NamedTuple):
     name: str
     packed: PackedAdapter
     image: Image
@@ -34,10 +34,10 @@ class Loading:
         self._report = report
         self._streams = torch.get_device_module(runtime.hardware.device)
 
-    def rounds(self, adapters: dict[str, PackedAdapter], most: int) -> list[list[Adapter]]:
+    def rounds(self, adapters: dict[str, PackedAdapter], most: int) -> list[list[MadeUpAdapter]]:
         """In as few groups as the pool can hold at once, each of at most `most`."""
         runtime = self._runtime
-        groups: list[list[Adapter]] = [[]]
+        groups: list[list[MadeUpAdapter]] = [[]]
         for name, packed in adapters.items():
             image = Image(packed, runtime.shape, runtime.dtype, runtime.hardware.fp8, runtime.runner.max_rank)
             if image.size > min(self._pool.size, len(self._host_cache)):
@@ -46,11 +46,11 @@ class Loading:
             used = sum(adapter.image.size for adapter in groups[-1])
             if len(groups[-1]) == most or used + image.size > self._pool.size:
                 groups.append([])
-            groups[-1].append(Adapter(name, packed, image))
+            groups[-1].append(MadeUpAdapter(name, packed, image))
         return groups
 
     @contextmanager
-    def loaded(self, adapters: Sequence[Adapter]) -> Iterator[list[int]]:
+    def loaded(self, adapters: Sequence[MadeUpAdapter]) -> Iterator[list[int]]:
         """Gives their slots. Every group takes the last slots and bytes, where too narrow an offset would overflow."""
         places = []
         offset = self._pool.size
@@ -71,7 +71,7 @@ class Loading:
         zeroed = not memory.any() and not self._pool.table.any()
         self._report.require("zeroing a slot", describe(memory, self._pool.table), zeroed, "leaves bytes behind")
 
-    def _check_slot(self, slot: int, adapter: Adapter) -> None:
+    def _check_slot(self, slot: int, adapter: MadeUpAdapter) -> None:
         """The reference reads the pool as the kernels do, so the pool itself is held to the adapter's own tensors."""
         indices = self._runtime.shape.module_indices
         used = self._pool.table[slot, :, [table.RANK, table.COUNT]].any(1).nonzero()[:, 0].tolist()
@@ -79,7 +79,7 @@ class Loading:
         self._report.require("loading a slot", f"the {adapter.name} adapter", used == named, "sets other modules")
         for name, source in adapter.packed.tensors.items():
             module, _, part = name.rpartition(".")
-            entry = Entry.of(self._pool.views[indices[module]], slot)
+            entry = SlotEntry.of(self._pool.views[indices[module]], slot)
             expected = torch.from_numpy(source.astype(np.float32)).to(self._pool.memory.device)
             found = _read_back(entry, part, expected).float()
             shapes = f"{name} of the {adapter.name} adapter, {describe(expected)}"
@@ -89,7 +89,7 @@ class Loading:
             self._report.record("loading a slot", shapes, error, limit)
 
 
-def _read_back(entry: Entry, part: str, like: Tensor) -> Tensor:
+def _read_back(entry: SlotEntry, part: str, like: Tensor) -> Tensor:
     width = like.shape[-1]
     stacked = like.ndim == (3 if part in ("a", "b") else 2)
     experts = range(len(like) if stacked else 1)

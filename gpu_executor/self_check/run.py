@@ -18,7 +18,7 @@ from gpu_executor.runtime.step import Chunk, History, Sampling, Step, pages_for
 from gpu_executor.self_check.checked_ops import CheckedOps
 from gpu_executor.self_check.environment import describe_environment
 from gpu_executor.self_check.errors import LIMITS, describe, relative_error
-from gpu_executor.self_check.loading import Adapter, Loading
+from gpu_executor.self_check.loading import Loading, MadeUpAdapter
 from gpu_executor.self_check.made_up import MadeUp, checked_layers, replaced_tokens
 from gpu_executor.self_check.report import Report
 from loradock.packed import PackedAdapter
@@ -126,7 +126,7 @@ class _Steps:
     def _next_token(self, prompt: Chunk) -> Chunk:
         return prompt._replace(position=len(prompt.ids), ids=[~prompt.row])
 
-    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[Adapter]) -> None:
+    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter]) -> None:
         extras = any(adapter.image.extras for adapter in adapters)
         experts = any(adapter.image.experts for adapter in adapters)
         step = Step(chunks, extras, experts)

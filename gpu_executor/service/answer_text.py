@@ -34,9 +34,11 @@ class AnswerText:
 
     def _add_fragment(self, token_id: int) -> str:
         self._open.append(token_id)
-        text, given = self._tokenizer.decode(self._open), self._given
+        text = self._tokenizer.decode(self._open)
+        given = self._given
         if not text.endswith(_BROKEN):
-            self._open, self._given = [], 0
+            self._open = []
+            self._given = 0
             return text[given:]
         if len(self._open) > _MAX_OPEN_TOKENS:  # an endless run of bad bytes must not be decoded over and over
             self._open = self._open[-_MAX_CHARACTER_TOKENS:]
@@ -48,7 +50,8 @@ class AnswerText:
     def _watch_stops(self, new: str) -> str:
         text = self._withheld + new
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._withheld = True, ""
+            self.stopped = True
+            self._withheld = ""
             return text[: min(found)]
         safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._withheld = text[safe:]

@@ -26,14 +26,14 @@ from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
 _PIECE = 4096  # rows of a weight that are widened at once
 
 
-class Entry(NamedTuple):
+class SlotEntry(NamedTuple):
     """One module of the adapter in one slot."""
 
     pool: Pool
     fields: list[int]
 
     @classmethod
-    def of(cls, pool: Pool, slot: int, part: int = 0) -> "Entry":
+    def of(cls, pool: Pool, slot: int, part: int = 0) -> "SlotEntry":
         return cls(pool, pool.entries[slot, part].tolist())
 
     @property
@@ -103,7 +103,7 @@ def _read(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
         for slot, rows in _rows_by_slot(y.slots).items():
             start = 0
             for part, width in enumerate(widths or (value.shape[1],)):
-                if Entry.of(y.pool, slot, part).rank:
+                if SlotEntry.of(y.pool, slot, part).rank:
                     value[rows, start : start + width] += y.delta[rows, start : start + width].float()
                 start += width
     return value
@@ -116,7 +116,7 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     weight = norm.weight.float().repeat(len(x), 1)
     if norm.pool is not None and norm.slots is not None:
         for slot, rows in _rows_by_slot(norm.slots).items():
-            replaced = Entry.of(norm.pool, slot).rows(x.shape[2])
+            replaced = SlotEntry.of(norm.pool, slot).rows(x.shape[2])
             if len(replaced):
                 weight[rows] = replaced
     return x / (x.square().mean(2, keepdim=True) + norm.eps).sqrt() * weight[:, None]
@@ -137,7 +137,7 @@ def embed(ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool:
     x = weight[tokens].float()
     if pool is not None:
         for slot, rows in _rows_by_slot(slots).items():
-            entry = Entry.of(pool, slot)
+            entry = SlotEntry.of(pool, slot)
             replaced = dict(zip(entry.ids().tolist(), entry.rows(hidden), strict=True))
             for row in rows:
                 x[row] = replaced.get(tokens[row], x[row])
@@ -169,7 +169,7 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     sums = _undefined(x, len(tiles.slots), parts, 1, tiles.max_rank)
     for (slot, expert), rows in _rows_by_slot_and_expert(tiles).items():
         for part in range(parts):
-            entry = Entry.of(pool, slot, part)
+            entry = SlotEntry.of(pool, slot, part)
             inputs = x[[row // fanout for row in rows]].float()
             if tiles.tuning.fp8_inputs and tiles.table is not None and entry.fields[table.IS_FP8]:
                 narrow = quantize(inputs)
@@ -182,7 +182,7 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
     deltas = [_undefined(sums, len(sums), width) for width in widths]
     for (slot, expert), rows in _rows_by_slot_and_expert(tiles).items():
         for part, width in enumerate(widths):
-            entry = Entry.of(pool, slot, part)
+            entry = SlotEntry.of(pool, slot, part)
             if entry.rank:
                 hidden = sums[rows, part, :, : entry.rank].sum(1) * entry.scale(expert)
                 deltas[part][rows] = hidden @ entry.factor(table.B, width, expert) + entry.bias(width, expert)
@@ -191,7 +191,7 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
 
 def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
     for slot, rows in _rows_by_slot(tiles.slots).items():
-        entry = Entry.of(pool, slot)
+        entry = SlotEntry.of(pool, slot)
         for row in rows:
             logits[row, entry.ids()] = (entry.rows(x.shape[1]) @ x[row].float()).to(logits.dtype)
 

@@ -122,7 +122,8 @@ class Server:
                 await service.close()
 
     def _bind(self) -> int:
-        address, credentials = _join(self._host, self._settings.port), _credentials(self._settings)
+        address = _join(self._host, self._settings.port)
+        credentials = _credentials(self._settings)
         try:
             if credentials:
                 return self._grpc.add_secure_port(address, credentials)
@@ -191,13 +192,16 @@ async def _first(*work: Awaitable[Any]) -> Any:
 
 
 def _credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
-    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    cert = settings.tls_cert
+    key = settings.tls_key
+    client_ca = settings.tls_client_ca
     if not (cert or key or client_ca):
         return None
     if not (cert and key):
         raise FailedPrecondition("TLS needs both --tls-cert and --tls-key.")
     try:
-        pair, authority = (key.read_bytes(), cert.read_bytes()), client_ca.read_bytes() if client_ca else None
+        pair = (key.read_bytes(), cert.read_bytes())
+        authority = client_ca.read_bytes() if client_ca else None
         # gRPC reports bad files only as a failure to bind, so let OpenSSL say what is wrong with them.
         check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         check.load_cert_chain(cert, key, password="")

@@ -21,7 +21,8 @@ _LFS_POINTER = b"version https://git-lfs"
 @contextmanager
 def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = None) -> Iterator[dict[str, Path]]:
     """The config, the weights in safetensors form, and any tokenizer files, by name. They last until the block ends."""
-    text, limit = os.fspath(source), MAX_EXPANDED_SIZE if max_expanded_size is None else max_expanded_size
+    text = os.fspath(source)
+    limit = MAX_EXPANDED_SIZE if max_expanded_size is None else max_expanded_size
     try:
         with TemporaryDirectory(prefix="loradock-") as scratch:
             files = _find(text, Path(scratch), limit)

@@ -56,7 +56,8 @@ def extract(archive: Path, folder: PurePosixPath, scratch: Path, limit: int) -> 
 
 
 def _index(listing: Iterator[_Member], shown: str, limit: int) -> dict[PurePosixPath, _Member]:
-    members, size = {}, 0
+    members = {}
+    size = 0
     for member in listing:
         path = PurePosixPath(member.name.replace("\\", "/"))  # as some Windows tools write them
         if path.is_absolute() or ".." in path.parts:
@@ -121,8 +122,11 @@ class _Bounded:
     """The inflated tar. Its headers count too: tarfile reads one whole into memory, whatever size it claims."""
 
     def __init__(self, stream: io.BufferedIOBase, limit: int) -> None:
-        self._stream, self._limit = stream, limit
-        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+        self._stream = stream
+        self._limit = limit
+        self.seek = stream.seek
+        self.tell = stream.tell
+        self.seekable = stream.seekable
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= 16 * MIB:

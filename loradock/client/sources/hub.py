@@ -24,7 +24,8 @@ def download(source: str) -> dict[str, Path]:
 
     match = _ID.fullmatch(source)
     assert match
-    repo, folder = match["repo"], PurePosixPath(match["folder"] or "")
+    repo = match["repo"]
+    folder = PurePosixPath(match["folder"] or "")
     try:
         info = model_info(repo, revision=match["revision"], timeout=_TIMEOUT)
         chosen = choose(below((PurePosixPath(file.rfilename) for file in info.siblings or ()), folder), source)

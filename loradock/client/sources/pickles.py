@@ -15,7 +15,8 @@ _SAFE_TORCH = (2, 11)  # the executor extra's floor; some older releases have wa
 
 def convert(pickle: Path, destination: Path, limit: int) -> Path:
     try:  # imported by name: nothing else in the client needs torch
-        torch, safetensors = import_module("torch"), import_module("safetensors.torch")
+        torch = import_module("torch")
+        safetensors = import_module("safetensors.torch")
     except ImportError as error:
         raise _needs_extra(f"{error.name} is not installed") from error
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_TORCH:

@@ -152,7 +152,7 @@ def test_awkward_names_and_ids_stay_apart(replica):
         assert store.upload("a", bytes([n]), scope) == (1, False)
     keys = [key for tenant in ("tenant", "Tenant") for key, _ in store.backend.blobs(tenant_blobs(tenant))]
     assert len(keys) == 14 and all(key == key.lower() and "/../" not in key for key in keys)
-    assert store.gc() == garbage.Garbage()
+    assert store.gc() == garbage.GarbageReport()
 
 
 def test_page_token_must_come_from_a_page(replica):
@@ -226,7 +226,7 @@ def test_gc_finishes_a_delete_that_died(replica):
     store.upload("a", b"second")
     assert store.names() == ["a", "b"]
     assert store.states.pinned_versions(SCOPE.model_id, store.states.read(SCOPE.model_id).pins) == {}
-    assert store.gc(900, dry_run=True) == store.gc(900) == garbage.Garbage(1, 3, 0)
+    assert store.gc(900, dry_run=True) == store.gc(900) == garbage.GarbageReport(1, 3, 0)
     assert store.blob_count() == len(store.backend.keys(SCOPE.names)) == len(store.backend.keys(SCOPE.digests())) == 2
     store.states.set_pin(SCOPE, "b", True, 1)
 
@@ -323,7 +323,7 @@ def test_gc_spares_a_blob_that_is_about_to_be_committed(replica):
     store, other, collected = replica(), replica(), []
     store.once("before", "swap", lambda: collected.append(other.gc(900)))
     store.upload("a", b"one")
-    assert collected == [garbage.Garbage(recent_blobs=1)] and other.content("a") == b"one"
+    assert collected == [garbage.GarbageReport(recent_blobs=1)] and other.content("a") == b"one"
 
 
 def test_upload_that_gc_overtook_fails_instead_of_committing_nothing(replica):

@@ -9,7 +9,7 @@ import pytest
 
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.arena import Arena
-from gpu_executor.adapters.record import CACHED, DeletedName, ImageInfo, ResolvedVersion, State
+from gpu_executor.adapters.record import CACHED, AdapterState, DeletedName, ImageInfo, ResolvedVersion
 from gpu_executor.adapters.registry import LINGER_SECONDS, PIN_RETRY_SECONDS, AdapterRegistry, Capacity
 from gpu_executor.engine.messages import Drop, SetPins
 from loradock.errors import Unavailable
@@ -120,18 +120,18 @@ def test_a_prefetch_never_evicts_what_queued_requests_need():
     front.work()
     assert front.names(*CACHED) == "ad"
     front.queue(version("e"))
-    assert (front.names(*CACHED), front.names(State.ON_DISK)) == ("ae", "d")
+    assert (front.names(*CACHED), front.names(AdapterState.ON_DISK)) == ("ae", "d")
 
 
 def test_those_that_wait_for_room_are_served_in_order():
     front = Front()
     for name, pages in ("a", 3), ("b", 4), ("c", 1):
         front.offer(version(name, pages))
-    assert front.names(State.OFFERED) == "a"
+    assert front.names(AdapterState.OFFERED) == "a"
     for released, offered in (version("a", 3), "b"), (version("b", 4), "c"):
         front.registry.offer_released(released.key)
         front.work()
-        assert front.names(State.OFFERED) == offered
+        assert front.names(AdapterState.OFFERED) == offered
 
 
 def test_a_request_that_starts_in_a_slot_whose_image_has_left_the_cache_needs_no_store():
@@ -145,7 +145,7 @@ def test_a_request_that_starts_in_a_slot_whose_image_has_left_the_cache_needs_no
     front.store_is_away = True
     front.registry.fetch(a.key)
     front.work()
-    assert front.names(State.OFFERED) == "a"
+    assert front.names(AdapterState.OFFERED) == "a"
 
 
 def test_queued_requests_leave_half_of_the_spill_file_to_streams():
@@ -154,7 +154,7 @@ def test_queued_requests_leave_half_of_the_spill_file_to_streams():
         front.queue(version(name))
     for name in "xyz":
         front.start(version(name))
-    assert front.names(State.ON_DISK) == "abxy"
+    assert front.names(AdapterState.ON_DISK) == "abxy"
 
 
 def test_with_the_spill_file_full_a_new_adapter_is_served_and_the_old_one_is_pulled_again():
@@ -237,6 +237,6 @@ def test_an_adapter_that_is_only_in_the_store_is_forgotten_after_a_while():
     front.use(version("a"))
     front.use(version("b"))
     front.registry.sweep(LINGER_SECONDS)
-    assert front.names(*State) == "ab"
+    assert front.names(*AdapterState) == "ab"
     front.registry.sweep(LINGER_SECONDS + 1)
-    assert front.names(*State) == "b"
+    assert front.names(*AdapterState) == "b"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpu_executor.adapters import jobs
-from gpu_executor.adapters.record import DeletedName, ImageInfo, ResolvedVersion, State
+from gpu_executor.adapters.record import AdapterState, DeletedName, ImageInfo, ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.engine import messages
 from loradock.errors import NotFound, Unavailable
@@ -249,11 +249,11 @@ class RegistryMachine(RuleBasedStateMachine):
     def every_image_lies_where_its_state_says(self):
         registry = self.registry
         for key, record in registry.records.items():
-            if record.state in (State.IN_HOST_MEMORY, State.OFFERED, State.SPILLING):
+            if record.state in (AdapterState.IN_HOST_MEMORY, AdapterState.OFFERED, AdapterState.SPILLING):
                 assert self.host[span(registry.host.extents[key].start, key)] == image(key)
-            if record.state in (State.ON_DISK, State.RESTORING):
+            if record.state in (AdapterState.ON_DISK, AdapterState.RESTORING):
                 assert self.disk[span(registry.disk.extents[key].start, key)] == image(key)
-            if record.state is State.KNOWN:
+            if record.state is AdapterState.KNOWN:
                 assert key not in registry.host.extents and key not in registry.disk.extents
 
     @invariant()
