@@ -1,1 +1,1 @@
-"""One decoder that the architectures configure, and its weights."""
+"""One decoder for every family, and its weights."""
