@@ -62,8 +62,10 @@ class Claims:
         for tenant in list(self._queue.tenants.values()):
             if not (tenant.slot_turns or tenant.parked_new or tenant.parked_resuming):
                 continue
-            if self._residency.saturated or not self._residency.anyone_holds_several():
+            if self._residency.saturated:
                 return
+            if not self._residency.surplus_over(tenant.name):
+                continue
             groups = chain(tenant.slot_turns, self._next_parked(tenant, max_turns))
             group = next((group for group in groups if group.adapter not in self._resident), None)
             if group is not None and self._residency.seize(_adapter(group)):

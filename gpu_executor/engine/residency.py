@@ -93,10 +93,8 @@ class Residency:
     def seize(self, key: AdapterKey) -> bool:
         """A claim that takes slots, with no time to drain, from the tenant that holds the most. That one is left
         with at least as many as the adapter's tenant, so it never takes them back."""
-        holdings = self._slots_by_tenant()
-        richest = max(holdings, key=holdings.__getitem__)
-        surplus = holdings[richest] - (holdings[key.tenant] + 1)
-        if surplus <= 0 or key in self._asked:
+        surplus = self.surplus_over(key.tenant)
+        if not surplus or key in self._asked:
             return False
         offer = self._offers.get(key)
         if offer is None:
@@ -105,6 +103,8 @@ class Residency:
         others_wait_for_idle_slots = self._starving or bool(self._was_closed)
         if not others_wait_for_idle_slots and self._load_over_idle(offer):
             return True
+        holdings = self._slots_by_tenant()
+        richest = max(holdings, key=holdings.__getitem__)
         candidates = [slot for slot in self._by_ease_of_closing() if slot.key.tenant == richest]
         candidates = [slot for slot in candidates if slot not in self.closed]
         candidates.sort(key=lambda slot: (slot.holders, slot.loading))
@@ -121,8 +121,11 @@ class Residency:
         holdings[richest] -= len(victims)
         return True
 
-    def anyone_holds_several(self) -> bool:
-        return max(self._slots_by_tenant().values(), default=0) > 1
+    def surplus_over(self, tenant: str) -> int:
+        """How many slots the tenant that holds the most could give up for one more of this tenant's."""
+        holdings = self._slots_by_tenant()
+        most = max(holdings.values(), default=0)
+        return max(most - (holdings[tenant] + 1), 0)
 
     def admits(self, slot: Slot, has_turn: bool) -> bool:
         """Whether a request may start on the slot. One whose turn it is came before the claim that closed it."""
@@ -169,6 +172,7 @@ class Residency:
         self._idle: list[Slot] | None = None
         self._closable: list[Slot] | None = None
         self._holdings: Counter[str] | None = None
+        self._candidates: dict[tuple[str, int, bool], Iterator[Slot]] = {}
 
     def _idle_slots(self) -> Iterator[Slot]:
         if self._idle is None:
@@ -228,18 +232,24 @@ class Residency:
         self._starving = True
         if self._nothing_to_close:
             return False
-        spared = self._spared_tenants(offer)
-        candidates = (
-            slot
-            for slot in self._by_ease_of_closing()
-            if slot not in self.closed and slot.key.tenant not in spared and not self._is_promised(slot)
-        )
-        victims = self.slots.victims(offer.size, candidates)
+        victims = self.slots.victims(offer.size, self._candidates_for(offer))
         if victims is None:
             self._nothing_to_close = True
             return False
         self._close(victims)
         return True
+
+    def _candidates_for(self, offer: Offer) -> Iterator[Slot]:
+        """The slots that may still be closed for the offer. Like offers go on where the last one stopped."""
+        kind = (offer.key.tenant, offer.size, offer.key in self._pins)
+        if kind not in self._candidates:
+            spared = self._spared_tenants(offer)
+            self._candidates[kind] = (
+                slot
+                for slot in self._by_ease_of_closing()
+                if slot.key.tenant not in spared and slot not in self.closed and not self._is_promised(slot)
+            )
+        return self._candidates[kind]
 
     def _spared_tenants(self, offer: Offer) -> set[str]:
         """Those with no more slots than the adapter's tenant has, unless it cannot fit without theirs."""

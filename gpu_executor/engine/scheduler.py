@@ -381,8 +381,7 @@ def _add(draft: _Draft, request: Request, chunk: Chunk, num_tokens: int) -> None
 
 
 def _plan(work: list[tuple[Request, Chunk]]) -> Plan:
-    slots = [request.slot for request, _ in work if request.slot]
-    special = [slot for slot in slots if slot.extras or slot.experts]
+    special = [slot for request, _ in work if (slot := request.slot) and (slot.extras or slot.experts)]
     extras = any(slot.extras for slot in special)
     experts = any(slot.experts for slot in special)
     chunks = sorted([chunk for _, chunk in work], key=_by_slot_and_row)
