@@ -13,6 +13,7 @@ import torch
 from benchmarks.report import Row, chart, finish, seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, with_settings
 from gpu_executor.engine.messages import Drop, Preload
+from gpu_executor.runtime.hardware import find_hardware
 from tests.support.engine import LocalEngine
 from tests.support.shapes import random_adapter, write_config
 
@@ -143,6 +144,9 @@ def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
 
 
 def fp8(folder: Path, setup: Setup) -> Iterator[Row]:
+    if not find_hardware(setup.settings["device"]).fp8:
+        print("This card cannot compute in FP8, so those rows are left out.")
+        return
     setup = with_settings(setup, quantization="fp8")
     engine = prepare(folder, setup, 32, "F8_E4M3")
     yield self_check_row(engine, "FP8")

@@ -30,6 +30,9 @@ def rows(folder: Path, setup: Setup) -> Iterator[Row]:
     adapted = setup.decode_ms(run, 32, ADAPTERS)
     remark = f"{adapted:.2f} ms against {base:.2f}"
     yield Row("Decode, speed against no adapters", 100 * base / adapted, "%", at_least=TARGET, remark=remark)
+    base = setup.first_token_ms(run, [None] * 9)
+    adapted = setup.first_token_ms(run, [0] * 9)
+    yield Row("First token, with an adapter", adapted, "ms", remark=f"{base:.2f} without")
     base = setup.prefill_rate(run, 0)
     adapted = setup.prefill_rate(run, ADAPTERS)
     remark = f"{adapted:,.0f} tokens/s against {base:,.0f}"

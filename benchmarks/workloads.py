@@ -98,9 +98,9 @@ REHEARSAL = Setup(
 
 
 def choose_setup() -> Setup:
-    import torch
+    from gpu_executor.runtime.hardware import find_hardware
 
-    if torch.cuda.is_available():
+    if find_hardware("auto").gpu:
         return REFERENCE
     print("There is no GPU, so this is a rehearsal on a tiny model. Its times mean nothing.")
     return REHEARSAL

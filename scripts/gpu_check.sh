@@ -33,13 +33,22 @@ export PYTHONPATH=$PWD:$PWD/kernels:$site
 
 export PYTHONUNBUFFERED=1 # results appear as they come, and a run that is cut short keeps them
 
+# Without this, the tests would skip and the benchmarks rehearse on the CPU, and the run would seem to pass.
+"$python" - <<'PYTHON'
+import sys
+
+from gpu_executor.runtime.hardware import find_hardware
+from loradock.errors import LoradockError
+
+try:
+    find_hardware("cuda")
+except LoradockError as error:
+    sys.exit(f"This script needs a GPU. {error}")
+PYTHON
+
 run_tests() {
   local part=$1
   shift
-  if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    echo "torch sees no GPU, so $part cannot run." >&2
-    return 1
-  fi
   # Compiling takes most of the time, so the tests share the card between several processes.
   TRITON_INTERPRET=0 "$python" -m pytest -m gpu -n "${WORKERS:-8}" -v --tb=short "$@" 2>&1 | tee "$OUT/$part.log"
 }

@@ -26,3 +26,11 @@ def test_rehearsal_reaches_its_last_row(name, last_row, pytestconfig):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert last_row in done.stdout.splitlines()[-1]
+
+
+def test_the_gpu_script_fails_without_a_gpu_and_says_why(pytestconfig, tmp_path):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OUT": str(tmp_path)}
+    command = [pytestconfig.rootpath / "scripts/gpu_check.sh", "smoke"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "This script needs a GPU. CUDA_VISIBLE_DEVICES='' hides every GPU" in done.stderr

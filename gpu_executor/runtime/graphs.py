@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from itertools import product
 
 import torch
 
@@ -19,6 +18,7 @@ _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 76
 _MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 # A size has a second graph for this share of the adapters that it can hold, which launches fewer empty tiles.
 _FEW_ADAPTERS = 0.25
+_EXPERT_ADAPTERS = (2, 8)
 
 
 class GraphShapes:
@@ -55,8 +55,15 @@ class GraphShapes:
         variants = [Variant()]
         if (few := int(most * _FEW_ADAPTERS)) > 1:
             variants.append(Variant(few))
-        for extras, experts in product((False, True), (False, True) if self._has_experts else (False,)):
-            variants += [variant._replace(extras=extras, experts=experts) for variant in plain]
+        variants += plain
+        if self._has_experts and not decode:
+            # In a prompt each further adapter adds a tile for every expert, so these come in finer steps.
+            variants += [Variant(count, experts=True) for count in _EXPERT_ADAPTERS if count < most]
+        if self._has_experts:
+            variants += [variant._replace(experts=True) for variant in plain]
+        variants += [variant._replace(extras=True) for variant in plain]
+        if self._has_experts:
+            variants += [variant._replace(extras=True, experts=True) for variant in plain]
         return [StepShape(tokens, draws, decode, variant) for variant in variants]
 
 

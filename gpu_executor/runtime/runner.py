@@ -114,6 +114,10 @@ class Runner:
         self.sampler.prepare(self.logits, self._draws(layout, 1), self._filters(layout, 1))
         self._streams.synchronize()
 
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
+
     def eager(self, ops: Ops, layers: Container[int]) -> "Runner":
         """A runner on the same memory that pads steps alike, and launches each kernel itself: see `Decoder.using`."""
         other = copy(self)

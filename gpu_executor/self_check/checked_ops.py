@@ -23,7 +23,7 @@ from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import MatmulTuning
+from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
 
 _FP32_LIMIT = LIMITS[torch.float32]
 _FP8_PRODUCT_LIMIT = LIMITS[torch.bfloat16]  # FP8 tensor cores sum in about 14 bits, whatever the model's type
@@ -69,7 +69,9 @@ class CheckedOps:
 
     def shrink(self, x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
         actual = self._ops.shrink(x, pool, parts, tiles)
-        expected = reference.shrink(x, pool, parts, tiles)
+        # Two ways to quantise can round a tie apart, so the reference takes the one that the kernel took.
+        narrow = self.quantize(x) if tiles.tuning.fp8_inputs and pool.fp8 is not None else None
+        expected = reference.shrink(x, pool, parts, tiles, narrow)
         self._compare(_lora_name("shrink", tiles), actual.sum(2, keepdim=True), expected, x, actual)
         return actual.masked_fill_(expected.isnan(), math.nan)
 
@@ -95,7 +97,11 @@ class CheckedOps:
         cache: LayerCache,
         dtype: torch.dtype,
     ) -> Tensor:
+        neighbours = _neighbours(places)
+        before = _cache_bytes(cache, neighbours)
         actual = self._ops.rope(qkv, positions, places, angles, q_norm, k_norm, cache, dtype)
+        untouched = torch.equal(_cache_bytes(cache, neighbours), before)
+        self._report.require("rope", describe(qkv.product, cache.k), untouched, "writes to another token's place")
         # The reference writes each token's key and value to the token's own row of a cache in fp32.
         rows = torch.arange(len(places), device=places.device)
         written = LayerCache(*angles.new_empty((2, len(places), *cache.k.shape[1:])))
@@ -224,6 +230,17 @@ def _lora_name(name: str, tiles: Tiles) -> str:
     kind = "vectors" if tiles.table is None else f"tiles of {tiles.tuning.tile}"
     has_experts = tiles.order is not None or tiles.experts is not None
     return f"{name}, {kind}, for experts" if has_experts else f"{name}, {kind}"
+
+
+def _neighbours(places: Tensor) -> Tensor:
+    """Where a stray write would most likely fall: the rest of these places' pages, and of the first page."""
+    pages = {0, *(place // PAGE_TOKENS for place in places.tolist() if place >= 0)}
+    others = {page * PAGE_TOKENS + at for page in pages for at in range(PAGE_TOKENS)} - set(places.tolist())
+    return places.new_tensor(sorted(others), dtype=torch.int64)
+
+
+def _cache_bytes(cache: LayerCache, places: Tensor) -> Tensor:
+    return torch.cat([tensor.view(torch.uint8)[places].flatten() for tensor in cache if tensor is not None])
 
 
 def _live_tiles(table: Tensor) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""The self-check's steps. Each runs twice: kernel by kernel beside the reference, and then as it would be served."""
+"""The self-check's steps. Each runs kernel by kernel beside the reference, and then as it would be served."""
 
 import math
 import mmap
@@ -12,6 +12,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
+from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.startup import Runtime
 from gpu_executor.runtime.step import Chunk, History, Sampling, Step, pages_for
@@ -65,6 +66,7 @@ class _Steps:
         self._samplings = cycle(_SAMPLINGS)
         checked = CheckedOps(runtime.ops, self._runner.logits.dtype, report)
         self._checked_runner = self._runner.eager(checked, checked_layers(runtime.shape))
+        self._eager_runner = self._runner.eager(runtime.ops, ())
         limits = self._runner.limits
         self._most_requests = min(limits.max_batch, limits.max_step_tokens, limits.kv_pages)
         self._most_adapters = min(self._most_requests, limits.max_slots)
@@ -131,18 +133,40 @@ class _Steps:
         experts = any(adapter.image.experts for adapter in adapters)
         step = Step(chunks, extras, experts)
         logits = self._runner.logits[: len(chunks)]
-        with self._preserved(chunks):
-            self._checked_runner.draw(self._checked_runner.forward(step)).result()
-            expected = logits.clone()
-        logits.fill_(math.nan)
-        served = self._runner.draw(self._runner.forward(step))
-        served.result()
         tokens = sum(len(chunk.ids) for chunk in chunks)
         shapes = f"{tokens} tokens, {len(adapters)} adapters, logits {describe(logits)}"
-        finite = bool(expected.isfinite().all(1).any())
-        self._report.require("the model", shapes, finite, "gives no request finite logits")
-        name = "graph replay" if served.replayed else "a step without a graph"
-        self._report.record(name, shapes, relative_error(logits, expected), LIMITS[logits.dtype])
+        with self._preserved(chunks):
+            self._run(self._checked_runner, step)
+        expected = logits.clone()
+        self._require_finite(expected, shapes)
+
+        def compare(name: str) -> None:
+            self._report.record(name, shapes, relative_error(logits, expected), LIMITS[logits.dtype])
+
+        # The checked run waits after each kernel, which would hide a race between the streams. These two do not.
+        if self._runner.has_graphs:
+            with self._preserved(chunks):
+                self._run(self._eager_runner, step)
+            compare("a step without a graph")
+        replayed = self._run(self._runner, step)
+        compare("graph replay" if replayed else "a step without a graph")
+
+    def _run(self, runner: Runner, step: Step) -> bool:
+        """Returns whether it came from a graph."""
+        runner.logits.fill_(math.nan)
+        launched = runner.draw(runner.forward(step))
+        launched.result()
+        return launched.replayed
+
+    def _require_finite(self, logits: Tensor, shapes: str) -> None:
+        """A request that read something undefined is NaN in the reference too, and so escaped every comparison."""
+        finite = logits.isfinite().all(1)
+        may_overflow = logits.dtype == torch.float16 and bool(finite.any())
+        self._report.require(
+            "the model", shapes, may_overflow or bool(finite.all()), "gives logits that are not finite"
+        )
+        if not finite.all():
+            self._report.left_out.append(f"{int((~finite).sum())} requests that are not finite in float16, of {shapes}")
 
     def _page_bytes(self, chunks: list[Chunk]) -> list[Tensor]:
         first = min(min(chunk.pages) for chunk in chunks) * PAGE_TOKENS

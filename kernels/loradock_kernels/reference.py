@@ -164,16 +164,19 @@ def silu_mul(gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -
     return _activations(gate * gate.sigmoid() * up, quantized)
 
 
-def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles, narrow: Quantized | None = None) -> Tensor:
+    """`narrow` is x quantised, for a tuning with FP8 inputs."""
     fanout = len(tiles.slots) // len(x)
+    fp8_inputs = x
+    if tiles.tuning.fp8_inputs and tiles.table is not None:
+        narrow = narrow or quantize(x)
+        fp8_inputs = narrow.data.float() * narrow.scales[:, None]
     sums = _undefined(x, len(tiles.slots), parts, 1, tiles.max_rank)
     for (slot, expert), rows in _rows_by_slot_and_expert(tiles).items():
         for part in range(parts):
             entry = SlotEntry.of(pool, slot, part)
-            inputs = x[[row // fanout for row in rows]].float()
-            if tiles.tuning.fp8_inputs and tiles.table is not None and entry.fields[table.IS_FP8]:
-                narrow = quantize(inputs)
-                inputs = narrow.data.float() * narrow.scales[:, None]
+            source = fp8_inputs if entry.fields[table.IS_FP8] else x
+            inputs = source[[row // fanout for row in rows]].float()
             sums[rows, part, 0, : entry.rank] = inputs @ entry.factor(table.A, x.shape[1], expert).T
     return sums
 

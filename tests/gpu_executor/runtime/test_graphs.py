@@ -183,6 +183,8 @@ def test_grids_follow_the_number_of_adapters_and_the_last_layer_runs_on_drawn_to
     assert first_grid("_expand_tiles", sorted([*range(8)] * 4))[0] == 9
     assert first_grid("_expand_tiles", sorted([*range(16)] * 2))[0] == 24
     assert first_grid("_expand_vectors", range(32))[0] == 32
+    with_experts = [grid[0] for name, grid in launches([0], 100, experts=True) if name == "_expand_tiles"]
+    assert max(with_experts) <= 10  # with room for 64 adapters it would be 196
     assert [grid[0] for name, grid in launches([0], 100) if name == "_route"] == [128, 64]
 
 

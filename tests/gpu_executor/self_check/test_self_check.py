@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from gpu_executor.adapters.image import Image
 from gpu_executor.engine.loop import Engine
+from gpu_executor.models.products import Products
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.self_check.environment import describe_environment
 from gpu_executor.self_check.report import Mismatch, Report
@@ -186,6 +187,27 @@ def test_a_stale_delta_row_is_caught(operation, start):
 
     setattr(engine.runtime.ops, operation, adding_every_rows_delta)
     assert_caught(engine, f"{operation}.* is off by inf")
+
+
+def test_a_stale_delta_row_that_the_reference_reads_too_is_caught(start, monkeypatch):
+    project = Products.project
+
+    def with_every_row_adapted(*args):
+        y = project(*args)
+        return y if y.slots is None else y._replace(slots=torch.where(y.slots < 0, y.slots.max(), y.slots))
+
+    engine = start(dtype="bfloat16", cuda_graphs=False)
+    monkeypatch.setattr(Products, "project", with_every_row_adapted)
+    assert_caught(engine, "the model gives logits that are not finite")
+
+
+def test_padding_that_writes_to_the_kv_cache_is_caught(start, device):
+    engine = start()
+    if device == "cpu":
+        engine.runner.prepare(lambda forward: forward)  # pads every step as a graph would
+    rope = engine.runtime.ops.rope
+    engine.runtime.ops.rope = lambda qkv, positions, places, *rest: rope(qkv, positions, places.clamp(min=0), *rest)
+    assert_caught(engine, "rope writes to another token's place")
 
 
 def spoiled(operation, result, arguments):
