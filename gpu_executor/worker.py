@@ -56,7 +56,7 @@ def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Rea
     runner = runtime.runner
     hardware = runtime.hardware
     gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
-    return Engine(settings, runner), Ready(
+    return Engine(settings, runner, host_cache_bytes=len(host_cache)), Ready(
         shape=runtime.shape,
         device=hardware.name,
         dtype=runtime.dtype,

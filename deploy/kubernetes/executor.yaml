@@ -26,12 +26,13 @@ spec:
             - --store-address=store:50051
             - --redis-url=redis://redis:6379/0
             - --host-cache-size=16GiB # counts towards the memory below
+            - --spill-dir=/cache
           envFrom:
             - configMapRef: {name: servers}
             - secretRef: {name: huggingface, optional: true}
           ports: [{name: grpc, containerPort: 50051}, {name: metrics, containerPort: 9100}]
           resources:
-            requests: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}
+            requests: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1, ephemeral-storage: 64Gi} # the model, and spills
             limits: {memory: 32Gi, nvidia.com/gpu: 1}
           startupProbe: {grpc: {port: 50051}, periodSeconds: 5, failureThreshold: 360} # the model downloads first
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 3}

@@ -8,12 +8,13 @@ preempted request finishes on its version even if that has been deleted, or the 
 """
 
 import mmap
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.arena import Arena, Extent
+from gpu_executor.adapters.fair_line import FairLine
 from gpu_executor.adapters.pins import choose_pins
 from gpu_executor.adapters.record import (
     AT_REST,
@@ -78,9 +79,9 @@ class AdapterRegistry:
         # Indexes and queues of the records.
         self._in_state: dict[AdapterState, set[Record]] = {state: set() for state in AdapterState}
         self._leased: set[Record] = set()
-        self._to_pull: dict[Record, None] = {}
+        self._to_pull = FairLine()
         self._to_prefetch: dict[Record, None] = {}
-        self._to_place: deque[Record] = deque()  # strictly in order, so small images starve no large one
+        self._to_place = FairLine()  # nothing passes its first, so small images starve no large one
 
     # Questions
 
@@ -232,7 +233,7 @@ class AdapterRegistry:
         record = self.records[key]
         record.image = image
         self._move(record, AdapterState.PULLED)
-        self._to_place.append(record)
+        self._to_place.add(record)
         self._advance()
 
     def written(self, key: AdapterKey) -> None:
@@ -322,9 +323,9 @@ class AdapterRegistry:
         if record.state in CACHED:
             self._offer(record)
         elif record.state is AdapterState.KNOWN:
-            self._to_pull[record] = None
-        elif record.state is AdapterState.ON_DISK and record not in self._to_place:
-            self._to_place.append(record)
+            self._to_pull.add(record)
+        elif record.state is AdapterState.ON_DISK:
+            self._to_place.add(record)
 
     def _offer(self, record: Record) -> None:
         assert record.image
@@ -342,7 +343,7 @@ class AdapterRegistry:
     def _measure(self, record: Record) -> None:
         record.measuring = True
         if record.state is AdapterState.KNOWN:
-            self._to_pull[record] = None
+            self._to_pull.add(record)
 
     def _enter_cache(self, record: Record) -> None:
         self._move(record, AdapterState.IN_HOST_MEMORY)
@@ -361,7 +362,7 @@ class AdapterRegistry:
         while self._to_place and self._place_next():
             pass
         while len(self._loading()) < self.capacity.max_pulls and (record := self._next_pull()):
-            self._to_pull.pop(record, None)
+            self._to_pull.remove(record)
             self._to_prefetch.pop(record, None)
             self._move(record, AdapterState.PULLING)
             self.counters.misses += 1
@@ -373,7 +374,7 @@ class AdapterRegistry:
     def _next_pull(self) -> Record | None:
         """Prefetching stops at a share of the cache, so later requests do not push out what earlier ones wait for."""
         if self._to_pull:
-            return next(iter(self._to_pull))
+            return self._to_pull.first
         if not self._to_prefetch:
             return None
         record = next(iter(self._to_prefetch))
@@ -387,12 +388,12 @@ class AdapterRegistry:
         """Takes a step towards room for the first image in line. False if it must wait for an event."""
         if self._in_state[AdapterState.SPILLING]:
             return False
-        record = self._to_place[0]
+        record = self._to_place.first
         keys = self.host.victims(record.size, self._eviction_order(record.is_urgent))
         if keys is None:
             if record.is_urgent:
                 return False
-            self._to_place.popleft()
+            self._to_place.remove(record)
             self._move(record, AdapterState.KNOWN)
             self._start(jobs.Discard(record.key))
             self._end_load(record, record.size)
@@ -403,7 +404,8 @@ class AdapterRegistry:
                 self._spill(victim)
         if self._in_state[AdapterState.SPILLING]:
             return False
-        self._place(self._to_place.popleft(), victims)
+        self._to_place.remove(record)
+        self._place(record, victims)
         return True
 
     def _eviction_order(self, urgent: bool) -> Iterator[AdapterKey]:

@@ -1,5 +1,6 @@
 """The step loop: take in commands, schedule, launch the next step, and only then collect the last one."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +26,11 @@ class _InFlight(NamedTuple):
 
 class Engine:
     def __init__(
-        self, settings: EngineSettings, device: Device[Any], clock: Callable[[], float] = time.monotonic
+        self,
+        settings: EngineSettings,
+        device: Device[Any],
+        clock: Callable[[], float] = time.monotonic,
+        host_cache_bytes: float = math.inf,
     ) -> None:
         self._device = device
         self._clock = clock
@@ -33,7 +38,7 @@ class Engine:
         self.counters = Counters()
         lru = settings.eviction == "lru"
         self.slots = Slots(device.limits.max_slots, device.pool, lru, self._outbox, self.counters)
-        self._residency = Residency(self.slots, self._outbox, self.counters)
+        self._residency = Residency(self.slots, self._outbox, self.counters, host_cache_bytes)
         self.scheduler = Scheduler(settings, device.limits, self._residency, self._outbox, self.counters)
         self._in_flight: _InFlight | None = None
         self._snapshot_at = 0.0

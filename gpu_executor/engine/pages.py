@@ -29,6 +29,9 @@ class Pages:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
     def match(self, hashes: Sequence[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""
         pages = []
@@ -56,7 +59,9 @@ class Pages:
             self._holders[page] += 1
         return pages
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int]) -> int:
+        """Returns how many of them nobody holds any more."""
+        before = self.available
         for page in reversed(pages):  # a prefix is useless without its start, so its end goes first
             self._holders[page] -= 1
             if self._holders[page] == 0:
@@ -64,6 +69,7 @@ class Pages:
                     self._idle[page] = None
                 else:
                     self._free.append(page)
+        return self.available - before
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offers a full, held page to later requests."""

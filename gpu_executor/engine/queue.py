@@ -32,6 +32,7 @@ class Tenant:
     number: int  # breaks ties, in order of arrival
     served: int  # tokens of prompts and answers; only the difference from other tenants means anything
     num_requests: int = 0
+    num_pages: int = 0  # of the KV cache; one that its requests share counts once, and no other tenant shares it
     ready: list["Group"] = field(default_factory=list)  # not known to lack a slot, in order of arrival
     parked_new: list["Group"] = field(default_factory=list)  # in order of arrival
     parked_resuming: list["Group"] = field(default_factory=list)  # in the order in which they lost their slots

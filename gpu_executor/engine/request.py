@@ -46,12 +46,7 @@ class Request:
         self.row = NO_ROW
         self.slot: Slot | None = None
         self.pages = array("i")
-        self.num_borrowed_pages = 0  # those that another request held already
         self.num_published_pages = 0
         self.num_scheduled_tokens = 0  # positions whose keys and values are written, or will be by a step in flight
         self.steps_in_flight = 0
         self.has_drawn = False
-
-    @property
-    def num_own_pages(self) -> int:
-        return len(self.pages) - self.num_borrowed_pages

@@ -15,11 +15,13 @@ from loradock.settings import format_bytes
 # How many adapters may wait for a slot while holding their place in the host cache. Those still being pulled do not
 # count, so that a slow store holds up nobody whose adapter is at hand.
 _MAX_HELD = 16
+_HELD_SHARE = 0.5  # of the host cache; the rest lets other tenants' adapters, and those of displaced streams, come in
 
 
 class Residency:
-    def __init__(self, slots: Slots, outbox: list[Event], counters: Counters) -> None:
+    def __init__(self, slots: Slots, outbox: list[Event], counters: Counters, host_cache_bytes: float) -> None:
         self.slots = slots
+        self._max_held_bytes = _HELD_SHARE * host_cache_bytes
         self._outbox = outbox
         self._counters = counters
         self.fetching: set[AdapterKey] = set()
@@ -67,7 +69,7 @@ class Residency:
     @property
     def saturated(self) -> bool:
         """Whether no further claim of this round can bring an adapter nearer to a slot."""
-        return self._held >= _MAX_HELD
+        return self._held >= _MAX_HELD or self._held_bytes >= self._max_held_bytes
 
     def claim(self, key: AdapterKey, overdue: bool = False) -> bool:
         """Takes the next step towards a slot for the adapter. True if it has one, or one is draining for it."""
@@ -85,7 +87,7 @@ class Residency:
         # While an earlier claim waits for slots to drain, whatever is free or idle may be part of what it needs.
         if not self._starving and self._load_over_idle(offer):
             return True
-        self._held += 1
+        self._hold(offer)
         if self._refuse_if_too_large(offer):
             return False
         return overdue and self._close_for(offer)
@@ -115,7 +117,7 @@ class Residency:
             self._load_over(victims, offer)
             return True
         self._ask(key)
-        self._held += 1
+        self._hold(offer)
         self._close(victims)
         self.seized.update(victims)
         holdings[richest] -= len(victims)
@@ -163,6 +165,7 @@ class Residency:
         self._asked: set[AdapterKey] = set()  # claimed and not resident
         self._refused: dict[AdapterKey, LoradockError] = {}
         self._held = 0
+        self._held_bytes = 0
         self._starving = False  # a claim waits for slots to drain
         self._nothing_to_close = False  # a claim found too few, and no later one may overtake it
         self._forget_surveys()
@@ -198,6 +201,10 @@ class Residency:
             self.fetching.add(key)
             self._outbox.append(Fetch(key))
         return self._offers.get(key)
+
+    def _hold(self, offer: Offer) -> None:
+        self._held += 1
+        self._held_bytes += offer.size
 
     def _load_over_idle(self, offer: Offer) -> bool:
         victims = self.slots.victims(offer.size, self._idle_slots())

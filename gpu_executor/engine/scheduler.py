@@ -58,6 +58,10 @@ class _Draft:
     prefilling: dict[Tenant, Request] = field(default_factory=dict)
     admitting: bool = True
     kept_rows: int = 0
+    # A request that waits for pages is passed only by those that leave their tenants less served than it would its
+    # own. So a short prompt does not wait behind it, and short prompts cannot keep it waiting for ever.
+    pass_limit: float = math.inf
+    passed: set[Tenant] = field(default_factory=set)
 
 
 class Scheduler:
@@ -206,6 +210,7 @@ class Scheduler:
             if request.state is not _RUNNING:
                 return False
         request.pages.extend(page)
+        request.tenant.num_pages += 1
         return True
 
     def _run_prompts(self, draft: _Draft, tenants: list[Tenant]) -> None:
@@ -220,7 +225,7 @@ class Scheduler:
                 self._try_to_admit(draft, tenant.ready[0])
             if draft.budget == 0:
                 return
-            if draft.admitting and tenant.ready:
+            if draft.admitting and tenant.ready and tenant not in draft.passed:
                 insort(tenants, tenant, key=least_served_first)
 
     def _add_prompt_chunk(self, draft: _Draft, request: Request) -> None:
@@ -242,9 +247,12 @@ class Scheduler:
         _add(draft, request, chunk, len(ids))
 
     def _try_to_admit(self, draft: _Draft, group: Group) -> None:
-        """Rows and pages go strictly in order: a request that lacks them ends the round's admissions, after starting
-        to take them from a tenant that has more than its share. One that lacks only its slot is passed over."""
+        """A request that lacks a row or pages starts to take them from a tenant that has more than its share, and
+        its own tenant's others wait behind it. One that lacks only its slot is passed over."""
         request = group.first
+        if _served_after(request) >= draft.pass_limit:
+            draft.passed.add(request.tenant)
+            return
         # Each decoding request takes a token of every step, so a budget that they use up is like a full batch.
         has_row = len(self._free_rows) > draft.kept_rows and draft.budget > 0
         victim = None
@@ -274,18 +282,23 @@ class Scheduler:
         # A page to spare for each running request, or this one would be preempted again at once.
         shortage = needed + len(self.running) - self.pages.available
         if shortage > 0:
-            draft.admitting = False
-            self._reclaim_pages(request.tenant, needed, shortage)
+            self._wait_for_pages(draft, request, needed, shortage)
             return
         self._admit(group, slot, prefix)
-        request.num_borrowed_pages = len(request.pages) - needed
+        request.tenant.num_pages += needed
         self._add_prompt_chunk(draft, request)
 
-    def _reclaim_pages(self, tenant: Tenant, needed: int, shortage: int) -> None:
+    def _wait_for_pages(self, draft: _Draft, request: Request, needed: int, shortage: int) -> None:
         if len(self.queue.tenants) == 1:
+            draft.admitting = False
             return
-        shortage -= sum(request.num_own_pages for request in self._leaving)
-        for victim in shares.victims_for_pages(self.running, tenant, needed, shortage):
+        victims = shares.victims_for_pages(self.running, self._leaving, self.pages, request.tenant, needed, shortage)
+        if victims is None:
+            draft.pass_limit = min(draft.pass_limit, _served_after(request))
+            draft.passed.add(request.tenant)
+            return
+        draft.admitting = False  # the pages that come free are this request's
+        for victim in victims:
             self._preempt(victim)
 
     def _admit(self, group: Group, slot: Slot | None, prefix: Prefix) -> None:
@@ -353,7 +366,7 @@ class Scheduler:
         self._free_rows.append(request.row)
         request.row = NO_ROW
         self._prefixes.release(request)
-        self.pages.release(request.pages)
+        request.tenant.num_pages -= self.pages.release(request.pages)
         request.pages = array("i")
         slot = request.slot
         request.slot = None
@@ -378,6 +391,10 @@ def _add(draft: _Draft, request: Request, chunk: Chunk, num_tokens: int) -> None
     request.num_scheduled_tokens += num_tokens
     request.steps_in_flight += 1
     request.tenant.served += num_tokens
+
+
+def _served_after(request: Request) -> int:
+    return request.tenant.served + len(request.tokens)
 
 
 def _plan(work: list[tuple[Request, Chunk]]) -> Plan:

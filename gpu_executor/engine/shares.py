@@ -5,8 +5,10 @@ and no tenant loses its last running request to a newcomer.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from operator import attrgetter
 
+from gpu_executor.engine.pages import Pages
 from gpu_executor.engine.queue import Tenant
 from gpu_executor.engine.request import Request
 
@@ -19,23 +21,37 @@ def victim_for_row(running: Sequence[Request], taker: Tenant) -> Request | None:
     return _youngest(running, richest)
 
 
-def victims_for_pages(running: Sequence[Request], taker: Tenant, needed: int, shortage: int) -> list[Request]:
-    """Requests whose going frees `shortage` pages for one that needs `needed`; none if that would be unfair."""
-    pages = _pages_by_tenant(running)
-    takers_pages = pages[taker] + needed
+def victims_for_pages(
+    running: Sequence[Request], leaving: Collection[Request], pages: Pages, taker: Tenant, needed: int, shortage: int
+) -> list[Request] | None:
+    """Requests whose going, with those that are leaving already, frees `shortage` pages for one that needs `needed`.
+
+    None if that would be unfair.
+    """
+    held = {request.tenant: request.tenant.num_pages for request in (*running, *leaving)}
+    released: Counter[int] = Counter()
+
+    def release(request: Request) -> int:
+        released.update(request.pages)
+        freed = sum(released[page] == pages.holders(page) for page in request.pages)
+        held[request.tenant] -= freed
+        return freed
+
+    for request in leaving:
+        shortage -= release(request)
+    takers_pages = held.get(taker, 0) + needed
     left = list(running)
     victims = []
     while shortage > 0:
-        richest = max(pages, key=pages.__getitem__, default=taker)
-        if pages[richest] <= takers_pages:
-            return []
+        richest = max(held, key=held.__getitem__, default=None)
+        if richest is None or held[richest] <= takers_pages:
+            return None
         victim = _youngest(left, richest)
-        pages[richest] -= victim.num_own_pages
-        if pages[richest] < takers_pages:
-            return []
+        shortage -= release(victim) + 1  # admission keeps a page spare for each running request
+        if held[richest] < takers_pages:
+            return None
         left.remove(victim)
         victims.append(victim)
-        shortage -= victim.num_own_pages + 1  # admission keeps a page spare for each running request
     return victims
 
 
@@ -45,15 +61,7 @@ def victim_for_growth(running: Sequence[Request]) -> Request:
     with_several = [tenant for tenant, count in rows.items() if count > 1]
     if not with_several:
         return running[-1]
-    pages = _pages_by_tenant(running)
-    return _youngest(running, max(with_several, key=pages.__getitem__))
-
-
-def _pages_by_tenant(running: Sequence[Request]) -> Counter[Tenant]:
-    pages: Counter[Tenant] = Counter()
-    for request in running:
-        pages[request.tenant] += request.num_own_pages
-    return pages
+    return _youngest(running, max(with_several, key=attrgetter("num_pages")))
 
 
 def _youngest(running: Sequence[Request], tenant: Tenant) -> Request:

@@ -32,7 +32,9 @@ class ExecutorSettings(EngineSettings):
     spill_size: Bytes = setting(
         "Disk for adapters that are in use and do not fit the host cache. 0 turns it off.", Bytes(32 * GIB), minimum=0
     )
-    spill_dir: Path | None = setting("The folder for that. Default: the system's temporary folder.", None)
+    spill_dir: Path | None = setting(
+        "The folder for that, on a disk and not in memory. Default: the system's temporary folder.", None
+    )
 
     def engine_settings(self) -> EngineSettings:
         return EngineSettings(**{field.name: getattr(self, field.name) for field in fields(EngineSettings)})

@@ -166,11 +166,20 @@ class SimulatedEngine(Driver):
     """Adapter n takes sizes[n] bytes, and belongs to the tenant owners[n]. Each turn takes a tenth of a second."""
 
     def __init__(
-        self, sizes, pool_size=1000, max_batch=8, max_slots=2, step_tokens=64, kv_pages=500, owners=None, **settings
+        self,
+        sizes,
+        pool_size=1000,
+        max_batch=8,
+        max_slots=2,
+        step_tokens=64,
+        kv_pages=500,
+        owners=None,
+        host_cache=math.inf,
+        **settings,
     ):
         self.device = SimulatedDevice(EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages), pool_size)
         self.clock = TurnClock(0.1)
-        super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock))
+        super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock, host_cache))
         for n, size in enumerate(sizes):
             owner = owners[n] if owners else "default"
             self.offers[n] = Offer(AdapterKey(owner, str(n)), n, size, False)

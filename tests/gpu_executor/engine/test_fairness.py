@@ -147,3 +147,36 @@ def test_tenants_that_send_one_request_at_a_time_get_no_more_than_one_with_a_que
         engine.turn()
     for answers in single.values():
         assert prompt_tokens_done(answers) <= prompt_tokens_done(queued) + 2 * 64
+
+
+def turns_to_first_token(engine, answer, limit):
+    for count in range(limit):
+        if answer.tokens:
+            return count
+        engine.turn()
+    return limit
+
+
+def test_a_short_prompt_passes_one_that_waits_for_pages_and_short_prompts_cannot_starve_it():
+    engine = SimulatedEngine([], kv_pages=40, step_tokens=512, max_batch=16)
+    engine.submit([1] * 200, max_tokens=60, tenant="a")
+    turns(engine, 3)
+    large = engine.submit([2] * 560, max_tokens=2, tenant="b")
+    turns(engine, 3)
+    assert turns_to_first_token(engine, engine.submit([3], tenant="c"), 50) <= A_FEW_STEPS
+    assert not large.started
+
+    for number in range(400):  # always enough of them to keep the large prompt out
+        engine.submit([number], max_tokens=20, tenant="c")
+    assert turns_to_first_token(engine, large, 200) < 200
+
+
+def test_pages_count_for_their_tenant_after_the_request_that_first_held_them_has_ended():
+    engine = SimulatedEngine([], kv_pages=60, step_tokens=1024, max_batch=16)
+    for number in range(4):
+        engine.submit([number] * 200, max_tokens=3, tenant="a")
+        turns(engine, 2)
+        engine.submit([number] * 200, max_tokens=40, tenant="a")
+        turns(engine, 3)
+    assert len(engine.engine.scheduler.running) == 4
+    assert turns_to_first_token(engine, engine.submit([9] * 160, tenant="b"), 50) <= A_FEW_STEPS

@@ -154,6 +154,9 @@ class EngineMachine(RuleBasedStateMachine):
 
         pages, held = scheduler.pages, Counter(page for request in holders for page in request.pages)
         assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
+        for tenant in {*scheduler.queue.tenants.values(), *(request.tenant for request in holders)}:
+            own = {page for request in holders if request.tenant is tenant for page in request.pages}
+            assert tenant.num_pages == len(own)
         assert pages._holders == [held[page] for page in range(pages.count)]
 
         users = Counter(request.slot for request in holders if request.slot)
