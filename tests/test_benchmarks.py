@@ -6,26 +6,36 @@ import sys
 
 import pytest
 
+LAST_ROWS = {
+    "smoke": "FP8 base and adapters",
+    "engine": "FP8 base and adapters",
+    "experts": "Prefill",
+    "kernels": "| 16, F8_E4M3 |",
+}
+# In one process, since importing torch takes longer than a rehearsal.
+REHEARSE = """
+import runpy, sys
+for name in sys.argv[1:]:
+    print("## " + name)
+    try:
+        runpy.run_module("benchmarks." + name, run_name="__main__")
+    except SystemExit as end:
+        assert not end.code, name
+"""
 
-@pytest.mark.parametrize(
-    ("name", "last_row"),
-    [
-        ("smoke", "FP8 base and adapters"),
-        ("engine", "FP8 base and adapters"),
-        ("experts", "Prefill"),
-        ("kernels", "| 16, F8_E4M3 |"),
-    ],
-)
-def test_rehearsal_reaches_its_last_row(name, last_row, pytestconfig):
-    done = subprocess.run(
-        [sys.executable, "-m", f"benchmarks.{name}"],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
+
+@pytest.fixture(scope="module")
+def outputs(pytestconfig):
+    command = [sys.executable, "-c", REHEARSE, *LAST_ROWS]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert last_row in done.stdout.splitlines()[-1]
+    return {name: rows for name, *rows in map(str.splitlines, done.stdout.split("## ")[1:])}
+
+
+@pytest.mark.parametrize("name", LAST_ROWS)
+def test_rehearsal_reaches_its_last_row(name, outputs):
+    assert LAST_ROWS[name] in outputs[name][-1]
 
 
 def test_the_gpu_script_fails_without_a_gpu_and_says_why(pytestconfig, tmp_path):

@@ -26,19 +26,24 @@ class Build(NamedTuple):
     case: str
     triton: str = "installed"
 
+    @property
+    def judged(self):
+        """Speed matters for full-size models in 16 bits or fewer, on the Triton that users get."""
+        return self.triton != OLDEST and self.case not in ("dense-fp32", "demo", "odd-widths")
+
 
 IN_CI = [
     Build(80, "experts", OLDEST),
     Build(89, "dense-fp8"),
     Build(90, "dense"),
     Build(100, "experts-blocks"),
-    Build(120, "demo"),
+    Build(120, "dense"),
 ]
 SLOW = [
-    *(Build(capability, "dense") for capability in (80, 89, 100, 120)),
+    *(Build(capability, "dense") for capability in (80, 89, 100)),
     *(Build(capability, "dense-fp8") for capability in (90, 100, 120)),
     *(Build(90, case) for case in ("experts", "experts-fp8", "experts-blocks", "dense-blocks", "70b-fp8")),
-    *(Build(90, case) for case in ("odd-widths", "dense-fp16", "dense-fp32")),
+    *(Build(90, case) for case in ("demo", "odd-widths", "dense-fp16", "dense-fp32")),
     Build(80, "dense-fp32"),
     *(Build(90, case, OLDEST) for case in ("dense", "dense-fp8", "experts-blocks")),
 ]
@@ -77,6 +82,8 @@ def report(build, pytestconfig):
     if build.triton == OLDEST:
         environment["PYTHONPATH"] = str(tool_folder(f"triton-{OLDEST}"))
     command = [sys.executable, "-m", "tests.support.compile_check", str(build.capability), build.case]
+    if build.judged:
+        command.append("--disassemble")
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
@@ -84,8 +91,7 @@ def report(build, pytestconfig):
 
 @pytest.fixture
 def kernels(build, report):
-    """Those of the 16-bit types, from the Triton that users get. fp32 is for checking, and uses no tensor cores."""
-    if build.triton == OLDEST or build.case == "dense-fp32":
+    if not build.judged:
         pytest.skip("only its compiling and launching are checked")
     return report["at_start"]
 

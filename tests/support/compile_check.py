@@ -1,5 +1,7 @@
 """Starts the real runtime for a GPU that is not there: `python -m tests.support.compile_check CAPABILITY CASE`.
 
+With `--disassemble`, it also counts each kernel's instructions.
+
 Tensors live on torch's meta device, which holds no values, so any read of one on the host fails. Each launch goes
 through Triton's own compiler and launcher to a stand-in driver, which checks its arguments. Prints JSON: the machine
 code of what was compiled at start, and the names of what was compiled afterwards, under traffic.
@@ -71,7 +73,7 @@ def traffic(runner, has_experts):
             runner.draw(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
 
 
-def main(capability, case):
+def main(capability, case, disassemble):
     config, settings = CASES[case]
     hardware = Hardware.card(torch.device("meta"), "absent", divmod(capability, 10))
     with (
@@ -93,8 +95,12 @@ def main(capability, case):
         at_start = {kernel.hash: kernel for kernel, _ in gpu.launches}
         traffic(runtime.runner, bool(runtime.shape.expert_layers))
     afterwards = {kernel.name for kernel, _ in gpu.launches if kernel.hash not in at_start}
-    print(json.dumps({"at_start": [describe(kernel) for kernel in at_start.values()], "afterwards": [*afterwards]}))
+    print(
+        json.dumps(
+            {"at_start": [describe(kernel, disassemble) for kernel in at_start.values()], "afterwards": [*afterwards]}
+        )
+    )
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2], "--disassemble" in sys.argv)

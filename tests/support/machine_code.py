@@ -10,13 +10,15 @@ import triton
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 
 
-def describe(kernel):
+def describe(kernel, disassemble):
     """Plain data: the kernel's name and constants, its resources, and how often each instruction stands in it."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = _output(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name)
-        code = _output(triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name)
+        code = ""
+        if disassemble:
+            code = _output(triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name)
     source = kernel.src
     names = source.fn.arg_names
     return {

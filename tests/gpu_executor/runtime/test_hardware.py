@@ -186,7 +186,9 @@ def test_a_card_kept_for_a_virtual_machine_warns(machine, caplog):
 )
 def test_a_card_that_torch_has_kernels_for_is_taken(machine, caplog, capability, built_for):
     machine.torch_sees(capability, built_for)
-    assert find_hardware("auto") == hardware.Hardware(torch.device("cuda", 0), "card", triton=True, fp8=True)
+    async_mma = capability in ((9, 0), (10, 3))
+    expected = hardware.Hardware(torch.device("cuda", 0), "card", triton=True, fp8=True, async_mma=async_mma)
+    assert find_hardware("auto") == expected
     assert not caplog.records
 
 
