@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from gpu_executor.runtime.shapes import StepShape
 from gpu_executor.runtime.spans import cut_contexts
@@ -108,14 +109,11 @@ class Layout:
         }
 
     def _describe_draws(self, chunks: Sequence[Chunk], places: Sequence[float]) -> _Sections:
-        indices = []
-        drawing = []
-        end = 0
-        for chunk in chunks:
-            end += len(chunk.ids)
-            if chunk.sampling is not None:
-                indices.append(end - 1)
-                drawing.append(chunk)
+        drawing = [chunk for chunk in chunks if chunk.sampling is not None]
+        indices: Sequence[int] = range(len(chunks))
+        if len(drawing) < len(places):
+            ends = accumulate(len(chunk.ids) for chunk in chunks)
+            indices = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling is not None]
         values: _Sections = {"drawn_indices": indices, "rows": [chunk.row for chunk in drawing]}
         if not self.shape.decode:
             values["drawn_places"] = [places[index] for index in indices]

@@ -55,7 +55,7 @@ class Sampler:
             rows = draws.targets[index]
             scores[index] = self._penalize(scores[index], self._seen[rows], [settings[n] for n in penalized])
         thresholds = None
-        if any(sampling.filters for sampling in settings):
+        if [sampling for sampling in settings if sampling.filters]:
             thresholds = self._ops.find_thresholds(scores, draws.temperatures, filters)
         drawn = self._ops.sample(logits, scores, thresholds, draws, self.sampled)
         if penalized:
