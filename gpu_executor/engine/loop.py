@@ -56,6 +56,7 @@ class Engine:
         now = self._clock()
         for command in commands:
             self._obey(command, now)
+            self.scheduler.pacing.disturb()
         previous = self._in_flight
         self._in_flight = None
         # If the last step is done already, as always on a CPU, its tokens should not wait behind another.

@@ -22,6 +22,7 @@ from gpu_executor.engine.messages import (
     Submit,
     Tokens,
 )
+from gpu_executor.engine.pacing import Pacing
 from gpu_executor.engine.pages import Pages
 from gpu_executor.engine.prefixes import Prefix, Prefixes
 from gpu_executor.engine.queue import Group, Queue, Tenant, least_served_first
@@ -87,6 +88,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.max_batch)))
         self._prefixes = Prefixes(self.pages, settings.prefix_cache)
         self._claims = Claims(self.queue, residency, settings.slot_wait)
+        self.pacing = Pacing()
         self._now = 0.0  # of the latest round
 
     def submit(self, submit: Submit, now: float) -> None:
@@ -112,7 +114,14 @@ class Scheduler:
         draft = _Draft(self._limits.max_step_tokens)
         self._displace(now)
         self._continue_decoding(draft)
+        only_decoding = draft.work and not draft.prefilling
+        if not only_decoding or self._slots.copying:
+            self.pacing.disturb()
+        if not self.pacing.skips_round(now):
+            self._run_round(draft, now)
+        return _plan(draft.work) if draft.work else None
 
+    def _run_round(self, draft: _Draft, now: float) -> None:
         self._residency.begin(now)
         draft.kept_rows = self._claims.for_parked(len(self._free_rows), now)
         tenants = self.queue.contenders(draft.prefilling)
@@ -120,7 +129,6 @@ class Scheduler:
         self._claims.look_ahead(tenants, len(self._free_rows), now)
         for adapter, error in self._residency.end().items():
             self.fail_waiting(adapter, error)
-        return _plan(draft.work) if draft.work else None
 
     def collect(self, plan: Plan, result: Result) -> None:
         new = Tokens([], [], [], {})
@@ -179,6 +187,7 @@ class Scheduler:
         return True
 
     def _continue_decoding(self, draft: _Draft) -> None:
+        """Every token passes through this loop, so it keeps the books itself and does not call `_add`."""
         for request in self.running.copy():
             if request.state is not _RUNNING:
                 continue
@@ -194,12 +203,15 @@ class Scheduler:
                     draft.admitting = False
                 if not self._grow(request):
                     continue
-            ids = request.tokens[position:]
-            if not ids:  # the last token is still on the device
-                ids = [last_token_of(request.row)]
+            on_device = position == len(request.tokens)
+            token = last_token_of(request.row) if on_device else request.tokens[position]
             slot = request.slot.index if request.slot else NO_SLOT
-            chunk = Chunk(slot, request.row, position, ids, request.pages, request.sampling)
-            _add(draft, request, chunk, len(ids))
+            chunk = Chunk(slot, request.row, position, (token,), request.pages, request.sampling)
+            draft.work.append((request, chunk))
+            draft.budget -= 1
+            request.num_scheduled_tokens += 1
+            request.steps_in_flight += 1
+            request.tenant.served += 1
 
     def _grow(self, request: Request) -> bool:
         """Gives the request one more page, preempting others for it if need be."""
@@ -306,6 +318,7 @@ class Scheduler:
         pages = self.pages.take(pages_for(len(request.tokens)) - len(prefix.pages), prefix.pages)
         assert pages is not None
         self.queue.admit(group)
+        self.pacing.disturb()
         self.running.append(request)
         request.state = State.RUNNING
         request.row = self._free_rows.pop()
@@ -363,6 +376,7 @@ class Scheduler:
         if request.steps_in_flight:
             return
         self._leaving.remove(request)
+        self.pacing.disturb()
         self._free_rows.append(request.row)
         request.row = NO_ROW
         self._prefixes.release(request)

@@ -4,7 +4,8 @@ import struct
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 from gpu_executor.runtime.shapes import StepShape
 from gpu_executor.runtime.spans import cut_contexts
@@ -18,6 +19,16 @@ _KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio: changes both halve
 _FORMATS = {"temperatures": "f", "filters": "f", "keys": "Q"}  # for `struct`; all others are int32
 
 _Sections = dict[str, Sequence[float]]
+
+
+class _Tokens(NamedTuple):
+    """The sections of these names."""
+
+    ids: Sequence[int]
+    positions: Sequence[int]
+    places: Sequence[int]
+    slots: Sequence[int]
+    contexts: Sequence[int]
 
 
 class Layout:
@@ -63,60 +74,32 @@ class Layout:
 
     def pack(self, chunks: Sequence[Chunk]) -> bytearray:
         packed = bytearray().join([self._blank, *[chunk.pages for chunk in chunks]])
+        if not chunks:
+            return packed
+        tokens = _describe_decoding(chunks) if self.shape.decode else _describe_prompts(chunks, self.attention.tile)
+        sections = {
+            **tokens._asdict(),
+            **cut_contexts(tokens.contexts, self.attention)._asdict(),
+            **self._describe_draws(chunks, tokens),
+        }
+        if self.tiled:
+            sections["tiles"] = tile_table(tokens.slots, self.lora.tile)
         view = memoryview(packed)
-        tokens = self._describe_tokens(chunks)
-        for name, values in (tokens | self._describe_draws(chunks, tokens["places"])).items():
+        for name, values in sections.items():
             section = self.sections[name]
             target = view[4 * section.start : 4 * section.stop]
             struct.pack_into(f"{len(values)}{_FORMATS.get(name, 'i')}", target, 0, *values)
         return packed
 
-    def _describe_tokens(self, chunks: Sequence[Chunk]) -> _Sections:
-        ids: list[int] = []
-        positions: list[int] = []
-        places: list[int] = []
-        slots: list[int] = []
-        contexts: list[int] = []
-        pages_start = 0
-        tile = self.attention.tile
-        for slot, _, position, new, pages, _, _, _ in chunks:
-            first = len(ids)
-            count = len(new)
-            ids += new
-            if count == 1:  # the same as below, at a third of the cost for each decoding request
-                positions.append(position)
-                places.append(pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS)
-                slots.append(slot)
-                contexts += (pages_start, first, 1, position)
-            else:
-                span = range(position, position + count)
-                positions += span
-                places += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span]
-                slots += [slot] * count
-                for done in range(0, count, tile):
-                    contexts += (pages_start, first + done, min(tile, count - done), position + done)
-            pages_start += len(pages)
-        spans, cuts = cut_contexts(contexts, self.attention)
-        return {
-            "ids": ids,
-            "positions": positions,
-            "places": places,
-            "slots": slots,
-            "tiles": tile_table(slots, self.lora.tile) if self.tiled else (),
-            "contexts": contexts,
-            "spans": spans,
-            "cuts": cuts,
-        }
-
-    def _describe_draws(self, chunks: Sequence[Chunk], places: Sequence[float]) -> _Sections:
+    def _describe_draws(self, chunks: Sequence[Chunk], tokens: _Tokens) -> _Sections:
         drawing = [chunk for chunk in chunks if chunk.sampling is not None]
         indices: Sequence[int] = range(len(chunks))
-        if len(drawing) < len(places):
+        if len(drawing) < len(tokens.ids):
             ends = accumulate(len(chunk.ids) for chunk in chunks)
             indices = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling is not None]
         values: _Sections = {"drawn_indices": indices, "rows": [chunk.row for chunk in drawing]}
         if not self.shape.decode:
-            values["drawn_places"] = [places[index] for index in indices]
+            values["drawn_places"] = [tokens.places[index] for index in indices]
         if self.draws_tiled:
             slots = [chunk.slot for chunk in drawing]
             values["drawn_slots"] = slots
@@ -124,18 +107,51 @@ class Layout:
         return values | _describe_sampling(drawing)
 
 
+def _describe_decoding(chunks: Sequence[Chunk]) -> _Tokens:
+    """What `_describe_prompts` gives for chunks of one token, a column at a time. Nearly every step is such."""
+    slots, _, positions, ids, pages, *_ = zip(*chunks, strict=True)
+    places = [own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for own, at in zip(pages, positions, strict=True)]
+    contexts = [1] * (4 * len(chunks))
+    contexts[0::4] = accumulate(map(len, pages[:-1]), initial=0)
+    contexts[1::4] = range(len(chunks))
+    contexts[3::4] = positions
+    return _Tokens(list(chain.from_iterable(ids)), positions, places, slots, contexts)
+
+
+def _describe_prompts(chunks: Sequence[Chunk], tile: int) -> _Tokens:
+    ids: list[int] = []
+    positions: list[int] = []
+    places: list[int] = []
+    slots: list[int] = []
+    contexts: list[int] = []
+    pages_start = 0
+    for chunk in chunks:
+        first = len(ids)
+        count = len(chunk.ids)
+        span = range(chunk.position, chunk.position + count)
+        pages = chunk.pages
+        ids += chunk.ids
+        positions += span
+        places += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span]
+        slots += [chunk.slot] * count
+        for done in range(0, count, tile):
+            contexts += (pages_start, first + done, min(tile, count - done), span[done])
+        pages_start += len(pages)
+    return _Tokens(ids, positions, places, slots, contexts)
+
+
 def _describe_sampling(chunks: Sequence[Chunk]) -> _Sections:
+    if not [chunk for chunk in chunks if chunk.sampling and chunk.sampling.temperature]:
+        return {}
     settings = [chunk.sampling for chunk in chunks if chunk.sampling]
     temperatures = [sampling.safe_temperature for sampling in settings]
-    if not any(temperatures):
-        return {}
     # From seed and position alone, so that batching and preemption change no draw.
     keys = [
         (sampling.key + (chunk.position + len(chunk.ids)) * _KEY_STEP) & 0xFFFFFFFFFFFFFFFF
         for sampling, chunk in zip(settings, chunks, strict=True)
     ]
     values: _Sections = {"temperatures": temperatures, "keys": keys}
-    if any([sampling.filters for sampling in settings]):  # noqa: C419 (a list is quicker)
+    if any(sampling.filters for sampling in settings):
         values["filters"] = [value for sampling in settings for value in sampling.filter_values]
     return values
 

@@ -3,7 +3,8 @@
 from collections.abc import Container
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
 
 _TARGET_ROWS = 128  # prompt tokens whose logits exist at once
+_targets = attrgetter("targets")
 
 
 class ForwardedStep(NamedTuple):
@@ -36,6 +38,12 @@ class ForwardedStep(NamedTuple):
     layout: Layout
     replayed: bool
     targets: dict[int, Tensor]
+
+
+class _DrawInputs(NamedTuple):
+    logits: Tensor
+    draws: Draws
+    filters: Tensor
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,9 @@ class LaunchedStep:
 
     def result(self) -> Result:
         self.finished.synchronize()
-        result = Result({}, {}, {row: logprobs.tolist() for row, logprobs in self.targets.items()})
-        if self.drawn is not None:
-            for chunk, (token, logprob) in zip(self.drawing, self.drawn.tolist(), strict=True):
-                result.tokens[chunk.row] = [(int(token), logprob)]
+        drawn = zip(self.drawing, [] if self.drawn is None else self.drawn.tolist(), strict=True)
+        tokens = {chunk.row: [(int(token), logprob)] for chunk, (token, logprob) in drawn}
+        result = Result(tokens, {}, {row: logprobs.tolist() for row, logprobs in self.targets.items()})
         if self.top is not None:
             for (row, count), ids, logprobs in zip(
                 self.top_counts.items(), *(t.tolist() for t in self.top), strict=True
@@ -97,6 +104,8 @@ class Runner:
         # Every step reads and writes these two, whatever its shape.
         self._inputs = torch.zeros(longest + pages, dtype=torch.int32, device=self._device)
         self.logits = pool.views[0].wide.new_zeros((limits.max_batch, model.vocab_size))
+        # Making these views takes a dozen calls into torch, and most steps need those of the step before.
+        self._draw_inputs = lru_cache(maxsize=1)(self._make_draw_inputs)
 
     @torch.inference_mode()
     def prepare(self, capture: Capture | None) -> None:
@@ -111,7 +120,7 @@ class Runner:
             self._forward(layout)
             if capture is not None:
                 self._graphs[shape] = layout, capture(partial(self._forward, layout))
-        self.sampler.prepare(self.logits, self._draws(layout, 1), self._filters(layout, 1))
+        self.sampler.prepare(*self._draw_inputs(layout, 1))
         self._streams.synchronize()
 
     @property
@@ -133,7 +142,7 @@ class Runner:
         shape = StepShape.of(step)
         padded = self._graph_shapes.padded(shape)
         # A graph keeps only the logits that are drawn from, so prompt log-probabilities run outside of one.
-        scoring = any(chunk.targets for chunk in step.chunks)
+        scoring = any(map(_targets, step.chunks))
         replayed = padded in self._graphs and not scoring
         targets = {}
         if padded and replayed:
@@ -150,13 +159,12 @@ class Runner:
     def draw(self, forwarded: ForwardedStep) -> LaunchedStep:
         step, layout, replayed, targets = forwarded
         drawing = [chunk for chunk in step.chunks if chunk.sampling]
-        logits = self.logits[: len(drawing)]
         drawn = None
         if drawing:
-            draws = self._draws(layout, len(drawing))
-            drawn = download(self.sampler.draw(logits, drawing, draws, self._filters(layout, len(drawing))))
+            logits, draws, filters = self._draw_inputs(layout, len(drawing))
+            drawn = download(self.sampler.draw(logits, drawing, draws, filters))
         wanted = {n: c.sampling.top_logprobs for n, c in enumerate(drawing) if c.sampling and c.sampling.top_logprobs}
-        top = self.sampler.likeliest(logits, list(wanted), max(wanted.values())) if wanted else None
+        top = self.sampler.likeliest(self.logits, list(wanted), max(wanted.values())) if wanted else None
         finished = self._streams.Event()
         finished.record()
         top_counts = {drawing[n].row: count for n, count in wanted.items()}
@@ -206,19 +214,14 @@ class Runner:
     def _small_tiles(self, table: Tensor, slots: Tensor) -> Tiles:
         return Tiles(table.view(-1, 4), slots, self.max_rank, tuning.LORA_SMALL)
 
-    def _section(self, layout: Layout, name: str, length: int) -> Tensor:
-        start = layout.sections[name].start
-        return self._inputs[start : start + length]
+    def _make_draw_inputs(self, layout: Layout, count: int) -> _DrawInputs:
+        def section(name: str, width: int) -> Tensor:
+            start = layout.sections[name].start
+            return self._inputs[start : start + width * count]
 
-    def _draws(self, layout: Layout, count: int) -> Draws:
-        return Draws(
-            self._section(layout, "temperatures", count).view(torch.float32),
-            self._section(layout, "keys", 2 * count).view(-1, 2),
-            self._section(layout, "rows", count),
-        )
-
-    def _filters(self, layout: Layout, count: int) -> Tensor:
-        return self._section(layout, "filters", 3 * count).view(torch.float32).view(-1, 3)
+        temperatures = section("temperatures", 1).view(torch.float32)
+        draws = Draws(temperatures, section("keys", 2).view(-1, 2), section("rows", 1))
+        return _DrawInputs(self.logits[:count], draws, section("filters", 3).view(torch.float32).view(-1, 3))
 
     def _target_logprobs(self, step: Step, hidden: Tensor) -> dict[int, Tensor]:
         found = {}

@@ -30,9 +30,9 @@ class StepShape(NamedTuple):
     def of(cls, step: Step) -> "StepShape":
         chunks = step.chunks
         tokens = sum([len(chunk.ids) for chunk in chunks])
-        draws = sum([chunk.sampling is not None for chunk in chunks])
+        draws = len([chunk for chunk in chunks if chunk.sampling is not None])
         decode = tokens == len(chunks)
-        slots = [chunk.slot for chunk in chunks if chunk.slot != NO_SLOT]
-        adapters = len(set(slots))
-        vectors = decode and tuning.prefers_vectors(adapters, len(slots))
+        slots = [chunk.slot for chunk in chunks]
+        adapters = len(set(slots) - {NO_SLOT})
+        vectors = decode and tuning.prefers_vectors(adapters, len(slots) - slots.count(NO_SLOT))
         return cls(tokens, max(draws, 1), decode, Variant(adapters, vectors, step.extras, step.experts))

@@ -163,7 +163,7 @@ class _Launched:
 
 
 class SimulatedEngine(Driver):
-    """Adapter n takes sizes[n] bytes, and belongs to the tenant owners[n]. Each turn takes a tenth of a second."""
+    """Adapter n takes sizes[n] bytes, and belongs to the tenant owners[n]. A turn takes `turn_seconds`."""
 
     def __init__(
         self,
@@ -175,10 +175,11 @@ class SimulatedEngine(Driver):
         kv_pages=500,
         owners=None,
         host_cache=math.inf,
+        turn_seconds=0.1,
         **settings,
     ):
         self.device = SimulatedDevice(EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages), pool_size)
-        self.clock = TurnClock(0.1)
+        self.clock = TurnClock(turn_seconds)
         super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock, host_cache))
         for n, size in enumerate(sizes):
             owner = owners[n] if owners else "default"

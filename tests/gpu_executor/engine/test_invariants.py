@@ -65,6 +65,7 @@ class EngineMachine(RuleBasedStateMachine):
         eviction=st.sampled_from(["lru", "fifo"]),
         prefix_cache=st.booleans(),
         owners=st.sampled_from(OWNERS),
+        turn_seconds=st.sampled_from([0.1, 0.02]),  # the quicker lets steps skip their rounds
     )
     def start(self, **options):
         self.front = SlowFront(slot_wait=0.3, slot_drain=0.4, **options)

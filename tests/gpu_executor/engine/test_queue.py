@@ -57,3 +57,23 @@ def test_a_step_does_no_more_work_with_ten_times_the_queue(waiting_for):
         return lines_run_in_a_turn(engine)
 
     assert work(1000) == work(100) > 0
+
+
+def test_quick_steps_skip_rounds_that_would_repeat_and_delay_nobody():
+    engine = SimulatedEngine([10] * 3, max_slots=2, slot_wait=0.2, slot_drain=0.1, turn_seconds=0.01)
+    for adapter in (0, 1):
+        engine.submit([1], adapter, 200)
+    for _ in range(5):
+        engine.turn()
+    waiting = engine.submit([1], 2, 200)
+    for _ in range(5):
+        engine.turn()
+    lines = sorted(lines_run_in_a_turn(engine) for _ in range(4))
+    assert lines[2] < 0.75 * lines[3]
+
+    newcomer = engine.submit([1], 0, 1)
+    engine.turn()
+    assert newcomer.started
+    for _ in range(30):  # with the ten before, the wait and the drain and a few steps
+        engine.turn()
+    assert waiting.started
