@@ -8,7 +8,7 @@ from array import array
 from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpu_executor.engine import shares
 from gpu_executor.engine.claims import Claims
@@ -17,7 +17,6 @@ from gpu_executor.engine.messages import (
     Counters,
     Ended,
     Event,
-    PromptLogprobs,
     Started,
     Submit,
     Tokens,
@@ -28,6 +27,7 @@ from gpu_executor.engine.prefixes import Prefix, Prefixes
 from gpu_executor.engine.queue import Group, Queue, Tenant, least_served_first
 from gpu_executor.engine.request import NO_ROW, Request, State
 from gpu_executor.engine.residency import Residency
+from gpu_executor.engine.results import EndReason, Results
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slot
 from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, Step, last_token_of, pages_for
@@ -40,8 +40,6 @@ _RUNNING = State.RUNNING
 _ENDED = State.ENDED
 
 _by_slot_and_row = attrgetter("slot", "row")
-
-_Reason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Plan(NamedTuple):
@@ -87,6 +85,7 @@ class Scheduler:
         self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
         self._prefixes = Prefixes(self.pages, settings.prefix_cache)
+        self._results = Results(self.pages, self._prefixes, outbox)
         self._claims = Claims(self.queue, residency, settings.slot_wait)
         self.pacing = Pacing()
         self._now = 0.0  # of the latest round
@@ -132,11 +131,11 @@ class Scheduler:
 
     def collect(self, plan: Plan, result: Result) -> None:
         new = Tokens([], [], [], {})
-        endings: list[tuple[Request, _Reason]] = []
+        endings: list[tuple[Request, EndReason]] = []
         for request, chunk in plan.work:
             request.steps_in_flight -= 1
             # Whatever was computed past a request's end is dropped.
-            reason = None if request.state is _ENDED else self._apply(request, chunk, result, new)
+            reason = None if request.state is _ENDED else self._results.apply(request, chunk, result, new)
             if reason:
                 endings.append((request, reason))
             elif request.state is not _RUNNING:
@@ -145,46 +144,6 @@ class Scheduler:
             self._outbox.append(new)
         for request, reason in endings:
             self._end(request, reason, _not_finite() if reason == "error" else None)
-
-    def _apply(self, request: Request, chunk: Chunk, result: Result, new: Tokens) -> _Reason | None:
-        """Returns why the request ends, if it does."""
-        sampling = chunk.sampling
-        if request.prompt_logprobs is not None and not self._apply_scores(request, chunk, result):
-            self.pages.withdraw(request.pages)
-            return "error"
-        num_computed_tokens = chunk.position + len(chunk.ids)
-        if num_computed_tokens // PAGE_TOKENS > request.num_published_pages:
-            self._prefixes.publish(request, num_computed_tokens)
-        if sampling is None:
-            return None
-        for token, logprob in result.tokens[chunk.row]:
-            if not math.isfinite(logprob):
-                self.pages.withdraw(request.pages)
-                return "error"
-            request.tokens.append(token)
-            new.request_ids.append(request.id)
-            new.token_ids.append(token)
-            new.logprobs.append(logprob)
-            if sampling.top_logprobs:
-                new.top[request.id] = result.top[chunk.row]
-            if token in sampling.stop_token_ids:
-                return "stop"
-            if len(request.tokens) == request.max_length:
-                return "length"
-        return None
-
-    def _apply_scores(self, request: Request, chunk: Chunk, result: Result) -> bool:
-        """Gathers the prompt's log-probabilities, and sends them after its last chunk. False if one is not finite."""
-        assert request.prompt_logprobs is not None
-        if chunk.targets:
-            request.prompt_logprobs += result.targets[chunk.row]
-        if chunk.sampling is None:
-            return True
-        if not math.isfinite(sum(request.prompt_logprobs)):
-            return False
-        self._outbox.append(PromptLogprobs(request.id, request.prompt_logprobs))
-        request.prompt_logprobs = None
-        return True
 
     def _continue_decoding(self, draft: _Draft) -> None:
         """Every token passes through this loop, so it keeps the books itself and does not call `_add`."""
@@ -354,7 +313,7 @@ class Scheduler:
         self._counters.preemptions += 1
         self._leave(request, State.PREEMPTED)
 
-    def _end(self, request: Request, reason: _Reason, error: LoradockError | None = None) -> None:
+    def _end(self, request: Request, reason: EndReason, error: LoradockError | None = None) -> None:
         del self.requests[request.id]
         self._outbox.append(Ended(request.id, reason, error))
         if request.state is State.WAITING:
