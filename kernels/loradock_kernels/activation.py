@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from loradock_kernels import tuning
-from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, store_activations
+from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, quantize, store_activations
 from loradock_kernels.projection import Projection, read, read_twin
 
 
@@ -23,13 +23,15 @@ def silu_mul(gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -
     """silu(gate) * up. gate_up: [rows, 2 * width], gate first. Returns [rows, width]."""
     rows = len(gate_up.product)
     width = gate_up.product.shape[1] // 2
-    out = new_activations(gate_up.product, rows, width, dtype, quantized)
-    if quantized:  # the scale comes from the whole row
+    # The scale comes from the whole row, so a program must hold all of that.
+    fused = quantized and width <= tuning.MAX_FUSED_ROW
+    out = new_activations(gate_up.product, rows, width, dtype, fused)
+    if fused:
         block = triton.next_power_of_2(width)
         _silu_mul[(rows,)](gate_up, *out, width, block, num_warps=tuning.row_warps(block))
-    else:
-        _silu_mul[rows, triton.cdiv(width, tuning.ROW_BLOCK)](gate_up, *out, width, tuning.ROW_BLOCK)
-    return out
+        return out
+    _silu_mul[rows, triton.cdiv(width, tuning.ROW_BLOCK)](gate_up, *out, width, tuning.ROW_BLOCK)
+    return Activations(out.wide, quantize(out.wide) if quantized else None)
 
 
 def silu_mul_twin(gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 PAGE_TOKENS = 16  # tokens in a page of the KV cache
 ROW_BLOCK = 1024  # columns that one program of an element-wise kernel takes: 16 bytes for each thread of four warps
+MAX_FUSED_ROW = 16384  # SiLU spills if it also quantises a wider row, such as a 70B model's
 VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
 THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
 MAX_REGISTERS = 255  # given no limit, the assembler spills a few in FP8 attention to reach a round number

@@ -58,6 +58,7 @@ REGISTERS = {
     "_silu_mul": 104,
     "_merge": 96,
 }
+FP16_REGISTERS = {"_expand_tiles": 200}  # it rescales each product, which takes a second accumulator
 # These read weights or whole rows of activations, and are bound by that.
 STREAMING = {*REGISTERS, "_attend", "_grouped_matmul", "_find_thresholds", "_scan", "_combine", "_quantize"}
 PRODUCTS = {"_shrink_tiles", "_expand_tiles", "_attend", "_grouped_matmul", "_replace_logits"}
@@ -114,9 +115,10 @@ def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_sh
     assert report["afterwards"] == []
 
 
-def test_no_kernel_spills_and_each_keeps_its_register_budget(kernels):
+def test_no_kernel_spills_and_each_keeps_its_register_budget(build, kernels):
+    budget = REGISTERS | (FP16_REGISTERS if build.case == "dense-fp16" else {})
     assert failing(kernels, lambda kernel: kernel["spilled"] == 0) == []
-    assert failing(named(kernels, REGISTERS), lambda kernel: kernel["registers"] <= REGISTERS[kernel["name"]]) == []
+    assert failing(named(kernels, REGISTERS), lambda kernel: kernel["registers"] <= budget[kernel["name"]]) == []
 
 
 def test_streaming_kernels_load_16_bytes_at_a_time(kernels):

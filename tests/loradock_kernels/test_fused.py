@@ -47,8 +47,9 @@ def test_add_norm_updates_the_residual_and_uses_each_rows_weight(ops, target):
     target.assert_close(ops.add_norm(residual, None, 0.5, Norm(weight, 1e-5)).wide, rms_norm(total, weight))
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_silu_mul_masks_gate_and_up_apart(ops, target, quantized):
+@pytest.mark.parametrize(("quantized", "fused_row"), [(False, 2048), (True, 2048), (True, 1024)])
+def test_silu_mul_masks_gate_and_up_apart(ops, target, quantized, fused_row, monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_FUSED_ROW", fused_row)
     y, value = projection(target, HandPool(target), (1030, 1030))
     gate, up = value.chunk(2, 1)
     actual = ops.silu_mul(y, target.dtype, quantized and target.fp8)
