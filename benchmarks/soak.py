@@ -254,8 +254,8 @@ def main() -> None:
             samples.append(site.footprint())
             if n == 0:
                 site.fill_connection_pool(soak.upload)
-            bad = sum(soak.ending(request).startswith("BAD") for request in requests[n::ROUNDS])
-            print(f"round {n + 1} of {ROUNDS}: {bad} bad endings", flush=True)
+            bad = [ending for ending in map(soak.ending, requests[n::ROUNDS]) if ending.startswith("BAD")]
+            print(f"round {n + 1} of {ROUNDS}: {len(bad)} bad endings", *set(bad), sep="\n  ", flush=True)
         status = site.client.status().executor
         servers.close()
         print(f"\n{len(soak.contents)} uploads, {len(soak.deletions)} deletions. Since the executor's last start:")
