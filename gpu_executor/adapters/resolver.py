@@ -17,6 +17,7 @@ _MAX_ANSWERS = 65536
 _DEADLINE_SHARE = 0.75  # the rest is for telling the caller that it is the store that is slow
 _PROBE_SECONDS = 0.05  # while the store is away: enough for one that is back to answer
 _PATIENCE_SECONDS = 0.25  # between looks at whether a store that has not answered now counts as away
+_MIN_WAIT_SECONDS = 0.25  # a tighter deadline is no fault of the store's, and ends the request as DEADLINE_EXCEEDED
 
 _Question = tuple[str, str]  # tenant and reference
 _Call = asyncio.Task[ResolvedVersion | LoradockError]
@@ -72,7 +73,8 @@ class Resolver:
 
     async def _wait(self, call: _Call, question: _Question, time_left: float | None) -> None:
         """Until the store answers, the request's time is nearly up, or the last answer may serve."""
-        deadline = time.monotonic() + (float("inf") if time_left is None else time_left * _DEADLINE_SHARE)
+        patience = float("inf") if time_left is None else max(time_left * _DEADLINE_SHARE, _MIN_WAIT_SECONDS)
+        deadline = time.monotonic() + patience
         pause = _PATIENCE_SECONDS if self._store.reachable else _PROBE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             await asyncio.wait([call], timeout=min(pause, left))

@@ -88,3 +88,13 @@ async def test_a_waiting_request_takes_the_last_answer_once_the_store_counts_as_
     store.reachable = False
     assert await waiting == Resolution(OLD, stale=True)
     call.set_result(NEW)
+
+
+async def test_a_very_tight_deadline_is_not_blamed_on_the_store(store):
+    resolver = Resolver(store, 60, lambda version: True)
+    waiting = asyncio.create_task(resolver.resolve("acme", "a", time_left=0.0))
+    call = await store.calls.get()
+    for _ in range(5):
+        await asyncio.sleep(0)
+    call.set_result(NEW)
+    assert await waiting == Resolution(NEW, stale=False)
