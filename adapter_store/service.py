@@ -101,6 +101,10 @@ class AdapterStore:
 
             await self._parts.pulls.send(found, write)
 
+    async def GetTextProfile(self, request: pb.GetTextProfileRequest, context: Context) -> pb.GetTextProfileResponse:
+        async with self._calls.handle(context, "GetTextProfile", "upload", "executor"):
+            return pb.GetTextProfileResponse()
+
     async def GetAdapter(self, request: pb.GetAdapterRequest, context: Context) -> pb.GetAdapterResponse:
         async with self._calls.handle(context, "GetAdapter") as caller:
             scope = self._scope(caller.tenant, request.model_id)

@@ -12,6 +12,10 @@ entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `Model
 R is the rank, filled with zeros to a multiple of 16. `a` and `b` share one type: BF16, F16 or F8_E4M3. `scale` (alpha/r
 times any quantisation scales) and `bias` (already times alpha/r) are F32. `ids` is I32, strictly ascending. `rows` and
 `weight` are BF16, F16 or F32. The embedding and the head may have both a `rows` and a `lora` entry.
+
+Format 2 is format 1 with a text profile, whose bytes are the first tensor. Where that has a `vocab_size`, it is the
+width of the embedding's `a` and of the head's `b` and `bias`, and the bound of `ids`. An adapter without a profile is
+written as format 1.
 """
 
 import json
@@ -26,7 +30,8 @@ import numpy as np
 
 from loradock.errors import DataLoss, FailedPrecondition
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PROFILE_TENSOR = "text_profile"
 RANK_MULTIPLE = 16  # the narrowest matrix that tensor cores multiply
 E4M3_MAX = 448.0
 
@@ -36,6 +41,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "I32": np.dtype(np.int32),
+    "U8": np.dtype(np.uint8),
 }
 
 
@@ -66,11 +72,13 @@ class TensorSpec:
 class PackedAdapter:
     entries: tuple[Entry, ...]
     tensors: dict[str, np.ndarray]
+    profile: bytes = b""  # see `TextProfile.decode`
 
 
 def encode_header(entries: Sequence[Entry], tensors: Sequence[TensorSpec]) -> bytes:
     """The start of a packed file. The tensors' bytes follow it in the order given, so a writer needs one at a time."""
-    description = {"version": FORMAT_VERSION, "entries": [asdict(entry) for entry in entries]}
+    has_profile = bool(tensors) and tensors[0].name == PROFILE_TENSOR
+    description = {"version": FORMAT_VERSION if has_profile else 1, "entries": [asdict(entry) for entry in entries]}
     header: dict[str, Any] = {"__metadata__": {"loradock": json.dumps(description, separators=(",", ":"))}}
     end = 0
     for tensor in tensors:
@@ -88,9 +96,9 @@ def read_packed(data: bytes | bytearray | memoryview) -> PackedAdapter:
         (length,) = struct.unpack_from("<Q", data)
         header = json.loads(bytes(data[8 : 8 + length]))
         description = json.loads(header.pop("__metadata__")["loradock"])
-        if description["version"] != FORMAT_VERSION:
+        if description["version"] not in range(1, FORMAT_VERSION + 1):
             raise FailedPrecondition(
-                f"The adapter is packed in format {description['version']!r}, and this release reads format "
+                f"The adapter is packed in format {description['version']!r}, and this release reads up to format "
                 f"{FORMAT_VERSION}. Upgrade loradock.",
                 "NEWER_FORMAT",
             )
@@ -100,6 +108,7 @@ def read_packed(data: bytes | bytearray | memoryview) -> PackedAdapter:
             ).reshape(spec["shape"])
             for name, spec in header.items()
         }
-        return PackedAdapter(tuple(Entry(**entry) for entry in description["entries"]), tensors)
+        profile = tensors.pop(PROFILE_TENSOR).tobytes() if description["version"] > 1 else b""
+        return PackedAdapter(tuple(Entry(**entry) for entry in description["entries"]), tensors, profile)
     except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataLoss(f"The file is not a packed adapter: {error!r}.") from error

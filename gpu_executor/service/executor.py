@@ -20,7 +20,7 @@ from gpu_executor.service.metrics import Metrics
 from gpu_executor.service.requests import ModelDefaults, count_samples
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
 from gpu_executor.service.tokenizer import load_tokenizer
-from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
+from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable, Unimplemented
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.names import check_name
 from loradock.rpc import ChannelSecurity
@@ -150,6 +150,14 @@ class Executor:
             await context.write(message)
             while generation.unsent:
                 await context.write(await generation.next_message())
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with self._calls.handle(context, "Tokenize", "generate"):
+            raise Unimplemented("Tokenize is not served.")
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with self._calls.handle(context, "Detokenize", "generate"):
+            raise Unimplemented("Detokenize is not served.")
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         async with self._calls.handle(context, "GetStatus", any_phase=True) as caller:

@@ -11,7 +11,7 @@ from loradock.v1 import executor_pb2 as executor
 T = TypeVar("T")
 M = TypeVar("M")
 
-Message: TypeAlias = Mapping[str, str]  # {"role": "user", "content": "Hello"}
+Message: TypeAlias = Mapping[str, Any]  # {"role": "user", "content": "Hello"}
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 

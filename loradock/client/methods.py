@@ -8,9 +8,20 @@ from typing import Any, Protocol, TypeVar
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from loradock.client.calls import Call, Message, build, header
+from loradock.client.calls import Call, Message, Metadata, build, header
 from loradock.client.declaring import streaming, transfer, unary
-from loradock.client.results import Adapter, AdapterPage, AdapterVersion, Garbage, Generation, Status, Upload, read
+from loradock.client.inputs import Json, chat_fields, constraint_field, input_field
+from loradock.client.results import (
+    Adapter,
+    AdapterPage,
+    AdapterVersion,
+    Garbage,
+    Generation,
+    Status,
+    Tokenized,
+    Upload,
+    read,
+)
 from loradock.errors import InvalidArgument
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference, check_name
 from loradock.v1 import adapter_store_pb2 as store
@@ -50,15 +61,44 @@ class Methods:
         n: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        min_tokens: int = 0,
+        logit_bias: Mapping[int, float] | None = None,
+        default_temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+        skip_special_tokens: bool | None = None,
+        echo: bool = False,
+        continuous_usage: bool = False,
+        json_schema: Json | str | None = None,
+        json_object: bool = False,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        grammar: str | None = None,
+        tools: Sequence[Json] = (),
+        tool_choice: Json | str | None = None,
+        parallel_tool_calls: bool | None = None,
+        chat_template_kwargs: Json | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool | None = None,
+        separate_reasoning: bool = False,
     ) -> Call[Generation]:
         """Continues text or token ids as they are, or answers chat messages through the model's chat template.
 
         Without `adapter` the base model answers. Sampling fields left at None take the model's own defaults.
-        `timeout` is in seconds, for the whole answer.
+        `timeout` is in seconds, for the whole answer. One of `json_schema`, `json_object`, `regex`, `choices` and
+        `grammar` may constrain the answer. Messages, `tools` and `tool_choice` may be in OpenAI's form.
         """
+        chat = chat_fields(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+            separate_reasoning=separate_reasoning,
+        )
         request = build(
             executor.GenerateRequest,
-            **_input(prompt),
+            **input_field(prompt, chat),
             adapter=adapter,
             max_tokens=max_tokens,
             temperature=temperature,
@@ -76,16 +116,63 @@ class Methods:
             prompt_logprobs=prompt_logprobs,
             token_texts=token_texts,
             n=n,
+            min_tokens=min_tokens,
+            logit_bias=logit_bias,
+            default_temperature=default_temperature,
+            add_special_tokens=add_special_tokens,
+            skip_special_tokens=skip_special_tokens,
+            echo=echo,
+            continuous_usage=continuous_usage,
+            constraint=constraint_field(json_schema, json_object, regex, choices, grammar),
         )
         metadata = header(REQUEST_ID_METADATA, request_id, "A request id") if request_id else ()
-        if adapter:  # without the version, so that a proxy sends all of a name's versions to the same executors
-            metadata += ((ADAPTER_METADATA, Reference.parse(adapter).name or adapter),)
+        metadata += _affinity(adapter)
         answer = partial(read, Generation)
         return Call("executor", "Generate", request, answer, retry=True, timeout=timeout, metadata=metadata)
 
     stream = streaming(
         generate, "Like `generate`, but yields the answer in parts. The request is sent when the first is asked for."
     )
+
+    @unary
+    def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        adapter: str | None = None,
+        add_special_tokens: bool | None = None,
+        token_texts: bool = False,
+        tools: Sequence[Json] = (),
+        chat_template_kwargs: Json | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool | None = None,
+    ) -> Call[Tokenized]:
+        """The token ids that `generate` would run on, given the same arguments."""
+        chat = chat_fields(
+            tools=tools,
+            template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+        )
+        request = build(
+            executor.TokenizeRequest,
+            **input_field(prompt, chat),
+            adapter=adapter,
+            add_special_tokens=add_special_tokens,
+            token_texts=token_texts,
+        )
+        return Call("executor", "Tokenize", request, partial(read, Tokenized), retry=True, metadata=_affinity(adapter))
+
+    @unary
+    def detokenize(
+        self, token_ids: Sequence[int], *, adapter: str | None = None, skip_special_tokens: bool = False
+    ) -> Call[str]:
+        """The text of the tokens, in the adapter's vocabulary or the base's."""
+        request = build(
+            executor.DetokenizeRequest, token_ids=token_ids, adapter=adapter, skip_special_tokens=skip_special_tokens
+        )
+        metadata = _affinity(adapter)
+        return Call("executor", "Detokenize", request, lambda reply: reply.text, retry=True, metadata=metadata)
 
     @unary
     def status(self) -> Call[Status]:
@@ -202,15 +289,9 @@ class Methods:
             replies.close()
 
 
-def _input(prompt: Any) -> dict[str, Any]:
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    if isinstance(prompt, bytes | Mapping):
-        raise InvalidArgument("A prompt is a string, a list of token ids or a list of messages.", "BAD_REQUEST")
-    items = list(prompt)
-    if items and isinstance(items[0], Mapping):
-        return {"chat": {"messages": items}}
-    return {"prompt_ids": {"ids": items}}
+def _affinity(adapter: str | None) -> Metadata:
+    """Without the version, so that a proxy sends all of a name's versions to the same executors."""
+    return ((ADAPTER_METADATA, Reference.parse(adapter).name or adapter),) if adapter else ()
 
 
 def _version(reply: Any) -> AdapterVersion:

@@ -1,7 +1,7 @@
 """What the client returns. Fields have the names and meanings of those in protos/loradock/v1."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, Literal, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from loradock.v1 import executor_pb2
 
 T = TypeVar("T")
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class AdapterVersion:
     create_time: datetime
     model_id: str
     tenant: str
+    profile_digest: str = ""  # empty if it prepares text as the base does
+    text_changes: tuple[str, ...] = ()
+    base_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,14 @@ class Candidate:
     token_id: int
     logprob: float
     text: str
+    token_bytes: bytes = b""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True)
@@ -78,8 +90,32 @@ class Choice:
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     top_logprobs: tuple[tuple[Candidate, ...], ...]
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
     token_texts: tuple[str, ...]
+    token_bytes: tuple[bytes, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """As a chat's next request sends it back."""
+        calls = [asdict(call) for call in self.tool_calls]
+        return {"role": "assistant", "content": self.text, "reasoning": self.reasoning, "tool_calls": calls}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    token_ids: tuple[int, ...]
+    token_texts: tuple[str, ...]
+    top_logprobs: tuple[tuple[Candidate, ...], ...]  # for each token after the first
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    token_ids: tuple[int, ...]
+    token_texts: tuple[str, ...]
+    max_model_len: int
 
 
 @dataclass(frozen=True)
@@ -99,10 +135,11 @@ class Generation:
     adapter_version: int
     prompt_logprobs: tuple[float, ...]
     adapter_stale: bool = False  # the store was away, so the last known version answered
+    prompt: Prompt | None = None  # with `echo`
 
     @property
     def text(self) -> str:
-        """Of the first sample, like `token_ids`, `logprobs` and `finish_reason`."""
+        """Of the first sample, like the other properties."""
         return self._first.text
 
     @property
@@ -114,8 +151,20 @@ class Generation:
         return self._first.logprobs
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"] | None:
+    def finish_reason(self) -> FinishReason | None:
         return self._first.finish_reason
+
+    @property
+    def reasoning(self) -> str:
+        return self._first.reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self._first.tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self._first.message
 
     @property
     def _first(self) -> Choice:
@@ -128,11 +177,12 @@ class Generation:
         choices = [choice for part in parts for choice in part.choices]
         return cls(
             choices=tuple(_join_choice(index, choices) for index in sorted({choice.index for choice in choices})),
-            usage=next((part.usage for part in parts if part.usage), None),
+            usage=next((part.usage for part in reversed(parts) if part.usage), None),
             adapter_digest="".join(part.adapter_digest for part in parts),
             adapter_version=max((part.adapter_version for part in parts), default=0),
             prompt_logprobs=tuple(chain.from_iterable(part.prompt_logprobs for part in parts)),
             adapter_stale=any(part.adapter_stale for part in parts),
+            prompt=next((part.prompt for part in parts if part.prompt), None),
         )
 
 
@@ -146,6 +196,9 @@ def _join_choice(index: int, choices: Iterable[Choice]) -> Choice:
         top_logprobs=tuple(chain.from_iterable(part.top_logprobs for part in parts)),
         finish_reason=parts[-1].finish_reason if parts else None,
         token_texts=tuple(chain.from_iterable(part.token_texts for part in parts)),
+        token_bytes=tuple(chain.from_iterable(part.token_bytes for part in parts)),
+        reasoning="".join(part.reasoning for part in parts),
+        tool_calls=tuple(chain.from_iterable(part.tool_calls for part in parts)),
     )
 
 
@@ -209,7 +262,18 @@ def read(cls: type[T], message: Any) -> T:
 _FINISH_REASONS = {executor_pb2.FINISH_REASON_STOP: "stop", executor_pb2.FINISH_REASON_LENGTH: "length"}
 _NESTED = {
     cls.__name__: cls
-    for cls in (Adapter, AdapterVersion, Candidate, Choice, ExecutorStatus, SlotStatus, UploadReport, Usage)
+    for cls in (
+        Adapter,
+        AdapterVersion,
+        Candidate,
+        Choice,
+        ExecutorStatus,
+        Prompt,
+        SlotStatus,
+        ToolCall,
+        UploadReport,
+        Usage,
+    )
 }
 _UNWRAPPED: dict[str, Callable[[Any], Any]] = {
     "Timestamp": lambda message: message.ToDatetime(UTC),

@@ -35,6 +35,9 @@ class AdapterVersion(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    PROFILE_DIGEST_FIELD_NUMBER: _builtins.int
+    TEXT_CHANGES_FIELD_NUMBER: _builtins.int
+    BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     """Counts from 1. A name never reuses a number, even after a delete."""
@@ -46,6 +49,10 @@ class AdapterVersion(_message.Message):
     """Type of the packed factors: `bfloat16`, `float16` or `float8_e4m3`."""
     model_id: _builtins.str
     tenant: _builtins.str
+    profile_digest: _builtins.str
+    """`sha256:` and the hash of its text profile. Empty if it prepares text as the base does."""
+    base_fingerprint: _builtins.str
+    """Of the base's weights when it was uploaded. Empty if they were not known."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The distinct true ranks, ascending."""
@@ -56,6 +63,10 @@ class AdapterVersion(_message.Message):
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def text_changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What that profile changes, a line each, for people."""
+
     def __init__(
         self,
         *,
@@ -69,10 +80,13 @@ class AdapterVersion(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         model_id: _builtins.str = ...,
         tenant: _builtins.str = ...,
+        profile_digest: _builtins.str = ...,
+        text_changes: _abc.Iterable[_builtins.str] | None = ...,
+        base_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "digest", b"digest", "dtype", b"dtype", "model_id", b"model_id", "modules", b"modules", "name", b"name", "ranks", b"ranks", "size_bytes", b"size_bytes", "tenant", b"tenant", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "create_time", b"create_time", "digest", b"digest", "dtype", b"dtype", "model_id", b"model_id", "modules", b"modules", "name", b"name", "profile_digest", b"profile_digest", "ranks", b"ranks", "size_bytes", b"size_bytes", "tenant", b"tenant", "text_changes", b"text_changes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -119,22 +133,26 @@ class PackOptions(_message.Message):
     FP8_FIELD_NUMBER: _builtins.int
     PAD_FIELD_NUMBER: _builtins.int
     EXPERT_LAYOUT_FIELD_NUMBER: _builtins.int
+    BASE_TEXT_FIELD_NUMBER: _builtins.int
     fp8: _builtins.bool
     """Quantise the factors to scaled E4M3."""
     pad: _builtins.bool
     """Fill an FP8 file's rank with zeros to a multiple of 16. Other files are always padded."""
     expert_layout: _builtins.str
     """`rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say."""
+    base_text: _builtins.bool
+    """Keep the base's tokenizer, chat template, end tokens and sampling defaults, whatever the folder holds."""
     def __init__(
         self,
         *,
         fp8: _builtins.bool = ...,
         pad: _builtins.bool = ...,
         expert_layout: _builtins.str = ...,
+        base_text: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_layout", b"expert_layout", "fp8", b"fp8", "pad", b"pad"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "expert_layout", b"expert_layout", "fp8", b"fp8", "pad", b"pad"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -449,6 +467,52 @@ class PullAdapterResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PullAdapterResponse: _TypeAlias = PullAdapterResponse  # noqa: Y015
+
+@_typing.final
+class GetTextProfileRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    model_id: _builtins.str
+    tenant: _builtins.str
+    """The tenant that an executor acts for. Others leave it empty."""
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+        model_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "model_id", b"model_id", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTextProfileRequest: _TypeAlias = GetTextProfileRequest  # noqa: Y015
+
+@_typing.final
+class GetTextProfileResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROFILE_FIELD_NUMBER: _builtins.int
+    profile: _builtins.bytes
+    """As in the packed file; empty if there is none. Check it against the version's `profile_digest`."""
+    def __init__(
+        self,
+        *,
+        profile: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTextProfileResponse: _TypeAlias = GetTextProfileResponse  # noqa: Y015
 
 @_typing.final
 class GetAdapterRequest(_message.Message):

@@ -63,6 +63,11 @@ class AdapterStoreServiceStub:
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.PullAdapterRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.PullAdapterResponse.FromString,
                 _registered_method=True)
+        self.GetTextProfile = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/GetTextProfile',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetTextProfileRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetTextProfileResponse.FromString,
+                _registered_method=True)
         self.GetAdapter = channel.unary_unary(
                 '/loradock.v1.AdapterStoreService/GetAdapter',
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetAdapterRequest.SerializeToString,
@@ -145,6 +150,13 @@ class AdapterStoreServiceServicer:
 
     def PullAdapter(self, request, context):
         """Streams a version's packed file. Role: upload or executor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTextProfile(self, request, context):
+        """Returns a version's text profile alone, which an executor needs before it can tokenise. Role: upload or executor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -235,6 +247,11 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
                     servicer.PullAdapter,
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.PullAdapterRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_adapter__store__pb2.PullAdapterResponse.SerializeToString,
+            ),
+            'GetTextProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTextProfile,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetTextProfileRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetTextProfileResponse.SerializeToString,
             ),
             'GetAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.GetAdapter,
@@ -399,6 +416,33 @@ class AdapterStoreService:
             '/loradock.v1.AdapterStoreService/PullAdapter',
             loradock_dot_v1_dot_adapter__store__pb2.PullAdapterRequest.SerializeToString,
             loradock_dot_v1_dot_adapter__store__pb2.PullAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTextProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/GetTextProfile',
+            loradock_dot_v1_dot_adapter__store__pb2.GetTextProfileRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.GetTextProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

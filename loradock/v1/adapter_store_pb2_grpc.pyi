@@ -50,6 +50,8 @@ class AdapterStoreServiceStub:
     """Turns a reference into one version. Any role."""
     PullAdapter: _grpc.UnaryStreamMultiCallable[_adapter_store_pb2.PullAdapterRequest, _adapter_store_pb2.PullAdapterResponse]
     """Streams a version's packed file. Role: upload or executor."""
+    GetTextProfile: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetTextProfileRequest, _adapter_store_pb2.GetTextProfileResponse]
+    """Returns a version's text profile alone, which an executor needs before it can tokenise. Role: upload or executor."""
     GetAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetAdapterRequest, _adapter_store_pb2.GetAdapterResponse]
     """Returns a name with all its versions. Any role."""
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ListAdaptersRequest, _adapter_store_pb2.ListAdaptersResponse]
@@ -91,6 +93,8 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     """Turns a reference into one version. Any role."""
     PullAdapter: _aio.UnaryStreamMultiCallable[_adapter_store_pb2.PullAdapterRequest, _adapter_store_pb2.PullAdapterResponse]  # type: ignore[assignment]
     """Streams a version's packed file. Role: upload or executor."""
+    GetTextProfile: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetTextProfileRequest, _adapter_store_pb2.GetTextProfileResponse]  # type: ignore[assignment]
+    """Returns a version's text profile alone, which an executor needs before it can tokenise. Role: upload or executor."""
     GetAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetAdapterRequest, _adapter_store_pb2.GetAdapterResponse]  # type: ignore[assignment]
     """Returns a name with all its versions. Any role."""
     ListAdapters: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ListAdaptersRequest, _adapter_store_pb2.ListAdaptersResponse]  # type: ignore[assignment]
@@ -153,6 +157,14 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_adapter_store_pb2.PullAdapterResponse], _abc.AsyncIterator[_adapter_store_pb2.PullAdapterResponse]]:
         """Streams a version's packed file. Role: upload or executor."""
+
+    @_abc_1.abstractmethod
+    def GetTextProfile(
+        self,
+        request: _adapter_store_pb2.GetTextProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.GetTextProfileResponse, _abc.Awaitable[_adapter_store_pb2.GetTextProfileResponse]]:
+        """Returns a version's text profile alone, which an executor needs before it can tokenise. Role: upload or executor."""
 
     @_abc_1.abstractmethod
     def GetAdapter(

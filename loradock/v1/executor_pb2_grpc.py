@@ -50,6 +50,16 @@ class ExecutorServiceStub:
                 request_serializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/loradock.v1.ExecutorService/Tokenize',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/loradock.v1.ExecutorService/Detokenize',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/loradock.v1.ExecutorService/GetStatus',
                 request_serializer=loradock_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
@@ -90,6 +100,20 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """The token ids that a request with this input would run on. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """The text of token ids. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Slots, memory, queue and hit rates. Any role.
         """
@@ -123,6 +147,16 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.TokenizeRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.DetokenizeRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -200,6 +234,60 @@ class ExecutorService:
             '/loradock.v1.ExecutorService/GenerateStream',
             loradock_dot_v1_dot_executor__pb2.GenerateStreamRequest.SerializeToString,
             loradock_dot_v1_dot_executor__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/Tokenize',
+            loradock_dot_v1_dot_executor__pb2.TokenizeRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/Detokenize',
+            loradock_dot_v1_dot_executor__pb2.DetokenizeRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,10 @@ class ExecutorServiceStub:
     """Returns the whole answer. Role: generate."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_executor_pb2.GenerateStreamRequest, _executor_pb2.GenerateStreamResponse]
     """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]
+    """The token ids that a request with this input would run on. Role: generate."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.DetokenizeRequest, _executor_pb2.DetokenizeResponse]
+    """The text of token ids. Role: generate."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]
     """Slots, memory, queue and hit rates. Any role."""
     PinAdapter: _grpc.UnaryUnaryMultiCallable[_executor_pb2.PinAdapterRequest, _executor_pb2.PinAdapterResponse]
@@ -65,6 +69,10 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """Returns the whole answer. Role: generate."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_executor_pb2.GenerateStreamRequest, _executor_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """The token ids that a request with this input would run on. Role: generate."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.DetokenizeRequest, _executor_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """The text of token ids. Role: generate."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Slots, memory, queue and hit rates. Any role."""
     PinAdapter: _aio.UnaryUnaryMultiCallable[_executor_pb2.PinAdapterRequest, _executor_pb2.PinAdapterResponse]  # type: ignore[assignment]
@@ -96,6 +104,22 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_executor_pb2.GenerateStreamResponse], _abc.AsyncIterator[_executor_pb2.GenerateStreamResponse]]:
         """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _executor_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.TokenizeResponse, _abc.Awaitable[_executor_pb2.TokenizeResponse]]:
+        """The token ids that a request with this input would run on. Role: generate."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _executor_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.DetokenizeResponse, _abc.Awaitable[_executor_pb2.DetokenizeResponse]]:
+        """The text of token ids. Role: generate."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -1,0 +1,1 @@
+"""Answers with a structure: constraints, tool calls and reasoning."""
