@@ -1,0 +1,144 @@
+"""How the common families of models write tool calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+from gpu_executor.structure.regions import Delimiter, Kind, Place, Region
+from gpu_executor.structure.tools import NAME
+
+_SPACE = r"\s{0,32}"  # bounded, so that little text is ever held back
+_OBJECT = _SPACE + r"(?P<body>\{)"
+_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+_ONLY_PARAMETERS = regex.compile(rf"(?>\s*{_PARAMETER})*+\s*", regex.DOTALL)
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are written `start CALL separator CALL end`, and each `before_name NAME after_name ARGUMENTS after`."""
+
+    name: str
+    signs: tuple[str, ...]  # a chat template that has all of these writes this format
+    markers: tuple[str, ...]
+    regions: tuple[Region, ...]
+    before_name: str
+    after_name: str
+    after: str = ""
+    start: str = ""
+    separator: str | None = ""  # None where the model makes one call in a turn
+    end: str = ""
+    has_xml_arguments: bool = False
+
+
+def _read_object(body: str, groups: Mapping[str, str]) -> Any:
+    from transformers.utils.chat_parsing.content_parsers import parse_content
+
+    value = parse_content(body, "json", {})
+    return {"name": groups["name"], "arguments": value} if "name" in groups else value
+
+
+def _read_parameters(body: str, groups: Mapping[str, str]) -> Any:
+    from transformers.utils.chat_parsing.content_parsers import parse_content
+
+    if not _ONLY_PARAMETERS.fullmatch(body):
+        raise ValueError("The call holds more than parameters.")
+    return {"name": groups["name"], "arguments": parse_content(body, "xml-inline", {"tag_pattern": _PARAMETER})}
+
+
+def _object_call(opening: str, place: Place = Place.ANYWHERE) -> Region:
+    return Region(Kind.CALLS, Delimiter.of(opening), place=place, ends_with_object=True, read=_read_object)
+
+
+def _after_call(pattern: str) -> Region:
+    return Region(Kind.PUNCTUATION, Delimiter.of(pattern), place=Place.AFTER_CALL)
+
+
+def _list_of_calls(marker: str) -> tuple[Region, ...]:
+    return (
+        _object_call(marker + _SPACE + r"\[" + _OBJECT),
+        _object_call("," + _OBJECT, Place.AFTER_CALL),
+        _after_call(r"\]"),
+    )
+
+
+QWEN_XML = CallFormat(
+    name="qwen_xml",
+    signs=("<tool_call>", "<function=", "<parameter="),
+    markers=("<tool_call>", "</tool_call>"),
+    regions=(
+        Region(
+            Kind.CALLS,
+            Delimiter.of(rf"<tool_call>{_SPACE}<function=(?P<name>{NAME})>"),
+            Delimiter.of(rf"</function>{_SPACE}</tool_call>"),
+            read=_read_parameters,
+            content="xml-inline",
+        ),
+    ),
+    before_name="<tool_call>\n<function=",
+    after_name=">\n",
+    after="</function>\n</tool_call>",
+    separator="\n",
+    has_xml_arguments=True,
+)
+HERMES = CallFormat(
+    name="hermes",
+    signs=("<tool_call>", '"arguments'),
+    markers=("<tool_call>", "</tool_call>"),
+    regions=(_object_call("<tool_call>" + _OBJECT), _after_call("</tool_call>")),
+    before_name='<tool_call>\n{"name": "',
+    after_name='", "arguments": ',
+    after="}\n</tool_call>",
+    separator="\n",
+)
+LLAMA = CallFormat(
+    name="llama",
+    signs=("<|start_header_id|>", "ipython", '"parameters'),
+    markers=("<|python_tag|>",),
+    regions=(
+        _object_call(r"<\|python_tag\|>" + _OBJECT),
+        # Other JSON is an answer, and need not wait for its end.
+        _object_call(r"(?P<body>\{)" + _SPACE + '"(?:name|type|parameters)"', Place.START),
+        _object_call("[;,]?" + _OBJECT, Place.AFTER_CALL),
+    ),
+    before_name='{"name": "',
+    after_name='", "parameters": ',
+    after="}",
+    separator=None,
+)
+MISTRAL = CallFormat(
+    name="mistral",
+    signs=("[TOOL_CALLS]", "[ARGS]"),
+    markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    regions=(_object_call(rf"\[TOOL_CALLS\](?P<name>{NAME})(?:\[CALL_ID\]\w{{1,64}})?\[ARGS\]" + _OBJECT),),
+    before_name="[TOOL_CALLS]",
+    after_name="[ARGS]",
+)
+MISTRAL_LIST = CallFormat(
+    name="mistral_list",
+    signs=("[TOOL_CALLS]",),
+    markers=("[TOOL_CALLS]",),
+    regions=_list_of_calls(r"\[TOOL_CALLS\]"),
+    start="[TOOL_CALLS][",
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    after="}",
+    separator=", ",
+    end="]",
+)
+GRANITE = CallFormat(
+    name="granite",
+    signs=("<|start_of_role|>", "<|tool_call|>"),
+    markers=("<|tool_call|>",),
+    regions=_list_of_calls(r"<\|?tool_call\|?>"),
+    start="<|tool_call|>[",
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    after="}",
+    separator=", ",
+    end="]",
+)
+
+# Where the signs of several fit, the first is meant.
+CALL_FORMATS = {each.name: each for each in (QWEN_XML, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, GRANITE)}

@@ -1,0 +1,125 @@
+"""Finds out how a model marks its tool calls and its reasoning."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_executor.structure.call_formats import CALL_FORMATS, CallFormat
+from gpu_executor.structure.regions import THINKING, Kind, Region, Thinking
+from gpu_executor.structure.response_templates import OwnFormat, read_response_template
+from loradock.errors import InvalidArgument
+
+FORMAT_NAMES = ("auto", *CALL_FORMATS)
+
+# Templates are tenants' text. Whatever is left open runs to the end, so that no pattern scans twice.
+_STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
+_JINJA_TAG = re.compile(rf"\{{#.*?(?:#\}}|\Z)|\{{[{{%]((?:{_STRING}|(?![%}}]\}}).)*+)", re.DOTALL)
+_JINJA_STRING = re.compile(_STRING, re.DOTALL)
+_TOOLS_VARIABLE = re.compile(r"(?<![\w.])tools\b")
+
+_ASSISTANT_HEADERS = ("assistant", "<\uff5cAssistant\uff5c>", "<|assistant|>", "[/INST]")
+_TURN_MARKERS = ("<|", "<\uff5c", "[INST]")
+_HEADER_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    regions: tuple[Region, ...]  # other than that of `thinking`
+    thinking: Thinking | None
+    calls: CallFormat | None  # a response template says how to read calls, but not how to write them
+    markers: frozenset[str]  # the parser must see these, also where they are special tokens
+    shows_tools: bool
+    trusted: bool
+
+    @property
+    def has_tools(self) -> bool:
+        return any(region.kind is Kind.CALLS for region in self.regions)
+
+    @property
+    def has_reasoning(self) -> bool:
+        return self.thinking is not None or any(region.kind is Kind.REASONING for region in self.regions)
+
+    def open_thought(self, prompt: str) -> str | None:
+        """What the prompt holds of reasoning that it leaves open. None if it leaves none open."""
+        if self.thinking is None:
+            return None
+        before, opening, thought = prompt.rpartition(self.thinking.opening)
+        if not opening or self.thinking.closing in thought:
+            return None
+        if not thought.strip():
+            return ""
+        # A continued message, and not a user who mentions the marker.
+        begins_turn = before[-_HEADER_LENGTH:].rstrip().endswith(_ASSISTANT_HEADERS)
+        is_last_turn = not any(marker in thought for marker in _TURN_MARKERS)
+        return thought if begins_turn and is_last_turn else None
+
+    def is_thinking(self, prompt: str) -> bool:
+        return self.open_thought(prompt) is not None
+
+    def has_thought(self, prompt: str) -> bool:
+        """Whether the prompt ends by closing the reasoning, as it does with thinking switched off."""
+        return self.thinking is not None and prompt.rstrip().endswith(self.thinking.closing)
+
+
+def find_format(
+    template: str | None, response_template: dict[str, Any] | None, forced: str | None, trusted: bool
+) -> ResponseFormat:
+    """What the response template says comes first, then what the chat template shows, and then `forced`."""
+    template = template or ""
+    own = OwnFormat((), None, frozenset())
+    if response_template:
+        own = read_response_template(response_template, trusted)
+    kinds = {region.kind for region in own.regions}
+    regions = own.regions
+    markers = set(own.markers)
+
+    calls = _shown_calls(template)
+    if calls is None and forced not in (None, "", "auto"):
+        calls = CALL_FORMATS[str(forced)]
+    if calls is not None and Kind.CALLS not in kinds:
+        regions += calls.regions
+        markers.update(calls.markers)
+
+    thinking = own.thinking
+    if thinking is None and Kind.REASONING not in kinds:
+        thinking = _shown_thinking(template)
+    if thinking is not None:
+        markers.update((thinking.opening, thinking.closing))
+
+    has_tenant_patterns = bool(own.regions) and not trusted
+    return ResponseFormat(regions, thinking, calls, frozenset(markers), _reads_tools(template), not has_tenant_patterns)
+
+
+def check_tools(format: ResponseFormat) -> None:
+    """Refuses tools that the model would not see, or whose calls could not be read."""
+    if not format.shows_tools:
+        raise InvalidArgument(
+            "The chat template never reads `tools`, so the model would not see them. "
+            "Use a model or an adapter whose template does, or leave the tools out.",
+            "TOOLS_UNSUPPORTED",
+        )
+    if not format.has_tools:
+        raise unknown_format("Its calls cannot be read")
+
+
+def unknown_format(consequence: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"The chat template shows no known format of tool calls. {consequence} "
+        f"unless the executor's --response-format names one of {', '.join(CALL_FORMATS)}.",
+        "UNKNOWN_RESPONSE_FORMAT",
+    )
+
+
+def _shown_calls(template: str) -> CallFormat | None:
+    if "<arg_key>" in template:  # GLM's format, which shares its marker with Hermes
+        return None
+    return next((calls for calls in CALL_FORMATS.values() if all(sign in template for sign in calls.signs)), None)
+
+
+def _shown_thinking(template: str) -> Thinking | None:
+    return next((each for each in THINKING if each.opening in template or each.closing in template), None)
+
+
+def _reads_tools(template: str) -> bool:
+    expressions = (code for code in _JINJA_TAG.findall(template) if "tools" in code)
+    return any(_TOOLS_VARIABLE.search(_JINJA_STRING.sub("", code)) for code in expressions)

@@ -1,0 +1,96 @@
+"""Writes a grammar in llguidance's notation."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gpu_executor.structure.schemas import Schema
+from loradock.errors import InvalidArgument
+
+TokenId = Callable[[str], int | None]
+
+MAX_GRAMMAR_LENGTH = 1 << 20
+# Enough for compact, spaced and indented JSON. Given more, small models write whitespace until they are cut off.
+_JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,40})"}
+_MAY_BE_TOKEN = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+_ANYTHING = "(?s:.*)"
+
+
+class Writer:
+    """Each method returns an expression, and keeps the rules and the grammars that it refers to."""
+
+    def __init__(self, token_id: TokenId) -> None:
+        self._token_id = token_id
+        self._rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+        self._length = 0
+
+    def grammar(self, start: str) -> str:
+        lark = "\n".join([f"start: {start}", *self._rules])
+        return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *self._parts]})
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        self._count(expression)
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def terminal(self, expression: str) -> str:
+        self._count(expression)
+        name = f"TERMINAL_{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
+
+    def json(self, schema: Schema) -> str:
+        return self._part("json_schema", schema | {"x-guidance": _JSON_OPTIONS})
+
+    def lark_or_gbnf(self, text: str) -> str:
+        return self._part("lark_or_gbnf", text)
+
+    def marked(self, text: str) -> str:
+        """Text in which markers that are tokens stand as those, since llguidance never matches them as text."""
+        terms = []
+        plain = ""
+        for piece in _MAY_BE_TOKEN.split(text):
+            token = self._token_id(piece) if _MAY_BE_TOKEN.fullmatch(piece) else None
+            if token is None:
+                plain += piece
+            else:
+                terms += [literal(plain), f"<[{token}]>"]
+                plain = ""
+        return sequence(*terms, literal(plain))
+
+    def text_through(self, marker: str) -> str:
+        """Any text, up to and with the first `marker`."""
+        spelled = _ANYTHING + _escaped(marker)
+        token = self._token_id(marker)
+        if token is None:
+            return self.rule(f"/{spelled}/", "[lazy]")
+        # The parser reads text, and would take the marker's spelling for the marker.
+        text = self.terminal(f"/{_ANYTHING}/ & ~/{spelled}{_ANYTHING}/")
+        return f"{text} <[{token}]>"
+
+    def _part(self, kind: str, value: Any) -> str:
+        self._count(json.dumps(value))
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, kind: value})
+        return f"@{name}"
+
+    def _count(self, text: str) -> None:
+        self._length += len(text)
+        if self._length > MAX_GRAMMAR_LENGTH:
+            message = f"The grammar would have over {MAX_GRAMMAR_LENGTH:,} characters. Use fewer or smaller schemas."
+            raise InvalidArgument(message, "BAD_CONSTRAINT")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+
+
+def sequence(*terms: str) -> str:
+    return " ".join(term for term in terms if term)
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)

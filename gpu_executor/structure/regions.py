@@ -1,0 +1,64 @@
+"""The parts that an answer may have, and how each begins and ends."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import regex
+
+
+class Kind(Enum):
+    TEXT = auto()
+    REASONING = auto()
+    CALLS = auto()
+    PUNCTUATION = auto()  # all of it is its opening, which is dropped
+
+
+class Place(Enum):
+    ANYWHERE = auto()
+    START = auto()  # before any text or call
+    AFTER_CALL = auto()
+
+
+@dataclass(frozen=True)
+class Delimiter:
+    pattern: Any  # of the `regex` package, which can tell that a match may yet come
+    can_grow: bool = False  # whether more text may lengthen a match
+
+    @classmethod
+    def of(cls, pattern: str, can_grow: bool = False) -> "Delimiter":
+        return cls(regex.compile(pattern, regex.DOTALL), can_grow)
+
+    @classmethod
+    def literal(cls, text: str) -> "Delimiter":
+        return cls.of(regex.escape(text))
+
+
+@dataclass(frozen=True)
+class Region:
+    kind: Kind
+    opening: Delimiter
+    closing: Delimiter | None = None
+    place: Place = Place.ANYWHERE
+    # The body begins at the opening's group `body`, and ends with the JSON object that begins there.
+    ends_with_object: bool = False
+    # From the body and the delimiters' named groups to a call or a list of calls. It raises if they are malformed.
+    read: Callable[[str, Mapping[str, str]], Any] | None = None
+    # The content parser of transformers that `read` runs, and its arguments.
+    content: str = "json"
+    content_args: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The markers around reasoning."""
+
+    opening: str
+    closing: str
+
+    def region(self) -> Region:
+        return Region(Kind.REASONING, Delimiter.literal(self.opening), Delimiter.literal(self.closing), Place.START)
+
+
+THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))

@@ -1,0 +1,155 @@
+"""Reads a caller's JSON schema, and rewrites it for llguidance without letting any more through."""
+
+import copy
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from loradock.errors import InvalidArgument
+
+Schema = dict[str, Any]
+
+MAX_DEPTH = 64  # llguidance reads JSON to a depth of 128, and a grammar wraps the schema
+_MAX_BRANCHES = 256
+
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+# From OpenAPI and Pydantic. They say how a program stores a value, and not how it is written.
+_STORAGE_FORMATS = ("int32", "int64", "float", "double", "password", "binary", "path", "file-path", "directory-path")
+
+
+def read_object(text: str, what: str, reason: str) -> Schema:
+    too_deep = InvalidArgument(f"{what} is nested over {MAX_DEPTH} deep. Flatten it with $defs.", reason)
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Python reads NaN and lone surrogates
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InvalidArgument(f"{what} is not valid JSON: {error}.", reason) from error
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{what} must be a JSON object.", reason)
+    if _depth(value) > MAX_DEPTH:
+        raise too_deep
+    return value
+
+
+def simplified(schema: Schema) -> Schema:
+    root = copy.deepcopy(schema)
+    for part in _subschemas(root):
+        part.pop("x-guidance", None)
+        if part.get("format") in _STORAGE_FORMATS:
+            del part["format"]
+        if part.get("uniqueItems") is False:
+            del part["uniqueItems"]
+        if "oneOf" in part and "anyOf" not in part:
+            _open_tagged_union(part, root)
+    return root
+
+
+def moved(schema: Schema, pointer: str) -> Schema:
+    """A copy whose references hold when its root lies at `pointer` in another schema."""
+    root = copy.deepcopy(schema)
+    root.pop("$id", None)
+    for part in _subschemas(root):
+        reference = part.get("$ref")
+        if isinstance(reference, str) and reference.partition("/")[0] == "#":
+            part["$ref"] = pointer + reference[1:]
+    return root
+
+
+def has_references(schema: Any) -> bool:
+    return any("$ref" in part for part in _subschemas(schema))
+
+
+def resolved(schema: Any, root: Schema) -> Schema:
+    """What a reference points at, with its neighbours. Empty if it leads nowhere."""
+    if not isinstance(schema, dict):
+        return {}
+    neighbours = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+    return _target(schema, root) | neighbours
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives of a union, each with at most one type."""
+    found = []
+    waiting = [schema]
+    for _ in range(_MAX_BRANCHES):
+        if not waiting:
+            return found
+        part = resolved(waiting.pop(), root)
+        union = part.get("anyOf") or part.get("oneOf")
+        if isinstance(union, list) and len(union) < _MAX_BRANCHES:
+            shared = {keyword: part[keyword] for keyword in part.keys() - {"anyOf", "oneOf"}}
+            waiting += [shared | resolved(branch, root) for branch in union]
+        elif isinstance(part.get("type"), list):
+            waiting += [part | {"type": name} for name in part["type"][:_MAX_BRANCHES]]
+        else:
+            found.append(part)
+    return [{}]
+
+
+def listed_values(schema: Schema) -> list[Any]:
+    if "const" in schema:
+        return [schema["const"]]
+    values = schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _open_tagged_union(union: Schema, root: Schema) -> None:
+    """Where a required tag tells the branches apart, `anyOf` means the same as `oneOf`."""
+    match union:
+        case {"oneOf": list(members), "discriminator": {"propertyName": str(tag)}}:
+            objects = [_target(member, root) if isinstance(member, dict) else {} for member in members]
+        case _:
+            return
+    seen: set[str] = set()
+    for member in objects:
+        match member:
+            case {"type": "object", "properties": dict(properties)} if isinstance(member.get("required", []), list):
+                values = {json.dumps(value) for value in listed_values(resolved(properties.get(tag), root))}
+            case _:
+                return
+        if not values or values & seen:
+            return
+        seen |= values
+    for member in objects:
+        if tag not in member.setdefault("required", []):
+            member["required"].append(tag)
+    union["anyOf"] = union.pop("oneOf")
+
+
+def _target(schema: Schema, root: Schema) -> Schema:
+    reference = schema.get("$ref")
+    if not isinstance(reference, str):
+        return schema if reference is None else {}
+    document, *path = unquote(reference).split("/")
+    target: Any = root if document == "#" else None
+    for key in path:
+        target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else {}
+
+
+def _subschemas(schema: Any) -> Iterator[Schema]:
+    waiting = [schema]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, list):
+            waiting += part
+        elif isinstance(part, dict):
+            yield part
+            waiting += [part[keyword] for keyword in _SCHEMAS if keyword in part]
+            for keyword in _MAPS_OF_SCHEMAS:
+                if isinstance(part.get(keyword), dict):
+                    waiting += part[keyword].values()
+
+
+def _depth(value: Any) -> int:
+    depth = 0
+    level = [value]
+    while level:
+        depth += 1
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return depth
