@@ -11,7 +11,7 @@ from gpu_executor.structure.tools import NAME
 
 _SPACE = r"\s{0,32}"  # bounded, so that little text is ever held back
 _OBJECT = _SPACE + r"(?P<body>\{)"
-_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*+(?:<parameter=|\Z))"
 _ONLY_PARAMETERS = regex.compile(rf"(?>\s*{_PARAMETER})*+\s*", regex.DOTALL)
 
 

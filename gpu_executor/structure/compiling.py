@@ -6,6 +6,7 @@ from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 _MAX_MESSAGE_LENGTH = 600
+_UNCHECKED_TOKENS = "no tokenizer - can't validate"  # the engine's matcher checks them
 
 
 def prepare(grammar: str) -> str:
@@ -17,8 +18,9 @@ def prepare(grammar: str) -> str:
     prepared = json.dumps(document)
     limits = LLParserLimits(verbose_errors=False)
     _, messages = LLMatcher.validate_grammar_with_warnings(prepared, limits=limits)
-    if messages:  # a warning too: it says that a rule would not be enforced
-        raise ValueError(messages[0].strip()[:_MAX_MESSAGE_LENGTH])
+    for message in messages:  # warnings too, which say that a rule would not be enforced
+        if not message.startswith(_UNCHECKED_TOKENS):
+            raise ValueError(message.strip()[:_MAX_MESSAGE_LENGTH])
     return prepared
 
 

@@ -96,7 +96,7 @@ def _text(writer: Writer, kind: str, value: Any) -> str:
     if not value:
         raise _refusal(f"{kind} is empty.")
     if kind == "regex":
-        return writer.rule(f"/{regex_to_lark(value)}/")
+        return writer.rule(f"/{regex_to_lark(value, use_ascii='d')}/")
     return writer.lark_or_gbnf(value)
 
 

@@ -11,8 +11,12 @@ from loradock.errors import InvalidArgument
 TokenId = Callable[[str], int | None]
 
 MAX_GRAMMAR_LENGTH = 1 << 20
-# Enough for compact, spaced and indented JSON. Given more, small models write whitespace until they are cut off.
-_JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,40})"}
+_JSON_OPTIONS = {
+    # Enough for compact, spaced and indented JSON. Given more, small models write whitespace until they are cut off.
+    "whitespace_pattern": r"( |\n[ \t]{0,40})",
+    # Training data that `json.dumps` wrote has these escapes for all but ASCII.
+    "json_allow_general_unicode_escapes": True,
+}
 _MAY_BE_TOKEN = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 _ANYTHING = "(?s:.*)"
 

@@ -1,0 +1,234 @@
+import datetime
+import enum
+import json
+import random
+import re
+import uuid
+from typing import Annotated, Literal
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from pydantic import BaseModel, Field
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from gpu_executor.structure import grammar
+from loradock.errors import InvalidArgument
+from loradock.sandbox import Sandbox
+from tests.support.structure import TOOLS, format_of, parse, prompt_of, tool
+
+FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+    GREEN = "green"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(9, ge=0, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    friend: "Dog | None" = None
+
+
+class Owner(BaseModel):
+    name: str = Field(description="In full.")
+    code: str = Field(pattern=r"^[0-9]{3}$")
+    colour: Colour
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    born: datetime.date | None = None
+    nickname: str | None = None
+    key: uuid.UUID | None = None
+    scores: list[int] = Field([], max_length=2)
+
+
+OWNER = Owner.model_json_schema()
+
+
+class Vocabulary:
+    """Bytes, and some markers as special tokens."""
+
+    def __init__(self, markers):
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        self.tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+        self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self.tokenizer.decoder = decoders.ByteLevel()
+        self.tokenizer.add_special_tokens(["<end>", *markers])
+        self.end = self.tokenizer.token_to_id("<end>")
+        self.token_id = {marker: self.tokenizer.token_to_id(marker) for marker in markers}.get
+        self.guided = LLTokenizer(self.tokenizer.to_str(), eos_token=self.end)
+
+    def accepts(self, checked, text):
+        matcher = LLMatcher(self.guided, checked, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
+
+    def walk(self, checked, seed):
+        """A random answer. It often takes the next step towards an ending, or free text would never end."""
+        chance = random.Random(seed)
+        matcher = LLMatcher(self.guided, checked)
+        endings = [self.tokenizer.encode(text).ids for text in ("</think>", "[/THINK]", "</parameter>")]
+        closers = {*self.tokenizer.encode('"]},').ids, *range(self.end, self.guided.vocab_size)}
+        tokens = []
+        while True:
+            assert len(tokens) < 5000
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            assert not matcher.is_error(), matcher.get_error()
+            step = [chance.choice(allowed)]
+            if chance.random() < 0.3:
+                step = [chance.choice([token for token in allowed if token in closers] or allowed)]
+            elif chance.random() < 0.1:
+                ending = chance.choice(endings)
+                step = ending[: matcher.validate_tokens(ending)] or step
+            if step == [self.end]:
+                return self.tokenizer.decode(tokens, skip_special_tokens=False)
+            assert matcher.consume_tokens(step), matcher.get_error()
+            tokens += step
+
+
+BYTES = Vocabulary([])
+MARKED = Vocabulary(sorted({marker for name in FAMILIES for marker in format_of(name).markers}))
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox() as started:
+        yield started
+
+
+@pytest.fixture
+def constrain(sandbox):
+    def checked(kind, value, name=None, prompt="", **options):
+        value = json.dumps(value) if isinstance(value, dict) else value
+        format = name and format_of(name)
+        return grammar.check(grammar.for_constraint(kind, value, format, prompt, MARKED.token_id, **options), sandbox)
+
+    return checked
+
+
+def test_answers_under_a_pydantic_schema_are_valid(constrain):
+    checked = constrain("json_schema", OWNER)
+    for seed in range(20):
+        answer = MARKED.walk(checked, seed)
+        jsonschema.validate(json.loads(answer), OWNER)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "pattern"),
+    [
+        ("json_object", True, r"\{.*\}"),
+        ("regex", r"^\d{2}/(a|b)\.$", r"[0-9]{2}/(a|b)\."),
+        ("regex", 'a\n"|b', 'a\n"|b'),
+        ("choices", ["yes", 'y"\\\n😀', "yes!", ""], 'yes|y"\\\\\n😀|yes!|'),
+        ("grammar", 'start: "(" start ")" | "x"', r"\(*x\)*"),
+        ("grammar", '\ufeffroot ::= "a" digit\r\ndigit ::= [0-9]\r\n', "a[0-9]"),
+    ],
+)
+def test_answers_keep_to_each_kind_of_constraint(constrain, kind, value, pattern):
+    checked = constrain(kind, value)
+    answers = {MARKED.walk(checked, seed) for seed in range(12)}
+    assert len(answers) > 1
+    assert all(re.fullmatch(pattern, answer, re.DOTALL) for answer in answers)
+
+
+@pytest.mark.parametrize("style", [{"separators": (",", ":")}, {}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}])
+def test_usual_styles_of_json_are_allowed(constrain, style):
+    answer = json.dumps({"a": [1, {"b": None}], "c": "é\n"}, **style)
+    assert MARKED.accepts(constrain("json_object", True), answer)
+
+
+@pytest.mark.parametrize("answer", ['{"a":' + " " * 60 + "1}", "{\n\n\n\n}", "{}\n\n\n", "\n\n\n{}"])
+def test_schema_cannot_allow_runs_of_whitespace(constrain, answer):
+    schema = {"type": "object", "x-guidance": {"whitespace_pattern": r"\s+"}}
+    assert not MARKED.accepts(constrain("json_schema", schema), answer)
+
+
+@pytest.mark.parametrize("vocabulary", [BYTES, MARKED], ids=["spelled", "tokens"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_required_calls_are_read_back_and_fit_their_schemas(sandbox, name, vocabulary):
+    tools = [*TOOLS, tool("register", OWNER)]
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
+    format = format_of(name)
+    prompt = prompt_of(name)
+    checked = grammar.check(grammar.for_calls(tools, None, True, format, prompt, vocabulary.token_id), sandbox)
+    called = set()
+    for seed in range(12):
+        text, _, calls = parse(format, vocabulary.walk(checked, seed), prompt, tools)
+        assert text == ""
+        assert calls
+        for called_name, arguments in calls:
+            jsonschema.validate(arguments, schemas[called_name])
+            called.add(called_name)
+    assert "register" in called
+
+
+@pytest.mark.parametrize(
+    ("required_tool", "parallel", "allowed"),
+    [(None, True, {1, 2}), (None, False, {1}), ("weather", True, {1}), ("clock.now", True, set())],
+)
+def test_tool_choice_decides_how_many_calls_there_may_be(sandbox, required_tool, parallel, allowed):
+    written = grammar.for_calls(TOOLS, required_tool, parallel, format_of("qwen2_5"), "", MARKED.token_id)
+    checked = grammar.check(written, sandbox)
+    assert {count for count in range(3) if MARKED.accepts(checked, "\n".join([CALL] * count))} == allowed
+
+
+@pytest.mark.parametrize(
+    ("prompt", "separate", "allowed"),
+    [
+        ("", False, {"yes"}),
+        ("", True, {"yes", "<think>\nHm\n</think>\n\nyes"}),
+        ("<think>\n", True, {"Hm</think>yes", "</think>yes"}),
+        ("<think>\n", False, {"</think>yes"}),
+        ("<think>\n\n</think>\n\n", True, {"yes"}),
+    ],
+)
+def test_model_may_think_before_a_constrained_answer(constrain, prompt, separate, allowed):
+    checked = constrain("choices", ["yes"], "qwen3", prompt, separate_reasoning=separate)
+    answers = ["yes", "<think>\nHm\n</think>\n\nyes", "Hm</think>yes", "</think>yes"]
+    assert {answer for answer in answers if MARKED.accepts(checked, answer)} == allowed
+
+
+@pytest.mark.parametrize(
+    ("name", "call"), [("qwen3", CALL), ("llama3_1", '{"name": "weather", "parameters": {"city": "Oslo"}}')]
+)
+def test_constraint_with_tools_allows_a_call_or_an_answer(constrain, name, call):
+    checked = constrain("json_schema", OWNER, name, tools=[*TOOLS, tool("register", OWNER)])
+    assert MARKED.accepts(checked, call)
+    assert MARKED.accepts(checked, '{"name": "weather", "code": "123", "colour": "red", "pet": {"kind": "cat"}}')
+    assert not MARKED.accepts(checked, '{"name": "weather"}')
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "message"),
+    [
+        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
+        ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ("json_schema", {"type": "string", "format": "colour"}, "colour"),
+        ("json_schema", {"$ref": "#/$defs/missing"}, "missing"),
+        ("json_schema", {"$ref": "other.json"}, "other.json"),
+        ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ("json_schema", {"title": "x" * 200_000}, "limit is 131,072"),
+        ("json_schema", '{"items":' * 70 + "{}" + "}" * 70, "nested over 64"),
+        ("regex", "(?=a)b", "look-around"),
+        ("regex", "", "regex is empty"),
+        ("choices", [], "1 to 4096"),
+        ("grammar", "root ::= (", "not valid GBNF"),
+        ("grammar", "start: missing", "missing"),
+        ("grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', '"not"'),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(constrain, kind, value, message):
+    with pytest.raises(InvalidArgument, match=message):
+        constrain(kind, value)
+
+
+def test_named_call_must_name_a_tool():
+    with pytest.raises(InvalidArgument, match="'other', which is not a tool"):
+        grammar.for_calls(TOOLS, "other", True, format_of("qwen3"), "", MARKED.token_id)

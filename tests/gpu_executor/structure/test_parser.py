@@ -1,0 +1,216 @@
+import itertools
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.utils.chat_parsing import parse_response
+from trl import chat_template_utils as trl
+
+from gpu_executor.structure.formats import find_format
+from gpu_executor.structure.parser import AnswerParser
+from loradock.errors import InvalidArgument
+from tests.support.structure import TOOLS, format_of, parse, prompt_of, template
+
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+
+CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+BARE_CALL = CALL.replace("arguments", "parameters")
+OSLO = ("weather", {"city": "Oslo"})
+XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"]
+FRAGMENTS = [
+    *(CALL, BARE_CALL, XML_CALL, f"<tool_call>\n{CALL}", f"[TOOL_CALLS][{CALL}", f"<|tool_call|>[{CALL}"),
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "[THINK]", "[/THINK]", "<|python_tag|>", "<function=x>"),
+    *("[TOOL_CALLS]weather[ARGS]", '{"city": "}\\""}', '{"name"', "</function>", "word", *' \n{}[],;"\\<'),
+]
+answers = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
+END_TOKEN = re.compile(r"(<\|im_end\|>|<\|eot_id\|>|</s>|<\|call\|>|<\|tool_response>)\s*\Z")
+
+
+def own_format(name, trusted=False):
+    return find_format("{{ tools }}", getattr(trl, f"{name}_template"), None, trusted)
+
+
+def written_by(name, calls, reasoning=""):
+    """The prompt, and the answer that the template would have the model write."""
+    tool_calls = [
+        {"id": "abcdefghi", "type": "function", "function": {"name": tool, "arguments": arguments}}
+        for tool, arguments in calls
+    ]
+    message = {"role": "assistant", "content": "", "tool_calls": tool_calls}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    prompt = prompt_of(name)
+    whole = prompt_of(name, message)
+    assert whole.startswith(prompt)
+    return prompt, END_TOKEN.sub("", whole[len(prompt) :])
+
+
+@pytest.mark.parametrize(
+    "format",
+    [*map(format_of, FAMILIES), *map(own_format, ["qwen3", "qwen3_5", "llama3", "glm4moe"])],
+)
+@quick
+@given(answer=answers, cuts=st.sets(st.integers(0, 300)), prompt=st.sampled_from(["", "<think>\n"]))
+def test_any_cutting_reads_like_the_whole(format, answer, cuts, prompt):
+    pieces = [answer[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
+    whole = parse(format, answer, prompt)
+    assert parse(format, pieces, prompt) == whole
+    assert parse(format, list(answer), prompt) == whole
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@quick
+@given(answer=answers.filter(lambda text: not text.lstrip().startswith(("<think>", "[THINK]"))))
+def test_answer_that_calls_none_of_the_tools_comes_back_unchanged(name, answer):
+    assert parse(format_of(name), list(answer), tools=TOOLS[1:]) == (answer, "", [])
+    assert parse(format_of(name), answer, tools=[]) == (answer, "", [])
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_coder_v2", "qwen3_5_think", "llama3_1", "llama3_2", "mistral_medium_3_5"]
+)
+@settings(quick, max_examples=20)
+@given(
+    arguments=st.fixed_dictionaries(
+        {"city": st.text() | st.sampled_from(["7", "null", " a\n", "</tool_call>", '"}'])},
+        optional={"days": st.integers(), "hourly": st.booleans(), "fields": st.lists(st.text(), max_size=2)},
+    )
+)
+def test_calls_that_real_templates_write_are_read_back(name, arguments):
+    format = format_of(name)
+    calls = [("weather", arguments)]
+    if "llama" not in name:
+        calls.append(("clock.now", {}))
+    reasoning = "Let me see." if format.has_reasoning else ""
+    prompt, answer = written_by(name, calls, reasoning)
+    assert parse(format, list(answer), prompt) == ("", reasoning, calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "expected"),
+    [
+        (
+            "qwen3",
+            f"<think>\nA\n\nB\n</think>\n\nWait.\n<tool_call>\n{CALL}\n</tool_call>\n",
+            ("Wait.", "A\n\nB", [OSLO]),
+        ),
+        ("qwen3", f"One\n<tool_call>{CALL}</tool_call>\nTwo", ("One\nTwo", "", [OSLO])),
+        ("qwen3", "<think>\nCut off </thi", ("", "Cut off </thi", [])),
+        ("qwen3", '<tool_call>{"name": "clock.now"}</tool_call>', ("", "", [("clock.now", {})])),
+        ("llama3_1", f"<|python_tag|>{BARE_CALL}; {BARE_CALL}", ("", "", [OSLO, OSLO])),
+        ("mistral_list", f"[TOOL_CALLS] [{CALL}, {CALL}]", ("", "", [OSLO, OSLO])),
+        ("mistral_medium_3_5", '[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}', ("", "", [OSLO])),
+        ("granite", f"<|tool_call|>[{CALL}]", ("", "", [OSLO])),
+    ],
+)
+def test_answer_comes_apart_without_the_whitespace_between_its_parts(name, answer, expected):
+    assert parse(format_of(name), answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("qwen3", f"So:\n<tool_call>\n{CALL[:-3]}"),
+        ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {city: 1}}\n</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'),
+        ("qwen3_coder", XML_CALL[:-25]),
+        ("qwen3_coder", XML_CALL.replace("</parameter>", "")),
+        ("llama3_1", '{"name": "weather"}'),
+        ("llama3_1", f"Write {BARE_CALL} to call it."),
+    ],
+)
+def test_what_is_no_whole_call_stays_text(name, answer):
+    assert parse(format_of(name), answer) == (answer, "", [])
+
+
+def test_continued_reasoning_keeps_its_first_space():
+    prompt = prompt_of("qwen3") + "<think>\nSo"
+    assert parse(format_of("qwen3"), " far</think>Yes", prompt) == ("Yes", " far", [])
+
+
+def test_call_is_given_with_its_last_character():
+    parser = AnswerParser(format_of("mistral_list"), "", TOOLS, parallel=False)
+    assert not parser.feed(f"[TOOL_CALLS][{CALL[:-1]}").tool_calls
+    assert not parser.done
+    (call,) = parser.feed(f"}}, {CALL}] more").tool_calls
+    assert parser.done
+    assert re.fullmatch("[A-Za-z0-9]{9}", call.id)
+    assert parser.finish().text == ""
+
+
+def test_llamas_json_answer_streams():
+    assert AnswerParser(format_of("llama3_1"), "", TOOLS).feed('{"city": "Os').text == '{"city": "Os'
+
+
+def test_arguments_are_valid_unicode():
+    answer = "<tool_call>" + CALL.replace("Oslo", r"\ud800é")
+    (call,) = AnswerParser(format_of("qwen3"), "", TOOLS).feed(answer).tool_calls
+    assert call.arguments_json == r'{"city": "\ud800é"}'
+
+
+@pytest.mark.parametrize(
+    ("chat", "own", "end"),
+    [
+        ("qwen3", "qwen3", ""),
+        ("qwen3_5_think", "qwen3_5", ""),
+        ("nemotron_3_nano", "nemotron_3", ""),
+        ("glm4moe", "glm4moe", ""),
+        ("llama3_1", "llama3", "<|eot_id|>"),
+        ("gptoss", "gptoss", "<|call|>"),
+        ("gemma4", "gemma4", ""),
+    ],
+)
+def test_own_response_template_reads_what_transformers_reads(chat, own, end):
+    calls = [("weather", {"city": "Oslo", "days": 3, "fields": ["wind"]})]
+    prompt, answer = written_by(chat, calls, "Let me see.")
+    reference = parse_response(answer + end, getattr(trl, f"{own}_template"), prefix=prompt, tools=TOOLS)
+    assert [(call["function"]["name"], call["function"]["arguments"]) for call in reference["tool_calls"]] == calls
+    reasoning = reference.get("reasoning_content") or reference.get("thinking", "")
+    assert parse(own_format(own), list(answer), prompt) == ("", reasoning, calls)
+
+
+def test_own_response_template_wins_and_names_its_markers():
+    format = find_format(template("llama3_1"), trl.gemma4_template, None, trusted=False)
+    assert {"<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"} <= format.markers
+    assert parse(format, BARE_CALL) == (BARE_CALL, "", [])
+
+
+def tenant_format(**field):
+    return find_format("", {"start_anchor": "x", "fields": {"tool_calls": field, "content": {}}}, None, trusted=False)
+
+
+SLOW = r"(?:a|aa|\w)+(?<!a)\d"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"open_pattern": SLOW},
+        {"open": "<", "close": ">", "content": "xml-inline", "content_args": {"tag_pattern": SLOW}},
+    ],
+)
+def test_tenants_slow_pattern_fails_its_own_answer(field):
+    with pytest.raises(InvalidArgument, match="patterns take too long"):
+        parse(tenant_format(**field), "<" + "a" * 60 + ">")
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ({"open_pattern": "(a{999}){999}"}, "repeats multiply"),
+        ({"open_pattern": "(?R)"}, "recursive"),
+        ({"open": "a" * 5000}, "limit is 4,096"),
+        ({"open_pattern": "("}, "invalid open_pattern"),
+        ({"open_pattern": 7}, "cannot be used"),
+    ],
+)
+def test_bad_response_template_is_refused_by_name(field, message):
+    with pytest.raises(InvalidArgument, match=message):
+        tenant_format(**field)
+
+
+def test_empty_delimiters_open_nothing():
+    assert parse(tenant_format(open_pattern="x?", close_pattern="y?"), "abc") == ("abc", "", [])

@@ -1,0 +1,59 @@
+"""Real chat templates, tools and a way to read whole answers, for the tests of `gpu_executor.structure`."""
+
+import functools
+import json
+from importlib.metadata import distribution
+
+from gpu_executor.structure.formats import find_format
+from gpu_executor.structure.parser import AnswerParser
+from loradock.text.templates import render
+
+# TRL ships no template of these two families that calls tools, so each stands for one by its markers.
+_STAND_INS = {
+    "mistral_list": "{{ tools }}[TOOL_CALLS]",
+    "granite": "<|start_of_role|>{{ tools }}<|tool_call|>",
+}
+
+
+def tool(name, parameters=None):
+    return {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": parameters or {}}}
+
+
+WEATHER = tool(
+    "weather",
+    {
+        "type": "object",
+        "properties": {
+            "city": {"type": "string"},
+            "days": {"type": "integer"},
+            "hourly": {"type": "boolean"},
+            "fields": {"type": "array", "items": {"type": "string"}},
+        },
+        "required": ["city"],
+    },
+)
+TOOLS = [WEATHER, tool("clock.now")]
+
+
+@functools.cache
+def template(name):
+    return _STAND_INS.get(name) or distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
+@functools.cache
+def format_of(name):
+    return find_format(template(name), None, None, trusted=True)
+
+
+def prompt_of(name, *answers, **variables):
+    messages = [{"role": "user", "content": "Is <think> a tag?"}, *answers]
+    given = {"messages": messages, "tools": TOOLS, "add_generation_prompt": not answers}
+    return render(template(name), given | {"bos_token": "<s>", "eos_token": "</s>"} | variables, 1 << 20)
+
+
+def parse(format, pieces, prompt="", tools=TOOLS, **options):
+    """The text, the reasoning, and each call's name and arguments."""
+    parser = AnswerParser(format, prompt, tools, **options)
+    deltas = [*map(parser.feed, [pieces] if isinstance(pieces, str) else pieces), parser.finish()]
+    calls = [(call.name, json.loads(call.arguments_json)) for delta in deltas for call in delta.tool_calls]
+    return "".join(delta.text for delta in deltas), "".join(delta.reasoning for delta in deltas), calls
