@@ -16,7 +16,7 @@ import torch
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.runner import ForwardedStep, Runner
 from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Launched, Result
+from gpu_executor.runtime.step import Launched, Masks, Result
 
 _start_runtime = startup.start_runtime
 
@@ -33,7 +33,11 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: sta
     with (
         mock.patch.object(startup, "Decoder", lambda *args: decoder),
         mock.patch.object(
-            startup, "choose_ops", lambda triton: SimpleNamespace(sample=sample, find_thresholds=lambda *args: None)
+            startup,
+            "choose_ops",
+            lambda triton: SimpleNamespace(
+                sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None
+            ),
         ),
     ):
         runtime = _start_runtime(settings, host_cache, hardware)
@@ -65,8 +69,8 @@ class Paced:
         self._runner = runner
         self._busy_until = 0.0
 
-    def draw(self, forwarded: ForwardedStep) -> _PacedStep:
-        launched = self._runner.draw(forwarded)
+    def draw(self, forwarded: ForwardedStep, masks: Masks | None = None) -> _PacedStep:
+        launched = self._runner.draw(forwarded, masks)
         step = forwarded.step
         tokens = sum([len(chunk.ids) for chunk in step.chunks])
         duration = max(6.5e-3 + (len(step.chunks) - 1) * 4.5e-3 / 63, tokens / 39_000)

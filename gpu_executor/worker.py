@@ -7,11 +7,14 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from gpu_executor.engine import wire
+from gpu_executor.engine.constraints import Constraints
 from gpu_executor.engine.loop import Engine
-from gpu_executor.engine.messages import Failed, Ready
+from gpu_executor.engine.messages import Failed, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
 from loradock.errors import LoradockError
 
@@ -23,10 +26,7 @@ def main(socket_fd: int, host_cache_fd: int) -> None:
     connection = socket.socket(fileno=socket_fd)
     link = wire.Link(connection)
     try:
-        first: list[EngineSettings] = []
-        while not first:
-            first = link.receive(None)
-        engine, ready = _start(first[0], mmap.mmap(host_cache_fd, 0))
+        engine, ready = _start(_greetings(link), mmap.mmap(host_cache_fd, 0))
         link.send([ready])
         engine.serve(link)
     except ConnectionError:
@@ -41,7 +41,14 @@ def main(socket_fd: int, host_cache_fd: int) -> None:
         os._exit(1)  # an orderly exit would call into the broken device
 
 
-def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Ready]:
+def _greetings(link: wire.Link) -> Iterator[Any]:
+    """The settings and then the vocabulary. The front sends nothing else before the engine is ready."""
+    while True:
+        yield from link.receive(None)
+
+
+def _start(greetings: Iterator[Any], host_cache: mmap.mmap) -> tuple[Engine, Ready]:
+    settings: EngineSettings = next(greetings)
     # torch's CPU threads would otherwise spin, which makes steps several times slower once anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported late: torch takes seconds, and the watch on the front should begin before that.
@@ -55,13 +62,17 @@ def _start(settings: EngineSettings, host_cache: mmap.mmap) -> tuple[Engine, Rea
         log.warning("The self-check left out %s.", part)
     runner = runtime.runner
     hardware = runtime.hardware
+    vocabulary: Vocabulary = next(greetings)
+    max_vocab_size = settings.max_vocab_size(runtime.shape.vocab_size)
+    constraints = Constraints(vocabulary.tokenizer_json, max_vocab_size)
     gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
-    return Engine(settings, runner, host_cache_bytes=len(host_cache)), Ready(
+    return Engine(settings, runner, host_cache_bytes=len(host_cache), constraints=constraints), Ready(
         shape=runtime.shape,
         device=hardware.name,
         dtype=runtime.dtype,
         fp8=hardware.fp8,
         max_model_len=runner.limits.max_model_len,
+        max_vocab_size=max_vocab_size,
         pool_bytes=runner.pool.size,
         kv_pages=runner.limits.kv_pages,
         host_cache_pinned=hardware.gpu,

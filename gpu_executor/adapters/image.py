@@ -13,6 +13,7 @@ import numpy as np
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.packed import DTYPES, Entry, PackedAdapter, padded_rank
+from loradock.text.profile import TextProfile
 from loradock_kernels import table
 
 _MODEL_DTYPES = {"bfloat16": DTYPES["BF16"], "float16": DTYPES["F16"], "float32": DTYPES["F32"]}
@@ -35,10 +36,25 @@ _ENTRY_KINDS = {
 }
 
 
+_VOCABULARY_PARTS = (("embedding", "a"), ("head", "b"), ("head", "bias"))  # their last axis counts tokens
+
+
+@dataclass(frozen=True)
+class ImageTarget:
+    """The engine that an image is for."""
+
+    shape: Model
+    dtype: str
+    fp8: bool  # whether it reads E4M3
+    max_rank: int
+    max_vocab_size: int
+
+
 @dataclass(frozen=True)
 class _Placement:
     name: str
     source: np.ndarray
+    shape: tuple[int, ...]  # the source's, or wider: zeros fill it up to the engine's vocabulary
     dtype: np.dtype[Any]
     offset: int
 
@@ -46,26 +62,29 @@ class _Placement:
 class Image:
     """Lays out `packed` for one engine. FailedPrecondition if that engine could not apply all of it."""
 
-    def __init__(self, packed: PackedAdapter, shape: Model, dtype: str, fp8: bool, max_rank: int) -> None:
+    def __init__(self, packed: PackedAdapter, target: ImageTarget) -> None:
+        shape = target.shape
+        self._target = target
         self._row = np.zeros((len(shape.modules), table.FIELDS), np.int32)
         self._placements: list[_Placement] = []
         self.size = _aligned(self._row.nbytes)
         # What it changes beyond the seven projections, so that its steps launch those kernels.
         self.extras = False  # the vocabulary or a norm
         self.experts = False  # a router or an expert
+        self.vocab_size = self._add_vocabulary(packed)
         for entry in packed.entries:
-            if entry.rank > max_rank:
+            if entry.rank > target.max_rank:
                 raise FailedPrecondition(
-                    f"{entry.module}: rank {entry.rank} is above this executor's limit of {max_rank}. "
+                    f"{entry.module}: rank {entry.rank} is above this executor's limit of {target.max_rank}. "
                     "Raise --max-rank.",
                     "RANK_LIMIT",
                 )
-            parts = _parts(entry, packed, shape)
+            parts = _parts(entry, packed, shape, self.vocab_size)
             kind = shape.modules[entry.module].kind
             self.extras |= kind in ("embedding", "head", "norm")
             self.experts |= kind in ("router", "experts")
             fields = self._row[shape.module_indices[entry.module]]
-            self._add(fields, entry, parts, _MODEL_DTYPES[dtype], fp8)
+            self._add(fields, entry, parts)
         if len(self._placements) != len(packed.tensors):
             raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")
 
@@ -76,10 +95,12 @@ class Image:
         target[:end] = self._row.view(np.uint8).ravel()
         for tensor in self._placements:
             target[end : tensor.offset] = 0
-            end = tensor.offset + tensor.source.size * tensor.dtype.itemsize
-            values = target[tensor.offset : end].view(tensor.dtype)
+            end = tensor.offset + math.prod(tensor.shape) * tensor.dtype.itemsize
+            values = target[tensor.offset : end].view(tensor.dtype).reshape(tensor.shape)
+            width = tensor.source.shape[-1]
+            values[..., width:] = 0
             with np.errstate(over="ignore"):
-                np.copyto(values, tensor.source.ravel(), casting="unsafe")
+                np.copyto(values[..., :width], tensor.source, casting="unsafe")
             narrowed = tensor.dtype == np.float16 and tensor.source.dtype != np.float16
             if narrowed and not np.isfinite(values).all():
                 raise FailedPrecondition(
@@ -88,15 +109,30 @@ class Image:
                 )
         target[end:] = 0
 
-    def _add(
-        self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray], dtype: np.dtype[Any], fp8: bool
-    ) -> None:
+    def _add_vocabulary(self, packed: PackedAdapter) -> int:
+        """Returns its size."""
+        shape = self._target.shape
+        size = TextProfile.decode(packed.profile).vocab_size if packed.profile else None
+        if size is None:
+            return shape.vocab_size
+        check_vocab_size(size, shape.vocab_size, self._target.max_vocab_size)
+        self.extras = True
+        if size < shape.vocab_size:
+            self._row[shape.module_indices[shape.head.name], table.SHRUNK_TO] = size
+        return size
+
+    def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
+        fp8 = self._target.fp8
+        kind = self._target.shape.modules[entry.module].kind
         for part, source in parts.items():
             keep = part in ("scale", "bias", "ids") or (fp8 and source.dtype == DTYPES["F8_E4M3"])
-            placement = _Placement(f"{entry.module}.{part}", source, source.dtype if keep else dtype, self.size)
-            self._placements.append(placement)
+            dtype = source.dtype if keep else _MODEL_DTYPES[self._target.dtype]
+            shape = source.shape
+            if (kind, part) in _VOCABULARY_PARTS:
+                shape = (*shape[:-1], self._target.max_vocab_size)
+            self._placements.append(_Placement(f"{entry.module}.{part}", source, shape, dtype, self.size))
             fields[_FIELDS[part]] = self.size // table.UNIT
-            self.size += _aligned(source.size * placement.dtype.itemsize)
+            self.size += _aligned(math.prod(shape) * dtype.itemsize)
         if "a" in parts:
             fields[table.RANK] = parts["scale"].shape[-1]
             fields[table.IS_FP8] = fp8 and parts["a"].dtype == DTYPES["F8_E4M3"]
@@ -105,7 +141,16 @@ class Image:
             fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
 
 
-def _parts(entry: Entry, packed: PackedAdapter, shape: Model) -> dict[str, np.ndarray]:
+def check_vocab_size(size: int, base_size: int, max_vocab_size: int) -> None:
+    if size > max_vocab_size:
+        raise FailedPrecondition(
+            f"The adapter adds {size - base_size} tokens to the vocabulary, and this executor has room for "
+            f"{max_vocab_size - base_size}. Raise --max-added-tokens.",
+            "VOCABULARY_LIMIT",
+        )
+
+
+def _parts(entry: Entry, packed: PackedAdapter, shape: Model, vocab_size: int) -> dict[str, np.ndarray]:
     """The entry's tensors. The kernels trust their shapes, and the store's base may not be the one served here."""
     module = shape.modules.get(entry.module)
     if module is None or entry.kind not in _ENTRY_KINDS[module.kind]:
@@ -117,15 +162,17 @@ def _parts(entry: Entry, packed: PackedAdapter, shape: Model) -> dict[str, np.nd
         expected = {"weight": (module.out_features,)}
     elif entry.kind == "rows":
         count = len(found.get("ids", ()))
-        if count and not 0 <= found["ids"][0] <= found["ids"][-1] < shape.vocab_size:
+        if count and not 0 <= found["ids"][0] <= found["ids"][-1] < vocab_size:
             raise _mismatch(f"{entry.module} replaces rows beyond its vocabulary")
         expected = {"ids": (count,), "rows": (count, shape.hidden_size)}
     else:
         experts = module.expert_axis
         rows = (*experts, padded_rank(entry.rank))
-        expected = {"a": (*rows, module.in_features), "b": (*rows, module.out_features), "scale": rows}
+        inputs = vocab_size if module.kind == "embedding" else module.in_features
+        outputs = vocab_size if module.kind == "head" else module.out_features
+        expected = {"a": (*rows, inputs), "b": (*rows, outputs), "scale": rows}
         if "bias" in found:
-            expected["bias"] = (*experts, module.out_features)
+            expected["bias"] = (*experts, outputs)
     for part, dimensions in expected.items():
         if part not in found or found[part].shape != dimensions:
             raise _mismatch(f"{entry.module}.{part} would need the shape {list(dimensions)}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.host_cache import HostCache
-from gpu_executor.adapters.image import Image
+from gpu_executor.adapters.image import Image, ImageTarget
 from gpu_executor.adapters.record import ImageInfo, ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, adapter_deleted
 from gpu_executor.adapters.spill_file import SpillFile
@@ -50,7 +50,9 @@ class Loader:
         ready: Ready,
         limits: LoadLimits,
         on_pulled: Callable[[float], None],
+        on_profile: Callable[[str, bytes], None],
     ) -> None:
+        """`on_profile` gets the tenant and the text profile of each pulled adapter that has one."""
         self.retries = 0
         self._registry = registry
         self._store = store
@@ -59,6 +61,8 @@ class Loader:
         self._ready = ready
         self._limits = limits
         self._on_pulled = on_pulled
+        self._on_profile = on_profile
+        self._target = ImageTarget(ready.shape, ready.dtype, ready.fp8, limits.max_rank, ready.max_vocab_size)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self._pulled: dict[AdapterKey, _Pulled] = {}  # between a Pull and its Write
@@ -111,17 +115,16 @@ class Loader:
         began = time.monotonic()
         try:
             version, content = await self._pull_any(job.versions)
-            image = await asyncio.to_thread(self._lay_out, content)
+            packed = await asyncio.to_thread(read_packed, content)
+            image = await asyncio.to_thread(Image, packed, self._target)
             self._check_size(version, image.size, "needs")
         except Exception as error:
             self._fail(job.key, error)
         else:
+            if packed.profile:
+                self._on_profile(job.key.tenant, packed.profile)
             self._pulled[job.key] = _Pulled(image, version, job.request_id, began)
             self._registry.pulled(job.key, ImageInfo(image.size, image.extras, image.experts))
-
-    def _lay_out(self, content: memoryview) -> Image:
-        ready = self._ready
-        return Image(read_packed(content), ready.shape, ready.dtype, ready.fp8, self._limits.max_rank)
 
     async def _write(self, job: jobs.Write, pulled: _Pulled) -> None:
         logs.request_id.set(pulled.request_id)

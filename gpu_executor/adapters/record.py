@@ -15,6 +15,8 @@ class ResolvedVersion(NamedTuple):
     number: int
     digest: str
     size: int  # of the packed file
+    profile_digest: str = ""
+    base_fingerprint: str = ""
 
     @property
     def key(self) -> AdapterKey:

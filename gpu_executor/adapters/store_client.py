@@ -17,6 +17,7 @@ from loradock.errors import DataLoss, LoradockError, Unavailable
 from loradock.names import REQUEST_ID_METADATA
 from loradock.rpc import ChannelSecurity, from_rpc_error, open_aio_channel
 from loradock.serving import logs
+from loradock.text.profile import profile_digest
 from loradock.v1 import adapter_store_pb2 as pb
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 
@@ -56,6 +57,15 @@ class StoreClient:
     async def resolve(self, tenant: str, reference: str) -> ResolvedVersion:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
         return _version((await self._read(self._stub.ResolveAdapter, request)).version)
+
+    async def text_profile(self, version: ResolvedVersion) -> bytes:
+        request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
+        if not self.reachable:
+            raise store_away("it does not answer")
+        profile = (await self._call(self._stub.GetTextProfile, request, _SLOW_SECONDS)).profile
+        if profile_digest(profile) != version.profile_digest:
+            raise _damaged(version)
+        return profile
 
     async def model_update(self, deletion_cursor: str) -> ModelUpdate:
         request = pb.GetModelStateRequest(model_id=self._model_id, deletion_cursor=deletion_cursor)
@@ -110,11 +120,7 @@ class StoreClient:
         finally:
             call.cancel()
         if received != version.size or f"sha256:{digest.hexdigest()}" != version.digest:
-            raise DataLoss(
-                f"What the store sent for {version.name}@{version.number} does not match its size and digest. "
-                "If this persists, upload the adapter again.",
-                "BAD_PULL",
-            )
+            raise _damaged(version)
         return content.data
 
     async def close(self) -> None:
@@ -177,6 +183,14 @@ def store_slow(cause: str) -> StoreSlow:
     return StoreSlow(error.message, error.reason)
 
 
+def _damaged(version: ResolvedVersion) -> DataLoss:
+    return DataLoss(
+        f"What the store sent for {version.name}@{version.number} does not match its size and digest. "
+        "If this persists, upload the adapter again.",
+        "BAD_PULL",
+    )
+
+
 def _translate(rpc_error: grpc.RpcError) -> LoradockError:
     error = from_rpc_error(rpc_error)
     if error.code in _ANSWERS:
@@ -194,4 +208,12 @@ def _translate(rpc_error: grpc.RpcError) -> LoradockError:
 
 
 def _version(version: pb.AdapterVersion) -> ResolvedVersion:
-    return ResolvedVersion(version.tenant, version.name, version.version, version.digest, version.size_bytes)
+    return ResolvedVersion(
+        version.tenant,
+        version.name,
+        version.version,
+        version.digest,
+        version.size_bytes,
+        version.profile_digest,
+        version.base_fingerprint,
+    )

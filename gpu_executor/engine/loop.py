@@ -7,16 +7,20 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpu_executor.engine import messages
-from gpu_executor.engine.messages import Command, Counters, Event, Snapshot
+from gpu_executor.engine.constraints import Constraints
+from gpu_executor.engine.messages import Command, Counters, Ended, Event, Snapshot
+from gpu_executor.engine.request import State
 from gpu_executor.engine.residency import Residency
 from gpu_executor.engine.scheduler import Plan, Scheduler
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slots
 from gpu_executor.engine.wire import Link
-from gpu_executor.runtime.step import Device, Launched
+from gpu_executor.runtime.step import Device, Launched, Masks
+from loradock.errors import LoradockError
 
 _SNAPSHOT_SECONDS = 0.05
 _COPY_POLL_SECONDS = 0.0002  # a tenth of the copy of an 84 MB adapter
+_COMPILE_POLL_SECONDS = 0.001  # a usual schema takes a few
 
 
 class _InFlight(NamedTuple):
@@ -31,7 +35,9 @@ class Engine:
         device: Device[Any],
         clock: Callable[[], float] = time.monotonic,
         host_cache_bytes: float = math.inf,
+        constraints: Constraints | None = None,
     ) -> None:
+        self._constraints = constraints or Constraints(None, 0)
         self._device = device
         self._clock = clock
         self._outbox: list[Event] = []
@@ -57,21 +63,25 @@ class Engine:
         for command in commands:
             self._obey(command, now)
             self.scheduler.pacing.disturb()
+        if self._constraints.compiling:
+            self._submit_compiled(now)
         previous = self._in_flight
         self._in_flight = None
         # If the last step is done already, as always on a CPU, its tokens should not wait behind another.
         tokens_are_waiting = previous is not None and previous.launched.done()
         plan = None if tokens_are_waiting else self.scheduler.schedule(now)
-        if plan is not None:
-            self._in_flight = self._launch(plan)
-        if previous is not None:
-            self.scheduler.collect(previous.plan, previous.launched.result())
+        if plan is None:
+            self._collect(previous)
+        else:
+            self._in_flight = self._launch(plan, previous)
 
         # Any news, such as an ending or a finished load, may let the next round do more.
         if previous or self._in_flight or self._outbox or self.scheduler.running:
             self.patience = 0.0
+        elif self.slots.copying:
+            self.patience = _COPY_POLL_SECONDS
         else:
-            self.patience = _COPY_POLL_SECONDS if self.slots.copying else None
+            self.patience = _COMPILE_POLL_SECONDS if self._constraints.compiling else None
         if self.patience is None or now - self._snapshot_at >= _SNAPSHOT_SECONDS:
             self._snapshot_at = now
             self._outbox.append(self._snapshot())
@@ -79,20 +89,49 @@ class Engine:
         self._outbox.clear()
         return events
 
-    def _launch(self, plan: Plan) -> _InFlight:
+    def _launch(self, plan: Plan, previous: _InFlight | None) -> _InFlight:
+        """Also collects the step before. Only a mask needs its tokens, and is made while the forward pass runs."""
         forwarded = self._device.forward(plan.step)
-        # The forward pass needs nothing from the host of the step before. A draw that did, as under a token mask,
-        # would collect that step here while the device works. None does, so it is collected after the draw.
-        launched = self._device.draw(forwarded)
+        if self.scheduler.num_constrained:
+            self._collect(previous)
+            launched = self._device.draw(forwarded, self._masks(plan))
+        else:
+            launched = self._device.draw(forwarded)
+            self._collect(previous)
         self.counters.steps += 1
         if launched.replayed:
             self.counters.graph_steps += 1
         return _InFlight(plan, launched)
 
+    def _collect(self, step: _InFlight | None) -> None:
+        if step is not None:
+            self.scheduler.collect(step.plan, step.launched.result())
+
+    def _masks(self, plan: Plan) -> Masks | None:
+        matchers = {
+            chunk.row: request.matcher
+            for request, chunk in plan.work
+            if request.matcher and chunk.sampling and request.state is not State.ENDED
+        }
+        return self._constraints.masks(matchers) if matchers else None
+
+    def _submit_compiled(self, now: float) -> None:
+        for submit, matcher in self._constraints.take_compiled():
+            if isinstance(matcher, LoradockError):
+                self._outbox.append(Ended(submit.request_id, "error", matcher))
+            else:
+                self.scheduler.submit(submit, now, matcher)
+                self.scheduler.pacing.disturb()
+
     def _obey(self, command: Command, now: float) -> None:
         match command:
+            case messages.Submit(constraint=messages.Constraint()):
+                self._constraints.compile(command)
             case messages.Submit():
                 self.scheduler.submit(command, now)
+            case messages.Cancel() if command.request_id in self._constraints.compiling:
+                self._constraints.cancel(command.request_id)
+                self._outbox.append(Ended(command.request_id, "cancelled"))
             case messages.Cancel():
                 self.scheduler.cancel(command.request_id)
             case messages.Offer():
@@ -111,5 +150,5 @@ class Engine:
         scheduler = self.scheduler
         running = len(scheduler.running)
         used_pages = scheduler.pages.count - scheduler.pages.available
-        queued = len(scheduler.requests) - running
+        queued = len(scheduler.requests) - running + len(self._constraints.compiling)
         return Snapshot(self._residency.views(), running, queued, used_pages, replace(self.counters))

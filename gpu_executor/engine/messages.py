@@ -8,7 +8,7 @@ wants the adapter. Until then the front must leave those bytes of the host cache
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gpu_executor.runtime.step import Sampling
+from gpu_executor.runtime.step import Candidates, Sampling
 from loradock.errors import LoradockError
 from loradock.model.description import Model
 
@@ -18,6 +18,19 @@ MAX_TOP_LOGPROBS = 20
 class AdapterKey(NamedTuple):
     tenant: str
     digest: str
+
+
+class Vocabulary(NamedTuple):
+    """The front's second message, after the settings. Masks are made for this tokenizer."""
+
+    tokenizer_json: str | None  # None for a model without one
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    grammar: str  # for llguidance; the front has checked it
+    # The ids that mean something else to the adapter than to the base: their bytes, which for a special token are none.
+    own_tokens: tuple[tuple[int, bytes], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +44,7 @@ class Submit:
     sampling: Sampling
     cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
     prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +107,7 @@ class Ready:
     dtype: str  # `bfloat16`, `float16` or `float32`
     fp8: bool  # False where the device cannot read E4M3, so that images must widen it
     max_model_len: int  # any request of at most this many tokens, prompt plus answer, fits
+    max_vocab_size: int  # with the headroom for added tokens
     pool_bytes: int
     kv_pages: int
     host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
@@ -128,19 +143,20 @@ class PromptLogprobs(NamedTuple):
 
     request_id: int
     logprobs: list[float]
+    candidates: list[Candidates]  # for each of them, if wanted
 
 
 class Tokens(NamedTuple):
-    """One step's new tokens, as parallel lists. `top` maps a request id to (token id, log-probability) pairs."""
+    """One step's new tokens, as parallel lists. `top` is by request id."""
 
     request_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
-    top: dict[int, list[tuple[int, float]]]
+    top: dict[int, Candidates]
 
 
 class Ended(NamedTuple):
-    """Comes after the request's last token. With `stop`, that token is the stop token."""
+    """Comes after the request's last token. With `stop`, that token is a stop token or completes the constraint."""
 
     request_id: int
     reason: Literal["stop", "length", "cancelled", "error"]

@@ -4,8 +4,10 @@ from array import array
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from gpu_executor.engine.matcher import Matcher
 from gpu_executor.engine.messages import Submit
 from gpu_executor.engine.slots import Slot
+from gpu_executor.runtime.step import Candidates
 
 if TYPE_CHECKING:
     from gpu_executor.engine.queue import Tenant
@@ -41,6 +43,9 @@ class Request:
         self.started = False
         # Collects the prompt's log-probabilities until they are sent.
         self.prompt_logprobs: list[float] | None = [] if self.sampling.prompt_logprobs else None
+        self.prompt_candidates: list[Candidates] = []
+        # It has seen every collected token, so it holds through a preemption.
+        self.matcher: Matcher | None = None
 
         # From admission to release:
         self.row = NO_ROW

@@ -42,6 +42,8 @@ class Results:
                 new.top[request.id] = result.top[chunk.row]
             if token in sampling.stop_token_ids:
                 return "stop"
+            if request.matcher is not None and not request.matcher.consume(token):
+                return "error" if request.matcher.error else "stop"
             if len(request.tokens) == request.max_length:
                 return "length"
         return None
@@ -51,10 +53,12 @@ class Results:
         assert request.prompt_logprobs is not None
         if chunk.targets:
             request.prompt_logprobs += result.targets[chunk.row]
+            request.prompt_candidates += result.target_candidates.get(chunk.row, ())
         if chunk.sampling is None:
             return True
         if not math.isfinite(sum(request.prompt_logprobs)):
             return False
-        self._outbox.append(PromptLogprobs(request.id, request.prompt_logprobs))
+        self._outbox.append(PromptLogprobs(request.id, request.prompt_logprobs, request.prompt_candidates))
         request.prompt_logprobs = None
+        request.prompt_candidates = []
         return True

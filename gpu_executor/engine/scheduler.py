@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gpu_executor.engine import shares
 from gpu_executor.engine.claims import Claims
+from gpu_executor.engine.matcher import Matcher
 from gpu_executor.engine.messages import (
     AdapterKey,
     Counters,
@@ -82,6 +83,7 @@ class Scheduler:
         self.queue = Queue()
         self.requests: dict[int, Request] = {}  # all that have not ended
         self.running: list[Request] = []  # oldest first
+        self.num_constrained = 0  # of the requests that have not ended
         self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
         self._prefixes = Prefixes(self.pages, settings.prefix_cache)
@@ -90,8 +92,12 @@ class Scheduler:
         self.pacing = Pacing()
         self._now = 0.0  # of the latest round
 
-    def submit(self, submit: Submit, now: float) -> None:
-        self.requests[submit.request_id] = self.queue.open(submit, now)
+    def submit(self, submit: Submit, now: float, matcher: Matcher | None = None) -> None:
+        request = self.queue.open(submit, now)
+        request.matcher = matcher
+        self.requests[request.id] = request
+        if matcher is not None:
+            self.num_constrained += 1
         if submit.adapter is None:
             return
         if submit.adapter in self._slots.resident:
@@ -143,7 +149,7 @@ class Scheduler:
         if new.request_ids:
             self._outbox.append(new)
         for request, reason in endings:
-            self._end(request, reason, _not_finite() if reason == "error" else None)
+            self._end(request, reason, _failure(request) if reason == "error" else None)
 
     def _continue_decoding(self, draft: _Draft) -> None:
         """Every token passes through this loop, so it keeps the books itself and does not call `_add`."""
@@ -213,8 +219,9 @@ class Scheduler:
             if sampling.penalizes:
                 history = History(tokens[: request.prompt_length], tokens[request.prompt_length :])
         targets = () if request.prompt_logprobs is None else tokens[position + 1 : end + 1]
+        candidates = request.sampling.prompt_top_logprobs
         slot = request.slot.index if request.slot else NO_SLOT
-        chunk = Chunk(slot, request.row, position, ids, request.pages, sampling, history, targets)
+        chunk = Chunk(slot, request.row, position, ids, request.pages, sampling, history, targets, candidates)
         _add(draft, request, chunk, len(ids))
 
     def _try_to_admit(self, draft: _Draft, group: Group) -> None:
@@ -315,6 +322,8 @@ class Scheduler:
 
     def _end(self, request: Request, reason: EndReason, error: LoradockError | None = None) -> None:
         del self.requests[request.id]
+        if request.matcher is not None:
+            self.num_constrained -= 1
         self._outbox.append(Ended(request.id, reason, error))
         if request.state is State.WAITING:
             self.queue.remove(request)
@@ -353,6 +362,7 @@ class Scheduler:
         request.state = State.WAITING
         if request.prompt_logprobs:
             request.prompt_logprobs = []
+            request.prompt_candidates = []
         group = self.queue.add(request)
         if lost_slot:  # its wait for a slot starts now, and not when a row is next free
             self.queue.park(group, self._now)
@@ -378,7 +388,9 @@ def _plan(work: list[tuple[Request, Chunk]]) -> Plan:
     return Plan(Step(chunks, extras, experts), work)
 
 
-def _not_finite() -> LoradockError:
+def _failure(request: Request) -> LoradockError:
+    if request.matcher is not None and request.matcher.error:
+        return request.matcher.error
     return Internal(
         "The model's logits for this request are not finite. The adapter's weights may be too large; in float16, "
         "serving with --dtype bfloat16 may help.",

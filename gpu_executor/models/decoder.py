@@ -1,5 +1,6 @@
 """The forward pass of every family. It reads nothing back to the host, so a CUDA graph can hold all of it."""
 
+import math
 from collections.abc import Container
 from copy import copy
 from dataclasses import dataclass, replace
@@ -20,13 +21,15 @@ from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tiles import Tiles
+from loradock_kernels.vocabulary import Embedding
 
 
 class Decoder:
-    def __init__(self, model: Model, weights: Weights, ops: Ops, max_positions: int) -> None:
+    def __init__(self, model: Model, weights: Weights, ops: Ops, max_positions: int, max_vocab_size: int) -> None:
         assembler = _Assembler(weights, max_positions)
         self._model = model
         self._weights = weights
+        self._embedding = Embedding(weights.embedding, model.embedding_multiplier, max_vocab_size)
         self._ops = ops
         self._layers = [assembler.layer(layer, model.residual_multiplier, ops) for layer in model.layers]
 
@@ -42,9 +45,7 @@ class Decoder:
         model = self._model
         pool = batch.pools[model.module_indices[model.embedding.name]] if batch.extras else None
         rows = batch.tokens
-        residual = self._ops.embed(
-            batch.ids, batch.sampled, self._weights.embedding, model.embedding_multiplier, pool, rows.slots
-        )
+        residual = self._ops.embed(batch.ids, batch.sampled, self._embedding, pool, rows.slots)
         # Once the last layer has written its keys and values, nobody reads the tokens that are not drawn from.
         drops_tokens = rows.prompts and not batch.scoring
         update = None
@@ -64,11 +65,12 @@ class Decoder:
         return hidden
 
     def logits(self, hidden: Tensor, pools: list[Pool], tiles: Tiles | None, out: Tensor) -> None:
-        """out = head(hidden)"""
+        """out = head(hidden). `out` has the headroom for added tokens, which is written only if there are tiles."""
         model = self._model
         ops = self._ops
-        torch.mm(hidden, self._weights.head.T, out=out)
+        torch.mm(hidden, self._weights.head.T, out=out[:, : model.vocab_size])
         if tiles is not None:
+            out[:, model.vocab_size :].fill_(-math.inf)
             pool = pools[model.module_indices[model.head.name]]
             ops.replace_logits(hidden, pool, tiles, out)
             delta = ops.expand(ops.shrink(hidden, pool, 1, tiles), pool, (out.shape[1],), tiles)

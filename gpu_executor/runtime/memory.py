@@ -88,7 +88,7 @@ def _gpu_step_tokens(settings: RuntimeSettings, model: ModelNeeds, left: int) ->
 def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens: int) -> int:
     """A generous estimate. The largest step runs once at start, so a wrong one shows then and not under load."""
     token = max(_token_bytes(settings, layer, model) for layer in model.shape.layers)
-    request = _LOGIT_COPIES * model.shape.vocab_size * _FP32_BYTES
+    request = _LOGIT_COPIES * settings.max_vocab_size(model.shape.vocab_size) * _FP32_BYTES
     return step_tokens * token + settings.max_batch * request
 
 

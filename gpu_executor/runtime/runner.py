@@ -1,5 +1,6 @@
 """Runs a step on the device: copies its inputs, replays or launches the forward pass, and draws. It never waits."""
 
+import math
 from collections.abc import Container
 from copy import copy
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from gpu_executor.runtime.inputs import Layout, tile_table
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.shapes import StepShape
-from gpu_executor.runtime.step import Chunk, EngineLimits, Result, Step, pages_for
+from gpu_executor.runtime.step import Candidates, Chunk, EngineLimits, Masks, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
 from loradock.model.description import Model
 from loradock_kernels import tuning
@@ -31,13 +32,21 @@ _TARGET_ROWS = 128  # prompt tokens whose logits exist at once
 _targets = attrgetter("targets")
 
 
+class _Scores(NamedTuple):
+    """Of a chunk's targets. Without candidates, the last two have no columns."""
+
+    logprobs: Tensor
+    candidate_logprobs: Tensor
+    candidate_ids: Tensor
+
+
 class ForwardedStep(NamedTuple):
     """Its logits are on their way into the runner's buffer."""
 
     step: Step
     layout: Layout
     replayed: bool
-    targets: dict[int, Tensor]
+    targets: dict[int, _Scores]
 
 
 class _DrawInputs(NamedTuple):
@@ -56,7 +65,7 @@ class LaunchedStep:
     drawn: Tensor | None
     top_counts: dict[int, int]  # by request row
     top: tuple[Tensor, Tensor] | None
-    targets: dict[int, Tensor]
+    targets: dict[int, _Scores]
 
     def done(self) -> bool:
         return self.finished.query()
@@ -65,13 +74,19 @@ class LaunchedStep:
         self.finished.synchronize()
         drawn = zip(self.drawing, [] if self.drawn is None else self.drawn.tolist(), strict=True)
         tokens = {chunk.row: [(int(token), logprob)] for chunk, (token, logprob) in drawn}
-        result = Result(tokens, {}, {row: logprobs.tolist() for row, logprobs in self.targets.items()})
+        result = Result(tokens, {}, {}, {})
         if self.top is not None:
-            for (row, count), ids, logprobs in zip(
-                self.top_counts.items(), *(t.tolist() for t in self.top), strict=True
-            ):
-                result.top[row] = list(zip(ids[:count], logprobs[:count], strict=True))
+            for (row, count), candidates in zip(self.top_counts.items(), _candidates(*self.top), strict=True):
+                result.top[row] = candidates[:count]
+        for row, scores in self.targets.items():
+            result.targets[row] = scores.logprobs.tolist()
+            if scores.candidate_ids.shape[1]:
+                result.target_candidates[row] = _candidates(scores.candidate_ids, scores.candidate_logprobs)
         return result
+
+
+def _candidates(ids: Tensor, logprobs: Tensor) -> list[Candidates]:
+    return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), logprobs.tolist(), strict=True)]
 
 
 class Runner:
@@ -103,7 +118,8 @@ class Runner:
         pages = limits.max_batch * pages_for(limits.max_model_len)
         # Every step reads and writes these two, whatever its shape.
         self._inputs = torch.zeros(longest + pages, dtype=torch.int32, device=self._device)
-        self.logits = pool.views[0].wide.new_zeros((limits.max_batch, model.vocab_size))
+        self.logits = pool.views[0].wide.new_full((limits.max_batch, sampler.max_vocab_size), -math.inf)
+        self._headroom_written = False
         # Making these views takes a dozen calls into torch, and most steps need those of the step before.
         self._draw_inputs = lru_cache(maxsize=1)(self._make_draw_inputs)
 
@@ -145,6 +161,10 @@ class Runner:
         scoring = any(map(_targets, step.chunks))
         replayed = padded in self._graphs and not scoring
         targets = {}
+        # Only steps with extras write the logits of added tokens, so all others are spared a launch.
+        if self._headroom_written:
+            self.logits[:, self._model.vocab_size :].fill_(-math.inf)
+        self._headroom_written = step.extras
         if padded and replayed:
             layout, replay = self._graphs[padded]
             self._copy_in(layout.pack(step.chunks))
@@ -156,13 +176,13 @@ class Runner:
         return ForwardedStep(step, layout, replayed, targets)
 
     @torch.inference_mode()
-    def draw(self, forwarded: ForwardedStep) -> LaunchedStep:
+    def draw(self, forwarded: ForwardedStep, masks: Masks | None = None) -> LaunchedStep:
         step, layout, replayed, targets = forwarded
         drawing = [chunk for chunk in step.chunks if chunk.sampling]
         drawn = None
         if drawing:
             logits, draws, filters = self._draw_inputs(layout, len(drawing))
-            drawn = download(self.sampler.draw(logits, drawing, draws, filters))
+            drawn = download(self.sampler.draw(logits, drawing, draws, filters, masks))
         wanted = {n: c.sampling.top_logprobs for n, c in enumerate(drawing) if c.sampling and c.sampling.top_logprobs}
         top = self.sampler.likeliest(self.logits, list(wanted), max(wanted.values())) if wanted else None
         finished = self._streams.Event()
@@ -223,24 +243,26 @@ class Runner:
         draws = Draws(temperatures, section("keys", 2).view(-1, 2), section("rows", 1))
         return _DrawInputs(self.logits[:count], draws, section("filters", 3).view(torch.float32).view(-1, 3))
 
-    def _target_logprobs(self, step: Step, hidden: Tensor) -> dict[int, Tensor]:
+    def _target_logprobs(self, step: Step, hidden: Tensor) -> dict[int, _Scores]:
         found = {}
         first = 0
         for chunk in step.chunks:
             if chunk.targets:
                 rows = hidden[first : first + len(chunk.targets)].split(_TARGET_ROWS)
                 targets = upload(chunk.targets, torch.int64, self._device)[:, None].split(_TARGET_ROWS)
-                pieces = [self._score(*piece, chunk.slot, step.extras) for piece in zip(rows, targets, strict=True)]
-                found[chunk.row] = download(torch.cat(pieces))
+                pieces = [self._score(*piece, chunk, step.extras) for piece in zip(rows, targets, strict=True)]
+                found[chunk.row] = _Scores(*(download(torch.cat(part)) for part in zip(*pieces, strict=True)))
             first += len(chunk.ids)
         return found
 
-    def _score(self, hidden: Tensor, targets: Tensor, slot: int, extras: bool) -> Tensor:
-        slots = [slot] * len(hidden)
+    def _score(self, hidden: Tensor, targets: Tensor, chunk: Chunk, extras: bool) -> _Scores:
+        slots = [chunk.slot] * len(hidden)
         tiles = None
         if extras and (table := tile_table(slots, tuning.LORA_SMALL.tile)):
             on_device = partial(upload, dtype=torch.int32, device=self._device)
             tiles = self._small_tiles(on_device(table), on_device(slots))
-        logits = hidden.new_empty((len(hidden), self._model.vocab_size))
+        width = self._model.vocab_size if tiles is None else self.sampler.max_vocab_size
+        logits = hidden.new_empty((len(hidden), width))
         self._decoder.logits(hidden.clone(), self.pool.views, tiles, logits)  # cloned for its alignment
-        return logits.float().log_softmax(-1).gather(1, targets)[:, 0]
+        logprobs = logits.float().log_softmax(-1)
+        return _Scores(logprobs.gather(1, targets)[:, 0], *logprobs.topk(min(chunk.target_candidates, width)))

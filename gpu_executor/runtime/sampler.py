@@ -1,18 +1,20 @@
-"""What some requests ask for around the draw: penalties, filters and the likeliest tokens.
+"""What some requests ask for around the draw: biases, penalties, masks, filters and the likeliest tokens.
 
 Each runs only for the rows that want it, so a step without any pays nothing. None reads the device.
 """
 
+import math
 from array import array
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_executor.runtime.step import Chunk, History, Sampling
-from gpu_executor.runtime.transfer import download, upload
+from gpu_executor.runtime.step import Chunk, History, Masks, Sampling, mask_words
+from gpu_executor.runtime.transfer import download, pinned, upload
 from loradock_kernels.ops import Ops
 from loradock_kernels.sampling import Draws
 from loradock_kernels.table import NO_SLOT
@@ -24,6 +26,7 @@ class Sampler:
     def __init__(self, ops: Ops, max_batch: int, vocabulary: int, device: torch.device) -> None:
         self._ops = ops
         self._device = device
+        self.max_vocab_size = vocabulary
         self.sampled = torch.zeros(max_batch, dtype=torch.int32, device=device)
         # For each request row with penalties: twice a token's count in the answer, plus one if it is in the prompt.
         self._seen = torch.empty((max_batch, vocabulary), dtype=torch.int32, device=device)
@@ -40,13 +43,21 @@ class Sampler:
             for sampling in (plain, replace(plain, repetition_penalty=2)):
                 chunk = Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))
                 self.draw(logits[:1], [chunk], draws, filters)
+        everything = Masks([0], np.full((1, mask_words(self.max_vocab_size)), -1, np.int32))
+        biased = chunk._replace(sampling=Sampling(1, logit_bias=((0, 1.0),)))
+        self.draw(logits[:1], [biased], draws, filters, everything)
         self.likeliest(logits, [0], 1)
 
-    def draw(self, logits: Tensor, chunks: Sequence[Chunk], draws: Draws, filters: Tensor) -> Tensor:
+    def draw(
+        self, logits: Tensor, chunks: Sequence[Chunk], draws: Draws, filters: Tensor, masks: Masks | None = None
+    ) -> Tensor:
         """One row of logits for each chunk. Returns [rows, 2]: token and log-probability."""
         settings = [chunk.sampling for chunk in chunks if chunk.sampling]
         penalized = [n for n, sampling in enumerate(settings) if sampling.penalizes]
-        scores = logits.to(torch.float32, copy=True) if penalized else logits
+        biased = [sampling for sampling in settings if sampling.biases]
+        scores = logits.to(torch.float32, copy=True) if penalized or biased or masks else logits
+        if biased:
+            self._bias(scores, chunks)
         if penalized:
             for chunk in chunks:
                 if chunk.history:
@@ -54,6 +65,8 @@ class Sampler:
             index = self._indices(penalized)
             rows = draws.targets[index]
             scores[index] = self._penalize(scores[index], self._seen[rows], [settings[n] for n in penalized])
+        if masks:
+            self._mask(scores, chunks, masks)
         thresholds = None
         if [sampling for sampling in settings if sampling.filters]:
             thresholds = self._ops.find_thresholds(scores, draws.temperatures, filters)
@@ -69,6 +82,28 @@ class Sampler:
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.int64, self._device)
+
+    def _bias(self, scores: Tensor, chunks: Sequence[Chunk]) -> None:
+        tables = []
+        for index, chunk in enumerate(chunks):
+            sampling = chunk.sampling
+            if sampling is None or not sampling.biases:
+                continue
+            start = index * scores.shape[1]
+            tables.append(sampling.bias_table + np.array([[start], [0]]))
+            if chunk.position + len(chunk.ids) < sampling.min_length:
+                stops = [start + token for token in sampling.stop_token_ids]
+                tables.append(np.array([stops, [-math.inf] * len(stops)]))
+        places, values = np.concatenate(tables, 1)
+        if len(places):
+            on_device = upload(values, torch.float32, self._device)
+            scores.view(-1).index_add_(0, upload(places, torch.int64, self._device), on_device)
+
+    def _mask(self, scores: Tensor, chunks: Sequence[Chunk], masks: Masks) -> None:
+        indices = {chunk.row: index for index, chunk in enumerate(chunks)}
+        rows = upload([indices[row] for row in masks.rows], torch.int32, self._device)
+        bits = pinned(torch.from_numpy(masks.bits), self._device).to(self._device, non_blocking=True)
+        self._ops.mask_scores(scores, rows, bits)
 
     def _remember(self, row: int, history: History) -> None:
         seen = self._seen[row].zero_().index_fill_(0, self._indices(history.prompt), 1)

@@ -1,11 +1,14 @@
 """The model, and how the device is shared out."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from loradock.settings import Bytes, setting
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
+
+_LOGIT_ALIGNMENT = 64  # a row then starts on a cache line, and is whole words of a token mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,9 @@ class RuntimeSettings:
     )
     max_model_len: int | None = setting("Tokens of prompt plus answer. Default: the model's limit.", None, minimum=2)
     max_rank: int = setting("The highest rank of an adapter.", 256, minimum=1, maximum=4096)
+    max_added_tokens: int = setting(
+        "Tokens that an adapter may add to the vocabulary; rounded up a little.", 256, minimum=0, maximum=1 << 20
+    )
     pool_size: Bytes | None = setting(
         "Device memory for adapters. Default: a quarter of what the weights leave on a GPU, 2GiB on a CPU.",
         None,
@@ -43,3 +49,7 @@ class RuntimeSettings:
         "Hold the kernels and graphs to a plain reference before serving. Default: on with a GPU.", None
     )
     random_weights: bool = setting("Make up the weights instead of reading them, for benchmarks.", False)
+
+    def max_vocab_size(self, base_size: int) -> int:
+        """The width of every row of logits."""
+        return math.ceil((base_size + self.max_added_tokens) / _LOGIT_ALIGNMENT) * _LOGIT_ALIGNMENT

@@ -74,7 +74,8 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
 
     ops = choose_ops(hardware.triton)
     weights = load_weights(checkpoint, shape, vocabulary, precision, device)
-    decoder = Decoder(shape, weights, ops, limits.max_model_len)
+    max_vocab_size = settings.max_vocab_size(shape.vocab_size)
+    decoder = Decoder(shape, weights, ops, limits.max_model_len, max_vocab_size)
     if hardware.gpu:
         torch.cuda.empty_cache()
 
@@ -84,7 +85,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
     kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
     caches = [_new_cache(layer.mixer, limits.kv_pages, kv_dtype, device) for layer in shape.layers]
-    sampler = Sampler(ops, limits.max_batch, shape.vocab_size, device)
+    sampler = Sampler(ops, limits.max_batch, max_vocab_size, device)
     max_rank = math.ceil(settings.max_rank / RANK_BLOCK) * RANK_BLOCK
     runner = Runner(decoder, sampler, pool, caches, shape, limits, max_rank, hardware.async_mma)
     if hardware.gpu:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from loradock_kernels.tuning import PAGE_TOKENS
 
 _LARGEST_TOP_K = 2**24  # fp32 counts exactly up to here, far beyond any vocabulary
@@ -37,6 +39,9 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    prompt_top_logprobs: int = 0  # with `prompt_logprobs`
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_length: int = 0  # of prompt and answer together; until then no stop token is drawn
 
     @cached_property
     def key(self) -> int:
@@ -51,6 +56,15 @@ class Sampling:
     @cached_property
     def penalizes(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @cached_property
+    def biases(self) -> bool:
+        return bool(self.logit_bias or self.min_length)
+
+    @cached_property
+    def bias_table(self) -> np.ndarray:
+        """[2, tokens]: the ids of `logit_bias`, and below them its values."""
+        return np.array(self.logit_bias, np.float64).reshape(-1, 2).T
 
     @cached_property
     def filters(self) -> bool:
@@ -78,6 +92,7 @@ class Chunk(NamedTuple):
     sampling: Sampling | None  # set if a token is to be drawn after the last of `ids`
     history: History | None = None  # for the penalties, with a row's first draw
     targets: Sequence[int] = ()  # prompt tokens whose log-probability is wanted; each follows its match in `ids`
+    target_candidates: int = 0  # how many of the likeliest tokens are wanted beside each target
 
 
 class Step(NamedTuple):
@@ -86,13 +101,29 @@ class Step(NamedTuple):
     experts: bool = False  # whether any changes a router or an expert
 
 
+class Masks(NamedTuple):
+    """The tokens that constrained requests may draw."""
+
+    rows: list[int]  # the requests' own
+    bits: np.ndarray  # int32 [rows, mask_words]: bit `token % 32` of word `token // 32`
+
+
+def mask_words(max_vocab_size: int) -> int:
+    """One bit more than there are tokens, in which a matcher says that the answer may end."""
+    return max_vocab_size // 32 + 1
+
+
+Candidates = list[tuple[int, float]]  # the likeliest tokens, each with its log-probability
+
+
 class Result(NamedTuple):
     """Everything is keyed by request row."""
 
     # Each drawn token with its log-probability, which is not finite if the logits were not.
     tokens: dict[int, list[tuple[int, float]]]
-    top: dict[int, list[tuple[int, float]]]
+    top: dict[int, Candidates]
     targets: dict[int, list[float]]
+    target_candidates: dict[int, list[Candidates]]
 
 
 class Launched(Protocol):
@@ -150,5 +181,5 @@ class Device(Protocol[Forwarded]):
     def forward(self, step: Step) -> Forwarded:
         """Starts the forward pass. Each is followed by its `draw` before the next, since they share the logits."""
 
-    def draw(self, forwarded: Forwarded) -> Launched:
+    def draw(self, forwarded: Forwarded, masks: Masks | None = None) -> Launched:
         """Starts drawing the step's tokens. Neither call waits for the device."""

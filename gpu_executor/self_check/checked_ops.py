@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from gpu_executor.self_check.errors import E4M3_LIMIT, LIMITS, describe, relative_error
+from gpu_executor.self_check.errors import E4M3_LIMIT, LIMITS, describe, is_usable, relative_error
 from gpu_executor.self_check.report import Report
 from loradock_kernels import reference
 from loradock_kernels.contexts import Contexts
@@ -24,6 +24,7 @@ from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
+from loradock_kernels.vocabulary import Embedding
 
 _FP32_LIMIT = LIMITS[torch.float32]
 _FP8_PRODUCT_LIMIT = LIMITS[torch.bfloat16]  # FP8 tensor cores sum in about 14 bits, whatever the model's type
@@ -37,11 +38,9 @@ class CheckedOps:
         self._limit = LIMITS[dtype]
         self._report = report
 
-    def embed(
-        self, ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor
-    ) -> Tensor:
-        arguments = (ids, sampled, weight, multiplier, pool, slots)
-        return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids, weight)
+    def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+        arguments = (ids, sampled, embedding, pool, slots)
+        return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids, embedding.weight)
 
     def add_norm(
         self, residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
@@ -84,7 +83,7 @@ class CheckedOps:
         expected = logits.to(torch.float32, copy=True)
         reference.replace_logits(x, pool, tiles, expected)
         self._ops.replace_logits(x, pool, tiles, logits)
-        self._compare("replace_logits", logits, expected, x, logits)
+        self._report.record("replace_logits", describe(x, logits), relative_error(logits, expected, True), self._limit)
 
     def rope(
         self,
@@ -170,6 +169,12 @@ class CheckedOps:
     def combine(self, y: Projection, weights: Tensor) -> Tensor:
         return self._compare("combine", self._ops.combine(y, weights), reference.combine(y, weights), y.product)
 
+    def mask_scores(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+        expected = scores.clone()
+        reference.mask_scores(expected, rows, masks)
+        self._ops.mask_scores(scores, rows, masks)
+        self._report.record("mask_scores", describe(scores, masks), relative_error(scores, expected, True), _FP32_LIMIT)
+
     def find_thresholds(self, scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
         actual = self._ops.find_thresholds(scores, temperatures, filters)
 
@@ -184,7 +189,7 @@ class CheckedOps:
         within = (kept_by_reference(-_FILTER_SLACK) <= kept(actual)) & (
             kept(actual) <= kept_by_reference(_FILTER_SLACK)
         )
-        right = bool((within | ~scores.isfinite().all(1)).all())
+        right = bool((within | ~is_usable(scores)).all())
         self._report.require("find_thresholds", describe(scores), right, "keeps too many or too few tokens")
         return actual
 
@@ -198,7 +203,7 @@ class CheckedOps:
         self._report.require("sample", describe(logits), valid and stored, "leaves no valid token for the next step")
         # Like experts, tokens can tie. Errors are those of a softmax, so they are measured beside the largest logit.
         noisy = reference.noisy_scores(scores, thresholds, draws)
-        size = logits.float().abs().amax(1, keepdim=True).clamp(min=1)
+        size = logits.float().nan_to_num(math.nan, math.inf, 0).abs().amax(1, keepdim=True).clamp(min=1)
         logprobs = logits.float().log_softmax(1).gather(1, tokens)
         found = torch.cat((noisy.gather(1, tokens), actual[:, 1:], size), 1)
         expected = torch.cat((noisy.amax(1, keepdim=True), logprobs, size), 1)

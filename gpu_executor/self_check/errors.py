@@ -13,14 +13,17 @@ E4M3_LIMIT = 0.04
 _SMALLEST_SIZE = 1e-9
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor, scores: bool = False) -> float:
     """The largest difference, over the size of its row. Infinite if `actual` is not finite where `expected` is.
 
     A row's size is its peak. A short row can be small by chance, so the size is at least the mean of all rows.
+    In `scores`, -inf is no overflow: it rules a token out, and `actual` must do so too.
     """
     limits = torch.finfo(actual.dtype)
     expected = expected.float()
     defined = expected.abs() <= limits.max
+    if scores and (expected.isneginf() & ~actual.isneginf()).any():
+        return math.inf
     if not defined.any():
         return 0.0
     magnitudes = torch.where(defined, expected.abs(), 0)
@@ -28,6 +31,11 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     sizes = magnitudes.amax(-1, keepdim=True).clamp(min=max(mean, limits.tiny, _SMALLEST_SIZE))
     differences = torch.where(defined, (actual.float() - expected).abs(), 0)
     return float((differences / sizes).nan_to_num(math.inf, math.inf).max())
+
+
+def is_usable(scores: Tensor) -> Tensor:
+    """For each row, whether a token can be drawn from it."""
+    return scores.amax(1).isfinite()
 
 
 def describe(*tensors: Tensor) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_executor.adapters.image import Image
+from gpu_executor.adapters.image import Image, ImageTarget
 from gpu_executor.runtime.startup import Runtime
 from gpu_executor.self_check.errors import LIMITS, describe, relative_error
 from gpu_executor.self_check.report import Report
@@ -26,6 +26,13 @@ class MadeUpAdapter(NamedTuple):
     image: Image
 
 
+def image_target(runtime: Runtime) -> ImageTarget:
+    runner = runtime.runner
+    return ImageTarget(
+        runtime.shape, runtime.dtype, runtime.hardware.fp8, runner.max_rank, runner.sampler.max_vocab_size
+    )
+
+
 class Loading:
     def __init__(self, runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
         self._runtime = runtime
@@ -39,7 +46,7 @@ class Loading:
         runtime = self._runtime
         groups: list[list[MadeUpAdapter]] = [[]]
         for name, packed in adapters.items():
-            image = Image(packed, runtime.shape, runtime.dtype, runtime.hardware.fp8, runtime.runner.max_rank)
+            image = Image(packed, image_target(runtime))
             if image.size > min(self._pool.size, len(self._host_cache)):
                 self._report.left_out.append(f"the {name} adapter, which --pool-size or --host-cache-size cannot hold")
                 continue

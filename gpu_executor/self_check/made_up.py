@@ -4,12 +4,14 @@ They change only the layers that are checked, so that they are small and quick t
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from loradock.model.description import Model
 from loradock.model.parts import Module
 from loradock.packed import DTYPES, E4M3_MAX, Entry, PackedAdapter, padded_rank
+from loradock.text.profile import TextProfile
 
 _PERIOD = 262_139  # tensors repeat this many random values; it is a prime, so that no two rows or experts are alike
 _SPREAD = {"BF16": 1.0, "F8_E4M3": 100.0}  # the store spreads FP8 factors over E4M3's range
@@ -26,8 +28,8 @@ def checked_layers(shape: Model) -> set[int]:
     return {*first_of_kind.values(), len(shape.layers) - 1}
 
 
-def replaced_tokens(shape: Model) -> list[int]:
-    return sorted({0, shape.vocab_size // 2, shape.vocab_size - 1})
+def replaced_tokens(vocab_size: int) -> list[int]:
+    return sorted({0, vocab_size // 2, vocab_size - 1})
 
 
 class MadeUp:
@@ -42,24 +44,27 @@ class MadeUp:
         }
 
     def wide(self) -> PackedAdapter:
-        return _join([self._lora(name, 48, "BF16", bias=True) for name in self._projections()])
+        return _join([self._lora(module, 48, "BF16", bias=True) for module in self._projections()])
 
     def fp8(self) -> PackedAdapter:
-        return _join([self._lora(name, 32, "F8_E4M3") for name in self._projections()])
+        return _join([self._lora(module, 32, "F8_E4M3") for module in self._projections()])
 
     def narrow(self) -> PackedAdapter:
-        return _join([self._lora(name, 4, "BF16") for name in self._projections() if name.endswith(_NARROW_MODULES)])
+        modules = [module for module in self._projections() if module.name.endswith(_NARROW_MODULES)]
+        return _join([self._lora(module, 4, "BF16") for module in modules])
 
-    def vocabulary(self, dtype: str) -> PackedAdapter:
-        """Factors and replaced rows at both ends of the model, and replaced norms."""
+    def vocabulary(self, dtype: str, size: int) -> PackedAdapter:
+        """Factors and replaced rows at both ends of the model, a vocabulary of this size, and replaced norms."""
         parts = [self._norm(name) for name, module in self._modules() if module.kind == "norm"]
-        for name in (self._shape.embedding.name, self._shape.head.name):
-            parts += [self._lora(name, 16, dtype), self._rows(name)]
-        return _join(parts)
+        (embedding,) = self._shape.embedding.parts
+        (head,) = self._shape.head.parts
+        for module in (replace(embedding, in_features=size), replace(head, out_features=size)):
+            parts += [self._lora(module, 16, dtype), self._rows(module.name, size)]
+        return replace(_join(parts), profile=TextProfile(vocab_size=size).encode())
 
     def experts(self) -> PackedAdapter:
-        names = [name for name, module in self._modules() if module.kind in ("router", "experts")]
-        return _join([self._lora(name, 16, "BF16", bias=True) for name in names])
+        modules = [module for _, module in self._modules() if module.kind in ("router", "experts")]
+        return _join([self._lora(module, 16, "BF16", bias=True) for module in modules])
 
     def _modules(self) -> Iterator[tuple[str, Module]]:
         prefixes = tuple(f"layers.{layer}." for layer in checked_layers(self._shape))
@@ -67,8 +72,8 @@ class MadeUp:
             if name.startswith(prefixes) or not name.startswith("layers."):
                 yield name, module
 
-    def _projections(self) -> list[str]:
-        return [name for name, module in self._modules() if module.kind == "linear"]
+    def _projections(self) -> list[Module]:
+        return [module for _, module in self._modules() if module.kind == "linear"]
 
     def _draw(self, dtype: str, *shape: int) -> np.ndarray:
         return np.resize(np.roll(self._values[dtype], self._random.integers(_PERIOD)), shape)
@@ -76,8 +81,8 @@ class MadeUp:
     def _small(self, size: float, *shape: int) -> np.ndarray:
         return self._draw("BF16", *shape).astype(np.float32) * np.float32(size)
 
-    def _lora(self, name: str, rank: int, dtype: str, bias: bool = False) -> PackedAdapter:
-        module = self._shape.modules[name]
+    def _lora(self, module: Module, rank: int, dtype: str, bias: bool = False) -> PackedAdapter:
+        name = module.name
         rank = min(rank, self._max_rank)
         experts = module.expert_axis
         rows = (*experts, padded_rank(rank))
@@ -93,8 +98,8 @@ class MadeUp:
             tensors[f"{name}.bias"] = self._small(0.1, *experts, module.out_features)
         return PackedAdapter((Entry(name, "experts" if experts else "lora", rank),), tensors)
 
-    def _rows(self, name: str) -> PackedAdapter:
-        ids = np.array(replaced_tokens(self._shape), np.int32)
+    def _rows(self, name: str, vocab_size: int) -> PackedAdapter:
+        ids = np.array(replaced_tokens(vocab_size), np.int32)
         rows = self._small(_EMBEDDING_SIZE, len(ids), self._shape.hidden_size)
         return PackedAdapter((Entry(name, "rows"),), {f"{name}.ids": ids, f"{name}.rows": rows})
 

@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.startup import Runtime
-from gpu_executor.runtime.step import Chunk, History, Sampling, Step, pages_for
+from gpu_executor.runtime.step import Chunk, History, Masks, Sampling, Step, mask_words, pages_for
 from gpu_executor.self_check.checked_ops import CheckedOps
 from gpu_executor.self_check.environment import describe_environment
-from gpu_executor.self_check.errors import LIMITS, describe, relative_error
+from gpu_executor.self_check.errors import LIMITS, describe, is_usable, relative_error
 from gpu_executor.self_check.loading import Loading, MadeUpAdapter
 from gpu_executor.self_check.made_up import MadeUp, checked_layers, replaced_tokens
 from gpu_executor.self_check.report import Report
@@ -74,7 +75,10 @@ class _Steps:
     def run(self) -> None:
         made_up = MadeUp(self._runtime.shape, self._runner.max_rank)
         experts = {"experts": made_up.experts()} if self._runtime.shape.expert_layers else {}
-        vocabulary = {"vocabulary": made_up.vocabulary("BF16"), "FP8 vocabulary": made_up.vocabulary("F8_E4M3")}
+        vocabulary = {
+            "vocabulary": made_up.vocabulary("BF16", self._runner.sampler.max_vocab_size),
+            "FP8 vocabulary": made_up.vocabulary("F8_E4M3", self._runtime.shape.vocab_size * 7 // 8),
+        }
         self._serve({}, _SHORT_PROMPTS[:1])
         self._serve({"wide": made_up.wide(), "FP8": made_up.fp8()} | experts, self._long_prompts(2 + len(experts)))
         # The narrow one takes the slot and the bytes that the wide one had.
@@ -99,16 +103,18 @@ class _Steps:
         """A request for each adapter and one for the base model: a step with their prompts, and one that decodes."""
         for group in self._loading.rounds(adapters, self._most_adapters):
             with self._loading.loaded(group) as slots:
-                prompts = self._prompts([*slots, NO_SLOT][: self._most_requests], lengths)
+                vocab_sizes = {slot: adapter.image.vocab_size for slot, adapter in zip(slots, group, strict=True)}
+                prompts = self._prompts(vocab_sizes | {NO_SLOT: self._runtime.shape.vocab_size}, lengths)
                 with self._preserved(prompts):
                     self._poison_pages(prompts)
                     self._compare_step(prompts, group)
                     self._compare_step([self._next_token(chunk) for chunk in prompts], group)
 
-    def _prompts(self, slots: list[int], lengths: Sequence[int]) -> list[Chunk]:
+    def _prompts(self, vocab_sizes: dict[int, int], lengths: Sequence[int]) -> list[Chunk]:
         """Each is cut to what the limits leave. Their pages are the last of the cache, in no order."""
         limits = self._runner.limits
-        shape = self._runtime.shape
+        slots = list(vocab_sizes)[: self._most_requests]
+        vocab_size = self._runtime.shape.vocab_size
         chunks = []
         tokens_left = limits.max_step_tokens
         pages_left = limits.kv_pages
@@ -118,8 +124,8 @@ class _Steps:
             length = min(length, tokens_left - later, context - 1)
             count = pages_for(length + 1)
             pages = array("i", self._random.sample(range(pages_left - count, pages_left), count))
-            ids = self._random.choices(range(shape.vocab_size), k=length)
-            ids[-1] = self._random.choice(replaced_tokens(shape))
+            ids = self._random.choices(range(vocab_size), k=length)
+            ids[-1] = self._random.choice(replaced_tokens(vocab_sizes[slot]))
             chunks.append(Chunk(slot, row, 0, ids, pages, next(self._samplings), History(ids, [])))
             tokens_left -= length
             pages_left -= count
@@ -141,7 +147,7 @@ class _Steps:
         self._require_finite(expected, shapes)
 
         def compare(name: str) -> None:
-            self._report.record(name, shapes, relative_error(logits, expected), LIMITS[logits.dtype])
+            self._report.record(name, shapes, relative_error(logits, expected, scores=True), LIMITS[logits.dtype])
 
         # The checked run waits after each kernel, which would hide a race between the streams. These two do not.
         if self._runner.has_graphs:
@@ -153,14 +159,22 @@ class _Steps:
 
     def _run(self, runner: Runner, step: Step) -> bool:
         """Returns whether it came from a graph."""
-        runner.logits.fill_(math.nan)
-        launched = runner.draw(runner.forward(step))
+        runner.logits[:, : self._runtime.shape.vocab_size] = math.nan
+        launched = runner.draw(runner.forward(step), self._masks(step))
         launched.result()
         return launched.replayed
 
+    def _masks(self, step: Step) -> Masks | None:
+        """The last request of a step that decodes may draw a random half of the tokens."""
+        if step.chunks[-1].position == 0:
+            return None
+        words = mask_words(self._runner.sampler.max_vocab_size)
+        bits = np.frombuffer(random.Random(0).randbytes(4 * words), np.int32)
+        return Masks([step.chunks[-1].row], bits[None].copy())
+
     def _require_finite(self, logits: Tensor, shapes: str) -> None:
         """A request that read something undefined is NaN in the reference too, and so escaped every comparison."""
-        finite = logits.isfinite().all(1)
+        finite = is_usable(logits)
         may_overflow = logits.dtype == torch.float16 and bool(finite.any())
         self._report.require(
             "the model", shapes, may_overflow or bool(finite.all()), "gives logits that are not finite"

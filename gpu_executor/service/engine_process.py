@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpu_executor.engine import wire
-from gpu_executor.engine.messages import Command, Event, Failed, Ready
+from gpu_executor.engine.messages import Command, Event, Failed, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
 from loradock.errors import FailedPrecondition
 
@@ -29,7 +29,8 @@ class EngineProcess:
         self._early: list[Event] = []  # came in one read with Ready
         self._outbox: list[object] = []
 
-    async def start(self, settings: EngineSettings, host_cache_fd: int) -> Ready:
+    async def start(self, settings: EngineSettings, host_cache_fd: int) -> None:
+        """It loads the model while the front loads the tokenizer. `wait_ready` follows."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
@@ -41,6 +42,10 @@ class EngineProcess:
                 start_new_session=True,  # Ctrl-C is for the front, which then drains
             )
         self._writer.write(wire.encode([settings]))
+
+    async def wait_ready(self, vocabulary: Vocabulary) -> Ready:
+        if not self._writer.is_closing():
+            self._writer.write(wire.encode([vocabulary]))
         first, *self._early = await self._receive()
         if isinstance(first, Failed):
             raise FailedPrecondition(first.reason)

@@ -4,9 +4,11 @@ import asyncio
 import gc
 import logging
 from contextlib import suppress
+from typing import TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
+from loradock.fingerprint import fingerprint
 from prometheus_client import CollectorRegistry
 
 from gpu_executor.adapters.host_cache import HostCache
@@ -14,13 +16,14 @@ from gpu_executor.adapters.recency import Recency
 from gpu_executor.adapters.resolver import Resolution
 from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
+from gpu_executor.engine.messages import Vocabulary
 from gpu_executor.service.engine_process import EngineProcess
 from gpu_executor.service.front import Front, ServedModel
 from gpu_executor.service.metrics import Metrics
-from gpu_executor.service.requests import ModelDefaults, count_samples
+from gpu_executor.service.requests import count_samples
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
-from gpu_executor.service.tokenizer import load_tokenizer
-from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable, Unimplemented
+from gpu_executor.text.base import read_base_text
+from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.names import check_name
 from loradock.rpc import ChannelSecurity
@@ -31,6 +34,8 @@ from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
 
 log = logging.getLogger(__name__)
+
+Reply = TypeVar("Reply", pb.TokenizeResponse, pb.DetokenizeResponse)
 
 MAX_REPLY_BYTES = 4 * MIB  # what gRPC clients accept unless they are told otherwise
 
@@ -69,13 +74,7 @@ class Executor:
         """Needs neither the store nor Redis: the base model is served without them."""
         log.info("loading the model", extra={"model": self._settings.model})
         files = await asyncio.to_thread(ModelFiles.open, self._settings.model)
-        starting = asyncio.create_task(self._engine.start(self._settings.engine_settings(), self._cache.fileno()))
-        try:
-            tokenizer = await asyncio.to_thread(load_tokenizer, files)
-            model = ServedModel(await starting, tokenizer, ModelDefaults.read(files, tokenizer))
-        finally:
-            starting.cancel()
-            await asyncio.gather(starting, return_exceptions=True)
+        model = await self._load_model(files)
         self._front = Front(
             self._settings, model, self._engine, self._cache, self._spill_file, self._store, self._metrics
         )
@@ -83,9 +82,25 @@ class Executor:
         self._tasks = [asyncio.create_task(one) for one in work]
         gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
         ready = model.ready
-        log.info("model loaded", extra={"device": ready.device, "dtype": ready.dtype, "context": ready.max_model_len})
+        log.info(
+            "model loaded",
+            extra={
+                "device": ready.device,
+                "dtype": ready.dtype,
+                "context": ready.max_model_len,
+                "fingerprint": model.fingerprint,
+            },
+        )
         if ready.self_check_seconds is not None:
             log.info("self-check passed", extra={"seconds": round(ready.self_check_seconds, 1)})
+
+    async def _load_model(self, files: ModelFiles) -> ServedModel:
+        settings = self._settings
+        await self._engine.start(settings.engine_settings(), self._cache.fileno())
+        text = await asyncio.to_thread(read_base_text, files, settings.exact_tokenizer, settings.response_format)
+        ready = await self._engine.wait_ready(Vocabulary(text.tokenizer.backend.to_str() if text.tokenizer else None))
+        weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
+        return ServedModel(ready, text, weights)
 
     async def wait_failed(self) -> str:
         (task, *_), _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -117,6 +132,7 @@ class Executor:
             reply = pb.GenerateResponse()
             size = 0
             texts: list[list[str]] = [[] for _ in range(count_samples(request))]
+            thoughts: list[list[str]] = [[] for _ in texts]
             reply.choices.extend(pb.Choice() for _ in texts)
             while generation.unsent:
                 message = await generation.next_message()
@@ -130,10 +146,14 @@ class Executor:
                 for choice in message.choices:
                     reply.choices[choice.index].MergeFrom(choice)
                     texts[choice.index].append(choice.text)
+                    thoughts[choice.index].append(choice.reasoning)
+                if message.HasField("prompt"):
+                    reply.prompt.CopyFrom(message.prompt)
                 reply.prompt_logprobs.extend(message.prompt_logprobs)
                 reply.usage.MergeFrom(message.usage)
-            for choice, parts in zip(reply.choices, texts, strict=True):
-                choice.text = "".join(parts)
+            for choice in reply.choices:
+                choice.text = "".join(texts[choice.index])
+                choice.reasoning = "".join(thoughts[choice.index])
             _name_adapter(reply, adapter)
             return reply
 
@@ -152,12 +172,12 @@ class Executor:
                 await context.write(await generation.next_message())
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._calls.handle(context, "Tokenize", "generate"):
-            raise Unimplemented("Tokenize is not served.")
+        async with self._calls.handle(context, "Tokenize", "generate") as caller:
+            return _within_one_message(await self._front.tokenize(request, caller.tenant, context.time_remaining()))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with self._calls.handle(context, "Detokenize", "generate"):
-            raise Unimplemented("Detokenize is not served.")
+        async with self._calls.handle(context, "Detokenize", "generate") as caller:
+            return _within_one_message(await self._front.detokenize(request, caller.tenant, context.time_remaining()))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         async with self._calls.handle(context, "GetStatus", any_phase=True) as caller:
@@ -205,6 +225,12 @@ def _connect(store: RemoteStoreSettings, model_id: str, timeout: float) -> Store
         raise FailedPrecondition("--store-api-key is not a key as `loradock keys add` prints them.")
     security = ChannelSecurity(store.store_tls_ca, store.store_tls_cert, store.store_tls_key, store.store_tls)
     return StoreClient(store.store_address, security, key, model_id, timeout)
+
+
+def _within_one_message(reply: Reply) -> Reply:
+    if reply.ByteSize() > MAX_REPLY_BYTES:
+        raise ResourceExhausted("The reply is over 4 MiB, the limit of one gRPC message. Send less.", "REPLY_TOO_LARGE")
+    return reply
 
 
 def _name_adapter(reply: pb.GenerateResponse | pb.GenerateStreamResponse, adapter: Resolution | None) -> None:

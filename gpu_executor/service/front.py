@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from loradock.fingerprint import check_base
+
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.host_cache import HostCache
+from gpu_executor.adapters.image import check_vocab_size
 from gpu_executor.adapters.loader import Loader, LoadLimits
 from gpu_executor.adapters.record import ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, Capacity
@@ -18,12 +21,18 @@ from gpu_executor.adapters.store_sync import StoreSync
 from gpu_executor.engine import messages
 from gpu_executor.service.admission import Admission
 from gpu_executor.service.engine_process import EngineProcess
-from gpu_executor.service.generations import Generations, OpenGeneration
+from gpu_executor.service.generations import Generations
 from gpu_executor.service.metrics import Metrics
-from gpu_executor.service.requests import ModelDefaults, RequestReader, count_samples
+from gpu_executor.service.prompts import PromptReader
+from gpu_executor.service.replies import OpenGeneration
+from gpu_executor.service.requests import RequestReader, check_ids, count_samples
 from gpu_executor.service.settings import ExecutorSettings
-from gpu_executor.service.tokenizer import Tokenizer
-from loradock.errors import Unavailable
+from gpu_executor.service.structures import StructureReader
+from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.profiles import Profiles
+from gpu_executor.text.sandboxes import Sandboxes
+from loradock.errors import InvalidArgument, Unavailable
+from loradock.names import Reference
 from loradock.serving import logs
 from loradock.v1 import executor_pb2 as pb
 
@@ -31,8 +40,8 @@ from loradock.v1 import executor_pb2 as pb
 @dataclass(frozen=True)
 class ServedModel:
     ready: messages.Ready
-    tokenizer: Tokenizer | None
-    defaults: ModelDefaults
+    text: TextHandling
+    fingerprint: str
 
 
 class Front:
@@ -50,6 +59,9 @@ class Front:
         self.ready = ready
         self._engine = engine
         self._metrics = metrics
+        self._fingerprint = model.fingerprint
+        self._accepted_bases = settings.accept_base
+        self._profiles = Profiles(model.text, store.text_profile)
         self._snapshot = messages.Snapshot()
         cache.pinned = ready.host_cache_pinned
         capacity = Capacity(
@@ -62,33 +74,57 @@ class Front:
         )
         self._adapters = AdapterRegistry(capacity, engine.send, self._start_job)
         limits = LoadLimits(settings.max_rank, settings.pull_timeout)
-        self._loader = Loader(self._adapters, store, cache, spill_file, ready, limits, metrics.store_load.observe)
+        self._loader = Loader(
+            self._adapters, store, cache, spill_file, ready, limits, metrics.store_load.observe, self._profiles.remember
+        )
         self._resolver = Resolver(store, settings.max_stale, self._adapters.can_serve)
         self.store_sync = StoreSync(store, self._adapters, self._resolver, self._loader.measure)
         self._admission = Admission(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
-        self._reader = RequestReader(
-            model.tokenizer, model.defaults, ready.shape.vocab_size, ready.max_model_len, settings.max_prompt_size
-        )
-        self._generations = Generations(engine.send, model.tokenizer, metrics, settings.max_backlog)
+        self._sandboxes = Sandboxes()
+        self._prompts = PromptReader(ready.max_model_len, settings.max_prompt_size, self._sandboxes)
+        self._reader = RequestReader(self._prompts, StructureReader(self._prompts, self._sandboxes))
+        self._generations = Generations(engine.send, metrics, settings.max_backlog)
         self._export_metrics()
 
     @asynccontextmanager
     async def generate(
         self, request: pb.GenerateRequest, tenant: str, time_left: float | None, streaming: bool
     ) -> AsyncIterator[tuple[OpenGeneration, Resolution | None]]:
-        """A request's way in: admitted, checked and tokenised, its adapter resolved, and handed to the engine."""
+        """A request's way in: admitted, its adapter resolved, checked and tokenised, and handed to the engine."""
         arrived = monotonic()
         async with AsyncExitStack() as stack:
             stack.enter_context(self._admission.admit(tenant, count_samples(request)))
-            job = await self._reader.read(request)
-            resolution = None
+            resolution, text = await self._resolve(request.adapter, tenant, time_left)
+            job = await self._reader.read(request, tenant, text)
             key = None
-            if request.adapter:
-                resolution = await self._resolver.resolve(tenant, request.adapter, time_left)
+            if resolution:
                 key = resolution.version.key
                 self._adapters.acquire(resolution.version, monotonic(), logs.request_id.get())
                 stack.callback(self._adapters.release, key)
             yield stack.enter_context(self._generations.run(job, tenant, key, arrived, streaming)), resolution
+
+    async def tokenize(self, request: pb.TokenizeRequest, tenant: str, time_left: float | None) -> pb.TokenizeResponse:
+        with self._admission.admit(tenant, 1):
+            _, text = await self._resolve(request.adapter, tenant, time_left)
+            tokenizer = text.need_tokenizer("text")
+            ids = (await self._prompts.read(request, tenant, text)).token_ids
+            reply = pb.TokenizeResponse(token_ids=ids, max_model_len=self.ready.max_model_len)
+            if request.token_texts:
+                await self._prompts.run(len(ids), reply.token_texts.extend, map(tokenizer.piece, ids))
+            return reply
+
+    async def detokenize(
+        self, request: pb.DetokenizeRequest, tenant: str, time_left: float | None
+    ) -> pb.DetokenizeResponse:
+        if len(request.token_ids) > self.ready.max_model_len:
+            raise InvalidArgument(f"Send at most {self.ready.max_model_len} tokens, as the context has.", "TOO_LONG")
+        with self._admission.admit(tenant, 1):
+            _, text = await self._resolve(request.adapter, tenant, time_left)
+            tokenizer = text.need_tokenizer("text")
+            check_ids("token_ids", request.token_ids, text)
+            hidden = tokenizer.special_ids if request.skip_special_tokens else ()
+            ids = [id for id in request.token_ids if id not in hidden]
+            return pb.DetokenizeResponse(text=await self._prompts.run(len(ids), tokenizer.decode, ids, True))
 
     def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
         """None of it ends while the executor is well."""
@@ -132,6 +168,20 @@ class Front:
     def close(self, error: Unavailable) -> None:
         self._generations.close(error)
         self._loader.close(error)
+        self._sandboxes.close()
+
+    async def _resolve(
+        self, adapter: str, tenant: str, time_left: float | None
+    ) -> tuple[Resolution | None, TextHandling]:
+        if not adapter:
+            return None, self._profiles.base
+        Reference.parse(adapter)
+        resolution = await self._resolver.resolve(tenant, adapter, time_left)
+        version = resolution.version
+        check_base(version.base_fingerprint, self._fingerprint, self._accepted_bases, version.name)
+        text = await self._profiles.find(version)
+        check_vocab_size(text.vocab_size, self.ready.shape.vocab_size, self.ready.max_vocab_size)
+        return resolution, text
 
     def _start_job(self, job: jobs.Job) -> None:
         self._loader.start(job)
@@ -178,6 +228,7 @@ class Front:
         gauge("known_adapters", "Adapters that the front keeps a record of.", lambda: len(self._adapters.records))
         counter("pull_retries", "Pulls that were cut or damaged, and tried again.", lambda: self._loader.retries)
         counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)
+        gauge("adapter_tokenizers", "Tokenizers in memory for adapters.", lambda: len(self._profiles.tokenizers))
         resolver = self._resolver
         counter("stale_answers", "Requests served by a name's last known version.", lambda: resolver.stale_answers)
         adapters = self._adapters

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Literal
 
 from gpu_executor.engine.settings import EngineSettings
 from loradock.settings import GIB, Bytes, setting
@@ -19,6 +20,15 @@ class ExecutorSettings(EngineSettings):
     )
     max_prompt_size: Bytes | None = setting(
         "The longest text to tokenise. Default: 32 bytes for each token of the context.", None, minimum=1
+    )
+    exact_tokenizer: bool = setting(
+        "Follow the base's tokenizer.json, also where transformers replaces its rules.", False
+    )
+    response_format: Literal["auto", "hermes", "qwen_xml", "llama", "mistral", "mistral_list", "granite"] = setting(
+        "How the model writes tool calls, where its chat template shows no known way.", "auto"
+    )
+    accept_base: tuple[str, ...] = setting(
+        "Also serve adapters that were uploaded for the base with this fingerprint. Repeatable.", ()
     )
     max_backlog: int = setting("Tokens of a sample that may wait for a slow reader.", 4096, minimum=1)
     max_pulls: int = setting("Adapters pulled from the store at once.", 4, minimum=1, maximum=64)

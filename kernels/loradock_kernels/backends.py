@@ -6,6 +6,7 @@ from loradock_kernels import (
     expand,
     filters,
     fp8,
+    masks,
     matmul,
     norm,
     projection,
@@ -35,6 +36,7 @@ class TritonOps:
     group = staticmethod(routing.group)
     split_by_slot = staticmethod(routing.split_by_slot)
     combine = staticmethod(routing.combine)
+    mask_scores = staticmethod(masks.mask_scores)
     find_thresholds = staticmethod(filters.find_thresholds)
     sample = staticmethod(sampling.sample)
 
@@ -56,6 +58,7 @@ class CpuOps:
     group = staticmethod(routing.group_twin)
     split_by_slot = staticmethod(routing.split_by_slot_twin)
     combine = staticmethod(routing.combine_twin)
+    mask_scores = staticmethod(masks.mask_scores_twin)
     find_thresholds = staticmethod(filters.find_thresholds_twin)
     sample = staticmethod(sampling.sample_twin)
 

@@ -19,12 +19,11 @@ from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import MatmulTuning
+from loradock_kernels.vocabulary import Embedding
 
 
 class Ops(Protocol):
-    def embed(
-        self, ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor
-    ) -> Tensor: ...
+    def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor: ...
 
     def add_norm(
         self, residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
@@ -71,6 +70,8 @@ class Ops(Protocol):
     def split_by_slot(self, groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor: ...
 
     def combine(self, y: Projection, weights: Tensor) -> Tensor: ...
+
+    def mask_scores(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None: ...
 
     def find_thresholds(self, scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor: ...
 

@@ -22,6 +22,7 @@ from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
+from loradock_kernels.vocabulary import Embedding
 
 _PIECE = 4096  # rows of a weight that are widened at once
 
@@ -131,10 +132,11 @@ def quantize(x: Tensor) -> Quantized:
     return Quantized((x.float() / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn), scales)
 
 
-def embed(ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor) -> Tensor:
-    vocabulary, hidden = weight.shape
+def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+    weight, multiplier, vocabulary = embedding
+    hidden = weight.shape[1]
     tokens = [token if token >= 0 else int(sampled[~token]) for token in ids.tolist()]
-    x = weight[tokens].float()
+    x = torch.stack([weight[token] if token < len(weight) else weight.new_zeros(hidden) for token in tokens]).float()
     if pool is not None:
         for slot, rows in _rows_by_slot(slots).items():
             entry = SlotEntry.of(pool, slot)
@@ -197,6 +199,8 @@ def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
         entry = SlotEntry.of(pool, slot)
         for row in rows:
             logits[row, entry.ids()] = (entry.rows(x.shape[1]) @ x[row].float()).to(logits.dtype)
+            if size := entry.fields[table.SHRUNK_TO]:
+                logits[row, size:] = -math.inf
 
 
 def rope(
@@ -335,6 +339,13 @@ def split_by_slot(groups: Groups, slots: Tensor, num_experts: int, adapters: int
 
 def combine(y: Projection, weights: Tensor) -> Tensor:
     return (_read(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1)
+
+
+def mask_scores(scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+    tokens = torch.arange(scores.shape[1], device=scores.device)
+    for row, words in zip(rows.tolist(), masks, strict=True):
+        allowed = (words[tokens // 32] >> (tokens % 32)) & 1
+        scores[row, allowed == 0] = -math.inf
 
 
 def find_thresholds(scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:

@@ -21,4 +21,5 @@ RANK = 6
 IS_FP8 = 7
 HAS_BIAS = 8
 COUNT = 9  # replaced rows
+SHRUNK_TO = 10  # of the head: the size of a vocabulary that is smaller than the base's
 FIELDS = 12  # a multiple of 4 keeps every entry 16-byte aligned, so one compiled kernel serves all modules

@@ -1,5 +1,7 @@
 """The two ends of the model, where an adapter can replace single rows: the embedding and the head."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +16,7 @@ from loradock_kernels.pool import (
     RANK_BLOCK,
     ROWS,
     SCALE,
+    SHRUNK_TO,
     A,
     B,
     Pool,
@@ -24,17 +27,34 @@ from loradock_kernels.pool import (
 from loradock_kernels.tiles import Tiles
 
 
-def embed(ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor) -> Tensor:
+class Embedding(NamedTuple):
+    weight: Tensor  # [the base's vocabulary, hidden]
+    multiplier: float
+    max_vocab_size: int  # with the headroom for added tokens; the width of every adapter's A
+
+
+def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
     """(row(id) + (A[:, id] * scale) @ B) * multiplier, where row(id) is the adapter's if it has one, else the base's.
 
     ids, slots: int32 [tokens]. A negative id stands for sampled[~id], a token that the host has not seen yet.
-    Returns [tokens, hidden].
+    The base's row of an added token is zero. Returns [tokens, hidden].
     """
+    weight = embedding.weight
     vocabulary, hidden = weight.shape
     out = weight.new_empty((len(ids), hidden))
     grid = len(ids), triton.cdiv(hidden, tuning.ROW_BLOCK)
     _embed[grid](
-        ids, sampled, weight, multiplier, pool, slots if pool else None, out, vocabulary, hidden, tuning.ROW_BLOCK
+        ids,
+        sampled,
+        weight,
+        embedding.multiplier,
+        pool,
+        slots if pool else None,
+        out,
+        BASE_VOCABULARY=vocabulary,
+        VOCABULARY=embedding.max_vocab_size,
+        HIDDEN=hidden,
+        BLOCK=tuning.ROW_BLOCK,
     )
     return out
 
@@ -48,6 +68,7 @@ def _embed(
     pool: Pool,
     slots: tl.tensor,
     out: tl.tensor,
+    BASE_VOCABULARY: tl.constexpr,
     VOCABULARY: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -58,7 +79,9 @@ def _embed(
     token = tl.load(ids + row)
     if token < 0:
         token = tl.load(sampled + (-1 - token))
-    x = tl.load(weight + token.to(tl.int64) * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32)
+    x = tl.zeros((BLOCK,), tl.float32)
+    if token < BASE_VOCABULARY:
+        x = tl.load(weight + token.to(tl.int64) * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32)
     if slots is not None:
         slot = tl.load(slots + row)
         if slot >= 0:
@@ -116,12 +139,11 @@ def _replaced_rows(pool: Pool, entry: list[int], hidden: int) -> tuple[Tensor, T
     return pool.i32[ids : ids + count], pool.wide[rows : rows + count * hidden].view(count, hidden)
 
 
-def embed_twin(
-    ids: Tensor, sampled: Tensor, weight: Tensor, multiplier: float, pool: Pool | None, slots: Tensor
-) -> Tensor:
-    vocabulary, hidden = weight.shape
+def embed_twin(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+    weight, multiplier, vocabulary = embedding
+    hidden = weight.shape[1]
     ids = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
-    x = weight[ids].float()
+    x = weight[ids.clamp(max=len(weight) - 1)].float().masked_fill_(ids[:, None] >= len(weight), 0)
     if pool is None:
         return (x * multiplier).to(weight.dtype)
     for slot in slots[slots >= 0].unique().tolist():
@@ -140,7 +162,10 @@ def embed_twin(
 
 
 def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
-    """logits[t, ids] = x[t] @ rows.T, for the head rows that t's adapter replaces. x: [rows, hidden]."""
+    """logits[t, ids] = x[t] @ rows.T, for the head rows that t's adapter replaces or adds. x: [rows, hidden].
+
+    Where the adapter has shrunk the vocabulary, the logits beyond its end become -inf.
+    """
     assert tiles.table is not None
     _replace_logits[len(tiles.table), tuning.REPLACE_PROGRAMS](
         x,
@@ -187,10 +212,18 @@ def _replace_logits(
             total = tl.dot(inputs, weights, total, input_precision="ieee")
         columns = tl.load(ids + index, mask=index < replaced, other=0)
         tl.store(logits + rows * VOCABULARY + columns, total, mask=live & (index < replaced))
+    size = tl.load(entry + SHRUNK_TO)
+    if size > 0:
+        for block in range(size + tl.program_id(1) * BLOCK_N, VOCABULARY, tl.num_programs(1) * BLOCK_N):
+            gone = block + tl.arange(0, BLOCK_N)[None, :]
+            tl.store(logits + rows * VOCABULARY + gone, float("-inf"), mask=live & (gone < VOCABULARY))
 
 
 def replace_logits_twin(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
     for tile in tiles.live[0]:
-        ids, weight = _replaced_rows(pool, pool.entries[tile.slot, 0].tolist(), x.shape[1])
+        entry = pool.entries[tile.slot, 0].tolist()
+        ids, weight = _replaced_rows(pool, entry, x.shape[1])
         rows = slice(tile.rows[0], tile.rows[-1] + 1)
         logits[rows, ids] = (x[rows].float() @ weight.float().T).to(logits.dtype)
+        if size := entry[table.SHRUNK_TO]:
+            logits[rows, size:] = float("-inf")

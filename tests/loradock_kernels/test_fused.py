@@ -6,6 +6,7 @@ from loradock_kernels.fp8 import Quantized
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
+from loradock_kernels.vocabulary import Embedding
 from tests.support.kernels import HandPool
 
 SLOTS = [-1, 0, 1]
@@ -112,15 +113,17 @@ def test_fp8_product_on_tensor_cores(ops, target, rows):
 
 
 def test_embedding_takes_replaced_rows_lora_and_tokens_still_on_the_device(ops, target):
-    pool, weight, own = HandPool(target), target.random(50, 40), target.random(3, 40)
-    pool.put_rows(0, 0, own, [4, 7, 49])
+    pool, weight, own = HandPool(target), target.random(45, 40), target.random(3, 40)
+    pool.put_rows(0, 0, own, [4, 7, 49])  # ids from 45 on are added tokens
     wide, _ = pool.put_lora(0, 0, 16, 50, 40)
     narrow, _ = pool.put_lora(1, 0, 32, 50, 40, fp8=target.fp8)
-    ids, slots = [7, 4, ~1, 8, 0, 7, 7], [-1, 0, 0, 0, 0, 1, 2]
+    ids, slots = [7, 4, ~1, 8, 0, 46, 7, 7], [-1, 0, 0, 0, 0, 0, 1, 2]
     base, own = weight.double().cpu(), own.double().cpu()
     expected = [base[7], own[0] + wide[4], own[2] + wide[49], base[8] + wide[8], base[0] + wide[0]]
-    expected += [base[7] + narrow[7], base[7]]
-    actual = ops.embed(target.ints(ids), target.ints([0, 49]), weight, 3.0, pool.views[0], target.ints(slots))
+    expected += [wide[46], base[7] + narrow[7], base[7]]
+    actual = ops.embed(
+        target.ints(ids), target.ints([0, 49]), Embedding(weight, 3.0, 50), pool.views[0], target.ints(slots)
+    )
     target.assert_close(actual, torch.stack(expected) * 3)
 
 

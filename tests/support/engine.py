@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from adapter_store.validation import PackOptions, pack
 from gpu_executor.adapters.image import Image
 from gpu_executor.engine import messages
+from gpu_executor.engine.constraints import Constraints
 from gpu_executor.engine.loop import Engine
 from gpu_executor.engine.messages import AdapterKey, Sampling
 from gpu_executor.engine.settings import EngineSettings
@@ -27,6 +28,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     top: list = field(default_factory=list)
     prompt_logprobs: list | None = None
+    prompt_candidates: list | None = None
     started: messages.Started | None = None
     reason: str | None = None
     error: Exception | None = None
@@ -42,11 +44,11 @@ class Driver:
         self.open = {}
         self._ids = itertools.count()
 
-    def submit(self, prompt, adapter=None, max_tokens=8, tenant="default", prompt_id=None, **sampling):
+    def submit(self, prompt, adapter=None, max_tokens=8, tenant="default", prompt_id=None, constraint=None, **sampling):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
         submit = messages.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
-        self.inbox.append(replace(submit, prompt_id=prompt_id))
+        self.inbox.append(replace(submit, prompt_id=prompt_id, constraint=constraint))
         self.open[answer.id] = answer
         return answer
 
@@ -78,6 +80,7 @@ class Driver:
                 self.open[event.request_id].started = event
             case messages.PromptLogprobs():
                 self.open[event.request_id].prompt_logprobs = event.logprobs
+                self.open[event.request_id].prompt_candidates = event.candidates
             case messages.Ended():
                 answer = self.open.pop(event.request_id)
                 answer.reason = event.reason
@@ -114,13 +117,22 @@ class Overlapped:
         self.forward = device.forward
         self._device = device
 
-    def draw(self, forwarded):
-        launched = self._device.draw(forwarded)
+    def draw(self, forwarded, masks=None):
+        launched = self._device.draw(forwarded, masks)
         return SimpleNamespace(replayed=launched.replayed, done=lambda: False, result=launched.result)
 
 
 class LocalEngine(Driver):
-    def __init__(self, model, hardware=None, host_cache_size=64 * MIB, overlap=True, seconds_per_turn=None, **settings):
+    def __init__(
+        self,
+        model,
+        hardware=None,
+        host_cache_size=64 * MIB,
+        overlap=True,
+        seconds_per_turn=None,
+        tokenizer_json=None,
+        **settings,
+    ):
         from gpu_executor.runtime.hardware import find_hardware
         from gpu_executor.runtime.startup import start_runtime
         from gpu_executor.self_check.run import check_if_wanted
@@ -133,7 +145,9 @@ class LocalEngine(Driver):
         self.runner = self.runtime.runner
         overlap = overlap and not self.runtime.hardware.gpu
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
-        super().__init__(Engine(self.settings, Overlapped(self.runner) if overlap else self.runner, clock))
+        device = Overlapped(self.runner) if overlap else self.runner
+        constraints = Constraints(tokenizer_json, self.runner.sampler.max_vocab_size)
+        super().__init__(Engine(self.settings, device, clock, constraints=constraints))
 
     def add(self, name, folder, **options):
         """Packs a PEFT folder as the store would."""
@@ -143,8 +157,10 @@ class LocalEngine(Driver):
             self.add_packed(name, read_packed(packed.read()))
 
     def add_packed(self, name, packed):
+        from gpu_executor.self_check.loading import image_target
+
         runtime = self.runtime
-        image = Image(packed, runtime.shape, runtime.dtype, runtime.hardware.fp8, self.settings.max_rank)
+        image = Image(packed, replace(image_target(runtime), max_rank=self.settings.max_rank))
         image.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
         self.offers[name] = messages.Offer(key, self._host_used, image.size, image.extras, image.experts)

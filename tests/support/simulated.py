@@ -106,10 +106,10 @@ class SimulatedDevice:
         self._undrawn = step
         return step
 
-    def draw(self, step):
+    def draw(self, step, masks=None):
         assert step is self._undrawn
         self._undrawn = None
-        result = Result({}, {}, {})
+        result = Result({}, {}, {}, {})
         for chunk in step.chunks:
             if chunk.sampling:
                 result.tokens[chunk.row] = [self._draw(chunk)]

@@ -36,9 +36,18 @@ class Front:
         capacity = Capacity(2, MIB, self.cache.size, MIB, max_pulls=1)
         self.registry = AdapterRegistry(capacity, self.sent.put_nowait, lambda job: loader.start(job))
         shape = describe(ModelFiles.open(str(model)).config())
-        ready = Ready(shape, "cpu", "float32", True, 64, MIB, 4, False)
+        ready = Ready(shape, "cpu", "float32", True, 64, 320, MIB, 4, False)
         limits = loading.LoadLimits(256, 60)
-        loader = loading.Loader(self.registry, self, self.cache, self.spill_file, ready, limits, lambda seconds: None)
+        loader = loading.Loader(
+            self.registry,
+            self,
+            self.cache,
+            self.spill_file,
+            ready,
+            limits,
+            lambda seconds: None,
+            lambda tenant, profile: None,
+        )
 
     async def pull(self, version, timeout):
         self.pulls.append(version.name)

@@ -1,0 +1,107 @@
+"""Compiles requests' grammars beside the step loop, and gathers their masks for a step."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from secrets import token_hex
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from gpu_executor.engine.matcher import Matcher, OwnTokens, constraint_failed
+from gpu_executor.engine.messages import Constraint, Submit
+from gpu_executor.runtime.step import Masks, mask_words
+from loradock.errors import FailedPrecondition, LoradockError
+
+# A state takes up to 2 KiB. llguidance's other limits keep one mask to about 15 ms.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+
+
+class _Compiled(NamedTuple):
+    matcher: LLMatcher
+    own: OwnTokens
+
+
+class _Compilation(NamedTuple):
+    future: Future[_Compiled | LoradockError]
+    samples: dict[int, Submit]  # of one prompt, by request id
+
+
+class Constraints:
+    def __init__(self, tokenizer_json: str | None, max_vocab_size: int) -> None:
+        self.compiling: dict[int, int] = {}  # each request's prompt id
+        self._compilations: dict[int, _Compilation] = {}  # by prompt id
+        self._end_mark = max_vocab_size
+        self._words = mask_words(max_vocab_size)
+        self._threads = ThreadPoolExecutor(2, "grammar")  # llguidance lets other threads run while it compiles
+        self._tokenizer: LLTokenizer | None = None
+        self._why_not = "it has no tokenizer"
+        if tokenizer_json is not None:
+            try:
+                self._tokenizer = _tokenizer(tokenizer_json, self._end_mark)
+            except ValueError as error:
+                self._why_not = f"llguidance cannot read its tokenizer ({str(error)[:200]})"
+
+    def compile(self, submit: Submit) -> None:
+        """`take_compiled` yields the request later, unless it is cancelled."""
+        assert submit.constraint
+        prompt_id = submit.request_id if submit.prompt_id is None else submit.prompt_id
+        if prompt_id not in self._compilations:
+            self._compilations[prompt_id] = _Compilation(self._threads.submit(self._compile, submit.constraint), {})
+        self._compilations[prompt_id].samples[submit.request_id] = submit
+        self.compiling[submit.request_id] = prompt_id
+
+    def cancel(self, request_id: int) -> None:
+        prompt_id = self.compiling.pop(request_id)
+        compilation = self._compilations[prompt_id]
+        del compilation.samples[request_id]
+        if not compilation.samples:
+            compilation.future.cancel()
+            del self._compilations[prompt_id]
+
+    def take_compiled(self) -> Iterator[tuple[Submit, Matcher | LoradockError]]:
+        for prompt_id in [id for id, compilation in self._compilations.items() if compilation.future.done()]:
+            future, samples = self._compilations.pop(prompt_id)
+            compiled = future.result()
+            for submit in samples.values():
+                del self.compiling[submit.request_id]
+                if isinstance(compiled, LoradockError):
+                    yield submit, compiled
+                else:
+                    stops = submit.sampling.stop_token_ids
+                    yield submit, Matcher(compiled.matcher.deep_copy(), compiled.own, self._end_mark, stops)
+
+    def masks(self, matchers: dict[int, Matcher]) -> Masks:
+        """`matchers` is by request row."""
+        bits = np.empty((len(matchers), self._words), np.int32)
+        address = bits.ctypes.data
+        for matcher, mask in zip(matchers.values(), bits, strict=True):
+            matcher.fill(mask, address)
+            address += mask.nbytes
+        return Masks(list(matchers), bits)
+
+    def _compile(self, constraint: Constraint) -> _Compiled | LoradockError:
+        if self._tokenizer is None:
+            return FailedPrecondition(f"This model's answers cannot be constrained: {self._why_not}.", "NO_CONSTRAINTS")
+        matcher = LLMatcher(self._tokenizer, constraint.grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first mask builds the most states, and the samples' copies inherit them
+        if matcher.is_error():
+            return constraint_failed("The constraint cannot be served", matcher.get_error())
+        return _Compiled(matcher, OwnTokens(self._tokenizer, constraint.own_tokens))
+
+
+def _tokenizer(tokenizer_json: str, end_mark: int) -> LLTokenizer:
+    """Every id that the base lacks becomes a special token, so that a grammar can name an adapter's by its id.
+
+    Each request has its own end tokens, so llguidance gets one that is beyond all real ids.
+    """
+    content = json.loads(tokenizer_json)
+    added = content["added_tokens"]
+    first_free = max([len(content["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+    options = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
+    prefix = token_hex(8)
+    added += [{"id": id, "content": f"<{prefix}:{id}>", **options} for id in range(first_free, end_mark + 1)]
+    if first_free > end_mark:
+        raise ValueError(f"it has {first_free} tokens, more than the model")
+    return LLTokenizer(json.dumps(content), eos_token=end_mark)

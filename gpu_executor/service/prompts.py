@@ -1,0 +1,134 @@
+"""Turns a request's input into token ids, with its adapter's template and tokenizer."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from typing import TypeVar
+
+from gpu_executor.service.conversations import read_conversation
+from gpu_executor.text.chat import Conversation
+from gpu_executor.text.control_tokens import MARK
+from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.rehearsal import rehearse_rules
+from gpu_executor.text.sandboxes import Sandboxes
+from loradock.errors import InvalidArgument
+from loradock.names import quote
+from loradock.sandbox import LimitReached, ProgramFailed
+from loradock.text import templates
+from loradock.v1 import executor_pb2 as pb
+
+Result = TypeVar("Result")
+
+PROMPT_BYTES_PER_TOKEN = 32  # ordinary text has about four
+_INLINE_BYTES = 1024  # tokenising more would hold up the streams for longer than a hop to a thread takes
+_TEMPLATE_ROOM = 64 << 10  # for what a template adds to a chat that is as large as allowed
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int] = field(default_factory=list)
+    text: str | None = None  # None if it came as token ids
+    conversation: Conversation | None = None
+
+
+class PromptReader:
+    def __init__(self, max_model_len: int, max_prompt_size: int | None, sandboxes: Sandboxes) -> None:
+        self.max_model_len = max_model_len
+        self._max_size = max_prompt_size or PROMPT_BYTES_PER_TOKEN * max_model_len
+        self._sandboxes = sandboxes
+        self._threads = ThreadPoolExecutor(2, "tokenise")  # its own, so that long prompts never delay a pull
+
+    async def read(self, request: pb.GenerateRequest | pb.TokenizeRequest, tenant: str, text: TextHandling) -> Prompt:
+        """The prompt may be empty, or longer than the context."""
+        add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        if isinstance(request, pb.GenerateRequest) and request.prompt_ids.ids:
+            self.check_length(len(request.prompt_ids.ids))
+            return Prompt(list(request.prompt_ids.ids))
+        if prompt := request.prompt:
+            tokenizer = text.need_tokenizer("text")
+            size = self._checked_size(len(prompt.encode()))
+            await self._rehearse(tenant, text, prompt)
+            return Prompt(await self.run(size, tokenizer.encode, prompt, add_special_tokens is not False), prompt)
+        if request.chat.messages:
+            return await self._read_chat(request.chat, tenant, text, bool(add_special_tokens))
+        return Prompt()
+
+    def check_length(self, length: int) -> None:
+        if length >= self.max_model_len:
+            raise InvalidArgument(
+                f"The prompt has {length} tokens, and the context of {self.max_model_len} tokens must hold the "
+                "answer too. Shorten it.",
+                "TOO_LONG",
+            )
+
+    async def run(self, size: int, work: Callable[..., Result], *arguments: object) -> Result:
+        """On the event loop if it concerns few bytes, and otherwise beside it."""
+        if size <= _INLINE_BYTES:
+            return work(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+    async def _read_chat(self, chat: pb.Chat, tenant: str, text: TextHandling, add_special_tokens: bool) -> Prompt:
+        text.need_tokenizer("chat")
+        conversation = await self.run(chat.ByteSize(), read_conversation, chat)
+        size = self._checked_size(_size_of(chat))
+        template = text.chat_template(has_tools=bool(conversation.tools))
+        variables = await self.run(size, conversation.variables, text)
+        arguments = (template, variables, self._max_size + _TEMPLATE_ROOM)
+        try:
+            if text.profile.chat_templates:
+                rendered = await self._sandboxes.call(tenant, templates.render, *arguments)
+            else:
+                rendered = await self.run(size, templates.render, *arguments)
+        except LimitReached as error:
+            raise InvalidArgument(f"On these messages, the adapter's chat template {error}.", "BAD_TEMPLATE") from error
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = quote(str(error).replace(MARK, ""), 300)
+            raise InvalidArgument(f"The model's chat template refuses these messages: {cause}.", "BAD_CHAT") from error
+        if rendered is None:
+            raise self._too_long(f"over {self._max_size} bytes once the chat template has run")
+        marked = conversation.prompt(rendered)
+        prompt = marked.replace(MARK, "")
+        for one in {marked, prompt}:
+            await self._rehearse(tenant, text, one)
+        try:
+            size = len(marked.encode())
+        except UnicodeError as error:
+            raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
+        token_ids = await self.run(size, text.control_tokens.encode, marked, add_special_tokens)
+        return Prompt(token_ids, prompt, conversation)
+
+    async def _rehearse(self, tenant: str, text: TextHandling, prompt: str) -> None:
+        rules = text.unbounded_rules
+        if rules is None:
+            return
+        assert text.tokenizer
+        added = [asdict(token) for token in text.tokenizer.added_tokens.values()]
+        try:
+            await self._sandboxes.call(tenant, rehearse_rules, rules, added, prompt)
+        except LimitReached as error:
+            raise InvalidArgument(f"On this prompt, the adapter's tokenizer {error}.", "BAD_TOKENIZER") from error
+        except ProgramFailed as error:
+            message = f"The rules of the adapter's tokenizer fail on this prompt: {quote(str(error), 300)}."
+            raise InvalidArgument(message, "BAD_TOKENIZER") from error
+
+    def _checked_size(self, size: int) -> int:
+        if size > self._max_size:
+            raise self._too_long(f"{size} bytes")
+        return size
+
+    def _too_long(self, amount: str) -> InvalidArgument:
+        return InvalidArgument(
+            f"The prompt has {amount}, and the limit is {self._max_size} (--max-prompt-size) for a context of "
+            f"{self.max_model_len} tokens. Shorten it.",
+            "TOO_LONG",
+        )
+
+
+def _size_of(chat: pb.Chat) -> int:
+    """Of its texts, without what the wire adds to each message."""
+    texts = [*chat.tools, chat.template_kwargs]
+    for message in chat.messages:
+        texts += (message.role, message.content, message.name, message.reasoning, message.tool_call_id)
+    calls = sum(call.ByteSize() for message in chat.messages for call in message.tool_calls)
+    return calls + sum(len(text.encode()) for text in texts)

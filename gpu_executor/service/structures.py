@@ -1,0 +1,95 @@
+"""Works out what structure a request's answers must have, and how they are taken apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gpu_executor.engine.messages import Constraint
+from gpu_executor.service.prompts import Prompt, PromptReader
+from gpu_executor.structure import formats, grammar
+from gpu_executor.structure.formats import ResponseFormat
+from gpu_executor.structure.parser import AnswerParser
+from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.sandboxes import Sandboxes
+from loradock.errors import FailedPrecondition
+from loradock.v1 import executor_pb2 as pb
+
+MAX_OWN_TOKENS = 1024  # each is tried against the grammar in every step
+
+
+@dataclass(frozen=True)
+class Structure:
+    constraint: Constraint | None = None
+    new_parser: Callable[[], AnswerParser] | None = None
+    markers: frozenset[str] = frozenset()  # the tokens that the parser must see
+
+
+class StructureReader:
+    def __init__(self, prompts: PromptReader, sandboxes: Sandboxes) -> None:
+        self._prompts = prompts
+        self._sandboxes = sandboxes
+
+    async def read(self, request: pb.GenerateRequest, prompt: Prompt, tenant: str, text: TextHandling) -> Structure:
+        chat = request.chat
+        tools = prompt.conversation.tools if prompt.conversation else []
+        needs_grammar = _requires_call(chat) or _constraint_kind(request) is not None
+        parses = bool(tools) or chat.separate_reasoning
+        if not (needs_grammar or parses):
+            return Structure()
+        format = text.response_format(has_tools=bool(tools)) if prompt.conversation else None
+        if format and tools:
+            formats.check_tools(format)
+
+        constraint = None
+        if needs_grammar:
+            written = await self._prompts.run(request.ByteSize(), _grammar, request, prompt, format, text)
+            checked = await self._sandboxes.run(tenant, partial(grammar.check, written))
+            constraint = Constraint(checked, text.own_tokens)
+        if format is None or not (tools or (parses and format.has_reasoning)):
+            return Structure(constraint)
+        new_parser = partial(AnswerParser, format, prompt.text or "", tools, _allows_parallel(chat))
+        return Structure(constraint, new_parser, format.markers)
+
+
+def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat | None, text: TextHandling) -> str:
+    tokenizer = text.need_tokenizer("constraints")
+    if len(tokenizer.own_ids) > MAX_OWN_TOKENS:
+        raise FailedPrecondition(
+            f"The adapter adds or changes {len(tokenizer.own_ids)} tokens, and answers can be constrained with up "
+            f"to {MAX_OWN_TOKENS}. Serve its merged model as a base.",
+            "VOCABULARY_LIMIT",
+        )
+    chat = request.chat
+    tools = prompt.conversation.tools if prompt.conversation else []
+    token_id = tokenizer.added_ids.get
+    parallel = _allows_parallel(chat)
+    if _requires_call(chat):  # then no answer is left for a constraint to hold
+        assert format
+        return grammar.for_calls(tools, chat.required_tool, parallel, format, prompt.text or "", token_id)
+    kind = _constraint_kind(request)
+    assert kind
+    value: Any = list(request.constraint.choices.texts) if kind == "choices" else getattr(request.constraint, kind)
+    return grammar.for_constraint(
+        kind,
+        value,
+        format,
+        prompt.text or "",
+        token_id,
+        separate_reasoning=chat.separate_reasoning,
+        tools=tools,
+        parallel=parallel,
+    )
+
+
+def _constraint_kind(request: pb.GenerateRequest) -> str | None:
+    kind = request.constraint.WhichOneof("kind")
+    return None if kind == "json_object" and not request.constraint.json_object else kind
+
+
+def _requires_call(chat: pb.Chat) -> bool:
+    return bool(chat.required_tool) or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+
+
+def _allows_parallel(chat: pb.Chat) -> bool:
+    return chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")

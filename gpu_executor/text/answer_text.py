@@ -1,0 +1,103 @@
+"""Turns one sample's tokens into text as they come, never giving out half a character or part of a stop string."""
+
+from dataclasses import dataclass
+
+from gpu_executor.text.tokenizer import BROKEN, Tokenizer
+
+_MAX_OPEN_TOKENS = 32  # an endless run of bytes must not be decoded over and over
+_MAX_CHARACTER_TOKENS = 4  # UTF-8's longest character, at one byte a token
+
+
+@dataclass(frozen=True)
+class AnswerStyle:
+    """How the samples of one request become text."""
+
+    tokenizer: Tokenizer
+    hidden_ids: frozenset[int]  # they add no text
+    stops: tuple[str, ...] = ()
+    min_tokens: int = 0  # no stop string counts that is complete within them
+    at_start: bool = False  # the answer is a text of its own, and does not continue the prompt
+
+
+class AnswerText:
+    def __init__(self, style: AnswerStyle) -> None:
+        self.stopped = False  # a stop string has come
+        self._tokenizer = style.tokenizer
+        self._hidden_ids = style.hidden_ids
+        self._fallback_byte_ids = style.tokenizer.fallback_byte_ids
+        self._stops = style.stops
+        self._tokens_until_stops = style.min_tokens
+        self._at_start = style.at_start
+        self._open: list[int] = []  # the tokens whose text may yet change
+        self._given = 0  # characters of those tokens that are out already
+        self._withheld = ""  # may be the start of a stop string
+
+    def add(self, token_id: int) -> str:
+        """The text that is now certain."""
+        self._tokens_until_stops -= 1
+        if token_id in self._hidden_ids:
+            return ""
+        text = self._tokenizer.piece(token_id)
+        if text and (self._open or self._at_start or text[-1] == BROKEN or token_id in self._fallback_byte_ids):
+            text = self._add_open(token_id)
+        return self._watch_stops(text) if self._stops else text
+
+    def finish(self) -> str:
+        """Whatever was kept back."""
+        if self.stopped:
+            return ""
+        rest = self._decode_open()[self._given :] if self._open else ""
+        return self._watch_stops(rest) + self._withheld
+
+    def _decode_open(self) -> str:
+        return self._tokenizer.decode(self._open, self._at_start)
+
+    def _add_open(self, token_id: int) -> str:
+        self._open.append(token_id)
+        text = self._decode_open()
+        if token_id in self._fallback_byte_ids:
+            return self._close(text) if self._ends_run(text) else ""
+        if not text.endswith(BROKEN):
+            return self._close(text)
+        given = self._given
+        if len(self._open) > _MAX_OPEN_TOKENS:
+            self._open = self._open[-_MAX_CHARACTER_TOKENS:]
+            self._at_start = False
+            self._given = len(self._decode_open()) - 1
+            return text[given:-1]
+        self._given = max(given, len(text.rstrip(BROKEN)))
+        return text[given : self._given]
+
+    def _ends_run(self, text: str) -> bool:
+        """One bad byte turns a whole run of SentencePiece's bytes into U+FFFD, so a run waits for the next token."""
+        if text.endswith(BROKEN):
+            return len(self._open) >= _MAX_OPEN_TOKENS + _MAX_CHARACTER_TOKENS
+        return len(self._open) >= _MAX_OPEN_TOKENS or self._holds_stop(text[self._given :])
+
+    def _close(self, text: str) -> str:
+        rest = text[self._given :]
+        self._open = []
+        self._given = 0
+        self._at_start = False
+        return rest
+
+    def _holds_stop(self, new: str) -> bool:
+        return self._tokens_until_stops < 0 and any(stop in self._withheld + new for stop in self._stops)
+
+    def _watch_stops(self, new: str) -> str:
+        text = self._withheld + new
+        if self._holds_stop(new):
+            self.stopped = True
+            self._withheld = ""
+            return text[: min(text.find(stop) for stop in self._stops if stop in text)]
+        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        self._withheld = text[safe:]
+        return text[:safe]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that `stop` starts with; the length of `text` if there is none."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

@@ -1,0 +1,47 @@
+"""From a conversation to its template's variables, and from what the template wrote to the prompt."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpu_executor.text.control_tokens import unguessable
+from gpu_executor.text.handling import TextHandling
+from loradock.errors import InvalidArgument
+
+# Follows the message that is to be continued. Its space shows whether the template trims the message.
+_CONTINUE_HERE = f"{unguessable()} "
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """In the form that transformers gives to templates."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    def variables(self, text: TextHandling) -> dict[str, Any]:
+        """All that came from the caller is marked."""
+        mark = text.control_tokens.mark
+        messages = mark(self.messages)
+        if self.continue_final_message:
+            messages[-1]["content"] += _CONTINUE_HERE
+        return {
+            "documents": None,
+            **text.named_tokens,
+            **mark(self.template_kwargs),
+            "messages": messages,
+            "tools": mark(self.tools) or None,
+            "add_generation_prompt": self.add_generation_prompt,
+        }
+
+    def prompt(self, rendered: str) -> str:
+        if not self.continue_final_message:
+            return rendered
+        before, found, after = rendered.rpartition(_CONTINUE_HERE.strip())
+        if not found:
+            raise InvalidArgument(
+                "The chat template leaves the last message out, so it cannot be continued.", "BAD_CHAT"
+            )
+        return before if after.startswith(" ") else before.rstrip()

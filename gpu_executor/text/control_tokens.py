@@ -1,0 +1,122 @@
+"""Keeps a caller's text from forging a chat's control tokens.
+
+Before the template runs, a mark goes in front of each control token that the caller's texts spell. In the rendered
+chat, those with a mark are then tokenised as ordinary text. A chat without any is tokenised as it is.
+"""
+
+import secrets
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers.models import WordLevel
+
+from gpu_executor.text.tokenizer import Tokenizer
+from loradock.text.profile import AddedToken
+from loradock.text.tokenizer_change import add_tokens, with_rules
+
+
+def unguessable() -> str:
+    """Digits, which come through any filter of a template unchanged."""
+    return str(10**24 + secrets.randbelow(10**24))
+
+
+MARK = unguessable()
+_GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer, ids: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        self._tokens = {id: tokenizer.added_tokens[id] for id in ids}
+        self._texts = sorted(token.content for token in self._tokens.values())
+        self._first_characters = {text[0] for text in self._texts}
+        self._longest = max(map(len, self._texts), default=0)
+        # A normaliser can make such a token out of other characters, as NFKC does with full-width ones.
+        normalized = any(token.normalized for token in self._tokens.values())
+        self._has_lookalikes = normalized and tokenizer.backend.normalizer is not None
+
+    def mark(self, value: Any) -> Any:
+        """A copy of a JSON value, with all of its strings marked."""
+        match value:
+            case str():
+                return self._mark_text(value)
+            case list():
+                return [self.mark(item) for item in value]
+            case dict():
+                return {self.mark(key): self.mark(item) for key, item in value.items()}
+        return value
+
+    def encode(self, chat: str, add_special_tokens: bool) -> list[int]:
+        """`chat` was rendered from marked values."""
+        if MARK not in chat and not self._has_lookalikes:
+            return self._tokenizer.encode(chat, add_special_tokens)
+        (encoding,) = self._tokenizer.backend.encode_batch([chat], add_special_tokens=False)
+        found = [(id, span) for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id in self._tokens]
+        genuine = [(id, span) for id, span in found if self._is_from_template(chat, id, *span)]
+        if MARK not in chat and genuine == found:
+            return self._tokenizer.encode(chat, add_special_tokens)
+        between = []
+        position = 0
+        for _, (start, end) in genuine:
+            between.append(chat[position:start].replace(MARK, ""))
+            position = end
+        between.append(chat[position:].replace(MARK, ""))
+        return self._encode_between(between, [id for id, _ in genuine], add_special_tokens)
+
+    def _mark_text(self, text: str) -> str:
+        if not any(character in text for character in self._first_characters):
+            return text
+        (encoding,) = self._finder.encode_batch([text])
+        starts = {start for id, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if id}
+        # The template may put another of the caller's texts right behind this one, to complete a token.
+        trimmed = text.rstrip()
+        tail = range(max(len(trimmed) - self._longest, 0), len(trimmed))
+        starts |= {start for start in tail if self._begins_token(trimmed[start:])}
+        bounds = sorted(starts)
+        return MARK.join(text[start:end] for start, end in zip([0, *bounds], [*bounds, len(text)], strict=True))
+
+    def _begins_token(self, text: str) -> bool:
+        index = bisect_left(self._texts, text)
+        return index < len(self._texts) and self._texts[index].startswith(text)
+
+    def _is_from_template(self, chat: str, id: int, start: int, end: int) -> bool:
+        return self._tokens[id].content in chat[start:end] and not chat.endswith(MARK, 0, start)
+
+    def _encode_between(self, texts: list[str], control_ids: list[int], add_special_tokens: bool) -> list[int]:
+        """In one piece, since some rules treat the start of a text specially."""
+        plain, real_ids = self._plain
+        (encoding,) = plain.encode_batch_fast([_GAP.join(texts)], add_special_tokens=add_special_tokens)
+        gap = plain.token_to_id(_GAP)
+        next_control_ids = iter(control_ids)
+        ids = []
+        for id, is_from_rules in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            if is_from_rules:
+                ids.append(id)
+            elif id == gap:
+                ids.append(next(next_control_ids))
+            elif id in real_ids:
+                ids.append(real_ids[id])
+            elif id in self._tokens:  # the vocabulary has it as an ordinary token too
+                ids += [token.id for character in plain.id_to_token(id) for token in plain.model.tokenize(character)]
+            else:
+                ids.append(id)
+        return ids
+
+    @cached_property
+    def _finder(self) -> tokenizers.Tokenizer:
+        """It gives the id 0 to all text between control tokens. Unlike a regex, it lets other threads run."""
+        finder = tokenizers.Tokenizer(WordLevel({_GAP: 0}, _GAP))
+        add_tokens(finder, [AddedToken(0, text) for text in self._texts])
+        return finder
+
+    @cached_property
+    def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """The tokenizer without its control tokens, and what the ids of its other added tokens stand for."""
+        backend = self._tokenizer.backend
+        others = [token for id, token in self._tokenizer.added_tokens.items() if id not in self._tokens]
+        plain = with_rules(backend.model, backend)
+        add_tokens(plain, [*others, AddedToken(0, _GAP)])
+        return plain, {plain.token_to_id(token.content): token.id for token in others}
