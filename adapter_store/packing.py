@@ -100,13 +100,13 @@ class Packer:
         yield scales.astype(np.float32)
         if any(factors.bias is not None for factors in lora.factors.values()):
             for expert in range(count):
-                yield _scaled_bias(lora.factors.get(expert), module.out_features)
+                yield _bias(lora.factors.get(expert), module.out_features)
 
 
-def _scaled_bias(factors: Factors | None, width: int) -> np.ndarray:
+def _bias(factors: Factors | None, width: int) -> np.ndarray:
     if factors is None or factors.bias is None:
         return np.zeros(width, np.float32)
-    return (factors.bias.astype(np.float64) * factors.scale).astype(np.float32)
+    return factors.bias.astype(np.float32)
 
 
 def _narrowest(blocks: Callable[[], Iterable[np.ndarray]]) -> str:

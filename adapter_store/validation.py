@@ -8,18 +8,17 @@ from pathlib import Path
 from adapter_store.packing import Packer
 from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
-from adapter_store.reading.changes import Change, Lora, PackOptions
+from adapter_store.reading.changes import Lora, PackOptions
 from adapter_store.reading.config import EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
-from adapter_store.reading.factors import LoraReader
 from adapter_store.reading.findings import Findings
-from adapter_store.reading.keys import group_tensors
-from adapter_store.reading.replacements import ReplacementReader
 from adapter_store.reading.tensors import TensorFile
+from adapter_store.reading.weights import read_weights
 from adapter_store.settings import Limits
 from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TOKENIZER_FILES, WEIGHTS_FILE
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import format_bytes
+from loradock.text.profile import TextProfile
 
 __all__ = ["PackOptions", "Verdict", "pack", "validate"]
 
@@ -97,22 +96,20 @@ class Accepted:
             config = read_config(text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout)
         with findings:
             file = TensorFile(files[WEIGHTS_FILE], limits.max_header_size, limits.max_tensors)
-        self._changes: list[Change] = []
         if config and file:
-            groups = group_tensors(file.tensors, base.shape, findings)
-            factors = LoraReader(file, config, base.shape, options, limits.max_upload_rank, findings)
-            self._changes += factors.read(groups)
-            self._changes += ReplacementReader(file, config, base, findings).read(groups)
-        if not self._changes and not findings.problems:
-            findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
+            weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
         findings.raise_problems()
         assert config and file
-        self._packer = Packer(file, self._changes, base.shape)
+        self._changes = weights.changes
+        vocabulary = weights.vocabulary
+        self.profile = TextProfile(vocab_size=vocabulary.vocab_size, ids_without_rows=vocabulary.ids_without_rows)
+        self._packer = Packer(file, self._changes, weights.shape)
         self.size = self._packer.size
         _check_size("The packed adapter", self.size, limits, findings)
         findings.raise_problems()
         tokenizer = {name: files[name] for name in TOKENIZER_FILES if name in files}
         findings.warnings += hints.warnings(config.base_hint, tokenizer, base)
+        findings.warnings += base.fingerprint_warnings
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
         """Passes the packed file to `write`, in blocks. Call it once."""
@@ -120,7 +117,7 @@ class Accepted:
         for block in self._packer.blocks():
             digest.update(block)
             write(block)
-        loras = [change for change in self._changes if isinstance(change, Lora)]
+        loras = [change for change in self._changes if isinstance(change, Lora) and not change.only_bias]
         types = {lora.dtype for lora in loras}
         errors = self._packer.fp8_errors
         worst = max(errors, key=errors.__getitem__, default="")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,26 @@ from loradock.errors import FailedPrecondition
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*config.json", "*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", _INDEX]
+# All that transformers reads beside the weights. A star also matches a slash.
+_SMALL_FILES = [
+    "*config.json",
+    "*token*.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tekken.json",
+    "tokenizer.model*",
+    "tiktoken.model",
+    "chat_template.json",
+    "*.jinja",
+    _INDEX,
+]
+_HUB_TIMEOUT = 10  # seconds, as huggingface_hub gives its own requests
 
 
 def default_model_id(source: str) -> str:
-    """A folder's name, or a hub id as it is."""
-    return Path(source).absolute().name if Path(source).is_dir() else source
+    """A folder's name, or a hub id without its revision."""
+    return Path(source).absolute().name if Path(source).is_dir() else source.partition("@")[0]
 
 
 @dataclass(frozen=True)
@@ -26,11 +41,22 @@ class ModelFiles:
 
     @classmethod
     def open(cls, source: str) -> "ModelFiles":
+        """`source` is a folder, a hub id, or `ID@REVISION` with a branch, a tag or a commit."""
         if Path(source).is_dir():
             return cls(Path(source))
+        hub_id, pinned, revision = source.partition("@")
+        if pinned and hub_id and Path(hub_id).is_dir():
+            raise FailedPrecondition(f"{hub_id!r} is a folder, and only a hub id takes a revision. Leave it out.")
         if source.startswith(("/", ".", "~")):
             raise FailedPrecondition(f"The model folder {source!r} does not exist.")
-        return cls(_download(source, _SMALL_FILES), source)
+        if pinned and not revision:
+            raise FailedPrecondition(f"{source!r} names no revision. Write a branch, a tag or a commit after the @.")
+        return cls(_download(hub_id, _SMALL_FILES, revision or None), hub_id)
+
+    @property
+    def commit(self) -> str | None:
+        """Of a hub model. Its snapshot's folder is named for it, so later downloads match the config that was read."""
+        return self.folder.name if self.hub_id else None
 
     def config(self) -> dict[str, Any]:
         config = self.read_json("config.json")
@@ -50,30 +76,72 @@ class ModelFiles:
             raise FailedPrecondition(f"{name} of {self} does not hold a JSON object.")
         return content
 
-    def weight_files(self, tensor: str | None = None) -> list[Path]:
+    def weight_names(self, tensor: str | None = None) -> list[str]:
         """All of the checkpoint's files, or only the one that may hold `tensor`."""
         shards = self.read_json(_INDEX).get("weight_map") or {tensor: _WEIGHTS}
-        names = sorted({file for name, file in shards.items() if tensor in (None, name)})
+        return sorted({file for name, file in shards.items() if tensor in (None, name)})
+
+    def weight_files(self, tensor: str | None = None) -> list[Path]:
+        """Those of `weight_names`, downloaded if need be."""
+        names = self.weight_names(tensor)
         missing = [name for name in names if not (self.folder / name).is_file()]
         if missing and self.hub_id:
-            # The snapshot's folder is named for its commit, so the weights match the config that was read.
-            _download(self.hub_id, missing, revision=self.folder.name)
+            _download(self.hub_id, missing, self.commit)
         for name in missing:
             if not (self.folder / name).is_file():
-                raise FailedPrecondition(f"{self} has no {name}. loradock reads weights in safetensors form only.")
+                raise self._no_weights(name)
         return [self.folder / name for name in names]
+
+    def read_range(self, name: str, start: int, count: int) -> bytes:
+        """Bytes of a weight file. One that has not been downloaded stays on the hub."""
+        try:
+            with (self.folder / name).open("rb") as file:
+                file.seek(start)
+                data = file.read(count)
+        except FileNotFoundError:
+            if not self.hub_id:
+                raise self._no_weights(name) from None
+            data = _fetch_range(self.hub_id, self.commit, name, start, count)
+        except OSError as error:
+            raise FailedPrecondition(f"Cannot read {name} of {self}: {error}.") from error
+        if len(data) != count:
+            raise FailedPrecondition(f"{name} of {self} is cut short. Download the model again.")
+        return data
+
+    def _no_weights(self, name: str) -> FailedPrecondition:
+        return FailedPrecondition(f"{self} has no {name}. loradock reads weights in safetensors form only.")
 
     def __str__(self) -> str:
         return f"the model {self.hub_id or self.folder}"
 
 
-def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
-        cause = str(error).strip().partition("\n")[0]
+        what = f"its revision {revision!r}" if revision else "it"
         raise FailedPrecondition(
-            f"{hub_id!r} is not a folder, and fetching it from the Hugging Face hub failed: {cause}"
+            f"{hub_id!r} is not a folder, and fetching {what} from the Hugging Face hub failed: {_first_line(error)}"
         ) from error
+
+
+def _fetch_range(hub_id: str, commit: str | None, name: str, start: int, count: int) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    url = hf_hub_url(hub_id, name, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+    try:
+        with get_session().stream("GET", url, headers=headers, timeout=_HUB_TIMEOUT) as response:
+            if response.status_code == HTTPStatus.PARTIAL_CONTENT:  # a 200 would bring the whole file
+                return response.read()
+            cause = f"it answered with status {response.status_code}"
+    except Exception as error:  # as in `_download`
+        cause = _first_line(error)
+    raise FailedPrecondition(f"Reading a part of {name} of {hub_id!r} from the Hugging Face hub failed: {cause}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

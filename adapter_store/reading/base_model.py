@@ -1,20 +1,24 @@
 """What the store knows of a base model: its description, and on demand the weights that uploads carry copies of."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from adapter_store.reading.base_fingerprint import BaseFingerprint
 from adapter_store.reading.findings import Refusal
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.model.families import describe
+from loradock.model.parts import CheckpointTensor
 from loradock.model.tying import VocabularyTensors, vocabulary_tensors
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.settings import MIB
+from loradock.stored_values import READERS, UNQUANTIZED, list_tensors, read_values
 
-_UNQUANTIZED = ("F32", "F16", "BF16")
 _MAX_HEADER_SIZE = 100 * MIB
 _MAX_TENSORS = 1_000_000
 
@@ -24,11 +28,26 @@ class BaseModel:
     id: str
     files: ModelFiles
     shape: Model
+    _fingerprint: BaseFingerprint = field(default_factory=BaseFingerprint, compare=False)
 
     @classmethod
     def open(cls, source: str, model_id: str = "") -> "BaseModel":
         files = ModelFiles.open(source)
         return cls(model_id or default_model_id(source), files, describe(files.config()))
+
+    @property
+    def fingerprint(self) -> str:
+        """Empty if the weights cannot be read. The first call reads from them, so it blocks."""
+        return self._fingerprint.read(self.files)
+
+    @property
+    def fingerprint_warnings(self) -> list[str]:
+        if self.fingerprint:
+            return []
+        return [
+            "The store cannot read the base model's weights, so this version records no fingerprint of them, and "
+            "executors will run it on whatever weights they serve under this id. The store's log has the cause."
+        ]
 
     @cached_property
     def vocabulary(self) -> VocabularyTensors:
@@ -45,7 +64,18 @@ class BaseModel:
         else:
             name = described.weight
         file, tensor = _read(self.files, name, described.shape)
-        return (file, tensor.values) if tensor.dtype in _UNQUANTIZED else None
+        return (file, tensor.values) if tensor.dtype in UNQUANTIZED else None
+
+    def biases(self, stored: Sequence[CheckpointTensor]) -> list[np.ndarray]:
+        """In fp32. They lie in every shard, so a hub model's are fetched alone."""
+        names = [str(tensor.bias) for tensor in stored]
+        with ThreadPoolExecutor(READERS) as pool:
+            tensors = list_tensors(self.files, pool)
+            for name, expected in zip(names, stored, strict=True):
+                found = tensors.get(name)
+                if found is None or found.dtype not in UNQUANTIZED or found.size != expected.rows:
+                    raise FailedPrecondition(f"The base model's checkpoint has no {name} of shape [{expected.rows}].")
+            return list(pool.map(lambda name: read_values(self.files, tensors[name], 0, tensors[name].size), names))
 
 
 @dataclass(frozen=True)
@@ -61,7 +91,7 @@ class _Vocabulary:
     def equal(self, one: str, other: str, shape: tuple[int, ...]) -> bool:
         first_file, first = _read(self.files, one, shape)
         second_file, second = _read(self.files, other, shape)
-        if first.dtype not in _UNQUANTIZED or second.dtype not in _UNQUANTIZED:
+        if first.dtype not in UNQUANTIZED or second.dtype not in UNQUANTIZED:
             return False
         blocks = zip(first_file.blocks(first.values), second_file.blocks(second.values), strict=True)
         return all(np.array_equal(x.astype(np.float32), y.astype(np.float32)) for x, y in blocks)

@@ -22,12 +22,12 @@ class PackOptions:
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """y += scale * ((x @ a.T) @ b + bias), with a [rank, in] and b [rank, out]."""
+    """y += scale * (x @ a.T) @ b + bias, with a [rank, in] and b [rank, out]."""
 
     a: np.ndarray
     b: np.ndarray
     scale: float
-    bias: np.ndarray | None = None
+    bias: np.ndarray | None = None  # a copy, in fp64
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,7 @@ class Lora:
     module: str
     factors: dict[int, Factors]  # by expert, of which some may be missing; other modules have the key 0 alone
     dtype: str  # of the packed factors
+    only_bias: bool = False  # its factors are zeros that carry a bias, and were never trained
 
     @property
     def rank(self) -> int:

@@ -3,10 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from adapter_store.reading.classifiers import check_task
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.patterns import Patterns
 from loradock.adapter_files import CONFIG_FILE
@@ -15,13 +16,16 @@ from loradock.settings import MIB, format_bytes
 
 MAX_CONFIG_SIZE = 4 * MIB
 EXPERT_LAYOUTS = ("rank_major", "grouped_by_expert")
+TOKEN_INDICES = "trainable_token_indices"
 
+_UNSLOTH_KEYS = ("unsloth_training_method", "unsloth_load_in_4bit")
 # The tensors say which modules are adapted, and the rest matters only while training.
 _NO_EFFECT = {
     *("task_type", "revision", "base_model_name_or_path", "target_modules", "exclude_modules", "layers_to_transform"),
     *("layers_pattern", "fan_in_fan_out", "lora_dropout", "inference_mode", "peft_version", "auto_mapping", "bias"),
     *("merge_weights", "megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config"),
     *("astra_config", "lora_ga_config", "velora_config", "monteclora_config", "runtime_config"),
+    *_UNSLOTH_KEYS,
 }
 _OTHER_FORWARD_PASS = {
     "alora_invocation_tokens": "Activated LoRA",
@@ -69,6 +73,7 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float) -> Adapte
     if keys.get("peft_type") != "LORA":
         raise Refusal("peft_type", "NOT_LORA", f"must be LORA, but {_looks_like(keys)}.")
     del keys["peft_type"]
+    check_task(keys.get("task_type"))
 
     def take(key: str, default: Any, valid: Callable[[Any], bool], expected: str) -> Any:
         value = keys.pop(key, default)
@@ -82,7 +87,7 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float) -> Adapte
     flag = (False, lambda value: value is True, "true or false")
     names = (_list_of(lambda name: isinstance(name, str)), "a list of names")
     ids = _list_of(lambda token: type(token) is int and 0 <= token < 1 << 31)
-    tokens = take("trainable_token_indices", {}, lambda v: ids(v) or _table_of(ids)(v), "a list of token ids")
+    tokens = take(TOKEN_INDICES, {}, lambda v: ids(v) or _table_of(ids)(v), "a list of token ids")
     hint = str(keys.get("base_model_name_or_path") or "")
     config = AdapterConfig(
         rank=int(take("r", 8, _is_rank, "a positive integer")),
@@ -99,13 +104,31 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float) -> Adapte
         targets_by_regex=isinstance(keys.get("target_modules"), str),
         base_hint=hint,
         peft_version=str(keys.get("peft_version") or ""),
-        from_unsloth="unsloth" in f"{hint} {keys.get('auto_mapping')}".lower(),
+        from_unsloth=_is_from_unsloth(keys, hint),
         patterns=Patterns(regex_timeout),
     )
     for key in sorted(keys.keys() - _NO_EFFECT):
         with findings:
             _check_plain_lora(key, keys[key])
+    findings.warnings += _training_warnings(keys, hint)
     return config
+
+
+def _is_from_unsloth(keys: dict[str, Any], hint: str) -> bool:
+    return any(key in keys for key in _UNSLOTH_KEYS) or "unsloth" in f"{hint} {keys.get('auto_mapping')}".lower()
+
+
+def _training_warnings(keys: dict[str, Any], hint: str) -> Iterator[str]:
+    in_4_bits = keys.get("unsloth_load_in_4bit")
+    if in_4_bits is None:
+        in_4_bits = keys.get("unsloth_training_method") == "qlora" or "bnb-4bit" in hint.lower()
+    if in_4_bits:
+        yield (
+            "Training used a 4-bit copy of the base model (QLoRA). The adapter is served on the base's own weights, "
+            "so its answers may differ a little from those on that copy."
+        )
+    if keys.get("task_type") == "FEATURE_EXTRACTION":
+        yield "task_type is FEATURE_EXTRACTION, so the adapter was made for embeddings. It will generate text here."
 
 
 def _check_plain_lora(key: str, value: Any) -> None:

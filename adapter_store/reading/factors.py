@@ -91,8 +91,8 @@ class LoraReader:
         modules = [self.shape.modules[name] for name in pair.site.modules]
         rank = pair.a.shape[0]
         outputs = sum(module.out_features for module in modules)
-        check_shape(pair.a, (rank, modules[0].in_features), 1 if modules[0].kind == "embedding" else None)
-        check_shape(pair.b, (outputs, rank), 0 if modules[0].kind == "head" else None)
+        check_shape(pair.a, (rank, modules[0].in_features))
+        check_shape(pair.b, (outputs, rank))
         if pair.bias:
             check_shape(pair.bias, (outputs,))
         # A module that was targeted as a parameter, as routers are, is known to the patterns by its weight.
@@ -107,7 +107,11 @@ class LoraReader:
                 f"its rank is {rank}, but r and rank_pattern give {expected}, so its scale is unknown. Use the "
                 f"{CONFIG_FILE} that was saved with these weights.",
             )
-        return Factors(pair.a.values, pair.b.values.T, scale, pair.bias.values if pair.bias else None)
+        if pair.bias is None:
+            return Factors(pair.a.values, pair.b.values.T, scale)
+        with np.errstate(invalid="ignore"):  # NaN and infinity are refused later, with the factors'
+            bias = self.file.read(pair.bias.values).astype(np.float64) * scale
+        return Factors(pair.a.values, pair.b.values.T, scale, bias)
 
     def _check_rank(self, pair: Pair, rank: int) -> None:
         if rank > self.max_rank:
@@ -210,26 +214,21 @@ class LoraReader:
         return lora
 
 
-def check_shape(tensor: Tensor, expected: tuple[int, ...], vocabulary_axis: int | None = None) -> None:
-    if tensor.shape == expected:
-        return
-    if vocabulary_axis is not None and len(tensor.shape) == 2:
-        rows = tensor.shape[vocabulary_axis]
-        other_axis = 1 - vocabulary_axis
-        if tensor.shape[other_axis] == expected[other_axis]:
-            raise resized_vocabulary(tensor.name, rows, expected[vocabulary_axis])
-    raise Refusal(
-        tensor.name, "SHAPE", f"its shape is {list(tensor.shape)}, but the base needs {list(expected)}. {OTHER_BASE}"
-    )
+def check_shape(tensor: Tensor, expected: tuple[int, ...]) -> None:
+    if tensor.shape != expected:
+        raise Refusal(
+            tensor.name,
+            "SHAPE",
+            f"its shape is {list(tensor.shape)}, but the base needs {list(expected)}. {OTHER_BASE}",
+        )
 
 
-def resized_vocabulary(place: str, size: int, base_size: int) -> Refusal:
-    return Refusal(
-        place,
-        "VOCABULARY",
-        f"the adapter {'grew' if size > base_size else 'shrank'} the vocabulary from {base_size} to {size} tokens. "
-        "Train without resize_token_embeddings, on reserved tokens, or serve the resized model as a base.",
-    )
+def check_replacement(file: TensorFile, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    """For a tensor whose values take the place of the base's."""
+    check_shape(tensor, shape)
+    if tensor.dtype == "F8_E4M3":
+        raise Refusal(tensor.name, "DTYPE", "only LoRA factors may be FP8. Save this weight in 16 or 32 bits.")
+    finite_peak(file, tensor)
 
 
 def finite_peak(file: TensorFile, tensor: Tensor) -> float:

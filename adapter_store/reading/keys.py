@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
+from adapter_store.reading.classifiers import check_heads
 from adapter_store.reading.config import NOT_DORA
 from adapter_store.reading.findings import Findings, Refusal, some
 from adapter_store.reading.tensors import FLOATS, Tensor
@@ -32,19 +33,20 @@ _PARTS = {
         "saved": rf"modules_to_save{_NAME}\.weight",
         "base": r"(?:(?:token_adapter\.)?base_layer|original_module)\.weight",
         "weight": r"weight",
-        "bias": r"(?:base_layer\.)?bias",
+        "bias": r"(?:base_layer\.)*bias",
     }.items()
 }
 WHOLE_PARTS = ("saved", "base", "weight")
 _LINEAR_PARTS = ("lora_A", "lora_B", "lora_B.bias")
 _PARTS_BY_KIND = {
-    "linear": _LINEAR_PARTS,
+    "linear": (*_LINEAR_PARTS, "bias"),
     "router": _LINEAR_PARTS,
     "experts": _LINEAR_PARTS,
     "embedding": ("lora_embedding_A", "lora_embedding_B", "tokens", *WHOLE_PARTS),
     "head": (*_LINEAR_PARTS, "tokens", *WHOLE_PARTS),
     "norm": WHOLE_PARTS,
 }
+_ALIASES = {"unembed_tokens": "lm_head"}  # as Tinker calls the head
 _NUMBER = r"(0|[1-9][0-9]{0,5})"
 _ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
 _LAYER = re.compile(rf"layers\.{_NUMBER}\.")
@@ -70,6 +72,7 @@ class TensorGroup:
 
 
 def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[Site, TensorGroup]:
+    check_heads(tensors)
     if not tensors:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
     elif not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):
@@ -118,6 +121,7 @@ def _split(key: str) -> tuple[str, str, str | None]:
 
 def _locate(key: str, path: str, shape: Model) -> Site:
     path = _ROOT.sub("", path, count=1)
+    path = _ALIASES.get(path, path)
     _check_layer(key, path, shape)
     number = _EXPERT_NUMBER.search(path)
     target = shape.targets.get(_EXPERT_NUMBER.sub(EXPERT, path))
@@ -148,8 +152,8 @@ def _check_layer(key: str, path: str, shape: Model) -> None:
 
 def _check_part(key: str, part: str, site: Site, shape: Model) -> None:
     kind = shape.modules[site.modules[0]].kind
-    if part == "bias":
-        raise Refusal(key, "BASE_BIAS", "the base model's biases cannot be replaced. Train with bias='none'.")
+    if part == "bias" and site.modules[0] not in shape.biases:
+        raise Refusal(key, "BASE_BIAS", f"this module of the base model has no bias. {OTHER_BASE}")
     if part in WHOLE_PARTS and part not in _PARTS_BY_KIND[kind]:
         raise Refusal(
             key,

@@ -6,15 +6,14 @@ import numpy as np
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import ReplacedNorm, Rows
-from adapter_store.reading.config import AdapterConfig
-from adapter_store.reading.factors import check_shape, finite_peak, resized_vocabulary
+from adapter_store.reading.config import TOKEN_INDICES, AdapterConfig
+from adapter_store.reading.factors import check_replacement
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.keys import VOCABULARY_PATHS, WHOLE_PARTS, Site, TensorGroup
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
+from loradock.model.description import Model
 from loradock.names import quote
-
-_INDICES = "trainable_token_indices"
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class ReplacementReader:
     file: TensorFile
     config: AdapterConfig
     base: BaseModel
+    shape: Model  # the base's, with the adapter's vocabulary
     findings: Findings
 
     def read(self, groups: dict[Site, TensorGroup]) -> list[Rows | ReplacedNorm]:
@@ -32,7 +32,7 @@ class ReplacementReader:
             for part in WHOLE_PARTS:
                 if tensor := group.parts.get(part):
                     with self.findings:
-                        self._check_copy(site.modules[0], tensor)
+                        check_replacement(self.file, tensor, self.shape.weights[site.modules[0]].shape)
                         is_own = part == "saved" or (part == "weight" and self._has_own_weight(site, group))
                         (own if is_own else shared).setdefault(site.modules[0], []).append(tensor)
         tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in VOCABULARY_PATHS}
@@ -55,7 +55,7 @@ class ReplacementReader:
         if self.findings.problems:  # spare the base weights a download
             return []
         changes: list[Rows | ReplacedNorm | None] = []
-        for name in self.base.shape.modules:
+        for name in self.shape.modules:
             if name in VOCABULARY_PATHS and (name in wholes or tokens[name]):
                 changes.append(self._rows(name, wholes.get(name), tokens[name]))
             elif name in wholes:
@@ -65,7 +65,7 @@ class ReplacementReader:
     @property
     def _peft_ties(self) -> bool:
         """PEFT ties what it adds by the config's word, even where the base's own two weights differ."""
-        return self.base.shape.declares_tied and self.config.ensure_weight_tying
+        return self.shape.declares_tied and self.config.ensure_weight_tying
 
     def _is_loaded_over_both(self, shared: dict[str, list[Tensor]]) -> bool:
         """Whether a copy of the base's embedding replaces its head too, and the other way round."""
@@ -86,19 +86,6 @@ class ReplacementReader:
             paths += VOCABULARY_PATHS.values()
         return any(self._is_saved(path) for path in paths)
 
-    def _check_copy(self, name: str, tensor: Tensor) -> None:
-        shape = self.base.shape
-        if name in VOCABULARY_PATHS:
-            check_shape(tensor, (shape.vocab_size, shape.hidden_size), vocabulary_axis=0)
-        else:
-            check_shape(tensor, (shape.modules[name].out_features,))
-        self._check_values(tensor)
-
-    def _check_values(self, tensor: Tensor) -> None:
-        if tensor.dtype == "F8_E4M3":
-            raise Refusal(tensor.name, "DTYPE", "only LoRA factors may be FP8. Save this weight in 16 or 32 bits.")
-        finite_peak(self.file, tensor)
-
     def _agreed(self, tensors: list[Tensor]) -> np.ndarray:
         first, *others = tensors
         for other in others:
@@ -113,27 +100,51 @@ class ReplacementReader:
 
     def _tokens(self, name: str, group: TensorGroup, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
         """The rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
-        shape = self.base.shape
+        shape = self.shape
         tensor = group.parts.get("tokens")
         ids = self._token_ids((group.path, VOCABULARY_PATHS[name]))
+        followed = found["embed_tokens"] if shape.declares_tied else {}
+        if tensor and followed and not ids:  # with copies of the weights, PEFT saves a tied head's rows again
+            self._check_tied_tokens(tensor, followed)
+            return followed
         if tensor is None:
-            followed = found["embed_tokens"] if shape.declares_tied else {}
             if ids and ids != list(followed):
-                raise Refusal(_INDICES, "MISSING_PARTNER", f"the file has no trained rows of {name}. Save it again.")
+                raise Refusal(
+                    TOKEN_INDICES, "MISSING_PARTNER", f"the file has no trained rows of {name}. Save it again."
+                )
             if followed and self._is_saved(group.path):
                 raise Refusal(
-                    _INDICES, "TIED_WEIGHTS", "a tied head cannot also be in modules_to_save. Train with one of them."
+                    TOKEN_INDICES,
+                    "TIED_WEIGHTS",
+                    "a tied head cannot also be in modules_to_save. Train with one of them.",
                 )
             return followed
         if not ids:
-            raise Refusal(tensor.name, "CONFIG_MISMATCH", f"{_INDICES} in {CONFIG_FILE} must say which rows these are.")
+            raise Refusal(
+                tensor.name, "CONFIG_MISMATCH", f"{TOKEN_INDICES} in {CONFIG_FILE} must say which rows these are."
+            )
         if max(ids) >= shape.vocab_size:
-            raise resized_vocabulary(_INDICES, max(ids) + 1, shape.vocab_size)
+            raise Refusal(
+                TOKEN_INDICES,
+                "VOCABULARY",
+                f"it lists the token {max(ids)}, but the saved embedding or head has only {shape.vocab_size}. Use the "
+                f"{CONFIG_FILE} that was saved with these weights.",
+            )
         if len(set(ids)) < len(ids):
-            raise Refusal(_INDICES, "BAD_CONFIG", "it lists a token twice, so its row is ambiguous. List each once.")
-        check_shape(tensor, (len(ids), shape.hidden_size))
-        self._check_values(tensor)
+            raise Refusal(
+                TOKEN_INDICES, "BAD_CONFIG", "it lists a token twice, so its row is ambiguous. List each once."
+            )
+        check_replacement(self.file, tensor, (len(ids), shape.hidden_size))
         return dict(zip(ids, tensor.values, strict=True))
+
+    def _check_tied_tokens(self, tensor: Tensor, followed: dict[int, np.ndarray]) -> None:
+        check_replacement(self.file, tensor, (len(followed), self.shape.hidden_size))
+        if not all(map(self.file.equal, tensor.values, followed.values())):
+            raise Refusal(
+                tensor.name,
+                "TIED_WEIGHTS",
+                "it differs from the embedding's trained rows, which a tied head follows. Save the adapter again.",
+            )
 
     def _token_ids(self, paths: tuple[str, ...]) -> list[int] | None:
         for ending, ids in self.config.token_indices.items():
@@ -142,7 +153,7 @@ class ReplacementReader:
         return None
 
     def _rows(self, name: str, whole: np.ndarray | None, tokens: dict[int, np.ndarray]) -> Rows | None:
-        shape = self.base.shape
+        shape = self.shape
         if whole is None:
             rows = Rows(name, np.array(sorted(tokens)), shape.hidden_size, None, tokens)
         else:
@@ -152,15 +163,21 @@ class ReplacementReader:
         if not len(rows.ids):
             self.findings.note("Dropped a copy that equals the base model's weight", name)
             return None
-        self.findings.note(f"Replaces {len(rows.ids)} of {shape.vocab_size} rows", name)
+        base_size = self.base.shape.vocab_size
+        added = np.count_nonzero(rows.ids >= base_size)
+        if replaced := len(rows.ids) - added:
+            self.findings.note(f"Replaces {replaced} of {base_size} rows", name)
+        if added:
+            self.findings.note(f"Adds rows for {added} new tokens" if added > 1 else "Adds a new token's row", name)
         return rows
 
     def _differing_ids(self, rows: Rows, base_file: TensorFile, base: np.ndarray) -> np.ndarray:
+        """A row that the base lacks differs."""
         differing = []
-        for ids, block in rows.blocks(self.file):
+        for ids, block in replace(rows, ids=rows.ids[: len(base)]).blocks(self.file):
             base_block = base_file.read(base[ids[0] : ids[-1] + 1]).astype(np.float32, copy=False)
             differing.append(ids[(block != base_block).any(1)])
-        return np.concatenate(differing)
+        return np.concatenate([*differing, rows.ids[len(base) :]])
 
     def _norm(self, name: str, view: np.ndarray) -> ReplacedNorm | None:
         values = self.file.read(view).astype(np.float32)

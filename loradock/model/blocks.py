@@ -9,7 +9,7 @@ from typing import Literal
 
 from loradock.model.description import Attention, Dense, Experts, FeedForward, Layer, Mixer, Model, Rotary
 from loradock.model.family import Config
-from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, RmsNorm, Target
+from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, RmsNorm, Target, vocabulary_matrix
 
 _TEXT_MODEL = "model."  # in a checkpoint, all but the head lies under this
 _FULL_LAYERS = {"full_attention", "attention"}  # the second is the older name
@@ -26,10 +26,10 @@ def model(config: Config, describe_layer: Callable[[Config, int], Layer]) -> Mod
     head = Module("lm_head", "head", hidden, vocabulary)
     return Model(
         model_type=config.get("model_type"),
-        embedding=_vocabulary_matrix(embedding, f"{_TEXT_MODEL}embed_tokens.weight"),
+        embedding=vocabulary_matrix(embedding, f"{_TEXT_MODEL}embed_tokens.weight"),
         layers=layers,
         norm=_norm(config, "norm", "norm", hidden),
-        head=_vocabulary_matrix(head, "lm_head.weight"),
+        head=vocabulary_matrix(head, "lm_head.weight"),
         declares_tied=config.flag("tie_word_embeddings"),
     )
 
@@ -170,12 +170,6 @@ def _rotary(config: Config) -> Rotary:
 
 def _norm(config: Config, name: str, path: str, width: int) -> RmsNorm:
     return RmsNorm(name, width, config.number("rms_norm_eps"), f"{_TEXT_MODEL}{path}.weight", path)
-
-
-def _vocabulary_matrix(module: Module, weight: str) -> Matrix:
-    parts = (module,)
-    layout = (CheckpointTensor(weight, parts),)
-    return Matrix(parts, (layout,), (Target(module.name, parts),), "rows")
 
 
 def _stored(target: Target, bias: bool = False) -> CheckpointTensor:

@@ -1,11 +1,11 @@
 """What a model computes, block by block. The store, the loader, the memory plan and the decoder all read this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from loradock.model.parts import Matrix, Module, RmsNorm, Target
+from loradock.model.parts import CheckpointTensor, Matrix, Module, RmsNorm, Target, vocabulary_matrix
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,18 @@ class Model:
     def hidden_size(self) -> int:
         return self.embedding.shape[1]
 
+    def with_vocab_size(self, size: int) -> "Model":
+        """As after resize_token_embeddings."""
+        if size == self.vocab_size:
+            return self
+        embedding = replace(self.embedding.parts[0], in_features=size)
+        head = replace(self.head.parts[0], out_features=size)
+        return replace(
+            self,
+            embedding=vocabulary_matrix(embedding, self.embedding.weight),
+            head=vocabulary_matrix(head, self.head.weight),
+        )
+
     @property
     def expert_layers(self) -> dict[int, Experts]:
         blocks = enumerate(layer.feed_forward for layer in self.layers)
@@ -142,6 +154,13 @@ class Model:
     def module_indices(self) -> dict[str, int]:
         """Each module's place in a slot's row of the device table."""
         return {name: index for index, name in enumerate(self.modules)}
+
+    @cached_property
+    def biases(self) -> dict[str, CheckpointTensor]:
+        """What holds the bias of each module that has one, by canonical name."""
+        matrices = (weight for weight in self.weights.values() if isinstance(weight, Matrix))
+        stored = (tensor for matrix in matrices for tensor in matrix.layouts[0] if tensor.bias)
+        return {part.name: tensor for tensor in stored for part in tensor.parts}
 
     @cached_property
     def targets(self) -> dict[str, Target]:

@@ -87,6 +87,13 @@ class Matrix:
         return stored.weight
 
 
+def vocabulary_matrix(module: Module, weight: str) -> Matrix:
+    """The embedding or the head, which a checkpoint holds as `weight`."""
+    parts = (module,)
+    layout = (CheckpointTensor(weight, parts),)
+    return Matrix(parts, (layout,), (Target(module.name, parts),), "rows")
+
+
 @dataclass(frozen=True)
 class RmsNorm:
     name: str

@@ -20,10 +20,12 @@ def delta(tensors, module):
 
 
 @torch.no_grad()
-def merged(base, data):
+def merged(base, data, vocab_size=None):
     """A Reference whose weights include the packed adapter in `data`."""
     reference = Reference(base)
     model = reference.model
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # entries never rely on tying
     entries, tensors = packed_tensors(data)
     for entry in sorted(entries, key=lambda entry: entry.kind != "rows"):

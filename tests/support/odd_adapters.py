@@ -23,6 +23,7 @@ BASES = {
     **{name: (name, {}) for name in ("mistral", "qwen2", "qwen3", "phi3", "qwen3_moe", "mixtral")},
     "llama": ("llama", {"tie_word_embeddings": False}),
     "tied": ("llama", {"tie_word_embeddings": True}),
+    "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "granite": ("granite", {"tie_word_embeddings": True}),
     # The hidden size is twice the experts' width, as in the real one, so gate_up is square.
     "granitemoe": ("granitemoe", {"intermediate_size": 32, "tie_word_embeddings": True}),
@@ -135,6 +136,14 @@ def _without_head(tensors, config):
         del tensors[key]
 
 
+def _tinker_names(tensors, config):
+    """Tinker has its own name for the head, and saves no copy of it."""
+    del tensors[f"{PREFIX}lm_head.base_layer.weight"]
+    for key in [key for key in tensors if "lm_head" in key]:
+        tensors[key.replace("lm_head", "model.unembed_tokens")] = tensors.pop(key)
+    config["target_modules"] = "all-linear"
+
+
 def per_expert(block="mlp", names=("gate_proj", "up_proj", "down_proj"), experts=(0, 1, 2), ranks=None, **config):
     """One LoRA for each expert's projection, as saved under transformers 4. The reference has them merged in."""
 
@@ -186,6 +195,10 @@ CASES = {
     "patterns": Case("llama", peft(target_modules=PROJECTIONS, use_rslora=True, **_PATTERNS)),
     "some-modules": Case("llama", peft(target_modules=r".*0.*(q|k|up)_proj|.*1.*(v|gate)_proj")),
     "lora-bias": Case("qwen2", peft(target_modules=[*PROJECTIONS, "lm_head"], lora_bias=True)),
+    "qwen2-all-biases": Case("qwen2", peft(bias="all")),
+    "qwen2-lora-biases": Case("qwen2", peft(target_modules=["k_proj", "o_proj"], bias="lora_only")),
+    "all-biases": Case("biased", peft(target_modules=["k_proj", "up_proj"], bias="all", lora_bias=True)),
+    "tinker-head": Case("tied", peft(after=_tinker_names, target_modules=["q_proj", "lm_head"])),
     "parameter-target": Case("llama", peft(target_parameters=["k_proj.weight"], alpha_pattern={"k_proj.weight": 20})),
     "phi3-fused": Case("phi3", peft(target_modules=["qkv_proj", "o_proj", "gate_up_proj", "down_proj"])),
     "phi3-fused-bias": Case("phi3", peft(target_modules=["qkv_proj"], lora_bias=True, rank_pattern={"qkv_proj": 5})),

@@ -75,10 +75,10 @@ def test_keys_that_match_no_module_are_refused(old, new, reason, plain):
         (f"{Q}.lora_E", (16, 1), "UNKNOWN_TENSOR"),
         (f"{Q}.weight", (64, 64), "WHOLE_MODULE"),
         (f"{Q}.base_layer.weight", (64, 64), "WHOLE_MODULE"),
-        (f"{PREFIX}score.weight", (2, 64), "UNKNOWN_MODULE"),
+        (f"{PREFIX}score.weight", (2, 64), "CLASSIFIER"),
         (f"{PREFIX}model.layers.0.self_attn.q_norm.weight", (16,), "UNKNOWN_MODULE"),
         (f"{PREFIX}model.norm.weight", (65,), "SHAPE"),
-        (f"{PREFIX}lm_head.weight", (274, 64), "VOCABULARY"),
+        (f"{PREFIX}lm_head.weight", (274, 65), "SHAPE"),
         (f"{PREFIX}lm_head.token_adapter.trainable_tokens_delta", (1, 64), "CONFIG_MISMATCH"),
         (A, (16, 48), "SHAPE"),
         (B, (16, 64), "SHAPE"),
@@ -126,17 +126,7 @@ def test_split_projections_are_refused_on_a_fused_base(plain, base_of):
     plain.refusal("UNKNOWN_MODULE")
 
 
-@pytest.mark.parametrize("name", ["llama-embedding", "llama-head", "llama-saved-both"])
-def test_grown_vocabulary_is_refused_by_name(name, odd):
-    adapter = odd(name)
-    for key, tensor in adapter.tensors.items():
-        adapter.tensors[key] = torch.ones([280 if size == 272 else size for size in tensor.shape])
-    assert "grew the vocabulary from 272 to 280" in adapter.refusal("VOCABULARY")
-
-
-@pytest.mark.parametrize(
-    ("indices", "reason"), [([1, 2, 272], "VOCABULARY"), ([1, 2, 1], "BAD_CONFIG"), ([1, 2], "SHAPE")]
-)
+@pytest.mark.parametrize(("indices", "reason"), [([1, 2, 1], "BAD_CONFIG"), ([1, 2], "SHAPE")])
 def test_token_indices_must_fit(indices, reason, odd):
     adapter = odd("llama-tokens")
     adapter.config["trainable_token_indices"] = indices

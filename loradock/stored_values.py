@@ -1,0 +1,60 @@
+"""Reads a few of a checkpoint's values. Of a file that is on the hub and not here, only those bytes are fetched."""
+
+import json
+import math
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from loradock.errors import FailedPrecondition
+from loradock.model_files import ModelFiles
+from loradock.packed import DTYPES
+from loradock.settings import MIB
+
+UNQUANTIZED = ("F32", "F16", "BF16")
+READERS = 16  # threads for many small reads, which wait for a disk or the hub
+_MAX_HEADER_SIZE = 100 * MIB  # that of the safetensors library
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: str
+    dtype: str
+    size: int  # in values
+    start: int  # its bytes in the file
+    end: int
+
+
+def list_tensors(files: ModelFiles, pool: Executor) -> dict[str, StoredTensor]:
+    headers = pool.map(partial(_read_header, files), files.weight_names())
+    return {name: tensor for header in headers for name, tensor in header.items()}
+
+
+def _read_header(files: ModelFiles, file: str) -> dict[str, StoredTensor]:
+    length = int.from_bytes(files.read_range(file, 0, 8), "little")
+    damaged = FailedPrecondition(f"{file} of {files} is not a safetensors file. Download the model again.")
+    if not 0 < length <= _MAX_HEADER_SIZE:
+        raise damaged
+    data_start = 8 + length
+    tensors = {}
+    try:
+        header = json.loads(files.read_range(file, 8, length))
+        header.pop("__metadata__", None)
+        for name, spec in header.items():
+            start, end = spec["data_offsets"]
+            size = int(math.prod(spec["shape"]))
+            if spec["dtype"] in DTYPES and end - start != size * DTYPES[spec["dtype"]].itemsize:
+                raise damaged
+            tensors[name] = StoredTensor(file, spec["dtype"], size, data_start + start, data_start + end)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged from error
+    return tensors
+
+
+def read_values(files: ModelFiles, tensor: StoredTensor, first: int, count: int) -> np.ndarray:
+    """A run of an unquantised tensor's values, counted row by row, in fp32."""
+    dtype = DTYPES[tensor.dtype]
+    data = files.read_range(tensor.file, tensor.start + first * dtype.itemsize, count * dtype.itemsize)
+    return np.frombuffer(data, dtype).astype(np.float32)
