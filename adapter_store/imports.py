@@ -1,8 +1,8 @@
 """Reads an adapter's files from a bucket. The store's keys may open more than a tenant should see, hence the list."""
 
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
@@ -11,9 +11,16 @@ from adapter_store.reading.findings import some
 from adapter_store.settings import StoreSettings
 from adapter_store.storage.backend import CHUNK_SIZE
 from adapter_store.storage.s3 import Location, error_code, s3_errors
-from adapter_store.uploads import DeclaredFile, Source
-from adapter_store.validation import UPLOAD_FILES
-from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, WEIGHTS_FILE
+from adapter_store.uploads import Contents, DeclaredFile, Source
+from loradock.adapter_files import (
+    CONFIG_FILE,
+    PICKLE_FILE,
+    TEMPLATE_FOLDER,
+    UPLOAD_FILES,
+    WEIGHTS_FILE,
+    choose_text_files,
+    unused_files,
+)
 from loradock.errors import InvalidArgument, NotFound, PermissionDenied
 from loradock.names import DEFAULT_TENANT, quote
 
@@ -21,6 +28,13 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _MAX_KEYS = 1000  # looked at when searching subfolders
+
+
+@dataclass(frozen=True)
+class _Object:
+    key: str
+    size: int
+    tag: str
 
 
 class Imports:
@@ -36,41 +50,77 @@ class Imports:
         if last in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE):
             location = replace(location, prefix=parent and f"{parent}/")
         client = self._client
-        inside_store = self._own and self._own.contains(location)
-        if client is None or inside_store or not any(allowed.contains(location) for allowed in self._allowed(tenant)):
+
+        def may_read(location: Location) -> bool:
+            inside_store = self._own and self._own.contains(location)
+            return not inside_store and any(allowed.contains(location) for allowed in self._allowed(tenant))
+
+        if client is None or not may_read(location):
             raise PermissionDenied(
                 f"The store does not import from {quote(url)}. Its operator allows prefixes with --import-prefix; "
                 "or download the files and upload their folder.",
                 "IMPORT_NOT_ALLOWED",
             )
-        return lambda: _open(client, location)
+        return lambda: _open(client, location, may_read)
 
     def _allowed(self, tenant: str) -> list[Location]:
         return [Location.parse(prefix.replace("{tenant}", tenant)) for prefix in self._prefixes]
 
 
-def _open(client: "S3Client", location: Location) -> tuple[list[DeclaredFile], Iterator[bytes]]:
+def _open(client: "S3Client", location: Location, may_read: Callable[[Location], bool]) -> Contents:
     with s3_errors():
         if not _head(client, location, CONFIG_FILE):
             location = _only_subfolder(client, location)
-        found = {name: head for name in UPLOAD_FILES if (head := _head(client, location, name))}
-        if WEIGHTS_FILE not in found and _head(client, location, PICKLE_FILE):
-            raise InvalidArgument(
-                f"{PICKLE_FILE}: the store never unpickles. Download the folder and upload it; the client converts it.",
-                "PICKLE",
-            )
+        own = _objects(client, location)
+        above = {}
+        if location.prefix and may_read(parent := _parent(location)):
+            with suppress(PermissionDenied):
+                above = _objects(client, parent)
+    if WEIGHTS_FILE not in own and PICKLE_FILE in own:
+        raise InvalidArgument(
+            f"{PICKLE_FILE}: the store never unpickles. Download the folder and upload it; the client converts it.",
+            "PICKLE",
+        )
+    own_text, inherited = choose_text_files(own, above)
+    found = {name: own[name] for name in (CONFIG_FILE, WEIGHTS_FILE, *own_text) if name in own}
+    found |= {name: above[name] for name in inherited}
 
     def chunks() -> Iterator[bytes]:
-        for name, (_, tag) in found.items():
+        for one in found.values():
             with s3_errors():  # the tag refuses a file that was replaced meanwhile
-                body = client.get_object(Bucket=location.bucket, Key=location.prefix + name, IfMatch=tag)["Body"]
+                body = client.get_object(Bucket=location.bucket, Key=one.key, IfMatch=one.tag)["Body"]
                 with closing(body):
                     yield from body.iter_chunks(CHUNK_SIZE)
 
-    return [DeclaredFile(name, size, None) for name, (size, _) in found.items()], chunks()
+    return Contents([DeclaredFile(name, one.size, None) for name, one in found.items()], chunks(), unused_files(own))
 
 
-def _head(client: "S3Client", location: Location, name: str) -> tuple[int, str] | None:
+def _parent(location: Location) -> Location:
+    parent = location.prefix.removesuffix("/").rpartition("/")[0]
+    return replace(location, prefix=parent and f"{parent}/")
+
+
+def _objects(client: "S3Client", location: Location) -> dict[str, _Object]:
+    """A folder's own files and named templates. Where it cannot be listed whole, the well-known names are tried."""
+    objects = {}
+    complete = True
+    for prefix in (location.prefix, f"{location.prefix}{TEMPLATE_FOLDER}/"):
+        try:
+            reply = client.list_objects_v2(Bucket=location.bucket, Prefix=prefix, Delimiter="/", MaxKeys=_MAX_KEYS)
+        except ClientError as error:
+            if error_code(error) != "AccessDenied":
+                raise
+            complete = False
+            continue
+        complete = complete and not reply["IsTruncated"]
+        for item in reply.get("Contents", ()):
+            objects[item["Key"].removeprefix(location.prefix)] = _Object(item["Key"], item["Size"], item["ETag"])
+    if not complete:
+        objects |= {name: head for name in (*UPLOAD_FILES, PICKLE_FILE) if (head := _head(client, location, name))}
+    return objects
+
+
+def _head(client: "S3Client", location: Location, name: str) -> _Object | None:
     try:
         reply = client.head_object(Bucket=location.bucket, Key=location.prefix + name)
     except ClientError as error:
@@ -81,7 +131,7 @@ def _head(client: "S3Client", location: Location, name: str) -> tuple[int, str] 
         if error_code(error) != "404":
             raise
         return None
-    return reply["ContentLength"], reply["ETag"]
+    return _Object(location.prefix + name, reply["ContentLength"], reply["ETag"])
 
 
 def _only_subfolder(client: "S3Client", location: Location) -> Location:

@@ -9,17 +9,20 @@ from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, R
 from adapter_store.reading.tensors import TensorFile
 from loradock.model.description import Model
 from loradock.model.parts import Module
-from loradock.packed import DTYPES, Entry, TensorSpec, encode_header, padded_rank
+from loradock.packed import DTYPES, PROFILE_TENSOR, Entry, TensorSpec, encode_header, padded_rank
 
 
 class Packer:
-    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: Model) -> None:
+    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: Model, profile: bytes = b"") -> None:
         self._file = file
         self._shape = shape
         self._entries: list[Entry] = []
         self._specs: list[TensorSpec] = []
         self._contents: list[Iterable[np.ndarray]] = []  # lazy: nothing is read until `blocks`
         self.fp8_errors: dict[str, float] = {}  # by module, once written
+        if profile:
+            self._specs.append(TensorSpec(PROFILE_TENSOR, "U8", (len(profile),)))
+            self._contents.append([np.frombuffer(profile, np.uint8)])
         for change in sorted(changes, key=self._order):
             match change:
                 case Lora():

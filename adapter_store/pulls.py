@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.profiles import leading_profile
 from adapter_store.lanes import Lane
 from adapter_store.metrics import StoreMetrics
 from adapter_store.staging import Staged, Staging
@@ -46,6 +47,17 @@ class Pulls:
                     staged = await self._repair(found, staged)
                 await write(data)
                 self._metrics.pulled_bytes.inc(len(data))
+
+    def profile(self, found: Found) -> bytes:
+        """The version's text profile; empty if it has none. It blocks."""
+        digest = found.version.profile_digest
+        if not digest:
+            return b""
+        if staged := self._staging.find(found.blob):
+            chunks = (staged.read(*chunk) or b"" for chunk in staged.chunks)
+            if profile := leading_profile(chunks, digest):
+                return profile
+        return self._catalog.read_profile(found)
 
     async def _repair(self, found: Found, damaged: Staged) -> Staged:
         latest = self._staging.find(found.blob)

@@ -17,8 +17,9 @@ from adapter_store.lanes import Lane
 from adapter_store.metrics import StoreMetrics
 from adapter_store.parts import Parts
 from adapter_store.settings import StoreSettings
-from adapter_store.uploads import DeclaredFile, IncomingUpload, Source
+from adapter_store.uploads import Contents, DeclaredFile, IncomingUpload, Source
 from adapter_store.validation import PackOptions
+from loradock.adapter_files import MAX_UNUSED_FILES
 from loradock.errors import Cancelled, DeadlineExceeded, InvalidArgument
 from loradock.names import Reference, check_name
 from loradock.serving.access import Caller
@@ -74,7 +75,8 @@ class AdapterStore:
                 raise InvalidArgument("An upload must begin with its header.", "BAD_UPLOAD")
             files = [DeclaredFile(file.name, file.size_bytes, file.sha256) for file in first.header.files]
             chunks = _chunks(requests, asyncio.get_running_loop(), seconds)
-            return pb.UploadAdapterResponse(**await self._upload(caller, first.header, lambda: (files, chunks)))
+            contents = Contents(files, chunks, first.header.unused_files[:MAX_UNUSED_FILES])
+            return pb.UploadAdapterResponse(**await self._upload(caller, first.header, lambda: contents))
 
     async def ImportAdapter(self, request: pb.ImportAdapterRequest, context: Context) -> pb.ImportAdapterResponse:
         async with self._calls.handle(context, "ImportAdapter", "upload") as caller:
@@ -102,8 +104,10 @@ class AdapterStore:
             await self._parts.pulls.send(found, write)
 
     async def GetTextProfile(self, request: pb.GetTextProfileRequest, context: Context) -> pb.GetTextProfileResponse:
-        async with self._calls.handle(context, "GetTextProfile", "upload", "executor"):
-            return pb.GetTextProfileResponse()
+        async with self._calls.handle(context, "GetTextProfile", "upload", "executor") as caller:
+            found = await self._resolve(caller, request, context)
+            profile = await self._read(self._lookups, context, lambda: self._parts.pulls.profile(found))
+            return pb.GetTextProfileResponse(profile=profile)
 
     async def GetAdapter(self, request: pb.GetAdapterRequest, context: Context) -> pb.GetAdapterResponse:
         async with self._calls.handle(context, "GetAdapter") as caller:
@@ -207,7 +211,10 @@ class AdapterStore:
         return await lane.within(seconds, call)
 
     async def _resolve(
-        self, caller: Caller, request: pb.ResolveAdapterRequest | pb.PullAdapterRequest, context: Context
+        self,
+        caller: Caller,
+        request: pb.ResolveAdapterRequest | pb.PullAdapterRequest | pb.GetTextProfileRequest,
+        context: Context,
     ) -> Found:
         scope = self._scope(caller.acting_for(request.tenant), request.model_id)
         reference = Reference.parse(request.adapter)
@@ -218,7 +225,8 @@ class AdapterStore:
     ) -> dict[str, Any]:
         """The fields of either kind of reply."""
         base = self._parts.model(header.model_id)
-        options = PackOptions(header.options.fp8, header.options.pad, header.options.expert_layout)
+        asked = header.options
+        options = PackOptions(asked.fp8, asked.pad, asked.expert_layout, asked.base_text)
         upload = IncomingUpload(Scope(caller.tenant, base.id), check_name(header.name), base, options, source)
         uploaded = await self._parts.uploads.run(upload)
         report = {field.name: getattr(uploaded.verdict, field.name) for field in pb.UploadReport.DESCRIPTOR.fields}
@@ -237,6 +245,9 @@ def _version(found: Found) -> pb.AdapterVersion:
         modules=version.modules,
         model_id=found.scope.model_id,
         tenant=found.scope.tenant,
+        profile_digest=version.profile_digest,
+        text_changes=version.text_changes,
+        base_fingerprint=version.base_fingerprint,
     )
     message.create_time.FromMicroseconds(round(version.created * 1e6))
     return message

@@ -32,8 +32,14 @@ class DeclaredFile:
     sha256: str | None  # None only where the store reads the file itself
 
 
-# Gives the files, and then their bytes one after the other. Both block.
-Source = Callable[[], tuple[Sequence[DeclaredFile], Iterator[bytes]]]
+@dataclass(frozen=True)
+class Contents:
+    files: Sequence[DeclaredFile]
+    chunks: Iterator[bytes]  # the files' bytes, one after the other; it blocks
+    unused_files: Sequence[str]  # the names of those that were left behind
+
+
+Source = Callable[[], Contents]  # it blocks
 
 
 @dataclass(frozen=True)
@@ -106,13 +112,14 @@ class Uploads:
             if abandoned.is_set():
                 raise Cancelled("The client left before the upload was committed.")
 
-        files, chunks = upload.source()
+        contents = upload.source()
+        files = contents.files
         _check_declared(files)
         check_request({file.name: file.size for file in files}, upload.options, self._settings)
         reserve(sum(file.size for file in files))
-        _spool(files, chunks, folder, carry_on)
+        _spool(files, contents.chunks, folder, carry_on)
         paths = {file.name: folder / file.name for file in files}
-        accepted = Accepted(paths, upload.base, upload.options, self._settings)
+        accepted = Accepted(paths, upload.base, upload.options, self._settings, contents.unused_files)
         reserve(accepted.size)
         with (folder / "packed").open("wb") as packed:
 
@@ -137,6 +144,7 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
     for file in files:
         digest = hashlib.sha256()
         missing = file.size
+        (folder / file.name).parent.mkdir(exist_ok=True)
         with (folder / file.name).open("wb") as spooled:
             while missing:
                 if not rest:

@@ -1,7 +1,7 @@
 """The store's verdict on an adapter's files, and their packed form. Works without a server."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,14 +16,25 @@ from adapter_store.reading.keys import group_tensors
 from adapter_store.reading.replacements import ReplacementReader
 from adapter_store.reading.tensors import TensorFile
 from adapter_store.settings import Limits
-from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TOKENIZER_FILES, WEIGHTS_FILE
+from adapter_store.text import unapplied
+from adapter_store.text.reader import ProfileReader
+from adapter_store.text.summary import text_changes
+from loradock.adapter_files import (
+    CONFIG_FILE,
+    MAX_TEMPLATES,
+    PICKLE_FILE,
+    TEMPLATE_FOLDER,
+    WEIGHTS_FILE,
+    is_upload_file,
+    template_name,
+)
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import format_bytes
+from loradock.text.profile import TextProfile, profile_digest
 
 __all__ = ["PackOptions", "Verdict", "pack", "validate"]
 
-UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, *TOKENIZER_FILES)
 _DTYPE_NAMES = {"F8_E4M3": "float8_e4m3", "BF16": "bfloat16", "F16": "float16"}
 
 
@@ -41,11 +52,17 @@ class Verdict:
     warnings: tuple[str, ...]
     fp8_error: float | None
     fp8_error_module: str
+    profile_digest: str = ""
+    text_changes: tuple[str, ...] = ()
+    base_fingerprint: str = ""
 
 
-def validate(files: Mapping[str, Path], model: str, options: PackOptions | None = None) -> Verdict:
+def validate(
+    files: Mapping[str, Path], model: str, options: PackOptions | None = None, unused_files: Sequence[str] = ()
+) -> Verdict:
     """What a store with the default limits would say of `files`, by name. A refusal is InvalidArgument."""
-    return Accepted(files, BaseModel.open(model), options or PackOptions(), Limits()).pack(lambda block: None)
+    accepted = Accepted(files, BaseModel.open(model), options or PackOptions(), Limits(), unused_files)
+    return accepted.pack(lambda block: None)
 
 
 def pack(files: Mapping[str, Path], model: str, destination: Path, options: PackOptions | None = None) -> Verdict:
@@ -62,11 +79,18 @@ def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits
             f"{quote(options.expert_layout)} is not an expert layout. Use {' or '.join(EXPERT_LAYOUTS)}.", "BAD_OPTION"
         )
     findings = Findings()
-    for name in sorted(sizes.keys() - set(UPLOAD_FILES)):
+    for name in sorted(sizes):
         if name == PICKLE_FILE:
             findings.refuse(name, "PICKLE", "the store never unpickles. `loradock upload` converts this file for you.")
-        else:
-            findings.refuse(name, "UNKNOWN_FILE", f"an upload holds only {', '.join(UPLOAD_FILES)}. Leave it out.")
+        elif not is_upload_file(name):
+            findings.refuse(
+                name,
+                "UNKNOWN_FILE",
+                f"an upload holds only {CONFIG_FILE}, {WEIGHTS_FILE}, and the tokenizer, template and config files "
+                "that transformers saves. Leave it out.",
+            )
+    if len(list(filter(template_name, sizes))) > MAX_TEMPLATES:
+        findings.refuse(TEMPLATE_FOLDER, "TEXT_LIMIT", f"it holds over {MAX_TEMPLATES} templates. Remove some.")
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if name not in sizes:
             findings.refuse(name, "MISSING_FILE", "it is missing. Upload the folder that PEFT's save_pretrained wrote.")
@@ -87,7 +111,14 @@ def _check_size(what: str, size: int, limits: Limits, findings: Findings) -> Non
 class Accepted:
     """Files that have passed every rule. Otherwise the constructor raises InvalidArgument with all their problems."""
 
-    def __init__(self, files: Mapping[str, Path], base: BaseModel, options: PackOptions, limits: Limits) -> None:
+    def __init__(
+        self,
+        files: Mapping[str, Path],
+        base: BaseModel,
+        options: PackOptions,
+        limits: Limits,
+        unused_files: Sequence[str] = (),
+    ) -> None:
         check_request({name: path.stat().st_size for name, path in files.items()}, options, limits)
         findings = Findings()
         self._findings = findings
@@ -107,12 +138,18 @@ class Accepted:
             findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
         findings.raise_problems()
         assert config and file
-        self._packer = Packer(file, self._changes, base.shape)
+        reader = ProfileReader(files, base, TextProfile(), findings)
+        trained = [id for ids in config.token_indices.values() for id in ids]
+        profile = reader.keep_base_text() if options.base_text else reader.read(trained)
+        findings.raise_problems()
+        self._profile = profile.encode() if profile else b""
+        self._text_changes = text_changes(profile, base.shape.vocab_size)
+        self._packer = Packer(file, self._changes, base.shape, self._profile)
         self.size = self._packer.size
         _check_size("The packed adapter", self.size, limits, findings)
         findings.raise_problems()
-        tokenizer = {name: files[name] for name in TOKENIZER_FILES if name in files}
-        findings.warnings += hints.warnings(config.base_hint, tokenizer, base)
+        findings.warnings += hints.warnings(config.base_hint, base)
+        findings.warnings += unapplied.other_files(unused_files)
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
         """Passes the packed file to `write`, in blocks. Call it once."""
@@ -136,4 +173,6 @@ class Accepted:
             warnings=tuple(self._findings.warnings),
             fp8_error=errors.get(worst),
             fp8_error_module=worst,
+            profile_digest=profile_digest(self._profile) if self._profile else "",
+            text_changes=self._text_changes,
         )

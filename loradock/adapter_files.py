@@ -1,6 +1,90 @@
-"""The names under which PEFT saves an adapter. The client chooses files by them, and the store takes no others."""
+"""The names under which PEFT and transformers save an adapter.
+
+The client chooses files by them, and the store takes no others, so no name of an upload can leave its folder.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLE_FILE = "adapter_model.bin"  # only the client reads it
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")  # only compared with the base's
+MODEL_CONFIG_FILE = "config.json"  # only compared with the base's
+GENERATION_FILE = "generation_config.json"
+
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+VOCAB_FILE = "vocab.json"
+MERGES_FILE = "merges.txt"
+SENTENCEPIECE_FILE = "tokenizer.model"
+TEMPLATE_FILE = "chat_template.jinja"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+MAX_TEMPLATES = 16
+MAX_UNUSED_FILES = 100  # that an upload names
+
+_OLDER_VOCABULARY_FILES = (VOCAB_FILE, MERGES_FILE, SENTENCEPIECE_FILE)  # tokenizer.json takes their place
+TOKENIZER_FILES = (
+    *(TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE),
+    *(TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, *_OLDER_VOCABULARY_FILES),
+)
+UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, MODEL_CONFIG_FILE, GENERATION_FILE, *TOKENIZER_FILES)
+
+_NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/(\w[\w.-]{{0,63}})\.jinja", re.ASCII)
+_MAY_CHANGE_ANSWERS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|npz|jinja|model|tiktoken)|(tokenization|modeling|configuration)_.*\.py"
+    r"|tekken\.json|vocab\.txt|tokenizer\..*\.json|tokenizer\.model\..*",
+    re.DOTALL,
+)
+_TRAINING_STATE = re.compile(r"(adapter_model\.|training_args|optimizer|scheduler|scaler|rng_state|random_states).*")
+
+
+def template_name(file: str) -> str | None:
+    match = _NAMED_TEMPLATE.fullmatch(file)
+    return match[1] if match else None
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or template_name(name) is not None
+
+
+def is_upload_file(name: str) -> bool:
+    return name in UPLOAD_FILES or is_tokenizer_file(name)
+
+
+def text_files_in(folder: Path) -> list[str]:
+    """Without listing the folder, which may be large or closed to us."""
+    templates = [f"{TEMPLATE_FOLDER}/{path.name}" for path in (folder / TEMPLATE_FOLDER).glob("*.jinja")]
+    return [name for name in (GENERATION_FILE, *TOKENIZER_FILES, *sorted(templates)) if os.path.isfile(folder / name)]
+
+
+def choose_text_files(own: Collection[str], parent: Collection[str]) -> tuple[list[str], list[str]]:
+    """Those to take from the adapter's folder, and those from the one above it.
+
+    A named adapter sits one level below the tokenizer that the trainer saved with it, and so may a checkpoint.
+    """
+    configs = [name for name in (MODEL_CONFIG_FILE, GENERATION_FILE) if name in own]
+    tokenizer = _tokenizer_files(own)
+    has_tokenizer = any(name in own for name in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, *_OLDER_VOCABULARY_FILES))
+    inherited = [] if has_tokenizer else _tokenizer_files(parent)
+    if inherited and GENERATION_FILE in parent:
+        inherited.append(GENERATION_FILE)
+    return configs + tokenizer, [name for name in inherited if name not in own]
+
+
+def unused_files(own: Collection[str]) -> list[str]:
+    """Those of an adapter's folder that are not uploaded, though their names say that they may change the answer."""
+    names = (name for name in own if not is_upload_file(name) and not _TRAINING_STATE.fullmatch(name))
+    return sorted(name for name in names if _MAY_CHANGE_ANSWERS.fullmatch(name))[:MAX_UNUSED_FILES]
+
+
+def _tokenizer_files(names: Collection[str]) -> list[str]:
+    superseded = _OLDER_VOCABULARY_FILES if TOKENIZER_FILE in names else ()
+    # One over the limit is enough for the store to refuse them.
+    templates = sorted(filter(template_name, names))[: MAX_TEMPLATES + 1]
+    return [name for name in TOKENIZER_FILES if name in names and name not in superseded] + templates

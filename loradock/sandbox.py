@@ -30,7 +30,9 @@ class LimitReached(Exception):
 class Sandbox:
     """For one thread at a time. The process starts with the first call, and again after it has reached a limit."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = MAX_SECONDS, memory: int = MAX_MEMORY) -> None:
+        self._seconds = seconds
+        self._memory = memory
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Sandbox":
@@ -43,7 +45,7 @@ class Sandbox:
         """`function` must be at the top of its module."""
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._process = _start()
+            self._process = _start(self._seconds, self._memory)
         process = self._process
         assert process.stdin and process.stdout
         request = json.dumps([f"{function.__module__}:{function.__name__}", arguments])
@@ -54,8 +56,8 @@ class Sandbox:
         if not line.endswith(b"\n"):
             process.kill()
             if process.wait() == -signal.SIGPROF:
-                raise LimitReached(f"takes over {MAX_SECONDS:g} s")
-            raise LimitReached(f"needs over {MAX_MEMORY >> 20} MiB of memory, or is nested too deeply")
+                raise LimitReached(f"takes over {self._seconds:g} s")
+            raise LimitReached(f"needs over {self._memory >> 20} MiB of memory, or is nested too deeply")
         succeeded, result = json.loads(line)
         if not succeeded:
             raise ProgramFailed(result)
@@ -68,11 +70,11 @@ class Sandbox:
             self._process = None
 
 
-def _start() -> "subprocess.Popen[bytes]":
+def _start(seconds: float, memory: int) -> "subprocess.Popen[bytes]":
     # It inherits no keys. Templates may print the date.
     inherited = {name: os.environ[name] for name in ("TZ", "LD_LIBRARY_PATH") if name in os.environ}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "loradock.sandbox"],
+        [sys.executable, "-P", "-m", "loradock.sandbox", str(seconds), str(memory)],
         env=inherited | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -81,14 +83,14 @@ def _start() -> "subprocess.Popen[bytes]":
     )
 
 
-def _serve() -> None:
+def _serve(seconds: float, memory: int) -> None:
     """Until standard input closes, as it does when the server dies."""
-    resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for line in sys.stdin.buffer:
         name, arguments = json.loads(line)
         function = pkgutil.resolve_name(name)
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # its signal kills, even in the middle of native code
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills, even in the middle of native code
         try:
             reply = [True, function(*arguments)]
         except MemoryError:
@@ -100,4 +102,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(float(sys.argv[1]), int(sys.argv[2]))

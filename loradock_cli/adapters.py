@@ -51,7 +51,8 @@ def show(connection: Connection, name: str, model_id: str | None, as_json: bool)
         "Digest": current.digest,
         "Modules": ", ".join(current.modules),
     }
-    console().print(table(["", ""], facts.items()), "")
+    changes = [("Text", change) for change in current.text_changes or ["as the base model"]]
+    console().print(table(["", ""], [*facts.items(), *changes]), "")
     print_rows(_COLUMNS, (_cells(version, "current" * (version == current)) for version in adapter.versions))
 
 

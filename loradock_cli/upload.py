@@ -23,6 +23,11 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
             type=click.Choice(["rank_major", "grouped_by_expert"]),
             help="For fused expert factors whose config does not say.",
         ),
+        click.option(
+            "--base-text",
+            is_flag=True,
+            help="Keep the base's tokenizer, chat template, end tokens and sampling defaults.",
+        ),
         click.option("--max-expanded-size", type=Size(), help="What an archive may expand to; 16GiB by default."),
     ]
     for option in reversed(options):
@@ -61,6 +66,7 @@ def validate(
     fp8: bool,
     pad: bool,
     expert_layout: str | None,
+    base_text: bool,
     max_expanded_size: int | None,
     as_json: bool,
 ) -> None:
@@ -70,8 +76,8 @@ def validate(
     from loradock.client.sources import open_source
 
     with open_source(source, max_expanded_size) as files:
-        options = validation.PackOptions(fp8=fp8, pad=pad, expert_layout=expert_layout or "")
-        verdict = validation.validate(files, model, options)
+        options = validation.PackOptions(fp8=fp8, pad=pad, expert_layout=expert_layout or "", base_text=base_text)
+        verdict = validation.validate(files, model, options, files.unused)
     if as_json:
         return print_json(verdict)
     say(f"Valid for {model}", bold=True)
@@ -102,6 +108,7 @@ def _print_report(report: dict[str, Any]) -> None:
     ]
     if report["fp8_error"] is not None:
         rows.append(("FP8 error", f"{report['fp8_error']:.2%} at worst, in {report['fp8_error_module']}"))
+    rows += [("Text", change) for change in report["text_changes"]]
     rows += [("Note", note) for note in report["notes"]]
     rows += [(text("Warning", "yellow"), text(warning, "yellow")) for warning in report["warnings"]]
     console().print(table(["", ""], rows))

@@ -8,14 +8,16 @@ import base64
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.profiles import leading_profile
 from adapter_store.catalog.records import Manifest, Version
 from adapter_store.catalog.table import Table
 from adapter_store.storage.backend import Backend, NoSuchBlob
@@ -121,14 +123,24 @@ class Catalog:
         key = scope.manifest(name)
         manifest = self.manifests.fresh(key)
         current = manifest.find()
-        if current and current.digest == verdict.digest:
+        if current and current.has_content(verdict.digest, verdict.base_fingerprint):
             if self._is_intact(Found(scope, name, current)):
                 return Found(scope, name, current), True
         else:
             manifest.check_room(self._max_versions)
-        upload_id = layout.new_upload_id(manifest.fence)
-        summary = verdict.digest, verdict.size_bytes, verdict.dtype, verdict.ranks, verdict.modules
-        version = Version(0, *summary, created=time.time(), upload_id=upload_id)
+        version = Version(
+            number=0,
+            digest=verdict.digest,
+            size_bytes=verdict.size_bytes,
+            dtype=verdict.dtype,
+            ranks=verdict.ranks,
+            modules=verdict.modules,
+            created=time.time(),
+            upload_id=layout.new_upload_id(manifest.fence),
+            profile_digest=verdict.profile_digest,
+            text_changes=verdict.text_changes,
+            base_fingerprint=verdict.base_fingerprint,
+        )
         self._put_blob(Found(scope, name, version), packed)
 
         def commit(manifest: Manifest) -> Manifest:
@@ -142,7 +154,7 @@ class Catalog:
         old, new = self.manifests.update(key, commit)
         stored = new.find(digest=version.digest)
         assert stored
-        return Found(scope, name, stored), stored.created != version.created and old.is_current(version.digest)
+        return Found(scope, name, stored), stored.created != version.created and old.is_current(version)
 
     def rollback(self, scope: Scope, name: str, number: int | None) -> Found:
         # Chosen once, so that a repeated write does not step back twice.
@@ -173,7 +185,7 @@ class Catalog:
         self.each(self.backend.delete, [scope.name_marker(name, deleted.first), *markers])
         self.each(self.backend.delete_blob, {scope.blob(name, version.upload_id) for version in deleted.versions})
 
-    def read_blob(self, found: Found) -> Iterator[bytes]:
+    def read_blob(self, found: Found) -> Generator[bytes, None, None]:
         """The blob's chunks. Trust them only if the iterator ends without an error."""
         digest = hashlib.sha256()
         size = 0
@@ -188,15 +200,26 @@ class Catalog:
         except NoSuchBlob:
             cause = "has vanished"
         if f"sha256:{digest.hexdigest()}" != found.version.digest:
-            latest = self.manifests.fresh(found.scope.manifest(found.name)).find(found.version.number)
-            if latest is None:  # deleted meanwhile
-                raise _not_found(found.scope, Reference(found.name))
-            if latest != found.version:
-                raise Unavailable("The adapter's file has just been replaced. Try again.", "BLOB_MOVED")
-            raise DataLoss(
-                f"The stored file of {found.name}@{found.version.number} {cause}. Upload the adapter again to mend it.",
-                "DAMAGED_BLOB",
-            )
+            raise self._unreadable(found, cause)
+
+    def read_profile(self, found: Found) -> bytes:
+        """Of a version that has one. Only the start of the blob is read."""
+        with closing(self.read_blob(found)) as chunks:
+            profile = leading_profile(chunks, found.version.profile_digest)
+        if profile is None:
+            raise self._unreadable(found, "is damaged")
+        return profile
+
+    def _unreadable(self, found: Found, cause: str) -> LoradockError:
+        latest = self.manifests.fresh(found.scope.manifest(found.name)).find(found.version.number)
+        if latest is None:  # deleted meanwhile
+            return _not_found(found.scope, Reference(found.name))
+        if latest != found.version:
+            return Unavailable("The adapter's file has just been replaced. Try again.", "BLOB_MOVED")
+        return DataLoss(
+            f"The stored file of {found.name}@{found.version.number} {cause}. Upload the adapter again to mend it.",
+            "DAMAGED_BLOB",
+        )
 
     def _is_intact(self, found: Found) -> bool:
         try:

@@ -2,13 +2,14 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 from loradock.errors import DataLoss, FailedPrecondition, Unavailable
 
-FORMAT_VERSION = 1
+# Format 2 is a manifest whose versions may have these. Any other record is written in format 1, which all releases read.
+_FORMAT_2_FIELDS = ("profile_digest", "text_changes", "base_fingerprint")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,14 @@ class Version:
     modules: tuple[str, ...]
     created: float  # seconds since 1970
     upload_id: str  # names the blob
+    profile_digest: str = ""
+    text_changes: tuple[str, ...] = ()
+    base_fingerprint: str = ""
+
+    def has_content(self, digest: str, base_fingerprint: str) -> bool:
+        """The same file for other base weights is other content. Weights that are not known count as the same."""
+        fingerprints = {self.base_fingerprint, base_fingerprint} - {""}
+        return self.digest == digest and len(fingerprints) <= 1
 
 
 @dataclass(frozen=True)
@@ -53,15 +62,15 @@ class Manifest:
             )
         # Versions with this content move to the new blob, which mends them if theirs was damaged.
         versions = tuple(replace(v, upload_id=new.upload_id) if v.digest == new.digest else v for v in self.versions)
-        if self.is_current(new.digest):
+        if self.is_current(new):
             return replace(self, versions=versions)
         self.check_room(max_versions)
         number = self.first + len(versions)
         return replace(self, versions=(*versions, replace(new, number=number)), current=number)
 
-    def is_current(self, digest: str) -> bool:
+    def is_current(self, content: Version) -> bool:
         current = self.find()
-        return current is not None and current.digest == digest
+        return current is not None and current.has_content(content.digest, content.base_fingerprint)
 
     def check_room(self, max_versions: int) -> None:
         if len(self.versions) >= max_versions:
@@ -79,6 +88,7 @@ class Manifest:
     def from_fields(cls, versions: list[dict[str, Any]], **fields: Any) -> "Manifest":
         for version in versions:
             version.update(ranks=tuple(version["ranks"]), modules=tuple(version["modules"]))
+            version.update(text_changes=tuple(version.get("text_changes", ())))
         return cls(versions=tuple(Version(**version) for version in versions), **fields)
 
 
@@ -148,20 +158,28 @@ Record = TypeVar("Record", Manifest, ModelState, DeletionLog)
 
 def encode(record: Manifest | ModelState | DeletionLog) -> bytes:
     fields = asdict(record)
-    return json.dumps({"format": FORMAT_VERSION, "crc32": _checksum(fields), **fields}, separators=(",", ":")).encode()
+    format = 1
+    for version in fields.get("versions", ()):
+        for name in _FORMAT_2_FIELDS:
+            if version[name]:
+                format = 2
+            else:
+                del version[name]
+    return json.dumps({"format": format, "crc32": _checksum(fields), **fields}, separators=(",", ":")).encode()
 
 
-def decode(data: bytes, build: Callable[..., Record], key: str) -> Record:
+def decode(data: bytes, kind: type[Record], key: str) -> Record:
+    newest = 2 if kind is Manifest else 1
     try:
         fields = json.loads(data)
-        if (found := fields.pop("format")) > FORMAT_VERSION:
+        if (found := fields.pop("format")) > newest:
             raise FailedPrecondition(
-                f"{key} is stored in format {found}, and this release reads format {FORMAT_VERSION}. Upgrade loradock.",
+                f"{key} is stored in format {found}, and this release reads up to {newest}. Upgrade loradock.",
                 "NEWER_FORMAT",
             )
         if fields.pop("crc32") != _checksum(fields):
             raise ValueError("wrong checksum")
-        return build(**fields)
+        return kind.from_fields(**fields)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataLoss(f"The stored {key} is damaged. Restore it from a backup.", "DAMAGED_RECORD") from error
 

@@ -54,7 +54,7 @@ class Table(Generic[Record]):
     def _read(self, key: str) -> tuple[Record, str | None]:
         began = time.monotonic()
         stored = self._backend.read(key)
-        record = decode(stored.data, self._kind.from_fields, key) if stored else self._kind()
+        record = decode(stored.data, self._kind, key) if stored else self._kind()
         self._remember(key, began, record)
         return record, stored.tag if stored else None
 

@@ -13,11 +13,13 @@ class PackOptions:
     """`fp8` quantises the factors. `pad` lets an FP8 file's rank be filled with zeros to a multiple of 16.
 
     `expert_layout` is `rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say.
+    `base_text` keeps the base's text handling, whatever the folder holds.
     """
 
     fp8: bool = False
     pad: bool = False
     expert_layout: str = ""
+    base_text: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -250,22 +250,25 @@ class Methods:
         max_expanded_size: int | None = None,
         progress: Callable[[int, int], None] | None = None,
         timeout: float | None = None,
+        base_text: bool = False,
     ) -> Upload:
         """Stores a new version of `name`.
 
         `source` is a folder, a file in it, an archive, a Hugging Face id or `s3://bucket/prefix`. `max_expanded_size`
         bounds what an archive or a pickle may grow to. `progress(sent, total)` is called from another thread.
+        `base_text` keeps the base's tokenizer, chat template, end tokens and sampling defaults.
         """
         from loradock.client.sources import open_source
         from loradock.client.transfer import UploadBody
 
-        options = build(store.PackOptions, fp8=fp8, pad=pad, expert_layout=expert_layout)
+        options = build(store.PackOptions, fp8=fp8, pad=pad, expert_layout=expert_layout, base_text=base_text)
         fields = {"name": check_name(name), "model_id": model_id, "options": options}
         if isinstance(source, str) and source.startswith("s3://"):
             request = build(store.ImportAdapterRequest, url=source, **fields)
             return self._call(Call("store", "ImportAdapter", request, partial(read, Upload), timeout=timeout))
         with open_source(source, max_expanded_size) as files:
-            body = UploadBody(build(store.UploadHeader, **fields), files, progress)
+            unused = [name.encode(errors="replace").decode() for name in files.unused]  # a file's name may be any bytes
+            body = UploadBody(build(store.UploadHeader, **fields, unused_files=unused), files, progress)
             with body.failures():
                 return self._call(Call("store", "UploadAdapter", iter(body), partial(read, Upload), timeout=timeout))
 

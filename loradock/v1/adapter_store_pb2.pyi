@@ -209,8 +209,10 @@ class UploadFile(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """`adapter_config.json`, `adapter_model.safetensors`, or one that is only compared with the base model's:
-    `tokenizer.json`, `tokenizer_config.json`, `chat_template.jinja`.
+    """`adapter_config.json`, `adapter_model.safetensors`, or a text file under the name that transformers gives it:
+    `tokenizer.json`, `tokenizer_config.json`, `special_tokens_map.json`, `added_tokens.json`, `vocab.json`,
+    `merges.txt`, `tokenizer.model`, `chat_template.jinja`, `chat_template.json`,
+    `additional_chat_templates/NAME.jinja`, `generation_config.json` or `config.json`.
     """
     size_bytes: _builtins.int
     sha256: _builtins.str
@@ -238,12 +240,17 @@ class UploadHeader(_message.Message):
     MODEL_ID_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    UNUSED_FILES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model_id: _builtins.str
     @_builtins.property
     def options(self) -> Global___PackOptions: ...
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___UploadFile]: ...
+    @_builtins.property
+    def unused_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The folder's other files that may hold weights, code or text handling. The report warns of them."""
+
     def __init__(
         self,
         *,
@@ -251,10 +258,11 @@ class UploadHeader(_message.Message):
         model_id: _builtins.str = ...,
         options: Global___PackOptions | None = ...,
         files: _abc.Iterable[Global___UploadFile] | None = ...,
+        unused_files: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model_id", b"model_id", "name", b"name", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model_id", b"model_id", "name", b"name", "options", b"options", "unused_files", b"unused_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

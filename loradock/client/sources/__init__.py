@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, WEIGHTS_FILE
+from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TEMPLATE_FOLDER, WEIGHTS_FILE, text_files_in
 from loradock.client.sources import archives, hub, pickles
-from loradock.client.sources.layout import choose, is_junk, refuse
+from loradock.client.sources.layout import AdapterFiles, choose, is_junk, refuse
 from loradock.names import quote
 from loradock.settings import GIB
 
@@ -19,8 +19,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
-def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = None) -> Iterator[dict[str, Path]]:
-    """The config, the weights in safetensors form, and any tokenizer files, by name. They last until the block ends."""
+def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = None) -> Iterator[AdapterFiles]:
+    """The config, the weights in safetensors form, and any text files, by name. They last until the block ends."""
     text = os.fspath(source)
     limit = MAX_EXPANDED_SIZE if max_expanded_size is None else max_expanded_size
     try:
@@ -34,7 +34,7 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
         raise refuse(f"Cannot read {quote(str(error.filename or text), 300)}: {error.strerror or error}.") from error
 
 
-def _find(source: str, scratch: Path, limit: int) -> dict[str, Path]:
+def _find(source: str, scratch: Path, limit: int) -> AdapterFiles:
     if not source or "\0" in source:
         raise refuse(f"{quote(source)} is not a path.")
     if source.startswith("s3://"):
@@ -64,9 +64,12 @@ def _find(source: str, scratch: Path, limit: int) -> dict[str, Path]:
     )
 
 
-def _in_folder(folder: Path, source: str, without: str | None = None) -> dict[str, Path]:
-    paths = (path for path in _walk(folder) if path.name != without)
-    return {name: folder / path for name, path in choose(paths, source).items()}
+def _in_folder(folder: Path, source: str, without: str | None = None) -> AdapterFiles:
+    start = folder.resolve()
+    paths = [PurePosixPath(start) / path for path in _walk(folder) if path.name != without]
+    paths += [PurePosixPath(start.parent, name) for name in text_files_in(start.parent)]
+    chosen = choose(paths, PurePosixPath(start), source)
+    return AdapterFiles({name: Path(path) for name, path in chosen.paths.items()}, chosen.unused)
 
 
 def _walk(top: Path) -> Iterator[PurePosixPath]:
@@ -75,7 +78,10 @@ def _walk(top: Path) -> Iterator[PurePosixPath]:
     for folder, subfolders, names in os.walk(top, followlinks=True):
         here = PurePosixPath(Path(folder).relative_to(top))
         stop = CONFIG_FILE in names or len(here.parts) >= _MAX_FOLDER_DEPTH
-        subfolders[:] = [] if stop else [name for name in subfolders if not is_junk(name)]
+        if stop:
+            subfolders[:] = [name for name in subfolders if name == TEMPLATE_FOLDER and here.name != TEMPLATE_FOLDER]
+        else:
+            subfolders[:] = [name for name in subfolders if not is_junk(name)]
         count += len(names) + len(subfolders)
         if count > _MAX_FOLDER_FILES and not stop:
             raise refuse(f"{quote(str(top), 300)} has over {_MAX_FOLDER_FILES:,} files. Give the adapter's own folder.")

@@ -1,6 +1,6 @@
 """Takes an adapter's files out of a .zip or a tar file.
 
-They are written under their well-known names, never under a name from the archive, so no member can escape.
+They are written only under the names that an upload may have, so no member can escape.
 """
 
 import gzip
@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from loradock.client.sources.layout import below, choose, refuse
+from loradock.client.sources.layout import AdapterFiles, choose, refuse
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import MIB, format_bytes
@@ -36,23 +36,24 @@ class _Member:
     open: Callable[[], IO[bytes] | None] | None  # None for a link or a device
 
 
-def extract(archive: Path, folder: PurePosixPath, scratch: Path, limit: int) -> dict[str, Path]:
+def extract(archive: Path, folder: PurePosixPath, scratch: Path, limit: int) -> AdapterFiles:
     """The files of the adapter in or below `folder`."""
     shown = quote(str(archive), 300)
     try:
         with _zip(archive) if archive.suffix.lower() == ".zip" else _tar(archive, limit) as listing:
             members = _index(listing, shown, limit)
-            chosen = choose(below(members, folder), str(archive / folder))
-            for name, path in chosen.items():
-                member = members[folder / path]
+            chosen = choose(members, folder, str(archive / folder))
+            for name, path in chosen.paths.items():
+                member = members[path]
                 content = member.open and member.open()
                 if not content:
                     raise refuse(f"{quote(member.name)} in {shown} is a link. Pack the file that it points to.")
+                (scratch / name).parent.mkdir(exist_ok=True)
                 with content, (scratch / name).open("wb") as file:
                     shutil.copyfileobj(content, file, MIB)
     except (*_DAMAGE, ValueError) as error:
         raise refuse(f"Cannot unpack {shown}: {error}. Download or pack it again, without a password.") from error
-    return {name: scratch / name for name in chosen}
+    return AdapterFiles({name: scratch / name for name in chosen.paths}, chosen.unused)
 
 
 def _index(listing: Iterator[_Member], shown: str, limit: int) -> dict[PurePosixPath, _Member]:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PurePosixPath
 
-from loradock.client.sources.layout import below, choose, refuse
+from loradock.client.sources.layout import AdapterFiles, choose, refuse
 from loradock.errors import LoradockError
 from loradock.names import quote
 
@@ -19,7 +19,7 @@ def is_id(source: str) -> bool:
     return _ID.fullmatch(source) is not None
 
 
-def download(source: str) -> dict[str, Path]:
+def download(source: str) -> AdapterFiles:
     from huggingface_hub import hf_hub_download, model_info
 
     match = _ID.fullmatch(source)
@@ -28,11 +28,10 @@ def download(source: str) -> dict[str, Path]:
     folder = PurePosixPath(match["folder"] or "")
     try:
         info = model_info(repo, revision=match["revision"], timeout=_TIMEOUT)
-        chosen = choose(below((PurePosixPath(file.rfilename) for file in info.siblings or ()), folder), source)
+        chosen = choose([PurePosixPath(file.rfilename) for file in info.siblings or ()], folder, source)
         # All from one commit, so that a push in between cannot pair a config with other weights.
-        return {
-            name: Path(hf_hub_download(repo, str(folder / path), revision=info.sha)) for name, path in chosen.items()
-        }
+        files = {name: Path(hf_hub_download(repo, str(path), revision=info.sha)) for name, path in chosen.paths.items()}
+        return AdapterFiles(files, chosen.unused)
     except LoradockError:
         raise
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError

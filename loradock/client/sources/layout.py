@@ -1,16 +1,38 @@
 """Which of a source's files make up the adapter. Decided from names alone, so that nothing else is ever fetched."""
 
 import re
-from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
-from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TOKENIZER_FILES, WEIGHTS_FILE
+from loradock.adapter_files import (
+    CONFIG_FILE,
+    PICKLE_FILE,
+    TEMPLATE_FOLDER,
+    WEIGHTS_FILE,
+    choose_text_files,
+    unused_files,
+)
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 
 _TOP = PurePosixPath()
 _LISTED_CANDIDATES = 20
 _FULL_MODEL = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)")
+
+
+@dataclass(frozen=True)
+class Choice:
+    paths: dict[str, PurePosixPath]  # by their names in an upload: the config, one weights file and any text files
+    unused: list[str]
+
+
+class AdapterFiles(dict[str, Path]):
+    """By their names in an upload. `unused` names the folder's other files that may change the answer."""
+
+    def __init__(self, files: Mapping[str, Path], unused: list[str]) -> None:
+        super().__init__(files)
+        self.unused = unused
 
 
 def refuse(message: str) -> InvalidArgument:
@@ -22,9 +44,9 @@ def is_junk(name: str) -> bool:
     return name == "__MACOSX" or name.startswith(".")
 
 
-def choose(paths: Iterable[PurePosixPath], source: str) -> dict[str, PurePosixPath]:
-    """The adapter's files by name: the config, one weights file, and any tokenizer files. `source` is for messages."""
-    files = {path for path in paths if not any(map(is_junk, path.parts))}
+def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) -> Choice:
+    """The files of the adapter in or below `start`. `source` is what the user calls that folder."""
+    files = {path for path in _below(paths, start) if not any(map(is_junk, path.parts))}
     folder = _adapter_folder(files, source)
     names = {path.name for path in files if path.parent == folder}
     place = quote(source if folder == _TOP else f"{source.rstrip('/')}/{folder}", 300)
@@ -36,15 +58,19 @@ def choose(paths: Iterable[PurePosixPath], source: str) -> dict[str, PurePosixPa
             f"{place} has {weights} but no {CONFIG_FILE}, which holds the adapter's scale. Put the config that PEFT "
             "saved with the weights beside them."
         )
-    chosen = {CONFIG_FILE: folder / CONFIG_FILE, weights: folder / weights}
-    # A named adapter sits one level below the tokenizer that the trainer saved with it.
-    for home in (folder, folder.parent):
-        if found := {name: home / name for name in TOKENIZER_FILES if home / name in files}:
-            return chosen | found
-    return chosen
+    home = start / folder
+    own = _names_in(paths, home)
+    own_text, inherited = choose_text_files(own, _names_in(paths, home.parent) if home.name else ())
+    chosen = {name: home / name for name in (CONFIG_FILE, weights, *own_text)}
+    return Choice(chosen | {name: home.parent / name for name in inherited}, unused_files(own))
 
 
-def below(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
+def _names_in(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> set[str]:
+    homes = (folder, folder / TEMPLATE_FOLDER)
+    return {str(path.relative_to(folder)) for path in paths if path.parent in homes and not is_junk(path.name)}
+
+
+def _below(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
     return [path.relative_to(folder) for path in paths if folder in path.parents]
 
 

@@ -1,0 +1,104 @@
+"""Tries a profile's templates and tokenizer before any executor has to. Both are a tenant's programs."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.text import probes
+from adapter_store.text.files import WAY_OUT, expect, reading, too_large
+from adapter_store.text.folder import Template, TextFolder
+from loradock.adapter_files import MAX_TEMPLATES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, VOCAB_FILE
+from loradock.names import quote
+from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
+from loradock.settings import GIB, format_bytes
+from loradock.text import templates
+from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile, TokenizerChange
+
+MAX_TEMPLATE_SIZE = 256 << 10
+MAX_RESPONSE_TEMPLATE_SIZE = 64 << 10
+MAX_TOKEN_LENGTH = 1000
+# Room for three copies of the largest tokenizer that the store reads.
+_TOKENIZER_SECONDS = 30.0
+_TOKENIZER_MEMORY = 3 * GIB
+
+
+def check_size(profile: TextProfile) -> None:
+    with reading("The text profile"):
+        size = len(profile.encode())
+    if size > MAX_PROFILE_SIZE:
+        raise too_large(
+            "The text profile",
+            f"the folder's text files differ from the base's by {format_bytes(size)}, over the limit of "
+            f"{format_bytes(MAX_PROFILE_SIZE)}",
+        )
+
+
+def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, findings: Findings) -> None:
+    if len(profile.chat_templates) > MAX_TEMPLATES:
+        raise too_large("The chat templates", f"there are over {MAX_TEMPLATES}")
+    if profile.response_template is not None:
+        _check_response_template(profile.response_template)
+    known = {template.text for template in base.templates.values()}
+    named_tokens = {name: token for name, token in (base.named_tokens | profile.named_tokens).items() if token}
+    with Sandbox() as sandbox:
+        for name, template in folder.templates.items():
+            if template.text not in known:
+                findings.warnings += _check_template(sandbox, name, template, named_tokens)
+        if profile.tokenizer and profile.tokenizer.rules:
+            with _refusing(TOKENIZER_FILE, "BAD_TOKENIZER", "trying its rules"):
+                sandbox.call(probes.try_rules, profile.tokenizer.rules)
+    if profile.tokenizer:
+        _check_tokenizer(profile.tokenizer, base, folder)
+
+
+def _check_response_template(template: object) -> None:
+    place = f"response_template of {TOKENIZER_CONFIG_FILE}"
+    with reading(place):
+        size = len(json.dumps(expect(template, dict), allow_nan=False))
+    if size > MAX_RESPONSE_TEMPLATE_SIZE:
+        raise too_large(place, f"it is over the limit of {format_bytes(MAX_RESPONSE_TEMPLATE_SIZE)}")
+
+
+def _check_template(sandbox: Sandbox, name: str, template: Template, named_tokens: dict[str, str]) -> list[str]:
+    """Returns warnings."""
+    what = "the chat template" if name == "default" else f"the chat template {quote(name, 64)}"
+    if len(template.text.encode()) > MAX_TEMPLATE_SIZE:
+        raise too_large(template.file, f"{what} is over the limit of {format_bytes(MAX_TEMPLATE_SIZE)}")
+    with _refusing(template.file, "BAD_TEMPLATE", f"compiling {what}"):
+        sandbox.call(templates.check_syntax, template.text)
+    with _refusing(template.file, "BAD_TEMPLATE", f"on a short chat, {what}"):
+        within_limit, error = sandbox.call(probes.try_template, template.text, named_tokens)
+        if not within_limit:
+            raise LimitReached(f"writes over {probes.MAX_RENDERED_LENGTH:,} characters")
+    return [f"{template.file}: {what} refused every chat that it was tried on: {quote(error, 200)}."] if error else []
+
+
+def _check_tokenizer(change: TokenizerChange, base: TextFolder, folder: TextFolder) -> None:
+    assert base.tokenizer and folder.tokenizer
+    place = next((name for name in (TOKENIZER_FILE, VOCAB_FILE) if name in folder.files), "The added tokens")
+    texts = [token.content for token in change.added_tokens]
+    if change.model:
+        texts += [entry[1] for entry in change.model.entries]
+    if max(map(len, texts), default=0) > MAX_TOKEN_LENGTH:
+        raise too_large(place, f"a new token has over {MAX_TOKEN_LENGTH:,} characters")
+    start = base.tokenizer
+    if change.model is None:  # the same model, with what a base without tokenizer.json leaves unsaid
+        start = replace(start, model=folder.tokenizer.model)
+    own_file = str(folder.files[TOKENIZER_FILE].absolute()) if TOKENIZER_FILE in folder.files else None
+    added = [asdict(token) for _, token in sorted(folder.tokenizer.added_tokens.items())]
+    encoded = TextProfile(tokenizer=change).encode().decode()
+    sandbox = Sandbox(_TOKENIZER_SECONDS, _TOKENIZER_MEMORY)
+    with sandbox, _refusing(place, "BAD_TOKENIZER", "building the tokenizer"):
+        sandbox.call(probes.try_change, start.to_json(), encoded, own_file, added)
+
+
+@contextmanager
+def _refusing(place: str, reason: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except ProgramFailed as error:
+        raise Refusal(place, reason, f"{action} fails: {quote(str(error), 300)}. Correct it. {WAY_OUT}") from None
+    except LimitReached as error:
+        raise Refusal(place, reason, f"{action} {error}. Simplify it. {WAY_OUT}") from None

@@ -1,0 +1,149 @@
+"""From an upload's text files to its checked profile."""
+
+import threading
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from adapter_store.reading.base_model import BaseModel
+from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.text import checks, summary, unapplied
+from adapter_store.text.difference import folder_difference, sampling_difference
+from adapter_store.text.files import WAY_OUT, read_object, reading
+from adapter_store.text.folder import TextFolder, read_adapter, read_base
+from loradock.adapter_files import GENERATION_FILE, MODEL_CONFIG_FILE, is_tokenizer_file
+from loradock.text.generation import GenerationConfig, end_token_ids
+from loradock.text.profile import TextProfile
+
+# Parsing holds the interpreter's lock anyway, and one at a time bounds the memory that it takes.
+_PARSING = threading.Lock()
+
+
+class ProfileReader:
+    """`resized` is a profile with only what the tensors say: `vocab_size` and `ids_without_rows`."""
+
+    def __init__(self, files: Mapping[str, Path], base: BaseModel, resized: TextProfile, findings: Findings) -> None:
+        self._files = files
+        self._base = base
+        self._resized = resized
+        self._findings = findings
+        self._base_rows = base.shape.vocab_size
+        self._rows = resized.vocab_size or self._base_rows
+
+    def read(self, trained_token_ids: Collection[int]) -> TextProfile:
+        profile = TextProfile()
+        with self._findings:
+            profile = self._read_tokenizer()
+        with self._findings:
+            profile = self._with_generation(profile)
+        profile = replace(
+            profile,
+            trained_token_ids=self._special_among(trained_token_ids),
+            vocab_size=self._resized.vocab_size,
+            ids_without_rows=self._resized.ids_without_rows,
+        )
+        with self._findings:
+            checks.check_size(profile)
+        self._compare_model_config()
+        self._warn_of_rows_without_text(profile)
+        return profile
+
+    def keep_base_text(self) -> TextProfile:
+        self._compare_model_config()
+        self._warn_of_rows_without_text(self._resized)
+        return self._resized
+
+    @cached_property
+    def _base_text(self) -> TextFolder:
+        """Read only for an upload that needs it."""
+        with _PARSING:
+            return read_base(self._base.files.folder)
+
+    def _read_tokenizer(self) -> TextProfile:
+        files = {name: path for name, path in self._files.items() if is_tokenizer_file(name)}
+        if not files:
+            return TextProfile()
+        base = self._base_text
+        if base.tokenizer is None:
+            self._findings.warnings.append(
+                f"The base has no tokenizer and is served in token ids only. Not applied: {unapplied.listing(files)}."
+            )
+            return TextProfile()
+        with _PARSING:
+            folder = read_adapter(files, base)
+            with reading("The text files"):
+                profile = folder_difference(base, folder)
+                self._findings.warnings += unapplied.tokenizer_files(base, folder)
+        checks.check_size(profile)
+        checks.check_programs(profile, base, folder, self._findings)
+        self._warn_of_tokens_without_rows(profile)
+        return profile
+
+    def _with_generation(self, profile: TextProfile) -> TextProfile:
+        if GENERATION_FILE not in self._files:
+            return profile
+        with _PARSING, reading(GENERATION_FILE):
+            own = GenerationConfig.read(read_object(self._files, GENERATION_FILE))
+        if own.unapplied:
+            self._findings.warnings.append(
+                f"{GENERATION_FILE} sets {unapplied.listing(own.unapplied)}, which is not applied."
+            )
+        with reading(f"The base model's {GENERATION_FILE}"):
+            base = GenerationConfig.read(self._base.files.read_json(GENERATION_FILE))
+        all_base_ends = tuple(sorted({*base.end_token_ids, *end_token_ids(self._base.files.config())}))
+        if own.end_token_ids not in ((), base.end_token_ids, all_base_ends):
+            if own.end_token_ids[-1] >= self._rows:
+                raise Refusal(
+                    GENERATION_FILE,
+                    "BAD_TEXT_FILE",
+                    f"eos_token_id lists an id beyond the model's {self._rows:,} tokens. Correct it. {WAY_OUT}",
+                )
+            profile = replace(profile, end_token_ids=own.end_token_ids)
+        return replace(profile, sampling=sampling_difference(base.sampling, own.sampling))
+
+    def _special_among(self, token_ids: Collection[int]) -> tuple[int, ...]:
+        if not token_ids or self._base_text.tokenizer is None:
+            return ()
+        added = self._base_text.tokenizer.added_tokens
+        return tuple(sorted(id for id in set(token_ids) if id in added and added[id].special))
+
+    def _compare_model_config(self) -> None:
+        if MODEL_CONFIG_FILE not in self._files:
+            return
+        try:
+            with _PARSING, reading(MODEL_CONFIG_FILE):
+                own = read_object(self._files, MODEL_CONFIG_FILE)
+                self._findings.warnings += unapplied.model_config(self._base.files.config(), own)
+        except Refusal:  # PEFT does not read it either
+            self._findings.warnings.append(f"{MODEL_CONFIG_FILE} is damaged or too large, and is not used.")
+
+    def _warn_of_tokens_without_rows(self, profile: TextProfile) -> None:
+        tokens = self._token_ids(profile)
+        if self._rows >= self._base_rows:  # what the base itself lacks is not the adapter's doing
+            tokens -= self._token_ids(TextProfile())
+        missing = set(self._resized.ids_without_rows)
+        if rowless := sorted(id for id in tokens if id >= self._rows or id in missing):
+            self._findings.warnings.append(
+                f"The tokenizer has ids with no row in the embedding: {summary.ids(rowless)}. They can be neither "
+                "prompted nor generated, which does no harm to a token that only pads."
+            )
+
+    def _warn_of_rows_without_text(self, profile: TextProfile) -> None:
+        """Spare rows, as `pad_to_multiple_of` leaves them, are usual where the folder's own tokenizer is served."""
+        if self._rows <= self._base_rows or profile.tokenizer or self._base_text.tokenizer is None:
+            return
+        if textless := sorted(set(range(self._base_rows, self._rows)) - self._token_ids(profile)):
+            self._findings.warnings.append(
+                f"The adapter adds ids that the base's tokenizer has no text for: {summary.ids(textless)}."
+            )
+
+    def _token_ids(self, profile: TextProfile) -> set[int]:
+        base = self._base_text.tokenizer
+        assert base
+        change = profile.tokenizer
+        if change is None:
+            return {*base.model.tokens, *base.added_tokens}
+        own = range(change.model.size) if change.model else base.model.tokens
+        kept = base.added_tokens.keys() - set(change.removed_token_ids)
+        return {*own, *kept, *(token.id for token in change.added_tokens)}
