@@ -8,13 +8,11 @@ from pathlib import Path
 from adapter_store.packing import Packer
 from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
-from adapter_store.reading.changes import Change, Lora, PackOptions
+from adapter_store.reading.changes import Lora, PackOptions
 from adapter_store.reading.config import EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
-from adapter_store.reading.factors import LoraReader
 from adapter_store.reading.findings import Findings
-from adapter_store.reading.keys import group_tensors
-from adapter_store.reading.replacements import ReplacementReader
 from adapter_store.reading.tensors import TensorFile
+from adapter_store.reading.weights import read_weights
 from adapter_store.settings import Limits
 from adapter_store.text import unapplied
 from adapter_store.text.reader import ProfileReader
@@ -31,7 +29,7 @@ from loradock.adapter_files import (
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import format_bytes
-from loradock.text.profile import TextProfile, profile_digest
+from loradock.text.profile import profile_digest
 
 __all__ = ["PackOptions", "Verdict", "pack", "validate"]
 
@@ -128,28 +126,25 @@ class Accepted:
             config = read_config(text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout)
         with findings:
             file = TensorFile(files[WEIGHTS_FILE], limits.max_header_size, limits.max_tensors)
-        self._changes: list[Change] = []
         if config and file:
-            groups = group_tensors(file.tensors, base.shape, findings)
-            factors = LoraReader(file, config, base.shape, options, limits.max_upload_rank, findings)
-            self._changes += factors.read(groups)
-            self._changes += ReplacementReader(file, config, base, findings).read(groups)
-        if not self._changes and not findings.problems:
-            findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
+            weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
+            reader = ProfileReader(files, base, weights.vocabulary, findings)
+            trained = [id for ids in config.token_indices.values() for id in ids]
+            profile = reader.keep_base_text() if options.base_text else reader.read(trained)
         findings.raise_problems()
         assert config and file
-        reader = ProfileReader(files, base, TextProfile(), findings)
-        trained = [id for ids in config.token_indices.values() for id in ids]
-        profile = reader.keep_base_text() if options.base_text else reader.read(trained)
-        findings.raise_problems()
-        self._profile = profile.encode() if profile else b""
+        self._changes = weights.changes
+        self.profile = profile
+        self._encoded_profile = profile.encode() if profile else b""
         self._text_changes = text_changes(profile, base.shape.vocab_size)
-        self._packer = Packer(file, self._changes, base.shape, self._profile)
+        self._packer = Packer(file, self._changes, weights.shape, self._encoded_profile)
         self.size = self._packer.size
         _check_size("The packed adapter", self.size, limits, findings)
         findings.raise_problems()
+        self._base_fingerprint = base.fingerprint
         findings.warnings += hints.warnings(config.base_hint, base)
         findings.warnings += unapplied.other_files(unused_files)
+        findings.warnings += base.fingerprint_warnings
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
         """Passes the packed file to `write`, in blocks. Call it once."""
@@ -157,7 +152,7 @@ class Accepted:
         for block in self._packer.blocks():
             digest.update(block)
             write(block)
-        loras = [change for change in self._changes if isinstance(change, Lora)]
+        loras = [change for change in self._changes if isinstance(change, Lora) and not change.only_bias]
         types = {lora.dtype for lora in loras}
         errors = self._packer.fp8_errors
         worst = max(errors, key=errors.__getitem__, default="")
@@ -173,6 +168,7 @@ class Accepted:
             warnings=tuple(self._findings.warnings),
             fp8_error=errors.get(worst),
             fp8_error_module=worst,
-            profile_digest=profile_digest(self._profile) if self._profile else "",
+            profile_digest=profile_digest(self._encoded_profile) if self.profile else "",
             text_changes=self._text_changes,
+            base_fingerprint=self._base_fingerprint,
         )

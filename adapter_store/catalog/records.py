@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from loradock.errors import DataLoss, FailedPrecondition, Unavailable
 
-# Format 2 is a manifest whose versions may have these. Any other record is written in format 1, which all releases read.
+# Format 2 is a manifest whose versions may have these. Any other record stays in format 1, for older releases.
 _FORMAT_2_FIELDS = ("profile_digest", "text_changes", "base_fingerprint")
 
 

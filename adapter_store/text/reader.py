@@ -8,6 +8,7 @@ from pathlib import Path
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.reading.vocabulary import Vocabulary
 from adapter_store.text import checks, summary, unapplied
 from adapter_store.text.difference import folder_difference, sampling_difference
 from adapter_store.text.files import WAY_OUT, read_object, reading
@@ -21,15 +22,13 @@ _PARSING = threading.Lock()
 
 
 class ProfileReader:
-    """`resized` is a profile with only what the tensors say: `vocab_size` and `ids_without_rows`."""
-
-    def __init__(self, files: Mapping[str, Path], base: BaseModel, resized: TextProfile, findings: Findings) -> None:
+    def __init__(self, files: Mapping[str, Path], base: BaseModel, vocabulary: Vocabulary, findings: Findings) -> None:
         self._files = files
         self._base = base
-        self._resized = resized
+        self._resized = TextProfile(vocab_size=vocabulary.vocab_size, ids_without_rows=vocabulary.ids_without_rows)
         self._findings = findings
         self._base_rows = base.shape.vocab_size
-        self._rows = resized.vocab_size or self._base_rows
+        self._rows = vocabulary.vocab_size or self._base_rows
 
     def read(self, trained_token_ids: Collection[int]) -> TextProfile:
         profile = TextProfile()
@@ -45,13 +44,11 @@ class ProfileReader:
         )
         with self._findings:
             checks.check_size(profile)
-        self._compare_model_config()
-        self._warn_of_rows_without_text(profile)
+        self._warn(profile)
         return profile
 
     def keep_base_text(self) -> TextProfile:
-        self._compare_model_config()
-        self._warn_of_rows_without_text(self._resized)
+        self._warn(self._resized)
         return self._resized
 
     @cached_property
@@ -77,7 +74,6 @@ class ProfileReader:
                 self._findings.warnings += unapplied.tokenizer_files(base, folder)
         checks.check_size(profile)
         checks.check_programs(profile, base, folder, self._findings)
-        self._warn_of_tokens_without_rows(profile)
         return profile
 
     def _with_generation(self, profile: TextProfile) -> TextProfile:
@@ -108,6 +104,12 @@ class ProfileReader:
         added = self._base_text.tokenizer.added_tokens
         return tuple(sorted(id for id in set(token_ids) if id in added and added[id].special))
 
+    def _warn(self, profile: TextProfile) -> None:
+        self._compare_model_config()
+        if (profile.tokenizer or profile.vocab_size) and self._base_text.tokenizer:
+            self._warn_of_tokens_without_rows(profile)
+            self._warn_of_rows_without_text(profile)
+
     def _compare_model_config(self) -> None:
         if MODEL_CONFIG_FILE not in self._files:
             return
@@ -131,7 +133,7 @@ class ProfileReader:
 
     def _warn_of_rows_without_text(self, profile: TextProfile) -> None:
         """Spare rows, as `pad_to_multiple_of` leaves them, are usual where the folder's own tokenizer is served."""
-        if self._rows <= self._base_rows or profile.tokenizer or self._base_text.tokenizer is None:
+        if self._rows <= self._base_rows or profile.tokenizer:
             return
         if textless := sorted(set(range(self._base_rows, self._rows)) - self._token_ids(profile)):
             self._findings.warnings.append(
