@@ -45,7 +45,8 @@ def write_adapter(folder, tensors, config):
 
 def adapter_files(folder):
     """What `validate` and `pack` take."""
-    return {path.name: path for path in Path(folder).iterdir() if path.name != "README.md"}
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != "README.md")
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def _noise(*shape):
