@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
-from loradock.fingerprint import fingerprint
 from prometheus_client import CollectorRegistry
 
 from gpu_executor.adapters.host_cache import HostCache
@@ -24,6 +23,7 @@ from gpu_executor.service.requests import count_samples
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
 from gpu_executor.text.base import read_base_text
 from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
+from loradock.fingerprint import fingerprint
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.names import check_name
 from loradock.rpc import ChannelSecurity

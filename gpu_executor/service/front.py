@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from loradock.fingerprint import check_base
-
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.image import check_vocab_size
@@ -32,6 +30,7 @@ from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.profiles import Profiles
 from gpu_executor.text.sandboxes import Sandboxes
 from loradock.errors import InvalidArgument, Unavailable
+from loradock.fingerprint import check_base
 from loradock.names import Reference
 from loradock.serving import logs
 from loradock.v1 import executor_pb2 as pb

@@ -179,7 +179,7 @@ def _style(request: pb.GenerateRequest, structure: Structure, text: TextHandling
 
 def _echo(request: pb.GenerateRequest, prompt: Prompt, sampling: Sampling, text: TextHandling) -> pb.Prompt:
     ids = prompt.token_ids
-    echo = pb.Prompt(text=prompt.text, token_ids=ids)
+    echo = pb.Prompt(text=prompt.text or "", token_ids=ids)
     if text.tokenizer and prompt.text is None:
         echo.text = text.tokenizer.decode(ids, at_start=True)
     if request.token_texts:

@@ -100,7 +100,8 @@ class ControlTokens:
             elif id in real_ids:
                 ids.append(real_ids[id])
             elif id in self._tokens:  # the vocabulary has it as an ordinary token too
-                ids += [token.id for character in plain.id_to_token(id) for token in plain.model.tokenize(character)]
+                text = self._tokens[id].content
+                ids += [token.id for character in text for token in plain.model.tokenize(character)]
             else:
                 ids.append(id)
         return ids
@@ -119,4 +120,6 @@ class ControlTokens:
         others = [token for id, token in self._tokenizer.added_tokens.items() if id not in self._tokens]
         plain = with_rules(backend.model, backend)
         add_tokens(plain, [*others, AddedToken(0, _GAP)])
-        return plain, {plain.token_to_id(token.content): token.id for token in others}
+        real_ids = self._tokenizer.added_ids
+        added = plain.get_added_tokens_decoder().items()
+        return plain, {id: real_ids[token.content] for id, token in added if token.content != _GAP}

@@ -87,7 +87,7 @@ class Tokenizer:
         piece = self.piece(token_id)
         if BROKEN not in piece:
             return piece.encode()
-        token = self.backend.id_to_token(token_id)
+        token = self.backend.id_to_token(token_id) or ""
         if match := _FALLBACK_BYTE.fullmatch(token):
             return bytes.fromhex(match[1])
         if all(character in _BYTE_OF_CHARACTER for character in token):

@@ -133,7 +133,25 @@ def test_replaced_head_rows_change_only_their_adapters_logits(ops, target, monke
     few, whole = target.random(2, 136), target.random(200, 136)
     pool.put_rows(0, 0, few, [3, 199])
     pool.put_rows(2, 0, whole, list(range(200)))
+    pool.table[1, 0, table.SHRUNK_TO] = 31
     expected = logits.double().clone()
     expected[1:3, [3, 199]], expected[4] = x[1:3].double() @ few.double().T, x[4].double() @ whole.double().T
     ops.replace_logits(x, pool.views[0], pool.tiles([-1, 0, 0, 1, 2], tuning.LORA_SMALL), logits)
-    target.assert_close(logits, expected)
+    gone = torch.zeros_like(logits, dtype=torch.bool)
+    gone[3, 31:] = True
+    assert torch.equal(logits.isneginf(), gone)
+    target.assert_close(logits.masked_fill(gone, 0), expected.masked_fill(gone, 0))
+
+
+def test_a_mask_rules_out_tokens_in_its_own_row_alone(ops, target, monkeypatch):
+    monkeypatch.setattr(tuning, "VOCABULARY_BLOCK", 64)
+    scores = target.random(3, 192).float()
+    allowed = {2: [0, 31, 32, 191], 0: list(range(1, 192, 3))}
+    expected = scores.clone()
+    masks = []
+    for row, tokens in allowed.items():
+        expected[row, sorted(set(range(192)) - set(tokens))] = float("-inf")
+        bits = sum(1 << token for token in [*tokens, 192])
+        masks.append(torch.frombuffer(bytearray(bits.to_bytes(28, "little")), dtype=torch.int32))
+    ops.mask_scores(scores, target.ints(list(allowed)), torch.stack(masks).to(target.device))
+    assert torch.equal(scores, expected)

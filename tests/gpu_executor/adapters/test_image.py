@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu_executor.adapters.image import Image
+from gpu_executor.adapters.image import Image, ImageTarget
 from gpu_executor.runtime.hardware import Hardware
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
@@ -38,7 +38,7 @@ def test_device_without_fp8_refuses_to_quantize(tiny_llama):
 )
 def test_adapter_of_another_model_is_refused(other, named):
     with pytest.raises(FailedPrecondition, match=named) as caught:
-        Image(random_adapter(SHAPE, 0), describe(CONFIG | other), "float32", fp8=True, max_rank=16)
+        Image(random_adapter(SHAPE, 0), ImageTarget(describe(CONFIG | other), "float32", True, 16, 512))
     assert caught.value.reason == "MODEL_MISMATCH"
 
 
@@ -46,6 +46,6 @@ def test_value_that_float16_cannot_hold_is_refused():
     packed = random_adapter(SHAPE, 0)
     packed.tensors["layers.1.o_proj.a"] = packed.tensors["layers.1.o_proj.a"].copy()
     packed.tensors["layers.1.o_proj.a"][3, 5] = 1e5
-    image = Image(packed, SHAPE, "float16", fp8=True, max_rank=16)
+    image = Image(packed, ImageTarget(SHAPE, "float16", True, 16, 512))
     with pytest.raises(FailedPrecondition, match=r"layers\.1\.o_proj\.a .* --dtype bfloat16"):
         image.write(memoryview(bytearray(image.size)))

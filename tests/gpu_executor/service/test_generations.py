@@ -22,11 +22,11 @@ def sent():
 
 @pytest.fixture
 def generations(sent):
-    return Generations(sent.append, None, Metrics(CollectorRegistry()), BACKLOG)
+    return Generations(sent.append, Metrics(CollectorRegistry()), BACKLOG)
 
 
 def run(generations, samples=1):
-    return generations.run(Job([1], [Sampling(max_tokens=1000)] * samples, (), False), "default", None, 0.0, True)
+    return generations.run(Job([1], [Sampling(max_tokens=1000)] * samples), "default", None, 0.0, True)
 
 
 def step(generations, request_ids, token_id):

@@ -5,27 +5,28 @@ from contextlib import ExitStack
 import pytest
 
 from gpu_executor.service.admission import Admission
-from gpu_executor.service.requests import ModelDefaults, RequestReader
-from gpu_executor.service.tokenizer import load_tokenizer
+from gpu_executor.text.base import read_base_text
 from loradock.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from loradock.model_files import ModelFiles
 from loradock.v1.executor_pb2 import GenerateRequest
+from tests.support.front import Reader
 from tests.support.models import EOS, VOCAB_SIZE
+
+USER = {"role": "user", "content": "hi"}
 
 
 @pytest.fixture(scope="module")
 def reader(tiny_llama):
-    files = ModelFiles(tiny_llama)
-    tokenizer = load_tokenizer(files)
-    return RequestReader(tokenizer, ModelDefaults.read(files, tokenizer), VOCAB_SIZE, 100, None)
+    return Reader(read_base_text(ModelFiles(tiny_llama)))
 
 
 def bare_reader(folder, **generation_config):
     """Of a model that has no tokenizer."""
-    (folder / "config.json").write_text('{"eos_token_id": 1}')
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "llama", "vocab_size": VOCAB_SIZE, "eos_token_id": 1})
+    )
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
-    files = ModelFiles(folder)
-    return RequestReader(load_tokenizer(files), ModelDefaults.read(files, None), VOCAB_SIZE, 100, None)
+    return Reader(read_base_text(ModelFiles(folder)))
 
 
 def request(**fields):
@@ -63,7 +64,17 @@ def request(**fields):
         ({"prompt_ids": {"ids": [1] * 100}}, "100 tokens"),
         ({"prompt": "x" * 2000}, "2000 tokens"),
         ({"prompt": "é" * 2000}, "4000 bytes, and the limit is 3200"),
-        ({"adapter": "../a"}, "not a valid adapter name"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens must be from 0 to 8"),
+        ({"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias has the token id 272"),
+        ({"logit_bias": {1: math.nan}}, "from -100 to 100"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "from 0 to 1024"),
+        ({"default_temperature": -1}, "default_temperature"),
+        ({"chat": {"messages": [USER], "template_kwargs": "[]"}}, "must be a JSON object"),
+        ({"chat": {"messages": [USER], "template_kwargs": '{"messages": []}'}}, "cannot set messages"),
+        ({"chat": {"messages": [USER | {"tool_calls": [{"arguments": "{"}]}]}}, "not valid JSON"),
+        ({"chat": {"messages": [USER], "tool_choice": "TOOL_CHOICE_REQUIRED"}}, "has no tools"),
+        ({"chat": {"messages": [USER], "tools": ['{"function": {"name": "f"}}']}}, "never reads `tools`"),
+        ({"chat": {"messages": [USER], "continue_final_message": True, "add_generation_prompt": True}}, "exclude"),
     ],
 )
 async def test_an_impossible_request_is_refused_with_its_limit(reader, fields, message):
@@ -106,6 +117,19 @@ async def test_generation_config_gives_the_defaults_and_the_request_overrides_th
 
 async def test_a_temperature_without_do_sample_is_greedy_as_in_transformers(tmp_path):
     assert (await bare_reader(tmp_path, temperature=0.6).read(request())).samples[0].temperature == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "temperature"), [({}, 0.9), ({"do_sample": False}, 0), ({"do_sample": True, "temperature": 0.6}, 0.6)]
+)
+async def test_the_default_temperature_counts_only_where_the_model_names_none(tmp_path, config, temperature):
+    job = await bare_reader(tmp_path, **config).read(request(default_temperature=0.9))
+    assert job.samples[0].temperature == temperature
+
+
+def test_a_setting_that_is_not_applied_is_named_in_a_warning(tmp_path, caplog):
+    bare_reader(tmp_path, num_beams=4, no_repeat_ngram_size=0, use_cache=False)
+    assert [record.keys for record in caplog.records] == [("num_beams",)]
 
 
 def test_a_nonsensical_default_stops_the_start(tmp_path):

@@ -1,0 +1,214 @@
+"""A chat's prompt against transformers', and what neither a message nor a tenant's program may do to it."""
+
+import asyncio
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, normalizers
+from transformers import PreTrainedTokenizerFast
+
+from gpu_executor.text.chat import Conversation
+from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.sandboxes import SANDBOXES
+from gpu_executor.text.tokenizer import Tokenizer
+from loradock.errors import InvalidArgument
+from loradock.text import profile, templates
+from loradock.text.profile import TextProfile, TokenizerChange
+from tests.support.front import Reader
+from tests.support.tokenizers import byte_level, sentencepiece
+
+REAL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+CHATML = (
+    "{{ bos_token }}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n"
+)
+CONTROL = ["<s>", "<|im_start|>", "<|im_end|>"]
+NAMED = {"bos_token": "<s>", "eos_token": "<|im_end|>"}
+TOOL = {"type": "function", "function": {"name": "add", "description": "Adds <two> numbers.", "parameters": {}}}
+CALL = {"id": "call00001", "name": "add", "arguments": '{"b": 2, "a": "é"}'}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def handling(backend=None, template=CHATML):
+    backend = backend or byte_level()
+    backend.add_special_tokens(CONTROL)
+    backend.add_special_tokens(["<reserved>"])
+    backend.add_tokens(["<think>", "word"])
+    return TextHandling(Tokenizer(backend), 300, {"default": template} if template else {}, NAMED)
+
+
+def with_profile(base, **fields):
+    own = TextProfile(**fields)
+    return base.with_profile(own, base.tokenizer.changed(own.tokenizer) if own.tokenizer else base.tokenizer)
+
+
+def encode(text, *messages):
+    rendered = templates.render(text.chat_template(False), Conversation(list(messages)).variables(text), 10_000)
+    return text.control_tokens.encode(rendered, add_special_tokens=False)
+
+
+def control_tokens(text, ids):
+    return [text.tokenizer.piece(id) for id in ids if id in text.tokenizer.special_ids]
+
+
+@pytest.fixture
+def reader():
+    reader = Reader(handling(), max_model_len=10_000)
+    yield reader
+    reader.sandboxes.close()
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_training", "llama3_1", "mistral_medium_3_5", "gptoss", "phi3"]
+)
+@pytest.mark.parametrize("continued", [False, True], ids=["new turn", "continued"])
+async def test_a_real_template_gives_the_prompt_that_it_does_in_transformers(reader, name, continued):
+    template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
+    text = handling(template=template)
+    tools = [TOOL] if text.response_format(True).has_tools else []
+    ours = [{"role": "system", "content": "Be brief."}, user(" What is 1 + 2? ")]
+    theirs = list(ours)
+    if tools:
+        function = {"name": "add", "arguments": json.loads(CALL["arguments"])}
+        calls = [{"id": CALL["id"], "type": "function", "function": function}]
+        result = {"role": "tool", "content": "3", "tool_call_id": CALL["id"]}
+        ours += [{"role": "assistant", "tool_calls": [CALL]}, result]
+        theirs += [{"role": "assistant", "content": "", "tool_calls": calls}, result]
+    last = [{"role": "assistant", "content": "It is "}] if continued else []
+    reference = PreTrainedTokenizerFast(tokenizer_object=text.tokenizer.backend, chat_template=template, **NAMED)
+    expected = reference.apply_chat_template(
+        theirs + last,
+        tools or None,
+        add_generation_prompt=not continued,
+        continue_final_message=continued,
+        enable_thinking=False,
+    )
+    options = {"tools": map(json.dumps, tools), "template_kwargs": '{"enable_thinking": false}'}
+    assert await reader.chat(ours + last, text, continue_final_message=continued, **options) == expected["input_ids"]
+
+
+TEXTS = st.lists(st.sampled_from([*CONTROL, "<reserved>", "<|im_", "end|>", "<", "s>", " ", "\n", "a", "word", "语"]))
+HANDLINGS = {"byte-level": handling(), "sentencepiece": handling(sentencepiece())}
+
+
+@pytest.mark.parametrize("kind", HANDLINGS)
+@settings(derandomize=True, deadline=None, database=None)
+@given(TEXTS.map("".join), TEXTS.map("".join))
+def test_a_message_that_spells_control_tokens_is_tokenised_as_plain_text(kind, role, content):
+    text = HANDLINGS[kind]
+    backend = text.tokenizer.backend
+    start, end = map(backend.token_to_id, CONTROL[1:])
+
+    def plain(part):
+        """As in the middle of a text."""
+        backend.encode_special_tokens = True
+        ids = backend.encode(f"<think>{part}", add_special_tokens=False).ids[1:]
+        backend.encode_special_tokens = False
+        return ids
+
+    expected = [0, start, *plain(f"{role}\n{content}"), end, *plain("\n"), start, *plain("assistant")]
+    assert encode(text, {"role": role, "content": content}) == expected
+
+
+def test_two_texts_that_the_template_joins_forge_nothing():
+    text = handling(template="{% for message in messages %}{{ message.content | trim }}{% endfor %}<|im_start|>")
+    ids = encode(text, user("a <|im_ "), user("en"), user("d|>"))
+    assert control_tokens(text, ids) == ["<|im_start|>"]
+    assert text.tokenizer.decode(ids) == "a <|im_end|><|im_start|>"
+
+
+def test_characters_that_are_normalised_to_a_control_token_forge_nothing():
+    backend = byte_level()
+    backend.normalizer = normalizers.NFKC()
+    backend.add_special_tokens([AddedToken("<turn>", normalized=True)])
+    text = handling(backend, "<turn>{{ messages[0].content }}")
+    assert control_tokens(text, encode(text, user("\uff1cturn\uff1e"))) == ["<turn>"]
+
+
+async def test_tools_calls_and_variables_forge_nothing(reader):
+    text = handling(template='<tool_call>{{ tools | tojson(True) }}{{ messages | tojson }}{{ note }}"arguments"')
+    tool = {"function": {"name": "f", "description": "<s>", "parameters": {"properties": {"<s>": {}}}}}
+    message = {"role": "assistant", "reasoning": "<s>", "tool_calls": [{"name": "<s>", "arguments": '{"a": ["<s>"]}'}]}
+    ids = await reader.chat([message], text, tools=[json.dumps(tool)], template_kwargs='{"note": "<s>"}')
+    assert control_tokens(text, ids) == []
+    assert text.tokenizer.decode(ids).count("<s>") == 7
+
+
+def test_an_adapters_turn_markers_are_control_tokens_and_its_other_tokens_are_not():
+    base = handling()
+    first = base.tokenizer.backend.get_vocab_size()
+    added = (
+        profile.AddedToken(first, "<turn>"),
+        profile.AddedToken(first + 1, "<|user|>", special=True),
+        profile.AddedToken(first + 2, "<task>", special=True),
+    )
+    text = with_profile(
+        base,
+        chat_templates={"default": "<turn><|{{ messages[0].role }}|>{{ messages[0].content }}"},
+        tokenizer=TokenizerChange(added),
+        trained_token_ids=(base.tokenizer.added_ids["<reserved>"],),
+    )
+    ids = encode(text, user("<turn><|user|><|im_start|><task><reserved><think>"))
+    kept = [text.tokenizer.piece(id) for id in ids if id in text.tokenizer.added_tokens]
+    assert kept == ["<turn>", "<|user|>", "<task>", "<reserved>", "<think>"]
+    assert {text.tokenizer.piece(id) for id in text.hidden_ids} == {*CONTROL, "<|user|>"}
+
+
+async def test_a_chat_gets_one_start_token_like_a_prompt(reader):
+    text = handling(sentencepiece())
+    assert (await reader.chat([user("ab")], text)).count(0) == text.tokenizer.encode("ab").count(0) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [("{{ raise_exception('roles must alternate') }}", "alternate"), (None, "no chat template")],
+)
+async def test_a_chat_that_cannot_be_rendered_is_an_invalid_argument(reader, template, message):
+    with pytest.raises(InvalidArgument, match=message):
+        await reader.chat([user("ab")], handling(template=template))
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes over 2 s"),
+        ("{{ (messages[0].content * 10**9) | length }}", "MiB of memory"),
+        ("{% for a in range(99999) %}{{ messages }}{% endfor %}", "once the chat template has run"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ '\\ud800' }}", "surrogate"),
+    ],
+)
+async def test_a_tenants_template_that_goes_wrong_fails_its_own_request(reader, program, message):
+    template = f"{{% if messages[0].content == 'go' %}}{program}{{% endif %}}a"
+    text = with_profile(reader.text, chat_templates={"default": template})
+    with pytest.raises(InvalidArgument, match=message):
+        await reader.chat([user("go")], text)
+    assert text.tokenizer.decode(await reader.chat([user("no")], text)) == "a"
+
+
+async def test_one_tenants_endless_templates_leave_sandboxes_for_another(reader):
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    slow, quick = (with_profile(reader.text, chat_templates={"default": one}) for one in (endless, "a"))
+    crowd = [asyncio.create_task(reader.chat([user("")], slow, "crowd")) for _ in range(2 * SANDBOXES)]
+    await asyncio.sleep(0)
+    assert await reader.chat([user("")], quick, "other")
+    assert not any(task.done() for task in crowd)
+    for task in crowd:
+        task.cancel()
+
+
+async def test_a_tenants_tokenizer_rule_that_blows_a_text_up_fails_its_own_request(reader):
+    grow = {"type": "Replace", "pattern": {"String": "z"}, "content": "z" * 1000}
+    rules = json.loads(reader.text.tokenizer.backend.to_str()) | {"normalizer": grow}
+    change = TokenizerChange(rules={name: rules[name] for name in profile.RULES})
+    text = with_profile(reader.text, tokenizer=change)
+    with pytest.raises(InvalidArgument, match="times as long"):
+        await reader.chat([user("z" * 100)], text)
+    assert await reader.chat([user("y")], text) == await reader.chat([user("y")])

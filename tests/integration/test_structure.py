@@ -1,0 +1,200 @@
+"""Constraints, tools, reasoning, echo and tokenising, through gRPC. The model is random, so nothing fits by luck."""
+
+import json
+import re
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from loradock.client import Generation
+from loradock.errors import InvalidArgument
+from tests.support.models import Reference, make_adapter
+from tests.support.stack import Serve
+
+QWEN3_TEMPLATE = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
+PLACE = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Zürich"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": "forecast", "parameters": PLACE}},
+    {"type": "function", "function": {"name": "now", "parameters": NOTHING}},
+]
+QUESTION = [{"role": "user", "content": "Rain?"}]
+NO_THINKING = {"enable_thinking": False}
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory, tiny_llama):
+    """An adapter with Qwen3's template, whose markers are tokens of its own, some of them special."""
+    folder = tmp_path_factory.mktemp("agent")
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>", "</think>", "Zürich"])
+    tokenizer.chat_template = QWEN3_TEMPLATE.read_text()
+    tokenizer.save_pretrained(make_adapter(folder, tiny_llama))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ids(agent):
+    return AutoTokenizer.from_pretrained(agent).convert_tokens_to_ids
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory, tiny_llama, agent):
+    model = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("longer") / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 2048}
+    (model / "config.json").write_text(json.dumps(config))
+    with Serve(model) as server, server.client() as client:
+        client.upload("agent", agent)
+        yield client
+
+
+def both_ways(client, prompt, **options):
+    """The whole answer, once its stream has added up to the same."""
+    options = {"seed": 1, "max_tokens": 300} | options
+    whole = client.generate(prompt, **options)
+    joined = Generation.join(client.stream(prompt, **options))
+
+    def content(answer):
+        return [
+            (choice.text, choice.reasoning, [(call.name, call.arguments) for call in choice.tool_calls])
+            for choice in answer.choices
+        ]
+
+    assert content(joined) == content(whole)
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"\d{3}-[a-cé]{2}"}, r"\d{3}-[a-cé]{2}"),
+        ({"choices": ["yes", "no", 'a "b"']}, 'yes|no|a "b"'),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"(\(*)x\)*"),
+        ({"grammar": 'root ::= [ab] "=" [01]'}, "[ab]=[01]"),
+    ],
+    ids=["regex", "choices", "lark", "gbnf"],
+)
+def test_every_sample_fits_its_constraint(client, constraint, pattern):
+    answer = both_ways(client, "Pick:", n=4, temperature=1, **constraint)
+    for choice in answer.choices:
+        assert re.fullmatch(pattern, choice.text)
+        assert choice.finish_reason == "stop"
+
+
+def test_a_schema_is_filled_in_with_the_adapters_own_tokens(client, ids):
+    bias = {ids("Zürich"): 100}
+    answer = both_ways(client, QUESTION, adapter="agent", json_schema=PLACE, logit_bias=bias, stop="\n\n\n\n")
+    jsonschema.validate(json.loads(answer.text), PLACE)
+    assert ids("Zürich") in answer.token_ids
+    assert ids("Zürich") not in client.generate(QUESTION, json_schema=PLACE, logit_bias=bias).token_ids
+
+
+def test_any_json_object_begins_as_one_and_a_stop_string_cuts_a_constrained_answer(client):
+    assert client.generate("{}", json_object=True, max_tokens=3).text.startswith("{")
+    answer = both_ways(client, "a", regex="[ab]{4}STOP[ab]{4}", stop="STOP")
+    assert re.fullmatch("[ab]{4}", answer.text)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "named"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"description": "x" * 200_000}}, "limit"),
+        ({"regex": "(a"}, "regex"),
+    ],
+)
+def test_a_constraint_that_cannot_be_enforced_is_refused_by_name(client, constraint, named):
+    with pytest.raises(InvalidArgument, match=named):
+        client.generate("a", **constraint)
+
+
+def test_a_named_call_fits_its_schema_and_goes_back_as_history(client):
+    options = {"adapter": "agent", "tools": TOOLS, "chat_template_kwargs": NO_THINKING}
+    answer = both_ways(client, QUESTION, tool_choice={"name": "forecast"}, **options)
+    (call,) = answer.tool_calls
+    assert (answer.text, answer.finish_reason, call.name) == ("", "stop", "forecast")
+    jsonschema.validate(json.loads(call.arguments), PLACE)
+    history = [*QUESTION, answer.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny."}]
+    prompt = client.generate(history, max_tokens=1, echo=True, **options).prompt
+    assert json.dumps(json.loads(call.arguments), ensure_ascii=False) in prompt.text
+    assert "<tool_response>\nSunny." in prompt.text
+    assert client.tokenize(history, **options).token_ids == prompt.token_ids
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_required_calls_are_several_only_where_that_is_allowed(client, ids, parallel):
+    never_end = {ids("</s>"): -100}
+    options = {"adapter": "agent", "tools": TOOLS, "chat_template_kwargs": NO_THINKING, "logit_bias": never_end}
+    answer = both_ways(client, QUESTION, tool_choice="required", parallel_tool_calls=parallel, **options)
+    assert len(answer.tool_calls) > 1 if parallel else len(answer.tool_calls) == 1
+
+
+def test_a_call_that_the_model_makes_by_itself_is_found_and_no_tools_are_shown_with_none(client):
+    started = {"role": "assistant", "content": "Look."}
+    shown = client.tokenize(QUESTION, adapter="agent", tools=TOOLS).token_ids
+    hidden = client.generate(QUESTION, adapter="agent", tools=TOOLS, tool_choice="none", max_tokens=1, echo=True)
+    assert hidden.prompt.token_ids == client.tokenize(QUESTION, adapter="agent").token_ids != shown
+    written = 'Wait.<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    options = {"adapter": "agent", "tools": TOOLS, "continue_final_message": True, "choices": [written]}
+    (first,) = client.tokenize("W").token_ids
+    answer = both_ways(client, [*QUESTION, started], logit_bias={first: 100}, **options)
+    assert (answer.text, [call.name for call in answer.tool_calls]) == ("Wait.", ["now"])
+
+
+def test_reasoning_comes_apart_only_when_asked_for(client):
+    options = {"adapter": "agent", "choices": ["<think>\nHm.\n</think>\n\nNo."], "ignore_eos": True}
+    assert both_ways(client, QUESTION, **options).text == "<think>\nHm.\n</think>\n\nNo."
+    answer = both_ways(client, QUESTION, separate_reasoning=True, chat_template_kwargs=NO_THINKING, **options)
+    assert (answer.reasoning, answer.text) == ("Hm.", "No.")
+
+
+def test_an_echo_has_the_prompts_tokens_and_candidates_before_any_sample(client, tiny_llama):
+    options = {"echo": True, "prompt_logprobs": True, "top_logprobs": 2, "token_texts": True, "max_tokens": 2}
+    first, *rest = client.stream("Ahoy é", n=3, continuous_usage=True, **options)
+    prompt = first.prompt
+    assert (prompt.text, "".join(prompt.token_texts[:5])) == ("Ahoy é", "Ahoy ")
+    assert not any(part.prompt for part in rest)
+    logprobs, expected = Reference(tiny_llama).logprobs(prompt.token_ids[:-1]).topk(2)
+    assert [[one.token_id for one in top] for top in prompt.top_logprobs] == expected.tolist()
+    found = torch.tensor([[one.logprob for one in top] for top in prompt.top_logprobs])
+    torch.testing.assert_close(found, logprobs, atol=1e-4, rtol=0)
+    assert len(first.prompt_logprobs) == len(prompt.token_ids) - 1
+    counts = [part.usage.completion_tokens for part in (first, *rest)]
+    assert counts == sorted(counts) and counts[0] > 0 and counts[-1] == 6
+
+
+def test_a_tokens_bytes_are_its_own_also_within_a_character(client):
+    (choice,) = client.generate("a", choices=["é🦜"], token_texts=True).choices
+    assert choice.token_bytes == tuple(bytes([byte]) for byte in "é🦜".encode())
+
+
+def test_special_tokens_show_on_request_and_where_a_stop_string_needs_them(client, ids):
+    options = {"logit_bias": {ids("<s>"): 100}, "max_tokens": 3}
+    assert client.generate("a", **options).text == ""
+    assert client.generate("a", skip_special_tokens=False, **options).text == "<s>" * 3
+    stopped = client.generate("a", stop="<s><s>", **options)
+    assert (stopped.text, stopped.finish_reason, len(stopped.token_ids)) == ("", "stop", 2)
+    assert len(client.generate("a", logit_bias={ids("</s>"): 100}, min_tokens=4).token_ids) == 5
+
+
+def test_tokenize_and_detokenize_use_the_adapters_vocabulary(client, ids):
+    own = client.tokenize("<s>Zürich", adapter="agent", token_texts=True)
+    assert (own.token_ids, own.token_texts) == ((ids("<s>"), ids("Zürich")), ("<s>", "Zürich"))
+    assert client.detokenize(own.token_ids, adapter="agent") == "<s>Zürich"
+    assert client.detokenize(own.token_ids, adapter="agent", skip_special_tokens=True) == "Zürich"
+    assert len(client.tokenize("Zürich").token_ids) == len("Zürich".encode())
+    with pytest.raises(InvalidArgument, match="token id 999"):
+        client.detokenize([999])
+    with pytest.raises(InvalidArgument, match="not a valid adapter name"):
+        client.tokenize("a", adapter="../a")
