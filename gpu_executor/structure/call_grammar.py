@@ -9,7 +9,6 @@ from gpu_executor.structure.call_formats import CallFormat
 from gpu_executor.structure.calls import is_any_string
 from gpu_executor.structure.lark import Writer, literal, sequence
 from gpu_executor.structure.schemas import Schema
-from loradock.errors import InvalidArgument
 
 # These may bring in keys that `properties` does not list, or tie keys to each other.
 _WHOLE_OBJECT_RULES = (
@@ -86,7 +85,7 @@ def _xml_value(writer: Writer, schema: Any, root: Schema) -> str:
 
 def _words(alternatives: list[Schema]) -> list[str]:
     """Empty unless the value is one of some strings, or null."""
-    words = []
+    words: list[str] = []
     for alternative in alternatives:
         values = ["null"] if alternative.get("type") == "null" else schemas.listed_values(alternative)
         if not values or not all(isinstance(value, str) for value in values):
@@ -95,6 +94,5 @@ def _words(alternatives: list[Schema]) -> list[str]:
     return words
 
 
-def _refusal(tool: str, what: str) -> InvalidArgument:
-    message = f"Tool {tool!r}: {what} cannot be enforced in calls that are written as XML. Use tool_choice 'auto'."
-    return InvalidArgument(message, "BAD_CONSTRAINT")
+def _refusal(tool: str, what: str) -> ValueError:
+    return ValueError(f"{tool!r} has {what}, and this model writes arguments as XML. Use tool_choice 'auto'.")

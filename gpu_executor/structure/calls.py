@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_executor.structure.regions import Place, Region
-from gpu_executor.structure.schemas import Schema, branches, listed_values, resolved
+from gpu_executor.structure.schemas import STRING_RULES, Schema, branches, listed_values, resolved
 
 _ID_LENGTH = 9  # Mistral's templates refuse any other id, and no other template minds
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
-_STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "$ref"}
 _UNTYPED_CONTENTS = ("xml-inline", "kv-lines")
 _MAX_PYTHON_LENGTH = 16 << 10  # Python's own parser is slow
 
@@ -33,7 +32,7 @@ def make_calls(value: Any, region: Region, parameters: Mapping[str, Schema]) -> 
 
 
 def is_any_string(schema: Schema) -> bool:
-    return schema.get("type") == "string" and not schema.keys() & _STRING_RULES
+    return schema.get("type") == "string" and schema.keys().isdisjoint(STRING_RULES)
 
 
 def _make_call(call: Any, region: Region, parameters: Mapping[str, Schema]) -> ToolCall:

@@ -1,27 +1,91 @@
-"""Compiles a caller's grammar, to see that it can be. That may be slow or crash, so it belongs in a sandbox."""
+"""Makes a plan's grammar and compiles it. On a caller's input that may be slow or crash, so it runs in a sandbox."""
 
 import json
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+from gpu_executor.structure import schemas
+from gpu_executor.structure.call_formats import CALL_FORMATS, LLAMA
+from gpu_executor.structure.call_grammar import arguments_schema, write_calls
+from gpu_executor.structure.lark import Writer, literal, sequence
+from gpu_executor.structure.plan import Plan
+from gpu_executor.structure.schemas import Schema
+
+_LINE_BREAKS = r"/\n{1,2}/?"
 _MAX_MESSAGE_LENGTH = 600
-_UNCHECKED_TOKENS = "no tokenizer - can't validate"  # the engine's matcher checks them
+_UNCHECKED_TOKENS = "no tokenizer"  # begins llguidance's warning that the grammar names tokens
+_ONE_OF_ADVICE = "Enable 'coerce_one_of' option to approximate oneOf with anyOf"
 
 
-def prepare(grammar: str) -> str:
-    """From what `grammar.py` writes to what `LLMatcher` takes. Raises ValueError with the cause."""
-    document = json.loads(grammar)
-    for part in document["grammars"]:
-        if "lark_or_gbnf" in part:
-            part["lark_grammar"] = _lark(part.pop("lark_or_gbnf"))
-    prepared = json.dumps(document)
+def make_grammar(plan_json: str) -> str:
+    """Raises with the cause where the plan cannot be enforced."""
+    plan = Plan(**json.loads(plan_json))
+    writer = Writer(plan.token_ids)
+    grammar = writer.grammar(sequence(_thinking(writer, plan), _answer(writer, plan)))
+    _compile(grammar)
+    return grammar
+
+
+def _compile(grammar: str) -> None:
     limits = LLParserLimits(verbose_errors=False)
-    _, messages = LLMatcher.validate_grammar_with_warnings(prepared, limits=limits)
+    _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
     for message in messages:  # warnings too, which say that a rule would not be enforced
         if not message.startswith(_UNCHECKED_TOKENS):
+            message = message.replace(_ONE_OF_ADVICE, "Use anyOf, or give each branch a required constant.")
             raise ValueError(message.strip()[:_MAX_MESSAGE_LENGTH])
-    return prepared
+    names_tokens = bool(messages)
+    if not names_tokens:
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(f"no answer can begin under it ({matcher.get_error().splitlines()[0]}).")
+
+
+def _thinking(writer: Writer, plan: Plan) -> str:
+    if plan.thinking_closing is None:
+        return ""
+    write = writer.text_through if plan.may_think else writer.marked
+    rest = sequence(write(plan.thinking_closing), _LINE_BREAKS)
+    if plan.thinking_opening is None:
+        return rest
+    return f"({writer.marked(plan.thinking_opening)} {rest})?"
+
+
+def _answer(writer: Writer, plan: Plan) -> str:
+    alternatives = []
+    if plan.kind in ("json_schema", "json_object"):
+        schema = _schema(plan)
+        if plan.call_format == LLAMA.name:
+            return writer.json(_bare_call_or(schema, plan.parameters))
+        alternatives.append(writer.json(schema))
+    elif plan.kind == "choices":
+        alternatives.append(writer.terminal(" | ".join(literal(text) or '""' for text in plan.value)))
+    elif plan.kind == "regex":
+        alternatives.append(f"/{regex_to_lark(plan.value, use_ascii='d')}/")
+    elif plan.kind == "grammar":
+        alternatives.append(writer.lark(_lark(plan.value)))
+    if plan.call_format is not None:
+        alternatives.append(write_calls(writer, CALL_FORMATS[plan.call_format], plan.parameters, plan.parallel))
+    return writer.rule(" | ".join(alternatives))
+
+
+def _schema(plan: Plan) -> Schema:
+    if plan.kind == "json_object":
+        return {"type": "object"}
+    return schemas.simplified(schemas.read_object(plan.value, "json_schema", "BAD_CONSTRAINT"))
+
+
+def _bare_call_or(answer: Schema, parameters: dict[str, Schema]) -> Schema:
+    """Both begin with a brace. llguidance's lexer never goes back, so they must be one schema."""
+    alternatives = [schemas.moved(answer, "#/anyOf/0")]
+    for name, schema in parameters.items():
+        arguments = schemas.moved(arguments_schema(schema), f"#/anyOf/{len(alternatives)}/properties/parameters")
+        properties = {"name": {"const": name}, "parameters": arguments}
+        alternatives.append(
+            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        )
+    return {"anyOf": alternatives}
 
 
 def _lark(text: str) -> str:

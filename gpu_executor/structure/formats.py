@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_executor.structure.call_formats import CALL_FORMATS, CallFormat
-from gpu_executor.structure.regions import THINKING, Kind, Region, Thinking
+from gpu_executor.structure.regions import MARKER, THINKING, Kind, Region, Thinking
 from gpu_executor.structure.response_templates import OwnFormat, read_response_template
 from loradock.errors import InvalidArgument
 
@@ -84,7 +84,7 @@ def find_format(
     if thinking is None and Kind.REASONING not in kinds:
         thinking = _shown_thinking(template)
     if thinking is not None:
-        markers.update((thinking.opening, thinking.closing))
+        markers.update(MARKER.findall(thinking.opening + thinking.closing))
 
     has_tenant_patterns = bool(own.regions) and not trusted
     return ResponseFormat(regions, thinking, calls, frozenset(markers), _reads_tools(template), not has_tenant_patterns)

@@ -1,24 +1,25 @@
-"""The grammars of constraints and of required calls. Each goes through `check` before the engine sees it."""
+"""The grammars of constraints and of required calls.
 
-from collections.abc import Sequence
+`for_constraint` and `for_calls` are quick, and give a plan: equal plans make equal grammars. `check` makes the grammar.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from llguidance import regex_to_lark
-
-from gpu_executor.structure import compiling, schemas
-from gpu_executor.structure.call_formats import LLAMA
-from gpu_executor.structure.call_grammar import arguments_schema, write_calls
+from gpu_executor.structure import compiling
 from gpu_executor.structure.formats import ResponseFormat, unknown_format
-from gpu_executor.structure.lark import TokenId, Writer, literal, sequence
-from gpu_executor.structure.schemas import Schema
+from gpu_executor.structure.plan import Plan
+from gpu_executor.structure.regions import MARKER
 from gpu_executor.structure.tools import Tool, parameters_by_name
 from loradock.errors import InvalidArgument
 from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
 
+TokenId = Callable[[str], int | None]
+
 MAX_CONSTRAINT_LENGTH = 128 << 10
 MAX_CHOICES = 4096
-
-_LINE_BREAKS = r"/\n{1,2}/?"
 
 
 def for_constraint(
@@ -33,17 +34,10 @@ def for_constraint(
     parallel: bool = True,
 ) -> str:
     """With `tools`, the model chooses between calls and an answer. `format` is None where the input is no chat."""
-    writer = Writer(token_id)
-    schema = _schema(kind, value)
-    parameters = parameters_by_name(tools)
-    if parameters and format and format.calls is LLAMA and schema is not None:
-        answer = writer.json(_bare_call_or(schema, parameters))
-    else:
-        answer = _text(writer, kind, value) if schema is None else writer.json(schema)
-        if parameters and format:
-            answer = writer.rule(f"{answer} | {_calls(writer, format, parameters, parallel)}")
-    thinking = _thinking(writer, format, prompt, may_think=separate_reasoning or bool(tools))
-    return writer.grammar(sequence(thinking, answer))
+    plan = Plan(kind, _checked_value(kind, value), parameters_by_name(tools), parallel=parallel)
+    if format is not None:
+        plan = _in_format(plan, format, prompt, token_id, may_think=separate_reasoning or bool(tools))
+    return json.dumps(vars(plan))
 
 
 def for_calls(
@@ -62,71 +56,49 @@ def for_calls(
         if required_tool not in parameters:
             raise InvalidArgument(f"tool_choice names {required_tool[:128]!r}, which is not a tool.", "BAD_TOOL")
         parameters = {required_tool: parameters[required_tool]}
-    writer = Writer(token_id)
-    calls = _calls(writer, format, parameters, parallel and not required_tool)
-    return writer.grammar(sequence(_thinking(writer, format, prompt, may_think=True), calls))
+    plan = Plan(parameters=parameters, parallel=parallel and not required_tool)
+    return json.dumps(vars(_in_format(plan, format, prompt, token_id, may_think=True)))
 
 
-def check(grammar: str, sandbox: Sandbox) -> str:
+def check(plan: str, sandbox: Sandbox) -> str:
     """Returns the grammar for `LLMatcher`. It blocks while the sandbox works."""
     try:
-        return sandbox.call(compiling.prepare, grammar)
+        return sandbox.call(compiling.make_grammar, plan)
     except ProgramFailed as error:
         raise _refusal(f"The schema or grammar cannot be enforced: {error}") from error
     except LimitReached as error:
         raise _refusal(f"The schema or grammar is too large: compiling it {error}. Simplify it.") from error
 
 
-def _schema(kind: str, value: Any) -> Schema | None:
+def _checked_value(kind: str, value: Any) -> str | list[str] | None:
     if kind == "json_object":
-        return {"type": "object"}
-    if kind != "json_schema":
         return None
-    _check_length(kind, len(value))
-    return schemas.simplified(schemas.read_object(value, "json_schema", "BAD_CONSTRAINT"))
-
-
-def _text(writer: Writer, kind: str, value: Any) -> str:
     if kind == "choices":
         if not 1 <= len(value) <= MAX_CHOICES:
             raise _refusal(f"choices must have 1 to {MAX_CHOICES} texts, not {len(value)}.")
         _check_length(kind, sum(map(len, value)))
-        return writer.terminal(" | ".join(literal(text) or '""' for text in value))
-    _check_length(kind, len(value))
+        return list(value)
     if not value:
         raise _refusal(f"{kind} is empty.")
-    if kind == "regex":
-        return writer.rule(f"/{regex_to_lark(value, use_ascii='d')}/")
-    return writer.lark_or_gbnf(value)
+    _check_length(kind, len(value))
+    return value
 
 
-def _calls(writer: Writer, format: ResponseFormat, parameters: dict[str, Schema], parallel: bool) -> str:
-    if format.calls is None:
-        raise unknown_format("Calls cannot be required or constrained")
-    return write_calls(writer, format.calls, parameters, parallel)
-
-
-def _bare_call_or(answer: Schema, parameters: dict[str, Schema]) -> Schema:
-    """Both begin with a brace. llguidance's lexer never goes back, so they must be one schema."""
-    alternatives = [schemas.moved(answer, "#/anyOf/0")]
-    for name, schema in parameters.items():
-        arguments = schemas.moved(arguments_schema(schema), f"#/anyOf/{len(alternatives)}/properties/parameters")
-        properties = {"name": {"const": name}, "parameters": arguments}
-        alternatives.append(
-            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-        )
-    return {"anyOf": alternatives}
-
-
-def _thinking(writer: Writer, format: ResponseFormat | None, prompt: str, may_think: bool) -> str:
-    if format is None or format.thinking is None or format.has_thought(prompt):
-        return ""
-    closing = format.thinking.closing
-    if format.is_thinking(prompt):
-        return sequence(writer.text_through(closing) if may_think else writer.marked(closing), _LINE_BREAKS)
-    if not may_think:
-        return ""
-    return f"({writer.marked(format.thinking.opening)} {writer.text_through(closing)} {_LINE_BREAKS})?"
+def _in_format(plan: Plan, format: ResponseFormat, prompt: str, token_id: TokenId, may_think: bool) -> Plan:
+    markers: list[str] = []
+    if plan.parameters:
+        if format.calls is None:
+            raise unknown_format("Calls cannot be required or constrained")
+        plan = replace(plan, call_format=format.calls.name)
+        markers += format.calls.markers
+    if thinking := format.thinking:
+        markers += MARKER.findall(thinking.opening + thinking.closing)
+        if format.is_thinking(prompt):
+            plan = replace(plan, thinking_closing=thinking.closing)
+        elif may_think and not format.has_thought(prompt):
+            plan = replace(plan, thinking_opening=thinking.opening, thinking_closing=thinking.closing)
+    token_ids = {marker: token for marker in markers if (token := token_id(marker)) is not None}
+    return replace(plan, may_think=may_think, token_ids=token_ids)
 
 
 def _check_length(kind: str, length: int) -> None:

@@ -1,14 +1,11 @@
 """Writes a grammar in llguidance's notation."""
 
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
+from gpu_executor.structure.regions import MARKER
 from gpu_executor.structure.schemas import Schema
-from loradock.errors import InvalidArgument
-
-TokenId = Callable[[str], int | None]
 
 MAX_GRAMMAR_LENGTH = 1 << 20
 _JSON_OPTIONS = {
@@ -17,15 +14,14 @@ _JSON_OPTIONS = {
     # Training data that `json.dumps` wrote has these escapes for all but ASCII.
     "json_allow_general_unicode_escapes": True,
 }
-_MAY_BE_TOKEN = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 _ANYTHING = "(?s:.*)"
 
 
 class Writer:
     """Each method returns an expression, and keeps the rules and the grammars that it refers to."""
 
-    def __init__(self, token_id: TokenId) -> None:
-        self._token_id = token_id
+    def __init__(self, token_ids: Mapping[str, int]) -> None:
+        self._token_ids = token_ids
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
         self._length = 0
@@ -49,15 +45,15 @@ class Writer:
     def json(self, schema: Schema) -> str:
         return self._part("json_schema", schema | {"x-guidance": _JSON_OPTIONS})
 
-    def lark_or_gbnf(self, text: str) -> str:
-        return self._part("lark_or_gbnf", text)
+    def lark(self, text: str) -> str:
+        return self._part("lark_grammar", text)
 
     def marked(self, text: str) -> str:
         """Text in which markers that are tokens stand as those, since llguidance never matches them as text."""
         terms = []
         plain = ""
-        for piece in _MAY_BE_TOKEN.split(text):
-            token = self._token_id(piece) if _MAY_BE_TOKEN.fullmatch(piece) else None
+        for piece in MARKER.split(text):
+            token = self._token_ids.get(piece)
             if token is None:
                 plain += piece
             else:
@@ -68,7 +64,7 @@ class Writer:
     def text_through(self, marker: str) -> str:
         """Any text, up to and with the first `marker`."""
         spelled = _ANYTHING + _escaped(marker)
-        token = self._token_id(marker)
+        token = self._token_ids.get(marker)
         if token is None:
             return self.rule(f"/{spelled}/", "[lazy]")
         # The parser reads text, and would take the marker's spelling for the marker.
@@ -84,8 +80,7 @@ class Writer:
     def _count(self, text: str) -> None:
         self._length += len(text)
         if self._length > MAX_GRAMMAR_LENGTH:
-            message = f"The grammar would have over {MAX_GRAMMAR_LENGTH:,} characters. Use fewer or smaller schemas."
-            raise InvalidArgument(message, "BAD_CONSTRAINT")
+            raise ValueError(f"it would have over {MAX_GRAMMAR_LENGTH:,} characters. Use fewer or smaller schemas.")
 
 
 def literal(text: str) -> str:

@@ -121,7 +121,7 @@ class AnswerParser:
 
     def _read_to_closing(self, current: "_OpenRegion", final: bool) -> bool:
         closing = current.region.closing
-        found = closing and self._find(closing, final)
+        found = self._find(closing, final) if closing else None
         if closing and not found and final and current.region.kind is Kind.CALLS:
             found = self._find(closing, final=False)  # the rest of it may be the end token, which is never fed
         body = self._take(found.start if found else len(self._unread))

@@ -7,6 +7,8 @@ from typing import Any
 
 import regex
 
+MARKER = regex.compile(r"((?<!\?P)<[^<>\s]{1,64}>|\[/?[A-Z_]{2,64}\])")  # text that may be an added token
+
 
 class Kind(Enum):
     TEXT = auto()

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_executor.structure.budget import check_tenant_template
-from gpu_executor.structure.regions import THINKING, Delimiter, Kind, Region, Thinking
+from gpu_executor.structure.regions import MARKER, THINKING, Delimiter, Kind, Region, Thinking
 from loradock.errors import InvalidArgument
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_MARKER = re.compile(r"(?<!\?P)<[^<>\s]{1,64}>|\[/?[A-Z_]{2,64}\]")
 _LITERAL = re.compile(r"(?:\\\W|[^\\.^$*+?{}\[\]|()])+")
 _ESCAPE = re.compile(r"\\(\W)")
 
@@ -57,7 +56,7 @@ def _own_format(template: Any) -> OwnFormat:
             markers.update(_markers(field))
     if template.implicit is None:  # such a model opens its turn again between regions
         regions.append(Region(Kind.PUNCTUATION, _delimiter(template.start_anchor_re)))
-        markers.update(_MARKER.findall(_unescaped(template.start_anchor_re.pattern)))
+        markers.update(MARKER.findall(_unescaped(template.start_anchor_re.pattern)))
     return OwnFormat(tuple(regions), thinking, frozenset(markers))
 
 
@@ -102,7 +101,7 @@ def _markers(field: Any) -> Iterator[str]:
     texts = [compiled.pattern for compiled in (field.open_re, field.close_re) if compiled is not None]
     texts.append(json.dumps(field.content_args, ensure_ascii=False).replace("\\\\", "\\"))
     for text in texts:
-        yield from _MARKER.findall(_unescaped(text))
+        yield from MARKER.findall(_unescaped(text))
 
 
 def _unescaped(pattern: str) -> str:

@@ -11,7 +11,8 @@ from loradock.errors import InvalidArgument
 Schema = dict[str, Any]
 
 MAX_DEPTH = 64  # llguidance reads JSON to a depth of 128, and a grammar wraps the schema
-_MAX_BRANCHES = 256
+_MAX_BRANCHES = 64
+STRING_RULES = ("enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "$ref")
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -72,22 +73,30 @@ def resolved(schema: Any, root: Schema) -> Schema:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives of a union, each with at most one type."""
-    found = []
-    waiting = [schema]
+    """The alternatives of a union, each with at most one type and with its rules for strings."""
+    found: list[Schema] = []
+    waiting = [_outline(schema, root)]
     for _ in range(_MAX_BRANCHES):
         if not waiting:
             return found
-        part = resolved(waiting.pop(), root)
-        union = part.get("anyOf") or part.get("oneOf")
-        if isinstance(union, list) and len(union) < _MAX_BRANCHES:
-            shared = {keyword: part[keyword] for keyword in part.keys() - {"anyOf", "oneOf"}}
-            waiting += [shared | resolved(branch, root) for branch in union]
+        part = waiting.pop()
+        union = part.pop("anyOf", None) or part.pop("oneOf", None)
+        if isinstance(union, list):
+            waiting += [part | _outline(branch, root) for branch in union[:_MAX_BRANCHES]]
         elif isinstance(part.get("type"), list):
             waiting += [part | {"type": name} for name in part["type"][:_MAX_BRANCHES]]
         else:
             found.append(part)
     return [{}]
+
+
+def _outline(schema: Any, root: Schema) -> Schema:
+    if not isinstance(schema, dict):
+        return {}
+    keywords = ("type", "anyOf", "oneOf", *STRING_RULES)
+    target = _target(schema, root)
+    inherited = {keyword: target[keyword] for keyword in keywords if keyword in target}
+    return inherited | {keyword: schema[keyword] for keyword in keywords if keyword in schema and keyword != "$ref"}
 
 
 def listed_values(schema: Schema) -> list[Any]:
@@ -99,25 +108,40 @@ def listed_values(schema: Schema) -> list[Any]:
 
 def _open_tagged_union(union: Schema, root: Schema) -> None:
     """Where a required tag tells the branches apart, `anyOf` means the same as `oneOf`."""
+    if not isinstance(union["oneOf"], list) or not all(isinstance(branch, dict) for branch in union["oneOf"]):
+        return
+    members = [_target(branch, root) for branch in union["oneOf"]]
+    if not members or not all(map(_lists_its_keys, members)):
+        return
+    tags = [key for key in members[0].get("required", []) if all(key in each.get("required", []) for each in members)]
     match union:
-        case {"oneOf": list(members), "discriminator": {"propertyName": str(tag)}}:
-            objects = [_target(member, root) if isinstance(member, dict) else {} for member in members]
-        case _:
-            return
-    seen: set[str] = set()
-    for member in objects:
-        match member:
-            case {"type": "object", "properties": dict(properties)} if isinstance(member.get("required", []), list):
-                values = {json.dumps(value) for value in listed_values(resolved(properties.get(tag), root))}
-            case _:
-                return
-        if not values or values & seen:
-            return
-        seen |= values
-    for member in objects:
+        case {"discriminator": {"propertyName": str(name)}}:  # Pydantic needs it even where it has a default
+            tags.append(name)
+    tag = next((tag for tag in tags if _tells_apart(tag, members, root)), None)
+    if tag is None:
+        return
+    for member in members:
         if tag not in member.setdefault("required", []):
             member["required"].append(tag)
     union["anyOf"] = union.pop("oneOf")
+
+
+def _lists_its_keys(schema: Schema) -> bool:
+    return (
+        schema.get("type") == "object"
+        and isinstance(schema.get("properties"), dict)
+        and isinstance(schema.get("required", []), list)
+    )
+
+
+def _tells_apart(tag: str, members: list[Schema], root: Schema) -> bool:
+    seen: list[Any] = []
+    for member in members:
+        values = listed_values(resolved(member["properties"].get(tag), root))
+        if not values or any(value in seen for value in values):
+            return False
+        seen += values
+    return True
 
 
 def _target(schema: Schema, root: Schema) -> Schema:

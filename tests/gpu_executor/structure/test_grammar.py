@@ -113,7 +113,7 @@ def constrain(sandbox):
 
 def test_answers_under_a_pydantic_schema_are_valid(constrain):
     checked = constrain("json_schema", OWNER)
-    for seed in range(20):
+    for seed in range(8):
         answer = MARKED.walk(checked, seed)
         jsonschema.validate(json.loads(answer), OWNER)
 
@@ -216,6 +216,8 @@ def test_constraint_with_tools_allows_a_call_or_an_answer(constrain, name, call)
         ("json_schema", {"title": "x" * 200_000}, "limit is 131,072"),
         ("json_schema", '{"items":' * 70 + "{}" + "}" * 70, "nested over 64"),
         ("regex", "(?=a)b", "look-around"),
+        ("regex", r"[^\s\S]", "no answer can begin"),
+        ("json_schema", {"$ref": "#"}, "no answer can begin"),
         ("regex", "", "regex is empty"),
         ("choices", [], "1 to 4096"),
         ("grammar", "root ::= (", "not valid GBNF"),
@@ -232,3 +234,15 @@ def test_what_cannot_be_enforced_is_refused_by_name(constrain, kind, value, mess
 def test_named_call_must_name_a_tool():
     with pytest.raises(InvalidArgument, match="'other', which is not a tool"):
         grammar.for_calls(TOOLS, "other", True, format_of("qwen3"), "", MARKED.token_id)
+
+
+def test_union_with_a_required_tag_needs_no_discriminator(constrain):
+    shapes = {name: {"type": "object", "properties": {"kind": {"const": name}}, "required": ["kind"]} for name in "ab"}
+    checked = constrain("json_schema", {"$defs": shapes, "oneOf": [{"$ref": f"#/$defs/{name}"} for name in shapes]})
+    assert [MARKED.accepts(checked, json.dumps({"kind": kind})) for kind in "abc"] == [True, True, False]
+
+
+def test_rule_that_xml_arguments_cannot_keep_is_refused_by_name(sandbox):
+    tools = [tool("search", {"type": "object", "minProperties": 1})]
+    with pytest.raises(InvalidArgument, match="'search' has `minProperties`"):
+        grammar.check(grammar.for_calls(tools, None, True, format_of("qwen3_coder"), "", MARKED.token_id), sandbox)

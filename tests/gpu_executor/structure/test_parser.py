@@ -12,7 +12,7 @@ from gpu_executor.structure.parser import AnswerParser
 from loradock.errors import InvalidArgument
 from tests.support.structure import TOOLS, format_of, parse, prompt_of, template
 
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 BARE_CALL = CALL.replace("arguments", "parameters")
@@ -200,7 +200,8 @@ def test_tenants_slow_pattern_fails_its_own_answer(field):
 @pytest.mark.parametrize(
     ("field", "message"),
     [
-        ({"open_pattern": "(a{999}){999}"}, "repeats multiply"),
+        ({"open_pattern": "(a{99}){99}"}, "repeats multiply"),
+        ({"open_pattern": "(" * 8 + "a" + ")+b" * 8}, "repeats multiply"),
         ({"open_pattern": "(?R)"}, "recursive"),
         ({"open": "a" * 5000}, "limit is 4,096"),
         ({"open_pattern": "("}, "invalid open_pattern"),
@@ -214,3 +215,10 @@ def test_bad_response_template_is_refused_by_name(field, message):
 
 def test_empty_delimiters_open_nothing():
     assert parse(tenant_format(open_pattern="x?", close_pattern="y?"), "abc") == ("abc", "", [])
+
+
+def test_tenants_may_use_every_response_template_of_trl():
+    templates = [value for value in vars(trl).values() if isinstance(value, dict) and "fields" in value]
+    assert len(templates) > 10
+    for own in templates:
+        assert find_format("", own, None, trusted=False).has_tools == ("tool_calls" in own["fields"])

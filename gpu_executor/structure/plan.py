@@ -1,0 +1,19 @@
+"""What a grammar is to allow, in a form that crosses to the sandbox as JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Reasoning, and then either an answer under the constraint or calls."""
+
+    kind: str | None = None  # of the constraint, if there may be an answer
+    value: Any = None
+    parameters: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each tool that may be called
+    call_format: str | None = None
+    parallel: bool = True
+    thinking_opening: str | None = None  # if the model may begin to think
+    thinking_closing: str | None = None  # if it has thinking to close
+    may_think: bool = False
+    token_ids: dict[str, int] = field(default_factory=dict)  # of the markers that are tokens
