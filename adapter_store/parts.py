@@ -65,6 +65,9 @@ class Parts:
             return next(iter(self.models.values()))
         if model_id in self.models:
             return self.models[model_id]
+        for model in self.models.values():
+            if model.files.hub_id and "@" in model_id and model_id == model.source:  # the ID@REVISION that it pins
+                return model
         known = ", ".join(map(quote, self.models))
         if not model_id:
             raise InvalidArgument(f"The store has several base models: {known}. Name one with --model.", "NO_MODEL")

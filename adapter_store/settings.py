@@ -19,7 +19,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class StoreSettings(Limits):
-    model: tuple[str, ...] = setting("A base model: a Hugging Face id or a folder. Repeat it for several.")
+    model: tuple[str, ...] = setting("A base model: a folder, a Hugging Face id or ID@REVISION. Repeat it for several.")
     model_id: tuple[str, ...] = setting("The id of each --model, in order. Default: its hub id or folder name.", ())
     data_dir: Path = setting(
         "Holds the adapters unless --s3-url is given, and always the staging area.", Path("loradock-data")

@@ -6,8 +6,10 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from loradock.adapter_files import CONFIG_FILE
 from loradock.errors import FailedPrecondition
 
+CUSTOM_GENERATE = "custom_generate/generate.py"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 # All that transformers reads beside the weights. A star also matches a slash.
@@ -22,6 +24,7 @@ _SMALL_FILES = [
     "tiktoken.model",
     "chat_template.json",
     "*.jinja",
+    CUSTOM_GENERATE,  # only to warn of it
     _INDEX,
 ]
 _HUB_TIMEOUT = 10  # seconds, as huggingface_hub gives its own requests
@@ -38,6 +41,7 @@ class ModelFiles:
 
     folder: Path
     hub_id: str | None = None
+    whole_on_hub: bool = False  # whether the repository has model.safetensors beside an index
 
     @classmethod
     def open(cls, source: str) -> "ModelFiles":
@@ -51,7 +55,9 @@ class ModelFiles:
             raise FailedPrecondition(f"The model folder {source!r} does not exist.")
         if pinned and not revision:
             raise FailedPrecondition(f"{source!r} names no revision. Write a branch, a tag or a commit after the @.")
-        return cls(_download(hub_id, _SMALL_FILES, revision or None), hub_id)
+        folder = _download(hub_id, _SMALL_FILES, revision or None)
+        whole_on_hub = (folder / _INDEX).is_file() and _exists(hub_id, folder.name, _WEIGHTS)
+        return cls(folder, hub_id, whole_on_hub)
 
     @property
     def commit(self) -> str | None:
@@ -60,6 +66,10 @@ class ModelFiles:
 
     def config(self) -> dict[str, Any]:
         config = self.read_json("config.json")
+        if not config and (self.folder / CONFIG_FILE).is_file():
+            raise FailedPrecondition(
+                f"{self} is an adapter. Give its base model as --model, and the adapter to `loradock upload`."
+            )
         if not config:
             raise FailedPrecondition(f"{self} has no config.json, so it is not a transformers model.")
         return config
@@ -78,7 +88,18 @@ class ModelFiles:
 
     def weight_names(self, tensor: str | None = None) -> list[str]:
         """All of the checkpoint's files, or only the one that may hold `tensor`."""
-        shards = self.read_json(_INDEX).get("weight_map") or {tensor: _WEIGHTS}
+        chosen = self.read_json("config.json").get("transformers_weights")
+        if chosen not in (None, _WEIGHTS, _INDEX):
+            raise FailedPrecondition(
+                f"config.json of {self} names {chosen!r} in transformers_weights, and loradock reads only {_WEIGHTS} "
+                f"or {_INDEX}. Rename the file, and remove the key."
+            )
+        # Saving a model over an earlier one can leave both, and transformers then reads the whole file.
+        if not chosen and (self.whole_on_hub or (self.folder / _WEIGHTS).is_file()):
+            chosen = _WEIGHTS
+        shards = None if chosen == _WEIGHTS else self.read_json(_INDEX).get("weight_map")
+        if not shards:
+            return [_WEIGHTS]
         return sorted({file for name, file in shards.items() if tensor in (None, name)})
 
     def weight_files(self, tensor: str | None = None) -> list[Path]:
@@ -125,6 +146,15 @@ def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
         raise FailedPrecondition(
             f"{hub_id!r} is not a folder, and fetching {what} from the Hugging Face hub failed: {_first_line(error)}"
         ) from error
+
+
+def _exists(hub_id: str, commit: str, name: str) -> bool:
+    from huggingface_hub import file_exists
+
+    try:
+        return file_exists(hub_id, name, revision=commit)
+    except Exception:  # offline, where only what has been downloaded counts
+        return False
 
 
 def _fetch_range(hub_id: str, commit: str | None, name: str, start: int, count: int) -> bytes:

@@ -2,9 +2,11 @@
 
 import json
 import math
+import operator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from loradock.settings import MIB
 UNQUANTIZED = ("F32", "F16", "BF16")
 READERS = 16  # threads for many small reads, which wait for a disk or the hub
 _MAX_HEADER_SIZE = 100 * MIB  # that of the safetensors library
+_MAX_OFFSET = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,22 @@ def _read_header(files: ModelFiles, file: str) -> dict[str, StoredTensor]:
     damaged = FailedPrecondition(f"{file} of {files} is not a safetensors file. Download the model again.")
     if not 0 < length <= _MAX_HEADER_SIZE:
         raise damaged
-    data_start = 8 + length
-    tensors = {}
     try:
         header = json.loads(files.read_range(file, 8, length))
         header.pop("__metadata__", None)
-        for name, spec in header.items():
-            start, end = spec["data_offsets"]
-            size = int(math.prod(spec["shape"]))
-            if spec["dtype"] in DTYPES and end - start != size * DTYPES[spec["dtype"]].itemsize:
-                raise damaged
-            tensors[name] = StoredTensor(file, spec["dtype"], size, data_start + start, data_start + end)
+        return {name: _stored_tensor(file, spec, 8 + length) for name, spec in header.items()}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged from error
-    return tensors
+
+
+def _stored_tensor(file: str, spec: dict[str, Any], data_start: int) -> StoredTensor:
+    dtype = spec["dtype"]
+    start, end = map(operator.index, spec["data_offsets"])
+    size = math.prod(map(operator.index, spec["shape"]))
+    fits = dtype not in DTYPES or end - start == size * DTYPES[dtype].itemsize
+    if not fits or not 0 <= start <= end < _MAX_OFFSET:
+        raise ValueError("its type, shape and offsets do not agree")
+    return StoredTensor(file, dtype, size, data_start + start, data_start + end)
 
 
 def read_values(files: ModelFiles, tensor: StoredTensor, first: int, count: int) -> np.ndarray:

@@ -52,7 +52,7 @@ def upload(connection: Connection, name: str, source: str, as_json: bool, **opti
 
 @click.command()
 @click.argument("source")
-@click.option("--model", required=True, help="The base model: a Hugging Face id or a folder.")
+@click.option("--model", required=True, help="The base model: a folder, a Hugging Face id or ID@REVISION.")
 @_pack_options
 @json_option
 def validate(

@@ -28,12 +28,13 @@ class BaseModel:
     id: str
     files: ModelFiles
     shape: Model
+    source: str  # as --model gave it
     _fingerprint: BaseFingerprint = field(default_factory=BaseFingerprint, compare=False)
 
     @classmethod
     def open(cls, source: str, model_id: str = "") -> "BaseModel":
         files = ModelFiles.open(source)
-        return cls(model_id or default_model_id(source), files, describe(files.config()))
+        return cls(model_id or default_model_id(source), files, describe(files.config()), source)
 
     @property
     def fingerprint(self) -> str:

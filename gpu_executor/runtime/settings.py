@@ -10,7 +10,7 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
-    model: str = setting("The base model: a Hugging Face id or a folder.")
+    model: str = setting("The base model: a folder, a Hugging Face id or ID@REVISION.")
     device: DeviceChoice = setting("auto takes the GPU if there is one, and stops if that needs repair.", "auto")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto is the checkpoint's 16-bit type on a GPU, and float32 on a CPU.", "auto"

@@ -19,6 +19,10 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def model(config: Config, describe_layer: Callable[[Config, int], Layer]) -> Model:
+    if config.get("is_causal") is False:
+        config.note("is_causal is false, and attention in both directions is not supported.")
+    if config.get("per_layer_config"):
+        config.note("per_layer_config is not supported.")
     hidden = config.size("hidden_size")
     layers = tuple(describe_layer(config, index) for index in range(config.size("num_hidden_layers")))
     vocabulary = config.size("vocab_size")

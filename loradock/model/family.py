@@ -19,8 +19,10 @@ class Config:
         self.written = written
         self.defaults = defaults
         self.problems: list[str] = []
+        self.read: set[str] = set()
 
     def get(self, key: str) -> Any:
+        self.read.add(key)
         return self.written.get(key, self.defaults.get(key))
 
     def note(self, problem: str) -> None:

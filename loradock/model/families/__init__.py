@@ -10,6 +10,8 @@ from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.model.family import Config, Family
 
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+
 
 def served_families() -> dict[str, Family]:
     """By the `model_type` of config.json."""
@@ -25,11 +27,25 @@ def describe(written: Mapping[str, Any]) -> Model:
     return replace(model, problems=tuple(config.problems))
 
 
+def unread_keys(written: Mapping[str, Any]) -> list[str]:
+    """The keys of a config.json that have no part in its description."""
+    family = _family(written)
+    config = Config(written, family.defaults)
+    family.describe(config)
+    return sorted(written.keys() - config.read - family.defaults.keys())
+
+
 def _family(written: Mapping[str, Any]) -> Family:
     families = served_families()
     model_type = written.get("model_type")
     family = families.get(str(model_type))
     classes = written.get("architectures") or []
+    classifiers = [name for name in classes if str(name).endswith(_CLASSIFIERS)]
+    if classifiers and not (family and family.class_name in classes):
+        raise FailedPrecondition(
+            f"config.json: {classifiers[0]!r} is a classifier or a reward model, and loradock generates text. Serve "
+            "the language model that it was made from."
+        )
     if family is None or (classes and family.class_name not in classes):
         served = ", ".join(known.class_name for known in families.values())
         raise FailedPrecondition(

@@ -1,0 +1,162 @@
+"""A base model's files are those that transformers would read, and nothing among them is left out silently."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig
+
+from adapter_store.reading.base_model import BaseModel
+from loradock.errors import FailedPrecondition
+from loradock.fingerprint import fingerprint
+from loradock.model.families import describe, served_families
+from loradock.model_files import ModelFiles, default_model_id
+from loradock.unapplied import unapplied
+from tests.support.hub import REPOSITORY, Hub
+from tests.support.models import load_model, make_model
+
+
+@pytest.fixture
+def base(tmp_path, tiny_llama):
+    return shutil.copytree(tiny_llama, tmp_path / "base")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, base):
+    from huggingface_hub import constants, hf_api
+
+    server = Hub()
+    server.revisions["main"] = base
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def set_keys(folder, **keys):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def test_revision_pins_the_files_and_leaves_the_id_alone(hub, tmp_path):
+    old = make_model(tmp_path / "old", seed=1, num_hidden_layers=1)
+    hub.revisions["refs/pr/1"] = old
+    pinned = BaseModel.open(f"{REPOSITORY}@refs/pr/1")
+    assert pinned.id == default_model_id(REPOSITORY) == REPOSITORY
+    assert len(pinned.shape.layers) == 1
+    assert pinned.files.weight_files()[0].read_bytes() == (old / "model.safetensors").read_bytes()
+    assert ModelFiles.open(f"{REPOSITORY}@{pinned.files.commit}") == pinned.files
+    assert len(BaseModel.open(REPOSITORY).shape.layers) == 2
+
+
+def test_bad_revision_is_refused_by_name(hub, base):
+    for source, cause in (
+        (f"{REPOSITORY}@v9", "revision 'v9'"),
+        (f"{REPOSITORY}@", "no revision"),
+        (f"{base}@v1", "is a folder"),
+    ):
+        with pytest.raises(FailedPrecondition, match=cause):
+            ModelFiles.open(source)
+
+
+def test_folder_may_have_an_at_sign_in_its_name(base):
+    folder = base.rename(base.with_name("base@2"))
+    assert BaseModel.open(str(folder)).id == "base@2"
+
+
+def test_all_that_transformers_reads_beside_the_weights_is_fetched(hub, base):
+    wanted = ["additional_chat_templates/tool_use.jinja", "chat_template.json", "special_tokens_map.json"]
+    wanted += ["added_tokens.json", "tekken.json", "tokenizer.model.v3", "adapter_config.json"]
+    for name in (*wanted, "pytorch_model.bin", "modeling_custom.py"):
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_text(json.dumps({"name": name}))
+    ModelFiles.open(REPOSITORY)
+    assert set(hub.downloads) >= {*wanted, "config.json", "tokenizer.json", "chat_template.jinja"}
+    assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin", ".py"))]
+
+
+def test_store_reads_a_hub_models_fingerprint_and_biases_without_downloading_it(hub, tmp_path):
+    folder = hub.revisions["main"] = make_model(tmp_path / "qwen", "qwen2", shard_size="100KB")
+    model = BaseModel.open(REPOSITORY)
+    assert model.fingerprint == fingerprint(ModelFiles(folder))
+    requests = hub.ranges
+    assert model.fingerprint
+    assert hub.ranges == requests
+    (bias,) = model.biases([model.shape.biases["layers.1.k_proj"]])
+    assert bias.tolist() == load_model(folder).model.layers[1].self_attn.k_proj.bias.tolist()
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_hub_that_serves_no_ranges_leaves_the_fingerprint_empty(hub):
+    hub.serves_ranges = False
+    model = BaseModel.open(REPOSITORY)
+    assert model.fingerprint == ""
+    assert not list(model.files.folder.glob("*.safetensors"))
+
+
+def test_whole_file_wins_over_stale_shards_as_in_transformers(hub, base, tmp_path):
+    stale = make_model(tmp_path / "stale", seed=1, shard_size="200KB")
+    for path in stale.glob("model*"):
+        shutil.copy(path, base)
+    for source in (str(base), REPOSITORY):
+        (path,) = ModelFiles.open(source).weight_files()
+        assert torch.equal(load_file(path)["model.norm.weight"], load_model(base).model.norm.weight)
+    (warning,) = unapplied(ModelFiles(base))
+    assert "not from 'model-00001" in warning
+    set_keys(base, transformers_weights="model.safetensors.index.json")
+    assert fingerprint(ModelFiles(base)) == fingerprint(ModelFiles(stale))
+    set_keys(base, transformers_weights="other.safetensors")
+    with pytest.raises(FailedPrecondition, match="transformers_weights"):
+        ModelFiles(base).weight_files()
+
+
+@pytest.mark.parametrize("model_type", served_families())
+def test_every_key_that_transformers_writes_is_read_or_known_to_be_harmless(model_type, tmp_path):
+    written = AutoConfig.for_model(model_type).to_dict()
+    dropouts = {key: 0.1 for key in written if "drop" in key}
+    (tmp_path / "config.json").write_text(json.dumps(written | dropouts))
+    assert unapplied(ModelFiles(tmp_path)) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"final_logit_softcapping": 30.0, "rope_interleaved": False}, "sets 'final_logit_softcapping', which"),
+        ({"sliding_window": 16}, "'sliding_window'"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "auto_map"),
+    ],
+)
+def test_key_that_is_not_applied_is_named(keys, named, base):
+    set_keys(base, **keys)
+    (warning,) = unapplied(ModelFiles(base))
+    assert named in warning
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "custom_generate/generate.py", "mtp.safetensors"])
+def test_file_that_is_not_applied_is_named(name, base):
+    (base / name).parent.mkdir(exist_ok=True)
+    (base / name).write_text("{}")
+    (warning,) = unapplied(ModelFiles(base))
+    assert name in warning
+
+
+@pytest.mark.parametrize("keys", [{"is_causal": False}, {"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}])
+def test_keys_that_change_the_maths_of_any_family_are_problems(keys):
+    (problem,) = describe({"model_type": "llama", **keys}).problems
+    assert next(iter(keys)) in problem
+
+
+def test_classifier_or_adapter_as_the_base_is_refused_as_what_it_is(tiny_adapters):
+    with pytest.raises(FailedPrecondition, match="is a classifier"):
+        describe({"model_type": "qwen2", "architectures": ["Qwen2ForSequenceClassification"]})
+    with pytest.raises(FailedPrecondition, match="is an adapter"):
+        BaseModel.open(str(tiny_adapters["a"]))
