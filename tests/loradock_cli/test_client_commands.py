@@ -85,11 +85,17 @@ def test_validate_gives_the_stores_verdict(loradock, served, tiny_llama, tiny_ad
     assert "IA3" in refusal and refusal == loradock("upload", "broken", folder, code=1).err
 
 
-def test_upload_warns_of_another_chat_template(loradock, tiny_adapters, tmp_path):
+def test_report_and_show_say_what_the_text_profile_changes(loradock, tiny_llama, tiny_adapters, tmp_path):
     folder = shutil.copytree(tiny_adapters["a"], tmp_path / "a")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    warnings = loradock("upload", "templated", folder, "--json").json["report"]["warnings"]
-    assert any("template" in warning for warning in warnings)
+    (folder / "non_lora_trainables.bin").write_bytes(b"")
+    for command in (("upload", "templated", folder), ("validate", folder, "--model", tiny_llama)):
+        assert "chat template" not in loradock(*command, "--base-text").out
+        report = loradock(*command).out
+        assert "its own chat template" in report and "non_lora_trainables.bin" in report
+    assert "its own chat template" in loradock("show", "templated").out
+    versions = loradock("show", "templated", "--json").json["versions"]
+    assert [version["text_changes"] for version in versions] == [[], ["its own chat template"]]
 
 
 def test_status_shows_each_slot(loradock, served):

@@ -1,8 +1,5 @@
 """What the uploader hears: reports, warnings, limits, and files that are no adapter."""
 
-import json
-import shutil
-
 import pytest
 import torch
 
@@ -108,20 +105,3 @@ def test_warnings(plain):
     assert warnings() == "modules_to_save names lm_head, but the file has no copy of it."
     plain.tensors = {key: tensor * ("lora_B" not in key) for key, tensor in plain.tensors.items()}
     assert "untrained" in warnings()
-
-
-def test_another_tokenizer_or_chat_template_is_a_warning(plain, tmp_path):
-    def warnings(**files):
-        plain.extra_files = {".".join(name.rsplit("_", 1)): text.encode("utf-8-sig") for name, text in files.items()}
-        return " ".join(plain.pack().warnings)
-
-    plain.base = shutil.copytree(plain.base, tmp_path / "tiny-llama")
-    (plain.base / "chat_template.jinja").write_text("one\ntwo\n")
-    tokenizer = json.loads((plain.base / "tokenizer.json").read_text()) | {"padding": {"direction": "Left"}}
-    assert warnings(tokenizer_json=json.dumps(tokenizer), chat_template_jinja="one\r\ntwo") == ""
-    assert warnings(tokenizer_config_json='{"chat_template": [{"name": "default", "template": "one\\ntwo"}]}') == ""
-    assert warnings(tokenizer_config_json="{}") == ""
-    assert "chat template differs" in warnings(tokenizer_config_json='{"chat_template": "three"}')
-    tokenizer["added_tokens"].append({"id": 258, "content": "<tool>"})
-    assert "tokenizer differs" in warnings(tokenizer_json=json.dumps(tokenizer))
-    assert "could not be compared" in warnings(tokenizer_json="[1")
