@@ -1,5 +1,6 @@
 """Works out what structure a request's answers must have, and how they are taken apart."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -37,19 +38,28 @@ class StructureReader:
         parses = bool(tools) or chat.separate_reasoning
         if not (needs_grammar or parses):
             return Structure()
-        format = text.response_format(has_tools=bool(tools)) if prompt.conversation else None
+        format = await _response_format(text, bool(tools)) if prompt.conversation else None
         if format and tools:
             formats.check_tools(format)
 
         constraint = None
         if needs_grammar:
-            written = await self._prompts.run(request.ByteSize(), _grammar, request, prompt, format, text)
-            checked = await self._sandboxes.run(tenant, partial(grammar.check, written))
+            plan = await self._prompts.run(request.ByteSize(), _grammar, request, prompt, format, text)
+            checked = await self._sandboxes.run(tenant, partial(grammar.check, plan))
             constraint = Constraint(checked, text.own_tokens)
-        if format is None or not (tools or (parses and format.has_reasoning)):
+        if format is None or not (tools or format.has_reasoning):
+            return Structure(constraint)
+        # A grammar closes the thinking that the prompt has opened, and that marker is no part of the answer.
+        if not parses and not format.is_thinking(prompt.text or ""):
             return Structure(constraint)
         new_parser = partial(AnswerParser, format, prompt.text or "", tools, _allows_parallel(chat))
         return Structure(constraint, new_parser, format.markers)
+
+
+async def _response_format(text: TextHandling, has_tools: bool) -> ResponseFormat:
+    if text.profile.chat_templates or text.profile.response_template:  # a tenant's may take long to read
+        return await asyncio.to_thread(text.response_format, has_tools)
+    return text.response_format(has_tools)
 
 
 def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat | None, text: TextHandling) -> str:

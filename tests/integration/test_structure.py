@@ -19,7 +19,7 @@ from tests.support.stack import Serve
 QWEN3_TEMPLATE = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
 PLACE = {
     "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Zürich"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "properties": {"city": {"enum": ["Tromsø", "Los Angeles"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
     "required": ["city", "days"],
     "additionalProperties": False,
 }
@@ -38,7 +38,7 @@ def agent(tmp_path_factory, tiny_llama):
     folder = tmp_path_factory.mktemp("agent")
     tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"], special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>", "Zürich"])
+    tokenizer.add_tokens(["<think>", "</think>", "Los Angeles"])
     tokenizer.chat_template = QWEN3_TEMPLATE.read_text()
     tokenizer.save_pretrained(make_adapter(folder, tiny_llama))
     return folder
@@ -93,11 +93,11 @@ def test_every_sample_fits_its_constraint(client, constraint, pattern):
 
 
 def test_a_schema_is_filled_in_with_the_adapters_own_tokens(client, ids):
-    bias = {ids("Zürich"): 100}
+    bias = {ids("Los Angeles"): 100}
     answer = both_ways(client, QUESTION, adapter="agent", json_schema=PLACE, logit_bias=bias, stop="\n\n\n\n")
     jsonschema.validate(json.loads(answer.text), PLACE)
-    assert ids("Zürich") in answer.token_ids
-    assert ids("Zürich") not in client.generate(QUESTION, json_schema=PLACE, logit_bias=bias).token_ids
+    assert ids("Los Angeles") in answer.token_ids
+    assert ids("Los Angeles") not in client.generate(QUESTION, json_schema=PLACE, logit_bias=bias).token_ids
 
 
 def test_any_json_object_begins_as_one_and_a_stop_string_cuts_a_constrained_answer(client):
@@ -140,11 +140,14 @@ def test_required_calls_are_several_only_where_that_is_allowed(client, ids, para
     assert len(answer.tool_calls) > 1 if parallel else len(answer.tool_calls) == 1
 
 
-def test_a_call_that_the_model_makes_by_itself_is_found_and_no_tools_are_shown_with_none(client):
-    started = {"role": "assistant", "content": "Look."}
+def test_the_model_is_shown_no_tools_with_none(client):
     shown = client.tokenize(QUESTION, adapter="agent", tools=TOOLS).token_ids
     hidden = client.generate(QUESTION, adapter="agent", tools=TOOLS, tool_choice="none", max_tokens=1, echo=True)
     assert hidden.prompt.token_ids == client.tokenize(QUESTION, adapter="agent").token_ids != shown
+
+
+def test_a_call_that_follows_text_is_found(client):
+    started = {"role": "assistant", "content": "Look."}
     written = 'Wait.<tool_call>{"name": "now", "arguments": {}}</tool_call>'
     options = {"adapter": "agent", "tools": TOOLS, "continue_final_message": True, "choices": [written]}
     (first,) = client.tokenize("W").token_ids
@@ -189,11 +192,11 @@ def test_special_tokens_show_on_request_and_where_a_stop_string_needs_them(clien
 
 
 def test_tokenize_and_detokenize_use_the_adapters_vocabulary(client, ids):
-    own = client.tokenize("<s>Zürich", adapter="agent", token_texts=True)
-    assert (own.token_ids, own.token_texts) == ((ids("<s>"), ids("Zürich")), ("<s>", "Zürich"))
-    assert client.detokenize(own.token_ids, adapter="agent") == "<s>Zürich"
-    assert client.detokenize(own.token_ids, adapter="agent", skip_special_tokens=True) == "Zürich"
-    assert len(client.tokenize("Zürich").token_ids) == len("Zürich".encode())
+    own = client.tokenize("<s>Los Angeles", adapter="agent", token_texts=True)
+    assert (own.token_ids, own.token_texts) == ((ids("<s>"), ids("Los Angeles")), ("<s>", "Los Angeles"))
+    assert client.detokenize(own.token_ids, adapter="agent") == "<s>Los Angeles"
+    assert client.detokenize(own.token_ids, adapter="agent", skip_special_tokens=True) == "Los Angeles"
+    assert len(client.tokenize("Los Angeles").token_ids) == len("Los Angeles".encode())
     with pytest.raises(InvalidArgument, match="token id 999"):
         client.detokenize([999])
     with pytest.raises(InvalidArgument, match="not a valid adapter name"):
