@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
+from prometheus_client import CollectorRegistry
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from adapter_store.metrics import StoreMetrics
+from adapter_store.parts import Parts
 from adapter_store.reading.base_model import BaseModel
-from loradock.errors import FailedPrecondition
+from adapter_store.settings import StoreSettings
+from loradock.errors import FailedPrecondition, NotFound
 from loradock.fingerprint import fingerprint
 from loradock.model.families import describe, served_families
 from loradock.model_files import ModelFiles, default_model_id
@@ -56,6 +61,14 @@ def test_revision_pins_the_files_and_leaves_the_id_alone(hub, tmp_path):
     assert pinned.files.weight_files()[0].read_bytes() == (old / "model.safetensors").read_bytes()
     assert ModelFiles.open(f"{REPOSITORY}@{pinned.files.commit}") == pinned.files
     assert len(BaseModel.open(REPOSITORY).shape.layers) == 2
+
+
+def test_store_knows_a_pinned_model_by_its_id_and_as_it_was_given(hub, tmp_path):
+    settings = StoreSettings(model=(f"{REPOSITORY}@main",), data_dir=tmp_path / "data")
+    with closing(Parts(settings, StoreMetrics(CollectorRegistry()))) as parts:
+        assert parts.model(REPOSITORY) is parts.model(f"{REPOSITORY}@main")
+        with pytest.raises(NotFound):
+            parts.model(f"{REPOSITORY}@v2")
 
 
 def test_bad_revision_is_refused_by_name(hub, base):

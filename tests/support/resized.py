@@ -5,6 +5,7 @@ import warnings
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoTokenizer
 
 from tests.support.models import Reference, load_model
 
@@ -15,6 +16,9 @@ def make_resized_adapter(folder, base, size, *, save_embedding_layers="auto", **
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PEFT's advice about tied and resized weights
+        tokenizer = AutoTokenizer.from_pretrained(base)
+        tokenizer.add_tokens([f"<new-{token}>" for token in range(len(tokenizer), size)])
+        tokenizer.save_pretrained(folder)
         model = load_model(base)
         model.resize_token_embeddings(size, mean_resizing=False)
         model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"]} | config))

@@ -13,6 +13,7 @@ from adapter_store.reading.weights import read_weights
 from loradock.packed import read_packed
 from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile
 from tests.adapter_store.conftest import Bench
+from tests.support.engine import LocalEngine
 from tests.support.merging import merged
 from tests.support.models import VOCAB_SIZE
 from tests.support.odd_adapters import PREFIX
@@ -44,7 +45,9 @@ COMPLETE = {
 def resized(tmp_path, base_of):
     def make(base, size, **config):
         reference = make_resized_adapter(tmp_path / "saved", base_of(base), size, **config)
-        return Bench(tmp_path, base_of(base), tmp_path / "saved"), reference
+        adapter = Bench(tmp_path, base_of(base), tmp_path / "saved")
+        adapter.extra_files = {"tokenizer.json": (tmp_path / "saved" / "tokenizer.json").read_bytes()}
+        return adapter, reference
 
     return make
 
@@ -93,6 +96,20 @@ def test_new_rows_that_peft_did_not_save_are_named(base, config, no_embedding, n
     known = [token for token in range(GROWN) if token not in no_head]
     ours = merged(adapter.base, adapter.packed, GROWN).logprobs(prompt)[:, known].log_softmax(-1)
     torch.testing.assert_close(ours, reference.logprobs(prompt)[:, known].log_softmax(-1), atol=1e-4, rtol=0)
+
+
+def test_engine_serves_vocabularies_of_several_sizes_in_one_batch(base_of, tmp_path):
+    base = base_of("tied")
+    engine = LocalEngine(base)
+    answers = []
+    for name in ("only-a-pad-token", "tokens", "lora-bias", "shrunk-lora"):
+        size, config = COMPLETE[name]
+        reference = make_resized_adapter(tmp_path / name, base, size, **config)
+        engine.add(name, tmp_path / name)
+        answers.append((reference, engine.submit([5, size - 1, 17, size - 2], name)))
+    engine.run()
+    for reference, answer in answers:
+        reference.assert_greedy(answer.prompt, answer.tokens, answer.logprobs)
 
 
 def test_added_pad_token_costs_one_row(resized):
