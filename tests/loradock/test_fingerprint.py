@@ -53,7 +53,7 @@ def test_tied_weight_may_be_stored_once_or_twice(tmp_path):
     assert of(copy_with(base, tmp_path / "apart", {"lm_head.weight": embedding * 2})) != of(base)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "phi3", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["qwen2", pytest.param("qwen3_moe", marks=pytest.mark.slow), "phi3"])
 def test_slight_change_to_any_one_module_shows(model_type, tmp_path):
     base = make_model(tmp_path / "base", model_type, dtype=torch.bfloat16, num_hidden_layers=1)
     original = of(base)

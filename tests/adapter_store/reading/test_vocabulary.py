@@ -60,7 +60,7 @@ def vocabulary_of(adapter):
     return read_weights(file, config, BaseModel.open(str(adapter.base)), PackOptions(), 256, findings).vocabulary
 
 
-@pytest.mark.parametrize("base", ["llama", "tied"])
+@pytest.mark.parametrize("base", [pytest.param("llama", marks=pytest.mark.slow), "tied"])
 @pytest.mark.parametrize("name", COMPLETE)
 def test_resized_vocabulary_gives_pefts_result(name, base, resized):
     size, config = COMPLETE[name]
