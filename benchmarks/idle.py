@@ -27,7 +27,7 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: sta
     decoder = SimpleNamespace(forward=lambda batch, logits: None)
 
     def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
-        drawn[:, 0].add_(1).remainder_(logits.shape[1])
+        drawn[:, 0].add_(1).remainder_(vocab_size)
         return drawn[: len(logits)].clone()
 
     with (
@@ -41,7 +41,11 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: sta
         ),
     ):
         runtime = _start_runtime(settings, host_cache, hardware)
-    runtime.runner.prepare(lambda forward: lambda: None)
+    runner = runtime.runner
+    vocab_size = runtime.shape.vocab_size
+    runner.prepare(lambda forward: lambda: None)
+    runner.logits = runner.logits[:, :1].clone()  # passes over the logits are the device's work
+    runner._draw_inputs.cache_clear()
     return runtime
 
 
@@ -65,6 +69,7 @@ class Paced:
     def __init__(self, runner: Runner) -> None:
         self.pool = runner.pool
         self.limits = runner.limits
+        self.sampler = runner.sampler
         self.forward = runner.forward
         self._runner = runner
         self._busy_until = 0.0

@@ -18,7 +18,9 @@ if [[ ${1:-} == wheels ]]; then
   # All pure Python. The grpcio packages must be no newer than the machine's grpcio, so they are the oldest we take.
   "$python" -m pip download --quiet --dest .wheels --no-deps --only-binary :all: \
     grpcio-{health-checking,reflection}==1.84.0 googleapis-common-protos \
-    boto3 botocore s3transfer jmespath redis pytest-asyncio
+    boto3 botocore s3transfer jmespath redis pytest-asyncio cachetools
+  # Built for Python's stable interface, so it fits the other machine's Python too.
+  "$python" -m pip download --quiet --dest .wheels --no-deps --only-binary :all: llguidance
   exit
 fi
 
@@ -65,7 +67,7 @@ run_part() {
   esac
 }
 
-[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host
+[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host constraints
 for part in "$@"; do
   run_part "$part"
   echo "== $part ended at ${SECONDS}s"

@@ -1,13 +1,16 @@
 """Compiles requests' grammars beside the step loop, and gathers their masks for a step."""
 
 import json
+import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from secrets import token_hex
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from gpu_executor.engine.matcher import Matcher, OwnTokens, constraint_failed
 from gpu_executor.engine.messages import Constraint, Submit
@@ -16,6 +19,7 @@ from loradock.errors import FailedPrecondition, LoradockError
 
 # A state takes up to 2 KiB. llguidance's other limits keep one mask to about 15 ms.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+_MAX_MASK_THREADS = 8
 
 
 class _Compiled(NamedTuple):
@@ -75,11 +79,15 @@ class Constraints:
     def masks(self, matchers: dict[int, Matcher]) -> Masks:
         """`matchers` is by request row."""
         bits = np.empty((len(matchers), self._words), np.int32)
-        address = bits.ctypes.data
+        inner = [(matcher.inner, index) for index, matcher in enumerate(matchers.values())]
+        fill_next_token_bitmask_par(self._mask_threads, inner, bits)
         for matcher, mask in zip(matchers.values(), bits, strict=True):
-            matcher.fill(mask, address)
-            address += mask.nbytes
+            matcher.complete(mask)
         return Masks(list(matchers), bits)
+
+    @cached_property
+    def _mask_threads(self) -> LLExecutor:
+        return LLExecutor(min(len(os.sched_getaffinity(0)), _MAX_MASK_THREADS))
 
     def _compile(self, constraint: Constraint) -> _Compiled | LoradockError:
         if self._tokenizer is None:

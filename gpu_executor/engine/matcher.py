@@ -36,15 +36,14 @@ class Matcher:
     def __init__(self, matcher: LLMatcher, own: OwnTokens, end_mark: int, stop_token_ids: frozenset[int]) -> None:
         """`end_mark` is the token that `matcher` allows where the answer may end."""
         self.error: LoradockError | None = None
-        self._matcher = matcher
+        self.inner = matcher
         self._own = own
         self._end_mark = end_mark
         self._stop_token_ids = stop_token_ids
 
-    def fill(self, mask: np.ndarray, address: int) -> None:
-        """`address` is that of `mask`. After a failure the mask allows everything, and `consume` ends the sample."""
-        matcher = self._matcher
-        matcher.unsafe_compute_mask_ptr(address, mask.nbytes)
+    def complete(self, mask: np.ndarray) -> None:
+        """Amends the mask that `inner` made. After a failure it allows everything, and `consume` ends the sample."""
+        matcher = self.inner
         if matcher.is_error():
             mask.fill(-1)
             return
@@ -61,7 +60,7 @@ class Matcher:
 
     def consume(self, token: int) -> bool:
         """False if the sample ends here: because nothing more could follow, or with `error`."""
-        matcher = self._matcher
+        matcher = self.inner
         if token in self._own.spellings and self._may_spell(token):
             matcher.consume_tokens(self._own.spellings[token])
         else:
@@ -72,7 +71,7 @@ class Matcher:
 
     def _may_spell(self, token: int) -> bool:
         spelling = self._own.spellings[token]
-        return self._matcher.validate_tokens(spelling) == len(spelling)
+        return self.inner.validate_tokens(spelling) == len(spelling)
 
 
 def constraint_failed(what: str, cause: str) -> InvalidArgument:

@@ -4,8 +4,10 @@ import struct
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, compress
 from typing import NamedTuple
+
+import numpy as np
 
 from gpu_executor.runtime.shapes import StepShape
 from gpu_executor.runtime.spans import cut_contexts
@@ -15,8 +17,9 @@ from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
 
 NO_PLACE = -1
-_KEY_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio: changes both halves of a key; the kernel mixes them
-_FORMATS = {"temperatures": "f", "filters": "f", "keys": "Q"}  # for `struct`; all others are int32
+# 2^64 over the golden ratio: it changes both halves of a key, which the kernel then mixes.
+_KEY_STEP = np.uint64(0x9E3779B97F4A7C15)
+_FORMATS = {"temperatures": "f", "filters": "f"}  # for `struct`; all others are int32
 
 _Sections = dict[str, Sequence[float]]
 
@@ -29,6 +32,15 @@ class _Tokens(NamedTuple):
     places: Sequence[int]
     slots: Sequence[int]
     contexts: Sequence[int]
+
+
+class _Decoding(NamedTuple):
+    """What stays the same for as long as the same requests decode."""
+
+    requests: object
+    packed: bytearray
+    contexts: list[int]
+    seeds: np.ndarray | None
 
 
 class Layout:
@@ -71,51 +83,86 @@ class Layout:
             blank += array("i", [filler]) * (length + -length % 4)
         self.pages_start = len(blank)
         self._blank = blank.tobytes()
+        self._decoding: _Decoding | None = None
 
     def pack(self, chunks: Sequence[Chunk]) -> bytearray:
-        packed = bytearray().join([self._blank, *[chunk.pages for chunk in chunks]])
         if not chunks:
-            return packed
-        tokens = _describe_decoding(chunks) if self.shape.decode else _describe_prompts(chunks, self.attention.tile)
-        sections = {
-            **tokens._asdict(),
-            **cut_contexts(tokens.contexts, self.attention)._asdict(),
-            **self._describe_draws(chunks, tokens),
-        }
-        if self.tiled:
-            sections["tiles"] = tile_table(tokens.slots, self.lora.tile)
-        view = memoryview(packed)
-        for name, values in sections.items():
-            section = self.sections[name]
-            target = view[4 * section.start : 4 * section.stop]
-            struct.pack_into(f"{len(values)}{_FORMATS.get(name, 'i')}", target, 0, *values)
+            return bytearray(self._blank)
+        return self._pack_decoding(chunks) if self.shape.decode else self._pack_prompts(chunks)
+
+    def _pack_prompts(self, chunks: Sequence[Chunk]) -> bytearray:
+        tokens = _describe_prompts(chunks, self.attention.tile)
+        drawing = [chunk for chunk in chunks if chunk.sampling is not None]
+        ends = accumulate(len(chunk.ids) for chunk in chunks)
+        indices = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling is not None]
+        packed = bytearray().join([self._blank, *[chunk.pages for chunk in chunks]])
+        self._write(packed, tokens._asdict())
+        self._write(packed, cut_contexts(tokens.contexts, self.attention)._asdict())
+        self._write(packed, self._describe_requests(tokens.slots, drawing, indices))
+        self._write(packed, {"drawn_places": [tokens.places[index] for index in indices]})
+        if (seeds := _seeds(drawing)) is not None:
+            self._write_keys(packed, seeds, [chunk.position + len(chunk.ids) - 1 for chunk in drawing])
         return packed
 
-    def _describe_draws(self, chunks: Sequence[Chunk], tokens: _Tokens) -> _Sections:
-        drawing = [chunk for chunk in chunks if chunk.sampling is not None]
-        indices: Sequence[int] = range(len(chunks))
-        if len(drawing) < len(tokens.ids):
-            ends = accumulate(len(chunk.ids) for chunk in chunks)
-            indices = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling is not None]
+    def _pack_decoding(self, chunks: Sequence[Chunk]) -> bytearray:
+        """Nearly every step is such, and most have the requests of the one before. So only what moves is written."""
+        slots, rows, positions, ids, pages, samplings, *_ = zip(*chunks, strict=True)
+        requests = (slots, rows, ids, samplings)
+        if self._decoding is None or self._decoding.requests != requests:
+            self._decoding = self._start_decoding(requests, chunks)
+        decoding = self._decoding
+        packed = bytearray().join([decoding.packed, *pages])
+        contexts = decoding.contexts
+        contexts[0::4] = accumulate(map(len, pages[:-1]), initial=0)
+        contexts[3::4] = positions
+        places = [
+            own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for own, at in zip(pages, positions, strict=True)
+        ]
+        spans, cuts = cut_contexts(contexts, self.attention)
+        moving = {"positions": positions, "places": places, "contexts": contexts, "spans": spans, "cuts": cuts}
+        self._write(packed, moving)
+        if decoding.seeds is not None:
+            self._write_keys(packed, decoding.seeds, list(compress(positions, samplings)))
+        return packed
+
+    def _start_decoding(self, requests: object, chunks: Sequence[Chunk]) -> _Decoding:
+        slots = [chunk.slot for chunk in chunks]
+        indices = [index for index, chunk in enumerate(chunks) if chunk.sampling is not None]
+        drawing = [chunks[index] for index in indices]
+        packed = bytearray(self._blank)
+        self._write(packed, {"ids": [chunk.ids[0] for chunk in chunks], "slots": slots})
+        self._write(packed, self._describe_requests(slots, drawing, indices))
+        contexts = [1] * (4 * len(chunks))
+        contexts[1::4] = range(len(chunks))
+        return _Decoding(requests, packed, contexts, _seeds(drawing))
+
+    def _describe_requests(self, slots: Sequence[int], drawing: Sequence[Chunk], indices: Sequence[int]) -> _Sections:
+        """The sections that depend on neither a token nor a position."""
         values: _Sections = {"drawn_indices": indices, "rows": [chunk.row for chunk in drawing]}
-        if not self.shape.decode:
-            values["drawn_places"] = [tokens.places[index] for index in indices]
+        if self.tiled:
+            values["tiles"] = tile_table(slots, self.lora.tile)
         if self.draws_tiled:
-            slots = [chunk.slot for chunk in drawing]
-            values["drawn_slots"] = slots
-            values["drawn_tiles"] = tile_table(slots, tuning.LORA_SMALL.tile)
-        return values | _describe_sampling(drawing)
+            drawn_slots = [chunk.slot for chunk in drawing]
+            values["drawn_slots"] = drawn_slots
+            values["drawn_tiles"] = tile_table(drawn_slots, tuning.LORA_SMALL.tile)
+        settings = [chunk.sampling for chunk in drawing if chunk.sampling]
+        values["temperatures"] = [sampling.safe_temperature for sampling in settings]
+        if any(sampling.filters for sampling in settings):
+            values["filters"] = [value for sampling in settings for value in sampling.filter_values]
+        return values
 
+    def _write(self, packed: bytearray, sections: _Sections) -> None:
+        for name, values in sections.items():
+            if values:
+                section = self.sections[name]
+                assert len(values) <= section.stop - section.start, name
+                struct.pack_into(f"{len(values)}{_FORMATS.get(name, 'i')}", packed, 4 * section.start, *values)
 
-def _describe_decoding(chunks: Sequence[Chunk]) -> _Tokens:
-    """What `_describe_prompts` gives for chunks of one token, a column at a time. Nearly every step is such."""
-    slots, _, positions, ids, pages, *_ = zip(*chunks, strict=True)
-    places = [own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for own, at in zip(pages, positions, strict=True)]
-    contexts = [1] * (4 * len(chunks))
-    contexts[0::4] = accumulate(map(len, pages[:-1]), initial=0)
-    contexts[1::4] = range(len(chunks))
-    contexts[3::4] = positions
-    return _Tokens(list(chain.from_iterable(ids)), positions, places, slots, contexts)
+    def _write_keys(self, packed: bytearray, seeds: np.ndarray, positions: Sequence[int]) -> None:
+        """From seed and position alone, so that batching and preemption change no draw."""
+        keys = (seeds + np.array(positions, np.uint64) * _KEY_STEP).tobytes()
+        start = 4 * self.sections["keys"].start
+        packed[start : start + len(keys)] = keys
 
 
 def _describe_prompts(chunks: Sequence[Chunk], tile: int) -> _Tokens:
@@ -140,20 +187,12 @@ def _describe_prompts(chunks: Sequence[Chunk], tile: int) -> _Tokens:
     return _Tokens(ids, positions, places, slots, contexts)
 
 
-def _describe_sampling(chunks: Sequence[Chunk]) -> _Sections:
-    if not [chunk for chunk in chunks if chunk.sampling and chunk.sampling.temperature]:
-        return {}
-    settings = [chunk.sampling for chunk in chunks if chunk.sampling]
-    temperatures = [sampling.safe_temperature for sampling in settings]
-    # From seed and position alone, so that batching and preemption change no draw.
-    keys = [
-        (sampling.key + (chunk.position + len(chunk.ids)) * _KEY_STEP) & 0xFFFFFFFFFFFFFFFF
-        for sampling, chunk in zip(settings, chunks, strict=True)
-    ]
-    values: _Sections = {"temperatures": temperatures, "keys": keys}
-    if any(sampling.filters for sampling in settings):
-        values["filters"] = [value for sampling in settings for value in sampling.filter_values]
-    return values
+def _seeds(drawing: Sequence[Chunk]) -> np.ndarray | None:
+    """The keys of draws after position 0. None if all draws are greedy."""
+    settings = [chunk.sampling for chunk in drawing if chunk.sampling]
+    if not any(sampling.temperature for sampling in settings):
+        return None
+    return np.array([sampling.key for sampling in settings], np.uint64) + _KEY_STEP
 
 
 def _most_tiles(rows: int, runs: int, tile: int) -> int:

@@ -183,7 +183,7 @@ class Runner:
         if drawing:
             logits, draws, filters = self._draw_inputs(layout, len(drawing))
             drawn = download(self.sampler.draw(logits, drawing, draws, filters, masks))
-        wanted = {n: c.sampling.top_logprobs for n, c in enumerate(drawing) if c.sampling and c.sampling.top_logprobs}
+        wanted = self.sampler.wishes(drawing).top_counts
         top = self.sampler.likeliest(self.logits, list(wanted), max(wanted.values())) if wanted else None
         finished = self._streams.Event()
         finished.record()

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,11 +23,22 @@ from loradock_kernels.table import NO_SLOT
 _LARGEST = 1e37  # extreme penalties saturate here, leaving room for the noise
 
 
+class Wishes(NamedTuple):
+    """What the draws of a step ask for."""
+
+    settings: list[Sampling]
+    penalized: list[int]
+    biased: bool
+    filtered: bool
+    top_counts: dict[int, int]  # by a draw's index, like `penalized`
+
+
 class Sampler:
     def __init__(self, ops: Ops, max_batch: int, vocabulary: int, device: torch.device) -> None:
         self._ops = ops
         self._device = device
         self.max_vocab_size = vocabulary
+        self._wishes = Wishes([], [], False, False, {})
         self.sampled = torch.zeros(max_batch, dtype=torch.int32, device=device)
         # For each request row with penalties: twice a token's count in the answer, plus one if it is in the prompt.
         self._seen = torch.empty((max_batch, vocabulary), dtype=torch.int32, device=device)
@@ -48,13 +60,24 @@ class Sampler:
         self.draw(logits[:1], [biased], draws, filters, everything)
         self.likeliest(logits, [0], 1)
 
+    def wishes(self, chunks: Sequence[Chunk]) -> Wishes:
+        """Mostly those of the step before."""
+        settings = [chunk.sampling for chunk in chunks if chunk.sampling]
+        if settings != self._wishes.settings:
+            self._wishes = Wishes(
+                settings,
+                penalized=[n for n, sampling in enumerate(settings) if sampling.penalizes],
+                biased=any(sampling.biases for sampling in settings),
+                filtered=any(sampling.filters for sampling in settings),
+                top_counts={n: sampling.top_logprobs for n, sampling in enumerate(settings) if sampling.top_logprobs},
+            )
+        return self._wishes
+
     def draw(
         self, logits: Tensor, chunks: Sequence[Chunk], draws: Draws, filters: Tensor, masks: Masks | None = None
     ) -> Tensor:
         """One row of logits for each chunk. Returns [rows, 2]: token and log-probability."""
-        settings = [chunk.sampling for chunk in chunks if chunk.sampling]
-        penalized = [n for n, sampling in enumerate(settings) if sampling.penalizes]
-        biased = [sampling for sampling in settings if sampling.biases]
+        settings, penalized, biased, filtered, _ = self.wishes(chunks)
         scores = logits.to(torch.float32, copy=True) if penalized or biased or masks else logits
         if biased:
             self._bias(scores, chunks)
@@ -68,7 +91,7 @@ class Sampler:
         if masks:
             self._mask(scores, chunks, masks)
         thresholds = None
-        if [sampling for sampling in settings if sampling.filters]:
+        if filtered:
             thresholds = self._ops.find_thresholds(scores, draws.temperatures, filters)
         drawn = self._ops.sample(logits, scores, thresholds, draws, self.sampled)
         if penalized:

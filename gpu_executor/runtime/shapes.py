@@ -28,11 +28,10 @@ class StepShape(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "StepShape":
-        chunks = step.chunks
-        tokens = sum([len(chunk.ids) for chunk in chunks])
-        draws = len([chunk for chunk in chunks if chunk.sampling is not None])
-        decode = tokens == len(chunks)
-        slots = [chunk.slot for chunk in chunks]
+        slots, _, _, ids, _, samplings, *_ = zip(*step.chunks, strict=True)
+        tokens = sum(map(len, ids))
+        draws = sum(map(bool, samplings))
+        decode = tokens == len(slots)
         adapters = len(set(slots) - {NO_SLOT})
         vectors = decode and tuning.prefers_vectors(adapters, len(slots) - slots.count(NO_SLOT))
         return cls(tokens, max(draws, 1), decode, Variant(adapters, vectors, step.extras, step.experts))

@@ -84,16 +84,24 @@ class Loading:
         used = self._pool.table[slot, :, [table.RANK, table.COUNT]].any(1).nonzero()[:, 0].tolist()
         named = sorted({indices[entry.module] for entry in adapter.packed.entries})
         self._report.require("loading a slot", f"the {adapter.name} adapter", used == named, "sets other modules")
-        for name, source in adapter.packed.tensors.items():
+        for name in adapter.packed.tensors:
             module, _, part = name.rpartition(".")
             entry = SlotEntry.of(self._pool.views[indices[module]], slot)
-            expected = torch.from_numpy(source.astype(np.float32)).to(self._pool.memory.device)
+            expected = torch.from_numpy(self._widened(adapter.packed, name)).to(self._pool.memory.device)
             found = _read_back(entry, part, expected).float()
             shapes = f"{name} of the {adapter.name} adapter, {describe(expected)}"
             self._report.require("loading a slot", shapes, found.numel() == expected.numel(), "sets another size")
             error = relative_error(found.view_as(expected), expected)
             limit = 0.0 if part in _COPIED_PARTS else LIMITS[entry.pool.wide.dtype]
             self._report.record("loading a slot", shapes, error, limit)
+
+    def _widened(self, packed: PackedAdapter, name: str) -> np.ndarray:
+        """In fp32, and with zeros for the tokens that the adapter's vocabulary lacks."""
+        values = packed.tensors[name].astype(np.float32)
+        shape = self._runtime.shape
+        if name not in (f"{shape.embedding.name}.a", f"{shape.head.name}.b"):
+            return values
+        return np.pad(values, ((0, 0), (0, self._runtime.runner.sampler.max_vocab_size - values.shape[1])))
 
 
 def _read_back(entry: SlotEntry, part: str, like: Tensor) -> Tensor:

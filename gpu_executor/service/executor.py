@@ -30,6 +30,7 @@ from loradock.rpc import ChannelSecurity
 from loradock.serving.access import Caller
 from loradock.serving.calls import Calls, Context
 from loradock.settings import MIB
+from loradock.unapplied import unapplied
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
 
@@ -99,6 +100,8 @@ class Executor:
         await self._engine.start(settings.engine_settings(), self._cache.fileno())
         text = await asyncio.to_thread(read_base_text, files, settings.exact_tokenizer, settings.response_format)
         ready = await self._engine.wait_ready(Vocabulary(text.tokenizer.backend.to_str() if text.tokenizer else None))
+        for warning in await asyncio.to_thread(unapplied, files):
+            log.warning("%s", warning)
         weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
         return ServedModel(ready, text, weights)
 

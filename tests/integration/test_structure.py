@@ -19,7 +19,10 @@ from tests.support.stack import Serve
 QWEN3_TEMPLATE = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
 PLACE = {
     "type": "object",
-    "properties": {"city": {"enum": ["Tromsø", "Los Angeles"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "properties": {
+        "city": {"enum": ["Tromsø", "Los Angeles"]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
     "required": ["city", "days"],
     "additionalProperties": False,
 }
@@ -196,7 +199,7 @@ def test_tokenize_and_detokenize_use_the_adapters_vocabulary(client, ids):
     assert (own.token_ids, own.token_texts) == ((ids("<s>"), ids("Los Angeles")), ("<s>", "Los Angeles"))
     assert client.detokenize(own.token_ids, adapter="agent") == "<s>Los Angeles"
     assert client.detokenize(own.token_ids, adapter="agent", skip_special_tokens=True) == "Los Angeles"
-    assert len(client.tokenize("Los Angeles").token_ids) == len("Los Angeles".encode())
+    assert len(client.tokenize("Los Angeles").token_ids) == len(b"Los Angeles")
     with pytest.raises(InvalidArgument, match="token id 999"):
         client.detokenize([999])
     with pytest.raises(InvalidArgument, match="not a valid adapter name"):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from gpu_executor.runtime.graphs import GraphShapes
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.inputs import Layout
-from gpu_executor.runtime.shapes import StepShape
-from gpu_executor.runtime.step import Chunk, EngineLimits, Sampling, Step
+from gpu_executor.runtime.shapes import StepShape, Variant
+from gpu_executor.runtime.step import Chunk, EngineLimits, Sampling, Step, pages_for
 from loradock_kernels import tuning
 from tests.support.engine import LocalEngine
 from tests.support.models import PROJECTIONS, make_adapter, make_model
@@ -211,3 +211,25 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
         assert sum(packed[layout.sections["contexts"]][2::4]) == shape.tokens
         adapted = sum(len(chunk.ids) for chunk in chunks if chunk.slot >= 0)
         assert sum(packed[layout.sections["tiles"]][2::4]) == (0 if one.variant.vectors else adapted)
+
+
+DECODERS = st.tuples(st.integers(-1, 2), st.integers(0, 700), st.sampled_from([None, 0.0, 0.7, 1.0]), st.booleans())
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(DECODERS, min_size=1, max_size=4), st.lists(st.tuples(st.integers(0, 3), st.none() | DECODERS)))
+def test_a_decode_step_is_packed_alike_whatever_was_packed_before(requests, changes):
+    def layout():
+        shape = StepShape(4, 4, True, Variant(3, extras=True))
+        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256), tuning.attention(True, 32, 8, 256))
+
+    def chunk(row, step, slot, position, temperature, on_device):
+        sampling = None if temperature is None else Sampling(1, temperature, top_p=temperature or 1, seed=slot)
+        pages = array("i", range(row, row + pages_for(position + step + 1)))
+        return Chunk(slot, row, position + step, (~row if on_device else step,), pages, sampling)
+
+    used = layout()
+    for step, (row, newcomer) in enumerate(changes):
+        requests[row % len(requests)] = newcomer or requests[row % len(requests)]
+        chunks = sorted(chunk(row, step, *request) for row, request in enumerate(requests))
+        assert used.pack(chunks) == layout().pack(chunks)
