@@ -227,7 +227,7 @@ def spoiled(operation, result, arguments):
     elif operation == "find_thresholds":
         result += 0.5
     elif operation == "mask_scores":
-        args[0].nan_to_num_(neginf=0.0)
+        arguments[0].nan_to_num_(neginf=0.0)
     elif operation == "sample":
         result[:, 1] *= 1.05
     else:
