@@ -121,11 +121,11 @@ class ProfileReader:
             self._findings.warnings.append(f"{MODEL_CONFIG_FILE} is damaged or too large, and is not used.")
 
     def _warn_of_tokens_without_rows(self, profile: TextProfile) -> None:
+        """`read_vocabulary` warns of those below the adapter's vocabulary size."""
         tokens = self._token_ids(profile)
         if self._rows >= self._base_rows:  # what the base itself lacks is not the adapter's doing
             tokens -= self._token_ids(TextProfile())
-        missing = set(self._resized.ids_without_rows)
-        if rowless := sorted(id for id in tokens if id >= self._rows or id in missing):
+        if rowless := sorted(id for id in tokens if id >= self._rows):
             self._findings.warnings.append(
                 f"The tokenizer has ids with no row in the embedding: {summary.ids(rowless)}. They can be neither "
                 "prompted nor generated, which does no harm to a token that only pads."

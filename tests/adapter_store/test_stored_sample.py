@@ -1,8 +1,9 @@
-"""`sample_v1` is a data folder that the first release wrote. Every later one must open it: never regenerate it.
+"""The samples are data folders that earlier releases wrote. Every later one must open them: never regenerate them.
 
-Its values are model-written: each tensor is filled with one number.
+Their values are model-written: each tensor is filled with one number.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -13,15 +14,17 @@ from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.state import ModelStates
 from adapter_store.storage.folder import FolderBackend
+from adapter_store.validation import Verdict
 from loradock.names import Reference
 from loradock.packed import read_packed
+from loradock.text.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
 
 SCOPE = Scope("default", "example/Sample")
 
 
 @pytest.fixture
-def catalog(connect, tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("sample_v1"), tmp_path / "sample")
+def catalog(request, connect, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name(getattr(request, "param", "sample_v1")), tmp_path / "sample")
     sample, backend = FolderBackend(folder), connect()
     for key in sample.keys(""):
         backend.swap(key, sample.read(key).data, None)
@@ -47,3 +50,42 @@ def test_first_releases_data_still_opens(catalog):
             np.testing.assert_allclose(np.einsum("...ro,...r,...ri->...oi", *factors), 3 / 2 * 2 * 0.5 * 0.25, 1e-6)
         assert (tensors["layers.0.q_proj.bias"] == 1.5).all() and (tensors["norm.weight"] == 2).all()
         assert tensors["embed_tokens.ids"].tolist() == [7] and (tensors["embed_tokens.rows"] == 3).all()
+
+
+def test_a_name_in_format_1_keeps_its_versions_when_it_gets_one_in_format_2(catalog, tmp_path):
+    old = catalog.get(SCOPE, "Kept")
+    (tmp_path / "new").write_bytes(b"new")
+    verdict = Verdict("sha256:00", 3, "bfloat16", (8,), (), 1, (), (), None, "", base_fingerprint="weights")
+
+    def stored_format():
+        return json.loads(catalog.backend.read(SCOPE.manifest("Kept")).data)["format"]
+
+    catalog.rollback(SCOPE, "Kept", 2)
+    assert stored_format() == 1
+    found, _ = catalog.add(SCOPE, "Kept", tmp_path / "new", verdict)
+    assert stored_format() == 2 and catalog.get(SCOPE, "Kept").versions == (*old.versions, found.version)
+
+
+@pytest.mark.parametrize("catalog", ["sample_v2"], indirect=True)
+def test_data_with_a_text_profile_still_opens(catalog):
+    found = catalog.resolve(SCOPE, Reference("Kept"))
+    assert found.version.base_fingerprint.startswith("v1-") and "its own chat template" in found.version.text_changes
+    packed = read_packed(b"".join(catalog.read_blob(found)))
+    assert catalog.read_profile(found) == packed.profile
+    options = {"type": "WordLevel", "unk_token": "a"}
+    assert TextProfile.decode(packed.profile) == TextProfile(
+        chat_templates={"default": "{{ messages[0].content }}"},
+        named_tokens={"eos_token": "<end>"},
+        end_token_ids=(1, 3),
+        sampling={"temperature": 0.5},
+        response_template={"fields": {"content": {}}},
+        tokenizer=TokenizerChange(
+            added_tokens=(AddedToken(3, "<end>", special=True),),
+            rules={"normalizer": {"type": "Lowercase"}, "pre_tokenizer": None, "post_processor": None, "decoder": None},
+            model=ModelChange(2, [[1, "c"]], 0, [], options),
+        ),
+        trained_token_ids=(2,),
+        vocab_size=5,
+        ids_without_rows=(3,),
+    )
+    assert packed.tensors["embed_tokens.ids"].tolist() == [2, 4] and (packed.tensors["embed_tokens.rows"] == 3).all()

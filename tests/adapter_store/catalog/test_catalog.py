@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -49,12 +50,12 @@ class Replica(Catalog):
         super().__init__(Watched(backend), max_versions, max_tenant_bytes)
         self.folder, self.states = folder, ModelStates(self)
 
-    def upload(self, name, content, scope=SCOPE):
+    def upload(self, name, content, scope=SCOPE, base_fingerprint=""):
         """The version's number, and whether the name was unchanged."""
         path = self.folder / f"{threading.get_ident()}-{time.monotonic_ns()}"
         path.write_bytes(content)
         verdict = Verdict(digest(content), len(content), "bfloat16", (8,), ("q_proj",), 1, (), (), None, "")
-        found, unchanged = self.add(scope, name, path, verdict)
+        found, unchanged = self.add(scope, name, path, replace(verdict, base_fingerprint=base_fingerprint))
         return found.version.number, unchanged
 
     def content(self, reference, scope=SCOPE):
@@ -103,6 +104,17 @@ def die():
 @pytest.fixture
 def replica(connect, tmp_path):
     return lambda **limits: Replica(connect(), tmp_path, **limits)
+
+
+def test_the_same_file_for_other_base_weights_is_a_new_version(replica):
+    store = replica()
+    results = [store.upload("a", b"same", base_fingerprint=weights) for weights in ("old", "old", "new", "new", "")]
+    assert results == [(1, False), (1, True), (2, False), (2, True), (2, True)]
+    assert [version.base_fingerprint for version in store.get(SCOPE, "a").versions] == ["old", "new"]
+    assert store.resolve(SCOPE, Reference.parse(digest(b"same"))).version.base_fingerprint == "new"
+    assert store.content("a@1") == b"same"
+    store.upload("unknown", b"same")
+    assert store.upload("unknown", b"same", base_fingerprint="new") == (1, True)
 
 
 def test_versions_are_numbered_and_immutable(replica):

@@ -146,6 +146,27 @@ def test_import_reads_allowed_prefixes_only(shared, s3, tiny_llama, tiny_adapter
             upload("acme/nothing")
 
 
+def test_import_takes_text_files_but_none_from_above_the_allowed_prefix(shared, s3, tiny_adapters):
+    files = {"chat_template.jinja": b"not ours", "zeta/run/chat_template.jinja": b"A"}
+    files |= {"zeta/run/additional_chat_templates/rag.jinja": b"B", "zeta/run/named/non_lora_trainables.bin": b""}
+    for name, path in adapter_files(tiny_adapters["b"]).items():
+        files |= {f"{place}/{name}": path.read_bytes() for place in ("zeta", "zeta/run/named")}
+    for key, content in files.items():
+        s3.client().put_object(Bucket=s3.bucket, Key=f"inbox/{key}", Body=content)
+    url = f"s3://{s3.bucket}/inbox/zeta"
+    with shared.user("zeta") as zeta:
+        assert zeta.upload("texts", url, model_id="two").version.text_changes == ()
+        assert zeta.upload("texts", f"{url}/run", model_id="two", base_text=True).unchanged
+        upload = zeta.upload("texts", f"{url}/run", model_id="two")
+        assert upload.version.text_changes == ("its own chat templates: 'default', 'rag'",)
+        assert "non_lora_trainables.bin" in " ".join(upload.report.warnings)
+        request = pb.GetTextProfileRequest(adapter="texts", model_id="two")
+        assert b'"rag":"B"' in stub(shared).GetTextProfile(request, **shared.key("zeta")).profile
+        with refused(errors.NotFound):
+            stub(shared).GetTextProfile(request, **shared.key("acme"))
+        zeta.delete("texts", model_id="two")
+
+
 def test_hung_s3_is_unavailable_within_the_deadline_and_the_store_recovers(shared, s3, tiny_adapters):
     service, request = stub(shared), pb.ResolveAdapterRequest(adapter="hung", model_id="two")
     with shared.user("acme") as acme:

@@ -2,6 +2,7 @@
 
 import queue
 import resource
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 
 from adapter_store.validation import validate
 from loradock import errors
+from loradock.packed import read_packed
+from loradock.text.profile import profile_digest
 from loradock.v1 import adapter_store_pb2 as pb
 from tests.support.odd_adapters import adapter_files, read_adapter, write_adapter
 from tests.support.stack import Store, eventually
@@ -163,6 +166,42 @@ def test_logs_carry_the_request_id_and_metrics_no_names(store, tiny_adapters):
     assert event["request_id"] == "req-7"
     metrics = store.metrics()
     assert metrics["loradock_store_uploads_total{result=stored}"] >= 1 and "logged" not in str(metrics)
+
+
+def test_a_profile_comes_from_the_start_of_the_blob_and_is_never_damaged(store, large, tmp_path):
+    def profile(adapter):
+        return stub(store).GetTextProfile(pb.GetTextProfileRequest(adapter=adapter)).profile
+
+    folder = shutil.copytree(large[1], tmp_path / "adapter")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/default.jinja").write_text("mine")
+    with store.client() as client:
+        version = client.upload("profiled", folder).version
+        (blob,) = (store.folder / "data/adapters").rglob("profiled.*")
+        whole = blob.read_bytes()
+        expected = read_packed(whole).profile
+        assert profile_digest(expected) == version.profile_digest and version.base_fingerprint
+        blob.write_bytes(whole[:-1])
+        assert profile("profiled") == expected
+        for damaged in (whole.replace(b"mine", b"mind"), b"\xff" * 100, b""):
+            blob.write_bytes(damaged)
+            with refused(errors.DataLoss, "DAMAGED_BLOB"):
+                profile("profiled")
+        blob.write_bytes(whole)
+        pulled(store, "profiled")
+        blob.unlink()
+        assert profile("profiled") == expected  # from the staged copy
+        client.upload("profiled", folder, base_text=True)
+        assert profile("profiled") == b""
+        client.delete("profiled")
+
+
+@pytest.mark.parametrize("name", ["../a.jinja", "a/b.jinja", "..", ".a.jinja", "a.jinja\n", "a\\b.jinja"])
+def test_a_templates_name_cannot_lead_out_of_its_folder(name, store, tiny_adapters):
+    first = header("escape", tiny_adapters["a"])
+    first.header.files.add(name=f"additional_chat_templates/{name}", sha256="0" * 64)
+    with refused(errors.InvalidArgument, "UNKNOWN_FILE"):
+        stub(store).UploadAdapter(iter([first]))
 
 
 def test_import_is_off_by_default(store):

@@ -71,6 +71,23 @@ def test_a_trainers_folder_gives_its_final_adapter_and_tokenizer(save, top):
     assert read(save(files)) == chosen(top) | {"chat_template.jinja": b"template"}
 
 
+def test_text_files_are_sent_and_other_weights_and_code_are_named(save):
+    sent = ["tokenizer.json", "added_tokens.json", "generation_config.json", "config.json"]
+    sent += ["additional_chat_templates/tool_use.jinja"]
+    unused = ["additional_chat_templates/a b.jinja", "non_lora_trainables.bin", "tokenization_own.py"]
+    harmless = ["vocab.json", "merges.txt", "optimizer.pt", "training_args.bin", "rng_state_0.pth", "train.py"]
+    with open_source(save(adapter() | dict.fromkeys(sent + unused + harmless, b""))) as files:
+        assert files.keys() == {CONFIG, WEIGHTS, *sent} and files.unused == unused
+        assert all(path.is_file() for path in files.values())
+
+
+def test_a_chosen_adapter_takes_the_tokenizer_above_it_unless_it_has_one(save):
+    above = {"tokenizer.json": b"above", "generation_config.json": b"", "additional_chat_templates/rag.jinja": b""}
+    source = save(adapter("sql/") | adapter("chat/") | above | {"chat/tokenizer.model": b"own", "config.json": b""})
+    assert read(source / "sql") == chosen("sql/") | above
+    assert read(source / "chat") == chosen("chat/") | {"tokenizer.model": b"own"}
+
+
 def test_a_named_adapter_is_found_below_the_tokenizer(save):
     assert read(save(adapter("sql/") | {"tokenizer.json": b"{}"})) == chosen("sql/") | {"tokenizer.json": b"{}"}
 

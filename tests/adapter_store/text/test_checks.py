@@ -1,0 +1,96 @@
+"""Text files that are damaged, too large, or programs that do not end."""
+
+import pytest
+
+from adapter_store.text import checks
+from loradock.adapter_files import MAX_TEMPLATES
+
+CONFIG = "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for message in messages %}", "compiling the chat template fails"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes over 2 s"),
+        ("{{ messages[0].content * 10**9 }}", "MiB of memory"),
+        ("{% for a in range(99999) %}{{ messages }}{% endfor %}", "writes over 1,000,000 characters"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+    ],
+)
+def test_a_template_that_cannot_run_is_refused_by_name(template, cause, texts):
+    message = texts.refusal({TEMPLATE: template}, "BAD_TEMPLATE")
+    assert message.startswith(TEMPLATE) and cause in message and "--base-text" in message
+
+
+def test_a_template_may_refuse_chats(texts):
+    choosy = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    assert texts.profile({TEMPLATE: choosy}).chat_templates and texts.warnings == ""
+    assert texts.profile({TEMPLATE: "{{ raise_exception('give me documents') }}"}).chat_templates
+    assert "give me documents" in texts.warnings
+
+
+def test_no_process_starts_for_the_bases_own_template(texts, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    files = {TEMPLATE: (texts.base / TEMPLATE).read_text(), CONFIG: {"eos_token": "<s>"}}
+    assert texts.profile(files).named_tokens == {"eos_token": "<s>"}
+
+
+def split(pattern):
+    return {"pre_tokenizer": {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        split("("),
+        split("(a|aa|a{1,3})+(?<!x)\\1$"),
+        {"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "b" * 100}},
+        {"decoder": {"type": "OfTheFuture"}},
+        {"post_processor": {"type": "BertProcessing", "sep": ["</s>", 9999], "cls": ["<s>", 257]}},
+        {"added_tokens": [{"id": 300, "content": "<after a gap>"}]},
+        {"model": {"type": "BPE", "vocab": {"a": 0, "b": 2}, "merges": []}, "added_tokens": []},
+        {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}, "added_tokens": []},
+    ],
+)
+def test_a_tokenizer_that_cannot_be_served_is_refused(change, texts):
+    assert texts.refusal({"tokenizer.json": texts.tokenizer | change}, "BAD_TOKENIZER").startswith("tokenizer.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", "[1"),
+        ("tokenizer.json", "[" * 100_000),
+        ("tokenizer.json", {"model": {"vocab": {"a": 10**9}, "merges": []}}),
+        ("tokenizer.json", {"model": {"vocab": {}, "merges": []}, "normalizer": "lower"}),
+        (CONFIG, []),
+        (CONFIG, {"eos_token": 2}),
+        (CONFIG, {"chat_template": [{"name": "default"}]}),
+        (CONFIG, {"chat_template": "\ud800"}),
+        (CONFIG, {"response_template": "text"}),
+        ("added_tokens.json", {"a": "b"}),
+        ("generation_config.json", {"top_p": 7}),
+        ("generation_config.json", {"eos_token_id": 272}),
+        (TEMPLATE, b"caf\xe9"),
+    ],
+    ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
+)
+def test_a_damaged_file_is_refused_by_name(name, content, texts):
+    assert name in texts.refusal({name: content}, "BAD_TEXT_FILE").partition(": ")[0]
+
+
+def test_sizes_and_counts_are_limited(texts):
+    many = [f"t{n}" for n in range(MAX_TEMPLATES + 1)]
+    for files in (
+        {TEMPLATE: "a" * (checks.MAX_TEMPLATE_SIZE + 1)},
+        {f"additional_chat_templates/{name}.jinja": "A" for name in many},
+        {CONFIG: {"chat_template": [{"name": name, "template": "A"} for name in many]}},
+        {CONFIG: {"response_template": {"a": "a" * checks.MAX_RESPONSE_TEMPLATE_SIZE}}},
+        {CONFIG: {"pad_token": "a" * (checks.MAX_TOKEN_LENGTH + 1)}},
+        {CONFIG: {"extra_special_tokens": [f"{n:0900}" for n in range(4000)]}},
+        {"tokenizer.json": "," * 2_000_000},
+    ):
+        assert "over" in texts.refusal(files, "TEXT_LIMIT")
+    texts.refusal({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "LFS_POINTER")

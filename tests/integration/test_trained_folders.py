@@ -1,0 +1,51 @@
+"""Load a trainer's folder with transformers and PEFT, or upload it as it is, and get the same answer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.models import make_model
+from tests.support.stack import Serve
+from tests.support.trained import RECIPES, TrainedReference, train
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = [{"role": "user", "content": "What is 12 + 30? <think>"}]
+MAX_TOKENS = 12
+
+
+def check_recipes(base, tmp_path, **sizes):
+    folders = {recipe: train(recipe, base, tmp_path) for recipe in RECIPES}
+    with Serve(base, dtype="float32", **sizes) as server, server.client() as client:
+
+        def ask(recipe, **options):
+            return client.generate(CHAT, adapter=recipe, max_tokens=MAX_TOKENS, temperature=0, **options)
+
+        for recipe, folder in folders.items():
+            client.upload(recipe, folder)
+            client.pin(recipe)
+        with ThreadPoolExecutor(len(RECIPES)) as threads:
+            with server.engine_frozen():  # so that they meet in one batch
+                pending = {recipe: threads.submit(ask, recipe) for recipe in RECIPES}
+                prompts = {recipe: client.tokenize(CHAT, adapter=recipe).token_ids for recipe in RECIPES}
+            answers = {recipe: answer.result() for recipe, answer in pending.items()}
+        for recipe, answer in answers.items():
+            reference = TrainedReference(base, folders[recipe])
+            tokenizer = reference.tokenizer
+            prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+            assert list(prompts[recipe]) == prompt, recipe
+            reference.assert_greedy(prompt, answer.token_ids, answer.logprobs)
+            assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True), recipe
+            ended = ask(recipe, logit_bias={tokenizer.eos_token_id: 100})
+            assert (ended.token_ids, ended.finish_reason) == ((tokenizer.eos_token_id,), "stop"), recipe
+    assert prompts["cloned_template"] != prompts["plain"] != prompts["trainable_tokens"]
+
+
+def test_trls_folders_on_a_tiny_model(tmp_path):
+    base = make_model(tmp_path / "base", vocab_size=258, tie_word_embeddings=True)
+    check_recipes(str(base), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_trls_folders_on_a_published_model(tmp_path):
+    check_recipes(SMOLLM, tmp_path, pool_size="2GiB", host_cache_size="1GiB")
