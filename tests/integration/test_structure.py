@@ -19,7 +19,10 @@ from tests.support.stack import Serve
 QWEN3_TEMPLATE = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
 PLACE = {
     "type": "object",
-    "properties": {"city": {"enum": ["Tromsø", "Los Angeles"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "properties": {
+        "city": {"enum": ["Tromsø", "Los Angeles"]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
     "required": ["city", "days"],
     "additionalProperties": False,
 }

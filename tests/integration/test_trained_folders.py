@@ -41,7 +41,7 @@ def check_recipes(base, tmp_path, **sizes):
 
 
 def test_trls_folders_on_a_tiny_model(tmp_path):
-    base = make_model(tmp_path / "base", vocab_size=258, tie_word_embeddings=True)
+    base = make_model(tmp_path / "base", vocab_size=258)
     check_recipes(str(base), tmp_path)
 
 

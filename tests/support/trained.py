@@ -1,4 +1,4 @@
-"""Adapters as TRL's SFTTrainer leaves them, in the ways that people change the text handling. The data is model-written."""
+"""Adapters as TRL's SFTTrainer leaves them, each with another change to its text. The data is model-written."""
 
 import json
 
@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from transformers import AutoTokenizer
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig, SFTTrainer, clone_chat_template
 
 from tests.support.models import Reference, load_model
 
@@ -33,7 +33,12 @@ def train(recipe, base, folder):
         source.add_special_tokens({"eos_token": "<|done|>", "extra_special_tokens": ["<|turn|>"]})
         source.chat_template = _OWN_TEMPLATE
         source.save_pretrained(folder / "template-source")
-        options["chat_template_path"] = str(folder / "template-source")
+        path = str(folder / "template-source")
+        if model.config.tie_word_embeddings:
+            # Left to itself, the trainer would add the tied head to modules_to_save, which PEFT then cannot run.
+            model, tokenizer, lora["trainable_token_indices"] = clone_chat_template(model, tokenizer, path)
+        else:
+            options["chat_template_path"] = path
     elif recipe in ("modules_to_save", "trainable_tokens"):
         tokenizer.add_tokens(_NEW_TOKENS)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -56,7 +61,7 @@ def train(recipe, base, folder):
         learning_rate=2e-3,
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -69,6 +74,9 @@ def train(recipe, base, folder):
         processing_class=tokenizer,
         peft_config=LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM", **lora),
     )
+    head = model.get_output_embeddings()
+    if not hasattr(head, "bias"):  # TRL 1.20 asks for it, and PEFT's wrapper of a head with trainable tokens has none
+        head.bias = None
     trainer.train()
     for name, parameter in trainer.model.named_parameters():
         if "lora_" in name:  # the store rounds factors to bf16, which would otherwise blur the comparison
