@@ -4,40 +4,41 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from typing import Any
 
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.text import probes
 from adapter_store.text.files import WAY_OUT, expect, reading, too_large
 from adapter_store.text.folder import Template, TextFolder
-from loradock.adapter_files import MAX_TEMPLATES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, VOCAB_FILE
+from adapter_store.text.rules import is_unbounded, steps
+from loradock.adapter_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, VOCAB_FILE
 from loradock.names import quote
 from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
 from loradock.settings import GIB, format_bytes
 from loradock.text import templates
 from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile, TokenizerChange
 
-MAX_TEMPLATE_SIZE = 256 << 10
 MAX_RESPONSE_TEMPLATE_SIZE = 64 << 10
 MAX_TOKEN_LENGTH = 1000
+MAX_DECODER_STEPS = 8
+_MAX_ITEMS = MAX_PROFILE_SIZE // len('[1,"a"],')  # more cannot fit, and would take long to encode
 # Room for three copies of the largest tokenizer that the store reads.
 _TOKENIZER_SECONDS = 30.0
 _TOKENIZER_MEMORY = 3 * GIB
 
 
 def check_size(profile: TextProfile) -> None:
+    change = profile.tokenizer or TokenizerChange()
+    items = len(change.added_tokens)
+    if change.model:
+        items += len(change.model.entries) + len(change.model.merges)
     with reading("The text profile"):
-        size = len(profile.encode())
-    if size > MAX_PROFILE_SIZE:
-        raise too_large(
-            "The text profile",
-            f"the folder's text files differ from the base's by {format_bytes(size)}, over the limit of "
-            f"{format_bytes(MAX_PROFILE_SIZE)}",
-        )
+        if items > _MAX_ITEMS or len(profile.encode()) > MAX_PROFILE_SIZE:
+            limit = format_bytes(MAX_PROFILE_SIZE)
+            raise too_large("The text profile", f"the text files differ from the base's by over {limit}")
 
 
 def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, findings: Findings) -> None:
-    if len(profile.chat_templates) > MAX_TEMPLATES:
-        raise too_large("The chat templates", f"there are over {MAX_TEMPLATES}")
     if profile.response_template is not None:
         _check_response_template(profile.response_template)
     known = {template.text for template in base.templates.values()}
@@ -47,8 +48,7 @@ def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, f
             if template.text not in known:
                 findings.warnings += _check_template(sandbox, name, template, named_tokens)
         if profile.tokenizer and profile.tokenizer.rules:
-            with _refusing(TOKENIZER_FILE, "BAD_TOKENIZER", "trying its rules"):
-                sandbox.call(probes.try_rules, profile.tokenizer.rules)
+            _check_rules(sandbox, profile.tokenizer.rules, base, folder)
     if profile.tokenizer:
         _check_tokenizer(profile.tokenizer, base, folder)
 
@@ -64,8 +64,6 @@ def _check_response_template(template: object) -> None:
 def _check_template(sandbox: Sandbox, name: str, template: Template, named_tokens: dict[str, str]) -> list[str]:
     """Returns warnings."""
     what = "the chat template" if name == "default" else f"the chat template {quote(name, 64)}"
-    if len(template.text.encode()) > MAX_TEMPLATE_SIZE:
-        raise too_large(template.file, f"{what} is over the limit of {format_bytes(MAX_TEMPLATE_SIZE)}")
     with _refusing(template.file, "BAD_TEMPLATE", f"compiling {what}"):
         sandbox.call(templates.check_syntax, template.text)
     with _refusing(template.file, "BAD_TEMPLATE", f"on a short chat, {what}"):
@@ -73,6 +71,24 @@ def _check_template(sandbox: Sandbox, name: str, template: Template, named_token
         if not within_limit:
             raise LimitReached(f"writes over {probes.MAX_RENDERED_LENGTH:,} characters")
     return [f"{template.file}: {what} refused every chat that it was tried on: {quote(error, 200)}."] if error else []
+
+
+def _check_rules(sandbox: Sandbox, rules: dict[str, Any], base: TextFolder, folder: TextFolder) -> None:
+    assert base.tokenizer and folder.tokenizer
+    # Building a tokenizer runs its normalizer on these.
+    normalized = [token.content for token in folder.tokenizer.added_tokens.values() if token.normalized]
+    with _refusing(TOKENIZER_FILE, "BAD_TOKENIZER", "trying its rules"):
+        sandbox.call(probes.try_rules, rules, normalized)
+    # Executors decode every token as it is drawn, outside any sandbox.
+    known = list(steps("decoder", (base.tokenizer.rules or {}).get("decoder")))
+    decoder = list(steps("decoder", rules["decoder"]))
+    if len(decoder) > MAX_DECODER_STEPS or any(is_unbounded(step) and step not in known for step in decoder):
+        raise Refusal(
+            TOKENIZER_FILE,
+            "BAD_TOKENIZER",
+            f"its decoder has over {MAX_DECODER_STEPS} steps, or one that matches a regular expression or lengthens "
+            f"the text. Simplify it. {WAY_OUT}",
+        )
 
 
 def _check_tokenizer(change: TokenizerChange, base: TextFolder, folder: TextFolder) -> None:

@@ -24,15 +24,19 @@ def folder_difference(base: TextFolder, folder: TextFolder) -> TextProfile:
     def matters(name: str, content: str | None) -> bool:
         return name == "eos_token" or content in new_tokens or name in served
 
-    response = folder.config.get("response_template")
+    own_templates = {} if templates == base_templates else templates
+    response = folder.config.get("response_template") or None
+    # The base's response template goes with its chat templates, so an adapter that replaces those keeps its own copy.
+    if not own_templates and response == base.config.get("response_template"):
+        response = None
     return TextProfile(
-        chat_templates={} if templates == base_templates else templates,
+        chat_templates=own_templates,
         named_tokens={
             name: content
             for name, content in folder.named_tokens.items()
             if content != base.named_tokens.get(name) and matters(name, content)
         },
-        response_template=response if response and response != base.config.get("response_template") else None,
+        response_template=response,
         tokenizer=change,
     )
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from adapter_store.reading.findings import Refusal
 from adapter_store.text import probes
-from adapter_store.text.files import WAY_OUT, expect, read_object, read_text, reading
+from adapter_store.text.files import WAY_OUT, expect, read_object, read_text, reading, too_large
 from adapter_store.text.tokenizer import SavedTokenizer, TokenModel, read_tokenizer_json, read_vocab_and_merges
 from adapter_store.text.tokens import ListedTokens
 from loradock.adapter_files import (
+    MAX_TEMPLATES,
     PROCESSOR_TEMPLATE_FILE,
     SENTENCEPIECE_FILE,
     TEMPLATE_FILE,
@@ -25,7 +26,9 @@ from loradock.adapter_files import (
 )
 from loradock.errors import FailedPrecondition
 from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
+from loradock.settings import format_bytes
 
+MAX_TEMPLATE_SIZE = 256 << 10
 _CACHED_BASES = 8
 
 
@@ -102,6 +105,8 @@ def _read(files: Mapping[str, Path], saved: SavedTokenizer | None, tokenizer: Sa
     config = read_object(files, TOKENIZER_CONFIG_FILE)
     listed = ListedTokens.read(files, config)
     templates = _template_files(files) or _listed_templates(config, TOKENIZER_CONFIG_FILE) or processor_templates(files)
+    if len(templates) > MAX_TEMPLATES:
+        raise too_large("The chat templates", f"there are over {MAX_TEMPLATES}")
     with reading(TOKENIZER_CONFIG_FILE):
         complete = listed.added_to(tokenizer) if tokenizer else None
     return TextFolder(files, config, listed.names, templates, saved, complete)
@@ -110,7 +115,12 @@ def _read(files: Mapping[str, Path], saved: SavedTokenizer | None, tokenizer: Sa
 def _template_files(files: Mapping[str, Path]) -> dict[str, Template]:
     names = {TEMPLATE_FILE: "default"} if TEMPLATE_FILE in files else {}
     names |= {file: name for file in files if (name := template_name(file))}
-    return {name: _template(text, file) for file, name in names.items() if (text := read_text(files, file))}
+    templates = {}
+    for file, name in names.items():
+        with reading(file):
+            if text := read_text(files, file):
+                templates[name] = _template(text, file)
+    return templates
 
 
 def _listed_templates(config: Mapping[str, Any], file: str) -> dict[str, Template]:
@@ -125,7 +135,8 @@ def _listed_templates(config: Mapping[str, Any], file: str) -> dict[str, Templat
 
 def _template(text: str, file: str) -> Template:
     """Jinja reads every kind of line end as a line feed, and drops one at the very end."""
-    text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+    if len(text.encode()) > MAX_TEMPLATE_SIZE:
+        raise too_large(file, f"a chat template is over the limit of {format_bytes(MAX_TEMPLATE_SIZE)}")
     text = re.sub(r"\r\n?", "\n", text)
     return Template(text if text.endswith("\n\n") else text.removesuffix("\n"), file)
 

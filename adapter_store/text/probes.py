@@ -60,7 +60,7 @@ def try_template(template: str, named_tokens: Mapping[str, str]) -> tuple[bool, 
     return True, errors[0] if len(errors) == len(_CHATS) else ""
 
 
-def try_rules(rules: Mapping[str, Any]) -> None:
+def try_rules(rules: Mapping[str, Any], more_texts: list[str]) -> None:
     """With one token a byte, so that the time is the rules' own."""
     from tokenizers import Tokenizer
 
@@ -68,7 +68,7 @@ def try_rules(rules: Mapping[str, Any]) -> None:
     model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
     with _panics_as_errors():
         tokenizer = Tokenizer.from_str(json.dumps({"version": "1.0", "model": model, **rules}))
-        for text in _TEXTS:
+        for text in (*_TEXTS, *more_texts):
             most = MAX_GROWTH * (len(text.encode()) + 1)
             decoded = tokenizer.decoder.decode([text]) if tokenizer.decoder else text
             if len(tokenizer.encode(text).ids) > most or len(decoded) > most:

@@ -18,6 +18,7 @@ _STEPS = {
 }
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 _DEFAULTS: dict[str, Rule] = {"Split": {"invert": False}, "Punctuation": {"behavior": "Isolated"}}
+_PLAIN_DECODERS = ("ByteLevel", "ByteFallback", "Fuse", "Strip", "Metaspace", "WordPiece", "BPEDecoder")
 _FIRST_TEXT = {"Sequence": {"id": "A", "type_id": 0}}
 _SECOND_TEXT = {"Sequence": {"id": "B", "type_id": 0}}
 
@@ -28,31 +29,39 @@ def canonical_rules(tokenizer: Mapping[str, Any]) -> dict[str, Rule | None]:
 
 def added_ends(rules: Mapping[str, Rule | None]) -> tuple[bool, bool]:
     """Whether the post-processor puts a token before a text, and whether after it."""
-    templates = [step["single"] for step in _steps("post_processor", rules["post_processor"]) if "single" in step]
+    templates = [step["single"] for step in steps("post_processor", rules["post_processor"]) if "single" in step]
     before = any(template[:1] != [_FIRST_TEXT] for template in templates)
     after = any(template[-1:] != [_FIRST_TEXT] for template in templates)
     return before, after
 
 
+def is_unbounded(decoder_step: Rule) -> bool:
+    """Whether a text that no test foresaw could make it slow, or grow with each such step."""
+    if decoder_step.get("type") == "Replace":
+        old = decoder_step["pattern"].get("String")
+        return not old or len(decoder_step["content"].encode()) > len(old.encode())
+    return decoder_step.get("type") not in _PLAIN_DECODERS
+
+
 def _canonical(name: str, rule: Rule | None) -> Rule | None:
     if rule is None:
         return None
-    steps = [step for written in _steps(name, rule) if (step := _canonical_step(name, written))]
-    if len(steps) == 1:
-        return steps[0]
-    if not steps and name != "decoder":  # with no decoder at all, spaces are put between the tokens
+    kept = [step for written in steps(name, rule) if (step := _canonical_step(name, written))]
+    if len(kept) == 1:
+        return kept[0]
+    if not kept and name != "decoder":  # with no decoder at all, spaces are put between the tokens
         return None
-    return {"type": "Sequence", _STEPS[name]: steps}
+    return {"type": "Sequence", _STEPS[name]: kept}
 
 
-def _steps(name: str, rule: Rule | None) -> Iterator[Rule]:
+def steps(name: str, rule: Rule | None) -> Iterator[Rule]:
     if rule is None:
         return
     if rule.get("type") != "Sequence":
         yield rule
         return
     for step in rule[_STEPS[name]]:
-        yield from _steps(name, step)
+        yield from steps(name, step)
 
 
 def _canonical_step(name: str, step: Rule) -> Rule | None:

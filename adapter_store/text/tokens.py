@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from adapter_store.text.files import expect, read_object, reading
+from adapter_store.text.files import expect, read_object, reading, too_large
 from adapter_store.text.tokenizer import SavedTokenizer, added_token
 from loradock.adapter_files import ADDED_TOKENS_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE
 from loradock.text.profile import AddedToken
 
+MAX_NAMED_TOKENS = 1000
+MAX_LISTED_TOKENS = 100_000
 EXTRA_TOKEN_KEYS = ("extra_special_tokens", "additional_special_tokens", "model_specific_special_tokens")
 # In the order in which transformers gives ids to those that are new.
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -23,6 +25,12 @@ class ListedTokens:
     extra: list[Written]  # special, and without a name
     overriding: dict[int, AddedToken]  # added_tokens_decoder, which counts for more than tokenizer.json
     legacy: dict[int, AddedToken]  # added_tokens.json, which counts for less
+
+    def __post_init__(self) -> None:
+        if len(self.named) > MAX_NAMED_TOKENS:
+            raise too_large("The named tokens", f"there are over {MAX_NAMED_TOKENS:,}")
+        if len(self.extra) + len(self.overriding) + len(self.legacy) > MAX_LISTED_TOKENS:
+            raise too_large("The added tokens", f"there are over {MAX_LISTED_TOKENS:,}")
 
     @classmethod
     def read(cls, files: Mapping[str, Path], config: Mapping[str, Any]) -> "ListedTokens":

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.models import make_model
-from tests.support.stack import Serve
+from tests.support.stack import Serve, eventually
 from tests.support.trained import RECIPES, TrainedReference, train
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,8 +26,9 @@ def check_recipes(base, tmp_path, **sizes):
         with ThreadPoolExecutor(len(RECIPES)) as threads:
             with server.engine_frozen():  # so that they meet in one batch
                 pending = {recipe: threads.submit(ask, recipe) for recipe in RECIPES}
-                prompts = {recipe: client.tokenize(CHAT, adapter=recipe).token_ids for recipe in RECIPES}
+                eventually(lambda: server.metrics()["loradock_open_requests"] == len(RECIPES))
             answers = {recipe: answer.result() for recipe, answer in pending.items()}
+        prompts = {recipe: client.tokenize(CHAT, adapter=recipe).token_ids for recipe in RECIPES}
         for recipe, answer in answers.items():
             reference = TrainedReference(base, folders[recipe])
             tokenizer = reference.tokenizer

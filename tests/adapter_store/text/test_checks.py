@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapter_store.text import checks
+from adapter_store.text import checks, folder, tokens
 from loradock.adapter_files import MAX_TEMPLATES
 
 CONFIG = "tokenizer_config.json"
@@ -47,6 +47,8 @@ def split(pattern):
         split("("),
         split("(a|aa|a{1,3})+(?<!x)\\1$"),
         {"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "b" * 100}},
+        {"decoder": {"type": "Replace", "pattern": {"Regex": "q+"}, "content": ""}},
+        {"decoder": {"type": "Replace", "pattern": {"String": "q"}, "content": "qq"}},
         {"decoder": {"type": "OfTheFuture"}},
         {"post_processor": {"type": "BertProcessing", "sep": ["</s>", 9999], "cls": ["<s>", 257]}},
         {"added_tokens": [{"id": 300, "content": "<after a gap>"}]},
@@ -84,12 +86,14 @@ def test_a_damaged_file_is_refused_by_name(name, content, texts):
 def test_sizes_and_counts_are_limited(texts):
     many = [f"t{n}" for n in range(MAX_TEMPLATES + 1)]
     for files in (
-        {TEMPLATE: "a" * (checks.MAX_TEMPLATE_SIZE + 1)},
+        {TEMPLATE: "a" * (folder.MAX_TEMPLATE_SIZE + 1)},
         {f"additional_chat_templates/{name}.jinja": "A" for name in many},
         {CONFIG: {"chat_template": [{"name": name, "template": "A"} for name in many]}},
         {CONFIG: {"response_template": {"a": "a" * checks.MAX_RESPONSE_TEMPLATE_SIZE}}},
         {CONFIG: {"pad_token": "a" * (checks.MAX_TOKEN_LENGTH + 1)}},
         {CONFIG: {"extra_special_tokens": [f"{n:0900}" for n in range(4000)]}},
+        {CONFIG: {f"t{n}_token": "a" for n in range(tokens.MAX_NAMED_TOKENS + 1)}},
+        {CONFIG: {"extra_special_tokens": ["a"] * (tokens.MAX_LISTED_TOKENS + 1)}},
         {"tokenizer.json": "," * 2_000_000},
     ):
         assert "over" in texts.refusal(files, "TEXT_LIMIT")

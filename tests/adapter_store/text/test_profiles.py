@@ -137,6 +137,13 @@ def test_end_tokens_sampling_and_response_template_replace_the_bases(texts):
     assert "'num_beams', which is not applied" in texts.warnings
 
 
+def test_the_bases_response_template_is_kept_beside_a_new_chat_template(texts):
+    config = {"response_template": {"fields": {"content": {}}}}
+    texts.change_base({CONFIG: config})
+    assert not texts.profile({CONFIG: config})
+    assert texts.profile({CONFIG: config, TEMPLATE: "A"}).response_template == config["response_template"]
+
+
 def test_trained_special_tokens_are_recorded(texts):
     texts.bench.config["trainable_token_indices"] = [257, 5]
     texts.bench.tensors[f"{PREFIX}model.embed_tokens.token_adapter.trainable_tokens_delta"] = torch.ones(2, 64)
