@@ -52,12 +52,18 @@ def _start(greetings: Iterator[Any], host_cache: mmap.mmap) -> tuple[Engine, Rea
     # torch's CPU threads would otherwise spin, which makes steps several times slower once anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imported late: torch takes seconds, and the watch on the front should begin before that.
+    gc.disable()  # collecting while it makes a million objects would add a second
     from gpu_executor.runtime.hardware import find_hardware
     from gpu_executor.runtime.startup import start_runtime
-    from gpu_executor.self_check.run import check_if_wanted
 
+    gc.freeze()
+    gc.enable()
     runtime = start_runtime(settings, host_cache, find_hardware(settings.device))
-    report = check_if_wanted(settings, runtime, host_cache)
+    report = None
+    if settings.wants_self_check(runtime.hardware.gpu):
+        from gpu_executor.self_check.run import run_self_check
+
+        report = run_self_check(runtime, host_cache)
     for part in report.left_out if report else ():
         log.warning("The self-check left out %s.", part)
     runner = runtime.runner

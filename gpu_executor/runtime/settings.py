@@ -50,6 +50,9 @@ class RuntimeSettings:
     )
     random_weights: bool = setting("Make up the weights instead of reading them, for benchmarks.", False)
 
+    def wants_self_check(self, gpu: bool) -> bool:
+        return gpu if self.self_check is None else self.self_check
+
     def max_vocab_size(self, base_size: int) -> int:
         """The width of every row of logits."""
         return math.ceil((base_size + self.max_added_tokens) / _LOGIT_ALIGNMENT) * _LOGIT_ALIGNMENT

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from gpu_executor.runtime.runner import Runner
-from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.startup import Runtime
 from gpu_executor.runtime.step import Chunk, History, Masks, Sampling, Step, mask_words, pages_for
 from gpu_executor.self_check.checked_ops import CheckedOps
@@ -38,10 +37,7 @@ _SAMPLINGS = (
 )
 
 
-def check_if_wanted(settings: RuntimeSettings, runtime: Runtime, host_cache: mmap.mmap) -> Report | None:
-    wanted = runtime.hardware.gpu if settings.self_check is None else settings.self_check
-    if not wanted:
-        return None
+def run_self_check(runtime: Runtime, host_cache: mmap.mmap) -> Report:
     report = Report(describe_environment(runtime.hardware))
     self_check(runtime, host_cache, report)
     return report

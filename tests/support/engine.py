@@ -135,13 +135,14 @@ class LocalEngine(Driver):
     ):
         from gpu_executor.runtime.hardware import find_hardware
         from gpu_executor.runtime.startup import start_runtime
-        from gpu_executor.self_check.run import check_if_wanted
+        from gpu_executor.self_check.run import run_self_check
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
         self.host_cache = mmap.mmap(-1, host_cache_size)
         self._host_used = 0
         self.runtime = start_runtime(self.settings, self.host_cache, hardware or find_hardware(self.settings.device))
-        self.report = check_if_wanted(self.settings, self.runtime, self.host_cache)
+        checks = self.settings.wants_self_check(self.runtime.hardware.gpu)
+        self.report = run_self_check(self.runtime, self.host_cache) if checks else None
         self.runner = self.runtime.runner
         overlap = overlap and not self.runtime.hardware.gpu
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
