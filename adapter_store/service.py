@@ -226,7 +226,7 @@ class AdapterStore:
         """The fields of either kind of reply."""
         base = self._parts.model(header.model_id)
         asked = header.options
-        options = PackOptions(asked.fp8, asked.pad, asked.expert_layout, asked.base_text)
+        options = PackOptions(asked.fp8, asked.pad, asked.expert_layout, asked.base_text, asked.text_only)
         upload = IncomingUpload(Scope(caller.tenant, base.id), check_name(header.name), base, options, source)
         uploaded = await self._parts.uploads.run(upload)
         report = {field.name: getattr(uploaded.verdict, field.name) for field in pb.UploadReport.DESCRIPTOR.fields}

@@ -14,6 +14,7 @@ from benchmarks.report import Row, chart, finish, seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, with_settings
 from gpu_executor.engine.messages import Drop, Preload
 from gpu_executor.runtime.hardware import find_hardware
+from loradock_kernels.rope import LayerCache
 from tests.support.engine import LocalEngine
 from tests.support.shapes import random_adapter, write_config
 
@@ -62,11 +63,11 @@ def bandwidth(engine: LocalEngine) -> float:
 def floor_ms(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> float:
     """The time to read what a decode step must read: weights, keys and values, and adapters."""
     shape = engine.runtime.shape
-    wide = engine.runner.caches[0].k.itemsize
+    wide = next(cache.k.itemsize for cache in engine.runner.caches if isinstance(cache, LayerCache))
     per_value = {"linear": 1 if engine.settings.quantization == "fp8" else wide, "router": wide, "head": wide}
     weights = sum(m.in_features * m.out_features * per_value.get(m.kind, 0) for m in shape.modules.values())
     context = setup.prompt + (setup.short + setup.long) / 2
-    kv = size * context * 2 * sum(layer.mixer.kv_heads * layer.mixer.head_dim for layer in shape.layers) * wide
+    kv = size * context * 2 * sum(block.kv_heads * block.head_dim for block in shape.attentions) * wide
     return (weights + kv + adapters * engine.offers[0].size) / bandwidth(engine) * 1e3
 
 

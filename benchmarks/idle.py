@@ -68,6 +68,7 @@ class Paced:
 
     def __init__(self, runner: Runner) -> None:
         self.pool = runner.pool
+        self.states = runner.states
         self.limits = runner.limits
         self.sampler = runner.sampler
         self.forward = runner.forward

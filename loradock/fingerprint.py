@@ -6,6 +6,7 @@ fingerprints, so any change to what is sampled or hashed needs a new version.
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -38,15 +39,17 @@ class _Span:
 
 def fingerprint(files: ModelFiles) -> str:
     """The same for any sharding, layout of experts, or wider type. FailedPrecondition if weights cannot be read."""
-    model = describe(files.config())
+    written = files.config()
     with ThreadPoolExecutor(READERS) as pool:
         tensors = list_tensors(files, pool)
+        model = describe(written, tensors)
         spans = dict(_spans(model, tensors))
         runs = dict(zip(spans, pool.map(partial(_run, files, tensors), spans.values()), strict=True))
     rest = hashlib.sha256()
     projections = hashlib.sha256()
+    left_alone = {name for name, module in model.modules.items() if module.kind in ("embedding", "norm")}
     for (module, part), run in runs.items():
-        digest = rest if model.modules[module].kind in ("embedding", "norm") else projections
+        digest = rest if module in left_alone else projections
         digest.update(f"{module} {part} {len(run)}\n".encode() + run)
     quantized = any(tensor.dtype not in UNQUANTIZED for tensor in tensors.values())
     return f"{_VERSION}-{rest.hexdigest()[:16]}-{projections.hexdigest()[:16]}{'-q' if quantized else ''}"
@@ -95,6 +98,8 @@ def _spans(model: Model, tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[
                 yield from _matrix_spans(weight, expert, tensors)
         else:
             yield from _matrix_spans(weight, 0, tensors)
+    for parameter in model.parameters:
+        yield (parameter.name, "weight"), _Span(parameter.weight, 0, math.prod(parameter.shape))
 
 
 def _matrix_spans(

@@ -19,8 +19,14 @@ _NO_EFFECT = {
     *("label2id", "chunk_size_feed_forward", "attn_implementation", "tokenizer_class", "transformers.js_config"),
     *("is_llama_config", "unsloth_fixed", "unsloth_version"),
     "max_window_layers",  # Qwen3-MoE's configs have it, and transformers does not read it there either
+    "mamba_ssm_dtype",  # a recurrent state is always fp32, here and in transformers
 }
-_KNOWN = _READ_ELSEWHERE | _TOKEN_IDS | _FOR_TRAINING | _NO_EFFECT
+# They concern images, or the draft model for speculative decoding.
+_NOT_FOR_TEXT = {
+    *("vision_config", "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"),
+    *("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+}
+_KNOWN = _READ_ELSEWHERE | _TOKEN_IDS | _FOR_TRAINING | _NO_EFFECT | _NOT_FOR_TEXT
 _SHOWN = 8
 
 
@@ -31,7 +37,7 @@ def unapplied(files: ModelFiles) -> list[str]:
 
 def _in_config(files: ModelFiles) -> Iterator[str]:
     written = files.config()
-    unknown = [key for key in unread_keys(written) if written[key] and key not in _KNOWN and not key.startswith("_")]
+    unknown = [key for key in unread_keys(written) if key not in _KNOWN and not key.startswith("_")]
     if unknown:
         yield (
             f"config.json sets {_show(unknown)}, which loradock does not read for a {written['model_type']} model. "

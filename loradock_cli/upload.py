@@ -28,6 +28,7 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
             is_flag=True,
             help="Keep the base's tokenizer, chat template, end tokens and sampling defaults.",
         ),
+        click.option("--text-only", is_flag=True, help="Drop what the adapter trained in a vision tower."),
         click.option("--max-expanded-size", type=Size(), help="What an archive may expand to; 16GiB by default."),
     ]
     for option in reversed(options):
@@ -67,6 +68,7 @@ def validate(
     pad: bool,
     expert_layout: str | None,
     base_text: bool,
+    text_only: bool,
     max_expanded_size: int | None,
     as_json: bool,
 ) -> None:
@@ -76,7 +78,9 @@ def validate(
     from loradock.client.sources import open_source
 
     with open_source(source, max_expanded_size) as files:
-        options = validation.PackOptions(fp8=fp8, pad=pad, expert_layout=expert_layout or "", base_text=base_text)
+        options = validation.PackOptions(
+            fp8=fp8, pad=pad, expert_layout=expert_layout or "", base_text=base_text, text_only=text_only
+        )
         verdict = validation.validate(files, model, options, files.unused)
     if as_json:
         return print_json(verdict)

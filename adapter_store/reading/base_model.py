@@ -51,9 +51,14 @@ class BaseModel:
         ]
 
     @cached_property
+    def _as_stored(self) -> Model:
+        """The description, with the names that this checkpoint has for its tensors."""
+        return describe(self.files.config(), _Names(self.files))
+
+    @cached_property
     def vocabulary(self) -> VocabularyTensors:
         """It may download weights, so ask only for an upload that has a copy of the embedding or the head."""
-        return vocabulary_tensors(self.shape, _Vocabulary(self.files, self.shape.embedding.shape))
+        return vocabulary_tensors(self._as_stored, _Vocabulary(self.files, self.shape.embedding.shape))
 
     def weight(self, module: str) -> tuple[TensorFile, np.ndarray] | None:
         """The embedding, the head or a norm. None if it is quantised, so that no copy can equal it."""
@@ -63,13 +68,13 @@ class BaseModel:
         elif described is self.shape.head:
             name = self.vocabulary.head
         else:
-            name = described.weight
+            name = self._as_stored.weights[module].weight
         file, tensor = _read(self.files, name, described.shape)
         return (file, tensor.values) if tensor.dtype in UNQUANTIZED else None
 
     def biases(self, stored: Sequence[CheckpointTensor]) -> list[np.ndarray]:
         """In fp32. They lie in every shard, so a hub model's are fetched alone."""
-        names = [str(tensor.bias) for tensor in stored]
+        names = [str(self._as_stored.biases[tensor.parts[0].name].bias) for tensor in stored]
         with ThreadPoolExecutor(READERS) as pool:
             tensors = list_tensors(self.files, pool)
             for name, expected in zip(names, stored, strict=True):
@@ -77,6 +82,17 @@ class BaseModel:
                 if found is None or found.dtype not in UNQUANTIZED or found.size != expected.rows:
                     raise FailedPrecondition(f"The base model's checkpoint has no {name} of shape [{expected.rows}].")
             return list(pool.map(lambda name: read_values(self.files, tensors[name], 0, tensors[name].size), names))
+
+
+@dataclass(frozen=True)
+class _Names:
+    """The checkpoint's tensors, which are listed only if a family asks for one."""
+
+    files: ModelFiles
+
+    def __contains__(self, name: object) -> bool:
+        with ThreadPoolExecutor(READERS) as pool:
+            return name in list_tensors(self.files, pool)
 
 
 @dataclass(frozen=True)

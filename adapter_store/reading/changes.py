@@ -14,12 +14,14 @@ class PackOptions:
 
     `expert_layout` is `rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say.
     `base_text` keeps the base's text handling, whatever the folder holds.
+    `text_only` drops what was trained in a vision tower.
     """
 
     fp8: bool = False
     pad: bool = False
     expert_layout: str = ""
     base_text: bool = False
+    text_only: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ VOCABULARY_PATHS = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"} 
 OTHER_BASE = "Upload to the base model that the adapter was trained on."
 
 # What torch.compile, FSDP and activation checkpointing put into a module's path.
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _NAME = r"(?:\.(?P<adapter>[^.]+))?"
 # The first that matches says what part of its module a tensor is.
 _PARTS = {
@@ -52,6 +52,7 @@ _ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
 _LAYER = re.compile(rf"layers\.{_NUMBER}\.")
 _EXPERT_NUMBER = re.compile(rf"(?<=\.experts\.){_NUMBER}(?=\.)")
 _MAX_KEY_LENGTH = 500
+_DELTA_NET_PARAMETER = re.compile(r"\.linear_attn\.(conv1d\.|A_log$|dt_bias$)")
 _ANY_EXPERT = re.compile(r"(mlp|block_sparse_moe)\.(experts|gate|router|input_linear|output_linear)(\.|$)")
 
 
@@ -111,8 +112,15 @@ def _split(key: str) -> tuple[str, str, str | None]:
     """The module's path, the part, and the adapter's name if the key has one."""
     if "lora_magnitude_vector" in key:
         raise Refusal(key, "DORA", NOT_DORA)
+    if _DELTA_NET_PARAMETER.search(key):
+        raise Refusal(
+            key,
+            "WHOLE_MODULE",
+            "a DeltaNet's conv1d, A_log and dt_bias cannot be adapted. Train with conv1d in neither target_modules nor "
+            'modules_to_save, and with a bias other than "all".',
+        )
     if len(key) <= _MAX_KEY_LENGTH:
-        bare = ".".join(piece for piece in key.split(".") if piece not in _WRAPPERS)
+        bare = ".".join(piece for piece in key.split(".") if piece not in WRAPPERS)
         for part, pattern in _PARTS.items():
             if match := pattern.fullmatch(bare):
                 return match["path"], part, match.groupdict().get("adapter")

@@ -11,6 +11,7 @@ from adapter_store.reading.findings import Findings, Refusal, refused
 from adapter_store.reading.keys import group_tensors
 from adapter_store.reading.replacements import ReplacementReader
 from adapter_store.reading.tensors import TensorFile
+from adapter_store.reading.vision import text_tensors
 from adapter_store.reading.vocabulary import Vocabulary, read_size, read_vocabulary
 from loradock.adapter_files import WEIGHTS_FILE
 from loradock.model.description import Model
@@ -27,7 +28,7 @@ def read_weights(
     file: TensorFile, config: AdapterConfig, base: BaseModel, options: PackOptions, max_rank: int, findings: Findings
 ) -> AdapterWeights:
     """The result is complete only if `findings` has no problems."""
-    groups = group_tensors(file.tensors, base.shape, findings)
+    groups = group_tensors(text_tensors(file, base.shape, options.text_only, findings), base.shape, findings)
     try:
         size = read_size(groups, config, base.shape)
     except Refusal as refusal:  # with no size to go by, more findings would only echo this one

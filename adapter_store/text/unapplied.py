@@ -74,8 +74,10 @@ def model_config(base: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[st
 
 
 def _flat(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With the rotary settings as transformers 4 spelt them."""
-    flat = dict(config)
+    """With the rotary settings as transformers 4 spelt them, and those of a vision model's text model."""
+    flat = {key: value for key, value in config.items() if key != "vision_config"}
+    if isinstance(flat.get("text_config"), dict):
+        flat |= flat.pop("text_config")
     rope = flat.pop("rope_parameters", None) or flat.get("rope_scaling")
     if isinstance(rope, dict):
         scaling = {("rope_type" if key == "type" else key): value for key, value in rope.items()}

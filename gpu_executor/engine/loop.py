@@ -45,7 +45,7 @@ class Engine:
         lru = settings.eviction == "lru"
         self.slots = Slots(device.limits.max_slots, device.pool, lru, self._outbox, self.counters)
         self._residency = Residency(self.slots, self._outbox, self.counters, host_cache_bytes)
-        self.scheduler = Scheduler(settings, device.limits, self._residency, self._outbox, self.counters)
+        self.scheduler = Scheduler(settings, device.limits, self._residency, self._outbox, self.counters, device.states)
         self._in_flight: _InFlight | None = None
         self._snapshot_at = 0.0
         # How long the caller may wait for commands before the next turn. None means that only a command can help.

@@ -2,6 +2,8 @@
 
 Without the prefix cache, the samples of one prompt still publish its pages, under hashes that only they can make.
 A sample that starts after the others have ended finds them so, and no waiting request ever holds a page.
+
+A model with a recurrent state shares none: pages are no use without the state at their end, which nobody has saved.
 """
 
 from typing import NamedTuple
@@ -17,12 +19,15 @@ class Prefix(NamedTuple):
 
 
 class Prefixes:
-    def __init__(self, pages: Pages, prefix_cache: bool) -> None:
+    def __init__(self, pages: Pages, prefix_cache: bool, shareable: bool = True) -> None:
+        self._shareable = shareable
         self._pages = pages
         self._prefix_cache = prefix_cache
         self._samples: dict[int, list[Request]] = {}  # those that hold pages, by prompt id
 
     def find(self, request: Request) -> Prefix:
+        if not self._shareable:
+            return Prefix([], 0)
         if request.prompt_logprobs is not None:  # scoring needs the logits of every position
             return Prefix([], 0)
         reusable = self._cacheable_pages(request, len(request.tokens) - 1)  # the last token must run, for its logits
@@ -62,6 +67,8 @@ class Prefixes:
         return source.pages[: tokens // PAGE_TOKENS].tolist()
 
     def _cacheable_pages(self, request: Request, tokens: int) -> int:
+        if not self._shareable:
+            return 0
         if self._prefix_cache and request.cache_answer:
             return tokens // PAGE_TOKENS
         if self._prefix_cache or request.prompt_id is not None:

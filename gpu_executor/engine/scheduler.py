@@ -31,7 +31,7 @@ from gpu_executor.engine.residency import Residency
 from gpu_executor.engine.results import EndReason, Results
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slot
-from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, Step, last_token_of, pages_for
+from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, StateMemory, Step, last_token_of, pages_for
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -72,11 +72,13 @@ class Scheduler:
         residency: Residency,
         outbox: list[Event],
         counters: Counters,
+        states: StateMemory | None = None,
     ) -> None:
         self._settings = settings
         self._limits = limits
         self._outbox = outbox
         self._counters = counters
+        self._states = states
         self._residency = residency
         self._slots = residency.slots
         self.pages = Pages(limits.kv_pages)
@@ -86,7 +88,7 @@ class Scheduler:
         self.num_constrained = 0  # of the requests that have not ended
         self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
-        self._prefixes = Prefixes(self.pages, settings.prefix_cache)
+        self._prefixes = Prefixes(self.pages, settings.prefix_cache, shareable=states is None)
         self._results = Results(self.pages, self._prefixes, outbox)
         self._claims = Claims(self.queue, residency, settings.slot_wait)
         self.pacing = Pacing()
@@ -340,11 +342,13 @@ class Scheduler:
         self._release_if_due(request)
 
     def _release_if_due(self, request: Request) -> None:
-        """The one place where a row, pages and a slot are given back."""
+        """The one place where a row with its state, pages and a slot are given back."""
         if request.steps_in_flight:
             return
         self._leaving.remove(request)
         self.pacing.disturb()
+        if self._states is not None:
+            self._states.clear(request.row)
         self._free_rows.append(request.row)
         request.row = NO_ROW
         self._prefixes.release(request)

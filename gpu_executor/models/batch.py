@@ -7,6 +7,7 @@ from torch import Tensor
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.pool import Pool
 from loradock_kernels.rope import LayerCache
+from loradock_kernels.sequences import LayerState, Sequences
 from loradock_kernels.tiles import Tiles
 
 
@@ -30,7 +31,8 @@ class Batch:
     scoring: bool  # whether every token's hidden state is wanted too
     sampled: Tensor  # int32 [max_batch]: each request row's latest token
     contexts: Contexts
-    caches: list[LayerCache]
+    sequences: Sequences | None  # for a model with DeltaNets
+    caches: list[LayerCache | LayerState]  # what each layer keeps of earlier tokens
     pools: list[Pool]  # for each module
     adapters: int  # at most this many different slots
     extras: bool  # whether any adapter changes the vocabulary or a norm

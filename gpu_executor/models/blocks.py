@@ -9,6 +9,7 @@ from gpu_executor.models.products import Products, matmul_tuning
 from gpu_executor.models.weights import Linear, NormWeight
 from loradock.model.description import Attention, Experts
 from loradock_kernels import tuning
+from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.norm import Norm
 from loradock_kernels.ops import Ops
@@ -16,6 +17,7 @@ from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
+from loradock_kernels.sequences import LayerState
 from loradock_kernels.tiles import Tiles
 
 
@@ -33,14 +35,55 @@ class AttentionBlock:
     def takes_fp8(self) -> bool:
         return self.qkv.fp8
 
-    def mix(self, ops: Ops, x: Activations, cache: LayerCache, batch: Batch, quantized: bool) -> Activations:
+    def mix(
+        self, ops: Ops, x: Activations, cache: LayerCache | LayerState, batch: Batch, quantized: bool
+    ) -> Activations:
         """Writes keys and values. Returns the input of the output projection."""
+        assert isinstance(cache, LayerCache)
+        attention = self.attention
         rows = batch.tokens
         qkv = self.products.project(ops, x, self.qkv, batch.pools, rows.tiles)
         q_norm = step_norm(self.q_norm, rows, batch) if self.q_norm else None
         k_norm = step_norm(self.k_norm, rows, batch) if self.k_norm else None
-        q = ops.rope(qkv, batch.positions, rows.places, self.angles, q_norm, k_norm, cache, x.wide.dtype)
-        return ops.attention(q, cache, batch.contexts, self.attention.scale, self.attention.window, quantized)
+        q = ops.rope(
+            qkv, batch.positions, rows.places, self.angles, q_norm, k_norm, cache, x.wide.dtype, attention.gated
+        )
+        if not attention.gated:
+            return ops.attention(q, cache, batch.contexts, attention.scale, attention.window, quantized)
+        attended = ops.attention(q, cache, batch.contexts, attention.scale, attention.window).wide
+        return ops.gate_attention(attended.view(q.shape), qkv, quantized)
+
+    def project(self, ops: Ops, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
+        return self.products.project(ops, mixed, self.output, batch.pools, rows.tiles)
+
+
+@dataclass(frozen=True)
+class DeltaNetBlock:
+    qkv: Linear
+    gate: Linear
+    rates: Linear
+    output: Linear
+    norm: NormWeight
+    convolution: Tensor  # [taps, channels]
+    decay: Decay
+    products: Products
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.qkv.fp8 or self.gate.fp8 or self.rates.fp8
+
+    def mix(
+        self, ops: Ops, x: Activations, state: LayerCache | LayerState, batch: Batch, quantized: bool
+    ) -> Activations:
+        """Advances each request's state. Returns the input of the output projection."""
+        assert isinstance(state, LayerState) and batch.sequences is not None
+        rows = batch.tokens
+        qkv = self.products.project(ops, _input_of(self.qkv, x), self.qkv, batch.pools, rows.tiles)
+        gate = self.products.project(ops, _input_of(self.gate, x), self.gate, batch.pools, rows.tiles)
+        rates = self.products.project(ops, _input_of(self.rates, x), self.rates, batch.pools, rows.tiles)
+        convolved = ops.convolve(qkv, self.qkv.widths, self.convolution, state.inputs, batch.sequences, x.wide.dtype)
+        recalled = ops.delta_rule(convolved, rates, self.decay, state.memory, batch.sequences)
+        return ops.gated_norm(recalled, gate, step_norm(self.norm, rows, batch), quantized)
 
     def project(self, ops: Ops, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
         return self.products.project(ops, mixed, self.output, batch.pools, rows.tiles)
@@ -102,8 +145,33 @@ class ExpertsBlock:
         return Tiles(table, routes.slots, max_rank, settings, order=groups.order)
 
 
+@dataclass(frozen=True)
+class SharedExpertBlock:
+    """Routed experts, and beside them one that every token takes."""
+
+    routed: ExpertsBlock
+    shared: DenseBlock
+    gate: Linear
+    products: Products
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.routed.takes_fp8 or self.shared.takes_fp8
+
+    def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
+        routed = self.routed.forward(ops, _input_of(self.routed.stacked.gate_up, x), rows, batch)
+        shared = self.shared.forward(ops, _input_of(self.shared.gate_up, x), rows, batch)
+        gate = self.products.project(ops, _input_of(self.gate, x), self.gate, batch.pools, rows.tiles)
+        return Projection(ops.add_gated(routed.product, shared, gate))
+
+
+def _input_of(linear: Linear, x: Activations) -> Activations:
+    """Where several products read x, a checkpoint may have quantised only some."""
+    return x if linear.fp8 else Activations(x.wide)
+
+
 def step_norm(norm: NormWeight, rows: TokenRows, batch: Batch) -> Norm:
     """The norm as the kernels take it, with the adapters' own weights if the step has any."""
     if batch.extras:
-        return Norm(norm.weight, norm.eps, batch.pools[norm.module], rows.slots)
-    return Norm(norm.weight, norm.eps)
+        return Norm(norm.weight, norm.eps, batch.pools[norm.module], rows.slots, norm.offset)
+    return Norm(norm.weight, norm.eps, offset=norm.offset)

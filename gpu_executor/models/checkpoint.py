@@ -31,7 +31,7 @@ class Checkpoint:
                 raise FailedPrecondition(f"Cannot read {path}: {error}. Download the model again.") from error
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._files
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -79,8 +79,9 @@ class Checkpoint:
             f"{scale_name} has the shape {list(scales.shape)}: neither per tensor, per channel nor the config's blocks."
         )
 
-    def finish(self) -> None:
-        if left := [name for name in self._files if not name.endswith(_UNUSED)]:
+    def finish(self, left_out: tuple[str, ...] = ()) -> None:
+        """`left_out` is how the names of those tensors start that are not the text model's."""
+        if left := [name for name in self._files if not name.endswith(_UNUSED) and not name.startswith(left_out)]:
             raise FailedPrecondition(
                 f"The checkpoint has {len(left)} tensors that this architecture does not use, such as {left[0]}. "
                 "Leaving them out would change the model."

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from gpu_executor.models.delta_limits import check_delta_nets
 from gpu_executor.models.rotary import ROPE_TYPES, context_limit
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
@@ -28,7 +29,7 @@ class DecoderConfig:
 def read_config(files: ModelFiles) -> DecoderConfig:
     written = files.config()
     model = describe(written)
-    mixers = [layer.mixer for layer in model.layers]
+    mixers = model.attentions
     quantization = written.pop("quantization_config", None) or {}
     fp8_block = _fp8_block(quantization) if quantization else None
     for mixer in mixers:
@@ -41,7 +42,9 @@ def read_config(files: ModelFiles) -> DecoderConfig:
         raise _refusal(model.problems[0])
     for layer in model.layers:
         _check_activation(layer.feed_forward.activation)
-        _check_attention(layer.mixer)
+    for mixer in mixers:
+        _check_attention(mixer)
+    check_delta_nets(model)
     # A step's attention tiles are laid out once, for all layers.
     if len({(mixer.heads, mixer.kv_heads, mixer.head_dim) for mixer in mixers}) > 1:
         raise _refusal("layers that differ in the number or size of their heads are not supported.")
@@ -70,8 +73,8 @@ def _check_attention(block: Attention) -> None:
             f"head_dim must be even and at most {_MAX_HEAD_DIM}, and num_attention_heads a multiple of "
             f"num_key_value_heads. They are {block.head_dim}, {block.heads} and {block.kv_heads}."
         )
-    if block.rotary.fraction != 1:
-        raise _refusal("a partial_rotary_factor other than 1 is not supported.")
+    if not 0 < block.rotary.fraction <= 1 or block.rotated_dim % 2 or not block.rotated_dim:
+        raise _refusal(f"partial_rotary_factor {block.rotary.fraction} must leave an even part of head_dim to rotate.")
 
 
 def _refusal(cause: str) -> FailedPrecondition:

@@ -9,17 +9,26 @@ import torch
 from torch import Tensor
 
 from gpu_executor.models.batch import Batch, TokenRows
-from gpu_executor.models.blocks import AttentionBlock, DenseBlock, ExpertsBlock, step_norm
+from gpu_executor.models.blocks import (
+    AttentionBlock,
+    DeltaNetBlock,
+    DenseBlock,
+    ExpertsBlock,
+    SharedExpertBlock,
+    step_norm,
+)
 from gpu_executor.models.products import Products
 from gpu_executor.models.rotary import angle_table
 from gpu_executor.models.weights import NormWeight, Weights
-from loradock.model.description import Attention, Dense, Experts, FeedForward, Layer, Mixer, Model, Rotary
+from loradock.model.description import Attention, DeltaNet, Dense, Experts, FeedForward, Layer, Mixer, Model, Rotary
 from loradock.model.parts import RmsNorm
+from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.ops import Ops
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
+from loradock_kernels.sequences import LayerState
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.vocabulary import Embedding
 
@@ -82,14 +91,14 @@ class Decoder:
 @dataclass(frozen=True)
 class _DecoderLayer:
     mixer_norm: NormWeight
-    mixer: AttentionBlock
+    mixer: AttentionBlock | DeltaNetBlock
     feed_forward_norm: NormWeight
-    feed_forward: DenseBlock | ExpertsBlock
+    feed_forward: DenseBlock | ExpertsBlock | SharedExpertBlock
     residual_multiplier: float
     ops: Ops
 
     def mix(
-        self, residual: Tensor, update: Projection | None, cache: LayerCache, batch: Batch, quantized: bool
+        self, residual: Tensor, update: Projection | None, cache: LayerCache | LayerState, batch: Batch, quantized: bool
     ) -> Activations:
         """Adds the layer before's update to the residual. Returns the input of the mixer's output projection."""
         norm = step_norm(self.mixer_norm, batch.tokens, batch)
@@ -113,6 +122,7 @@ class _Assembler:
     def __init__(self, weights: Weights, max_positions: int) -> None:
         self._linears = weights.linears
         self._norms = weights.norms
+        self._parameters = weights.parameters
         self._max_positions = max_positions
         self._device = weights.embedding.device
         self._products = Products(self._device)
@@ -128,7 +138,7 @@ class _Assembler:
             ops=ops,
         )
 
-    def _mixer(self, block: Mixer) -> AttentionBlock:
+    def _mixer(self, block: Mixer) -> AttentionBlock | DeltaNetBlock:
         match block:
             case Attention():
                 return AttentionBlock(
@@ -140,13 +150,28 @@ class _Assembler:
                     angles=self._angles(block),
                     products=self._products,
                 )
+            case DeltaNet():
+                return DeltaNetBlock(
+                    qkv=self._linears[block.qkv.name],
+                    gate=self._linears[block.gate.name],
+                    rates=self._linears[block.rates.name],
+                    output=self._linears[block.output.name],
+                    norm=self._norms[block.norm.name],
+                    convolution=self._parameters[block.convolution.name][:, 0].T.contiguous(),
+                    decay=Decay(self._parameters[block.log_decay.name], self._parameters[block.decay_bias.name]),
+                    products=self._products,
+                )
 
-    def _feed_forward(self, block: FeedForward) -> DenseBlock | ExpertsBlock:
+    def _feed_forward(self, block: FeedForward) -> DenseBlock | ExpertsBlock | SharedExpertBlock:
         match block:
             case Dense():
                 return self._dense(block)
             case Experts():
-                return ExpertsBlock(block, self._linears[block.router.name], self._dense(block), self._products)
+                routed = ExpertsBlock(block, self._linears[block.router.name], self._dense(block), self._products)
+                if block.shared is None:
+                    return routed
+                gate = self._linears[block.shared.gate.name]
+                return SharedExpertBlock(routed, self._dense(block.shared.dense), gate, self._products)
 
     def _dense(self, block: Dense | Experts) -> DenseBlock:
         return DenseBlock(self._linears[block.gate_up.name], self._linears[block.down.name], self._products)
@@ -155,8 +180,8 @@ class _Assembler:
         return self._norms[norm.name] if norm else None
 
     def _angles(self, block: Attention) -> Tensor:
-        key = (block.rotary, block.head_dim)
+        key = (block.rotary, block.rotated_dim)
         if key not in self._angle_tables:
-            table = angle_table(block.rotary, block.head_dim, self._max_positions)
+            table = angle_table(block.rotary, block.rotated_dim, self._max_positions)
             self._angle_tables[key] = table.to(self._device)
         return self._angle_tables[key]

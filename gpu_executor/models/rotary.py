@@ -19,19 +19,19 @@ def context_limit(rotary: Rotary) -> int:
     return max(rotary.max_positions, int(scaled))
 
 
-def angle_table(rotary: Rotary, head_dim: int, positions: int) -> Tensor:
-    """fp32 [positions, head_dim]: the cosines, then the sines."""
-    frequencies, factor = _frequencies(rotary, head_dim)
+def angle_table(rotary: Rotary, rotated_dim: int, positions: int) -> Tensor:
+    """fp32 [positions, rotated_dim]: the cosines, then the sines."""
+    frequencies, factor = _frequencies(rotary, rotated_dim)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.cat((angles.cos(), angles.sin()), 1) * factor
 
 
-def _frequencies(rotary: Rotary, head_dim: int) -> tuple[Tensor, float]:
+def _frequencies(rotary: Rotary, rotated_dim: int) -> tuple[Tensor, float]:
     if rotary.kind == "default":
-        return 1.0 / rotary.theta ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        return 1.0 / rotary.theta ** (torch.arange(0, rotated_dim, 2).float() / rotated_dim), 1.0
     # transformers' formulas take a config, of any family, and read only these keys.
     config = LlamaConfig(
-        head_dim=head_dim,
+        head_dim=rotated_dim,
         max_position_embeddings=rotary.max_positions,
         rope_parameters={"rope_type": rotary.kind, "rope_theta": rotary.theta, **rotary.scaling},
     )

@@ -10,7 +10,7 @@ from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
 from gpu_executor.models.placing import Precision, place
 from loradock.model.description import Model
-from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, RmsNorm
+from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, RmsNorm
 from loradock.model.tying import VocabularyTensors
 from loradock_kernels.matmul import Matrices
 
@@ -37,6 +37,7 @@ class NormWeight:
     weight: Tensor
     eps: float
     module: int
+    offset: float | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Weights:
     head: Tensor
     linears: dict[str, Linear]  # by canonical name, as are the norms
     norms: dict[str, NormWeight]
+    parameters: dict[str, Tensor]
 
 
 def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool) -> int:
@@ -76,8 +78,9 @@ def load_weights(
             norms[name] = reader.norm(weight)
         elif weight.kind not in ("embedding", "head"):
             linears[name] = reader.linear(weight)
-    checkpoint.finish()
-    return Weights(embedding, head, linears, norms)
+    parameters = {parameter.name: reader.parameter(parameter) for parameter in model.parameters}
+    checkpoint.finish(model.left_out)
+    return Weights(embedding, head, linears, norms, parameters)
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,10 @@ class _Reader:
     def norm(self, norm: RmsNorm) -> NormWeight:
         weight = self.checkpoint.tensor(norm.weight, *norm.shape)
         weight = weight.to(self.device, self.precision.dtype, copy=True)
-        return NormWeight(weight, norm.eps, self.model.module_indices[norm.name])
+        return NormWeight(weight, norm.eps, self.model.module_indices[norm.name], norm.offset or None)
+
+    def parameter(self, parameter: Parameter) -> Tensor:
+        return self.checkpoint.tensor(parameter.weight, *parameter.shape).to(self.device, torch.float32, copy=True)
 
     def linear(self, matrix: Matrix) -> Linear:
         layout = self._layout(matrix)

@@ -46,7 +46,10 @@ class _Decoding(NamedTuple):
 class Layout:
     """Where each input lies for steps of one shape. The page lists come last: only they vary in length."""
 
-    def __init__(self, shape: StepShape, limits: EngineLimits, attention: AttentionTuning) -> None:
+    def __init__(
+        self, shape: StepShape, limits: EngineLimits, attention: AttentionTuning, recurrent: bool = False
+    ) -> None:
+        self.recurrent = recurrent
         self.shape = shape
         self.attention = attention
         self.lora = tuning.lora(shape.tokens)
@@ -75,6 +78,9 @@ class Layout:
             "filters": (3 * draws, 0),
             "rows": (draws, 0),
         }
+        if recurrent:
+            sections["sequences"] = (4 * min(tokens, limits.max_batch), 0)
+            sections["sequence_tiles"] = (4 * _most_tiles(tokens, limits.max_batch, tuning.CONVOLUTION_TILE), 0)
         self.sections: dict[str, slice] = {}
         blank = array("i")
         for name, (length, filler) in sections.items():
@@ -100,6 +106,8 @@ class Layout:
         self._write(packed, cut_contexts(tokens.contexts, self.attention)._asdict())
         self._write(packed, self._describe_requests(tokens.slots, drawing, indices))
         self._write(packed, {"drawn_places": [tokens.places[index] for index in indices]})
+        if self.recurrent:
+            self._write(packed, _describe_sequences(chunks))
         if (seeds := _seeds(drawing)) is not None:
             self._write_keys(packed, seeds, [chunk.position + len(chunk.ids) - 1 for chunk in drawing])
         return packed
@@ -132,6 +140,8 @@ class Layout:
         packed = bytearray(self._blank)
         self._write(packed, {"ids": [chunk.ids[0] for chunk in chunks], "slots": slots})
         self._write(packed, self._describe_requests(slots, drawing, indices))
+        if self.recurrent:
+            self._write(packed, _describe_sequences(chunks))
         contexts = [1] * (4 * len(chunks))
         contexts[1::4] = range(len(chunks))
         return _Decoding(requests, packed, contexts, _seeds(drawing))
@@ -185,6 +195,20 @@ def _describe_prompts(chunks: Sequence[Chunk], tile: int) -> _Tokens:
             contexts += (pages_start, first + done, min(tile, count - done), span[done])
         pages_start += len(pages)
     return _Tokens(ids, positions, places, slots, contexts)
+
+
+def _describe_sequences(chunks: Sequence[Chunk]) -> _Sections:
+    """The flat tables of `Sequences`."""
+    table: list[int] = []
+    tiles: list[int] = []
+    first = 0
+    for chunk in chunks:
+        count = len(chunk.ids)
+        table += (chunk.row, first, count, 0)
+        for start in range(0, count, tuning.CONVOLUTION_TILE):
+            tiles += (chunk.row, first, count, start)
+        first += count
+    return {"sequences": table, "sequence_tiles": tiles}
 
 
 def _seeds(drawing: Sequence[Chunk]) -> np.ndarray | None:

@@ -1,11 +1,12 @@
-"""Shares the device's memory out between weights, activations, adapters and the KV cache, before any is taken."""
+"""Shares the device's memory out between weights, activations, adapters, states and KV pages, before any is taken."""
 
 from dataclasses import dataclass
 
 from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.states import state_bytes
 from gpu_executor.runtime.step import EngineLimits, pages_for
 from loradock.errors import FailedPrecondition
-from loradock.model.description import Attention, Dense, Experts, Layer, Model
+from loradock.model.description import Attention, DeltaNet, Dense, Experts, Layer, Model
 from loradock.settings import GIB, format_bytes
 from loradock_kernels import table
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -39,24 +40,27 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
             f"--max-model-len {settings.max_model_len} is beyond the model's limit of {model.max_positions} tokens."
         )
     usable = int(free * settings.gpu_memory_fraction) if gpu else free
+    states = settings.max_batch * state_bytes(model.shape.delta_nets)
     step_tokens = settings.max_step_tokens or _CPU_STEP_TOKENS
     if gpu and settings.max_step_tokens is None:
-        step_tokens = _gpu_step_tokens(settings, model, usable - model.weight_bytes)
+        step_tokens = _gpu_step_tokens(settings, model, usable - model.weight_bytes - states)
     working = _activation_bytes(settings, model, step_tokens) + (_GPU_OVERHEAD if gpu else 0)
-    left = usable - model.weight_bytes - working
+    left = usable - model.weight_bytes - states - working
     pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_SHARE))
     kv = settings.kv_cache_size or (left - pool if gpu else min(left - pool, _CPU_SHARE))
     if min(pool, kv) <= 0 or pool + kv > left:
         asked = (settings.pool_size or 0) + (settings.kv_cache_size or 0)
+        of_states = f" The requests' recurrent states take {format_bytes(states)} more: lower --max-batch."
         raise FailedPrecondition(
             f"The model does not fit: its weights take {format_bytes(model.weight_bytes)}, a step "
             f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "
             f"{'GPU' if gpu else 'machine'} has {format_bytes(usable)} to use. Lower those two or --max-step-tokens, "
             f"or use {'--quantization fp8 or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
+            f"{of_states if states else ''}"
         )
 
     length = settings.max_model_len or model.max_positions
-    page_bytes = sum(_page_bytes(settings, layer.mixer, model.itemsize) for layer in model.shape.layers)
+    page_bytes = sum(_page_bytes(settings, attention, model.itemsize) for attention in model.shape.attentions)
     pages = kv // page_bytes
     needed = pages_for(settings.max_model_len or 1)
     if pages < needed:
@@ -100,7 +104,11 @@ def _token_bytes(settings: RuntimeSettings, layer: Layer, model: ModelNeeds) -> 
         case Experts(per_token=per_token):
             fanout = max(per_token, 1)
     mlp = fanout * layer.feed_forward.down.shape[-1]
-    attention = sum(layer.mixer.qkv.widths)
-    values = 7 * mlp + 4 * attention + (4 + 2 * fanout) * model.shape.hidden_size
+    if isinstance(layer.feed_forward, Experts) and layer.feed_forward.shared:
+        mlp += layer.feed_forward.shared.dense.down.shape[-1]
+    mixer = sum(layer.mixer.qkv.widths)
+    if isinstance(layer.mixer, DeltaNet):
+        mixer += sum(layer.mixer.gate.widths)
+    values = 7 * mlp + 4 * mixer + (4 + 2 * fanout) * model.shape.hidden_size
     adapter_sums = 3 * fanout * settings.max_rank
     return values * model.itemsize + adapter_sums * _FP32_BYTES

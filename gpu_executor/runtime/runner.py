@@ -18,6 +18,7 @@ from gpu_executor.runtime.inputs import Layout, tile_table
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.shapes import StepShape
+from gpu_executor.runtime.states import StatePool
 from gpu_executor.runtime.step import Candidates, Chunk, EngineLimits, Masks, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
 from loradock.model.description import Model
@@ -26,6 +27,7 @@ from loradock_kernels.contexts import Contexts
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sampling import Draws
+from loradock_kernels.sequences import LayerState, Sequences
 from loradock_kernels.tiles import Tiles
 
 _TARGET_ROWS = 128  # prompt tokens whose logits exist at once
@@ -95,7 +97,8 @@ class Runner:
         decoder: Decoder,
         sampler: Sampler,
         pool: AdapterPool,
-        caches: list[LayerCache],
+        caches: list[LayerCache | LayerState],
+        states: StatePool | None,
         model: Model,
         limits: EngineLimits,
         max_rank: int,
@@ -104,6 +107,7 @@ class Runner:
         self.pool = pool
         self.limits = limits
         self.caches = caches
+        self.states = states
         self.sampler = sampler
         self.max_rank = max_rank
         self._async_mma = async_mma
@@ -191,10 +195,10 @@ class Runner:
         return LaunchedStep(replayed, finished, drawing, drawn, top_counts, top, targets)
 
     def _layout(self, shape: StepShape) -> Layout:
-        mixer = self._model.layers[0].mixer
+        mixer = self._model.attentions[0]
         head_bytes = mixer.head_dim * self.pool.views[0].wide.itemsize
         attention = tuning.attention(shape.decode, mixer.heads, mixer.kv_heads, head_bytes, self._async_mma)
-        return Layout(shape, self.limits, attention)
+        return Layout(shape, self.limits, attention, self.states is not None)
 
     def _copy_in(self, packed: bytearray) -> None:
         source = pinned(torch.frombuffer(packed, dtype=torch.int32), self._device)
@@ -214,6 +218,10 @@ class Runner:
             pages=self._inputs[layout.pages_start :],
             tuning=layout.attention,
         )
+        sequences = None
+        if layout.recurrent:
+            tables = (inputs["sequences"].view(-1, 4), inputs["sequence_tiles"].view(-1, 4))
+            sequences = Sequences(*tables, prompts=not layout.shape.decode)
         batch = Batch(
             ids=inputs["ids"],
             positions=inputs["positions"],
@@ -223,6 +231,7 @@ class Runner:
             scoring=scoring,
             sampled=self.sampler.sampled,
             contexts=contexts,
+            sequences=sequences,
             caches=self.caches,
             pools=self.pool.views,
             adapters=variant.adapters,

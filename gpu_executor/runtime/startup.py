@@ -23,15 +23,18 @@ from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.states import StatePool, state_bytes
 from gpu_executor.runtime.step import EngineLimits
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
+from loradock.model.families import describe
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import format_bytes
 from loradock_kernels.backends import choose_ops
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
+from loradock_kernels.sequences import LayerState
 from loradock_kernels.table import RANK_BLOCK
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -63,6 +66,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
         checkpoint: Checkpoint = RandomCheckpoint(device)
     else:
         checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
+    shape = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
     vocabulary = vocabulary_tensors(shape, checkpoint)
     limits, pool_bytes = plan(vocabulary.tied)
 
@@ -84,10 +88,10 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
         _pin(host)
     pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
     kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
-    caches = [_new_cache(layer.mixer, limits.kv_pages, kv_dtype, device) for layer in shape.layers]
+    caches, states = _new_caches(shape, limits, kv_dtype, device)
     sampler = Sampler(ops, limits.max_batch, max_vocab_size, device)
     max_rank = math.ceil(settings.max_rank / RANK_BLOCK) * RANK_BLOCK
-    runner = Runner(decoder, sampler, pool, caches, shape, limits, max_rank, hardware.async_mma)
+    runner = Runner(decoder, sampler, pool, caches, states, shape, limits, max_rank, hardware.async_mma)
     if hardware.gpu:
         runner.prepare(cuda_capture() if settings.cuda_graphs else None)
     return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."))
@@ -106,6 +110,22 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
             raise FailedPrecondition(f"{flag} fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
     # The twins only simulate FP8, slowly, so they do so only when asked.
     return Precision(dtype, keep_fp8=quantize or (hardware.fp8 and hardware.triton), quantize=quantize)
+
+
+def _new_caches(
+    shape: Model, limits: EngineLimits, kv_dtype: torch.dtype, device: torch.device
+) -> tuple[list[LayerCache | LayerState], StatePool | None]:
+    states = None
+    if blocks := shape.delta_nets:
+        states = StatePool(blocks, limits.max_batch, _zeros(limits.max_batch * state_bytes(blocks), device))
+    layer_states = iter(states.layers if states else ())
+    caches: list[LayerCache | LayerState] = []
+    for layer in shape.layers:
+        if isinstance(layer.mixer, Attention):
+            caches.append(_new_cache(layer.mixer, limits.kv_pages, kv_dtype, device))
+        else:
+            caches.append(next(layer_states))
+    return caches, states
 
 
 def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:

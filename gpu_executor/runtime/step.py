@@ -157,6 +157,13 @@ class SlotMemory(Protocol):
         """Downwards. Steps already launched see the old place, and later ones the new."""
 
 
+class StateMemory(Protocol):
+    """Each request row's recurrent state. A step advances it, so a row must run each token once, from the first on."""
+
+    def clear(self, row: int) -> None:
+        """Returns at once. No uncollected step may name the row."""
+
+
 @dataclass(frozen=True)
 class EngineLimits:
     max_batch: int
@@ -174,6 +181,10 @@ class Device(Protocol[Forwarded]):
 
     @property
     def pool(self) -> SlotMemory: ...
+
+    @property
+    def states(self) -> StateMemory | None:
+        """None if all that the model keeps of a request is in its KV pages."""
 
     @property
     def limits(self) -> EngineLimits: ...

@@ -13,6 +13,7 @@ from gpu_executor.self_check.errors import E4M3_LIMIT, LIMITS, describe, is_usab
 from gpu_executor.self_check.report import Report
 from loradock_kernels import reference
 from loradock_kernels.contexts import Contexts
+from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm
@@ -22,6 +23,7 @@ from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
+from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
 from loradock_kernels.vocabulary import Embedding
@@ -95,16 +97,17 @@ class CheckedOps:
         k_norm: Norm | None,
         cache: LayerCache,
         dtype: torch.dtype,
+        gated: bool = False,
     ) -> Tensor:
         neighbours = _neighbours(places)
         before = _cache_bytes(cache, neighbours)
-        actual = self._ops.rope(qkv, positions, places, angles, q_norm, k_norm, cache, dtype)
+        actual = self._ops.rope(qkv, positions, places, angles, q_norm, k_norm, cache, dtype, gated)
         untouched = torch.equal(_cache_bytes(cache, neighbours), before)
         self._report.require("rope", describe(qkv.product, cache.k), untouched, "writes to another token's place")
         # The reference writes each token's key and value to the token's own row of a cache in fp32.
         rows = torch.arange(len(places), device=places.device)
         written = LayerCache(*angles.new_empty((2, len(places), *cache.k.shape[1:])))
-        expected = reference.rope(qkv, positions, rows, angles, q_norm, k_norm, written, dtype)
+        expected = reference.rope(qkv, positions, rows, angles, q_norm, k_norm, written, dtype, gated)
         live = places >= 0
         limit = self._limit if cache.k_scales is None else E4M3_LIMIT
         for stored, scales, heads in ((cache.k, cache.k_scales, written.k), (cache.v, cache.v_scales, written.v)):
@@ -122,6 +125,42 @@ class CheckedOps:
         # Some models have scores in the tens of thousands. The last bits of those move the softmax, on either side.
         limit = self._limit + _SCORE_ROUNDING * scale * _largest_product(q, cache, contexts)
         return self._compare_both("attention", actual, expected, q, cache.k, limit=limit)
+
+    def gate_attention(self, x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
+        actual = self._ops.gate_attention(x, qkv, quantized)
+        return self._compare_both("gate_attention", actual, reference.gate_attention(x, qkv).wide, x)
+
+    def convolve(
+        self,
+        qkv: Projection,
+        widths: tuple[int, ...],
+        weight: Tensor,
+        inputs: Tensor,
+        sequences: Sequences,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        expected_inputs = _rows_near(inputs, sequences).clone()
+        expected = reference.convolve(qkv, widths, weight, expected_inputs, sequences, dtype)
+        actual = self._ops.convolve(qkv, widths, weight, inputs, sequences, dtype)
+        self._compare_state("convolve", inputs, expected_inputs, sequences)
+        return self._compare("convolve", actual, expected, qkv.product, weight)
+
+    def delta_rule(self, qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
+        expected_memory = _rows_near(memory, sequences).clone()
+        expected = reference.delta_rule(qkv, rates, decay, expected_memory, sequences)
+        actual = self._ops.delta_rule(qkv, rates, decay, memory, sequences)
+        self._compare_state("delta_rule", memory, expected_memory, sequences)
+        # A head's output is a sum that can cancel, so it is measured beside the token's other heads.
+        self._compare("delta_rule", actual.flatten(1), expected.flatten(1), qkv, memory)
+        return actual
+
+    def gated_norm(self, x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations:
+        actual = self._ops.gated_norm(x, gate, norm, quantized)
+        return self._compare_both("gated_norm", actual, reference.gated_norm(x, gate, norm).wide, x)
+
+    def add_gated(self, total: Tensor, y: Projection, gate: Projection) -> Tensor:
+        expected = reference.add_gated(total, y, gate)
+        return self._compare("add_gated", self._ops.add_gated(total, y, gate), expected, total)
 
     def fp8_matmul(self, x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
         actual = self._ops.fp8_matmul(x, weight, one)
@@ -216,6 +255,13 @@ class CheckedOps:
         self._report.record(name, describe(*inputs), relative_error(actual, expected), limit or self._limit)
         return actual.masked_fill_(expected.isnan(), math.nan)
 
+    def _compare_state(self, name: str, state: Tensor, expected: Tensor, sequences: Sequences) -> None:
+        live = [row for row, _ in sequences.live]
+        others = [row for row in range(len(expected)) if row not in live]
+        untouched = torch.equal(state[others].view(torch.int32), expected[others].view(torch.int32))
+        self._report.require(name, describe(state), untouched, "writes to another request's state")
+        self._compare(f"{name}, into the state", state[live].flatten(2), expected[live].flatten(2), state)
+
     def _compare_both(
         self, name: str, actual: Activations, expected: Tensor, *inputs: Tensor, limit: float | None = None
     ) -> Activations:
@@ -242,6 +288,11 @@ def _neighbours(places: Tensor) -> Tensor:
     pages = {0, *(place // PAGE_TOKENS for place in places.tolist() if place >= 0)}
     others = {page * PAGE_TOKENS + at for page in pages for at in range(PAGE_TOKENS)} - set(places.tolist())
     return places.new_tensor(sorted(others), dtype=torch.int64)
+
+
+def _rows_near(state: Tensor, sequences: Sequences) -> Tensor:
+    """The step's own rows, and where a stray write would most likely fall: those before them, and the next."""
+    return state[: max(row for row, _ in sequences.live) + 2]
 
 
 def _cache_bytes(cache: LayerCache, places: Tensor) -> Tensor:

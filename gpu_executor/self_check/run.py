@@ -24,6 +24,7 @@ from gpu_executor.self_check.made_up import MadeUp, checked_layers, replaced_tok
 from gpu_executor.self_check.report import Report
 from loradock.packed import PackedAdapter
 from loradock_kernels import tuning
+from loradock_kernels.rope import LayerCache
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -105,6 +106,7 @@ class _Steps:
                     self._poison_pages(prompts)
                     self._compare_step(prompts, group)
                     self._compare_step([self._next_token(chunk) for chunk in prompts], group)
+                    self._release_states(prompts)
 
     def _prompts(self, vocab_sizes: dict[int, int], lengths: Sequence[int]) -> list[Chunk]:
         """Each is cut to what the limits leave. Their pages are the last of the cache, in no order."""
@@ -180,8 +182,21 @@ class _Steps:
 
     def _page_bytes(self, chunks: list[Chunk]) -> list[Tensor]:
         first = min(min(chunk.pages) for chunk in chunks) * PAGE_TOKENS
-        tensors = [tensor for cache in self._runner.caches for tensor in cache if tensor is not None]
+        caches = [cache for cache in self._runner.caches if isinstance(cache, LayerCache)]
+        tensors = [tensor for cache in caches for tensor in cache if tensor is not None]
         return [tensor[first:].view(torch.uint8) for tensor in tensors]
+
+    def _states(self, chunks: list[Chunk]) -> list[Tensor]:
+        states = self._runner.states
+        return [tensor for chunk in chunks for tensor in states.of_row(chunk.row)] if states else []
+
+    def _release_states(self, chunks: list[Chunk]) -> None:
+        if self._runner.states is None:
+            return
+        for chunk in chunks:
+            self._runner.states.clear(chunk.row)
+        left = any(tensor.any() for tensor in self._states(chunks))
+        self._report.require("zeroing a state", f"{len(chunks)} requests", not left, "leaves values behind")
 
     def _poison_pages(self, chunks: list[Chunk]) -> None:
         for pages in self._page_bytes(chunks):
@@ -189,9 +204,11 @@ class _Steps:
 
     @contextmanager
     def _preserved(self, chunks: list[Chunk]) -> Iterator[None]:
-        """Puts back all that steps of these requests hand on to the next: their pages and their latest tokens."""
+        """Puts back all that steps of these requests hand on to the next: their pages, latest tokens and states."""
         tensors = [*self._page_bytes(chunks), self._runner.sampler.sampled]
-        saved = [tensor.clone() for tensor in tensors]
+        saved = [(tensor, tensor.clone()) for tensor in tensors]
+        # States take gigabytes, for which the device has no room.
+        saved += [(state, state.to("cpu", copy=True)) for state in self._states(chunks)]
         yield
-        for tensor, before in zip(tensors, saved, strict=True):
+        for tensor, before in saved:
             tensor.copy_(before)

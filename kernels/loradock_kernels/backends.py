@@ -3,9 +3,12 @@
 from loradock_kernels import (
     activation,
     attention,
+    convolution,
+    delta_rule,
     expand,
     filters,
     fp8,
+    gates,
     masks,
     matmul,
     norm,
@@ -24,6 +27,11 @@ class TritonOps:
     add_norm = staticmethod(norm.add_norm)
     rope = staticmethod(rope.rope)
     attention = staticmethod(attention.attention)
+    gate_attention = staticmethod(gates.gate_attention)
+    convolve = staticmethod(convolution.convolve)
+    delta_rule = staticmethod(delta_rule.delta_rule)
+    gated_norm = staticmethod(gates.gated_norm)
+    add_gated = staticmethod(gates.add_gated)
     silu_mul = staticmethod(activation.silu_mul)
     add_up = staticmethod(projection.add_up)
     replace_logits = staticmethod(vocabulary.replace_logits)
@@ -46,6 +54,11 @@ class CpuOps:
     add_norm = staticmethod(norm.add_norm_twin)
     rope = staticmethod(rope.rope_twin)
     attention = staticmethod(attention.attention_twin)
+    gate_attention = staticmethod(gates.gate_attention_twin)
+    convolve = staticmethod(convolution.convolve_twin)
+    delta_rule = staticmethod(delta_rule.delta_rule_twin)
+    gated_norm = staticmethod(gates.gated_norm_twin)
+    add_gated = staticmethod(gates.add_gated_twin)
     silu_mul = staticmethod(activation.silu_mul_twin)
     add_up = staticmethod(projection.add_up_twin)
     replace_logits = staticmethod(vocabulary.replace_logits_twin)

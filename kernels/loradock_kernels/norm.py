@@ -20,6 +20,7 @@ class Norm(NamedTuple):
     eps: float
     pool: Pool | None = None
     slots: Tensor | None = None  # int32 [rows]
+    offset: float | None = None  # added to either weight, in fp32: 16 bits would lose most of a small one
 
 
 @triton.jit
@@ -29,7 +30,10 @@ def norm_weight(norm: Norm, row: tl.tensor, columns: tl.tensor, mask: tl.tensor)
         slot = tl.load(norm.slots + row)
         if read_field(norm.pool, slot, COUNT) > 0:
             weight = tl.load(_replacement(norm.pool, slot) + columns, mask=mask, other=0.0)
-    return weight.to(tl.float32)
+    wide = weight.to(tl.float32)
+    if norm.offset is not None:
+        wide += norm.offset
+    return wide
 
 
 @triton.jit
@@ -47,6 +51,8 @@ def normalize_twin(x: Tensor, norm: Norm) -> Tensor:
             weight = weight.float().repeat(len(x), 1)
             weight[replaced] = gather(norm.pool.wide, entries[replaced, table.ROWS].tolist(), x.shape[-1])
             weight = weight if x.ndim == 2 else weight[:, None]
+    if norm.offset is not None:
+        weight = weight.float() + norm.offset
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
 
 

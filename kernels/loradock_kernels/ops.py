@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loradock_kernels.contexts import Contexts
+from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm
@@ -17,6 +18,7 @@ from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
+from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import MatmulTuning
 from loradock_kernels.vocabulary import Embedding
@@ -39,11 +41,32 @@ class Ops(Protocol):
         k_norm: Norm | None,
         cache: LayerCache,
         dtype: torch.dtype,
+        gated: bool = False,
     ) -> Tensor: ...
 
     def attention(
         self, q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
     ) -> Activations: ...
+
+    def gate_attention(self, x: Tensor, qkv: Projection, quantized: bool = False) -> Activations: ...
+
+    def convolve(
+        self,
+        qkv: Projection,
+        widths: tuple[int, ...],
+        weight: Tensor,
+        inputs: Tensor,
+        sequences: Sequences,
+        dtype: torch.dtype,
+    ) -> Tensor: ...
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences
+    ) -> Tensor: ...
+
+    def gated_norm(self, x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations: ...
+
+    def add_gated(self, total: Tensor, y: Projection, gate: Projection) -> Tensor: ...
 
     def silu_mul(self, gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations: ...
 

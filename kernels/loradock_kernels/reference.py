@@ -12,6 +12,7 @@ from torch import Tensor
 
 from loradock_kernels import table
 from loradock_kernels.contexts import Contexts
+from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm
@@ -20,6 +21,7 @@ from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
+from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
 from loradock_kernels.vocabulary import Embedding
@@ -120,6 +122,7 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
             replaced = SlotEntry.of(norm.pool, slot).rows(x.shape[2])
             if len(replaced):
                 weight[rows] = replaced
+    weight += norm.offset or 0.0
     return x / (x.square().mean(2, keepdim=True) + norm.eps).sqrt() * weight[:, None]
 
 
@@ -212,16 +215,20 @@ def rope(
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
+    gated: bool = False,
 ) -> Tensor:
     tokens, width = qkv.product.shape
     _, kv_heads, dim = cache.k.shape
     widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
     q, k, v = (part.view(tokens, -1, dim) for part in _read(qkv, widths).split(widths, 1))
+    if gated:
+        q = q[:, ::2]
     cos, sin = angles[positions.long(), None].chunk(2, 2)
+    rotated = angles.shape[1]
 
     def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, 2)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin), 2)
+        low, high = x[:, :, :rotated].chunk(2, 2)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin, x[:, :, rotated:]), 2)
 
     live = places >= 0
     targets = places[live].long()
@@ -269,6 +276,62 @@ def attention(
         shares = scores.masked_fill(hidden, -math.inf).softmax(2)
         out[first : first + count] = torch.einsum("htk,khd->thd", shares, values)
     return _activations(out.flatten(1), quantized)
+
+
+def gate_attention(x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
+    tokens, heads, dim = x.shape
+    width = 2 * heads * dim
+    queries = _read(qkv, (width,))[:, :width].reshape(tokens, heads, 2 * dim)
+    return _activations((x.float() * queries[:, :, dim:].sigmoid()).flatten(1), quantized)
+
+
+def convolve(
+    qkv: Projection, widths: tuple[int, ...], weight: Tensor, inputs: Tensor, sequences: Sequences, dtype: torch.dtype
+) -> Tensor:
+    x = _read(qkv, widths)
+    out = _undefined(x, *x.shape)
+    for row, first, count, _ in sequences.table.tolist():
+        for token in range(first, first + count):
+            window = torch.cat((inputs[row], x[token, None]))
+            total = (window * weight).sum(0)
+            out[token] = total * total.sigmoid()
+            inputs[row] = window[1:]
+    return out
+
+
+def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
+    _, heads, key_dim, value_dim = memory.shape
+    keys = (qkv.shape[1] - heads * value_dim) // 2
+    queries, written_keys, values = qkv.float().split((keys, keys, heads * value_dim), 1)
+
+    def unit_heads(x: Tensor) -> Tensor:
+        x = x.unflatten(1, (-1, key_dim))
+        x = x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt()
+        return x.repeat_interleave(heads // x.shape[1], 1)
+
+    q = unit_heads(queries) / math.sqrt(key_dim)
+    k = unit_heads(written_keys)
+    v = values.unflatten(1, (heads, value_dim))
+    b, a = _read(rates, (heads, heads)).chunk(2, 1)
+    # In fp64, since a factor just under 1 would bring the same rounding with every token.
+    kept = (-decay.log_rate.exp() * torch.nn.functional.softplus(a + decay.bias)).double().exp()
+    out = _undefined(qkv, len(qkv), heads, value_dim)
+    for row, first, count, _ in sequences.table.tolist():
+        for token in range(first, first + count):
+            state = memory[row] * kept[token, :, None, None]
+            error = v[token] - (k[token, :, :, None] * state).sum(1)
+            memory[row] = state + k[token, :, :, None] * (b[token, :, None].sigmoid() * error)[:, None]
+            out[token] = (q[token, :, :, None] * memory[row]).sum(1)
+    return out
+
+
+def gated_norm(x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations:
+    z = _read(gate)
+    return _activations(_normalize(x.float(), norm).flatten(1) * z * z.sigmoid(), quantized)
+
+
+def add_gated(total: Tensor, y: Projection, gate: Projection) -> Tensor:
+    return total.float() + _read(gate).sigmoid() * _read(y)
 
 
 def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:

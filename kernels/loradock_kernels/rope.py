@@ -30,15 +30,18 @@ def rope(
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
+    gated: bool = False,
 ) -> Tensor:
     """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v. A model has both norms or neither.
 
     qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place -1 and
-    writes nothing. angles: fp32 [positions, head_dim], cosines then sines. Returns [tokens, heads, head_dim].
+    writes nothing. angles: fp32 [positions, rotated], cosines then sines, for each head's first `rotated` columns.
+    With `gated`, each query head is followed by as many columns that are not read. Returns [tokens, heads, head_dim].
     """
     tokens, width = qkv.product.shape
     _, kv_heads, dim = cache.k.shape
-    heads = width // dim - 2 * kv_heads
+    q_stride = 2 * dim if gated else dim
+    heads = (width - 2 * kv_heads * dim) // q_stride
     q = cache.k.new_empty((tokens, heads, dim), dtype=dtype)
     _rope[tokens, kv_heads](
         qkv,
@@ -53,6 +56,8 @@ def rope(
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
+        ROTATED=angles.shape[1],
+        Q_STRIDE=q_stride,
         GROUP_BLOCK=triton.next_power_of_2(heads // kv_heads),
         HALF_BLOCK=triton.next_power_of_2(dim // 2),
         num_warps=1,
@@ -74,37 +79,86 @@ def _rope(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """One token's KV head, with the query heads that share it. Each head is handled as its two halves."""
+    """One token's KV head, with the query heads that share it. Each head is handled as pairs of columns."""
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HALF: tl.constexpr = DIM // 2
-    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
-    half = tl.arange(0, HALF_BLOCK)[None, :]
-    inside = half < HALF
+    WIDTH: tl.constexpr = HEADS * Q_STRIDE + 2 * KV_HEADS * DIM
+    pair = tl.arange(0, HALF_BLOCK)[None, :]
+    inside = pair < HALF
+    turns = pair < ROTATED // 2
+    low = pair
+    high = pair + HALF
+    if ROTATED < DIM:  # the other columns are paired among themselves, and turned by no angle
+        low = tl.where(turns, pair, pair + ROTATED // 2)
+        high = tl.where(turns, pair + ROTATED // 2, high)
     place = tl.load(places + token).to(tl.int64)
-    angles += tl.load(positions + token) * DIM
-    cos = tl.load(angles + half, mask=inside, other=0.0)
-    sin = tl.load(angles + half + HALF, mask=inside, other=0.0)
+    angles += tl.load(positions + token) * ROTATED
+    cos = tl.load(angles + pair, mask=turns, other=1.0)
+    sin = tl.load(angles + pair + ROTATED // 2, mask=turns, other=0.0)
 
     member = tl.arange(0, GROUP_BLOCK)[:, None]
-    q_columns = (kv_head * GROUP + member) * DIM + half
+    q_head = kv_head * GROUP + member
     q_mask = (member < GROUP) & inside
-    columns = kv_head * DIM + half
-    q_low, q_high = _rotate(qkv, token, 0, q_columns, q_mask, q_norm, half, cos, sin, NORMED, WIDTH, HALF)
-    k_low, k_high = _rotate(qkv, token, 1, columns + HEADS * DIM, inside, k_norm, half, cos, sin, NORMED, WIDTH, HALF)
-    v_low = read(qkv, token, 2, columns + (HEADS + KV_HEADS) * DIM, inside, WIDTH)
-    v_high = read(qkv, token, 2, columns + ((HEADS + KV_HEADS) * DIM + HALF), inside, WIDTH)
+    k_start = HEADS * Q_STRIDE + kv_head * DIM
+    v_start = k_start + KV_HEADS * DIM
+    q_low, q_high = _read_head(qkv, token, 0, q_head * Q_STRIDE, low, high, q_mask, WIDTH)
+    k_low, k_high = _read_head(qkv, token, 1, k_start, low, high, inside, WIDTH)
+    v_low, v_high = _read_head(qkv, token, 2, v_start, low, high, inside, WIDTH)
+    if NORMED:
+        q_low, q_high = _normalize(q_low, q_high, q_norm, token, low, high, inside, DIM)
+        k_low, k_high = _normalize(k_low, k_high, k_norm, token, low, high, inside, DIM)
+    q_low, q_high = _rotate(q_low, q_high, cos, sin)
+    k_low, k_high = _rotate(k_low, k_high, cos, sin)
 
-    tl.store(q + token * (HEADS * DIM) + q_columns, q_low, mask=q_mask)
-    tl.store(q + token * (HEADS * DIM) + q_columns + HALF, q_high, mask=q_mask)
+    target = q + token * (HEADS * DIM) + q_head * DIM
+    tl.store(target + low, q_low, mask=q_mask)
+    tl.store(target + high, q_high, mask=q_mask)
     if place >= 0:
         head = place * KV_HEADS + kv_head
-        _store_head(cache.k, cache.k_scales, head, k_low, k_high, half, HALF)
-        _store_head(cache.v, cache.v_scales, head, v_low, v_high, half, HALF)
+        _store_head(cache.k, cache.k_scales, head, k_low, k_high, low, high, inside, DIM)
+        _store_head(cache.v, cache.v_scales, head, v_low, v_high, low, high, inside, DIM)
+
+
+@triton.jit
+def _read_head(
+    qkv: Projection,
+    token: tl.tensor,
+    part: tl.constexpr,
+    start: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    return read(qkv, token, part, start + low, mask, WIDTH), read(qkv, token, part, start + high, mask, WIDTH)
+
+
+@triton.jit
+def _normalize(
+    x: tl.tensor,
+    y: tl.tensor,
+    norm: Norm,
+    token: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    mask: tl.tensor,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """x and y are a head's values in the columns `low` and `high`."""
+    factor = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + norm.eps)
+    return x * (factor * norm_weight(norm, token, low, mask)), y * (factor * norm_weight(norm, token, high, mask))
+
+
+@triton.jit
+def _rotate(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return x * cos - y * sin, y * cos + x * sin
 
 
 @triton.jit
@@ -112,43 +166,20 @@ def _store_head(
     stored: tl.tensor,
     scales: tl.tensor,
     head: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    half: tl.tensor,
-    HALF: tl.constexpr,
+    mask: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
     if scales is not None:
-        scale = scale_for(tl.max(tl.maximum(magnitude(low), magnitude(high))))
+        scale = scale_for(tl.max(tl.maximum(magnitude(x), magnitude(y))))
         tl.store(scales + head, scale)
-        low = to_e4m3(low, scale)
-        high = to_e4m3(high, scale)
-    target = stored + head * (2 * HALF) + half
-    tl.store(target, low, mask=half < HALF)
-    tl.store(target + HALF, high, mask=half < HALF)
-
-
-@triton.jit
-def _rotate(
-    qkv: Projection,
-    token: tl.tensor,
-    part: tl.constexpr,
-    columns: tl.tensor,
-    mask: tl.tensor,
-    norm: Norm,
-    half: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    NORMED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    low = read(qkv, token, part, columns, mask, WIDTH)
-    high = read(qkv, token, part, columns + HALF, mask, WIDTH)
-    if NORMED:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + norm.eps)
-        low *= factor * norm_weight(norm, token, half, half < HALF)
-        high *= factor * norm_weight(norm, token, half + HALF, half < HALF)
-    return low * cos - high * sin, high * cos + low * sin
+        x = to_e4m3(x, scale)
+        y = to_e4m3(y, scale)
+    tl.store(stored + head * DIM + low, x, mask=mask)
+    tl.store(stored + head * DIM + high, y, mask=mask)
 
 
 def rope_twin(
@@ -160,16 +191,20 @@ def rope_twin(
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
+    gated: bool = False,
 ) -> Tensor:
     tokens, width = qkv.product.shape
     _, kv_heads, dim = cache.k.shape
     widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
     q, k, v = (part.view(tokens, -1, dim) for part in read_twin(qkv, widths).split(widths, 1))
+    if gated:
+        q = q[:, ::2]
     cos, sin = angles.index_select(0, positions)[:, None].chunk(2, -1)
+    half = cos.shape[-1]
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        low, high = (x if norm is None else normalize_twin(x, norm)).chunk(2, -1)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
+        low, high, rest = (x if norm is None else normalize_twin(x, norm)).split((half, half, dim - 2 * half), -1)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1)
 
     live = (places >= 0).nonzero()[:, 0]
     targets = places[live].long()

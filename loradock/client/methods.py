@@ -251,17 +251,21 @@ class Methods:
         progress: Callable[[int, int], None] | None = None,
         timeout: float | None = None,
         base_text: bool = False,
+        text_only: bool = False,
     ) -> Upload:
         """Stores a new version of `name`.
 
         `source` is a folder, a file in it, an archive, a Hugging Face id or `s3://bucket/prefix`. `max_expanded_size`
         bounds what an archive or a pickle may grow to. `progress(sent, total)` is called from another thread.
-        `base_text` keeps the base's tokenizer, chat template, end tokens and sampling defaults.
+        `base_text` keeps the base's tokenizer, chat template, end tokens and sampling defaults. `text_only` drops
+        what the adapter trained in a vision tower, and without it such an adapter is refused.
         """
         from loradock.client.sources import open_source
         from loradock.client.transfer import UploadBody
 
-        options = build(store.PackOptions, fp8=fp8, pad=pad, expert_layout=expert_layout, base_text=base_text)
+        options = build(
+            store.PackOptions, fp8=fp8, pad=pad, expert_layout=expert_layout, base_text=base_text, text_only=text_only
+        )
         fields = {"name": check_name(name), "model_id": model_id, "options": options}
         if isinstance(source, str) and source.startswith("s3://"):
             request = build(store.ImportAdapterRequest, url=source, **fields)

@@ -4,21 +4,32 @@ A family's file puts these together, and passes what sets it apart.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from loradock.model.description import Attention, Dense, Experts, FeedForward, Layer, Mixer, Model, Rotary
+from loradock.model.description import (
+    Attention,
+    DeltaNet,
+    Dense,
+    Experts,
+    FeedForward,
+    Layer,
+    Mixer,
+    Model,
+    Rotary,
+    SharedExpert,
+)
 from loradock.model.family import Config
-from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, RmsNorm, Target, vocabulary_matrix
+from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, Parameter, RmsNorm, Target, vocabulary_matrix
 
-_TEXT_MODEL = "model."  # in a checkpoint, all but the head lies under this
 _FULL_LAYERS = {"full_attention", "attention"}  # the second is the older name
 _SLIDING_LAYER = "sliding_attention"
 _COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_IMAGE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")  # they share out axes, on all of which text has one position
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
-def model(config: Config, describe_layer: Callable[[Config, int], Layer]) -> Model:
+def model(config: Config, describe_layer: Callable[[Config, int], Layer], *, norm_offset: float = 0.0) -> Model:
     if config.get("is_causal") is False:
         config.note("is_causal is false, and attention in both directions is not supported.")
     if config.get("per_layer_config"):
@@ -30,18 +41,18 @@ def model(config: Config, describe_layer: Callable[[Config, int], Layer]) -> Mod
     head = Module("lm_head", "head", hidden, vocabulary)
     return Model(
         model_type=config.get("model_type"),
-        embedding=vocabulary_matrix(embedding, f"{_TEXT_MODEL}embed_tokens.weight"),
+        embedding=vocabulary_matrix(embedding, f"{config.root}embed_tokens.weight"),
         layers=layers,
-        norm=_norm(config, "norm", "norm", hidden),
+        norm=_norm(config, "norm", "norm", hidden, norm_offset),
         head=vocabulary_matrix(head, "lm_head.weight"),
         declares_tied=config.flag("tie_word_embeddings"),
     )
 
 
-def layer(config: Config, index: int, mixer: Mixer, feed_forward: FeedForward) -> Layer:
+def layer(config: Config, index: int, mixer: Mixer, feed_forward: FeedForward, *, norm_offset: float = 0.0) -> Layer:
     def norm(name: str) -> RmsNorm:
         path = f"layers.{index}.{name}"
-        return _norm(config, path, path, config.size("hidden_size"))
+        return _norm(config, path, path, config.size("hidden_size"), norm_offset)
 
     return Layer(norm("input_layernorm"), mixer, norm("post_attention_layernorm"), feed_forward)
 
@@ -53,20 +64,30 @@ def attention(
     qkv_bias: bool = False,
     output_bias: bool = False,
     head_norms: bool = False,
+    norm_offset: float = 0.0,
+    gated: bool = False,
+    partial_rotary: bool = False,
     window: int = 0,
     scale: float | None = None,
     fused_as: str | None = None,
 ) -> Attention:
-    """`fused_as` names the module of a family that holds queries, keys and values in one."""
+    """`fused_as` names the module of a family that holds queries, keys and values in one.
+
+    `partial_rotary` is for the families in which transformers applies `partial_rotary_factor`.
+    """
     hidden = config.size("hidden_size")
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", if_null=heads)
     head_dim = config.size("head_dim", if_null=config.defaults.get("head_dim") or hidden // heads)
-    block = _BlockNames(index, "self_attn")
-    widths = {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
+    rotary = _rotary(config)
+    if rotary.fraction != 1 and not partial_rotary:
+        config.note("a partial_rotary_factor other than 1 is not supported.")
+    block = _BlockNames(config.root, index, "self_attn")
+    queries = 2 * heads * head_dim if gated else heads * head_dim
+    widths = {"q_proj": queries, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
 
     def head_norm(name: str) -> RmsNorm | None:
-        return _norm(config, block.name(name), block.path(name), head_dim) if head_norms else None
+        return _norm(config, block.name(name), block.path(name), head_dim, norm_offset) if head_norms else None
 
     return Attention(
         heads=heads,
@@ -74,19 +95,63 @@ def attention(
         head_dim=head_dim,
         scale=head_dim**-0.5 if scale is None else scale,
         window=window,
-        rotary=_rotary(config),
+        rotary=rotary,
         qkv=block.matrix(hidden, widths, "rows", qkv_bias, fused_as),
         output=block.matrix(heads * head_dim, {"o_proj": hidden}, "columns", output_bias),
         q_norm=head_norm("q_norm"),
         k_norm=head_norm("k_norm"),
+        gated=gated,
+    )
+
+
+def delta_net(config: Config, index: int) -> DeltaNet:
+    hidden = config.size("hidden_size")
+    key_heads = config.size("linear_num_key_heads")
+    value_heads = config.size("linear_num_value_heads")
+    key_dim = config.size("linear_key_head_dim")
+    value_dim = config.size("linear_value_head_dim")
+    keys = key_heads * key_dim
+    values = value_heads * value_dim
+    block = _BlockNames(config.root, index, "linear_attn")
+    widths = {"in_proj_q": keys, "in_proj_k": keys, "in_proj_v": values}
+    fused = block.matrix(hidden, widths, "rows", bias=False, fused_as="in_proj_qkv")
+    apart = block.matrix(hidden, widths, "rows", bias=False)  # as Tinker adapts them
+
+    def parameter(name: str, *shape: int) -> Parameter:
+        return Parameter(block.name(name), shape, config.root + block.path(name))
+
+    return DeltaNet(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        qkv=replace(fused, targets=fused.targets + apart.targets),
+        gate=block.matrix(hidden, {"in_proj_z": values}, "rows", bias=False),
+        rates=block.matrix(hidden, {"in_proj_b": value_heads, "in_proj_a": value_heads}, "rows", bias=False),
+        output=block.matrix(values, {"out_proj": hidden}, "columns", bias=False),
+        norm=_norm(config, block.name("gated_norm"), block.path("norm"), value_dim),
+        convolution=parameter("conv1d.weight", 2 * keys + values, 1, config.size("linear_conv_kernel_dim")),
+        log_decay=parameter("A_log", value_heads),
+        decay_bias=parameter("dt_bias", value_heads),
     )
 
 
 def dense(config: Config, index: int, *, bias: bool = False, fused_as: str | None = None) -> Dense:
     """`fused_as` names the module of a family that holds gate and up in one."""
+    return _dense(config, _BlockNames(config.root, index, "mlp"), config.size("intermediate_size"), bias, fused_as)
+
+
+def shared_expert(config: Config, index: int) -> SharedExpert:
+    outer = _BlockNames(config.root, index, "mlp")
+    inner = _BlockNames(config.root, index, "mlp.shared_expert", "shared_expert.")
+    return SharedExpert(
+        dense=_dense(config, inner, config.size("shared_expert_intermediate_size")),
+        gate=outer.matrix(config.size("hidden_size"), {"shared_expert_gate": 1}, None, bias=False),
+    )
+
+
+def _dense(config: Config, block: "_BlockNames", width: int, bias: bool = False, fused_as: str | None = None) -> Dense:
     hidden = config.size("hidden_size")
-    width = config.size("intermediate_size")
-    block = _BlockNames(index, "mlp")
     return Dense(
         activation=str(config.get("hidden_act")),
         gate_up=block.matrix(hidden, {"gate_proj": width, "up_proj": width}, "rows", bias, fused_as),
@@ -108,7 +173,7 @@ class ExpertNames:
 
 def experts(config: Config, index: int, names: ExpertNames, *, width: int, renormalize: bool = True) -> Experts:
     hidden = config.size("hidden_size")
-    count = config.size("num_experts" if "num_experts" in config.written else "num_local_experts")
+    count = config.size("num_experts" if "num_experts" in {*config.written, *config.defaults} else "num_local_experts")
     prefix = f"layers.{index}"
     blocks = [f"{prefix}.{block}" for block in names.blocks]
     router = (Module(f"{prefix}.router", "router", hidden, count),)
@@ -120,9 +185,9 @@ def experts(config: Config, index: int, names: ExpertNames, *, width: int, renor
         activation=str(config.get("hidden_act")),
         per_token=config.integer("num_experts_per_tok"),
         renormalize=renormalize,
-        router=Matrix(router, tuple((_stored(target),) for target in routers), routers, split=None),
-        gate_up=_expert_matrix((gate, up), blocks, names.gate_up, names.stacked_gate_up, _GATE_UP),
-        down=_expert_matrix((down,), blocks, names.down, names.stacked_down, _DOWN),
+        router=Matrix(router, tuple((_stored(config.root, target),) for target in routers), routers, split=None),
+        gate_up=_expert_matrix(config.root, (gate, up), blocks, names.gate_up, names.stacked_gate_up, _GATE_UP),
+        down=_expert_matrix(config.root, (down,), blocks, names.down, names.stacked_down, _DOWN),
     )
 
 
@@ -160,7 +225,7 @@ def _rotary(config: Config) -> Rotary:
     kind = str(parameters.get("rope_type") or parameters.get("type") or "default")
     theta = parameters.get("rope_theta", config.get("rope_theta"))
     fraction = parameters.get("partial_rotary_factor", config.get("partial_rotary_factor"))
-    scaling = {key: value for key, value in parameters.items() if key not in _COMMON_ROPE_KEYS}
+    scaling = {key: value for key, value in parameters.items() if key not in _COMMON_ROPE_KEYS + _IMAGE_ROPE_KEYS}
     if kind in ("llama3", "yarn", "longrope"):
         scaling[_ORIGINAL_LENGTH] = config.get(_ORIGINAL_LENGTH) or scaling.get(_ORIGINAL_LENGTH, max_positions)
     return Rotary(
@@ -172,12 +237,12 @@ def _rotary(config: Config) -> Rotary:
     )
 
 
-def _norm(config: Config, name: str, path: str, width: int) -> RmsNorm:
-    return RmsNorm(name, width, config.number("rms_norm_eps"), f"{_TEXT_MODEL}{path}.weight", path)
+def _norm(config: Config, name: str, path: str, width: int, offset: float = 0.0) -> RmsNorm:
+    return RmsNorm(name, width, config.number("rms_norm_eps"), f"{config.root}{path}.weight", path, offset)
 
 
-def _stored(target: Target, bias: bool = False) -> CheckpointTensor:
-    path = _TEXT_MODEL + target.path
+def _stored(root: str, target: Target, bias: bool = False) -> CheckpointTensor:
+    path = root + target.path
     return CheckpointTensor(f"{path}.weight", target.parts, f"{path}.bias" if bias else None)
 
 
@@ -185,11 +250,13 @@ def _stored(target: Target, bias: bool = False) -> CheckpointTensor:
 class _BlockNames:
     """Files put a module under its block, and canonical names leave the block out."""
 
+    root: str
     layer: int
     block: str
+    prefix: str = ""  # of canonical names, where a layer has two blocks with the same modules
 
     def name(self, module: str) -> str:
-        return f"layers.{self.layer}.{module}"
+        return f"layers.{self.layer}.{self.prefix}{module}"
 
     def path(self, module: str) -> str:
         return f"layers.{self.layer}.{self.block}.{module}"
@@ -198,7 +265,7 @@ class _BlockNames:
         self,
         in_features: int,
         widths: Mapping[str, int],
-        split: Literal["rows", "columns"],
+        split: Literal["rows", "columns"] | None,
         bias: bool,
         fused_as: str | None = None,
     ) -> Matrix:
@@ -208,7 +275,7 @@ class _BlockNames:
             targets = [Target(self.path(fused_as), parts)]
         else:
             targets = [Target(self.path(name), (module,)) for name, module in modules.items()]
-        layout = tuple(_stored(target, bias) for target in targets)
+        layout = tuple(_stored(self.root, target, bias) for target in targets)
         return Matrix(parts, (layout,), tuple(targets), split)
 
 
@@ -227,6 +294,7 @@ _DOWN = _ExpertParameter("experts.down_proj", "experts", "outer", "columns")
 
 
 def _expert_matrix(
+    root: str,
     parts: tuple[Module, ...],
     blocks: Sequence[str],
     names: Sequence[str],
@@ -241,7 +309,7 @@ def _expert_matrix(
         ]
         stacked = [Target(f"{block}.{name}", parts, "all") for name in stacked_names]
         targets += [*each, *stacked, Target(f"{block}.{parameter.wrapper}", parts, parameter.holds)]
-        layouts.append(tuple(_stored(target) for target in each))
-        layouts.append((CheckpointTensor(f"{_TEXT_MODEL}{block}.{parameter.name}", parts),))
-        layouts += [(_stored(target),) for target in stacked]
+        layouts.append(tuple(_stored(root, target) for target in each))
+        layouts.append((CheckpointTensor(f"{root}{block}.{parameter.name}", parts),))
+        layouts += [(_stored(root, target),) for target in stacked]
     return Matrix(parts, tuple(layouts), tuple(targets), parameter.split)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from loradock.model.parts import CheckpointTensor, Matrix, Module, RmsNorm, Target, vocabulary_matrix
+from loradock.model.parts import CheckpointTensor, Matrix, Module, Parameter, RmsNorm, Target, vocabulary_matrix
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Attention:
     output: Matrix
     q_norm: RmsNorm | None
     k_norm: RmsNorm | None
+    gated: bool = False  # each query head is followed by a gate as wide, whose sigmoid scales the head's output
+
+    @property
+    def rotated_dim(self) -> int:
+        """So many of each head's first columns are rotated."""
+        return int(self.head_dim * self.rotary.fraction)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -39,6 +45,42 @@ class Attention:
     @property
     def norms(self) -> tuple[RmsNorm, ...]:
         return tuple(norm for norm in (self.q_norm, self.k_norm) if norm)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A Gated DeltaNet: a short convolution, the delta rule and a gated norm. A request has a state in place of KV."""
+
+    key_heads: int  # and as many query heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    qkv: Matrix
+    gate: Matrix  # of the output
+    rates: Matrix  # for each value head how strongly a token writes, and then how fast the state decays
+    output: Matrix
+    norm: RmsNorm
+    convolution: Parameter  # [channels, 1, taps]
+    log_decay: Parameter
+    decay_bias: Parameter
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.qkv, self.gate, self.rates, self.output
+
+    @property
+    def norms(self) -> tuple[RmsNorm, ...]:
+        return (self.norm,)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.convolution, self.log_decay, self.decay_bias
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of one request: the convolution's latest inputs, and the recurrent state."""
+        channels, _, taps = self.convolution.shape
+        return (taps - 1, channels), (self.value_heads, self.key_dim, self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -55,6 +97,18 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class SharedExpert:
+    """sigmoid(gate(x)) * dense(x), which every token takes beside its chosen experts."""
+
+    dense: Dense
+    gate: Matrix
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return *self.dense.matrices, self.gate
+
+
+@dataclass(frozen=True)
 class Experts:
     """Each token takes the dense blocks that the router ranks highest, weighted by its softmax."""
 
@@ -64,6 +118,7 @@ class Experts:
     router: Matrix
     gate_up: Matrix
     down: Matrix
+    shared: SharedExpert | None = None
 
     @property
     def count(self) -> int:
@@ -71,10 +126,11 @@ class Experts:
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        return self.router, self.gate_up, self.down
+        shared = self.shared.matrices if self.shared else ()
+        return self.router, self.gate_up, self.down, *shared
 
 
-Mixer = Attention
+Mixer = Attention | DeltaNet
 FeedForward = Dense | Experts
 
 
@@ -111,6 +167,9 @@ class Model:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # of what each block adds
     logits_divisor: float = 1.0
+    # What else a vision checkpoint and its adapters hold: see `Packaging`.
+    towers: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
     # Why the maths may differ from all this. Names and shapes still hold, so only an executor refuses the model.
     problems: tuple[str, ...] = ()
 
@@ -138,6 +197,18 @@ class Model:
     def expert_layers(self) -> dict[int, Experts]:
         blocks = enumerate(layer.feed_forward for layer in self.layers)
         return {index: block for index, block in blocks if isinstance(block, Experts)}
+
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
+
+    @cached_property
+    def delta_nets(self) -> tuple[DeltaNet, ...]:
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet))
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for block in self.delta_nets for parameter in block.parameters)
 
     @cached_property
     def weights(self) -> dict[str, Matrix | RmsNorm]:

@@ -1,11 +1,12 @@
 """What a family of models is, and the config.json that it reads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
+from loradock.model.packaging import Packaging
 
 
 class Config:
@@ -15,9 +16,10 @@ class Config:
     needs, so it is noted in `problems` for the executor to refuse.
     """
 
-    def __init__(self, written: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    def __init__(self, written: Mapping[str, Any], defaults: Mapping[str, Any], root: str = "model.") -> None:
         self.written = written
         self.defaults = defaults
+        self.root = root  # in the checkpoint, all but the head lies under this
         self.problems: list[str] = []
         self.read: set[str] = set()
 
@@ -71,3 +73,10 @@ class Family:
     class_name: str
     defaults: Mapping[str, Any]  # what transformers fills in for the keys that a config.json omits
     describe: Callable[[Config], Model]
+    packaging: Packaging = field(default_factory=Packaging)
+
+    def inside(self, model_type: str, class_name: str, root: str = "model.language_model.") -> "Family":
+        """The family of vision checkpoints that have this one as their text model."""
+        roots = tuple(dict.fromkeys((root, *self.packaging.roots)))
+        packaging = replace(self.packaging, nested=True, roots=roots)
+        return replace(self, model_type=model_type, class_name=class_name, packaging=packaging)

@@ -101,6 +101,7 @@ class RmsNorm:
     eps: float
     weight: str  # its name in a checkpoint
     path: str  # and in an adapter
+    offset: float = 0.0  # added to the stored weight, and to an adapter's
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,3 +114,12 @@ class RmsNorm:
     @property
     def targets(self) -> tuple[Target, ...]:
         return (Target(self.path, self.parts),)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A small tensor that no adapter can change. It is held in fp32."""
+
+    name: str
+    shape: tuple[int, ...]
+    weight: str  # its name in a checkpoint

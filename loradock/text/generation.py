@@ -60,8 +60,10 @@ class GenerationConfig:
 
 
 def end_token_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
-    """Of a generation_config.json or a config.json."""
+    """Of a generation_config.json or a config.json, which for a vision model may leave them to its text model."""
     listed = config.get("eos_token_id")
+    if listed is None and isinstance(config.get("text_config"), dict):
+        return end_token_ids(config["text_config"])
     ends = listed if isinstance(listed, list) else [listed]
     return tuple(sorted({end for end in ends if isinstance(end, int) and end >= 0}))
 

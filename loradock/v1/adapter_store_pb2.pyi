@@ -134,6 +134,7 @@ class PackOptions(_message.Message):
     PAD_FIELD_NUMBER: _builtins.int
     EXPERT_LAYOUT_FIELD_NUMBER: _builtins.int
     BASE_TEXT_FIELD_NUMBER: _builtins.int
+    TEXT_ONLY_FIELD_NUMBER: _builtins.int
     fp8: _builtins.bool
     """Quantise the factors to scaled E4M3."""
     pad: _builtins.bool
@@ -142,6 +143,8 @@ class PackOptions(_message.Message):
     """`rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say."""
     base_text: _builtins.bool
     """Keep the base's tokenizer, chat template, end tokens and sampling defaults, whatever the folder holds."""
+    text_only: _builtins.bool
+    """Drop what the adapter trained in a vision tower. Without this, such an adapter is refused."""
     def __init__(
         self,
         *,
@@ -149,10 +152,11 @@ class PackOptions(_message.Message):
         pad: _builtins.bool = ...,
         expert_layout: _builtins.str = ...,
         base_text: _builtins.bool = ...,
+        text_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "expert_layout", b"expert_layout", "fp8", b"fp8", "pad", b"pad"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "expert_layout", b"expert_layout", "fp8", b"fp8", "pad", b"pad", "text_only", b"text_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ import pytest
 
 from loradock.model.families import served_families
 from tests.support.models import Reference
-from tests.support.odd_adapters import BASES, CASES, Case
+from tests.support.odd_adapters import BASES, CASES, ENGINE_BASES, Case
 from tests.support.stack import Serve
 
 # With the tokens whose rows the adapters replace, and longer than Mistral's window.
@@ -17,7 +17,7 @@ def test_each_family_has_a_case():
     assert {BASES[case.base][0] for case in CASES.values()} == set(served_families())
 
 
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("base", [base for base in BASES if base not in ENGINE_BASES])
 def test_all_kinds_of_adapter_in_one_batch_equal_peft(base, tmp_path):
     model = Case(base, None).make_base(tmp_path / "model")
     references = {None: Reference(model)}

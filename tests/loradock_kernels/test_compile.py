@@ -44,6 +44,7 @@ SLOW = [
     *(Build(capability, "dense-fp8") for capability in (90, 100, 120)),
     *(Build(90, case) for case in ("experts", "experts-fp8", "experts-blocks", "dense-blocks", "70b-fp8")),
     *(Build(90, case) for case in ("demo", "odd-widths", "dense-fp16", "dense-fp32")),
+    *(Build(90, case) for case in ("hybrid", "hybrid-fp8", "hybrid-experts")),
     Build(80, "dense-fp32"),
     *(Build(90, case, OLDEST) for case in ("dense", "dense-fp8", "experts-blocks")),
 ]

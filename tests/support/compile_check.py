@@ -26,9 +26,18 @@ from loradock.settings import GIB
 from loradock_kernels.matmul import Matrices
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
-from tests.support.shapes import LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, SMOLLM2_135M, write_config
+from tests.support.shapes import (
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN3_5_27B,
+    QWEN3_5_35B_A3B,
+    QWEN3_30B_A3B,
+    SMOLLM2_135M,
+    write_config,
+)
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+BOTH_MIXERS = {"full_attention_interval": 2}
 CASES = {
     "dense": (LLAMA_8B, {}),
     "dense-fp16": (LLAMA_8B | {"model_type": "mistral"}, {"dtype": "float16"}),
@@ -40,6 +49,9 @@ CASES = {
     "experts": (QWEN3_30B_A3B, {}),
     "experts-fp8": (QWEN3_30B_A3B, FP8),
     "experts-blocks": (QWEN3_30B_A3B, {}),
+    "hybrid": (QWEN3_5_27B | BOTH_MIXERS, {}),
+    "hybrid-fp8": (QWEN3_5_27B | BOTH_MIXERS, FP8),
+    "hybrid-experts": (QWEN3_5_35B_A3B | BOTH_MIXERS, {}),
     "odd-widths": (
         LLAMA_8B | {"model_type": "qwen2", "hidden_size": 672, "num_attention_heads": 7, "num_key_value_heads": 1},
         {},

@@ -113,6 +113,7 @@ class Overlapped:
 
     def __init__(self, device):
         self.pool = device.pool
+        self.states = device.states
         self.limits = device.limits
         self.forward = device.forward
         self._device = device

@@ -1,10 +1,14 @@
 """Tiny random models and PEFT adapters, and what transformers with PEFT makes of them: the tests' reference."""
 
+import copy
+
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+from tests.support.qwen3_5 import TEXT_CONFIGS, VISION_TYPES, written_config
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 VOCAB_SIZE = 272  # 256 bytes, the special tokens, and a few that the tokenizer lacks, as in real models
@@ -35,16 +39,18 @@ _BY_TYPE = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2, **_GRANITE},
+    **TEXT_CONFIGS,
 }
 
 
 def make_model(folder, model_type="llama", *, seed=0, dtype=torch.float32, shard_size="1GB", **config):
     """Saves a random model with a tokenizer of one token a byte, so random answers are full of split characters."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **(_COMMON | _BY_TYPE.get(model_type, {}) | config))
-    )
-    for parameter in model.parameters():
+    written = written_config(model_type, copy.deepcopy(_COMMON | _BY_TYPE.get(model_type, {}) | config))
+    model = _model_class(model_type).from_config(AutoConfig.for_model(**written))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # as they start, all heads forget within a few tokens, which would hide a lost state
+            parameter.data = torch.linspace(-6, 1, len(parameter))
         if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) * 0.1
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -58,8 +64,14 @@ def make_model(folder, model_type="llama", *, seed=0, dtype=torch.float32, shard
     return folder
 
 
+def _model_class(model_type):
+    return AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
+
+
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return (
+        _model_class(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, dtype=torch.float32).eval()
+    )
 
 
 def make_adapter(folder, base, *, seed=0, std=0.1, **config):

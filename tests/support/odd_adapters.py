@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import PROJECTIONS, Reference, make_adapter, make_model
+from tests.support.qwen3_5 import UNSLOTH_TARGETS, as_tinker, separate_qkv, untrained_tower
 
 PREFIX = "base_model.model."
 FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -27,7 +28,11 @@ BASES = {
     "granite": ("granite", {"tie_word_embeddings": True}),
     # The hidden size is twice the experts' width, as in the real one, so gate_up is square.
     "granitemoe": ("granitemoe", {"intermediate_size": 32, "tie_word_embeddings": True}),
+    "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True}),
+    **{name: (name, {}) for name in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")},
 }
+# Their cases run on an engine in the test's own process, which starts sooner than a server.
+ENGINE_BASES = ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")
 
 
 def read_adapter(folder):
@@ -260,4 +265,23 @@ CASES = {
     "one-expert-old": Case("qwen3_moe", peft(_one_expert, after=old_layout, **_EXPERTS)),
     "one-expert-grouped": Case("qwen3_moe", peft(_one_expert, after=grouped_by_expert, **_EXPERTS)),
     "one-expert-per-expert": Case("qwen3_moe", per_expert(experts=(1,))),
+    **{
+        f"{base}-all-linear": Case(base, peft(untrained_tower, target_modules="all-linear"))
+        for base in ("qwen3_5", *ENGINE_BASES)
+    },
+    **{
+        f"{base}-{name}": Case(base, build)
+        for base in ("qwen3_5", "qwen3_5_moe")
+        for name, build in {
+            "unsloth": peft(target_modules=UNSLOTH_TARGETS),
+            "tinker": peft(separate_qkv, after=as_tinker, r=6, target_modules=["in_proj_qkv", "in_proj_z", "q_proj"]),
+        }.items()
+    },
+    "qwen3_5-vocabulary": Case("qwen3_5", peft(target_modules=_VOCABULARY)),
+    "qwen3_5-tokens": Case("qwen3_5", peft(trainable_token_indices=[5, 17])),
+    "qwen3_5-norms": Case("qwen3_5_text", peft(modules_to_save=[*_NORMS, "q_norm", "k_norm"])),
+    "qwen3_5-decay-only": Case("qwen3_5_text", peft(target_modules=["in_proj_a"], lora_bias=True)),
+    "qwen3_5-experts": Case("qwen3_5_moe", peft(r=2, target_parameters=[*FUSED_EXPERTS, "mlp.gate.weight"])),
+    "qwen3_5-per-expert": Case("qwen3_5_moe_text", per_expert()),
+    "qwen3_vl-vocabulary": Case("qwen3_vl", peft(target_modules=["embed_tokens"], modules_to_save=["lm_head"])),
 }

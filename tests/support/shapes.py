@@ -59,6 +59,19 @@ QWEN3_30B_A3B = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
+QWEN3_5_27B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+    "max_position_embeddings": 262144,
+}
+# transformers' defaults are these two's sizes.
+QWEN3_5_9B = {"model_type": "qwen3_5_text", "max_position_embeddings": 262144}
+QWEN3_5_35B_A3B = {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144}
 
 
 def write_config(folder, config):

@@ -80,12 +80,25 @@ class SimulatedPool:
         assert end <= self.size
 
 
+class SimulatedStates:
+    """A row's state is the hash of all that it has run since it was cleared."""
+
+    def __init__(self, uncollected):
+        self.rows = {}
+        self._uncollected = uncollected
+
+    def clear(self, row):
+        assert not any(chunk.row == row for launched in self._uncollected for chunk in launched.chunks)
+        self.rows.pop(row, None)
+
+
 class SimulatedDevice:
-    def __init__(self, limits, pool_size):
+    def __init__(self, limits, pool_size, recurrent=False):
         self.limits = limits
         self.uncollected = deque()
         self.fast = False
         self.pool = SimulatedPool(pool_size, self.uncollected)
+        self.states = SimulatedStates(self.uncollected) if recurrent else None
         self.broken_adapters = set()  # their logits are not finite
         self.tokens_run = 0
         self._kv = {}
@@ -130,12 +143,15 @@ class SimulatedDevice:
             if token == last_token_of(chunk.row):
                 token = self._sampled[chunk.row]
             self._kv[place] = self._adapter(chunk), token
+            if self.states:
+                self.states.rows[chunk.row] = _advance(self.states.rows.get(chunk.row), *self._kv[place])
         return places
 
     def _draw(self, chunk):
         state = None
         for place in _places(chunk, 0):
             state = _advance(state, *self._kv[place])
+        assert self.states is None or self.states.rows[chunk.row] == state
         token = (state + chunk.sampling.seed) % VOCABULARY
         self._sampled[chunk.row] = token
         return token, math.nan if self._adapter(chunk) in self.broken_adapters else 0.0
@@ -176,9 +192,11 @@ class SimulatedEngine(Driver):
         owners=None,
         host_cache=math.inf,
         turn_seconds=0.1,
+        recurrent=False,
         **settings,
     ):
-        self.device = SimulatedDevice(EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages), pool_size)
+        limits = EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages)
+        self.device = SimulatedDevice(limits, pool_size, recurrent)
         self.clock = TurnClock(turn_seconds)
         super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock, host_cache))
         for n, size in enumerate(sizes):

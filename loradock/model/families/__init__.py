@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,20 +19,32 @@ def served_families() -> dict[str, Family]:
     return {file.FAMILY.model_type: file.FAMILY for file in files}
 
 
-def describe(written: Mapping[str, Any]) -> Model:
-    """The model that the contents of a config.json stand for."""
+def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Model:
+    """The model that the contents of a config.json stand for.
+
+    Some families' tensors go by two sets of names. `checkpoint` has those of the tensors that are to be read.
+    """
     family = _family(written)
-    config = Config(written, family.defaults)
+    packaging = family.packaging
+    config = Config(packaging.text_settings(written), family.defaults, packaging.root_in(checkpoint))
     model = family.describe(config)
-    return replace(model, problems=tuple(config.problems))
+    return replace(
+        model,
+        model_type=family.model_type,
+        towers=packaging.towers,
+        left_out=packaging.left_out,
+        problems=tuple(config.problems),
+    )
 
 
 def unread_keys(written: Mapping[str, Any]) -> list[str]:
-    """The keys of a config.json that have no part in its description."""
+    """The keys that a config.json sets, at either level, and that have no part in its description."""
     family = _family(written)
-    config = Config(written, family.defaults)
+    config = Config(family.packaging.text_settings(written), family.defaults)
     family.describe(config)
-    return sorted(written.keys() - config.read - family.defaults.keys())
+    unread = config.written.keys() - config.read - family.defaults.keys()
+    outer = family.packaging.outer_settings(written)
+    return sorted({key for key in unread if config.written[key]} | {key for key in outer if outer[key]})
 
 
 def _family(written: Mapping[str, Any]) -> Family:

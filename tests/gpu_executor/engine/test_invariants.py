@@ -64,6 +64,7 @@ class EngineMachine(RuleBasedStateMachine):
         kv_pages=st.sampled_from([6, 9, 40]),
         eviction=st.sampled_from(["lru", "fifo"]),
         prefix_cache=st.booleans(),
+        recurrent=st.sampled_from([False, False, True]),
         owners=st.sampled_from(OWNERS),
         turn_seconds=st.sampled_from([0.1, 0.02]),  # the quicker lets steps skip their rounds
     )
@@ -152,6 +153,7 @@ class EngineMachine(RuleBasedStateMachine):
         assert all(request.row == chunk.row for request, chunk in in_flight)
         rows = [request.row for request in holders] + scheduler._free_rows
         assert sorted(rows) == list(range(device.limits.max_batch))
+        assert device.states is None or device.states.rows.keys().isdisjoint(scheduler._free_rows)
 
         pages, held = scheduler.pages, Counter(page for request in holders for page in request.pages)
         assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))

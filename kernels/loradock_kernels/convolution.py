@@ -1,0 +1,104 @@
+"""A DeltaNet's short convolution along each request's tokens, which goes on where the request's last step ended."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loradock_kernels import tuning
+from loradock_kernels.pool import read_tile
+from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.sequences import Sequences
+
+
+def convolve(
+    qkv: Projection, widths: tuple[int, ...], weight: Tensor, inputs: Tensor, sequences: Sequences, dtype: torch.dtype
+) -> Tensor:
+    """out[t] = silu(sum over j of weight[j] * qkv[t - (taps - 1) + j]), with `inputs` before a sequence's first token.
+
+    qkv: [tokens, channels], in three parts of these widths, of which the first two are equal. weight: fp32 [taps,
+    channels]. inputs: see LayerState; each sequence leaves its latest there. Returns [tokens, channels], with padding
+    tokens undefined.
+    """
+    keys, _, values = widths
+    out = torch.empty_like(qkv.product, dtype=dtype)
+    block = min(tuning.ROW_BLOCK, triton.next_power_of_2(max(widths)))
+    blocks = 2 * triton.cdiv(keys, block) + triton.cdiv(values, block)
+    sizes = {"KEYS": keys, "VALUES": values, "TAPS": len(weight), "TILE": tuning.CONVOLUTION_TILE, "BLOCK": block}
+    _convolve[len(sequences.tiles), blocks](qkv, weight, inputs, sequences.tiles, out, **sizes)
+    return out
+
+
+@triton.jit
+def _convolve(
+    qkv: Projection,
+    weight: tl.tensor,
+    inputs: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    TAPS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, first, count, start = read_tile(tiles, tl.program_id(0))
+    if count == 0:
+        return
+    WIDTH: tl.constexpr = 2 * KEYS + VALUES
+    KEY_BLOCKS: tl.constexpr = (KEYS + BLOCK - 1) // BLOCK
+    part = tl.minimum(tl.program_id(1) // KEY_BLOCKS, 2)
+    within = (tl.program_id(1) - part * KEY_BLOCKS) * BLOCK + tl.arange(0, BLOCK)
+    mask = within < KEYS + (part // 2) * (VALUES - KEYS)
+    columns = part * KEYS + within
+    first = first.to(tl.int64)
+    kept = inputs + row.to(tl.int64) * ((TAPS - 1) * WIDTH) + columns
+
+    for at in range(start, tl.minimum(start + TILE, count)):
+        total = tl.zeros((BLOCK,), tl.float32)
+        for tap in tl.static_range(TAPS):
+            value = _input(qkv, kept, first, at - (TAPS - 1) + tap, part, columns, mask, TAPS, WIDTH)
+            total += value * tl.load(weight + tap * WIDTH + columns, mask=mask, other=0.0)
+        tl.store(out + (first + at) * WIDTH + columns, total * tl.sigmoid(total), mask=mask)
+
+    # No other tile reaches back to the kept inputs, so the first can replace them. Each moves to a lower place.
+    if start == 0:
+        for place in tl.static_range(TAPS - 1):
+            latest = _input(qkv, kept, first, count - (TAPS - 1) + place, part, columns, mask, TAPS, WIDTH)
+            tl.debug_barrier()
+            tl.store(kept + place * WIDTH, latest, mask=mask)
+
+
+@triton.jit
+def _input(
+    qkv: Projection,
+    kept: tl.tensor,
+    first: tl.tensor,
+    at: tl.tensor,
+    part: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    TAPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """That of a sequence's token `at`, which is negative for the tokens of earlier steps."""
+    if at < 0:
+        value = tl.load(kept + (at + TAPS - 1) * WIDTH, mask=mask, other=0.0)
+    else:
+        value = read(qkv, first + at, part, columns, mask, WIDTH)
+    return value
+
+
+def convolve_twin(
+    qkv: Projection, widths: tuple[int, ...], weight: Tensor, inputs: Tensor, sequences: Sequences, dtype: torch.dtype
+) -> Tensor:
+    x = read_twin(qkv, widths)
+    out = torch.zeros_like(x)
+    for row, tokens in sequences.live:
+        count = tokens.stop - tokens.start
+        joined = torch.cat((inputs[row], x[tokens]))
+        total = out[tokens]
+        for tap, factors in enumerate(weight):
+            total.addcmul_(joined[tap : tap + count], factors)
+        inputs[row] = joined[count:]
+    return torch.nn.functional.silu(out, inplace=True).to(dtype)

@@ -1,0 +1,258 @@
+"""The gated delta rule: a token at a time for decoding, and for prompts in blocks of tokens, as matrix products."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loradock_kernels import tuning
+from loradock_kernels.pool import read_tile
+from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.sequences import Sequences
+
+_LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
+# A state sums over a whole context, so its products keep fp32's precision: three on tensor cores for each.
+_PRECISION = tl.constexpr("tf32x3")
+_TWIN_BLOCK = 64
+
+
+class Decay(NamedTuple):
+    """A token multiplies the state by exp(-exp(log_rate) * softplus(a + bias))."""
+
+    log_rate: Tensor  # fp32 [value_heads]
+    bias: Tensor
+
+
+def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
+    """For each token of a sequence in turn and each value head, with S = memory[row, head], which is updated:
+
+        S *= the decay;  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S / sqrt(key_dim)
+
+    qkv: [tokens, 2 * key_heads * key_dim + value_heads * value_dim]. Queries and keys are scaled to a length of 1,
+    and each serves neighbouring value heads. rates: [tokens, 2 * value_heads], b and then a. memory: see LayerState.
+    Returns [tokens, value_heads, value_dim], with padding tokens undefined.
+    """
+    _, heads, key_dim, value_dim = memory.shape
+    out = qkv.new_empty((len(qkv), heads, value_dim))
+    sizes = {
+        "KEY_HEADS": _key_heads(qkv, memory),
+        "HEADS": heads,
+        "KEY_DIM": key_dim,
+        "VALUE_DIM": value_dim,
+        "BLOCK_K": max(16, triton.next_power_of_2(key_dim)),
+        "BLOCK_V": tuning.DELTA_COLUMNS,
+    }
+    grid = (heads * triton.cdiv(value_dim, tuning.DELTA_COLUMNS), len(sequences.table))
+    arguments = (qkv, rates, decay, memory, sequences.table, out)
+    _delta_token[grid](*arguments, **sizes)
+    if sequences.prompts:
+        _delta_blocks[grid](
+            *arguments,
+            **sizes,
+            LEVELS=tuning.DELTA_TOKENS.bit_length() - 1,
+            num_warps=tuning.DELTA_WARPS,
+            num_stages=1,
+            maxnreg=tuning.MAX_REGISTERS,
+        )
+    return out
+
+
+def _key_heads(qkv: Tensor, memory: Tensor) -> int:
+    _, heads, key_dim, value_dim = memory.shape
+    return (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+
+
+@triton.jit
+def _delta_token(
+    qkv: tl.tensor,
+    rates: Projection,
+    decay: Decay,
+    memory: tl.tensor,
+    sequences: tl.tensor,
+    out: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    """Some value columns of one head, for a sequence of one token. It is bound by reading and writing the state."""
+    row, first, count, _start = read_tile(sequences, tl.program_id(1))
+    if count != 1:
+        return
+    head, columns = _head_and_columns(VALUE_DIM, BLOCK_V)
+    keys = tl.arange(0, BLOCK_K)[:, None]
+    stored = memory + ((row.to(tl.int64) * HEADS + head) * KEY_DIM + keys) * VALUE_DIM + columns
+    inside = (keys < KEY_DIM) & (columns < VALUE_DIM)
+    state = tl.load(stored, mask=inside, other=0.0)
+
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    token = first.to(tl.int64)
+    own = qkv + token * (2 * KEYS + HEADS * VALUE_DIM)
+    query = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys
+    q = _unit(tl.load(query, mask=keys < KEY_DIM, other=0.0), 0)
+    k = _unit(tl.load(query + KEYS, mask=keys < KEY_DIM, other=0.0), 0)
+    v = tl.load(own + 2 * KEYS + head * VALUE_DIM + columns, mask=columns < VALUE_DIM, other=0.0).to(tl.float32)
+    strength, log_decay = _rates(rates, decay, token + tl.zeros((1, 1), tl.int64), head, HEADS)
+
+    state *= tl.exp(log_decay)
+    state += k * (strength * (v - tl.sum(k * state, 0, keep_dims=True)))
+    tl.store(stored, state, mask=inside)
+    result = tl.sum(q * state, 0, keep_dims=True) * KEY_DIM**-0.5
+    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, result, mask=columns < VALUE_DIM)
+
+
+@triton.jit
+def _delta_blocks(
+    qkv: tl.tensor,
+    rates: Projection,
+    decay: Decay,
+    memory: tl.tensor,
+    sequences: tl.tensor,
+    out: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """Likewise for a longer sequence, 2 ** LEVELS tokens at a time.
+
+    What a token writes depends on what the block's earlier tokens wrote, which makes a triangular system.
+    """
+    row, first, count, _start = read_tile(sequences, tl.program_id(1))
+    if count < 2:
+        return
+    head, columns = _head_and_columns(VALUE_DIM, BLOCK_V)
+    keys = tl.arange(0, BLOCK_K)
+    stored = memory + ((row.to(tl.int64) * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + columns
+    inside = (keys[:, None] < KEY_DIM) & (columns < VALUE_DIM)
+    state = tl.load(stored, mask=inside, other=0.0)
+
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    TOKENS: tl.constexpr = 1 << LEVELS
+    later = tl.arange(0, TOKENS)[:, None]
+    earlier = tl.arange(0, TOKENS)[None, :]
+    for done in range(0, count, TOKENS):
+        # Past the end the last token repeats, and neither writes nor decays.
+        live = done + later < count
+        tokens = (first + tl.minimum(done + later, count - 1)).to(tl.int64)
+        strength, log_decay = _rates(rates, decay, tokens, head, HEADS)
+        strength = tl.where(live, strength, 0.0)
+        log_decay = tl.where(live, log_decay, 0.0)
+        # Each span is summed by itself. A difference of running sums would lose a slow decay after a fast one.
+        steps = tl.where(later > earlier, log_decay, 0.0)
+        between = tl.where(later >= earlier, tl.exp(tl.cumsum(steps, 0)), 0.0)
+        since_start = tl.exp(tl.sum(tl.where(later >= earlier, tl.trans(log_decay), 0.0), 1, keep_dims=True))
+        until_end = tl.exp(tl.sum(steps, 0, keep_dims=True))
+
+        own = qkv + tokens * (2 * KEYS + HEADS * VALUE_DIM)
+        query = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
+        k = _unit(tl.load(query + KEYS, mask=keys[None, :] < KEY_DIM, other=0.0), 1)
+        v = tl.load(own + 2 * KEYS + head * VALUE_DIM + columns, mask=columns < VALUE_DIM, other=0.0).to(tl.float32)
+        overlaps = strength * between * _dot(k, tl.trans(k))
+        written = _dot(_invert(overlaps, later, earlier, LEVELS), strength * (v - since_start * _dot(k, state)))
+
+        q = _unit(tl.load(query, mask=keys[None, :] < KEY_DIM, other=0.0), 1)
+        result = since_start * _dot(q, state) + _dot(between * _dot(q, tl.trans(k)), written)
+        target = out + (tokens * HEADS + head) * VALUE_DIM + columns
+        tl.store(target, result * KEY_DIM**-0.5, mask=live & (columns < VALUE_DIM))
+        state = state * tl.exp(tl.sum(log_decay)) + _dot(tl.trans(k), tl.trans(until_end) * written)
+    tl.store(stored, state, mask=inside)
+
+
+@triton.jit
+def _head_and_columns(VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V
+    return tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+
+
+@triton.jit
+def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _LENGTH_EPS)
+
+
+@triton.jit
+def _rates(
+    rates: Projection, decay: Decay, tokens: tl.tensor, head: tl.tensor, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a column of tokens: how strongly each writes, and the logarithm of its decay."""
+    column = head + tl.zeros(tokens.shape, tl.int32)
+    b = read(rates, tokens, 0, column, column < HEADS, 2 * HEADS)
+    a = read(rates, tokens, 1, column + HEADS, column < HEADS, 2 * HEADS) + tl.load(decay.bias + head)
+    small = tl.exp(-tl.abs(a))
+    log1p = tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))  # 1 + small would round it away
+    return tl.sigmoid(b), -tl.exp(tl.load(decay.log_rate + head)) * (tl.maximum(a, 0.0) + log1p)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.dot(a, b, input_precision=_PRECISION)
+
+
+@triton.jit
+def _invert(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """The inverse of 1 + the part of `matrix` below its diagonal. Each level joins pairs of inverted diagonal blocks.
+
+    A power series takes as many products, but its terms grow huge where keys repeat.
+    """
+    inverse = tl.where(rows == columns, 1.0, 0.0) - _corners(matrix, rows, columns, 0)
+    for level in tl.static_range(1, LEVELS):
+        inverse -= _dot(_dot(inverse, _corners(matrix, rows, columns, level)), inverse)
+    return inverse
+
+
+@triton.jit
+def _corners(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """The lower left quarter of each diagonal block of 2 ** (LEVEL + 1) rows."""
+    return tl.where((rows > columns) & ((rows ^ columns) >> LEVEL == 1), matrix, 0.0)
+
+
+def delta_rule_twin(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
+    _, heads, key_dim, value_dim = memory.shape
+    key_heads = _key_heads(qkv, memory)
+    queries_and_keys, values = qkv.float().split((2 * key_heads * key_dim, heads * value_dim), 1)
+    both = queries_and_keys.unflatten(1, (2 * key_heads, key_dim)).transpose(0, 1)
+    both = both * torch.rsqrt(both.square().sum(2, keepdim=True) + _LENGTH_EPS.value)
+    # From here on all is [heads, tokens, columns].
+    q, k = both.repeat_interleave(heads // key_heads, 0).chunk(2)
+    v = values.unflatten(1, (heads, value_dim)).transpose(0, 1)
+    b, a = read_twin(rates, (heads, heads)).chunk(2, 1)
+    strength = b.sigmoid().T[:, :, None]
+    log_decay = (-decay.log_rate.exp() * torch.nn.functional.softplus(a + decay.bias)).T[:, :, None]
+    out = torch.zeros_like(v)
+    for row, tokens in sequences.live:
+        for start in range(tokens.start, tokens.stop, _TWIN_BLOCK):
+            block = slice(start, min(start + _TWIN_BLOCK, tokens.stop))
+            advance = _token_twin if block.stop == start + 1 else _block_twin
+            out[:, block] = advance(memory[row], *(x[:, block] for x in (q, k, v, strength, log_decay)))
+    return (out * key_dim**-0.5).transpose(0, 1).to(qkv.dtype).contiguous()
+
+
+def _token_twin(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+    state *= log_decay.exp()
+    state.addcmul_(k.mT, strength * (v - k @ state))
+    return q @ state
+
+
+def _block_twin(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+    between = _kept(log_decay.expand(-1, -1, k.shape[1]).tril(-1).cumsum(1)).tril()
+    since_start = _kept(log_decay.cumsum(1))
+    overlaps = strength * between * (k @ k.mT)
+    errors = strength * (v - since_start * (k @ state))
+    written = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
+    result = since_start * (q @ state) + (between * (q @ k.mT)) @ written
+    state *= since_start[:, -1:]
+    state.baddbmm_(k.mT, between[:, -1, :, None] * written)
+    return result
+
+
+def _kept(log_decay: Tensor) -> Tensor:
+    """exp, with zero for what is far below rounding: subnormal numbers slow a CPU down many times."""
+    return log_decay.masked_fill(log_decay < -40, -torch.inf).exp()
