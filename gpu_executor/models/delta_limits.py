@@ -2,7 +2,7 @@
 
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
-from loradock_kernels.tuning import CONVOLUTION_TILE
+from loradock_kernels.tuning import SEQUENCE_TILE
 
 _MAX_HEAD_DIM = 128  # a program holds all of a key's rows of the state in registers
 
@@ -19,8 +19,8 @@ def check_delta_nets(model: Model) -> None:
         if block.key_dim > _MAX_HEAD_DIM:
             raise _refusal(f"linear_key_head_dim must be at most {_MAX_HEAD_DIM}, not {block.key_dim}.")
         taps = block.convolution.shape[-1]
-        if not 2 <= taps <= CONVOLUTION_TILE:
-            raise _refusal(f"linear_conv_kernel_dim must be from 2 to {CONVOLUTION_TILE}, not {taps}.")
+        if not 2 <= taps <= SEQUENCE_TILE:
+            raise _refusal(f"linear_conv_kernel_dim must be from 2 to {SEQUENCE_TILE}, not {taps}.")
 
 
 def _refusal(cause: str) -> FailedPrecondition:

@@ -80,7 +80,7 @@ class Layout:
         }
         if recurrent:
             sections["sequences"] = (4 * min(tokens, limits.max_batch), 0)
-            sections["sequence_tiles"] = (4 * _most_tiles(tokens, limits.max_batch, tuning.CONVOLUTION_TILE), 0)
+            sections["sequence_tiles"] = (4 * _most_tiles(tokens, limits.max_batch, tuning.SEQUENCE_TILE), 0)
         self.sections: dict[str, slice] = {}
         blank = array("i")
         for name, (length, filler) in sections.items():
@@ -205,7 +205,7 @@ def _describe_sequences(chunks: Sequence[Chunk]) -> _Sections:
     for chunk in chunks:
         count = len(chunk.ids)
         table += (chunk.row, first, count, 0)
-        for start in range(0, count, tuning.CONVOLUTION_TILE):
+        for start in range(0, count, tuning.SEQUENCE_TILE):
             tiles += (chunk.row, first, count, start)
         first += count
     return {"sequences": table, "sequence_tiles": tiles}

@@ -24,7 +24,7 @@ def convolve(
     out = torch.empty_like(qkv.product, dtype=dtype)
     block = min(tuning.ROW_BLOCK, triton.next_power_of_2(max(widths)))
     blocks = 2 * triton.cdiv(keys, block) + triton.cdiv(values, block)
-    sizes = {"KEYS": keys, "VALUES": values, "TAPS": len(weight), "TILE": tuning.CONVOLUTION_TILE, "BLOCK": block}
+    sizes = {"KEYS": keys, "VALUES": values, "TAPS": len(weight), "TILE": tuning.SEQUENCE_TILE, "BLOCK": block}
     _convolve[len(sequences.tiles), blocks](qkv, weight, inputs, sequences.tiles, out, **sizes)
     return out
 
@@ -61,7 +61,7 @@ def _convolve(
             total += value * tl.load(weight + tap * WIDTH + columns, mask=mask, other=0.0)
         tl.store(out + (first + at) * WIDTH + columns, total * tl.sigmoid(total), mask=mask)
 
-    # No other tile reaches back to the kept inputs, so the first can replace them. Each moves to a lower place.
+    # No other tile reaches back to the kept inputs, so the first can replace them, oldest first.
     if start == 0:
         for place in tl.static_range(TAPS - 1):
             latest = _input(qkv, kept, first, count - (TAPS - 1) + place, part, columns, mask, TAPS, WIDTH)

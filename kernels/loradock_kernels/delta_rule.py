@@ -1,4 +1,4 @@
-"""The gated delta rule: a token at a time for decoding, and for prompts in blocks of tokens, as matrix products."""
+"""The gated delta rule: a token at a time for decoding, and for prompts in tiles of tokens, as matrix products."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,6 @@ from loradock_kernels.projection import Projection, read, read_twin
 from loradock_kernels.sequences import Sequences
 
 _LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
-# A state sums over a whole context, so its products keep fp32's precision: three on tensor cores for each.
-_PRECISION = tl.constexpr("tf32x3")
 _TWIN_BLOCK = 64
 
 
@@ -23,6 +21,22 @@ class Decay(NamedTuple):
 
     log_rate: Tensor  # fp32 [value_heads]
     bias: Tensor
+
+
+class _Solved(NamedTuple):
+    """For each token and value head, in fp32. With a tile's q, k and v as stored, and the state S before it:
+
+    written = writes @ (v - key_factors * (k @ S))
+    out = query_factors * (q @ S) + reads @ written
+    S = kept * S + k.T @ (until_end * written)
+    """
+
+    writes: Tensor  # [tokens, value_heads, tile]
+    reads: Tensor
+    key_factors: Tensor  # [tokens, value_heads]
+    query_factors: Tensor
+    until_end: Tensor
+    kept: Tensor  # only at each tile's first token
 
 
 def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
@@ -42,20 +56,20 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
         "KEY_DIM": key_dim,
         "VALUE_DIM": value_dim,
         "BLOCK_K": max(16, triton.next_power_of_2(key_dim)),
-        "BLOCK_V": tuning.DELTA_COLUMNS,
     }
-    grid = (heads * triton.cdiv(value_dim, tuning.DELTA_COLUMNS), len(sequences.table))
-    arguments = (qkv, rates, decay, memory, sequences.table, out)
-    _delta_token[grid](*arguments, **sizes)
-    if sequences.prompts:
-        _delta_blocks[grid](
-            *arguments,
-            **sizes,
-            LEVELS=tuning.DELTA_TOKENS.bit_length() - 1,
-            num_warps=tuning.DELTA_WARPS,
-            num_stages=1,
-            maxnreg=tuning.MAX_REGISTERS,
-        )
+    columns = tuning.DELTA_COLUMNS
+    grid = (heads * triton.cdiv(value_dim, columns), len(sequences.table))
+    _delta_token[grid](qkv, rates, decay, memory, sequences.table, out, **sizes, BLOCK_V=columns)
+    if not sequences.prompts:
+        return out
+    tile = tuning.SEQUENCE_TILE
+    matrices = [memory.new_empty((len(qkv), heads, tile)) for _ in range(2)]
+    factors = [memory.new_empty((len(qkv), heads)) for _ in range(4)]
+    solved = _Solved(*matrices, *factors)
+    levels = tile.bit_length() - 1
+    _delta_solve[len(sequences.tiles), heads](qkv, rates, decay, sequences.tiles, solved, **sizes, LEVELS=levels)
+    sizes |= {"BLOCK_V": columns, "TILE": tile}
+    _delta_tiles[grid](qkv, solved, memory, sequences.table, out, **sizes, num_stages=2, maxnreg=tuning.MAX_REGISTERS)
     return out
 
 
@@ -93,8 +107,10 @@ def _delta_token(
     token = first.to(tl.int64)
     own = qkv + token * (2 * KEYS + HEADS * VALUE_DIM)
     query = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys
-    q = _unit(tl.load(query, mask=keys < KEY_DIM, other=0.0), 0)
-    k = _unit(tl.load(query + KEYS, mask=keys < KEY_DIM, other=0.0), 0)
+    q = tl.load(query, mask=keys < KEY_DIM, other=0.0).to(tl.float32)
+    k = tl.load(query + KEYS, mask=keys < KEY_DIM, other=0.0).to(tl.float32)
+    q *= _inverse_length(q, 0)
+    k *= _inverse_length(k, 0)
     v = tl.load(own + 2 * KEYS + head * VALUE_DIM + columns, mask=columns < VALUE_DIM, other=0.0).to(tl.float32)
     strength, log_decay = _rates(rates, decay, token + tl.zeros((1, 1), tl.int64), head, HEADS)
 
@@ -106,10 +122,66 @@ def _delta_token(
 
 
 @triton.jit
-def _delta_blocks(
+def _delta_solve(
     qkv: tl.tensor,
     rates: Projection,
     decay: Decay,
+    tiles: tl.tensor,
+    out: _Solved,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """All that one head needs for a tile of 2 ** LEVELS tokens and that does not depend on the state.
+
+    What a token writes depends on what the tile's earlier tokens wrote, which makes a triangular system.
+    """
+    _row, first, count, start = read_tile(tiles, tl.program_id(0))
+    if count < 2:
+        return
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    TILE: tl.constexpr = 1 << LEVELS
+    head = tl.program_id(1)
+    later = tl.arange(0, TILE)[:, None]
+    earlier = tl.arange(0, TILE)[None, :]
+    # Past the end the last token repeats, and neither writes nor decays.
+    live = start + later < count
+    tokens = (first + tl.minimum(start + later, count - 1)).to(tl.int64)
+    strength, log_decay = _rates(rates, decay, tokens, head, HEADS)
+    strength = tl.where(live, strength, 0.0)
+    log_decay = tl.where(live, log_decay, 0.0)
+    # Each span is summed by itself. A difference of running sums would lose a slow decay after a fast one.
+    steps = tl.where(later > earlier, log_decay, 0.0)
+    between = tl.where(later >= earlier, tl.exp(tl.cumsum(steps, 0)), 0.0)
+    since_start = tl.exp(tl.sum(tl.where(later >= earlier, tl.trans(log_decay), 0.0), 1, keep_dims=True))
+    until_end = tl.exp(tl.sum(steps, 0))[:, None]
+
+    # Queries and keys enter all products as they are stored, and their lengths are divided out afterwards.
+    keys = tl.arange(0, BLOCK_K)[None, :]
+    query = qkv + tokens * (2 * KEYS + HEADS * VALUE_DIM) + head // (HEADS // KEY_HEADS) * KEY_DIM + keys
+    q = tl.load(query, mask=keys < KEY_DIM, other=0.0)
+    k = tl.load(query + KEYS, mask=keys < KEY_DIM, other=0.0)
+    q_scale = _inverse_length(q, 1) * KEY_DIM**-0.5
+    k_scale = _inverse_length(k, 1)
+    overlaps = strength * k_scale * between * tl.trans(k_scale) * _dot(k, tl.trans(k))
+    writes = k_scale * _invert(overlaps, later, earlier, LEVELS) * tl.trans(strength)
+
+    own = tokens * HEADS + head
+    tl.store(out.writes + own * TILE + earlier, writes, mask=live)
+    tl.store(out.reads + own * TILE + earlier, q_scale * between * _dot(q, tl.trans(k)), mask=live)
+    tl.store(out.key_factors + own, since_start * k_scale, mask=live)
+    tl.store(out.query_factors + own, since_start * q_scale, mask=live)
+    tl.store(out.until_end + own, until_end, mask=live)
+    tl.store(out.kept + (first + start).to(tl.int64) * HEADS + head, tl.exp(tl.sum(log_decay)))
+
+
+@triton.jit
+def _delta_tiles(
+    qkv: tl.tensor,
+    solved: _Solved,
     memory: tl.tensor,
     sequences: tl.tensor,
     out: tl.tensor,
@@ -119,12 +191,9 @@ def _delta_blocks(
     VALUE_DIM: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    LEVELS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """Likewise for a longer sequence, 2 ** LEVELS tokens at a time.
-
-    What a token writes depends on what the block's earlier tokens wrote, which makes a triangular system.
-    """
+    """Some value columns of one head, for a longer sequence. Its state stays in registers from tile to tile."""
     row, first, count, _start = read_tile(sequences, tl.program_id(1))
     if count < 2:
         return
@@ -135,34 +204,26 @@ def _delta_blocks(
     state = tl.load(stored, mask=inside, other=0.0)
 
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    TOKENS: tl.constexpr = 1 << LEVELS
-    later = tl.arange(0, TOKENS)[:, None]
-    earlier = tl.arange(0, TOKENS)[None, :]
-    for done in range(0, count, TOKENS):
-        # Past the end the last token repeats, and neither writes nor decays.
-        live = done + later < count
-        tokens = (first + tl.minimum(done + later, count - 1)).to(tl.int64)
-        strength, log_decay = _rates(rates, decay, tokens, head, HEADS)
-        strength = tl.where(live, strength, 0.0)
-        log_decay = tl.where(live, log_decay, 0.0)
-        # Each span is summed by itself. A difference of running sums would lose a slow decay after a fast one.
-        steps = tl.where(later > earlier, log_decay, 0.0)
-        between = tl.where(later >= earlier, tl.exp(tl.cumsum(steps, 0)), 0.0)
-        since_start = tl.exp(tl.sum(tl.where(later >= earlier, tl.trans(log_decay), 0.0), 1, keep_dims=True))
-        until_end = tl.exp(tl.sum(steps, 0, keep_dims=True))
+    index = tl.arange(0, TILE)
+    for start in range(0, count, TILE):
+        live = start + index[:, None] < count
+        tile_first = (first + start).to(tl.int64)
+        tokens = tile_first + index[:, None]
+        own = tokens * HEADS + head
+        inputs = qkv + tokens * (2 * KEYS + HEADS * VALUE_DIM)
+        query = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
+        k = tl.load(query + KEYS, mask=live & (keys[None, :] < KEY_DIM), other=0.0)
+        v = tl.load(inputs + 2 * KEYS + head * VALUE_DIM + columns, mask=live & (columns < VALUE_DIM), other=0.0)
+        errors = v.to(tl.float32) - tl.load(solved.key_factors + own, mask=live, other=0.0) * _dot(k, state)
+        written = _dot(tl.load(solved.writes + own * TILE + index[None, :], mask=live, other=0.0), errors)
 
-        own = qkv + tokens * (2 * KEYS + HEADS * VALUE_DIM)
-        query = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
-        k = _unit(tl.load(query + KEYS, mask=keys[None, :] < KEY_DIM, other=0.0), 1)
-        v = tl.load(own + 2 * KEYS + head * VALUE_DIM + columns, mask=columns < VALUE_DIM, other=0.0).to(tl.float32)
-        overlaps = strength * between * _dot(k, tl.trans(k))
-        written = _dot(_invert(overlaps, later, earlier, LEVELS), strength * (v - since_start * _dot(k, state)))
+        q = tl.load(query, mask=live & (keys[None, :] < KEY_DIM), other=0.0)
+        result = tl.load(solved.query_factors + own, mask=live, other=0.0) * _dot(q, state)
+        result += _dot(tl.load(solved.reads + own * TILE + index[None, :], mask=live, other=0.0), written)
+        tl.store(out + own * VALUE_DIM + columns, result, mask=live & (columns < VALUE_DIM))
 
-        q = _unit(tl.load(query, mask=keys[None, :] < KEY_DIM, other=0.0), 1)
-        result = since_start * _dot(q, state) + _dot(between * _dot(q, tl.trans(k)), written)
-        target = out + (tokens * HEADS + head) * VALUE_DIM + columns
-        tl.store(target, result * KEY_DIM**-0.5, mask=live & (columns < VALUE_DIM))
-        state = state * tl.exp(tl.sum(log_decay)) + _dot(tl.trans(k), tl.trans(until_end) * written)
+        written *= tl.load(solved.until_end + own, mask=live, other=0.0)
+        state = state * tl.load(solved.kept + tile_first * HEADS + head) + _dot(tl.trans(k), written)
     tl.store(stored, state, mask=inside)
 
 
@@ -173,9 +234,9 @@ def _head_and_columns(VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def _inverse_length(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     x = x.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _LENGTH_EPS)
+    return tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _LENGTH_EPS)
 
 
 @triton.jit
@@ -193,7 +254,16 @@ def _rates(
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, input_precision=_PRECISION)
+    """A state sums over a whole context, so an fp32 operand is taken in two parts, and not rounded to one."""
+    if a.dtype == b.dtype:
+        product = tl.dot(a, b, input_precision="tf32x3")
+    elif a.dtype == tl.bfloat16:
+        coarse = b.to(tl.bfloat16)
+        fine = (b - coarse.to(tl.float32)).to(tl.bfloat16)
+        product = tl.dot(a, coarse, tl.dot(a, fine))
+    else:  # fp16 has too little range for that
+        product = tl.dot(a.to(tl.float32), b, input_precision="tf32x3")
+    return product
 
 
 @triton.jit

@@ -19,7 +19,7 @@ class Sequences:
     """A sequence is one request's tokens in this step. In both tables an entry of zeros is padding."""
 
     table: Tensor  # int32 [sequences, 4]: request row, first token, tokens, 0
-    # Each sequence again, once for every CONVOLUTION_TILE of its tokens. The last column is where the tile starts.
+    # Each sequence again, once for every SEQUENCE_TILE of its tokens. The last column is where the tile starts.
     tiles: Tensor
     prompts: bool  # whether a sequence may have several tokens
 

@@ -16,10 +16,10 @@ MAX_REGISTERS = 255  # given no limit, the assembler spills a few in FP8 attenti
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 REPLACE_BLOCK_N = 64  # of those rows at once
 REPLACE_BLOCK_BYTES = 256  # of each at once
-CONVOLUTION_TILE = 16  # tokens that one program convolves. Only a sequence's first tile may reach back past its start
-DELTA_COLUMNS = 32  # of one head's state, for each program: 128 for one request of 32 heads, about a card's worth
-DELTA_TOKENS = 16  # that the delta rule takes at once in a prompt; a power of two
-DELTA_WARPS = 4
+SEQUENCE_TILE = 16  # tokens that a DeltaNet's kernels take at once: the smallest tile of a tensor core
+DELTA_COLUMNS = (
+    32  # of one head's state, for each program: 128 programs for a request of 32 heads, about a card's worth
+)
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
 SMALL_STEP = 512

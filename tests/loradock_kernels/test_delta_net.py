@@ -22,7 +22,7 @@ def sequences_of(target):
     entries = []
     for row, count in LENGTHS.items():
         entries.append([row, sum(entry[2] for entry in entries), count, 0])
-    tiles = [[*entry[:3], start] for entry in entries for start in range(0, entry[2], tuning.CONVOLUTION_TILE)]
+    tiles = [[*entry[:3], start] for entry in entries for start in range(0, entry[2], tuning.SEQUENCE_TILE)]
     padding = [0, 0, 0, 0]
     sequences = Sequences(target.ints([*entries, padding]), target.ints([*tiles, padding]), prompts=True)
     return sequences, {row: slice(first, first + count) for row, first, count, _ in entries}

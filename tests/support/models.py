@@ -47,7 +47,7 @@ def make_model(folder, model_type="llama", *, seed=0, dtype=torch.float32, shard
     """Saves a random model with a tokenizer of one token a byte, so random answers are full of split characters."""
     torch.manual_seed(seed)
     written = written_config(model_type, copy.deepcopy(_COMMON | _BY_TYPE.get(model_type, {}) | config))
-    model = _model_class(model_type).from_config(AutoConfig.for_model(**written))
+    model = model_class(model_type).from_config(AutoConfig.for_model(**written))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # as they start, all heads forget within a few tokens, which would hide a lost state
             parameter.data = torch.linspace(-6, 1, len(parameter))
@@ -64,13 +64,13 @@ def make_model(folder, model_type="llama", *, seed=0, dtype=torch.float32, shard
     return folder
 
 
-def _model_class(model_type):
+def model_class(model_type):
     return AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
 
 
 def load_model(folder):
     return (
-        _model_class(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, dtype=torch.float32).eval()
+        model_class(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, dtype=torch.float32).eval()
     )
 
 

@@ -27,6 +27,8 @@ def make_mix(folder, model):
     """Adapters of three ranks and two types, and one that needs the graphs with extras: name to folder and FP8."""
     moe = "moe" in model.name
     targets = PROJECTIONS[:4] if moe else PROJECTIONS
+    if "qwen3_5" in model.name:
+        targets = [*targets, "in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "shared_expert_gate"]
     extras = {"target_modules": ["v_proj", "lm_head"], "trainable_token_indices": [41], "modules_to_save": ["norm"]}
     if moe:
         extras["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
@@ -56,7 +58,7 @@ def assert_same(answers, others, tolerance=1e-3):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
 def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     model_type, tmp_path, monkeypatch, check, poisoned_memory
 ):
@@ -99,7 +101,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("device", ["cuda"])
 def test_cuda_graphs_equal_eager_launches_and_peft(model_type, start, check, tmp_path):
     model = make_model(tmp_path / model_type, model_type)
@@ -206,9 +208,10 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
     padded = GraphShapes(limits, has_experts=True).padded(shape)
     assert padded.tokens >= shape.tokens and padded.draws >= shape.draws and padded.variant.covers(shape.variant)
     for one in (shape, padded):
-        layout = Layout(one, limits, tuning.attention(one.decode, 32, 8, 256))
+        layout = Layout(one, limits, tuning.attention(one.decode, 32, 8, 256), recurrent=True)
         packed = array("i", layout.pack(chunks))  # refuses what a section cannot hold
         assert sum(packed[layout.sections["contexts"]][2::4]) == shape.tokens
+        assert sum(packed[layout.sections["sequences"]][2::4]) == shape.tokens
         adapted = sum(len(chunk.ids) for chunk in chunks if chunk.slot >= 0)
         assert sum(packed[layout.sections["tiles"]][2::4]) == (0 if one.variant.vectors else adapted)
 
@@ -221,7 +224,7 @@ DECODERS = st.tuples(st.integers(-1, 2), st.integers(0, 700), st.sampled_from([N
 def test_a_decode_step_is_packed_alike_whatever_was_packed_before(requests, changes):
     def layout():
         shape = StepShape(4, 4, True, Variant(3, extras=True))
-        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256), tuning.attention(True, 32, 8, 256))
+        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256), tuning.attention(True, 32, 8, 256), recurrent=True)
 
     def chunk(row, step, slot, position, temperature, on_device):
         sampling = None if temperature is None else Sampling(1, temperature, top_p=temperature or 1, seed=slot)

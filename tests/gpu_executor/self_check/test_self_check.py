@@ -20,12 +20,18 @@ from tests.support.models import make_adapter, make_model
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
 OPERATIONS = [name for name in vars(Ops) if not name.startswith("_")]
+HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
 @pytest.fixture(scope="module")
 def tiny_moe(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+@pytest.fixture(scope="module")
+def tiny_hybrid(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe_text")
 
 
 @pytest.fixture
@@ -64,7 +70,16 @@ def test_it_passes_and_leaves_every_slot_and_page_as_it_was(dtype, fp8, start, t
     assert report.left_out == []
     assert {"shrink, vectors", "expand, vectors, for experts", "expand, tiles of 16"} <= report.comparisons.keys()
     if fp8:
-        assert checked_operations(report) >= set(OPERATIONS)
+        assert checked_operations(report) >= set(OPERATIONS) - HYBRID_OPERATIONS
+
+
+@pytest.mark.parametrize(("dtype", "fp8"), [("float32", {}), ("bfloat16", FP8)], ids=["wide", "fp8"])
+def test_it_passes_with_delta_nets_and_leaves_every_state_zero(dtype, fp8, start, tiny_hybrid):
+    engine = start(model=tiny_hybrid, dtype=dtype, **fp8)
+    engine.generate(range(40, 60))
+    before = state_of(engine.runner)
+    assert checked_operations(run_check(engine)) >= HYBRID_OPERATIONS
+    assert all(map(torch.equal, state_of(engine.runner), before))
 
 
 def test_answers_after_it_are_right(start, check, tiny_adapters):
@@ -77,9 +92,9 @@ def test_answers_after_it_are_right(start, check, tiny_adapters):
 @pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.timeout(900)
-def test_the_triton_kernels_pass_in_bfloat16_and_fp8(tiny_moe, poisoned_memory):
+def test_the_triton_kernels_pass_in_bfloat16_and_fp8(tiny_hybrid, poisoned_memory):
     limits = {"max_batch": 2, "max_step_tokens": 5, "max_rank": 32}
-    engine = LocalEngine(tiny_moe, INTERPRETED, dtype="bfloat16", self_check=True, **limits, **FP8)
+    engine = LocalEngine(tiny_hybrid, INTERPRETED, dtype="bfloat16", self_check=True, **limits, **FP8)
     assert checked_operations(engine.report) >= set(OPERATIONS)
 
 
@@ -210,6 +225,28 @@ def test_padding_that_writes_to_the_kv_cache_is_caught(start, device):
     assert_caught(engine, "rope writes to another token's place")
 
 
+@pytest.mark.parametrize("operation", ["convolve", "delta_rule"])
+@pytest.mark.parametrize(("row", "finding"), [(0, ", into the state is off"), (1, " writes to another request's")])
+def test_a_wrong_or_stray_write_to_a_state_is_caught(operation, row, finding, start, tiny_hybrid):
+    engine = start(model=tiny_hybrid)
+    real = getattr(engine.runtime.ops, operation)
+
+    def spoiling_a_row(*args):
+        result = real(*args)
+        state = args[3]
+        state[row] += 0.01
+        return result
+
+    setattr(engine.runtime.ops, operation, spoiling_a_row)
+    assert_caught(engine, operation + finding)
+
+
+def test_a_state_that_is_not_zeroed_is_caught(start, tiny_hybrid):
+    engine = start(model=tiny_hybrid)
+    engine.runner.states.clear = lambda row: None
+    assert_caught(engine, "zeroing a state leaves values behind")
+
+
 def spoiled(operation, result, arguments):
     """A twentieth off, or for whole numbers, one."""
     if operation in ("add_up", "replace_logits"):
@@ -236,8 +273,9 @@ def spoiled(operation, result, arguments):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe):
-    engine = start(model=tiny_moe, dtype="bfloat16", cuda_graphs=False, **FP8)
+def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe, tiny_hybrid):
+    model = tiny_hybrid if operation in HYBRID_OPERATIONS else tiny_moe
+    engine = start(model=model, dtype="bfloat16", cuda_graphs=False, **FP8)
     real = getattr(engine.runtime.ops, operation)
     setattr(engine.runtime.ops, operation, lambda *args: spoiled(operation, real(*args), args))
     assert_caught(engine, rf"{operation}\b")
@@ -262,7 +300,7 @@ def test_a_graph_that_replays_something_else_is_caught(start):
     assert_caught(engine, "graph replay is off")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe"])
+@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe", "qwen3_5_moe_text"])
 def test_a_whole_model_on_the_reference_alone_equals_peft(model_type, start, check, tmp_path):
     model = make_model(tmp_path / "model", model_type)
     kind = {"target_modules": ["k_proj", "lm_head"], "trainable_token_indices": [41], "modules_to_save": ["norm"]}

@@ -6,11 +6,13 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe, served_families
 from loradock.model.parts import Matrix
+from tests.support.models import model_class
+from tests.support.qwen3_5 import written_config
 from tests.support.shapes import QWEN3_30B_A3B, TINY
 
 FAMILIES = sorted(served_families())
@@ -31,7 +33,7 @@ def filled_in(written):
 @pytest.mark.parametrize("switches", SWITCHES)
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_omitted_keys_get_the_defaults_of_transformers(model_type, switches):
-    written = {"model_type": model_type} | SWITCHES[switches]
+    written = written_config(model_type, SWITCHES[switches])
     model = describe(written)
     assert model == describe(filled_in(written))
     assert model.problems == ()
@@ -40,7 +42,9 @@ def test_omitted_keys_get_the_defaults_of_transformers(model_type, switches):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_default_is_one_that_transformers_has(model_type):
     defaults = dict(served_families()[model_type].defaults)
-    config = AutoConfig.for_model(model_type)
+    config = AutoConfig.for_model(model_type).get_text_config()
+    if "partial_rotary_factor" in defaults:
+        assert defaults.pop("partial_rotary_factor") == config.rope_parameters["partial_rotary_factor"]
     assert defaults.pop("rope_theta") == config.rope_parameters["rope_theta"]
     declared = {config.attribute_map.get(key, key): field.default for key, field in config.__dataclass_fields__.items()}
     assert defaults == {key: declared[key] for key in defaults}
@@ -49,12 +53,14 @@ def test_each_default_is_one_that_transformers_has(model_type):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_weights_have_the_names_and_shapes_of_transformers(model_type):
     """With switches that only some families know. transformers ignores them in the others."""
-    written = TINY | {"model_type": model_type, "attention_bias": True, "mlp_bias": True, "pad_token_id": None}
+    switches = {"attention_bias": True, "mlp_bias": True, "pad_token_id": None, "full_attention_interval": 2}
+    written = written_config(model_type, TINY | switches | {"num_hidden_layers": 2})
     with torch.device("meta"):
-        reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**written))
-    expected = {name: tuple(parameter.shape) for name, parameter in reference.named_parameters()}
-    described = {}
-    for weight in describe(written).weights.values():
+        reference = model_class(model_type).from_config(AutoConfig.for_model(**copy.deepcopy(written)))
+    expected = {name: tuple(tensor.shape) for name, tensor in reference.named_parameters() if ".visual." not in name}
+    model = describe(written)
+    described = {parameter.weight: parameter.shape for parameter in model.parameters}
+    for weight in model.weights.values():
         if not isinstance(weight, Matrix) or weight.kind == "embedding":
             described[weight.weight] = weight.shape
             continue
@@ -94,17 +100,17 @@ def test_canonical_names_keep_the_order_that_digests_depend_on():
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_only_a_bad_size_keeps_a_base_from_the_store(model_type):
     every_block = {"num_hidden_layers": 2, "mlp_only_layers": [0], "use_sliding_window": True}
-    sound = TINY | every_block | {"model_type": model_type}
-    sizes = ("_size", "_heads", "hidden_layers", "_dim", "_local_experts", "_step")
+    sound = TINY | every_block | {"full_attention_interval": 2}
+    sizes = ("_size", "_heads", "hidden_layers", "_dim", "_local_experts", "num_experts", "_step")
     keys = [*served_families()[model_type].defaults, "rope_scaling", "rope_parameters", "layer_types"]
-    modules = describe(sound).modules
+    modules = describe(written_config(model_type, sound)).modules
     for key in keys:
         for value in ("text", -1.5, [["nested"]], {"rope_type": [], "rope_theta": {}}):
             if key.endswith(sizes):
                 with pytest.raises(FailedPrecondition, match=f"{key} must be a positive integer"):
-                    describe(sound | {key: value})
+                    describe(written_config(model_type, sound | {key: value}))
             else:
-                assert describe(sound | {key: value}).modules == modules
+                assert describe(written_config(model_type, sound | {key: value})).modules == modules
 
 
 @pytest.mark.parametrize(
