@@ -1,20 +1,23 @@
 """`loradock generate`."""
 
 import codecs
+import json
 import sys
 from dataclasses import asdict
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
 from loradock.client import Choice, Generation, Message
 from loradock.errors import InvalidArgument
+from loradock.names import quote
 from loradock.settings import MIB, format_bytes
 from loradock_cli.connection import Connection, client_command
 from loradock_cli.flags import Number
 from loradock_cli.terminal import clean, console, print_json, say, table
 
 _MAX_INPUT = 4 * MIB  # gRPC's largest message
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choices", "grammar")
 
 
 def _token_ids(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
@@ -22,6 +25,29 @@ def _token_ids(context: click.Context, option: click.Parameter, value: str | Non
         return None if value is None else [int(word) for word in value.replace(",", " ").split()]
     except ValueError:
         raise click.BadParameter("give whole numbers, as in 1,2,3") from None
+
+
+def _schema(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value is None:
+        return None
+    text = value if value.lstrip().startswith("{") else _read_file(value)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+    return text
+
+
+def _grammar(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    return None if path is None else _read_file(path)
+
+
+def _read_file(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return _read_text(file, quote(path))
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {quote(path)}: {error.strerror}") from None
 
 
 @client_command("generate")
@@ -42,6 +68,11 @@ def _token_ids(context: click.Context, option: click.Parameter, value: str | Non
 @click.option("--stop", multiple=True, help="End the text before this string. Repeatable.")
 @click.option("--stop-token-ids", callback=_token_ids, metavar="1,2,3", help="End at any of these tokens.")
 @click.option("--ignore-eos", is_flag=True, help="Carry on past the end-of-sequence token.")
+@click.option("--json-schema", callback=_schema, metavar="FILE|JSON", help="Answer with JSON that fits this schema.")
+@click.option("--json-object", is_flag=True, help="Answer with any JSON object.")
+@click.option("--regex", metavar="PATTERN", help="Answer with text that matches this as a whole.")
+@click.option("--choice", "choices", multiple=True, help="Answer with one of these. Repeatable.")
+@click.option("--grammar", callback=_grammar, metavar="FILE", help="Answer in this grammar (Lark or GBNF).")
 @click.option("--logprobs", "top_logprobs", type=int, metavar="K", help="Report the K likeliest tokens at each step.")
 @click.option("--prompt-logprobs", is_flag=True, help="Report the prompt's log-probabilities too.")
 @click.option("--n", "-n", type=int, help="How many samples to draw.")
@@ -65,6 +96,10 @@ def generate(
         raise click.BadParameter("it is empty. Leave it out to use the base model.", param_hint="--adapter")
     request = _request(prompt, prompt_ids, chat, system)
     options |= {"top_logprobs": top_logprobs or 0, "token_texts": top_logprobs is not None}
+    options["choices"] = options["choices"] or None
+    is_constrained = any(options[name] for name in _CONSTRAINTS)
+    is_chat = chat or system is not None
+    options["separate_reasoning"] = is_constrained and is_chat  # so that standard output has the answer alone
     live = not as_json and (options["n"] or 1) == 1  # several samples at once would be a jumble
     parts = []
     with connection.client() as client, client.stream(request, **options) as stream:
@@ -72,6 +107,7 @@ def generate(
             for part in stream:
                 parts.append(part)
                 if live:
+                    _write_reasoning(part.reasoning)
                     _write(part.text)
         finally:
             if live and parts and not "".join(part.text for part in parts).endswith("\n"):
@@ -90,9 +126,12 @@ def generate(
     for choice in answer.choices:
         if not live:
             say(f"--- sample {choice.index + 1} ---", dim=True)
+            _write_reasoning(choice.reasoning)
             _write(choice.text + "\n")
         if top_logprobs is not None:
             _print_logprobs(choice)
+    if is_constrained and any(one.finish_reason == "length" for one in answer.choices):
+        say("The answer ran out of tokens, so it may not meet its constraint. Raise --max-tokens.", err=True)
     if options["prompt_logprobs"]:
         say("Prompt log-probabilities: " + " ".join(f"{logprob:.3f}" for logprob in answer.prompt_logprobs))
 
@@ -115,21 +154,32 @@ def _request(
 
 
 def _read_input() -> str:
-    """The same prompt however the file was saved, and without the newline that `echo` and editors add."""
-    content = sys.stdin.buffer.read(_MAX_INPUT + 1)
+    """Without the newline that `echo` and editors add."""
+    text = _read_text(sys.stdin.buffer, "Standard input")
+    if not text:
+        raise click.UsageError("Standard input is empty. Give a PROMPT or --prompt-ids.")
+    return text.removesuffix("\n")
+
+
+def _read_text(file: BinaryIO, name: str) -> str:
+    """The same text however the file was saved."""
+    content = file.read(_MAX_INPUT + 1)
     if len(content) > _MAX_INPUT:
-        raise InvalidArgument(f"Standard input is longer than a request may be ({format_bytes(_MAX_INPUT)}).")
+        raise InvalidArgument(f"{name} is longer than a request may be ({format_bytes(_MAX_INPUT)}).")
     try:
         text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InvalidArgument(f"Standard input is not UTF-8 or UTF-16 text (at byte {error.start}).") from error
-    if not text:
-        raise click.UsageError("Standard input is empty. Give a PROMPT or --prompt-ids.")
-    return text.replace("\r\n", "\n").removesuffix("\n")
+        raise InvalidArgument(f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}).") from error
+    return text.replace("\r\n", "\n")
 
 
 def _write(text: str) -> None:
     click.echo(clean(text, keep="" if sys.stdout.isatty() else "\r"), nl=False)
+
+
+def _write_reasoning(text: str) -> None:
+    if text:
+        say(text, err=True, nl=False, dim=True)
 
 
 def _print_logprobs(choice: Choice) -> None:

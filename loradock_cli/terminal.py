@@ -39,6 +39,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return list(value)
     if isinstance(value, float) and not math.isfinite(value):
         return None  # JSON has no infinity
     return value.isoformat() if isinstance(value, datetime) else value

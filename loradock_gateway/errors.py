@@ -20,6 +20,8 @@ _STATUS = {
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
+# LiteLLM and LangChain tell a context overflow by these words in the message, and do not read the code.
+_OVERFLOW = "The prompt is too long (context_length_exceeded)."
 
 
 def json_response(body: Any, status: int = 200) -> Response:
@@ -38,7 +40,8 @@ class ApiError(Exception):
     def of(cls, error: LoradockError) -> "ApiError":
         status = _STATUS.get(error.code, 500)
         code = _OPENAI_CODES.get(status, error.reason.lower())
-        return cls(status, error.message, code, "model" if status == 404 else None)
+        message = f"{_OVERFLOW} {error.message}" if error.reason == "TOO_LONG" else error.message
+        return cls(status, message, code, "model" if status == 404 else None)
 
     def response(self) -> Response:
         return json_response(self.body, self.status)

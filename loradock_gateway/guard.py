@@ -1,4 +1,4 @@
-"""Bounds each request's body, and cancels its work when the caller hangs up."""
+"""Bounds the number of requests and each one's body, and cancels a request's work when the caller hangs up."""
 
 import asyncio
 
@@ -16,8 +16,21 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._settings = settings
+        self._in_progress = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._in_progress >= self._settings.max_connections:
+            message = f"The gateway has {self._in_progress} requests in progress (--max-connections). Try again."
+            refusal = ApiError(503, message, "too_many_connections").response()
+            refusal.headers["connection"] = "close"
+            return await refusal(scope, receive, send)
+        self._in_progress += 1
+        try:
+            await self._serve(scope, receive, send)
+        finally:
+            self._in_progress -= 1
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await self._read_body(scope, receive)
         except ApiError as error:

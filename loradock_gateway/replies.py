@@ -1,125 +1,287 @@
-"""A generation, or each part of one, as OpenAI's response objects."""
+"""Generations, whole or in parts, as the replies to completions and chats."""
 
+import json
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from secrets import token_hex
+from typing import ClassVar, Protocol
 
-from loradock.client import Candidate, Choice, Generation, Usage
-
-Json = dict[str, Any]
+from loradock.client import Candidate, Choice, Generation, Prompt, ToolCall, Usage
+from loradock_gateway.errors import ApiError
+from loradock_gateway.parsing import Json
+from loradock_gateway.requests import ChatBody, ChoicesBody, CompletionBody
 
 _LEAST_LOGPROB = -9999.0  # what OpenAI reports for an impossible token; JSON has no infinity
 
 
-class Reply(ABC):
-    """One request's reply. Use either `whole` or `chunks`."""
+class Reply(Protocol):
+    """One request's reply: either `whole`, or server-sent events. `number` counts the request's prompts."""
 
+    def whole(self, answers: list[Generation]) -> Json: ...
+
+    def events(self, number: int, part: Generation) -> Iterator[str]: ...
+
+    def ending(self) -> Iterator[str]: ...
+
+    def failure(self, error: ApiError) -> Iterator[str]: ...
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data, allow_nan=False)}\n\n"
+
+
+def adapter_fields(part: Generation) -> Json:
+    fields: Json = {}
+    if part.adapter_digest:
+        fields["system_fingerprint"] = part.adapter_digest
+    if part.adapter_stale:
+        fields["adapter_stale"] = True
+    return fields
+
+
+class _ChoicesReply(ABC):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, request_id: str, model: str, with_logprobs: bool) -> None:
-        self._head: Json = {"id": f"{self.ID_PREFIX}-{request_id}", "created": int(time.time()), "model": model}
-        self._with_logprobs = with_logprobs
+    def __init__(self, body: ChoicesBody) -> None:
+        self._options = body.stream_options
+        self._head: Json = {
+            "id": f"{self.ID_PREFIX}-{token_hex(12)}",
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        self._usages: dict[int, Usage] = {}  # each prompt's latest
 
-    def whole(self, answer: Generation) -> Json:
-        choices = [self._choice(choice, streamed=False) for choice in answer.choices]
-        return self._object(self.OBJECT, answer, choices=choices, usage=_usage(answer.usage))
+    def whole(self, answers: list[Generation]) -> Json:
+        choices = []
+        for number, answer in enumerate(answers):
+            self._note(number, answer)
+            choices += self._choices(number, answer)
+        return {**self._head, **self._once(), "choices": choices, "usage": self._usage()}
 
-    def chunks(self, part: Generation, include_usage: bool) -> Iterator[Json]:
-        no_usage = {"usage": None} if include_usage else {}
-        for choice in part.choices:  # one to a chunk, since many clients read only choices[0]
-            yield self._object(self.CHUNK_OBJECT, part, choices=[self._choice(choice, streamed=True)], **no_usage)
-        if include_usage and part.usage:
-            yield self._object(self.CHUNK_OBJECT, part, choices=[], usage=_usage(part.usage))
+    def events(self, number: int, part: Generation) -> Iterator[str]:
+        self._note(number, part)
+        usage: Json = {}
+        if self._options.continuous_usage_stats:
+            usage = {"usage": self._usage()}
+        elif self._options.include_usage:
+            usage = {"usage": None}
+        for choice in self._choices(number, part):  # one to a chunk, since many clients read only choices[0]
+            yield event({**self._head, **self._once(), "choices": [choice], **usage})
 
-    def _object(self, kind: str, part: Generation, **fields: Any) -> Json:
-        if part.adapter_digest:
-            self._head["system_fingerprint"] = part.adapter_digest
-        if part.adapter_stale:
-            self._head["adapter_stale"] = True
-        return {**self._head, "object": kind, **fields}
+    def ending(self) -> Iterator[str]:
+        if self._options.include_usage:
+            yield event({**self._head, "choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
 
-    def _choice(self, choice: Choice, streamed: bool) -> Json:
+    def failure(self, error: ApiError) -> Iterator[str]:
+        yield event(error.body)
+
+    def _note(self, number: int, part: Generation) -> None:
+        self._head |= adapter_fields(part)
+        if part.usage:
+            self._usages[number] = part.usage
+
+    def _usage(self) -> Json:
+        usages = self._usages.values()
+        prompt_tokens = sum(usage.prompt_tokens for usage in usages)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
         return {
-            "index": choice.index,
-            **self._text(choice, streamed),
-            "logprobs": self._logprobs(choice) if self._with_logprobs else None,
-            "finish_reason": choice.finish_reason,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
         }
 
-    @abstractmethod
-    def _text(self, choice: Choice, streamed: bool) -> Json: ...
+    def _once(self) -> Json:
+        """Fields that the next object has, and no later one."""
+        return {}
 
     @abstractmethod
-    def _logprobs(self, choice: Choice) -> Json: ...
+    def _choices(self, number: int, part: Generation) -> list[Json]: ...
 
 
-class CompletionReply(Reply):
+@dataclass
+class _Echo:
+    """What a stream has said of one prompt. Its choices wait until that is all that they need."""
+
+    prompt: Prompt | None = None
+    logprobs: tuple[float, ...] = ()
+    waiting: list[Choice] = field(default_factory=list)
+
+
+class CompletionReply(_ChoicesReply):
     ID_PREFIX = "cmpl"
     OBJECT = "text_completion"
     CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, request_id: str, model: str, with_logprobs: bool) -> None:
-        super().__init__(request_id, model, with_logprobs)
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body)
+        self._body = body
+        self._echoes: defaultdict[int, _Echo] = defaultdict(_Echo)
+        self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
 
-    def _text(self, choice: Choice, streamed: bool) -> Json:
-        return {"text": choice.text}
+    def _note(self, number: int, part: Generation) -> None:
+        if self._body.max_tokens == 0 and part.usage:
+            part = replace(part, usage=replace(part.usage, completion_tokens=0))
+        super()._note(number, part)
 
-    def _logprobs(self, choice: Choice) -> Json:
-        logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, likeliest in _positions(choice):
-            top: Json = {}
-            for candidate in (*likeliest, token):  # of two tokens with one text, the likelier counts
-                top.setdefault(candidate.text, max(candidate.logprob, _LEAST_LOGPROB))
-            logprobs["tokens"].append(token.text)
-            logprobs["token_logprobs"].append(max(token.logprob, _LEAST_LOGPROB))
-            logprobs["top_logprobs"].append(top)
-            logprobs["text_offset"].append(self._offsets[choice.index])
-            self._offsets[choice.index] += len(token.text)
-        return logprobs
+    def _choices(self, number: int, part: Generation) -> list[Json]:
+        echo = self._echoes[number]
+        echo.prompt = echo.prompt or part.prompt
+        echo.logprobs = echo.logprobs or part.prompt_logprobs
+        echo.waiting += part.choices
+        if not self._is_complete(echo):
+            return []
+        choices = [self._choice(number * self._body.n + choice.index, choice, echo) for choice in echo.waiting]
+        echo.waiting.clear()
+        return choices
+
+    def _is_complete(self, echo: _Echo) -> bool:
+        if echo.prompt is None:
+            return not (self._body.echo or self._body.return_token_ids)
+        if self._body.echo and self._body.logprobs is not None:
+            return len(echo.logprobs) == len(echo.prompt.token_ids) - 1
+        return True
+
+    def _choice(self, index: int, choice: Choice, echo: _Echo) -> Json:
+        if self._body.max_tokens == 0:
+            choice = replace(choice, text="", token_ids=(), finish_reason="length" if choice.finish_reason else None)
+        prompt = None if index in self._begun else echo.prompt
+        echoed = prompt if self._body.echo else None
+        self._begun.add(index)
+
+        fields: Json = {
+            "index": index,
+            "text": echoed.text + choice.text if echoed else choice.text,
+            "logprobs": None,
+            "finish_reason": choice.finish_reason,
+        }
+        if self._body.logprobs is not None:
+            positions = _prompt_positions(echoed, echo.logprobs) if echoed else []
+            fields["logprobs"] = self._logprobs(index, positions + _answer_positions(choice))
+        if self._body.return_token_ids:
+            fields["token_ids"] = choice.token_ids
+            fields["prompt_token_ids"] = prompt.token_ids if prompt else None
+        return fields
+
+    def _logprobs(self, index: int, positions: list["_Position"]) -> Json:
+        offsets = []
+        for position in positions:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(position.text)
+        return {
+            "tokens": [position.text for position in positions],
+            "token_logprobs": [position.logprob for position in positions],
+            "top_logprobs": [position.by_text() for position in positions],
+            "text_offset": offsets,
+        }
 
 
-class ChatReply(Reply):
+@dataclass(frozen=True)
+class _Position:
+    text: str
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    likeliest: tuple[Candidate, ...]
+
+    def by_text(self) -> Json | None:
+        if self.logprob is None:
+            return None
+        top: Json = {}
+        for candidate in self.likeliest:  # of two tokens with one text, the likelier counts
+            top.setdefault(candidate.text, _finite(candidate.logprob))
+        top.setdefault(self.text, self.logprob)
+        return top
+
+
+def _prompt_positions(prompt: Prompt, logprobs: tuple[float, ...]) -> list[_Position]:
+    positions = [_Position(prompt.token_texts[0], None, ())]
+    for n, text in enumerate(prompt.token_texts[1:]):
+        positions.append(_Position(text, _finite(logprobs[n]), _likeliest(prompt, n)))
+    return positions
+
+
+def _answer_positions(choice: Choice) -> list[_Position]:
+    return [
+        _Position(choice.token_texts[n], _finite(choice.logprobs[n]), _likeliest(choice, n))
+        for n in range(len(choice.token_ids))
+    ]
+
+
+class ChatReply(_ChoicesReply):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, request_id: str, model: str, with_logprobs: bool) -> None:
-        super().__init__(request_id, model, with_logprobs)
+    def __init__(self, body: ChatBody) -> None:
+        super().__init__(body)
+        self._body = body
         self._begun: set[int] = set()
+        self._calls: Counter[int] = Counter()
+        self._unsent_prompt: Prompt | None = None
 
-    def _text(self, choice: Choice, streamed: bool) -> Json:
-        role = {} if choice.index in self._begun else {"role": "assistant"}
+    def _once(self) -> Json:
+        prompt = self._unsent_prompt
+        self._unsent_prompt = None
+        return {"prompt_token_ids": prompt.token_ids} if prompt else {}
+
+    def _choices(self, number: int, part: Generation) -> list[Json]:
+        self._unsent_prompt = self._unsent_prompt or part.prompt
+        return [self._choice(choice) for choice in part.choices]
+
+    def _choice(self, choice: Choice) -> Json:
+        message = self._message(choice)
+        has_called = choice.finish_reason == "stop" and self._calls[choice.index] > 0
+        fields: Json = {
+            "index": choice.index,
+            "delta" if self._body.stream else "message": message,
+            "logprobs": {"content": _chat_logprobs(choice)} if self._body.logprobs else None,
+            "finish_reason": "tool_calls" if has_called else choice.finish_reason,
+        }
+        if self._body.return_token_ids:
+            fields["token_ids"] = choice.token_ids
+        return fields
+
+    def _message(self, choice: Choice) -> Json:
+        message: Json = {} if choice.index in self._begun else {"role": "assistant"}
         self._begun.add(choice.index)
-        return {"delta" if streamed else "message": {**role, "content": choice.text}}
+        is_only_calls = choice.tool_calls and not choice.text and not self._body.stream
+        message["content"] = None if is_only_calls else choice.text
+        if choice.reasoning:  # clients read one name or the other
+            message["reasoning"] = choice.reasoning
+            message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [self._call(choice.index, call) for call in choice.tool_calls]
+        return message
 
-    def _logprobs(self, choice: Choice) -> Json:
-        content = [{**_token(token), "top_logprobs": list(map(_token, top))} for token, top in _positions(choice)]
-        return {"content": content}
+    def _call(self, index: int, call: ToolCall) -> Json:
+        place = {"index": self._calls[index]} if self._body.stream else {}
+        self._calls[index] += 1
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
 
 
-def _positions(choice: Choice) -> Iterator[tuple[Candidate, tuple[Candidate, ...]]]:
+def _chat_logprobs(choice: Choice) -> list[Json]:
+    content = []
     for n, token_id in enumerate(choice.token_ids):
-        likeliest = choice.top_logprobs[n] if choice.top_logprobs else ()
-        yield Candidate(token_id, choice.logprobs[n], choice.token_texts[n]), likeliest
+        token = Candidate(token_id, choice.logprobs[n], choice.token_texts[n], choice.token_bytes[n])
+        content.append({**_token(token), "top_logprobs": [_token(one) for one in _likeliest(choice, n)]})
+    return content
 
 
 def _token(token: Candidate) -> Json:
-    # The bytes of a token that is part of a character are not known here.
-    encoded = None if "\ufffd" in token.text else list(token.text.encode())
-    return {"token": token.text, "logprob": max(token.logprob, _LEAST_LOGPROB), "bytes": encoded}
+    return {"token": token.text, "logprob": _finite(token.logprob), "bytes": list(token.token_bytes)}
 
 
-def _usage(usage: Usage | None) -> Json | None:
-    if usage is None:
-        return None
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def _likeliest(tokens: Choice | Prompt, n: int) -> tuple[Candidate, ...]:
+    return tokens.top_logprobs[n] if tokens.top_logprobs else ()
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)

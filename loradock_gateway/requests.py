@@ -1,167 +1,197 @@
-"""OpenAI's request bodies, as arguments for the client. A parameter is served or refused, never ignored."""
+"""The bodies of completions and chats, as arguments for the client."""
 
-import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Discriminator, Field
 
-from loradock.client import Message
 from loradock.names import quote
-from loradock_gateway.errors import ApiError
+from loradock_gateway.constraints import Constraints, ResponseFormat
+from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, tool_arguments
+from loradock_gateway.parsing import Count, Entries, Items, Json, Positive, Shape, TokenIds, alternative, invalid
 
-Count = Annotated[int, Field(ge=0, lt=2**32)]
-Positive = Annotated[int, Field(ge=1, lt=2**32)]
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-
-class _StreamOptions(_Strict):
-    include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+MAX_CHOICES = 2048  # prompts times n
+_OPENAI_TEMPERATURE = 1.0
+_OPENAI_COMPLETION_TOKENS = 16
 
 
-class _Sampling(_Strict):
-    """The fields that the client takes under the same names. The last five go beyond OpenAI's API."""
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class _Sampling(Shape):
+    """The fields that the client takes under the same names."""
 
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    n: Positive | None = None
-    stop: str | list[str] | None = None
-    top_k: Count | None = None
+    stop: Annotated[Items[str], BeforeValidator(_as_list)] | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    stop_token_ids: list[Count] | None = None
+    stop_token_ids: Items[Count] | None = None
     ignore_eos: bool | None = None
+    min_tokens: Count | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
 
 
-class Body(_Sampling):
-    # What we cannot do, with the values that ask for nothing. Null never asks for anything.
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = {"logit_bias": [{}]}
+class _StreamOptions(Shape):
+    LABELS: ClassVar = {"include_obfuscation"}
 
-    model: str
-    max_tokens: Positive | None = None
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-    user: str | None = None  # the caller's label for its own user, with no bearing on the answer
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        try:
-            fields = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"The body is not JSON: {error}.", "invalid_json") from error
-        if not isinstance(fields, dict):
-            raise ApiError(400, "The body must be a JSON object.", "invalid_json")
-        for name, value in fields.items():
-            if name not in cls.model_fields and value is not None and value not in cls.NEUTRAL.get(name, []):
-                raise _unsupported(name)
-        try:
-            return cls.model_validate({name: value for name, value in fields.items() if name in cls.model_fields})
-        except ValidationError as error:
-            raise _invalid(error) from error
-
-    def arguments(self) -> dict[str, Any]:
-        """For `AsyncClient.generate`, less the adapter."""
-        return self.model_dump(include=set(_Sampling.model_fields), exclude_none=True)
-
-    @property
-    def include_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class CompletionBody(Body):
-    NEUTRAL: ClassVar = Body.NEUTRAL | {"echo": [False], "best_of": [1], "suffix": [""]}
+class GenerationBody(_Sampling, Constraints):
+    """What every route that generates takes."""
 
-    prompt: str | list[Count] | list[str] | list[list[Count]]
-    logprobs: Count | None = None
-
-    def arguments(self) -> dict[str, Any]:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                message = "Several prompts in one request are not supported. Send one each; the server batches them."
-                raise ApiError(400, message, "unsupported_value", "prompt")
-            prompt = prompt[0]
-        return super().arguments() | {
-            "prompt": prompt,
-            "max_tokens": self.max_tokens if "max_tokens" in self.model_fields_set else 16,  # OpenAI's default
-            "top_logprobs": self.logprobs or 0,
-            "token_texts": self.logprobs is not None,
-        }
-
-
-class _TextPart(_Strict):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
-    # Empty, these come with an answer that is sent back as history.
-    name: None = None
-    refusal: None = None
-    audio: None = None
-    function_call: None = None
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
-
-    def plain(self) -> Message:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": content}
-
-
-class ChatBody(Body):
-    NEUTRAL: ClassVar = Body.NEUTRAL | {
-        "tools": [[]],
-        "functions": [[]],
-        "tool_choice": ["none", "auto"],  # without tools, these three mean nothing
-        "function_call": ["none", "auto"],
-        "parallel_tool_calls": [True, False],
-        "response_format": [{"type": "text"}],
-        "modalities": [["text"]],
-        "reasoning_effort": ["none"],
-        "service_tier": ["auto", "default"],
+    LABELS: ClassVar = {
+        "user",
+        "metadata",
+        "client_metadata",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "request_id",
+        "guided_decoding_backend",
+    }
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {
         "store": [False],
-        "metadata": [{}],
+        "best_of": [1],
+        "use_beam_search": [False],
+        "length_penalty": [1],
+        "include_stop_str_in_output": [False],
+        "bad_words": [[]],
+        "priority": [0],
     }
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    max_completion_tokens: Positive | None = None
-    logprobs: bool | None = None
-    top_logprobs: Count | None = None
+    model: str
+    stream: bool = False
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = None
+    logit_bias: Entries[float] = Field(default_factory=dict)
 
-    def arguments(self) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "invalid_value", "top_logprobs")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one.", "invalid_value", "max_tokens")
-        return super().arguments() | {
-            "prompt": [message.plain() for message in self.messages],
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "top_logprobs": self.top_logprobs or 0,
-            "token_texts": bool(self.logprobs),
+    @abstractmethod
+    def prompts(self) -> list[Any]:
+        """Each is one call of the client."""
+
+    def arguments(self) -> Json:
+        """For `AsyncClient.generate`, less the prompt and the adapter."""
+        return self.model_dump(include=set(_Sampling.model_fields), exclude_none=True) | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # both spell "off"
+            "logit_bias": {_token_id(key): bias for key, bias in self.logit_bias.items()},
+            "default_temperature": _OPENAI_TEMPERATURE,
         }
 
 
-def _unsupported(name: str) -> ApiError:
-    message = f"Unsupported parameter: {quote(name)}. loradock cannot do what it asks for; leave it out."
-    return ApiError(400, message, "unsupported_parameter", name[:120])
+def _token_id(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) < 10):
+        raise invalid("logit_bias", f"The keys of logit_bias are token ids, and {quote(key)} is none.")
+    return int(key)
 
 
-def _invalid(error: ValidationError) -> ApiError:
-    # Of a union's alternatives, the one that got furthest says most.
-    problems = error.errors(include_input=False)
-    first = problems[0]["loc"][:1]
-    problem = max((one for one in problems if one["loc"][:1] == first), key=lambda one: len(one["loc"]))
-    steps = [step for step in problem["loc"] if isinstance(step, int) or not ("[" in step or step == "str")]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")[:120]
-    if problem["type"] in ("extra_forbidden", "none_required", "too_long"):
-        return _unsupported(param)
-    code = "missing_required_parameter" if problem["type"] == "missing" else "invalid_value"
-    return ApiError(400, f"{param}: {problem['msg']}.", code, param)
+class ChoicesBody(GenerationBody):
+    """A request whose reply has `choices`."""
+
+    n: Positive = 1
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
+    return_token_ids: bool = False
+
+    def arguments(self) -> Json:
+        return {
+            **super().arguments(),
+            **self.constraint("response_format", self.response_format.constraint()),
+            "n": self.n,
+            "echo": self.return_token_ids,
+            "continuous_usage": self.stream and self.stream_options.continuous_usage_stats,
+        }
+
+
+def _prompt_form(prompt: Any) -> str:
+    if not isinstance(prompt, list):
+        return "[text]"
+    first = prompt[0] if prompt else None
+    if isinstance(first, str):
+        return "[texts]"
+    return "[id lists]" if isinstance(first, list) else "[ids]"
+
+
+_Prompt = Annotated[
+    Annotated[str, alternative("text")]
+    | Annotated[Items[str], alternative("texts")]
+    | Annotated[TokenIds, alternative("ids")]
+    | Annotated[Items[TokenIds], alternative("id lists")],
+    Discriminator(_prompt_form),
+]
+
+
+class CompletionBody(ChoicesBody):
+    NEUTRAL: ClassVar = ChoicesBody.NEUTRAL | {"suffix": [""]}
+    NULLABLE: ClassVar = {"max_tokens"}  # null is as many as fit
+
+    prompt: _Prompt
+    max_tokens: Count | None = _OPENAI_COMPLETION_TOKENS
+    logprobs: Count | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[Any]:
+        if _prompt_form(self.prompt) in ("[text]", "[ids]"):
+            return [self.prompt]
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            message = f"{len(self.prompt)} prompts with n of {self.n} are over the limit of {MAX_CHOICES} choices."
+            raise invalid("prompt", f"{message} Send them in several requests.")
+        return list(self.prompt)
+
+    def arguments(self) -> Json:
+        with_logprobs = self.logprobs is not None
+        return super().arguments() | {
+            "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,  # gRPC's least; the reply drops the token
+            "top_logprobs": self.logprobs or 0,
+            "token_texts": with_logprobs,
+            "echo": self.echo or self.return_token_ids,
+            "prompt_logprobs": self.echo and with_logprobs,
+        }
+
+
+class ChatBody(ChoicesBody, TemplateOptions):
+    LABELS: ClassVar = ChoicesBody.LABELS | {"prediction"}  # a hint for speed
+    NEUTRAL: ClassVar = ChoicesBody.NEUTRAL | {
+        "functions": [[]],
+        "function_call": ["none", "auto"],  # without functions, these mean nothing
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+        "echo": [False],
+        "include_reasoning": [True],
+    }
+
+    messages: Items[ChatMessage]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    tools: Items[ChatTool] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+
+    def prompts(self) -> list[Any]:
+        return [plain_messages(self.messages)]
+
+    def arguments(self) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise invalid("max_tokens", "max_tokens and max_completion_tokens differ. Give one.")
+        return {
+            **super().arguments(),
+            **self.template_arguments(self.reasoning_effort),
+            **tool_arguments([tool.function for tool in self.tools], self.tool_choice, self.parallel_tool_calls),
+            "separate_reasoning": True,
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "top_logprobs": self.top_logprobs,
+            "token_texts": self.logprobs,
+        }

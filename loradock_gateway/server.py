@@ -3,15 +3,18 @@
 import asyncio
 import ipaddress
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import uvicorn
 
 from loradock.client import AsyncClient
 from loradock.errors import FailedPrecondition
 from loradock_gateway.app import make_app
+from loradock_gateway.connections import http_protocol
 from loradock_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,10 @@ log = logging.getLogger(__name__)
 
 def run_gateway(settings: GatewaySettings, connect: Callable[[], AsyncClient]) -> None:
     """Serves until SIGTERM or SIGINT, and then lets open requests finish."""
+    # The usual soft limit of 1,024 files is below the limits on connections.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _listen(settings.host.strip("[]"), settings.port) as listener:
         asyncio.run(_serve(settings, connect, listener))
 
@@ -27,11 +34,11 @@ async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], 
     async with connect() as client:
         config = uvicorn.Config(
             make_app(client, settings),
+            http=http_protocol(settings),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            limit_concurrency=settings.max_connections,
             timeout_graceful_shutdown=settings.grace,
         )
         server = uvicorn.Server(config)

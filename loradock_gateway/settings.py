@@ -10,8 +10,14 @@ from loradock.settings import MIB, Bytes, setting
 class GatewaySettings:
     host: str = setting("The address to listen on; 0.0.0.0 opens the gateway to the network.", "127.0.0.1")
     port: int = setting("The HTTP port; 0 takes a free one.", 8000, minimum=0, maximum=65535)
+    served_model_name: tuple[str, ...] = setting(
+        "A name for the base model, which /v1/models lists in place of its id. Repeatable.", ()
+    )
     max_body_size: Bytes = setting("The largest request body.", Bytes(3 * MIB), minimum=1)
+    header_timeout: float = setting(
+        "Seconds that a connection may take to send a request's line and headers.", 10.0, minimum=0.1
+    )
     body_timeout: float = setting("Seconds that a request's body may take to arrive.", 60.0, minimum=0.1)
-    max_connections: int = setting("Open connections; beyond them, 503.", 2048, minimum=2)
+    max_connections: int = setting("Connections with a request in progress; beyond them, 503.", 2048, minimum=2)
     grace: int = setting("Seconds that open requests get to finish after SIGTERM.", 30, minimum=0)
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")

@@ -224,3 +224,39 @@ def test_keys_are_added_listed_and_revoked(loradock, monkeypatch, tmp_path):
     loradock("keys", "revoke", key.id)
     assert loradock("keys", "list", "--json").json == {"keys": []}
     loradock("keys", "revoke", key.id, code=1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_is_the_same_inline_and_from_a_file_however_saved(loradock, server, tmp_path, encoding):
+    schema = '{"enum":\n["naïve"]}'
+    (tmp_path / "schema.json").write_bytes(schema.replace("\n", "\r\n").encode(encoding))
+    for given in (schema, tmp_path / "schema.json"):
+        server.play(["x"])
+        loradock("generate", "x", "--json-schema", given)
+        assert server.calls[0][0].constraint == pb.Constraint(json_schema=schema)
+
+
+def test_the_other_constraints_reach_the_request_one_at_a_time(loradock, server, tmp_path):
+    (tmp_path / "a.lark").write_text('start: "a"')
+    for given, constraint in [
+        (["--json-object"], {"json_object": True}),
+        (["--regex", "a+"], {"regex": "a+"}),
+        (["--choice", "a", "--choice", "b"], {"choices": {"texts": ["a", "b"]}}),
+        (["--grammar", tmp_path / "a.lark"], {"grammar": 'start: "a"'}),
+    ]:
+        server.play(["x"])
+        loradock("generate", "x", *given)
+        assert server.calls[0][0].constraint == pb.Constraint(**constraint)
+    assert "one constraint" in loradock("generate", "x", "--json-object", "--regex", "a", code=1).err
+    assert "not JSON" in loradock("generate", "x", "--json-schema", "{", code=2).err
+    assert "cannot read" in loradock("generate", "x", "--json-schema", tmp_path / "missing", code=2).err
+
+
+def test_a_constrained_answer_is_alone_on_standard_output(loradock, server):
+    choice = {"reasoning": "Hm.", "text": "{", "token_bytes": [b"\xc3"], "finish_reason": pb.FINISH_REASON_LENGTH}
+    server.play(*[[pb.GenerateStreamResponse(choices=[choice])]] * 2)
+    output = loradock("generate", "x", "--chat", "--json-object")
+    assert server.calls[0][0].chat.separate_reasoning
+    assert output.out == "{\n" and "Hm." in output.err and "--max-tokens" in output.err
+    found = loradock("generate", "x", "--json").json
+    assert (found["reasoning"], found["token_bytes"]) == ("Hm.", [[0xC3]])

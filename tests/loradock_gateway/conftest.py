@@ -1,1 +1,23 @@
-from tests.support.clients import served  # noqa: F401
+import pytest
+
+from tests.support.clients import Gateway, served  # noqa: F401
+from tests.support.scripted import ScriptedExecutor
+
+
+@pytest.fixture(scope="session")
+def executor():
+    with ScriptedExecutor() as executor:
+        yield executor
+
+
+@pytest.fixture(scope="session")
+def gateway(executor):
+    """In front of the scripted executor. A file that needs another one has its own fixture."""
+    with Gateway(executor.address) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def api(gateway):
+    with gateway.openai("key") as api:
+        yield api

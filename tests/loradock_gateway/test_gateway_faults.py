@@ -9,15 +9,9 @@ import pytest
 
 from loradock.errors import ResourceExhausted, Unavailable
 from tests.support.clients import CHAT, COMMAND, Gateway
-from tests.support.scripted import HANG, ScriptedExecutor
+from tests.support.scripted import HANG
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
-
-
-@pytest.fixture(scope="module")
-def executor():
-    with ScriptedExecutor() as executor:
-        yield executor
 
 
 @pytest.fixture(scope="module")

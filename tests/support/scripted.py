@@ -14,7 +14,10 @@ HANG = object()
 
 
 class ScriptedExecutor(ExecutorServiceServicer):
-    """Each call takes the next script: a list of texts to send, errors to raise, and HANG."""
+    """Each call takes the next script: a list of texts or messages to send, errors to raise, and HANG.
+
+    A script may also be a function that makes such a list from the request.
+    """
 
     def __init__(self):
         self.scripts = []
@@ -35,7 +38,8 @@ class ScriptedExecutor(ExecutorServiceServicer):
 
     def _follow(self, request, context):
         self.calls.append((request, dict(context.invocation_metadata())))
-        for step in self.scripts.pop(0):
+        script = self.scripts.pop(0)
+        for step in script(request) if callable(script) else script:
             if isinstance(step, LoradockError):
                 context.abort_with_status(to_status(step))
             elif step is HANG:
@@ -46,12 +50,16 @@ class ScriptedExecutor(ExecutorServiceServicer):
                 yield step
 
     def Generate(self, request, context):
-        return pb.GenerateResponse(choices=[pb.Choice(text="".join(self._follow(request, context)))], **self.adapter)
+        steps = list(self._follow(request, context))
+        if steps and isinstance(steps[0], pb.GenerateResponse):
+            return steps[0]
+        return pb.GenerateResponse(choices=[pb.Choice(text="".join(steps))], **self.adapter)
 
     def GenerateStream(self, request, context):
         adapter = self.adapter
-        for text in self._follow(request.request, context):
-            yield pb.GenerateStreamResponse(choices=[pb.Choice(text=text)], **adapter)
+        for step in self._follow(request.request, context):
+            is_text = isinstance(step, str)
+            yield pb.GenerateStreamResponse(choices=[pb.Choice(text=step)], **adapter) if is_text else step
             adapter = {}
 
     def GetStatus(self, request, context):

@@ -1,0 +1,139 @@
+"""The messages and tools of a chat, and how its template is to be used."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from loradock.client import Message
+from loradock_gateway.errors import ApiError
+from loradock_gateway.parsing import Items, Json, JsonObject, Shape, invalid
+
+CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
+
+
+class _TextPart(Shape):
+    LABELS: ClassVar = CACHE_HINTS | {"annotations", "logprobs", "parsed", "id"}
+
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Content = Annotated[Items[_TextPart], BeforeValidator(_as_parts)]
+
+
+def text_of(content: list[_TextPart]) -> str:
+    return "\n".join(part.text for part in content)
+
+
+def template_role(role: str) -> str:
+    return "system" if role == "developer" else role
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    # Some clients send back a call without arguments as an empty string.
+    return {"id": call_id, "name": name, "arguments": arguments or "{}"}
+
+
+class _CalledFunction(Shape):
+    LABELS: ClassVar = {"parsed_arguments"}
+
+    name: str
+    arguments: str = ""
+
+
+class _ToolCall(Shape):
+    LABELS: ClassVar = {"index", "provider_specific_fields"}
+
+    type: Literal["function"] = "function"
+    id: str = ""
+    function: _CalledFunction
+
+
+class ChatMessage(Shape):
+    # SDKs add these to an answer, and send them back with it.
+    LABELS: ClassVar = CACHE_HINTS | {"parsed", "annotations", "provider_specific_fields", "id"}
+    NEUTRAL: ClassVar = {"refusal": [""], "images": [[]], "thinking_blocks": [[]]}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Items[_ToolCall] = Field(default_factory=list)
+    tool_call_id: str = ""
+
+    def plain(self) -> Message:
+        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        return {
+            "role": template_role(self.role),
+            "content": text_of(self.content or []),
+            "name": self.name,
+            "reasoning": self.reasoning or self.reasoning_content,
+            "tool_calls": calls,
+            "tool_call_id": self.tool_call_id,
+        }
+
+
+def plain_messages(messages: list[ChatMessage]) -> list[Message]:
+    if not messages:
+        raise invalid("messages", "messages is empty. Give at least one.")
+    for index, message in enumerate(messages):
+        if message.content is None and message.role != "assistant":
+            param = f"messages[{index}].content"
+            raise ApiError(400, f"{param}: a {message.role} message needs it.", "missing_required_parameter", param)
+    return [message.plain() for message in messages]
+
+
+class ChatTool(Shape):
+    LABELS: ClassVar = CACHE_HINTS
+
+    type: Literal["function"]
+    function: JsonObject  # templates print it, so it keeps its keys and their order
+
+
+class TemplateOptions(Shape):
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def template_arguments(self, reasoning_effort: str | None = None) -> Json:
+        return {
+            "chat_template_kwargs": _effort_variables(reasoning_effort) | self.chat_template_kwargs,
+            "continue_final_message": self.continue_final_message,
+            "add_generation_prompt": self.add_generation_prompt,
+        }
+
+
+def _effort_variables(effort: str | None) -> Json:
+    if effort is None:
+        return {}
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"enable_thinking": True, "reasoning_effort": effort}
+
+
+def plain_tools(functions: list[JsonObject]) -> list[Json]:
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def read_tool_choice(choice: Any) -> str | Json:
+    """Takes a function's name in the form of either API."""
+    match choice:
+        case "auto" | "none" | "required":
+            return choice
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return {"type": "function", "name": name}
+    raise invalid("tool_choice", "tool_choice must be 'auto', 'none', 'required' or name one function.")
+
+
+def tool_arguments(functions: list[JsonObject], choice: Any, parallel: bool | None) -> Json:
+    choice = read_tool_choice(choice)
+    if functions:
+        return {"tools": plain_tools(functions), "tool_choice": choice, "parallel_tool_calls": parallel}
+    if choice not in ("auto", "none"):
+        raise invalid("tool_choice", "tool_choice asks for a call, but there are no tools.")
+    return {}

@@ -1,0 +1,69 @@
+"""What `model` may name: the base model, by its id or a served name, or else an adapter."""
+
+import time
+from dataclasses import dataclass
+
+from fastapi import Request
+
+from loradock.client import AdapterVersion, AsyncClient
+from loradock.errors import InvalidArgument, NotFound
+from loradock.names import Reference, quote
+from loradock_gateway.parsing import Json
+
+_BASE_SECONDS = 2.0  # an executor takes longer than this to come back with another model
+
+
+@dataclass(frozen=True)
+class Base:
+    id: str
+    names: tuple[str, ...]  # as listed
+    max_model_len: int
+
+    def is_named(self, name: str) -> bool:
+        return name == self.id or name in self.names
+
+    def adapter(self, name: str | None) -> str | None:
+        """The reference that `model` stands for; None for the base model."""
+        if name is None or self.is_named(name):
+            return None
+        try:
+            Reference.parse(name)
+        except InvalidArgument:
+            message = f"{quote(name)} is neither the base model nor an adapter. GET /v1/models lists them."
+            raise NotFound(message) from None
+        return name
+
+    def card(self, name: str, version: AdapterVersion | None = None) -> Json:
+        """OpenAI's model object, for this model or one of its adapters."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(version.create_time.timestamp()) if version else 0,
+            "owned_by": "loradock",
+            "parent": self.names[0] if version else None,
+            "max_model_len": self.max_model_len,
+        }
+
+
+class BaseCache:
+    def __init__(self, served_names: tuple[str, ...]) -> None:
+        self._served_names = tuple(dict.fromkeys(served_names))
+        self._base: Base | None = None
+        self._expiry = 0.0
+
+    async def get(self, client: AsyncClient) -> Base:
+        if self._base is None or time.monotonic() >= self._expiry:
+            status = (await client.status()).executor
+            self._base = Base(status.model_id, self._served_names or (status.model_id,), status.max_model_len)
+            self._expiry = time.monotonic() + _BASE_SECONDS
+        return self._base
+
+
+def client_of(request: Request) -> AsyncClient:
+    """The client, with the caller's own key."""
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return request.app.state.client.with_api_key(key if scheme.lower() == "bearer" else None)
+
+
+async def base_of(request: Request) -> Base:
+    return await request.app.state.base.get(client_of(request))

@@ -1,0 +1,117 @@
+"""vLLM's routes for tokens and for loading adapters."""
+
+from contextlib import suppress
+from typing import ClassVar
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+
+from loradock.errors import NotFound
+from loradock.names import check_name, quote
+from loradock_gateway.errors import ApiError, json_response
+from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, plain_tools
+from loradock_gateway.models import base_of, client_of
+from loradock_gateway.parsing import Items, Shape, TokenIds, invalid
+
+routes = APIRouter()
+
+
+class TokenizeBody(TemplateOptions):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[ChatMessage] | None = None
+    tools: Items[ChatTool] = Field(default_factory=list)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Shape):
+    model: str | None = None
+    tokens: TokenIds
+    skip_special_tokens: bool = False
+
+
+class LoadBody(Shape):
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = True
+
+
+class UnloadBody(Shape):
+    LABELS: ClassVar = {"lora_int_id"}
+
+    lora_name: str
+
+
+@routes.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    body = TokenizeBody.parse(await request.body())
+    if (body.prompt is None) == (body.messages is None):
+        raise invalid("prompt", "Give either prompt or messages.")
+    found = await client_of(request).tokenize(
+        plain_messages(body.messages or []) if body.prompt is None else body.prompt,
+        adapter=(await base_of(request)).adapter(body.model),
+        add_special_tokens=body.add_special_tokens,
+        token_texts=body.return_token_strs,
+        tools=plain_tools([tool.function for tool in body.tools]),
+        **body.template_arguments(),
+    )
+    return json_response(
+        {
+            "count": len(found.token_ids),
+            "max_model_len": found.max_model_len,
+            "tokens": found.token_ids,
+            "token_strs": found.token_texts if body.return_token_strs else None,
+        }
+    )
+
+
+@routes.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    body = DetokenizeBody.parse(await request.body())
+    adapter = (await base_of(request)).adapter(body.model)
+    text = await client_of(request).detokenize(
+        body.tokens, adapter=adapter, skip_special_tokens=body.skip_special_tokens
+    )
+    return json_response({"prompt": text})
+
+
+@routes.post("/v1/load_lora_adapter")
+async def load_lora_adapter(request: Request) -> Response:
+    body = LoadBody.parse(await _json_body(request))
+    name = check_name(body.lora_name)
+    # The client hands an s3:// source to the store. Any other it would open itself, on the gateway's machine.
+    if not body.lora_path.startswith("s3://"):
+        raise invalid(
+            "lora_path",
+            f"lora_path must be s3://BUCKET/PREFIX, under a prefix that the store imports from, not "
+            f"{quote(body.lora_path)}. Send a folder, an archive or a hub id with `loradock upload`.",
+        )
+    client = client_of(request)
+    base = await base_of(request)
+    if base.is_named(name):
+        raise invalid("lora_name", f"{quote(name)} names the base model. Choose another lora_name.")
+    if not body.load_inplace:
+        with suppress(NotFound):
+            await client.resolve(name, model_id=base.id)
+            raise invalid("lora_name", f"{quote(name)} is already loaded. Set load_inplace to add a version.")
+    upload = await client.upload(name, body.lora_path, model_id=base.id)
+    warnings = [f"Warning: {warning}" for warning in upload.report.warnings]
+    return PlainTextResponse("\n".join([f"Success: {name} is at version {upload.version.version}.", *warnings]))
+
+
+@routes.post("/v1/unload_lora_adapter")
+async def unload_lora_adapter(request: Request) -> Response:
+    body = UnloadBody.parse(await _json_body(request))
+    name = check_name(body.lora_name)
+    await client_of(request).delete(name, model_id=(await base_of(request)).id)
+    return PlainTextResponse(f"Success: {name} is deleted, with all its versions.")
+
+
+async def _json_body(request: Request) -> bytes:
+    """A web page may post other types to a gateway on its reader's machine, and these routes change the store."""
+    media_type = request.headers.get("content-type", "").partition(";")[0]
+    if media_type.strip().lower() != "application/json":
+        raise ApiError(415, "Send the header Content-Type: application/json.", "unsupported_media_type")
+    return await request.body()
