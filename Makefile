@@ -7,7 +7,7 @@ INSTALL := $(PYTHON) scripts/install --goal '$(GOAL)'
 # The install compiles no bytecode, so Python must be free to keep what it compiles on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools demo test lint stubs check-python
+.PHONY: install tools clients demo test lint stubs check-python
 .NOTPARALLEL:
 
 install: check-python
@@ -15,6 +15,13 @@ install: check-python
 
 tools: install
 	@$(BIN)/python scripts/install_tools.py
+
+# Other people's clients, for the slow tests in tests/clients. Neither `make test` nor CI installs them.
+clients: check-python
+	rm -f .tools/clients/installed
+	$(PYTHON) -m venv .tools/clients
+	.tools/clients/bin/python -m pip install --no-compile -c constraints.txt -r tests/clients/requirements.txt
+	touch .tools/clients/installed
 
 demo: check-python
 	@$(INSTALL) all

@@ -39,19 +39,19 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
 
 @_routes.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    body = CompletionBody.parse(await request.body())
+    body = await CompletionBody.read(await request.body())
     return await _answer(request, body, CompletionReply(body))
 
 
 @_routes.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    body = ChatBody.parse(await request.body())
+    body = await ChatBody.read(await request.body())
     return await _answer(request, body, ChatReply(body))
 
 
 @_routes.post("/v1/responses")
 async def responses(request: Request) -> Response:
-    body = ResponsesBody.parse(await request.body())
+    body = await ResponsesBody.read(await request.body())
     return await _answer(request, body, ResponsesReply(body))
 
 

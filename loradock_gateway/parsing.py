@@ -1,14 +1,16 @@
 """From a body's bytes to a checked shape. A field is served or refused by name, and never ignored.
 
-This runs on the event loop, so a body must cost little more than reading it once. Hence the rules for every shape:
-a list is an `Items`, which stops at its first bad item; a union has a discriminator, so that only one alternative is
-tried; and a dictionary is an `Entries`, or is passed on unread.
+Streams share the interpreter with this, so no body may cost much more than reading it once. Hence the rules for every
+shape: a list is an `Items`, which stops at its first bad item; a union has a discriminator, so that only one
+alternative is tried; and a dictionary is an `Entries`, or is passed on unread.
 """
 
+import asyncio
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import chain
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag, ValidationError, model_validator
@@ -20,6 +22,9 @@ from loradock_gateway.errors import ApiError
 MAX_ITEMS = 4096  # as many as the executor takes messages
 MAX_CONTAINERS = 32_768  # eight for each of those messages
 MAX_DEPTH = 128  # well within what Python's own JSON writer can nest
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_INLINE_BYTES = 64 * 1024  # up to a few milliseconds of work
+_parser = ThreadPoolExecutor(1, "parse")  # one, since each busy thread takes its share of the interpreter from streams
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -52,6 +57,12 @@ class Shape(BaseModel):
     LABELS: ClassVar[set[str]] = set()  # fields with no bearing on the answer
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {}  # what we cannot do, with the values that ask for nothing
     NULLABLE: ClassVar[set[str]] = set()  # fields whose null differs from their default
+
+    @classmethod
+    async def read(cls, content: bytes) -> Self:
+        if len(content) <= _INLINE_BYTES:
+            return cls.parse(content)
+        return await asyncio.get_running_loop().run_in_executor(_parser, cls.parse, content)
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -94,27 +105,25 @@ def unsupported(param: str, why: str = "loradock cannot do what it asks for; lea
 
 
 def _read_object(content: bytes) -> Json:
+    _check_nesting(content)
     try:
         body = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not JSON: {error}.", "invalid_json") from error
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.", "invalid_json")
-    if content.count(b"{") + content.count(b"[") > MAX_DEPTH:  # with fewer, neither limit is in reach
-        _check_nesting(body)
     return body
 
 
-def _check_nesting(body: Json) -> None:
-    level: list[Any] = [body]
-    containers = 0
-    for _ in range(MAX_DEPTH):
-        containers += len(level)
-        if containers > MAX_CONTAINERS:
-            raise ApiError(400, f"The body has more than {MAX_CONTAINERS:,} objects and arrays.", "invalid_json")
-        children = chain.from_iterable(one.values() if type(one) is dict else one for one in level)
-        level = [child for child in children if type(child) is dict or type(child) is list]
-    if level:
+def _check_nesting(content: bytes) -> None:
+    """Before it is parsed: a million empty arrays would take Python a second to make."""
+    without_escapes = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    between_strings = without_escapes.split(b'"')[::2]
+    brackets = b"".join(between_strings).translate(None, delete=_ALL_BUT_BRACKETS)
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        raise ApiError(400, f"The body has more than {MAX_CONTAINERS:,} objects and arrays.", "invalid_json")
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > MAX_DEPTH:
         raise ApiError(400, f"The body is nested more than {MAX_DEPTH} deep.", "invalid_json")
 
 

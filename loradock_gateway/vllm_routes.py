@@ -46,7 +46,7 @@ class UnloadBody(Shape):
 
 @routes.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    body = TokenizeBody.parse(await request.body())
+    body = await TokenizeBody.read(await request.body())
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "Give either prompt or messages.")
     found = await client_of(request).tokenize(
@@ -69,7 +69,7 @@ async def tokenize(request: Request) -> Response:
 
 @routes.post("/detokenize")
 async def detokenize(request: Request) -> Response:
-    body = DetokenizeBody.parse(await request.body())
+    body = await DetokenizeBody.read(await request.body())
     adapter = (await base_of(request)).adapter(body.model)
     text = await client_of(request).detokenize(
         body.tokens, adapter=adapter, skip_special_tokens=body.skip_special_tokens
@@ -79,7 +79,7 @@ async def detokenize(request: Request) -> Response:
 
 @routes.post("/v1/load_lora_adapter")
 async def load_lora_adapter(request: Request) -> Response:
-    body = LoadBody.parse(await _json_body(request))
+    body = await LoadBody.read(await _json_body(request))
     name = check_name(body.lora_name)
     # The client hands an s3:// source to the store. Any other it would open itself, on the gateway's machine.
     if not body.lora_path.startswith("s3://"):
@@ -103,7 +103,7 @@ async def load_lora_adapter(request: Request) -> Response:
 
 @routes.post("/v1/unload_lora_adapter")
 async def unload_lora_adapter(request: Request) -> Response:
-    body = UnloadBody.parse(await _json_body(request))
+    body = await UnloadBody.read(await _json_body(request))
     name = check_name(body.lora_name)
     await client_of(request).delete(name, model_id=(await base_of(request)).id)
     return PlainTextResponse(f"Success: {name} is deleted, with all its versions.")

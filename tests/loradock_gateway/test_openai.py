@@ -98,6 +98,65 @@ def test_logprobs_in_both_shapes(api, served):
     assert found.text_offset == [len("".join(found.tokens[:n])) for n in range(8)]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_list_of_prompts_answers_as_each_does_alone(api, stream):
+    options = OPTIONS | {"model": "a", "n": 2, "temperature": 1, "seed": 3}
+    alone = [choice.text for prompt in "xy" for choice in api.completions.create(prompt=prompt, **options).choices]
+    if stream:
+        options |= {"stream": True, "stream_options": {"include_usage": True}}
+    reply = api.completions.create(prompt=["x", "y"], **options)
+    chunks = list(reply) if stream else [reply]
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    assert ["".join(choice.text for choice in choices if choice.index == index) for index in range(4)] == alone
+    assert chunks[-1].usage.completion_tokens == 32
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", ["Hello", "H"])
+def test_echo_scores_a_prompt_without_adding_to_it(api, served, stream, prompt):
+    expected = served.client.generate(prompt, adapter="a", prompt_logprobs=True, max_tokens=1).prompt_logprobs
+    reply = api.completions.create(model="a", prompt=prompt, echo=True, logprobs=2, max_tokens=0, stream=stream)
+    (choice,) = (next(iter(reply)) if stream else reply).choices
+    assert (choice.text, choice.logprobs.tokens, choice.finish_reason) == (prompt, list(prompt), "length")
+    assert choice.logprobs.token_logprobs[0] is None and choice.logprobs.top_logprobs[0] is None
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    for logprob, top in zip(expected, choice.logprobs.top_logprobs[1:], strict=True):
+        assert max(top.values()) >= logprob - 1e-4
+    assert stream or reply.usage.completion_tokens == 0
+
+
+def test_token_ids_are_those_of_tokenize_and_detokenize_gives_the_text(api, gateway, served):
+    reply = api.chat.completions.create(
+        model="a", messages=CHAT, temperature=0, max_tokens=8, extra_body={"return_token_ids": True}
+    )
+    tokenized = api.post(f"{gateway.url}/tokenize", body={"model": "a", "messages": CHAT}, cast_to=object)
+    assert (tokenized["tokens"], tokenized["count"]) == (reply.prompt_token_ids, reply.usage.prompt_tokens)
+    body = {"tokens": reply.choices[0].token_ids, "skip_special_tokens": True}
+    assert (
+        api.post(f"{gateway.url}/detokenize", body=body, cast_to=object)["prompt"] == reply.choices[0].message.content
+    )
+
+    tokenized = api.post(f"{gateway.url}/tokenize", body={"prompt": "Hi", "return_token_strs": True}, cast_to=object)
+    assert (tokenized["token_strs"], tokenized["max_model_len"]) == (["H", "i"], 1024)
+    (choice,) = api.completions.create(model="a", prompt="Hi", extra_body={"return_token_ids": True}).choices
+    assert choice.prompt_token_ids == tokenized["tokens"] and choice.token_ids
+
+
+def test_logit_bias_and_bytes_hold_for_part_of_a_character(api, served):
+    first_half = served.client.tokenize("é").token_ids[0]
+    reply = api.chat.completions.create(
+        model="a", messages=CHAT, logprobs=True, logit_bias={first_half: 100}, max_tokens=2
+    )
+    assert [token.bytes for token in reply.choices[0].logprobs.content] == [[0xC3], [0xC3]]
+
+
+def test_where_the_model_names_no_temperature_it_is_one(api):
+    def answer(**options):
+        return api.completions.create(model="a", prompt="Hi", seed=1, **options).choices[0].text
+
+    assert answer() == answer(temperature=1) != answer(temperature=0)
+
+
 def test_neutral_values_and_other_spellings_change_nothing(api):
     plain = [{"role": "system", "content": "Be brief"}, *CHAT]
     answer = api.chat.completions.create(model="a", messages=plain, **OPTIONS).choices[0].message

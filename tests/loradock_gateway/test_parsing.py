@@ -62,10 +62,17 @@ def test_no_list_goes_on_after_a_bad_item_and_no_union_tries_every_alternative(s
         assert schema.get("type") != "list" or schema.get("fail_fast")
 
 
-def test_the_number_and_depth_of_containers_have_limits():
+def test_the_number_of_containers_has_a_limit():
     assert "32,768" in str(refusal(CompletionBody, prompt="x", metadata=[[]] * 40_000))
-    assert "128 deep" in str(refusal(CompletionBody, prompt="x", metadata=json.loads("[" * 128 + "]" * 128)))
     assert CompletionBody.parse(json.dumps({"model": "a", "prompt": "[{" * 40_000}).encode())
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.text('[]{}"\\é\n'))
+def test_depth_has_a_limit_that_no_text_moves(text):
+    deepest = json.loads("[" * 127 + "]" * 127)
+    assert CompletionBody.parse(json.dumps({"model": "a", "prompt": text, "metadata": deepest}).encode()).prompt == text
+    assert "128 deep" in str(refusal(CompletionBody, prompt=text, metadata=[deepest]))
 
 
 WORDS = st.sampled_from(

@@ -1,6 +1,7 @@
 """`/v1/responses`, against the SDK's own types."""
 
 import json
+from typing import get_args
 
 import openai
 import pydantic
@@ -16,8 +17,7 @@ from loradock_gateway.responses.reply import ResponsesReply
 from loradock_gateway.responses.request import ResponsesBody
 
 CALL = {"id": "call_1", "name": "Weather", "arguments": '{"city": "Oslo"}'}
-EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-EVENT.validate_python({"type": "error", "message": "", "sequence_number": 0})  # builds the SDK's types once
+EVENTS = {get_args(cls.model_fields["type"].annotation)[0]: cls for cls in get_args(get_args(ResponseStreamEvent)[0])}
 
 
 class Weather(pydantic.BaseModel):
@@ -29,6 +29,11 @@ def make_part(reasoning, text, call_count, finish_reason=None):
     return Generation((choice,), Usage(3, 2, 1) if finish_reason else None, "", 0, ())
 
 
+def read_event(text):
+    name, data = text.removeprefix("event: ").split("\ndata: ")
+    return EVENTS[name].model_validate_json(data)
+
+
 PIECES = st.tuples(st.text(max_size=2), st.text(max_size=2), st.integers(0, 2))
 
 
@@ -38,7 +43,7 @@ def test_any_stream_is_valid_events_that_add_up_to_the_answer(pieces, last, fini
     parts = [*(make_part(*piece) for piece in pieces), make_part(*last, finish_reason)]
     reply = ResponsesReply(ResponsesBody(model="a", input="x"))
     texts = [*(text for part in parts for text in reply.events(0, part)), *reply.ending()]
-    events = [EVENT.validate_json(text.partition("data: ")[2]) for text in texts]
+    events = [read_event(text) for text in texts]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert events[0].type == "response.created"
     assert events[-1].type == ("response.completed" if finish_reason == "stop" else "response.incomplete")

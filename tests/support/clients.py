@@ -15,6 +15,7 @@ from loradock_cli.main import run
 from tests.support.stack import Loradock, Serve
 
 COMMAND = [sys.executable, "-m", "loradock_cli"]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 

@@ -1,0 +1,90 @@
+"""The base model's names, and vLLM's routes that load and unload, in front of a real server."""
+
+import openai
+import pytest
+
+from tests.support.clients import GREEDY, Gateway
+from tests.support.services import S3Server
+from tests.support.stack import Serve
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
+
+INBOX = f"s3://{S3Server.bucket}/inbox"
+
+
+@pytest.fixture(scope="module")
+def gateway(served):
+    with Gateway(served.address, served_model_name=["org/main", "b"]) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="module")
+def api(gateway, served):
+    with gateway.openai(served.key) as api:
+        yield api
+
+
+def load(api, name, path=f"{INBOX}/a", **fields):
+    return api.post("/load_lora_adapter", body={"lora_name": name, "lora_path": path, **fields}, cast_to=str)
+
+
+def unload(api, name, **options):
+    return api.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str, options=options)
+
+
+def test_served_names_mean_the_base_even_if_an_adapter_has_one(api, served):
+    listed = [model.id for model in api.models.list()]
+    assert listed[:2] == ["org/main", "b"] and "b@1" in listed and "tiny-llama" not in listed
+    assert api.models.retrieve("org/main").max_model_len == 1024
+    assert api.models.retrieve("a").parent == "org/main"
+    for name, adapter in [("org/main", None), ("b", None), ("tiny-llama", None), ("b@1", "b")]:
+        reply = api.completions.create(model=name, prompt="x", max_tokens=1)
+        digest = served.client.generate("x", adapter=adapter, **GREEDY).adapter_digest
+        assert (reply.model, reply.system_fingerprint or "") == (name, digest)
+
+
+def test_only_the_stores_import_prefixes_are_read(api, gateway, tiny_adapters):
+    folder = tiny_adapters["a"]
+    for path in (str(folder), folder.as_uri(), f"{gateway.url}/health", f" {INBOX}/a"):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            load(api, "other", path)
+        assert refusal.value.param == "lora_path"
+    with pytest.raises(openai.PermissionDeniedError, match="--import-prefix"):
+        load(api, "other")
+
+
+def test_a_name_that_is_taken_is_refused(api):
+    with pytest.raises(openai.BadRequestError, match="names the base model"):
+        load(api, "b")
+    with pytest.raises(openai.BadRequestError, match="already loaded"):
+        load(api, "a", load_inplace=False)
+
+
+def test_loading_and_unloading_need_the_upload_role(gateway, served):
+    with gateway.openai(served.other_key) as other:
+        for call in (load, unload):
+            with pytest.raises(openai.PermissionDeniedError, match="role"):
+                call(other, "a")
+
+
+def test_unloading_deletes_but_not_for_a_web_pages_form(api, served, tiny_adapters):
+    served.client.upload("unloaded", tiny_adapters["a"])
+    with pytest.raises(openai.APIStatusError, match="Content-Type"):
+        unload(api, "unloaded", headers={"Content-Type": "text/plain"})
+    assert unload(api, "unloaded").startswith("Success")
+    for call in (lambda: api.models.retrieve("unloaded"), lambda: unload(api, "unloaded")):
+        with pytest.raises(openai.NotFoundError):
+            call()
+
+
+@pytest.mark.slow
+def test_an_adapter_loaded_from_a_bucket_answers(tiny_llama, tiny_adapters, served):
+    with S3Server() as s3:
+        for path in tiny_adapters["a"].iterdir():
+            s3.client().upload_file(str(path), s3.bucket, f"inbox/a/{path.name}")
+        server = Serve(tiny_llama, s3_url=s3.new_url(), s3_endpoint=s3.endpoint, import_prefix=INBOX)
+        server.env |= s3.env
+        with server, Gateway(server.address) as gateway, gateway.openai("none") as api:
+            assert load(api, "sql", load_inplace=False).startswith("Success")
+            reply = api.completions.create(model="sql", prompt="x", max_tokens=1)
+    assert reply.system_fingerprint == served.client.resolve("a").digest
