@@ -9,17 +9,20 @@ from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, R
 from adapter_store.reading.tensors import TensorFile
 from loradock.model.description import Model
 from loradock.model.parts import Module
-from loradock.packed import DTYPES, Entry, TensorSpec, encode_header, padded_rank
+from loradock.packed import DTYPES, PROFILE_TENSOR, Entry, TensorSpec, encode_header, padded_rank
 
 
 class Packer:
-    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: Model) -> None:
+    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: Model, profile: bytes = b"") -> None:
         self._file = file
         self._shape = shape
         self._entries: list[Entry] = []
         self._specs: list[TensorSpec] = []
         self._contents: list[Iterable[np.ndarray]] = []  # lazy: nothing is read until `blocks`
         self.fp8_errors: dict[str, float] = {}  # by module, once written
+        if profile:
+            self._specs.append(TensorSpec(PROFILE_TENSOR, "U8", (len(profile),)))
+            self._contents.append([np.frombuffer(profile, np.uint8)])
         for change in sorted(changes, key=self._order):
             match change:
                 case Lora():
@@ -100,13 +103,13 @@ class Packer:
         yield scales.astype(np.float32)
         if any(factors.bias is not None for factors in lora.factors.values()):
             for expert in range(count):
-                yield _scaled_bias(lora.factors.get(expert), module.out_features)
+                yield _bias(lora.factors.get(expert), module.out_features)
 
 
-def _scaled_bias(factors: Factors | None, width: int) -> np.ndarray:
+def _bias(factors: Factors | None, width: int) -> np.ndarray:
     if factors is None or factors.bias is None:
         return np.zeros(width, np.float32)
-    return (factors.bias.astype(np.float64) * factors.scale).astype(np.float32)
+    return factors.bias.astype(np.float32)
 
 
 def _narrowest(blocks: Callable[[], Iterable[np.ndarray]]) -> str:

@@ -13,21 +13,23 @@ class PackOptions:
     """`fp8` quantises the factors. `pad` lets an FP8 file's rank be filled with zeros to a multiple of 16.
 
     `expert_layout` is `rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say.
+    `base_text` keeps the base's text handling, whatever the folder holds.
     """
 
     fp8: bool = False
     pad: bool = False
     expert_layout: str = ""
+    base_text: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """y += scale * ((x @ a.T) @ b + bias), with a [rank, in] and b [rank, out]."""
+    """y += scale * (x @ a.T) @ b + bias, with a [rank, in] and b [rank, out]."""
 
     a: np.ndarray
     b: np.ndarray
     scale: float
-    bias: np.ndarray | None = None
+    bias: np.ndarray | None = None  # a copy, in fp64
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Lora:
     module: str
     factors: dict[int, Factors]  # by expert, of which some may be missing; other modules have the key 0 alone
     dtype: str  # of the packed factors
+    only_bias: bool = False  # its factors are zeros that carry a bias, and were never trained
 
     @property
     def rank(self) -> int:

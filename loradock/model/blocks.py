@@ -9,7 +9,7 @@ from typing import Literal
 
 from loradock.model.description import Attention, Dense, Experts, FeedForward, Layer, Mixer, Model, Rotary
 from loradock.model.family import Config
-from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, RmsNorm, Target
+from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, RmsNorm, Target, vocabulary_matrix
 
 _TEXT_MODEL = "model."  # in a checkpoint, all but the head lies under this
 _FULL_LAYERS = {"full_attention", "attention"}  # the second is the older name
@@ -19,6 +19,10 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def model(config: Config, describe_layer: Callable[[Config, int], Layer]) -> Model:
+    if config.get("is_causal") is False:
+        config.note("is_causal is false, and attention in both directions is not supported.")
+    if config.get("per_layer_config"):
+        config.note("per_layer_config is not supported.")
     hidden = config.size("hidden_size")
     layers = tuple(describe_layer(config, index) for index in range(config.size("num_hidden_layers")))
     vocabulary = config.size("vocab_size")
@@ -26,10 +30,10 @@ def model(config: Config, describe_layer: Callable[[Config, int], Layer]) -> Mod
     head = Module("lm_head", "head", hidden, vocabulary)
     return Model(
         model_type=config.get("model_type"),
-        embedding=_vocabulary_matrix(embedding, f"{_TEXT_MODEL}embed_tokens.weight"),
+        embedding=vocabulary_matrix(embedding, f"{_TEXT_MODEL}embed_tokens.weight"),
         layers=layers,
         norm=_norm(config, "norm", "norm", hidden),
-        head=_vocabulary_matrix(head, "lm_head.weight"),
+        head=vocabulary_matrix(head, "lm_head.weight"),
         declares_tied=config.flag("tie_word_embeddings"),
     )
 
@@ -170,12 +174,6 @@ def _rotary(config: Config) -> Rotary:
 
 def _norm(config: Config, name: str, path: str, width: int) -> RmsNorm:
     return RmsNorm(name, width, config.number("rms_norm_eps"), f"{_TEXT_MODEL}{path}.weight", path)
-
-
-def _vocabulary_matrix(module: Module, weight: str) -> Matrix:
-    parts = (module,)
-    layout = (CheckpointTensor(weight, parts),)
-    return Matrix(parts, (layout,), (Target(module.name, parts),), "rows")
 
 
 def _stored(target: Target, bias: bool = False) -> CheckpointTensor:

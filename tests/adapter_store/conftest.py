@@ -40,6 +40,7 @@ class Bench:
 
         folder = write_adapter(next(self._folders), self.tensors, self.config)
         for name, content in self.extra_files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         return adapter_files(folder)
 

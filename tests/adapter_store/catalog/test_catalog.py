@@ -375,7 +375,7 @@ def test_damaged_blob_is_data_loss_until_it_is_uploaded_again(damage, replica, t
 
 @pytest.mark.parametrize(
     ("old", "new", "error"),
-    [(b'"current":1', b'"current":2', DataLoss), (b'"format":1', b'"format":2', FailedPrecondition)],
+    [(b'"current":1', b'"current":2', DataLoss), (b'"format":1', b'"format":3', FailedPrecondition)],
 )
 def test_unreadable_manifest_affects_its_name_alone_and_keeps_its_blobs(old, new, error, replica):
     store = replica()
