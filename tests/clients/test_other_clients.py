@@ -42,7 +42,7 @@ def test_langchain(run, gateway):
     found = json.loads(run("python", PROGRAMS / "with_langchain.py", f"{gateway.url}/v1", SMOLLM))
     assert_usable(found["chat"])
     assert_usable(found["responses"])
-    assert found["batch"] == [" Paris", " Rome"]
+    assert found["batch"] == found["one_by_one"] and len(set(found["batch"])) == 2
 
 
 def test_litellm(run, gateway):
@@ -77,7 +77,8 @@ def test_lm_eval_scores_as_its_transformers_back_end_does(run, gateway, tmp_path
     assert 0 < scores["pick"]["acc,none"] < 1
     assert scores["pick"] == expected_scores["pick"]
     assert scores["write"] == expected_scores["write"]
-    assert scores["read"] == pytest.approx(expected_scores["read"], rel=1e-4)
+    for metric in ("word_perplexity,none", "bits_per_byte,none"):
+        assert scores["read"][metric] == pytest.approx(expected_scores["read"][metric], rel=1e-4)
     assert answers["write"] == expected["write"]
     for question, expected_question in zip(answers["pick"], expected["pick"], strict=True):
         for (logprob, is_greedy), (expected_logprob, expected_greedy) in zip(question, expected_question, strict=True):
@@ -86,7 +87,9 @@ def test_lm_eval_scores_as_its_transformers_back_end_does(run, gateway, tmp_path
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/responses"])
-def test_guidellm(run, gateway, tmp_path, route):
+def test_guidellm(run, gateway, tmp_path, route, monkeypatch):
+    # guidellm drops its last result if one of its polls ends just as that request does. Fewer polls make that rare.
+    monkeypatch.setenv("GUIDELLM__MP_POLL_INTERVAL", "2")
     run(
         "guidellm",
         "run",

@@ -50,5 +50,12 @@ def use(**api):
     }
 
 
-batch = OpenAI(model=model, max_tokens=1, **options).batch(["The capital of France is", "The capital of Italy is"])
-print(json.dumps({"chat": use(), "responses": use(use_responses_api=True), "batch": batch}))
+completer = OpenAI(model=model, max_tokens=1, **options)
+prompts = ["The capital of France is", "Once upon a"]
+found = {
+    "chat": use(),
+    "responses": use(use_responses_api=True),
+    "batch": completer.batch(prompts),
+    "one_by_one": [completer.invoke(prompt) for prompt in prompts],
+}
+print(json.dumps(found))
