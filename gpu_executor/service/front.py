@@ -116,7 +116,9 @@ class Front:
         self, request: pb.DetokenizeRequest, tenant: str, time_left: float | None
     ) -> pb.DetokenizeResponse:
         if len(request.token_ids) > self.ready.max_model_len:
-            raise InvalidArgument(f"Send at most {self.ready.max_model_len} tokens, as the context has.", "TOO_LONG")
+            raise InvalidArgument(
+                f"Send at most {self.ready.max_model_len} tokens, as the context has.", "OUT_OF_RANGE"
+            )
         with self._admission.admit(tenant, 1):
             _, text = await self._resolve(request.adapter, tenant, time_left)
             tokenizer = text.need_tokenizer("text")
