@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -17,6 +18,17 @@ def _has_gpu():
 
 # Triton reads this when a kernel is defined, so one process either compiles all kernels or interprets them all.
 INTERPRET = os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1") == "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests import a million objects that never die. Each full collection would walk them for a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

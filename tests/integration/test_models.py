@@ -5,30 +5,58 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from loradock.model.families import served_families
+from tests.support.engine import LocalEngine
 from tests.support.models import Reference
 from tests.support.odd_adapters import BASES, CASES, Case
 from tests.support.stack import Serve
 
 # With the tokens whose rows the adapters replace, and longer than Mistral's window.
 PROMPT = [5, 200, 17, 3, *range(40, 66), 5]
+SERVED_IN_CI = ("tied", "qwen3_moe")
 
 
 def test_each_family_has_a_case():
     assert {BASES[case.base][0] for case in CASES.values()} == set(served_families())
 
 
-@pytest.mark.parametrize("base", BASES)
-def test_all_kinds_of_adapter_in_one_batch_equal_peft(base, tmp_path):
-    model = Case(base, None).make_base(tmp_path / "model")
-    references = {None: Reference(model)}
+def through_a_server(model, folders):
     with Serve(model, dtype="float32", max_step_tokens=100) as server, server.client() as client:
-        for name, case in CASES.items():
-            if case.base == base:
-                folder, references[name] = case.build(tmp_path / name, model)
-                client.upload(name, folder)
+        for name, folder in folders.items():
+            client.upload(name, folder)
         options = {"max_tokens": 10, "temperature": 0, "ignore_eos": True, "prompt_logprobs": True}
-        with ThreadPoolExecutor(len(references)) as threads:
-            answers = list(threads.map(lambda name: client.generate(PROMPT, adapter=name, **options), references))
-    for (name, reference), answer in zip(references.items(), answers, strict=True):
-        assert answer.prompt_logprobs == pytest.approx(reference.prompt_logprobs(PROMPT).tolist(), abs=1e-3), name
-        reference.assert_greedy(PROMPT, answer.token_ids, answer.logprobs)
+        with ThreadPoolExecutor(1 + len(folders)) as threads:
+            answers = threads.map(lambda name: client.generate(PROMPT, adapter=name, **options), [None, *folders])
+            return [(answer.prompt_logprobs, answer.token_ids, answer.logprobs) for answer in answers]
+
+
+def in_this_process(model, folders):
+    """Through the store's packing and the engine, which spares the ten seconds that a server takes to start."""
+    engine = LocalEngine(model, max_step_tokens=100)
+    for name, folder in folders.items():
+        engine.add(name, folder)
+    answers = [engine.submit(PROMPT, name, 10, prompt_logprobs=True) for name in (None, *folders)]
+    engine.run()
+    return [(answer.prompt_logprobs, answer.tokens, answer.logprobs) for answer in answers]
+
+
+def ways():
+    for base in BASES:
+        if base in SERVED_IN_CI:
+            yield pytest.param(base, through_a_server)
+        else:
+            yield pytest.param(base, in_this_process)
+            yield pytest.param(base, through_a_server, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("base", "run"), list(ways()))
+def test_all_kinds_of_adapter_in_one_batch_equal_peft(base, run, tmp_path):
+    model = Case(base, None).make_base(tmp_path / "model")
+    folders = {}
+    references = {None: Reference(model)}
+    for name, case in CASES.items():
+        if case.base == base:
+            folders[name], references[name] = case.build(tmp_path / name, model)
+    for (name, reference), answer in zip(references.items(), run(model, folders), strict=True):
+        prompt_logprobs, token_ids, logprobs = answer
+        assert prompt_logprobs == pytest.approx(reference.prompt_logprobs(PROMPT).tolist(), abs=1e-3), name
+        reference.assert_greedy(PROMPT, token_ids, logprobs)
