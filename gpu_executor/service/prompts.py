@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gpu_executor.service.conversations import read_conversation
 from gpu_executor.text.chat import Conversation
-from gpu_executor.text.control_tokens import MARK
+from gpu_executor.text.control_tokens import unmarked
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.rehearsal import rehearse_rules
 from gpu_executor.text.sandboxes import Sandboxes
@@ -83,12 +83,12 @@ class PromptReader:
         except LimitReached as error:
             raise InvalidArgument(f"On these messages, the adapter's chat template {error}.", "BAD_TEMPLATE") from error
         except Exception as error:  # a template is a program, and may raise anything
-            cause = quote(str(error).replace(MARK, ""), 300)
+            cause = quote(unmarked(str(error)), 300)
             raise InvalidArgument(f"The model's chat template refuses these messages: {cause}.", "BAD_CHAT") from error
         if rendered is None:
             raise self._too_long(f"over {self._max_size} bytes once the chat template has run")
         marked = conversation.prompt(rendered)
-        prompt = marked.replace(MARK, "")
+        prompt = unmarked(marked)
         for one in {marked, prompt}:
             await self._rehearse(tenant, text, one)
         try:

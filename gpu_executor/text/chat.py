@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_executor.text.control_tokens import unguessable
-from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.handling import ROLES, TextHandling
 from loradock.errors import InvalidArgument
 
 # Follows the message that is to be continued. Its space shows whether the template trims the message.
@@ -22,9 +22,12 @@ class Conversation:
     add_generation_prompt: bool = True
 
     def variables(self, text: TextHandling) -> dict[str, Any]:
-        """All that came from the caller is marked."""
+        """All that came from the caller is marked, except the usual roles, which templates compare."""
         mark = text.control_tokens.mark
-        messages = mark(self.messages)
+        messages = [
+            {key: value if key == "role" and value in ROLES else mark(value) for key, value in message.items()}
+            for message in self.messages
+        ]
         if self.continue_final_message:
             messages[-1]["content"] += _CONTINUE_HERE
         return {

@@ -4,10 +4,12 @@ Before the template runs, a mark goes in front of each control token that the ca
 chat, those with a mark are then tokenised as ordinary text. A chat without any is tokenised as it is.
 """
 
+import re
 import secrets
-from bisect import bisect_left
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import tokenizers
@@ -23,16 +25,32 @@ def unguessable() -> str:
     return str(10**24 + secrets.randbelow(10**24))
 
 
-MARK = unguessable()
+_MARK_START = unguessable()
+_MARK = re.compile(rf"{_MARK_START}(\d{{7}})")
 _GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
+_REMOVAL = re.compile(r"""replace\(\s*['"]([^'"]{1,64})['"]\s*,\s*(?:''|"")""")
+_MAX_REMOVALS = 16
+
+
+def _mark(number: int) -> str:
+    """It names its token, since a template that cuts a text at that token leaves the mark in front of another."""
+    return f"{_MARK_START}{number:07}"
+
+
+_ANY_TOKEN_MARK = _mark(0)
+
+
+def unmarked(text: str) -> str:
+    return _MARK.sub("", text)
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, ids: Iterable[int], templates: str) -> None:
         self._tokenizer = tokenizer
         self._tokens = {id: tokenizer.added_tokens[id] for id in ids}
         self._texts = sorted(token.content for token in self._tokens.values())
         self._first_characters = {text[0] for text in self._texts}
+        self._removed = tuple(dict.fromkeys(_REMOVAL.findall(templates)))[:_MAX_REMOVALS]
         self._longest = max(map(len, self._texts), default=0)
         # A normaliser can make such a token out of other characters, as NFKC does with full-width ones.
         normalized = any(token.normalized for token in self._tokens.values())
@@ -51,39 +69,57 @@ class ControlTokens:
 
     def encode(self, chat: str, add_special_tokens: bool) -> list[int]:
         """`chat` was rendered from marked values."""
-        if MARK not in chat and not self._has_lookalikes:
+        if _MARK_START not in chat and not self._has_lookalikes:
             return self._tokenizer.encode(chat, add_special_tokens)
         (encoding,) = self._tokenizer.backend.encode_batch([chat], add_special_tokens=False)
         found = [(id, span) for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id in self._tokens]
         genuine = [(id, span) for id, span in found if self._is_from_template(chat, id, *span)]
-        if MARK not in chat and genuine == found:
+        if _MARK_START not in chat and genuine == found:
             return self._tokenizer.encode(chat, add_special_tokens)
         between = []
         position = 0
         for _, (start, end) in genuine:
-            between.append(chat[position:start].replace(MARK, ""))
+            between.append(unmarked(chat[position:start]))
             position = end
-        between.append(chat[position:].replace(MARK, ""))
+        between.append(unmarked(chat[position:]))
         return self._encode_between(between, [id for id, _ in genuine], add_special_tokens)
 
     def _mark_text(self, text: str) -> str:
         if not any(character in text for character in self._first_characters):
             return text
         (encoding,) = self._finder.encode_batch([text])
-        starts = {start for id, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if id}
-        # The template may put another of the caller's texts right behind this one, to complete a token.
-        trimmed = text.rstrip()
-        tail = range(max(len(trimmed) - self._longest, 0), len(trimmed))
-        starts |= {start for start in tail if self._begins_token(trimmed[start:])}
-        bounds = sorted(starts)
-        return MARK.join(text[start:end] for start, end in zip([0, *bounds], [*bounds, len(text)], strict=True))
+        found = zip(encoding.ids, encoding.offsets, strict=True)
+        marks = {start: _mark(number) for number, (start, _) in found if number}
+        marks |= dict.fromkeys([*self._unfinished_at_end(text), *self._joinable_by_removal(text)], _ANY_TOKEN_MARK)
+        bounds = pairwise([0, *sorted(marks), len(text)])
+        return "".join(text[start:end] + marks.get(end, "") for start, end in bounds)
 
-    def _begins_token(self, text: str) -> bool:
-        index = bisect_left(self._texts, text)
-        return index < len(self._texts) and self._texts[index].startswith(text)
+    def _unfinished_at_end(self, text: str) -> Iterator[int]:
+        """The template may put another of the caller's texts right behind this one, to complete a token."""
+        trimmed = text.rstrip()
+        for start in range(max(len(trimmed) - self._longest, 0), len(trimmed)):
+            end = trimmed[start:]
+            index = bisect_right(self._texts, end)
+            begins_token = index < len(self._texts) and self._texts[index].startswith(end)
+            if begins_token and not end.isidentifier():  # templates look for words such as `type` and `string`
+                yield start
+
+    def _joinable_by_removal(self, text: str) -> Iterator[int]:
+        """A template that takes `/think` out of `<|im_/thinkend|>` would put a token together."""
+        if any(removed in text for removed in self._removed):
+            for start, character in enumerate(text):
+                if character in self._first_characters and not text.startswith(self._removed, start):
+                    yield start
 
     def _is_from_template(self, chat: str, id: int, start: int, end: int) -> bool:
-        return self._tokens[id].content in chat[start:end] and not chat.endswith(MARK, 0, start)
+        content = self._tokens[id].content
+        if content not in chat[start:end]:  # the normaliser made it
+            return False
+        mark = _MARK.fullmatch(chat, max(start - len(_ANY_TOKEN_MARK), 0), start)
+        if mark is None:
+            return True
+        number = int(mark[1])
+        return 0 < number <= len(self._texts) and not self._texts[number - 1].startswith(content)
 
     def _encode_between(self, texts: list[str], control_ids: list[int], add_special_tokens: bool) -> list[int]:
         """In one piece, since some rules treat the start of a text specially."""
@@ -108,7 +144,7 @@ class ControlTokens:
 
     @cached_property
     def _finder(self) -> tokenizers.Tokenizer:
-        """It gives the id 0 to all text between control tokens. Unlike a regex, it lets other threads run."""
+        """It numbers `_texts` from 1, and gives 0 to all text between them. Unlike a regex, it lets threads run."""
         finder = tokenizers.Tokenizer(WordLevel({_GAP: 0}, _GAP))
         add_tokens(finder, [AddedToken(0, text) for text in self._texts])
         return finder

@@ -11,8 +11,9 @@ from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
 from loradock.text.profile import TextProfile
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 # A template may put these together from a message's role, so that their text is nowhere in it.
-_ROLE_TOKEN = re.compile(r"[\W_]+(system|developer|user|assistant|tool|ipython)[\W_]+", re.IGNORECASE)
+_ROLE_TOKEN = re.compile(rf"[\W_]+({'|'.join(ROLES)})[\W_]+", re.IGNORECASE)
 # Templates look for these in earlier answers, and prompts describe them. Unless they are special, they forge no turn.
 _ANSWER_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 # A few of these rules take linear time, and lengthen a text by a small factor at most.
@@ -108,7 +109,8 @@ class TextHandling:
         tokenizer = self.need_tokenizer("chat")
         trained = tokenizer.own_ids | set(self.profile.trained_token_ids)
         tags = {tokenizer.added_ids.get(tag) for tag in _ANSWER_TAGS} - tokenizer.special_ids
-        return ControlTokens(tokenizer, (tokenizer.special_ids - trained | self._structure_ids) - tags)
+        ids = (tokenizer.special_ids - trained | self._structure_ids) - tags
+        return ControlTokens(tokenizer, ids, "\0".join(self.chat_templates.values()))
 
     @cached_property
     def own_tokens(self) -> tuple[tuple[int, bytes], ...]:
