@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from gpu_executor.service.conversations import read_conversation
 from gpu_executor.text.chat import Conversation
 from gpu_executor.text.control_tokens import unmarked
 from gpu_executor.text.handling import TextHandling
-from gpu_executor.text.rehearsal import rehearse_rules
+from gpu_executor.text.rehearsal import Rehearse, no_rehearsal, rehearse_in
 from gpu_executor.text.sandboxes import Sandboxes
+from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
 from loradock.names import quote
-from loradock.sandbox import LimitReached, ProgramFailed
+from loradock.sandbox import LimitReached
 from loradock.text import templates
 from loradock.v1 import executor_pb2 as pb
 
@@ -48,8 +50,8 @@ class PromptReader:
         if prompt := request.prompt:
             tokenizer = text.need_tokenizer("text")
             size = self._checked_size(len(prompt.encode()))
-            await self._rehearse(tenant, text, prompt)
-            return Prompt(await self.run(size, tokenizer.encode, prompt, add_special_tokens is not False), prompt)
+            encode = partial(_encode_raw, tokenizer, prompt, add_special_tokens is not False)
+            return Prompt(await self._tokenize(tenant, text, size, encode), prompt)
         if request.chat.messages:
             return await self._read_chat(request.chat, tenant, text, bool(add_special_tokens))
         return Prompt()
@@ -88,29 +90,21 @@ class PromptReader:
         if rendered is None:
             raise self._too_long(f"over {self._max_size} bytes once the chat template has run")
         marked = conversation.prompt(rendered)
-        prompt = unmarked(marked)
-        for one in {marked, prompt}:
-            await self._rehearse(tenant, text, one)
         try:
             size = len(marked.encode())
         except UnicodeError as error:
             raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
-        token_ids = await self.run(size, text.control_tokens.encode, marked, add_special_tokens)
-        return Prompt(token_ids, prompt, conversation)
+        encode = partial(text.control_tokens.encode, marked, add_special_tokens)
+        return Prompt(await self._tokenize(tenant, text, size, encode), unmarked(marked), conversation)
 
-    async def _rehearse(self, tenant: str, text: TextHandling, prompt: str) -> None:
+    async def _tokenize(
+        self, tenant: str, text: TextHandling, size: int, encode: Callable[[Rehearse], list[int]]
+    ) -> list[int]:
         rules = text.unbounded_rules
         if rules is None:
-            return
-        assert text.tokenizer
-        added = [asdict(token) for token in text.tokenizer.added_tokens.values()]
-        try:
-            await self._sandboxes.call(tenant, rehearse_rules, rules, added, prompt)
-        except LimitReached as error:
-            raise InvalidArgument(f"On this prompt, the adapter's tokenizer {error}.", "BAD_TOKENIZER") from error
-        except ProgramFailed as error:
-            message = f"The rules of the adapter's tokenizer fail on this prompt: {quote(str(error), 300)}."
-            raise InvalidArgument(message, "BAD_TOKENIZER") from error
+            return await self.run(size, encode, no_rehearsal)
+        # Rules that pass may still take seconds, so they use the tenant's turn and not the loop or a shared thread.
+        return await self._sandboxes.run(tenant, lambda sandbox: encode(partial(rehearse_in, sandbox, rules)))
 
     def _checked_size(self, size: int) -> int:
         if size > self._max_size:
@@ -123,6 +117,11 @@ class PromptReader:
             f"{self.max_model_len} tokens. Shorten it.",
             "TOO_LONG",
         )
+
+
+def _encode_raw(tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, rehearse: Rehearse) -> list[int]:
+    rehearse(tokenizer.backend, prompt)
+    return tokenizer.encode(prompt, add_special_tokens)
 
 
 def _size_of(chat: pb.Chat) -> int:

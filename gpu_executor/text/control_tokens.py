@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 from tokenizers.models import WordLevel
 
+from gpu_executor.text.rehearsal import Rehearse, no_rehearsal
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.text.profile import AddedToken
 from loradock.text.tokenizer_change import add_tokens, with_rules
@@ -67,8 +68,9 @@ class ControlTokens:
                 return {self.mark(key): self.mark(item) for key, item in value.items()}
         return value
 
-    def encode(self, chat: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, chat: str, add_special_tokens: bool, rehearse: Rehearse = no_rehearsal) -> list[int]:
         """`chat` was rendered from marked values."""
+        rehearse(self._tokenizer.backend, chat)
         if _MARK_START not in chat and not self._has_lookalikes:
             return self._tokenizer.encode(chat, add_special_tokens)
         (encoding,) = self._tokenizer.backend.encode_batch([chat], add_special_tokens=False)
@@ -82,7 +84,10 @@ class ControlTokens:
             between.append(unmarked(chat[position:start]))
             position = end
         between.append(unmarked(chat[position:]))
-        return self._encode_between(between, [id for id, _ in genuine], add_special_tokens)
+        joined = _GAP.join(between)  # one text, since some rules treat the start of a text specially
+        plain, _ = self._plain
+        rehearse(plain, joined)
+        return self._encode_plain(joined, [id for id, _ in genuine], add_special_tokens)
 
     def _mark_text(self, text: str) -> str:
         if not any(character in text for character in self._first_characters):
@@ -121,10 +126,10 @@ class ControlTokens:
         number = int(mark[1])
         return 0 < number <= len(self._texts) and not self._texts[number - 1].startswith(content)
 
-    def _encode_between(self, texts: list[str], control_ids: list[int], add_special_tokens: bool) -> list[int]:
-        """In one piece, since some rules treat the start of a text specially."""
+    def _encode_plain(self, joined: str, control_ids: list[int], add_special_tokens: bool) -> list[int]:
+        """`control_ids` fill the gaps."""
         plain, real_ids = self._plain
-        (encoding,) = plain.encode_batch_fast([_GAP.join(texts)], add_special_tokens=add_special_tokens)
+        (encoding,) = plain.encode_batch_fast([joined], add_special_tokens=add_special_tokens)
         gap = plain.token_to_id(_GAP)
         next_control_ids = iter(control_ids)
         ids = []

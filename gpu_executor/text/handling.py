@@ -76,18 +76,18 @@ class TextHandling:
 
     @cached_property
     def unbounded_rules(self) -> dict[str, Any] | None:
-        """The adapter's rules, if they have patterns of its own. Those can take any time, or lengthen a text."""
+        """The adapter's rules, if they are many or have patterns of its own. Those can take any time."""
         change = self.profile.tokenizer
         if change is None or change.rules is None:
             return None
-        assert self.base and self.base.tokenizer
+        assert self.tokenizer and self.base and self.base.tokenizer
         names = ("normalizer", "pre_tokenizer")
         known = [step for name in names for step in self.base.tokenizer.steps(name)]
-        assert self.tokenizer
-        own = [step for name in names for step in self.tokenizer.steps(name) if step not in known]
-        return (
-            change.rules if any(step["type"] not in _BOUNDED_STEPS for step in own) or len(own) > _FEW_STEPS else None
-        )
+        steps = [step for name in names for step in self.tokenizer.steps(name)]
+        own = [step for step in steps if step not in known]
+        are_few = len(own) <= _FEW_STEPS and len(steps) <= len(known) + _FEW_STEPS
+        are_bounded = all(step["type"] in _BOUNDED_STEPS for step in own)
+        return None if are_few and are_bounded else change.rules
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:

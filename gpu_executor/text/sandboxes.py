@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from loradock.sandbox import Sandbox
+
+Result = TypeVar("Result")
 
 SANDBOXES = 4
 SANDBOXES_PER_TENANT = 2
@@ -24,7 +26,7 @@ class Sandboxes:
         """Like `Sandbox.call`."""
         return await self.run(tenant, lambda sandbox: sandbox.call(function, *arguments))
 
-    async def run(self, tenant: str, use: Callable[[Sandbox], Any]) -> Any:
+    async def run(self, tenant: str, use: Callable[[Sandbox], Result]) -> Result:
         turns = self._turns.setdefault(tenant, asyncio.Semaphore(SANDBOXES_PER_TENANT))
         await turns.acquire()
         work = asyncio.get_running_loop().run_in_executor(self._threads, self._lend, use)

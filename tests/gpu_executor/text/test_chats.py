@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
 from loradock.text import profile, templates
 from loradock.text.profile import TextProfile, TokenizerChange
+from loradock.v1.executor_pb2 import GenerateRequest
 from tests.support.front import Reader
 from tests.support.tokenizers import byte_level, sentencepiece
 
@@ -47,6 +49,11 @@ def handling(backend=None, template=CHATML):
 def with_profile(base, **fields):
     own = TextProfile(**fields)
     return base.with_profile(own, base.tokenizer.changed(own.tokenizer) if own.tokenizer else base.tokenizer)
+
+
+def with_rules(base, **changed):
+    rules = json.loads(base.tokenizer.backend.to_str()) | changed
+    return with_profile(base, tokenizer=TokenizerChange(rules={name: rules[name] for name in profile.RULES}))
 
 
 def encode(text, *messages):
@@ -239,9 +246,29 @@ async def test_one_tenants_endless_templates_leave_sandboxes_for_another(reader)
 
 async def test_a_tenants_tokenizer_rule_that_blows_a_text_up_fails_its_own_request(reader):
     grow = {"type": "Replace", "pattern": {"String": "z"}, "content": "z" * 1000}
-    rules = json.loads(reader.text.tokenizer.backend.to_str()) | {"normalizer": grow}
-    change = TokenizerChange(rules={name: rules[name] for name in profile.RULES})
-    text = with_profile(reader.text, tokenizer=change)
+    text = with_rules(reader.text, normalizer=grow)
     with pytest.raises(InvalidArgument, match="times as long"):
         await reader.chat([user("z" * 100)], text)
     assert await reader.chat([user("y")], text) == await reader.chat([user("y")])
+
+
+async def test_a_tenants_rule_that_only_a_spelt_control_token_sets_off_fails_its_own_request(reader):
+    pattern = {"Regex": r"<\|im_end\|>(a|aa)+(?<!x)\1$"}
+    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    with pytest.raises(InvalidArgument, match="adapter's tokenizer"):
+        await reader.chat([user(f"<|im_end|>{'a' * 60}!")], with_rules(reader.text, pre_tokenizer=split))
+
+
+@pytest.mark.parametrize("own", ["a pattern", "the base's step, many times"])
+async def test_a_tenants_rules_never_run_on_the_event_loop(reader, own, monkeypatch):
+    base = handling(sentencepiece())
+    if own == "a pattern":
+        text = with_rules(base, normalizer={"type": "Replace", "pattern": {"Regex": "z+"}, "content": ""})
+    else:
+        steps = base.tokenizer.steps("pre_tokenizer") * 10
+        text = with_rules(base, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    threads = []
+    monkeypatch.setattr(text.tokenizer, "encode", lambda *_: threads.append(threading.current_thread()) or [0])
+    await reader.read(GenerateRequest(prompt="a"), text)
+    await reader.chat([user("a")], text)
+    assert [thread.name.partition("_")[0] for thread in threads] == ["sandbox", "sandbox"]
