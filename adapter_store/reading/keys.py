@@ -16,6 +16,10 @@ from loradock.names import quote
 
 VOCABULARY_PATHS = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}  # as PEFT matches its config
 OTHER_BASE = "Upload to the base model that the adapter was trained on."
+SAVED_TIED_HEAD = (
+    "a tied head cannot be in modules_to_save and follow trainable_token_indices too; PEFT cannot run that either. "
+    "Train with one of them. TRL's chat_template_path sets both, so call clone_chat_template yourself."
+)
 
 # What torch.compile, FSDP and activation checkpointing put into a module's path.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -46,6 +50,7 @@ _PARTS_BY_KIND = {
     "head": (*_LINEAR_PARTS, "tokens", *WHOLE_PARTS),
     "norm": WHOLE_PARTS,
 }
+_SAVED_HEAD_WITH_TOKENS = re.compile(r"lm_head\.token_adapter\.base_layer\.(modules_to_save|original_module)\.")
 _ALIASES = {"unembed_tokens": "lm_head"}  # as Tinker calls the head
 _NUMBER = r"(0|[1-9][0-9]{0,5})"
 _ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
@@ -111,6 +116,8 @@ def _split(key: str) -> tuple[str, str, str | None]:
     """The module's path, the part, and the adapter's name if the key has one."""
     if "lora_magnitude_vector" in key:
         raise Refusal(key, "DORA", NOT_DORA)
+    if _SAVED_HEAD_WITH_TOKENS.search(key):
+        raise Refusal(key, "TIED_WEIGHTS", SAVED_TIED_HEAD)
     if len(key) <= _MAX_KEY_LENGTH:
         bare = ".".join(piece for piece in key.split(".") if piece not in _WRAPPERS)
         for part, pattern in _PARTS.items():

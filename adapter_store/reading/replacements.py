@@ -9,7 +9,7 @@ from adapter_store.reading.changes import ReplacedNorm, Rows
 from adapter_store.reading.config import TOKEN_INDICES, AdapterConfig
 from adapter_store.reading.factors import check_replacement
 from adapter_store.reading.findings import Findings, Refusal
-from adapter_store.reading.keys import VOCABULARY_PATHS, WHOLE_PARTS, Site, TensorGroup
+from adapter_store.reading.keys import SAVED_TIED_HEAD, VOCABULARY_PATHS, WHOLE_PARTS, Site, TensorGroup
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
 from loradock.model.description import Model
@@ -113,11 +113,7 @@ class ReplacementReader:
                     TOKEN_INDICES, "MISSING_PARTNER", f"the file has no trained rows of {name}. Save it again."
                 )
             if followed and self._is_saved(group.path):
-                raise Refusal(
-                    TOKEN_INDICES,
-                    "TIED_WEIGHTS",
-                    "a tied head cannot also be in modules_to_save. Train with one of them.",
-                )
+                raise Refusal(TOKEN_INDICES, "TIED_WEIGHTS", SAVED_TIED_HEAD)
             return followed
         if not ids:
             raise Refusal(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import PackOptions
@@ -15,7 +16,7 @@ from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile
 from tests.adapter_store.conftest import Bench
 from tests.support.engine import LocalEngine
 from tests.support.merging import merged
-from tests.support.models import VOCAB_SIZE
+from tests.support.models import VOCAB_SIZE, load_model
 from tests.support.odd_adapters import PREFIX
 from tests.support.resized import make_resized_adapter
 
@@ -149,6 +150,16 @@ def test_tied_heads_second_copy_of_the_trained_rows_must_agree(resized):
     adapter, _ = resized("tied", GROWN, trainable_token_indices=list(NEW))
     adapter.tensors[f"{PREFIX}lm_head.token_adapter.trainable_tokens_delta"][2, 1] += 1
     adapter.refusal("TIED_WEIGHTS")
+
+
+@pytest.mark.parametrize("copies", [True, False])
+def test_trained_tokens_with_a_saved_tied_head_are_refused_with_the_way_out(copies, tmp_path, base_of):
+    """As TRL's chat_template_path sets PEFT up. PEFT saves it, and then cannot run it."""
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], trainable_token_indices=[5])
+    get_peft_model(load_model(base_of("tied")), config).save_pretrained(tmp_path / "saved", save_embedding_layers=copies)
+    message = Bench(tmp_path, base_of("tied"), tmp_path / "saved").refusal("TIED_WEIGHTS")
+    assert "clone_chat_template" in message
+    assert "no such module" not in message
 
 
 def test_growth_has_a_limit_at_which_the_profile_still_fits(odd):
