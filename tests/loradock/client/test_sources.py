@@ -204,7 +204,9 @@ def test_a_pickle_runs_no_code_and_must_hold_tensors(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-HUB_FILES = adapter() | adapter("checkpoint-5/") | {"optimizer.pt": b"large", PICKLE: b"old"}
+HUB_TEXT = ["generation_config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja"]
+HUB_FILES = adapter() | adapter("checkpoint-5/") | {name: name.encode() for name in HUB_TEXT}
+HUB_FILES |= {"optimizer.pt": b"large", PICKLE: b"old", "vocab.json": b"superseded", "extra.bin": b"unused"}
 COMMIT = "c" * 40
 
 
@@ -233,7 +235,7 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_a_hub_id_downloads_only_the_adapters_files(tmp_path):
+def test_a_hub_id_downloads_only_the_adapters_weights_and_text_files(tmp_path):
     script = """
 import sys
 from loradock.client.sources import open_source
@@ -241,7 +243,7 @@ from loradock.errors import InvalidArgument
 for source in sys.argv[1:]:
     try:
         with open_source(source) as files:
-            print(*(path.read_text() for path in files.values()))
+            print(*(path.read_text() for path in files.values()), *files.unused)
     except InvalidArgument as error:
         print(error)
 """
@@ -258,6 +260,7 @@ for source in sys.argv[1:]:
         )
         hub.shutdown()
     top, checkpoint, absent = done.stdout.splitlines()
-    assert [top.split(), checkpoint.split()] == [list(adapter()), list(adapter("checkpoint-5/"))]
+    assert set(top.split()) == {*adapter(), *HUB_TEXT, "extra.bin"}
+    assert set(checkpoint.split()) == {*adapter("checkpoint-5/"), *HUB_TEXT}
     assert "not a file or folder here" in absent and "404" in absent
-    assert hub.fetched == {*adapter(), *adapter("checkpoint-5/")}
+    assert hub.fetched == {*adapter(), *adapter("checkpoint-5/"), *HUB_TEXT}
