@@ -20,6 +20,7 @@ from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile, TokenizerChange
 
 MAX_RESPONSE_TEMPLATE_SIZE = 64 << 10
 MAX_TOKEN_LENGTH = 1000
+MAX_ADDED_LENGTH = 500_000  # an executor's front stands still while it indexes them, about 2 s for each million
 MAX_DECODER_STEPS = 8
 _MAX_ITEMS = MAX_PROFILE_SIZE // len('[1,"a"],')  # more cannot fit, and would take long to encode
 # Room for three copies of the largest tokenizer that the store reads.
@@ -39,11 +40,11 @@ def check_size(profile: TextProfile) -> None:
 
 
 def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, findings: Findings) -> None:
-    if profile.response_template is not None:
-        _check_response_template(profile.response_template)
     known = {template.text for template in base.templates.values()}
     named_tokens = {name: token for name, token in (base.named_tokens | profile.named_tokens).items() if token}
     with Sandbox() as sandbox:
+        if profile.response_template is not None:
+            findings.warnings += _check_response_template(sandbox, profile.response_template)
         for name, template in folder.templates.items():
             if template.text not in known:
                 findings.warnings += _check_template(sandbox, name, template, named_tokens)
@@ -53,12 +54,21 @@ def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, f
         _check_tokenizer(profile.tokenizer, base, folder)
 
 
-def _check_response_template(template: object) -> None:
+def _check_response_template(sandbox: Sandbox, template: object) -> list[str]:
+    """Returns warnings. A broken one is no reason to refuse, since plain chats never use it."""
     place = f"response_template of {TOKENIZER_CONFIG_FILE}"
     with reading(place):
         size = len(json.dumps(expect(template, dict), allow_nan=False))
     if size > MAX_RESPONSE_TEMPLATE_SIZE:
         raise too_large(place, f"it is over the limit of {format_bytes(MAX_RESPONSE_TEMPLATE_SIZE)}")
+    try:
+        sandbox.call(probes.try_response_template, template)
+    except (ProgramFailed, LimitReached) as error:
+        return [
+            f"The {place} cannot be used ({quote(str(error), 200)}), so chats with tools, separate reasoning or a "
+            "constraint will fail. Correct it, or remove it."
+        ]
+    return []
 
 
 def _check_template(sandbox: Sandbox, name: str, template: Template, named_tokens: dict[str, str]) -> list[str]:
@@ -95,6 +105,11 @@ def _check_tokenizer(change: TokenizerChange, base: TextFolder, folder: TextFold
     assert base.tokenizer and folder.tokenizer
     place = next((name for name in (TOKENIZER_FILE, VOCAB_FILE) if name in folder.files), "The added tokens")
     texts = [token.content for token in change.added_tokens]
+    if sum(map(len, texts)) > MAX_ADDED_LENGTH:
+        raise too_large(place, f"the new added tokens have over {MAX_ADDED_LENGTH:,} characters together")
+    if change.model and change.model.options["type"] == "WordPiece":
+        message = "its model is WordPiece, which can take minutes on one long word. Use BPE or Unigram."
+        raise Refusal(place, "BAD_TOKENIZER", f"{message} {WAY_OUT}")
     if change.model:
         texts += [entry[1] for entry in change.model.entries]
     if max(map(len, texts), default=0) > MAX_TOKEN_LENGTH:

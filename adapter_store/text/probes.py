@@ -12,6 +12,7 @@ from typing import Any
 from loradock.text.profile import TextProfile
 
 MAX_RENDERED_LENGTH = 1_000_000
+MAX_USABLE_RESPONSE_TEMPLATE_LENGTH = 4096  # the executors' limit
 MAX_GROWTH = 32  # tokens for each byte of a text, and characters for each token's own
 
 _QUESTION = {"role": "user", "content": "What is 12 + 30?"}
@@ -35,6 +36,7 @@ _CHATS: list[dict[str, Any]] = [
 ]
 _TEXTS = [
     "",
+    "a",  # an executor encodes it as it builds the tokenizer, outside any sandbox
     "Hello, World! It's 2048.50 km to Zürich; isn't it?",
     "  two spaces,\ta tab\r\n\nand lines \n",
     "ﬁ e\u0301 ß 東京 Привет مرحبا 🙂",
@@ -58,6 +60,22 @@ def try_template(template: str, named_tokens: Mapping[str, str]) -> tuple[bool, 
         except Exception as error:
             errors.append(str(error)[:200] or type(error).__name__)
     return True, errors[0] if len(errors) == len(_CHATS) else ""
+
+
+def try_response_template(template: Mapping[str, Any]) -> None:
+    """Its size, outline and patterns. The rest needs transformers, which only executors have."""
+    import regex
+
+    if len(json.dumps(template, ensure_ascii=False)) > MAX_USABLE_RESPONSE_TEMPLATE_LENGTH:
+        raise ValueError(f"it has over {MAX_USABLE_RESPONSE_TEMPLATE_LENGTH:,} characters")
+    if "start_anchor" not in template and "start_anchor_pattern" not in template:
+        raise ValueError("it has no start_anchor")
+    fields = template.get("fields")
+    if not fields or not isinstance(fields, dict) or not all(isinstance(field, dict) for field in fields.values()):
+        raise ValueError("its fields must be an object that holds one object for each field")
+    for part in (template, *fields.values()):
+        for key in ("start_anchor_pattern", "open_pattern", "close_pattern"):
+            regex.compile(part.get(key, ""))
 
 
 def try_rules(rules: Mapping[str, Any], more_texts: list[str]) -> None:

@@ -18,7 +18,7 @@ _STEPS = {
 }
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 _DEFAULTS: dict[str, Rule] = {"Split": {"invert": False}, "Punctuation": {"behavior": "Isolated"}}
-_PLAIN_DECODERS = ("ByteLevel", "ByteFallback", "Fuse", "Strip", "Metaspace", "WordPiece", "BPEDecoder")
+_PLAIN_DECODERS = ("ByteLevel", "ByteFallback", "Fuse", "Strip", "Metaspace", "WordPiece")
 _FIRST_TEXT = {"Sequence": {"id": "A", "type_id": 0}}
 _SECOND_TEXT = {"Sequence": {"id": "B", "type_id": 0}}
 
@@ -40,6 +40,8 @@ def is_unbounded(decoder_step: Rule) -> bool:
     if decoder_step.get("type") == "Replace":
         old = decoder_step["pattern"].get("String")
         return not old or len(decoder_step["content"].encode()) > len(old.encode())
+    if decoder_step.get("type") == "BPEDecoder":  # it replaces its suffix with a space
+        return not decoder_step["suffix"]
     return decoder_step.get("type") not in _PLAIN_DECODERS
 
 

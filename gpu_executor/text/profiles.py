@@ -18,6 +18,7 @@ from loradock.text.profile import TextProfile, TokenizerChange, profile_digest
 _PROFILE_BYTES = 64 * MIB  # as stored; a usual one has a few KiB
 _HANDLINGS = 256
 _OWN_MODEL_WEIGHT = 64  # one with a vocabulary and merges of its own counts as so many
+_ADDED_TOKENS_PER_WEIGHT = 500  # 25,000, which fill a profile, were measured to take 29 MiB
 
 _Key = tuple[str, str]  # tenant and digest
 
@@ -89,4 +90,6 @@ class Profiles:
 
 def _weight(handling: TextHandling) -> int:
     change = handling.profile.tokenizer
-    return _OWN_MODEL_WEIGHT if change and change.model else 1
+    if change is None:
+        return 1
+    return (_OWN_MODEL_WEIGHT if change.model else 1) + len(change.added_tokens) // _ADDED_TOKENS_PER_WEIGHT

@@ -3,10 +3,21 @@
 import pytest
 
 from adapter_store.text import checks, folder, tokens
+from gpu_executor.structure import budget
+from gpu_executor.structure.response_templates import read_response_template
 from loradock.adapter_files import MAX_TEMPLATES
+from loradock.errors import InvalidArgument
 
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+RESPONSE = {"start_anchor": "<s>", "fields": {"thinking": {"open_pattern": r"<t>\s*", "close": "</t>"}, "content": {}}}
+WORD_PIECE = {
+    "type": "WordPiece",
+    "vocab": {"?": 0, "a": 1},
+    "unk_token": "?",
+    "continuing_subword_prefix": "",
+    "max_input_chars_per_word": 10**9,
+}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +42,30 @@ def test_a_template_may_refuse_chats(texts):
     assert "give me documents" in texts.warnings
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"fields": {}},
+        {"start_anchor": None},
+        {"fields": {"content": {"close_pattern": "("}}},
+        {"defaults": {"role": "a" * budget.MAX_TEMPLATE_LENGTH}},
+    ],
+    ids=["no fields", "no anchor", "no pattern", "too long"],
+)
+def test_a_response_template_that_no_executor_could_use_is_named_at_upload(change, texts):
+    template = {key: value for key, value in (RESPONSE | change).items() if value is not None}
+    with pytest.raises(InvalidArgument):
+        read_response_template(template, trusted=False)
+    texts.profile({CONFIG: {"response_template": template}})
+    assert "response_template of tokenizer_config.json cannot be used" in texts.warnings
+
+
+def test_a_usable_response_template_gets_no_warning(texts):
+    read_response_template(RESPONSE, trusted=False)
+    assert texts.profile({CONFIG: {"response_template": RESPONSE}}).response_template == RESPONSE
+    assert texts.warnings == ""
+
+
 def test_no_process_starts_for_the_bases_own_template(texts, monkeypatch):
     monkeypatch.setattr("subprocess.Popen", None)
     files = {TEMPLATE: (texts.base / TEMPLATE).read_text(), CONFIG: {"eos_token": "<s>"}}
@@ -49,6 +84,10 @@ def split(pattern):
         {"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "b" * 100}},
         {"decoder": {"type": "Replace", "pattern": {"Regex": "q+"}, "content": ""}},
         {"decoder": {"type": "Replace", "pattern": {"String": "q"}, "content": "qq"}},
+        {"normalizer": {"type": "Replace", "pattern": {"Regex": "\\Aa\\z"}, "content": "b" * 100}},
+        {"decoder": {"type": "BPEDecoder", "suffix": ""}},
+        {"decoder": {"type": "Strip", "content": " ", "start": 1, "stop": 1}},
+        {"model": WORD_PIECE, "added_tokens": []},
         {"decoder": {"type": "OfTheFuture"}},
         {"post_processor": {"type": "BertProcessing", "sep": ["</s>", 9999], "cls": ["<s>", 257]}},
         {"added_tokens": [{"id": 300, "content": "<after a gap>"}]},
@@ -92,6 +131,7 @@ def test_sizes_and_counts_are_limited(texts):
         {CONFIG: {"response_template": {"a": "a" * checks.MAX_RESPONSE_TEMPLATE_SIZE}}},
         {CONFIG: {"pad_token": "a" * (checks.MAX_TOKEN_LENGTH + 1)}},
         {CONFIG: {"extra_special_tokens": [f"{n:0900}" for n in range(4000)]}},
+        {CONFIG: {"extra_special_tokens": [f"{n:0900}" for n in range(600)]}},
         {CONFIG: {f"t{n}_token": "a" for n in range(tokens.MAX_NAMED_TOKENS + 1)}},
         {CONFIG: {"extra_special_tokens": ["a"] * (tokens.MAX_LISTED_TOKENS + 1)}},
         {"tokenizer.json": "," * 2_000_000},

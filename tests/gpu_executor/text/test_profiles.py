@@ -72,6 +72,16 @@ async def test_a_thousand_vocabularies_are_not_all_kept(store, profiles):
     assert BASE.tokenizer.piece(268) == ""
 
 
+async def test_few_tokenizers_with_thousands_of_added_tokens_are_kept(store, monkeypatch):
+    monkeypatch.setattr("gpu_executor.text.profiles._HANDLINGS", 8)
+    profiles = Profiles(BASE, store.fetch)
+    for number in range(4):
+        tokens = tuple(AddedToken(268 + n, f"<{number}-{n}>") for n in range(1500))
+        await profiles.find(store.add(str(number), tokenizer=TokenizerChange(tokens)))
+    gc.collect()
+    assert len(profiles.tokenizers) == 2
+
+
 async def test_requests_share_one_fetch_and_a_deleted_name_fails_only_its_own(store, profiles):
     gone, kept = (store.add(name, end_token_ids=(5,)) for name in ("gone", "kept"))
     del store.profiles["gone"]
