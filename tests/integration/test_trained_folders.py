@@ -13,8 +13,8 @@ CHAT = [{"role": "user", "content": "What is 12 + 30? <think>"}]
 MAX_TOKENS = 12
 
 
-def check_recipes(base, tmp_path, **sizes):
-    folders = {recipe: train(recipe, base, tmp_path) for recipe in RECIPES}
+def check_recipes(recipes, base, tmp_path, **sizes):
+    folders = {recipe: train(recipe, base, tmp_path) for recipe in recipes}
     with Serve(base, dtype="float32", **sizes) as server, server.client() as client:
 
         def ask(recipe, **options):
@@ -23,12 +23,12 @@ def check_recipes(base, tmp_path, **sizes):
         for recipe, folder in folders.items():
             client.upload(recipe, folder)
             client.pin(recipe)
-        with ThreadPoolExecutor(len(RECIPES)) as threads:
+        with ThreadPoolExecutor(len(recipes)) as threads:
             with server.engine_frozen():  # so that they meet in one batch
-                pending = {recipe: threads.submit(ask, recipe) for recipe in RECIPES}
-                eventually(lambda: server.metrics()["loradock_open_requests"] == len(RECIPES))
+                pending = {recipe: threads.submit(ask, recipe) for recipe in recipes}
+                eventually(lambda: server.metrics()["loradock_open_requests"] == len(recipes))
             answers = {recipe: answer.result() for recipe, answer in pending.items()}
-        prompts = {recipe: client.tokenize(CHAT, adapter=recipe).token_ids for recipe in RECIPES}
+        prompts = {recipe: client.tokenize(CHAT, adapter=recipe).token_ids for recipe in recipes}
         for recipe, answer in answers.items():
             reference = TrainedReference(base, folders[recipe])
             tokenizer = reference.tokenizer
@@ -38,15 +38,15 @@ def check_recipes(base, tmp_path, **sizes):
             assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True), recipe
             ended = ask(recipe, logit_bias={tokenizer.eos_token_id: 100})
             assert (ended.token_ids, ended.finish_reason) == ((tokenizer.eos_token_id,), "stop"), recipe
-    assert prompts["cloned_template"] != prompts["plain"] != prompts["trainable_tokens"]
+    assert prompts["cloned_template"] != prompts["eos_token"] != prompts["trainable_tokens"]
 
 
 def test_trls_folders_on_a_tiny_model(tmp_path):
     base = make_model(tmp_path / "base", vocab_size=258)
-    check_recipes(str(base), tmp_path)
+    check_recipes(["eos_token", "cloned_template", "trainable_tokens"], str(base), tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_trls_folders_on_a_published_model(tmp_path):
-    check_recipes(SMOLLM, tmp_path, pool_size="2GiB", host_cache_size="1GiB")
+    check_recipes(RECIPES, SMOLLM, tmp_path, pool_size="2GiB", host_cache_size="1GiB")

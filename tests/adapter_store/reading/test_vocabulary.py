@@ -40,6 +40,7 @@ COMPLETE = {
     "shrunk-tokens": (260, {"trainable_token_indices": [258, 259]}),
     "shrunk-lora": (260, {"target_modules": BOTH, **NO_COPIES}),
 }
+IN_ONE_BATCH = ("only-a-pad-token", "tokens", "lora-bias", "shrunk-lora")  # compared with PEFT through the engine
 
 
 @pytest.fixture
@@ -62,7 +63,9 @@ def vocabulary_of(adapter):
 
 
 @pytest.mark.parametrize("base", [pytest.param("llama", marks=pytest.mark.slow), "tied"])
-@pytest.mark.parametrize("name", COMPLETE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in IN_ONE_BATCH else name for name in COMPLETE]
+)
 def test_resized_vocabulary_gives_pefts_result(name, base, resized):
     size, config = COMPLETE[name]
     adapter, reference = resized(base, size, **config)
@@ -103,7 +106,7 @@ def test_engine_serves_vocabularies_of_several_sizes_in_one_batch(base_of, tmp_p
     base = base_of("tied")
     engine = LocalEngine(base)
     answers = []
-    for name in ("only-a-pad-token", "tokens", "lora-bias", "shrunk-lora"):
+    for name in IN_ONE_BATCH:
         size, config = COMPLETE[name]
         reference = make_resized_adapter(tmp_path / name, base, size, **config)
         engine.add(name, tmp_path / name)
@@ -156,7 +159,9 @@ def test_tied_heads_second_copy_of_the_trained_rows_must_agree(resized):
 def test_trained_tokens_with_a_saved_tied_head_are_refused_with_the_way_out(copies, tmp_path, base_of):
     """As TRL's chat_template_path sets PEFT up. PEFT saves it, and then cannot run it."""
     config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], trainable_token_indices=[5])
-    get_peft_model(load_model(base_of("tied")), config).save_pretrained(tmp_path / "saved", save_embedding_layers=copies)
+    get_peft_model(load_model(base_of("tied")), config).save_pretrained(
+        tmp_path / "saved", save_embedding_layers=copies
+    )
     message = Bench(tmp_path, base_of("tied"), tmp_path / "saved").refusal("TIED_WEIGHTS")
     assert "clone_chat_template" in message
     assert "no such module" not in message

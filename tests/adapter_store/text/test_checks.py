@@ -24,7 +24,11 @@ WORD_PIECE = {
     ("template", "cause"),
     [
         ("{% for message in messages %}", "compiling the chat template fails"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes over 2 s"),
+        pytest.param(
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "takes over 2 s",
+            marks=pytest.mark.slow,  # the executor's tests reach the same limit of the same sandbox
+        ),
         ("{{ messages[0].content * 10**9 }}", "MiB of memory"),
         ("{% for a in range(99999) %}{{ messages }}{% endfor %}", "writes over 1,000,000 characters"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),

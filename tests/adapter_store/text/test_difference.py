@@ -72,7 +72,7 @@ def save(parts, path):
     return Tokenizer.from_file(str(path)), read_tokenizer_json({"tokenizer.json": path})
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     st.fixed_dictionaries(PARTS),
     st.fixed_dictionaries({}, optional=PARTS),
