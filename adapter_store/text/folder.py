@@ -62,7 +62,6 @@ def read_base(folder: Path) -> TextFolder:
 @lru_cache(_CACHED_BASES)
 def _read_base(folder: Path, stamped: tuple[tuple[Path, int], ...]) -> TextFolder:
     files = {path.relative_to(folder).as_posix(): path for path, _ in stamped}
-    files.pop(PROCESSOR_TEMPLATE_FILE, None)  # AutoTokenizer, which loads the base in executors, does not read it
     saved = None
     if TOKENIZER_FILE in files:
         saved = read_tokenizer_json(files)

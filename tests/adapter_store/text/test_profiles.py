@@ -128,6 +128,11 @@ def test_templates_are_found_wherever_transformers_saves_them(texts):
     assert texts.profile({TEMPLATE: CHAT_TEMPLATE}).chat_templates == {"default": CHAT_TEMPLATE}
 
 
+def test_a_named_token_counts_where_the_bases_template_is_in_a_processors_file(texts):
+    texts.change_base({TEMPLATE: None, "chat_template.json": {"chat_template": "{{ sep_token }}"}})
+    assert texts.profile({CONFIG: {"sep_token": "<s>"}}).named_tokens == {"sep_token": "<s>"}
+
+
 def test_end_tokens_sampling_and_response_template_replace_the_bases(texts):
     response = {"fields": {"z": {}, "a": {}}}
     generation = {"eos_token_id": [257, 3], "do_sample": True, "temperature": 2, "num_beams": 4}
