@@ -11,8 +11,9 @@ from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
 from loradock.text.profile import TextProfile
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 # A template may put these together from a message's role, so that their text is nowhere in it.
-_ROLE_TOKEN = re.compile(r"[\W_]+(system|developer|user|assistant|tool|ipython)[\W_]+", re.IGNORECASE)
+_ROLE_TOKEN = re.compile(rf"[\W_]+({'|'.join(ROLES)})[\W_]+", re.IGNORECASE)
 # Templates look for these in earlier answers, and prompts describe them. Unless they are special, they forge no turn.
 _ANSWER_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 # A few of these rules take linear time, and lengthen a text by a small factor at most.
@@ -75,18 +76,18 @@ class TextHandling:
 
     @cached_property
     def unbounded_rules(self) -> dict[str, Any] | None:
-        """The adapter's rules, if they have patterns of its own. Those can take any time, or lengthen a text."""
+        """The adapter's rules, if they are many or have patterns of its own. Those can take any time."""
         change = self.profile.tokenizer
         if change is None or change.rules is None:
             return None
-        assert self.base and self.base.tokenizer
+        assert self.tokenizer and self.base and self.base.tokenizer
         names = ("normalizer", "pre_tokenizer")
         known = [step for name in names for step in self.base.tokenizer.steps(name)]
-        assert self.tokenizer
-        own = [step for name in names for step in self.tokenizer.steps(name) if step not in known]
-        return (
-            change.rules if any(step["type"] not in _BOUNDED_STEPS for step in own) or len(own) > _FEW_STEPS else None
-        )
+        steps = [step for name in names for step in self.tokenizer.steps(name)]
+        own = [step for step in steps if step not in known]
+        are_few = len(own) <= _FEW_STEPS and len(steps) <= len(known) + _FEW_STEPS
+        are_bounded = all(step["type"] in _BOUNDED_STEPS for step in own)
+        return None if are_few and are_bounded else change.rules
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:
@@ -108,7 +109,8 @@ class TextHandling:
         tokenizer = self.need_tokenizer("chat")
         trained = tokenizer.own_ids | set(self.profile.trained_token_ids)
         tags = {tokenizer.added_ids.get(tag) for tag in _ANSWER_TAGS} - tokenizer.special_ids
-        return ControlTokens(tokenizer, (tokenizer.special_ids - trained | self._structure_ids) - tags)
+        ids = (tokenizer.special_ids - trained | self._structure_ids) - tags
+        return ControlTokens(tokenizer, ids, "\0".join(self.chat_templates.values()))
 
     @cached_property
     def own_tokens(self) -> tuple[tuple[int, bytes], ...]:
