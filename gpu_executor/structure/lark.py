@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 from gpu_executor.structure.regions import MARKER
@@ -14,6 +15,10 @@ _JSON_OPTIONS = {
     # Training data that `json.dumps` wrote has these escapes for all but ASCII.
     "json_allow_general_unicode_escapes": True,
 }
+# Machines with a glibc before 2.31 get this release. It lets whitespace repeat without end, and lacks those escapes.
+IS_OLD_LLGUIDANCE = version("llguidance").startswith("1.6.")
+if IS_OLD_LLGUIDANCE:
+    _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANYTHING = "(?s:.*)"
 
 

@@ -13,9 +13,11 @@ from pydantic import BaseModel, Field
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from gpu_executor.structure import grammar
+from gpu_executor.structure.lark import IS_OLD_LLGUIDANCE
 from loradock.errors import InvalidArgument
 from loradock.sandbox import Sandbox
 from tests.support.structure import TOOLS, format_of, parse, prompt_of, tool
+
 
 FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -136,6 +138,7 @@ def test_answers_keep_to_each_kind_of_constraint(constrain, kind, value, pattern
     assert all(re.fullmatch(pattern, answer, re.DOTALL) for answer in answers)
 
 
+@pytest.mark.skipif(IS_OLD_LLGUIDANCE, reason="llguidance 1.6 has neither indents nor general escapes")
 @pytest.mark.parametrize("style", [{"separators": (",", ":")}, {}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}])
 def test_usual_styles_of_json_are_allowed(constrain, style):
     answer = json.dumps({"a": [1, {"b": None}], "c": "é\n"}, **style)
