@@ -36,11 +36,12 @@ IN_CI = [
     Build(80, "experts", OLDEST),
     Build(89, "dense-fp8"),
     Build(90, "dense"),
-    Build(100, "experts-blocks"),
+    Build(100, "dense"),
     Build(120, "dense"),
 ]
 SLOW = [
-    *(Build(capability, "dense") for capability in (80, 89, 100)),
+    *(Build(capability, "dense") for capability in (80, 89)),
+    Build(100, "experts-blocks"),
     *(Build(capability, "dense-fp8") for capability in (90, 100, 120)),
     *(Build(90, case) for case in ("experts", "experts-fp8", "experts-blocks", "dense-blocks", "70b-fp8")),
     *(Build(90, case) for case in ("demo", "odd-widths", "dense-fp16", "dense-fp32")),
@@ -60,6 +61,7 @@ REGISTERS = {
     "_merge": 96,
 }
 FP16_REGISTERS = {"_expand_tiles": 200}  # it rescales each product, which takes a second accumulator
+HYBRID_REGISTERS = {"_shrink_vectors": 96}  # a row of 6,144 is six blocks, which unroll whole
 # These read weights or whole rows of activations, and are bound by that.
 STREAMING = {*REGISTERS, "_attend", "_grouped_matmul", "_find_thresholds", "_scan", "_combine", "_quantize"}
 PRODUCTS = {"_shrink_tiles", "_expand_tiles", "_attend", "_grouped_matmul", "_replace_logits"}
@@ -80,12 +82,16 @@ def build(request):
 
 @pytest.fixture(scope="module")
 def report(build, pytestconfig):
+    flags = ["--disassemble"] if build.judged else []
+    arguments = ("tests.support.compile_check", str(build.capability), build.case, *flags)
+    return run_without_gpu(pytestconfig, build.triton, *arguments)
+
+
+def run_without_gpu(pytestconfig, triton, *arguments):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    if build.triton == OLDEST:
+    if triton == OLDEST:
         environment["PYTHONPATH"] = str(tool_folder(f"triton-{OLDEST}"))
-    command = [sys.executable, "-m", "tests.support.compile_check", str(build.capability), build.case]
-    if build.judged:
-        command.append("--disassemble")
+    command = [sys.executable, "-m", *arguments]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
@@ -118,6 +124,7 @@ def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_sh
 
 def test_no_kernel_spills_and_each_keeps_its_register_budget(build, kernels):
     budget = REGISTERS | (FP16_REGISTERS if build.case == "dense-fp16" else {})
+    budget |= HYBRID_REGISTERS if build.case.startswith("hybrid") else {}
     assert failing(kernels, lambda kernel: kernel["spilled"] == 0) == []
     assert failing(named(kernels, REGISTERS), lambda kernel: kernel["registers"] <= budget[kernel["name"]]) == []
 
@@ -151,6 +158,23 @@ def test_products_run_on_the_chips_own_tensor_cores(build, kernels):
     large = [kernel for kernel in products if 64 in map(kernel["constants"].get, ("TILE", "BLOCK_M"))]
     assert large
     assert failing(large, uses_large_mma) == []
+
+
+@pytest.mark.parametrize(
+    "chip",
+    [
+        (90, "installed"),
+        *(pytest.param((capability, "installed"), marks=pytest.mark.slow) for capability in (80, 89, 100, 120)),
+        pytest.param((90, OLDEST), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_delta_nets_kernels_compile_without_spills_and_run_prompts_on_tensor_cores(chip, pytestconfig):
+    capability, triton = chip
+    kernels = run_without_gpu(pytestconfig, triton, "tests.support.compile_delta_net", str(capability))
+    assert failing(kernels, lambda kernel: kernel["shared"] <= SHARED_MEMORY and kernel["spilled"] == 0) == []
+    assert failing(kernels, lambda kernel: count(kernel, WIDE_LOAD) > 0) == []
+    assert {kernel["name"] for kernel in kernels if count(kernel, r"\w*MMA")} == {"_delta_solve", "_delta_tiles"}
 
 
 def test_block_scales_are_fetched_ahead_like_the_weights(kernels):

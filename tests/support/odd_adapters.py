@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import PROJECTIONS, Reference, make_adapter, make_model
-from tests.support.qwen3_5 import UNSLOTH_TARGETS, as_tinker, separate_qkv, untrained_tower
+from tests.support.qwen3_5 import TEXT_CONFIGS, UNSLOTH_TARGETS, as_tinker, separate_qkv, untrained_tower
 
 PREFIX = "base_model.model."
 FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -31,8 +31,6 @@ BASES = {
     "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True}),
     **{name: (name, {}) for name in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")},
 }
-# Their cases run on an engine in the test's own process, which starts sooner than a server.
-ENGINE_BASES = ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")
 
 
 def read_adapter(folder):
@@ -175,6 +173,25 @@ def per_expert(block="mlp", names=("gate_proj", "up_proj", "down_proj"), experts
     return build
 
 
+def tinker_experts(folder, base):
+    """Stacked, with the factor on the hidden state's side shared by all experts. The reference has them merged in."""
+    torch.manual_seed(0)
+    reference = Reference(base)
+    tensors = {}
+    for layer in range(2):
+        weights = reference.model.get_submodule(f"model.layers.{layer}.mlp.experts")
+        gate, up = weights.gate_up_proj.data.chunk(2, 1)
+        for name, weight in {"w1": gate, "w3": up, "w2": weights.down_proj.data}.items():
+            experts, outputs, inputs = weight.shape
+            a = _noise(experts if name == "w2" else 1, 2, inputs)
+            b = _noise(1 if name == "w2" else experts, outputs, 2)
+            path = f"{PREFIX}model.layers.{layer}.mlp.experts.{name}"
+            tensors |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+            weight += 3 * b @ a
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": "all-linear"}
+    return write_adapter(folder, tensors, config), reference
+
+
 @dataclass(frozen=True)
 class Case:
     base: str  # a key of BASES
@@ -265,10 +282,7 @@ CASES = {
     "one-expert-old": Case("qwen3_moe", peft(_one_expert, after=old_layout, **_EXPERTS)),
     "one-expert-grouped": Case("qwen3_moe", peft(_one_expert, after=grouped_by_expert, **_EXPERTS)),
     "one-expert-per-expert": Case("qwen3_moe", per_expert(experts=(1,))),
-    **{
-        f"{base}-all-linear": Case(base, peft(untrained_tower, target_modules="all-linear"))
-        for base in ("qwen3_5", *ENGINE_BASES)
-    },
+    **{f"{base}-all-linear": Case(base, peft(untrained_tower, target_modules="all-linear")) for base in TEXT_CONFIGS},
     **{
         f"{base}-{name}": Case(base, build)
         for base in ("qwen3_5", "qwen3_5_moe")
@@ -282,6 +296,8 @@ CASES = {
     "qwen3_5-norms": Case("qwen3_5_text", peft(modules_to_save=[*_NORMS, "q_norm", "k_norm"])),
     "qwen3_5-decay-only": Case("qwen3_5_text", peft(target_modules=["in_proj_a"], lora_bias=True)),
     "qwen3_5-experts": Case("qwen3_5_moe", peft(r=2, target_parameters=[*FUSED_EXPERTS, "mlp.gate.weight"])),
+    "qwen3_5-tinker-experts": Case("qwen3_5_moe_text", tinker_experts),
+    "tinker-experts": Case("qwen3_moe", tinker_experts),
     "qwen3_5-per-expert": Case("qwen3_5_moe_text", per_expert()),
     "qwen3_vl-vocabulary": Case("qwen3_vl", peft(target_modules=["embed_tokens"], modules_to_save=["lm_head"])),
 }

@@ -16,8 +16,8 @@ from loradock.fingerprint import fingerprint
 from loradock.model_files import ModelFiles
 from loradock.unapplied import unapplied
 from tests.support.engine import LocalEngine
-from tests.support.models import EOS, VOCAB_SIZE, Reference, make_adapter, make_model
-from tests.support.odd_adapters import CASES, ENGINE_BASES, Case, adapter_files, read_adapter, write_adapter
+from tests.support.models import EOS, VOCAB_SIZE, make_adapter, make_model
+from tests.support.odd_adapters import adapter_files, read_adapter, tinker_experts, write_adapter
 from tests.support.qwen3_5 import untrained_tower, written_config
 from tests.support.resized import make_resized_adapter
 from tests.support.shapes import QWEN3_5_27B, write_config
@@ -28,6 +28,11 @@ PROMPT = [5, 200, 17, 3, *(n % 251 for n in range(0, 500, 7)), 5]
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5")
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("moe"), "qwen3_5_moe_text")
 
 
 @pytest.fixture(scope="module")
@@ -45,19 +50,21 @@ def states_are_zero(engine):
     return not any(tensor.any() for state in engine.runner.states.layers for tensor in state)
 
 
-@pytest.mark.parametrize("base", ENGINE_BASES)
-def test_all_kinds_of_adapter_in_one_batch_equal_peft(base, start, tmp_path):
-    model = Case(base, None).make_base(tmp_path / "model")
-    engine = start(model=model, max_step_tokens=100)
-    references = {None: Reference(model)}
-    for name, case in CASES.items():
-        if case.base == base:
-            folder, references[name] = case.build(tmp_path / name, model)
-            engine.add(name, folder)
-    answers = {name: engine.submit(PROMPT, name, prompt_logprobs=True) for name in references}
+def test_padded_steps_of_several_adapters_equal_peft_and_touch_no_other_state(start, device, check, moe, tmp_path):
+    adapters = {
+        n: make_adapter(tmp_path / str(n), moe, seed=n, r=4 + 16 * n, target_modules="all-linear") for n in (0, 1)
+    }
+    engine = start(adapters, moe, max_step_tokens=32)
+    if device == "cpu":
+        engine.runner.prepare(lambda forward: forward)  # pads every step as a graph would
+    # Row 0, which padding names, is live throughout.
+    requests = [(0, 2, 12), (None, 45, 3), (1, 7, 5), (0, 1, 2), (1, 20, 7)]
+    answers = [(name, engine.submit(PROMPT[:length], name, max_tokens)) for name, length, max_tokens in requests]
     engine.run()
-    for name, answer in answers.items():
-        assert_equals(references[name], answer)
+    assert engine.engine.counters.graph_steps == engine.engine.counters.steps
+    assert states_are_zero(engine)
+    for name, answer in answers:
+        check(answer, adapters.get(name), moe)
 
 
 @pytest.mark.parametrize("size", [VOCAB_SIZE + 5, VOCAB_SIZE - 8])
@@ -237,3 +244,20 @@ def test_an_adapter_of_the_tower_alone_is_refused_even_as_text_only(hybrid, trai
     tower = {key: tensor for key, tensor in tensors.items() if ".visual." in key}
     with pytest.raises(InvalidArgument, match="only the vision tower"):
         validate(adapter_files(write_adapter(tmp_path, tower, config)), str(hybrid), PackOptions(text_only=True))
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "named"),
+    [
+        ("w1.lora_B", (2, 48, 2), r"w1\.lora_B.*no stack of 1 or 3 experts"),
+        ("w1.lora_B", (48, 2), "no stack"),
+        ("w1.lora_B", (3, 0, 2), "it is empty"),
+        ("w2.lora_A", (3, 2, 40), r"the base needs \[2, 48\]"),
+        ("1.up_proj.lora_A", (2, 64), "both in a stack of experts and by itself"),
+    ],
+)
+def test_a_stack_of_experts_factors_that_does_not_fit_is_refused(key, shape, named, moe, tmp_path):
+    tensors, config = read_adapter(tinker_experts(tmp_path, moe)[0])
+    tensors[f"base_model.model.model.layers.0.mlp.experts.{key}.weight"] = torch.ones(shape)
+    with pytest.raises(InvalidArgument, match=named):
+        validate(adapter_files(write_adapter(tmp_path, tensors, config)), str(moe))

@@ -15,7 +15,7 @@ from loradock.model.families import describe
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB, MIB
-from tests.support.shapes import LLAMA_8B, LLAMA_70B, write_config
+from tests.support.shapes import LLAMA_8B, LLAMA_70B, QWEN3_5_9B, write_config
 
 MODEL = ModelNeeds(describe(LLAMA_8B), 131072, 2, 15 * GIB)
 PAGE_BYTES = 16 * 2 * 32 * 1024 * 2
@@ -49,6 +49,22 @@ def test_on_a_small_card_the_length_limit_is_what_the_cache_holds_and_fp8_nearly
     limits, _ = plan(23 * GIB)
     assert 8192 < limits.max_model_len == limits.kv_pages * 16 < 131072
     assert 1.9 < plan(23 * GIB, kv_cache_dtype="fp8")[0].max_model_len / limits.max_model_len < 2
+
+
+def test_recurrent_states_are_planned_for_each_row_and_only_attention_takes_pages():
+    hybrid = ModelNeeds(describe(QWEN3_5_9B), 262144, 2, 17 * GIB)
+
+    def plan_hybrid(free, **settings):
+        return plan_memory(RuntimeSettings(model="9B", **settings), hybrid, gpu=True, free=free)
+
+    state = 24 * (32 * 128 * 128 + 3 * 8192) * 4
+    page = 16 * 2 * 8 * 4 * 256 * 2
+    limits, pool = plan_hybrid(79 * GIB, max_batch=256)
+    left = 0.92 * 79 * GIB - hybrid.weight_bytes - pool - limits.kv_pages * page - 256 * state
+    assert GIB < left < 8 * GIB
+    with pytest.raises(FailedPrecondition, match=r"recurrent states take 3\.1 ?GiB more: lower --max-batch"):
+        plan_hybrid(int(21.7 * GIB))
+    assert plan_hybrid(int(21.7 * GIB), max_batch=8)[0].max_model_len >= 16384
 
 
 class PeakMemory(TorchDispatchMode):

@@ -1,0 +1,28 @@
+"""A Qwen3.5 vision checkpoint through the command, the store and an executor."""
+
+import pytest
+
+from loradock.errors import InvalidArgument
+from loradock_cli.main import run
+from tests.support.models import Reference, make_adapter, make_model
+from tests.support.stack import Serve
+
+PROMPT = list(range(40, 80))
+
+
+def test_an_adapter_with_a_trained_tower_is_served_once_it_is_uploaded_as_text_only(tmp_path, capsys):
+    model = make_model(tmp_path / "model", "qwen3_5")
+    adapter = make_adapter(tmp_path / "adapter", model, r=4, target_modules="all-linear")
+    assert run(["validate", str(adapter), "--model", str(model)]) == 1
+    assert "--text-only" in capsys.readouterr().err
+    assert run(["validate", str(adapter), "--model", str(model), "--text-only"]) == 0
+    assert "Dropped what was trained" in capsys.readouterr().out
+
+    with Serve(model, dtype="float32") as server, server.client() as client:
+        with pytest.raises(InvalidArgument, match="vision tower"):
+            client.upload("a", adapter)
+        assert any("vision tower" in note for note in client.upload("a", adapter, text_only=True).report.notes)
+        answers = [client.generate(PROMPT, adapter="a", max_tokens=6, temperature=0, ignore_eos=True) for _ in range(2)]
+    reference = Reference(model, adapter)
+    for answer in answers:
+        reference.assert_greedy(PROMPT, answer.token_ids, answer.logprobs)
