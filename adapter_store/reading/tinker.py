@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from adapter_store.reading.findings import Refusal, refused
 from adapter_store.reading.keys import OTHER_BASE
-from adapter_store.reading.tensors import FLOATS, Tensor
+from adapter_store.reading.tensors import Tensor
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT
 from loradock.names import quote
@@ -45,5 +45,5 @@ def _by_expert(stored: Tensor, shape: Model) -> Iterator[Tensor]:
         raise refused([Refusal(stored.name, "EXPERT_COUNT", message).problem])
     for expert in range(count):
         name = f"{match['root']}{target.path.replace(EXPERT, str(expert))}.{match['factor']}"
-        values = stored.values[expert % stored.shape[0]] if stored.dtype in FLOATS else stored.values
+        values = stored.values[expert % stored.shape[0]] if stored.values.size else stored.values
         yield Tensor(name, stored.dtype, stored.shape[1:], values)

@@ -16,4 +16,4 @@ class EngineSettings(RuntimeSettings):
     slot_drain: float = setting(
         "Seconds that a closed slot's requests get to finish before they are preempted.", 10.0, minimum=0.1
     )
-    prefix_cache: bool = setting("Reuse the keys and values of repeated prompt prefixes.", True)
+    prefix_cache: bool = setting("Reuse the keys and values of repeated prompt prefixes. Not for Qwen3.5 or 3.6.", True)

@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -67,6 +67,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     else:
         checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
     shape = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
+    config = replace(config, shape=shape)
     vocabulary = vocabulary_tensors(shape, checkpoint)
     limits, pool_bytes = plan(vocabulary.tied)
 

@@ -24,6 +24,7 @@ from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
+from loradock_kernels.table import NO_SLOT, B
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
 from loradock_kernels.vocabulary import Embedding
@@ -79,7 +80,13 @@ class CheckedOps:
     def expand(self, sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
         actual = self._ops.expand(sums, pool, widths, tiles)
         expected = reference.expand(sums, pool, widths, tiles)
-        return self._compare(_lora_name("expand", tiles), actual, expected, sums, actual)
+        name = _lora_name("expand", tiles)
+        if widths != (1,) or tiles.order is not None or tiles.experts is not None:
+            return self._compare(name, actual, expected, sums, actual)
+        # A row of one value is a sum that can cancel, so it is measured beside its terms.
+        size = _size_of_terms(sums, pool, tiles)
+        self._compare(name, torch.cat((actual, size), 1), torch.cat((expected, size), 1), sums, actual)
+        return actual.masked_fill_(expected.isnan(), math.nan)
 
     def replace_logits(self, x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
         expected = logits.to(torch.float32, copy=True)
@@ -281,6 +288,17 @@ def _lora_name(name: str, tiles: Tiles) -> str:
     kind = "vectors" if tiles.table is None else f"tiles of {tiles.tuning.tile}"
     has_experts = tiles.order is not None or tiles.experts is not None
     return f"{name}, {kind}, for experts" if has_experts else f"{name}, {kind}"
+
+
+def _size_of_terms(sums: Tensor, pool: Pool, tiles: Tiles) -> Tensor:
+    """[rows, 1], for an expand to one column: the root of the sum of their squares."""
+    sizes = sums.new_zeros((len(sums), 1))
+    for slot in set(tiles.slots.tolist()) - {NO_SLOT}:
+        entry = reference.SlotEntry.of(pool, slot)
+        rows = tiles.slots == slot
+        terms = sums[rows, 0, :, : entry.rank].sum(1) * entry.scale() * entry.factor(B, 1).T
+        sizes[rows] = terms.norm(dim=1, keepdim=True)
+    return sizes
 
 
 def _neighbours(places: Tensor) -> Tensor:

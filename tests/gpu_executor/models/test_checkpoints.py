@@ -49,7 +49,7 @@ def make_fp8_pair(folder, model_type, form):
     (quantization, block), tensors = FP8_FORMS[form], load_file(wide / "model.safetensors")
     stored = dict(tensors)
     for name, weight in tensors.items():
-        if "_proj" in name:
+        if "_proj" in name and not name.endswith(("in_proj_a.weight", "in_proj_b.weight")):
             height, span = (size or whole for size, whole in zip(block, weight.shape, strict=True))
             peaks = torch.nn.functional.max_pool2d(weight.abs()[None], (height, span), ceil_mode=True)[0]
             scales = peaks / 448 * (1 + torch.rand_like(peaks) * 3)  # unlike their neighbours, so a mix-up shows
@@ -84,6 +84,14 @@ def test_fp8_checkpoint_is_widened_exactly_where_there_are_no_fp8_kernels(form, 
     narrow, wide = make_fp8_pair(tmp_path, model_type, form)
     adapter = make_adapter(tmp_path / "adapter", wide, target_modules=PROJECTIONS[:4])
     check(start({"a": adapter}, narrow).generate(PROMPT, "a"), adapter, wide)
+
+
+def test_fp8_checkpoint_of_a_hybrid_keeps_its_narrow_projections_wide(device, start, tmp_path):
+    require_fp8(device)
+    narrow, wide = make_fp8_pair(tmp_path, "qwen3_5_moe_text", "block")
+    adapter = make_adapter(tmp_path / "adapter", wide, std=0.05, target_modules="all-linear")
+    answer = start({"a": adapter}, narrow, quantization="fp8").generate(PROMPT, "a", prompt_logprobs=True)
+    assert prompt_error(answer, Reference(wide, adapter)) < prompt_error(answer, Reference(wide)) / 5
 
 
 @pytest.mark.parametrize("form", FP8_FORMS)

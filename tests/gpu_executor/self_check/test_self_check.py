@@ -241,6 +241,23 @@ def test_a_wrong_or_stray_write_to_a_state_is_caught(operation, row, finding, st
     assert_caught(engine, operation + finding)
 
 
+@pytest.mark.parametrize("off_by", [0.002, 0.1])
+def test_the_shared_experts_gate_is_held_to_the_size_of_its_terms(off_by, start, tiny_hybrid):
+    """Its delta is one sum, and rounding each term can move that by any multiple of itself."""
+    engine = start(model=tiny_hybrid, dtype="bfloat16", cuda_graphs=False)
+    expand = engine.runtime.ops.expand
+
+    def with_terms_off(sums, pool, widths, tiles):
+        errors = off_by * torch.arange(sums.shape[3], device=sums.device).cos()
+        return expand(sums * (1 + errors) if widths == (1,) else sums, pool, widths, tiles)
+
+    engine.runtime.ops.expand = with_terms_off
+    if off_by < 0.01:
+        assert "add_gated" in checked_operations(run_check(engine))
+    else:
+        assert_caught(engine, r"expand, .* is off .*bfloat16\[\d+, 1\]")
+
+
 def test_a_state_that_is_not_zeroed_is_caught(start, tiny_hybrid):
     engine = start(model=tiny_hybrid)
     engine.runner.states.clear = lambda row: None
