@@ -53,7 +53,8 @@ class BaseModel:
     @cached_property
     def _as_stored(self) -> Model:
         """The description, with the names that this checkpoint has for its tensors."""
-        return describe(self.files.config(), _Names(self.files))
+        described = describe(self.files.config(), _Names(self.files))
+        return self.shape if described.norm.weight == self.shape.norm.weight else described
 
     @cached_property
     def vocabulary(self) -> VocabularyTensors:

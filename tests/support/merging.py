@@ -47,12 +47,19 @@ def merged(base, data, vocab_size=None):
 def _locate(model, module):
     """The torch module, its weight, and the outputs of that which the canonical module stands for."""
     everything = slice(None)
+    text = getattr(model.model, "language_model", model.model)
     if not module.startswith("layers."):
-        owner = model.get_submodule(module if module == "lm_head" else f"model.{module}")
+        owner = model.lm_head if module == "lm_head" else text.get_submodule(module)
         return owner, owner.weight, everything
     _, number, name = module.split(".", 2)
-    layer = model.model.layers[int(number)]
+    layer = text.layers[int(number)]
     children = {path.rpartition(".")[2]: child for path, child in layer.named_modules()}
+    name = {"gated_norm": "norm"}.get(name, name.removeprefix("shared_expert."))
+    if name in ("in_proj_q", "in_proj_k", "in_proj_v"):
+        owner = children["in_proj_qkv"]
+        keys = layer.linear_attn.key_dim
+        ranges = {"q": slice(keys), "k": slice(keys, 2 * keys), "v": slice(2 * keys, None)}
+        return owner, owner.weight, ranges[name[-1]]
     if name == "experts.down_proj":
         return None, children["experts"].down_proj, everything
     if name in children or name == "router":
