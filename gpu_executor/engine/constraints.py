@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -17,9 +18,12 @@ from gpu_executor.engine.messages import Constraint, Submit
 from gpu_executor.runtime.step import Masks, mask_words
 from loradock.errors import FailedPrecondition, LoradockError
 
-# A state takes up to 2 KiB. llguidance's other limits keep one mask to about 15 ms.
+# A state takes up to 2 KiB.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _MAX_MASK_THREADS = 8
+# Timing each mask costs more than a usual mask does, so it is done only for a while after a step's masks were slow.
+_SLOW_STEP_SECONDS = 0.03
+_TIMED_STEPS = 64
 
 
 class _Compiled(NamedTuple):
@@ -39,6 +43,7 @@ class Constraints:
         self._end_mark = max_vocab_size
         self._words = mask_words(max_vocab_size)
         self._threads = ThreadPoolExecutor(2, "grammar")  # llguidance lets other threads run while it compiles
+        self._steps_to_time = 0
         self._tokenizer: LLTokenizer | None = None
         self._why_not = "it has no tokenizer"
         if tokenizer_json is not None:
@@ -79,15 +84,31 @@ class Constraints:
     def masks(self, matchers: dict[int, Matcher]) -> Masks:
         """`matchers` is by request row."""
         bits = np.empty((len(matchers), self._words), np.int32)
-        inner = [(matcher.inner, index) for index, matcher in enumerate(matchers.values())]
-        fill_next_token_bitmask_par(self._mask_threads, inner, bits)
+        start = time.perf_counter()
+        self._fill(list(matchers.values()), bits)
+        if time.perf_counter() - start > _SLOW_STEP_SECONDS:
+            self._steps_to_time = _TIMED_STEPS
         for matcher, mask in zip(matchers.values(), bits, strict=True):
             matcher.complete(mask)
         return Masks(list(matchers), bits)
 
+    def _fill(self, matchers: list[Matcher], bits: np.ndarray) -> None:
+        if self._steps_to_time:
+            self._steps_to_time -= 1
+            jobs = [self._timed_threads.submit(each.fill_timed, bits, index) for index, each in enumerate(matchers)]
+            for job in jobs:
+                job.result()
+        else:
+            inner = [(matcher.inner, index) for index, matcher in enumerate(matchers)]
+            fill_next_token_bitmask_par(self._mask_threads, inner, bits)
+
     @cached_property
     def _mask_threads(self) -> LLExecutor:
-        return LLExecutor(min(len(os.sched_getaffinity(0)), _MAX_MASK_THREADS))
+        return LLExecutor(_count_mask_threads())
+
+    @cached_property
+    def _timed_threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_count_mask_threads(), "mask")
 
     def _compile(self, constraint: Constraint) -> _Compiled | LoradockError:
         if self._tokenizer is None:
@@ -97,6 +118,10 @@ class Constraints:
         if matcher.is_error():
             return constraint_failed("The constraint cannot be served", matcher.get_error())
         return _Compiled(matcher, OwnTokens(self._tokenizer, constraint.own_tokens))
+
+
+def _count_mask_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_MASK_THREADS)
 
 
 def _tokenizer(tokenizer_json: str, end_mark: int) -> LLTokenizer:

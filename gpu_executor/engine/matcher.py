@@ -4,14 +4,21 @@ llguidance knows only the base's tokens: making its tables takes a second, durin
 adapter's own tokens are laid over each mask, and fed to it as the base's tokens that spell them.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask
 
 from loradock.errors import InvalidArgument, LoradockError
 from loradock.names import quote
+
+# Every stream waits for the slowest mask. One that parses each character of 49,152 tokens was measured at 6 ms.
+_SECONDS_PER_MASK = 0.03
+_SPARE_SECONDS = 0.2  # for the few masks that build many states
+_HALFWAY = "The constraint failed halfway through the answer"
 
 
 class OwnTokens:
@@ -25,9 +32,9 @@ class OwnTokens:
         for token, text in tokens:
             if not tokenizer.is_special_token(token):
                 self.redefined.append(token)
-            if text:
-                # Byte by byte, as the base's own tokenisation could arrive at one of its added tokens.
-                spelling = [tokenizer.tokenize_bytes(bytes([byte]))[0] for byte in text]
+            # Byte by byte, as the base's own tokenisation could arrive at one of its added tokens.
+            spelling = [part for byte in text for part in tokenizer.tokenize_bytes(bytes([byte]))]
+            if text and tokenizer.decode_bytes(spelling) == text:  # some bases lack a few bytes
                 self.spellings[token] = spelling
                 self.by_first_token[spelling[0]].append(token)
 
@@ -40,23 +47,39 @@ class Matcher:
         self._own = own
         self._end_mark = end_mark
         self._stop_token_ids = stop_token_ids
+        self._spare_seconds = _SPARE_SECONDS
+
+    def fill_timed(self, masks: np.ndarray, index: int) -> None:
+        """Has `inner` make its mask. llguidance's own limits let an ambiguous grammar take ever longer."""
+        start = time.thread_time()
+        fill_next_token_bitmask(self.inner, masks, index)
+        overrun = time.thread_time() - start - _SECONDS_PER_MASK
+        self._spare_seconds = min(self._spare_seconds - overrun, _SPARE_SECONDS)
+        if self._spare_seconds < 0:
+            self.error = constraint_failed(_HALFWAY, "its masks take too long, as those of an ambiguous grammar do")
 
     def complete(self, mask: np.ndarray) -> None:
-        """Amends the mask that `inner` made. After a failure it allows everything, and `consume` ends the sample."""
-        matcher = self.inner
-        if matcher.is_error():
+        """Amends the mask that `inner` made. With `error` it allows everything, and the draw must be dropped."""
+        if self.inner.is_error():
+            self.error = constraint_failed(_HALFWAY, self.inner.get_error())
+        else:
+            self._amend(mask.data.cast("B"))
+            if not np.count_nonzero(mask):
+                self.error = _dead_end()
+        if self.error:
             mask.fill(-1)
-            return
-        bits = mask.data.cast("B")
+
+    def _amend(self, bits: memoryview) -> None:
         for token in self._own.redefined:
             _forbid(bits, token)
         for first, tokens in self._own.by_first_token.items():
-            if matcher.validate_tokens([first]):
+            if self.inner.validate_tokens([first]):
                 for token in filter(self._may_spell, tokens):
                     _allow(bits, token)
         set_stop = _allow if _is_allowed(bits, self._end_mark) else _forbid
         for token in self._stop_token_ids:
             set_stop(bits, token)
+        _forbid(bits, self._end_mark)
 
     def consume(self, token: int) -> bool:
         """False if the sample ends here: because nothing more could follow, or with `error`."""
@@ -66,7 +89,7 @@ class Matcher:
         else:
             matcher.consume_token(token)
         if matcher.is_error():
-            self.error = constraint_failed("The constraint failed halfway through the answer", matcher.get_error())
+            self.error = constraint_failed(_HALFWAY, matcher.get_error())
         return not matcher.is_stopped()
 
     def _may_spell(self, token: int) -> bool:
@@ -77,6 +100,14 @@ class Matcher:
 def constraint_failed(what: str, cause: str) -> InvalidArgument:
     first_line = cause.strip().partition("\n")[0]
     return InvalidArgument(f"{what}: {quote(first_line, 300)}. Simplify it.", "BAD_CONSTRAINT")
+
+
+def _dead_end() -> InvalidArgument:
+    return InvalidArgument(
+        "No token can continue the answer under its constraint, which needs an end token, one of stop_token_ids or "
+        "a token that the adapter has redefined. Take that out of the constraint or of stop_token_ids.",
+        "BAD_CONSTRAINT",
+    )
 
 
 def _is_allowed(bits: memoryview, token: int) -> bool:

@@ -30,6 +30,8 @@ class Results:
             self._prefixes.publish(request, num_computed_tokens)
         if sampling is None:
             return None
+        if request.matcher is not None and request.matcher.error:  # no mask held this draw
+            return "error"
         for token, logprob in result.tokens[chunk.row]:
             if not math.isfinite(logprob):
                 self._pages.withdraw(request.pages)

@@ -2,15 +2,16 @@
 
 import json
 import re
+import string
 import threading
 
 import jsonschema
 import pytest
 import tokenizers
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
-from gpu_executor.engine import constraints
+from gpu_executor.engine import constraints, matcher
 from gpu_executor.engine.messages import Cancel, Constraint
 from tests.support.engine import LocalEngine
 from tests.support.models import EOS, VOCAB_SIZE, Reference
@@ -113,6 +114,46 @@ def test_a_grammar_that_cannot_be_served_fails_its_own_request(engine):
     impossible = engine.generate(PROMPT, constraint=Constraint(f'start: "a" <[{VOCAB_SIZE + 3}]>'))
     assert free.reason == "length"
     assert (unknown.error.reason, impossible.error.reason) == ("BAD_CONSTRAINT", "BAD_CONSTRAINT")
+
+
+def test_a_mask_that_fails_never_lets_the_answer_end_as_a_whole_one(engine, tokenizer, monkeypatch):
+    monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(step_max_items=100))
+    # Only the third mask has many alternatives to try.
+    alternatives = " | ".join(f'"{letter}" /[0-9]/' for letter in string.ascii_letters)
+    grammar = Constraint(f"start: /[ab]/ /[cd]/ word word\nword: {alternatives}")
+    answer = engine.generate(PROMPT, constraint=grammar, stop_token_ids=ENDS, logit_bias=((EOS, 100.0),))
+    assert answer.reason == "error"
+    assert answer.error.reason == "BAD_CONSTRAINT"
+    assert EOS not in answer.tokens
+
+
+def test_a_constraint_that_needs_a_stop_token_says_so(engine, tokenizer):
+    stops = frozenset({0, *tokenizer.encode("b").ids})
+    answer = engine.generate(PROMPT, constraint=regex("abc"), stop_token_ids=stops)
+    assert "stop_token_ids" in answer.error.message
+    assert tokenizer.decode(answer.tokens, skip_special_tokens=False) == "a"
+
+
+def test_a_token_that_the_base_cannot_spell_is_left_out(tiny_llama, tokenizer):
+    content = json.loads((tiny_llama / "tokenizer.json").read_text())
+    vocabulary = content["model"]["vocab"]
+    vocabulary["zz"] = vocabulary.pop("z")  # SmolLM2 lacks several bytes
+    (word,) = tokenizer.encode("y").ids
+    engine = LocalEngine(tiny_llama, tokenizer_json=json.dumps(content))
+    answer = engine.generate(PROMPT, constraint=regex("[a-z]", own_tokens=((word, b"z"),)), logit_bias=((word, 100.0),))
+    assert answer.reason == "stop"
+    assert word not in answer.tokens
+
+
+def test_a_grammar_whose_masks_are_slow_fails_alone(engine, monkeypatch):
+    monkeypatch.setattr(constraints, "_SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(matcher, "_SPARE_SECONDS", 0.02)
+    monkeypatch.setattr(matcher, "_SECONDS_PER_MASK", 0.001)
+    plain = engine.submit(PROMPT, max_tokens=20, constraint=regex("[a-z]+"))
+    ambiguous = Constraint("start: x\nx: x x x x x | x x x | x x | /[a-z]/")  # each mask is slower than the last
+    slow = engine.generate(PROMPT, max_tokens=200, constraint=ambiguous)
+    assert "too long" in slow.error.message
+    assert plain.reason == "length"
 
 
 def test_a_model_without_a_tokenizer_refuses_constraints(tiny_llama):
