@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from loradock.client import AsyncClient
+from loradock.client import AsyncClient, Generation
 from loradock.errors import LoradockError, Unavailable
 from loradock.names import REQUEST_ID_METADATA, quote
 from loradock_gateway import vllm_routes
@@ -18,11 +18,12 @@ from loradock_gateway.calls import NumberedPart, generate_all
 from loradock_gateway.errors import ApiError, json_response
 from loradock_gateway.guard import Guard
 from loradock_gateway.models import BaseCache, base_of, client_of
-from loradock_gateway.replies import ChatReply, CompletionReply, Reply
+from loradock_gateway.replies import ChatReply, CompletionReply, Reply, json_in_steps
 from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
 from loradock_gateway.responses.reply import ResponsesReply
 from loradock_gateway.responses.request import ResponsesBody
 from loradock_gateway.settings import GatewaySettings
+from loradock_gateway.sizes import check_size, size_of, written
 
 _routes = APIRouter()
 
@@ -93,10 +94,21 @@ async def _answer(request: Request, body: GenerationBody, reply: Reply) -> Respo
         # A refusal comes before the first part, while it can still be an HTTP status.
         response = _Events(parts, await anext(parts), reply)
     else:
-        answers = {number: answer async for number, answer in parts}
-        response = json_response(reply.whole([answers[number] for number in range(len(prompts))]))
+        response = await _whole(parts, reply)
     response.headers[REQUEST_ID_METADATA] = request_id
     return response
+
+
+async def _whole(parts: AsyncGenerator[NumberedPart, None], reply: Reply) -> Response:
+    answers = {}
+    size = 0
+    async with aclosing(parts):
+        async for number, answer in parts:
+            answers[number] = answer
+            size += size_of(answer)
+            check_size(size)
+    in_order = [answers[number] for number in sorted(answers)]
+    return Response(await written(size, lambda: json_in_steps(reply.whole(in_order))), media_type="application/json")
 
 
 class _Events(StreamingResponse):
@@ -111,12 +123,15 @@ class _Events(StreamingResponse):
 
     async def _events(self, first: NumberedPart) -> AsyncIterator[str]:
         try:
-            yield "".join(self._reply.events(*first))
+            yield await self._written(*first)
             async for number, part in self._parts:
-                yield "".join(self._reply.events(number, part))
+                yield await self._written(number, part)
             yield "".join(self._reply.ending())
         except LoradockError as error:
             yield "".join(self._reply.failure(ApiError.of(error)))
+
+    async def _written(self, number: int, part: Generation) -> str:
+        return await written(size_of(part), lambda: "".join(self._reply.events(number, part)))
 
 
 async def _refuse(request: Request, error: Any) -> Response:

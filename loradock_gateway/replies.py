@@ -33,6 +33,16 @@ def event(data: Json) -> str:
     return f"data: {json.dumps(data, allow_nan=False)}\n\n"
 
 
+def json_in_steps(reply: Json) -> str:
+    """Each choice by itself, since no other thread runs during one call of `json.dumps`."""
+    write = json.JSONEncoder(allow_nan=False).encode
+    fields = []
+    for name, value in reply.items():
+        text = f"[{', '.join(write(choice) for choice in value)}]" if name == "choices" else write(value)
+        fields.append(f"{write(name)}: {text}")
+    return "{" + ", ".join(fields) + "}"
+
+
 def adapter_fields(part: Generation) -> Json:
     fields: Json = {}
     if part.adapter_digest:
@@ -96,6 +106,7 @@ class _ChoicesReply(ABC):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
         }
 
     def _once(self) -> Json:

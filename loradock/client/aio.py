@@ -17,6 +17,8 @@ from loradock.rpc import open_aio_channel
 
 T = TypeVar("T")
 
+_INLINE_BYTES = 16 << 10  # reading this much of log-probabilities takes several milliseconds
+
 
 class AsyncClient(Methods, BaseClient):
     _open = open_aio_channel
@@ -46,7 +48,7 @@ class AsyncClient(Methods, BaseClient):
         method, attempts = self._prepare(call)
         while True:
             try:
-                return call.read(await method(call.request, **attempts.options()))
+                return await _read(call, await method(call.request, **attempts.options()))
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.pause_after(failure))
 
@@ -57,12 +59,18 @@ class AsyncClient(Methods, BaseClient):
             try:
                 while (reply := await replies.read()) is not grpc.aio.EOF:
                     attempts.began()
-                    yield call.read(reply)
+                    yield await _read(call, reply)
                 return
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.pause_after(failure))
             finally:
                 replies.cancel()
+
+
+async def _read(call: Call[T], reply: Any) -> T:
+    if reply.ByteSize() <= _INLINE_BYTES:
+        return call.read(reply)
+    return await asyncio.to_thread(call.read, reply)
 
 
 def _unary(body: Function) -> Function:
