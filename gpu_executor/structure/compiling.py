@@ -22,7 +22,7 @@ def make_grammar(plan_json: str) -> str:
     """Raises with the cause where the plan cannot be enforced."""
     plan = Plan(**json.loads(plan_json))
     writer = Writer(plan.token_ids)
-    grammar = writer.grammar(sequence(_thinking(writer, plan), _answer(writer, plan)))
+    grammar = writer.grammar(sequence(_thinking(writer, plan), _answer(writer, plan)), plan.spells_token)
     _compile(grammar)
     return grammar
 

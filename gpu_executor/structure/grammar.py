@@ -37,7 +37,7 @@ def for_constraint(
     plan = Plan(kind, _checked_value(kind, value), parameters_by_name(tools), parallel=parallel)
     if format is not None:
         plan = _in_format(plan, format, prompt, token_id, may_think=separate_reasoning or bool(tools))
-    return json.dumps(vars(plan))
+    return _written(plan, token_id)
 
 
 def for_calls(
@@ -57,7 +57,7 @@ def for_calls(
             raise InvalidArgument(f"tool_choice names {required_tool[:128]!r}, which is not a tool.", "BAD_TOOL")
         parameters = {required_tool: parameters[required_tool]}
     plan = Plan(parameters=parameters, parallel=parallel and not required_tool)
-    return json.dumps(vars(_in_format(plan, format, prompt, token_id, may_think=True)))
+    return _written(_in_format(plan, format, prompt, token_id, may_think=True), token_id)
 
 
 def check(plan: str, sandbox: Sandbox) -> str:
@@ -68,6 +68,12 @@ def check(plan: str, sandbox: Sandbox) -> str:
         raise _refusal(f"The schema or grammar cannot be enforced: {error}") from error
     except LimitReached as error:
         raise _refusal(f"The schema or grammar is too large: compiling it {error}. Simplify it.") from error
+
+
+def _written(plan: Plan, token_id: TokenId) -> str:
+    unescaped = json.dumps([plan.value, plan.parameters], ensure_ascii=False).replace("\\", "")
+    spells_token = any(token_id(marker) is not None for marker in MARKER.findall(unescaped))
+    return json.dumps(vars(replace(plan, spells_token=spells_token)))
 
 
 def _checked_value(kind: str, value: Any) -> str | list[str] | None:

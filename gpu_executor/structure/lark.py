@@ -26,8 +26,10 @@ class Writer:
         self._parts: list[dict[str, Any]] = []
         self._length = 0
 
-    def grammar(self, start: str) -> str:
-        lark = "\n".join([f"start: {start}", *self._rules])
+    def grammar(self, start: str, spells_token: bool) -> str:
+        # Where only one text can follow, llguidance forces its usual tokens, and then refuses an added one among them.
+        options = ['%llguidance {"no_forcing": true}'] if spells_token else []
+        lark = "\n".join([*options, f"start: {start}", *self._rules])
         return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *self._parts]})
 
     def rule(self, expression: str, attributes: str = "") -> str:

@@ -44,6 +44,8 @@ def simplified(schema: Schema) -> Schema:
             del part["format"]
         if part.get("uniqueItems") is False:
             del part["uniqueItems"]
+        if part.get("propertyNames") == {"type": "string"}:  # Zod writes this for a record, and every key is one
+            del part["propertyNames"]
         if "oneOf" in part and "anyOf" not in part:
             _open_tagged_union(part, root)
     return root

@@ -117,8 +117,8 @@ def test_a_grammar_that_cannot_be_served_fails_its_own_request(engine):
 
 
 def test_a_mask_that_fails_never_lets_the_answer_end_as_a_whole_one(engine, tokenizer, monkeypatch):
-    monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(step_max_items=100))
-    # Only the third mask has many alternatives to try.
+    monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(step_max_items=20))
+    # The first mask is within that limit, and a later one is not.
     alternatives = " | ".join(f'"{letter}" /[0-9]/' for letter in string.ascii_letters)
     grammar = Constraint(f"start: /[ab]/ /[cd]/ word word\nword: {alternatives}")
     answer = engine.generate(PROMPT, constraint=grammar, stop_token_ids=ENDS, logit_bias=((EOS, 100.0),))

@@ -231,6 +231,12 @@ def test_what_cannot_be_enforced_is_refused_by_name(constrain, kind, value, mess
         constrain(kind, value)
 
 
+def test_a_record_as_zod_writes_it_is_served(constrain):
+    schema = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "number"}}
+    checked = constrain("json_schema", schema)
+    assert [MARKED.accepts(checked, answer) for answer in ('{"a": 1}', '{"a": "b"}')] == [True, False]
+
+
 def test_named_call_must_name_a_tool():
     with pytest.raises(InvalidArgument, match="'other', which is not a tool"):
         grammar.for_calls(TOOLS, "other", True, format_of("qwen3"), "", MARKED.token_id)
