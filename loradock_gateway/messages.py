@@ -111,9 +111,7 @@ class TemplateOptions(Shape):
 def _effort_variables(effort: str | None) -> Json:
     if effort is None:
         return {}
-    if effort == "none":
-        return {"enable_thinking": False}
-    return {"enable_thinking": True, "reasoning_effort": effort}
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort}
 
 
 def plain_tools(functions: list[JsonObject]) -> list[Json]:

@@ -52,7 +52,7 @@ class Generations:
                 text = AnswerText(job.style) if job.style else None
                 parser = structure.new_parser() if structure.new_parser else None
                 request_id = generation.request_ids[index]
-                sample = Sample(generation, index, text, parser, sampling.stop_token_ids)
+                sample = Sample(generation, index, text, parser, sampling.stop_token_ids, bool(structure.constraint))
                 self._samples[request_id] = sample
                 generation.unsent.append(sample)
                 self._send(

@@ -26,6 +26,7 @@ class Sample:
     text: AnswerText | None
     parser: AnswerParser | None
     stop_token_ids: frozenset[int]
+    is_constrained: bool
     waiting: list[_Token] = field(default_factory=list)
     last_token_at: float = 0.0
     tail: list[str | Delta] = field(default_factory=list)  # what was kept back until the end
@@ -38,8 +39,11 @@ class Sample:
 
     def finish(self, at_stop: bool) -> None:
         rest = self.text.finish() if self.text else ""
-        self.tail = [self.parser.feed(rest), self.parser.finish()] if self.parser else [rest]
-        self.finish_reason = pb.FINISH_REASON_STOP if at_stop or self.is_complete else pb.FINISH_REASON_LENGTH
+        self.tail = [self.parser.feed(rest), self.parser.finish(is_cut=not at_stop)] if self.parser else [rest]
+        if self.is_constrained and self.text and self.text.stopped:  # what came before the stop string may not match
+            self.finish_reason = pb.FINISH_REASON_LENGTH
+        else:
+            self.finish_reason = pb.FINISH_REASON_STOP if at_stop or self.is_complete else pb.FINISH_REASON_LENGTH
 
 
 class OpenGeneration:
@@ -60,6 +64,7 @@ class OpenGeneration:
         self._piece = job.style.tokenizer.piece if job.style else lambda token_id: ""
         self._piece_bytes = job.style.tokenizer.piece_bytes if job.style else lambda token_id: b""
         self._completion_tokens = 0
+        self._reasoning_tokens = 0
 
     def wake(self) -> None:
         if self.reader and not self.reader.done():
@@ -83,6 +88,7 @@ class OpenGeneration:
             message.usage.prompt_tokens = len(self._job.prompt)
             message.usage.completion_tokens = self._completion_tokens
             message.usage.cached_tokens = self.cached_tokens
+            message.usage.reasoning_tokens = self._reasoning_tokens
         return message
 
     def _has_news(self) -> bool:
@@ -101,6 +107,8 @@ class OpenGeneration:
         del sample.waiting[:limit]
         token_ids, logprobs, parts, tops = zip(*tokens, strict=True) if tokens else ((), (), (), ())
         self._completion_tokens += len(tokens)
+        if sample.parser:
+            self._reasoning_tokens += len([part for part in parts if part.is_reasoning])
         choice = message.choices.add(index=sample.index, token_ids=token_ids, logprobs=logprobs)
         if self._job.token_texts:
             choice.token_texts.extend(map(self._piece, token_ids))

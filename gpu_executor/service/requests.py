@@ -8,7 +8,7 @@ from typing import Any
 
 from gpu_executor.engine.messages import MAX_TOP_LOGPROBS, Sampling
 from gpu_executor.service.prompts import Prompt, PromptReader
-from gpu_executor.service.structures import Structure, StructureReader
+from gpu_executor.service.structures import Structure, StructureReader, ends_by_itself
 from gpu_executor.text.answer_text import AnswerStyle
 from gpu_executor.text.handling import TextHandling
 from loradock.errors import InvalidArgument
@@ -138,12 +138,16 @@ def _check_stops(request: pb.GenerateRequest, text: TextHandling) -> None:
         _within("The length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
 
 
+def _stops(request: pb.GenerateRequest) -> tuple[str, ...]:
+    return () if ends_by_itself(request) else tuple(request.stop)
+
+
 def _stop_token_ids(request: pb.GenerateRequest, text: TextHandling) -> frozenset[int]:
     _within("The number of stop_token_ids", len(request.stop_token_ids), 0, MAX_STOP_TOKENS)
     ids = set(request.stop_token_ids)
     check_ids("stop_token_ids", ids, text)
     if text.tokenizer:  # the engine can stop at these itself
-        named = (text.tokenizer.added_ids.get(stop) for stop in request.stop)
+        named = (text.tokenizer.added_ids.get(stop) for stop in _stops(request))
         ids |= {id for id in named if id is not None and id in text.tokenizer.special_ids and id < text.vocab_size}
     return frozenset(ids if request.ignore_eos else ids | text.end_token_ids)
 
@@ -164,14 +168,14 @@ def _style(request: pb.GenerateRequest, structure: Structure, text: TextHandling
     if request.HasField("skip_special_tokens"):
         hidden = tokenizer.special_ids if request.skip_special_tokens else frozenset()
     # Neither a stop string nor the parser could find a token that is left out of the text.
-    if sought := "\0".join([*request.stop, *structure.markers]):
+    if sought := "\0".join([*_stops(request), *structure.markers]):
         hidden = frozenset(id for id in hidden if tokenizer.added_tokens[id].content not in sought)
     chat = request.chat
     begins_turn = bool(chat.messages) and not chat.continue_final_message
     return AnswerStyle(
         tokenizer,
         hidden,
-        stops=tuple(request.stop),
+        stops=_stops(request),
         min_tokens=request.min_tokens,
         at_start=begins_turn and structure.constraint is None,  # a constraint decides about the first space too
     )

@@ -36,11 +36,14 @@ class StructureReader:
         tools = prompt.conversation.tools if prompt.conversation else []
         needs_grammar = _requires_call(chat) or _constraint_kind(request) is not None
         parses = bool(tools) or chat.separate_reasoning
-        if not (needs_grammar or parses):
+        effort = prompt.conversation.template_kwargs.get("reasoning_effort") if prompt.conversation else None
+        if not (needs_grammar or parses or effort):
             return Structure()
         format = await _response_format(text, bool(tools)) if prompt.conversation else None
         if format and tools:
             formats.check_tools(format)
+        if format and effort:
+            formats.check_effort(format, effort, prompt.text or "")
 
         constraint = None
         if needs_grammar:
@@ -50,9 +53,12 @@ class StructureReader:
         if format is None or not (tools or format.has_reasoning):
             return Structure(constraint)
         # A grammar closes the thinking that the prompt has opened, and that marker is no part of the answer.
-        if not parses and not format.is_thinking(prompt.text or ""):
+        closes_thinking = needs_grammar and format.is_thinking(prompt.text or "")
+        if not (parses or closes_thinking):
             return Structure(constraint)
-        new_parser = partial(AnswerParser, format, prompt.text or "", tools, _allows_parallel(chat))
+        new_parser = partial(
+            AnswerParser, format, prompt.text or "", tools, _allows_parallel(chat), requires_call=_requires_call(chat)
+        )
         return Structure(constraint, new_parser, format.markers)
 
 
@@ -90,6 +96,11 @@ def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat
         tools=tools,
         parallel=parallel,
     )
+
+
+def ends_by_itself(request: pb.GenerateRequest) -> bool:
+    """Whether the answer is over as soon as it is valid, so that a stop string could only break it."""
+    return _requires_call(request.chat) or _constraint_kind(request) in ("json_schema", "json_object", "choices")
 
 
 def _constraint_kind(request: pb.GenerateRequest) -> str | None:

@@ -15,7 +15,6 @@ FORMAT_NAMES = ("auto", *CALL_FORMATS)
 _STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
 _JINJA_TAG = re.compile(rf"\{{#.*?(?:#\}}|\Z)|\{{[{{%]((?:{_STRING}|(?![%}}]\}}).)*+)", re.DOTALL)
 _JINJA_STRING = re.compile(_STRING, re.DOTALL)
-_TOOLS_VARIABLE = re.compile(r"(?<![\w.])tools\b")
 
 _ASSISTANT_HEADERS = ("assistant", "<\uff5cAssistant\uff5c>", "<|assistant|>", "[/INST]")
 _TURN_MARKERS = ("<|", "<\uff5c", "[INST]")
@@ -29,6 +28,7 @@ class ResponseFormat:
     calls: CallFormat | None  # a response template says how to read calls, but not how to write them
     markers: frozenset[str]  # the parser must see these, also where they are special tokens
     shows_tools: bool
+    reads_effort: bool  # the chat template has a variable for whether, or how hard, to think
     trusted: bool
 
     @property
@@ -48,8 +48,8 @@ class ResponseFormat:
             return None
         if not thought.strip():
             return ""
-        # A continued message, and not a user who mentions the marker.
-        begins_turn = before[-_HEADER_LENGTH:].rstrip().endswith(_ASSISTANT_HEADERS)
+        # A continued message, and not a user who mentions the marker. Qwen3's template puts empty reasoning first.
+        begins_turn = before[-_HEADER_LENGTH:].rstrip().endswith((*_ASSISTANT_HEADERS, self.thinking.closing))
         is_last_turn = not any(marker in thought for marker in _TURN_MARKERS)
         return thought if begins_turn and is_last_turn else None
 
@@ -87,7 +87,15 @@ def find_format(
         markers.update(MARKER.findall(thinking.opening + thinking.closing))
 
     has_tenant_patterns = bool(own.regions) and not trusted
-    return ResponseFormat(regions, thinking, calls, frozenset(markers), _reads_tools(template), not has_tenant_patterns)
+    return ResponseFormat(
+        regions,
+        thinking,
+        calls,
+        frozenset(markers),
+        shows_tools=_reads(template, "tools"),
+        reads_effort=_reads(template, "reasoning_effort") or _reads(template, "enable_thinking"),
+        trusted=not has_tenant_patterns,
+    )
 
 
 def check_tools(format: ResponseFormat) -> None:
@@ -100,6 +108,19 @@ def check_tools(format: ResponseFormat) -> None:
         )
     if not format.has_tools:
         raise unknown_format("Its calls cannot be read")
+
+
+def check_effort(format: ResponseFormat, effort: Any, prompt: str) -> None:
+    """Refuses to promise reasoning of a model that never thinks, or none of one that always does."""
+    if effort == "none":
+        if not format.is_thinking(prompt):
+            return
+        cause = "The chat template begins every answer with reasoning"
+    elif format.has_reasoning or format.reads_effort:
+        return
+    else:
+        cause = "The chat template knows no reasoning"
+    raise InvalidArgument(f"{cause}, so this reasoning_effort cannot be served. Leave it out.", "BAD_CHAT")
 
 
 def unknown_format(consequence: str) -> InvalidArgument:
@@ -120,6 +141,6 @@ def _shown_thinking(template: str) -> Thinking | None:
     return next((each for each in THINKING if each.opening in template or each.closing in template), None)
 
 
-def _reads_tools(template: str) -> bool:
-    expressions = (code for code in _JINJA_TAG.findall(template) if "tools" in code)
-    return any(_TOOLS_VARIABLE.search(_JINJA_STRING.sub("", code)) for code in expressions)
+def _reads(template: str, variable: str) -> bool:
+    expressions = (code for code in _JINJA_TAG.findall(template) if variable in code)
+    return any(re.search(rf"(?<![\w.]){variable}\b", _JINJA_STRING.sub("", code)) for code in expressions)

@@ -26,14 +26,23 @@ class Delta:
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    is_reasoning: bool = False  # the piece that was fed is reasoning, or completes one of its markers
 
 
 class AnswerParser:
     """For one answer. It raises InvalidArgument only where a tenant's response template is over its limits."""
 
-    def __init__(self, format: ResponseFormat, prompt: str, tools: Sequence[Tool], parallel: bool = True) -> None:
+    def __init__(
+        self,
+        format: ResponseFormat,
+        prompt: str,
+        tools: Sequence[Tool],
+        parallel: bool = True,
+        requires_call: bool = False,
+    ) -> None:
         self.done = False  # the one call that `parallel=False` allows is complete, and the rest is ignored
         self._parallel = parallel
+        self._requires_call = requires_call
         self._parameters = parameters_by_name(tools)
         self._regions = [region for region in format.regions if tools or region.kind is not Kind.CALLS]
         self._budget = None if format.trusted else Budget()
@@ -57,18 +66,25 @@ class AnswerParser:
             self._budget.earn(text)
         if not self.done:
             self._unread += text
+        was_reasoning = self._is_reasoning
         self._read(final=False)
-        return self._delta()
+        return self._delta(was_reasoning or self._is_reasoning)
 
-    def finish(self) -> Delta:
+    def finish(self, is_cut: bool = False) -> Delta:
         self._read(final=True)
         self._text.finish()
-        return self._delta()
+        if is_cut and self._requires_call:  # what is left is part of a call, and no text for a reader
+            self._text.take()
+        return self._delta(is_reasoning=False)
 
-    def _delta(self) -> Delta:
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._open is not None and self._open.region.kind is Kind.REASONING
+
+    def _delta(self, is_reasoning: bool) -> Delta:
         calls = tuple(self._calls)
         self._calls.clear()
-        return Delta(self._text.take(), self._reasoning.take(), calls)
+        return Delta(self._text.take(), self._reasoning.take(), calls, is_reasoning)
 
     def _read(self, final: bool) -> None:
         moved = True

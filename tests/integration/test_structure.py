@@ -103,10 +103,28 @@ def test_a_schema_is_filled_in_with_the_adapters_own_tokens(client, ids):
     assert ids("Los Angeles") not in client.generate(QUESTION, json_schema=PLACE, logit_bias=bias).token_ids
 
 
-def test_any_json_object_begins_as_one_and_a_stop_string_cuts_a_constrained_answer(client):
+def test_any_json_object_begins_as_one(client):
     assert client.generate("{}", json_object=True, max_tokens=3).text.startswith("{")
-    answer = both_ways(client, "a", regex="[ab]{4}STOP[ab]{4}", stop="STOP")
-    assert re.fullmatch("[ab]{4}", answer.text)
+
+
+def test_a_stop_string_never_passes_off_part_of_an_answer_as_a_whole_one(client):
+    jsonschema.validate(json.loads(client.generate("a", json_schema=PLACE, stop=[",", "}"]).text), PLACE)
+    assert client.generate("a", choices=["a, b"], stop=",").text == "a, b"
+    named = {"adapter": "agent", "tools": TOOLS, "chat_template_kwargs": NO_THINKING, "tool_choice": {"name": "now"}}
+    assert len(client.generate(QUESTION, stop=["</tool_call>", "\n"], **named).tool_calls) == 1
+    cut = both_ways(client, "a", regex="[ab]{4}STOP[ab]{4}", stop="STOP")
+    assert re.fullmatch("[ab]{4}", cut.text)
+    assert cut.finish_reason == "length"
+
+
+def test_a_constraint_may_spell_an_added_token(client):
+    assert client.generate("a", regex=r"<s>\d</s>").text in [f"<s>{digit}</s>" for digit in range(10)]
+
+
+def test_a_required_call_that_is_cut_off_is_no_text(client):
+    options = {"adapter": "agent", "tools": TOOLS, "chat_template_kwargs": NO_THINKING, "tool_choice": "required"}
+    answer = both_ways(client, QUESTION, max_tokens=8, **options)
+    assert (answer.text, answer.tool_calls, answer.finish_reason) == ("", (), "length")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +181,20 @@ def test_reasoning_comes_apart_only_when_asked_for(client):
     assert both_ways(client, QUESTION, **options).text == "<think>\nHm.\n</think>\n\nNo."
     answer = both_ways(client, QUESTION, separate_reasoning=True, chat_template_kwargs=NO_THINKING, **options)
     assert (answer.reasoning, answer.text) == ("Hm.", "No.")
+
+
+def test_a_continued_thought_is_reasoning_and_its_tokens_are_counted(client, ids):
+    started = [*QUESTION, {"role": "assistant", "content": "<think>\nWell"}]
+    options = {"adapter": "agent", "continue_final_message": True, "separate_reasoning": True, "choices": ["No."]}
+    bias = {ids("</think>"): 100, ids("x"): 90}
+    assert both_ways(client, started, logit_bias={ids("x"): 100}, max_tokens=3, **options).reasoning == "xxx"
+    answer = client.generate(started, logit_bias=bias, **options)
+    assert (answer.text, answer.usage.reasoning_tokens) == ("No.", 1)
+
+
+def test_reasoning_effort_is_refused_where_the_model_never_thinks(client):
+    with pytest.raises(InvalidArgument, match="reasoning_effort"):
+        client.generate(QUESTION, chat_template_kwargs={"reasoning_effort": "low"})
 
 
 def test_an_echo_has_the_prompts_tokens_and_candidates_before_any_sample(client, tiny_llama):

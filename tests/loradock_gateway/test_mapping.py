@@ -97,8 +97,28 @@ def test_fields_beyond_openais_reach_the_executor(sent):
 
 
 def test_reasoning_effort_is_the_templates_to_apply(sent):
-    assert json.loads(sent(reasoning_effort="none").chat.template_kwargs) == {"enable_thinking": False}
-    assert json.loads(sent(reasoning_effort="low").chat.template_kwargs)["reasoning_effort"] == "low"
+    for effort, thinks in (("none", False), ("low", True)):
+        variables = json.loads(sent(reasoning_effort=effort).chat.template_kwargs)
+        assert variables == {"enable_thinking": thinks, "reasoning_effort": effort}
+
+
+def test_both_apis_report_reasoning_tokens(executor, api):
+    reply = pb.GenerateResponse(choices=[{"text": "x"}], usage={"completion_tokens": 5, "reasoning_tokens": 3})
+    executor.play([reply], [reply])
+    assert api.chat.completions.create(model="a", messages=CHAT).usage.completion_tokens_details.reasoning_tokens == 3
+    assert api.responses.create(model="a", input="x").usage.output_tokens_details.reasoning_tokens == 3
+
+
+def test_a_large_reply_is_whole_and_one_over_the_limit_is_refused(executor, api):
+    def echo(length):
+        prompt = {"token_ids": range(length)}
+        return [pb.GenerateResponse(choices=[{"index": index} for index in range(64)], prompt=prompt)]
+
+    request = {"model": "a", "prompt": "x", "n": 64, "extra_body": {"return_token_ids": True}}
+    executor.play(echo(100), echo(40_000))
+    assert [choice.prompt_token_ids for choice in api.completions.create(**request).choices] == [list(range(100))] * 64
+    with pytest.raises(openai.BadRequestError, match="over 2,000,000"):
+        api.completions.create(**request)
 
 
 def test_labels_and_nulls_change_nothing(sent):

@@ -1,8 +1,9 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 
-from gpu_executor.structure.formats import check_tools, find_format
+from gpu_executor.structure.formats import check_effort, check_tools, find_format
 from gpu_executor.structure.tools import read_tools
 from loradock.errors import InvalidArgument
 from tests.support.structure import TOOLS, format_of, prompt_of, template, tool
@@ -57,6 +58,23 @@ def test_only_the_assistants_own_turn_opens_reasoning():
     assert format_of("qwen3").is_thinking(prompt_of("qwen3") + "<think>\nSo far")
     assert not format_of("qwen3").is_thinking(prompt_of("qwen3"))
     assert format_of("qwen3").has_thought(prompt_of("qwen3", enable_thinking=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "served"),
+    [
+        ("qwen3", {"none", "high"}),
+        ("qwen3_5_think", {"none", "high"}),
+        ("mistral_medium_3_5", {"none", "high"}),
+        ("deepseek_r1_distill", {"high"}),
+        ("qwen2_5", {"none"}),
+    ],
+)
+@pytest.mark.parametrize("effort", ["none", "high"])
+def test_an_effort_is_refused_where_the_model_would_do_the_opposite(name, served, effort):
+    prompt = prompt_of(name, enable_thinking=effort != "none", reasoning_effort=effort)
+    with nullcontext() if effort in served else pytest.raises(InvalidArgument, match="reasoning_effort"):
+        check_effort(format_of(name), effort, prompt)
 
 
 def test_tools_come_back_as_they_were_given():
