@@ -84,13 +84,17 @@ class Matcher:
     def consume(self, token: int) -> bool:
         """False if the sample ends here: because nothing more could follow, or with `error`."""
         matcher = self.inner
-        if token in self._own.spellings and self._may_spell(token):
+        if token in self._own.spellings and not self._is_named(token):
             matcher.consume_tokens(self._own.spellings[token])
         else:
             matcher.consume_token(token)
         if matcher.is_error():
             self.error = constraint_failed(_HALFWAY, matcher.get_error())
         return not matcher.is_stopped()
+
+    def _is_named(self, token: int) -> bool:
+        """A marker such as `<think>` counts as the marker, also where the answer could begin with its text."""
+        return token not in self._own.redefined and self.inner.validate_tokens([token]) == 1
 
     def _may_spell(self, token: int) -> bool:
         spelling = self._own.spellings[token]

@@ -155,9 +155,10 @@ def test_a_named_call_fits_its_schema_and_goes_back_as_history(client):
 
 @pytest.mark.parametrize("parallel", [True, False])
 def test_required_calls_are_several_only_where_that_is_allowed(client, ids, parallel):
-    never_end = {ids("</s>"): -100}
-    options = {"adapter": "agent", "tools": TOOLS, "chat_template_kwargs": NO_THINKING, "logit_bias": never_end}
-    answer = both_ways(client, QUESTION, tool_choice="required", parallel_tool_calls=parallel, **options)
+    short_calls_without_end = {ids("}"): 100, ids("</s>"): -100}
+    options = {"adapter": "agent", "tools": TOOLS[1:], "chat_template_kwargs": NO_THINKING, "max_tokens": 80}
+    options |= {"tool_choice": "required", "parallel_tool_calls": parallel, "logit_bias": short_calls_without_end}
+    answer = both_ways(client, QUESTION, **options)
     assert len(answer.tool_calls) > 1 if parallel else len(answer.tool_calls) == 1
 
 

@@ -93,6 +93,13 @@ def test_a_redefined_token_counts_by_the_adapters_spelling(engine, tokenizer):
     assert answer.tokens == [word, word, *tokenizer.encode("!").ids]
 
 
+def test_an_adapters_marker_counts_as_the_marker_and_not_as_its_text(engine, tokenizer):
+    marker = tokenizer.token_to_id("<s>")
+    grammar = Constraint(f'start: <[{marker}]> "a" | "xb"', own_tokens=((marker, b"x"),))
+    answer = engine.generate(PROMPT, constraint=grammar, logit_bias=((marker, 100.0),))
+    assert answer.tokens == [marker, *tokenizer.encode("a").ids]
+
+
 def test_other_streams_go_on_while_a_grammar_compiles_and_it_can_be_cancelled(engine, monkeypatch):
     go_on = threading.Event()
     monkeypatch.setattr(constraints, "LLMatcher", lambda *args, **options: go_on.wait() and LLMatcher(*args, **options))
