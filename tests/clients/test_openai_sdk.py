@@ -55,6 +55,7 @@ def test_a_streamed_tool_call_and_its_result(api):
     assert "<tool_response>\nHeavy snow\n</tool_response>" in prompt
 
 
+@pytest.mark.slow
 def test_responses_with_a_tool_round_trip_and_a_parsed_stream(api):
     options = {"model": "agent", "temperature": 0, "max_output_tokens": 60}
     first = api.responses.parse(
