@@ -131,7 +131,7 @@ def generate(
         if top_logprobs is not None:
             _print_logprobs(choice)
     if is_constrained and any(one.finish_reason == "length" for one in answer.choices):
-        say("The answer ran out of tokens, so it may not meet its constraint. Raise --max-tokens.", err=True)
+        say("--max-tokens or --stop cut the answer short, so it may not meet its constraint.", err=True)
     if options["prompt_logprobs"]:
         say("Prompt log-probabilities: " + " ".join(f"{logprob:.3f}" for logprob in answer.prompt_logprobs))
 

@@ -144,7 +144,8 @@ async def test_zero_is_sent_and_none_is_not(server, client):
 
 def test_the_clients_keep_up_with_the_api():
     assert {name for name in dir(Client) if name[0] != "_"} == {name for name in dir(AsyncClient) if name[0] != "_"}
-    sampling = set(executor_pb2.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt_ids", "chat"}
+    sampling = set(executor_pb2.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt_ids", "chat", "constraint"}
+    sampling |= set(executor_pb2.Constraint.DESCRIPTOR.fields_by_name)  # each kind is a keyword of its own
     assert sampling <= set(inspect.signature(Client.generate).parameters)
     messages = {**adapter_store_pb2.DESCRIPTOR.message_types_by_name, **executor_pb2.DESCRIPTOR.message_types_by_name}
     for name in messages.keys() & vars(results).keys():
