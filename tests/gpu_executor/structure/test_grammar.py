@@ -18,7 +18,6 @@ from loradock.errors import InvalidArgument
 from loradock.sandbox import Sandbox
 from tests.support.structure import TOOLS, format_of, parse, prompt_of, tool
 
-
 FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
