@@ -39,6 +39,8 @@ class ApiError(Exception):
     @classmethod
     def of(cls, error: LoradockError) -> "ApiError":
         status = _STATUS.get(error.code, 500)
+        if error.reason == "REPLY_TOO_LARGE":  # clients would repeat the request after a 429
+            status = 400
         code = _OPENAI_CODES.get(status, error.reason.lower())
         message = f"{_OVERFLOW} {error.message}" if error.reason == "TOO_LONG" else error.message
         return cls(status, message, code, "model" if status == 404 else None)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from loradock.text.profile import TextProfile
+from loradock.text.response_template import check_tenant_template
 
 MAX_RENDERED_LENGTH = 1_000_000
-MAX_USABLE_RESPONSE_TEMPLATE_LENGTH = 4096  # the executors' limit
 MAX_GROWTH = 32  # tokens for each byte of a text, and characters for each token's own
 
 _QUESTION = {"role": "user", "content": "What is 12 + 30?"}
@@ -66,8 +66,7 @@ def try_response_template(template: Mapping[str, Any]) -> None:
     """Its size, outline and patterns. The rest needs transformers, which only executors have."""
     import regex
 
-    if len(json.dumps(template, ensure_ascii=False)) > MAX_USABLE_RESPONSE_TEMPLATE_LENGTH:
-        raise ValueError(f"it has over {MAX_USABLE_RESPONSE_TEMPLATE_LENGTH:,} characters")
+    check_tenant_template(template)
     if "start_anchor" not in template and "start_anchor_pattern" not in template:
         raise ValueError("it has no start_anchor")
     fields = template.get("fields")

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_executor.structure.budget import check_tenant_template
 from gpu_executor.structure.regions import MARKER, THINKING, Delimiter, Kind, Region, Thinking
 from loradock.errors import InvalidArgument
+from loradock.text.response_template import check_tenant_template
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LITERAL = re.compile(r"(?:\\\W|[^\\.^$*+?{}\[\]|()])+")

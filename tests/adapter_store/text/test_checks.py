@@ -3,10 +3,10 @@
 import pytest
 
 from adapter_store.text import checks, folder, tokens
-from gpu_executor.structure import budget
 from gpu_executor.structure.response_templates import read_response_template
 from loradock.adapter_files import MAX_TEMPLATES
 from loradock.errors import InvalidArgument
+from loradock.text.response_template import MAX_TEMPLATE_LENGTH
 
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
@@ -52,7 +52,7 @@ def test_a_template_may_refuse_chats(texts):
         {"fields": {}},
         {"start_anchor": None},
         {"fields": {"content": {"close_pattern": "("}}},
-        {"defaults": {"role": "a" * budget.MAX_TEMPLATE_LENGTH}},
+        {"defaults": {"role": "a" * MAX_TEMPLATE_LENGTH}},
     ],
     ids=["no fields", "no anchor", "no pattern", "too long"],
 )
