@@ -57,9 +57,12 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
         "VALUE_DIM": value_dim,
         "BLOCK_K": max(16, triton.next_power_of_2(key_dim)),
     }
+
+    def grid(columns: int) -> tuple[int, int]:
+        return heads * triton.cdiv(value_dim, columns), len(sequences.table)
+
     columns = tuning.DELTA_COLUMNS
-    grid = (heads * triton.cdiv(value_dim, columns), len(sequences.table))
-    _delta_token[grid](qkv, rates, decay, memory, sequences.table, out, **sizes, BLOCK_V=columns)
+    _delta_token[grid(columns)](qkv, rates, decay, memory, sequences.table, out, **sizes, BLOCK_V=columns)
     if not sequences.prompts:
         return out
     tile = tuning.SEQUENCE_TILE
@@ -68,8 +71,9 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
     solved = _Solved(*matrices, *factors)
     levels = tile.bit_length() - 1
     _delta_solve[len(sequences.tiles), heads](qkv, rates, decay, sequences.tiles, solved, **sizes, LEVELS=levels)
-    sizes |= {"BLOCK_V": columns, "TILE": tile}
-    _delta_tiles[grid](qkv, solved, memory, sequences.table, out, **sizes, num_stages=2, maxnreg=tuning.MAX_REGISTERS)
+    columns = tuning.DELTA_PROMPT_COLUMNS
+    sizes |= {"BLOCK_V": columns, "TILE": tile, "num_stages": 2, "maxnreg": tuning.MAX_REGISTERS}
+    _delta_tiles[grid(columns)](qkv, solved, memory, sequences.table, out, **sizes)
     return out
 
 

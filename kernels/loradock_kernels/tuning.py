@@ -17,9 +17,8 @@ REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: abo
 REPLACE_BLOCK_N = 64  # of those rows at once
 REPLACE_BLOCK_BYTES = 256  # of each at once
 SEQUENCE_TILE = 16  # tokens that a DeltaNet's kernels take at once: the smallest tile of a tensor core
-DELTA_COLUMNS = (
-    32  # of one head's state, for each program: 128 programs for a request of 32 heads, about a card's worth
-)
+DELTA_COLUMNS = 32  # of one head's state, for each program that decodes: a cache line of each row
+DELTA_PROMPT_COLUMNS = 16  # and for each that scans a prompt; 32 spill on sm_120
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
 SMALL_STEP = 512

@@ -90,7 +90,8 @@ def report(build, pytestconfig):
 def run_without_gpu(pytestconfig, triton, *arguments):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     if triton == OLDEST:
-        environment["PYTHONPATH"] = str(tool_folder(f"triton-{OLDEST}"))
+        paths = [str(tool_folder(f"triton-{OLDEST}")), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [sys.executable, "-m", *arguments]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -138,6 +139,8 @@ def test_streaming_kernels_load_16_bytes_at_a_time(kernels):
 
 
 def is_narrow(kernel):
+    if kernel["name"] == "_expand_tiles":  # for a shared expert's gate, which has one column
+        return kernel["constants"]["BLOCK"] == 16
     return kernel["name"].endswith("_vectors") and kernel["constants"]["BLOCK"] < 1024
 
 

@@ -10,11 +10,24 @@ from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sequences import Sequences
-from tests.support.kernels import HandPool
+from tests.support.kernels import TARGETS, HandPool
 
 # By request row. Row 0, which padding names, has no request. Two tokens of padding follow.
 LENGTHS = {3: 1, 1: 35, 2: 2}
 TOKENS = sum(LENGTHS.values()) + 2
+
+
+def _slow_unless_bfloat16(param):
+    (target,) = param.values
+    is_quick = target.device == "cuda" or target.dtype == torch.bfloat16
+    return param if is_quick else pytest.param(target, marks=[*param.marks, pytest.mark.slow], id=param.id)
+
+
+@pytest.fixture(params=[_slow_unless_bfloat16(param) for param in TARGETS])
+def target(request, poisoned_memory):
+    """The interpreter takes seconds for each of these, and states are held to fp32 under any type."""
+    torch.manual_seed(0)
+    return request.param
 
 
 def sequences_of(target):
