@@ -25,6 +25,7 @@ _VERSION = "v1"
 _FORM = re.compile(rf"{_VERSION}-(?P<rest>[0-9a-f]{{16}})-[0-9a-f]{{16}}(?P<quantized>-q)?")
 _RUN = 2048  # values of each module: enough that some survive rounding, when a weak LoRA was merged in
 _SAMPLED_EXPERTS = 4  # of each matrix. Not all, since each run of a hub model is one request
+_PACKED_NAMES = ("qweight", "weight_packed")  # what GPTQ and AWQ, and compressed-tensors, have in place of `weight`
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _spans(model: Model, tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[
 def _matrix_spans(
     matrix: Matrix, expert: int, tensors: Mapping[str, StoredTensor]
 ) -> Iterator[tuple[tuple[str, str], _Span]]:
-    present = (layout for layout in matrix.layouts if layout[0].weight.replace(EXPERT, "0") in tensors)
+    present = (layout for layout in matrix.layouts if _find(layout[0].weight.replace(EXPERT, "0"), tensors))
     columns = matrix.shape[-1]
     for stored in next(present, matrix.layouts[0]):
         name = stored.weight.replace(EXPERT, str(expert))
@@ -112,10 +113,15 @@ def _matrix_spans(
             row += part.out_features
 
 
+def _find(name: str, tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
+    names = (name, *(name.removesuffix("weight") + packed for packed in _PACKED_NAMES))
+    return next((tensors[name] for name in names if name in tensors), None)
+
+
 def _run(files: ModelFiles, tensors: Mapping[str, StoredTensor], span: _Span) -> bytes:
     """The middle of the span, rounded to bf16, as a GPU would hold it."""
-    tensor = tensors.get(span.tensor)
-    if tensor is None:  # GPTQ and its kin have names of their own
+    tensor = _find(span.tensor, tensors)
+    if tensor is None:  # a format that no executor serves
         return b""
     count = min(span.count, _RUN)
     first = span.first + (span.count - count) // 2

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gpu_executor.models.stored_codes import StoredCodes
 from loradock.errors import FailedPrecondition
 from loradock_kernels.matmul import Matrices
 
@@ -36,9 +37,16 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A view of the mapped file. That is unaligned and could be replaced under a running server, so copy it."""
-        tensor = self._view(name, shape)
+        return self.typed_tensor(name, _READABLE, *shape)
+
+    def typed_tensor(self, name: str, dtypes: Sequence[torch.dtype], *shape: int) -> Tensor:
+        tensor = self._view(name, shape, dtypes)
         self.skip(name)
         return tensor
+
+    def has_codes(self, name: str) -> bool:
+        """Whether the weight is stored in four bits."""
+        return False
 
     def skip(self, name: str) -> None:
         """Counts the tensor as used, if there is one."""
@@ -51,17 +59,17 @@ class Checkpoint:
         pieces = [tensor.split(_COMPARED_VALUES) for tensor in tensors]
         return all(torch.equal(x.float(), y.float()) for x, y in zip(*pieces, strict=True))
 
-    def _view(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _view(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = _READABLE) -> Tensor:
         if name not in self._files:
             raise FailedPrecondition(f"The checkpoint has no {name}, which its config.json calls for.")
         tensor = self._files[name].get_tensor(name)
         if shape and tensor.shape != shape:
             raise FailedPrecondition(f"{name} has the shape {list(tensor.shape)}, but config.json says {list(shape)}.")
-        if tensor.dtype not in _READABLE:
+        if tensor.dtype not in dtypes:
             raise FailedPrecondition(f"{name} has the type {tensor.dtype}, which is not supported.")
         return tensor
 
-    def matrices(self, name: str, *shape: int) -> Matrices:
+    def matrices(self, name: str, *shape: int) -> Matrices | StoredCodes:
         """A weight [out, in] or [experts, out, in], with its scales if it is FP8."""
         weight = self.tensor(name, *shape).view(-1, *shape[-2:])
         count, rows, columns = weight.shape

@@ -1,11 +1,11 @@
 """Reads config.json for the executor. Whatever the decoder would compute wrongly is refused here, by name."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers import AutoConfig
 
+from gpu_executor.models.quantization import FourBit, Fp8, read_quantization
 from gpu_executor.models.rotary import ROPE_TYPES, context_limit
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
@@ -20,8 +20,7 @@ _MAX_HEAD_DIM = 256
 class DecoderConfig:
     shape: Model
     dtype: torch.dtype | None  # the checkpoint's
-    fp8: bool  # whether the checkpoint's projections are FP8
-    fp8_block: tuple[int, int] | None
+    quantization: Fp8 | FourBit | None  # of the checkpoint's projections
     max_positions: int
 
 
@@ -29,8 +28,8 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     written = files.config()
     model = describe(written)
     mixers = [layer.mixer for layer in model.layers]
-    quantization = written.pop("quantization_config", None) or {}
-    fp8_block = _fp8_block(quantization) if quantization else None
+    quantization = read_quantization(files)
+    written.pop("quantization_config", None)
     for mixer in mixers:
         _check_rope_type(mixer.rotary.kind)
     try:
@@ -48,8 +47,7 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     return DecoderConfig(
         shape=model,
         dtype=validated.dtype,
-        fp8=bool(quantization),
-        fp8_block=fp8_block,
+        quantization=quantization,
         max_positions=min(context_limit(mixer.rotary) for mixer in mixers),
     )
 
@@ -76,28 +74,3 @@ def _check_attention(block: Attention) -> None:
 
 def _refusal(cause: str) -> FailedPrecondition:
     return FailedPrecondition(f"config.json: {cause}")
-
-
-def _fp8_block(quantization: dict[str, Any]) -> tuple[int, int] | None:
-    """Refuses all but symmetric E4M3 weights. Returns the size of their scales' blocks, if they have blocks."""
-    method = quantization.get("quant_method")
-    blocks: set[tuple[int, ...]] = set()
-    if method in ("fp8", "fbgemm_fp8") or (method == "modelopt" and quantization.get("quant_algo") == "FP8"):
-        blocks = {tuple(quantization.get("weight_block_size") or ())}
-    elif method == "compressed-tensors":
-        schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
-        extras = quantization.get("transform_config") or quantization.get("sparsity_config")
-        if not extras and all(_is_plain_fp8(scheme) for scheme in schemes):
-            blocks = {tuple(scheme.get("block_structure") or ()) for scheme in schemes}
-    if len(blocks) != 1:
-        raise FailedPrecondition(
-            f"config.json: the quantisation {method!r} ({quantization.get('format') or 'as configured'}) is not "
-            "supported. Use a 16-bit checkpoint, or an FP8 one with per-tensor, per-channel or block scales."
-        )
-    (block,) = blocks
-    return (block[0], block[1]) if block else None
-
-
-def _is_plain_fp8(scheme: dict[str, Any]) -> bool:
-    form = (scheme.get("type"), scheme.get("num_bits"), scheme.get("symmetric", True))
-    return form == ("float", 8, True) and scheme.get("strategy") in ("tensor", "channel", "block")

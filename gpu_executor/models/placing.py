@@ -3,11 +3,16 @@
 The result is allocated once and filled a few rows at a time, so loading needs little more memory than the model.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from gpu_executor.models.nf4 import quantize_nf4
+from gpu_executor.models.quantization import NF4_BLOCK, FourBit, Fp8
+from gpu_executor.models.stored_codes import StoredCodes, kernel_span, place_codes
+from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import quantize_twin
 from loradock_kernels.matmul import MIN_SPAN, Matrices, dequantize
 
@@ -19,13 +24,48 @@ _PIECE_VALUES = 1 << 23  # quantising them takes a few copies of 32 MiB
 class Precision:
     dtype: torch.dtype
     keep_fp8: bool  # otherwise an FP8 checkpoint is widened as it loads
-    quantize: bool
+    quantize: bool  # to FP8
+    keep_four_bit: bool = False  # likewise
+    nf4: bool = False  # whether to quantise to that
 
 
-def place(parts: Sequence[Matrices], count: int, precision: Precision, device: torch.device) -> Matrices:
+def placed_bytes(shape: Sequence[int], stored: Fp8 | FourBit | None, precision: Precision) -> int:
+    """Close to what `place_any` takes for a projection of this shape, which the checkpoint holds as `stored`."""
+    *_, rows, columns = shape
+    values = math.prod(shape)
+    itemsize = precision.dtype.itemsize
+    if precision.quantize or (isinstance(stored, Fp8) and precision.keep_fp8):
+        return values
+    if precision.nf4:
+        stored = FourBit("bitsandbytes", NF4_BLOCK)
+    if isinstance(stored, FourBit) and precision.keep_four_bit:
+        group = math.gcd(NF4_BLOCK, columns) if stored.packing == "bitsandbytes" else stored.group
+        if span := kernel_span(rows, columns, [group or columns]):
+            span_bytes = 2 * itemsize if stored.zero_points else itemsize
+            return values // 2 + values // columns * math.ceil(columns / span) * span_bytes
+    return values * itemsize
+
+
+def place_any(
+    parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device
+) -> Matrices | FourBitMatrices:
+    """In four bits if all parts are, and the kernel can take them. Otherwise as `place` does, with the same values."""
+    if precision.nf4:
+        parts = [
+            quantize_nf4(part.weight.flatten(0, 1), device) if isinstance(part, Matrices) else part for part in parts
+        ]
+    coded = [part for part in parts if isinstance(part, StoredCodes)]
+    if precision.keep_four_bit and len(coded) == len(parts):
+        rows = sum(part.rows for part in coded) // count
+        if span := kernel_span(rows, coded[0].columns, [part.span for part in coded]):
+            return place_codes(coded, count, span, precision.dtype, device)
+    return place(parts, count, precision, device)
+
+
+def place(parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device) -> Matrices:
     """Lays the rows of all parts end to end, as `count` matrices: in FP8 where that is wanted and possible."""
-    columns = parts[0].weight.shape[2]
-    total = sum(part.weight.shape[0] * part.weight.shape[1] for part in parts)
+    _, columns = _size(parts[0])
+    total = sum(_size(part)[0] for part in parts)
     rows = total // count
     aligned = rows % _FP8_MULTIPLE == 0 and columns % _FP8_MULTIPLE == 0
     keep = aligned and precision.keep_fp8 and _scaled_alike(parts)
@@ -51,15 +91,28 @@ def place(parts: Sequence[Matrices], count: int, precision: Precision, device: t
     return Matrices(weight.view(count, rows, columns), scales, span)
 
 
-def _scaled_alike(parts: Sequence[Matrices]) -> bool:
+def _size(part: Matrices | StoredCodes) -> tuple[int, int]:
+    """Its rows, of all experts together, and its columns."""
+    if isinstance(part, StoredCodes):
+        return part.rows, part.columns
+    count, rows, columns = part.weight.shape
+    return count * rows, columns
+
+
+def _scaled_alike(parts: Sequence[Matrices | StoredCodes]) -> bool:
     """Whether all parts are FP8, with scales of one span that the kernels can take."""
     span = parts[0].span
-    span_fits = span == parts[0].weight.shape[2] or (span >= MIN_SPAN and span.bit_count() == 1)
-    return span_fits and all(part.scales is not None and part.span == span for part in parts)
+    span_fits = span == _size(parts[0])[1] or (span >= MIN_SPAN and span.bit_count() == 1)
+    return span_fits and all(
+        isinstance(part, Matrices) and part.scales is not None and part.span == span for part in parts
+    )
 
 
-def _pieces(parts: Sequence[Matrices], device: torch.device) -> Iterator[Matrices]:
+def _pieces(parts: Sequence[Matrices | StoredCodes], device: torch.device) -> Iterator[Matrices]:
     for part in parts:
+        if isinstance(part, StoredCodes):
+            yield from (Matrices(weight[None], None, part.columns) for weight in part.widened(device))
+            continue
         count, rows, columns = part.weight.shape
         height = max(_PIECE_VALUES // columns, 1)
         for index in range(count):

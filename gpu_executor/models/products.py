@@ -4,6 +4,7 @@ import torch
 
 from gpu_executor.models.weights import Linear
 from loradock_kernels import tuning
+from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.ops import Ops
 from loradock_kernels.pool import Pool
@@ -41,6 +42,9 @@ class Products:
         return base._replace(delta=delta, slots=tiles.slots, pool=pool)
 
     def _multiply(self, ops: Ops, x: Activations, linear: Linear, groups: Groups | None) -> Projection:
+        if isinstance(linear.matrices, FourBitMatrices):
+            product = ops.four_bit_matmul(x.wide, linear.matrices, groups, _four_bit_tuning(x, linear, groups))
+            return Projection(product, bias=linear.bias)
         weight, scales, _ = linear.matrices
         block_scaled = scales is not None and scales.shape[1] > 1
         if groups is not None or block_scaled:
@@ -54,5 +58,12 @@ class Products:
 
 
 def matmul_tuning(linear: Linear, rows: int) -> tuning.MatmulTuning:
-    weight = linear.matrices.weight
+    matrices = linear.matrices
+    weight = matrices.codes if isinstance(matrices, FourBitMatrices) else matrices.weight
     return tuning.matmul(rows // len(weight), weight.itemsize)
+
+
+def _four_bit_tuning(x: Activations, linear: Linear, groups: Groups | None) -> tuning.FourBitTuning:
+    if groups is None:
+        return tuning.four_bit(len(x.wide), x.wide.itemsize)
+    return tuning.four_bit_experts(matmul_tuning(linear, len(groups.order)).block_m, x.wide.itemsize)

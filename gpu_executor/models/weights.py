@@ -1,17 +1,19 @@
 """Loads the weights that a description names, in the form in which they lie on the device."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
-from gpu_executor.models.placing import Precision, place
+from gpu_executor.models.placing import Precision, place, place_any, placed_bytes
+from gpu_executor.models.quantization import FourBit
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, RmsNorm
 from loradock.model.tying import VocabularyTensors
+from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.matmul import Matrices
 
 _QUANTIZED_KINDS = ("linear", "experts")
@@ -21,7 +23,7 @@ _QUANTIZED_KINDS = ("linear", "experts")
 class Linear:
     """One product, which may fuse several modules."""
 
-    matrices: Matrices
+    matrices: Matrices | FourBitMatrices
     bias: Tensor | None
     module: int  # the first part's index in the slot table
     widths: tuple[int, ...]
@@ -29,7 +31,7 @@ class Linear:
     @property
     def fp8(self) -> bool:
         """If so, it takes quantised activations."""
-        return self.matrices.scales is not None
+        return isinstance(self.matrices, Matrices) and self.matrices.scales is not None
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,24 @@ class Weights:
     norms: dict[str, NormWeight]
 
 
-def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool) -> int:
-    """Close to what `load_weights` will take."""
-    quantized = precision.quantize or (config.fp8 and precision.keep_fp8)
+def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkpoint: Checkpoint | None = None) -> int:
+    """Close to what `load_weights` will take. Only the checkpoint can tell which modules were left in 16 bits."""
     total = 0
     for weight in config.shape.weights.values():
         if isinstance(weight, RmsNorm) or (tied and weight.kind == "head"):
             continue
-        itemsize = 1 if quantized and weight.kind in _QUANTIZED_KINDS else precision.dtype.itemsize
-        total += math.prod(weight.shape) * itemsize
+        if weight.kind not in _QUANTIZED_KINDS:
+            total += math.prod(weight.shape) * precision.dtype.itemsize
+            continue
+        stored = config.quantization
+        if isinstance(stored, FourBit) and checkpoint is not None and not _has_codes(checkpoint, weight):
+            stored = None
+        total += placed_bytes(weight.shape, stored, precision)
     return total
+
+
+def _has_codes(checkpoint: Checkpoint, matrix: Matrix) -> bool:
+    return any(all(map(checkpoint.has_codes, _tensors(matrix, layout))) for layout in matrix.layouts)
 
 
 def load_weights(
@@ -100,14 +110,14 @@ class _Reader:
         layout = self._layout(matrix)
         pieces = [self.checkpoint.matrices(name, *shape) for name, shape in _tensors(matrix, layout).items()]
         precision = self.precision if matrix.kind in _QUANTIZED_KINDS else self._unquantized
-        matrices = place(pieces, matrix.experts or 1, precision, self.device)
+        matrices = place_any(pieces, matrix.experts or 1, precision, self.device)
         biases = [self.checkpoint.tensor(stored.bias, stored.rows) for stored in layout if stored.bias]
         bias = torch.cat(biases).to(self.device, self.precision.dtype) if biases else None
         return Linear(matrices, bias, self.model.module_indices[matrix.name], matrix.widths)
 
     @property
     def _unquantized(self) -> Precision:
-        return replace(self.precision, keep_fp8=False, quantize=False)
+        return Precision(self.precision.dtype, keep_fp8=False, quantize=False)
 
     def _layout(self, matrix: Matrix) -> tuple[CheckpointTensor, ...]:
         """The one that the checkpoint has any of, so that a missing tensor is named as this checkpoint would."""

@@ -52,7 +52,7 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
             f"The model does not fit: its weights take {format_bytes(model.weight_bytes)}, a step "
             f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "
             f"{'GPU' if gpu else 'machine'} has {format_bytes(usable)} to use. Lower those two or --max-step-tokens, "
-            f"or use {'--quantization fp8 or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
+            f"or use {'--quantization fp8 or nf4, or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
         )
 
     length = settings.max_model_len or model.max_positions

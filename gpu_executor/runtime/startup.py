@@ -14,7 +14,9 @@ from torch import Tensor
 from gpu_executor.models.checkpoint import Checkpoint, RandomCheckpoint
 from gpu_executor.models.config import DecoderConfig, read_config
 from gpu_executor.models.decoder import Decoder
+from gpu_executor.models.four_bit_checkpoint import FourBitCheckpoint
 from gpu_executor.models.placing import Precision
+from gpu_executor.models.quantization import FourBit
 from gpu_executor.models.weights import load_weights, weight_bytes
 from gpu_executor.runtime.graphs import cuda_capture
 from gpu_executor.runtime.hardware import Hardware
@@ -54,17 +56,15 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     dtype = precision.dtype
     free = _free_memory(hardware)
 
-    def plan(tied: bool) -> tuple[EngineLimits, int]:
-        needs = ModelNeeds(shape, config.max_positions, dtype.itemsize, weight_bytes(config, precision, tied))
+    def plan(tied: bool, checkpoint: Checkpoint | None = None) -> tuple[EngineLimits, int]:
+        size = weight_bytes(config, precision, tied, checkpoint)
+        needs = ModelNeeds(shape, config.max_positions, dtype.itemsize, size)
         return plan_memory(settings, needs, hardware.gpu, free)
 
     plan(shape.declares_tied)  # refuses a model that cannot fit before its weights are downloaded
-    if settings.random_weights:
-        checkpoint: Checkpoint = RandomCheckpoint(device)
-    else:
-        checkpoint = Checkpoint(files.weight_files(), config.fp8_block)
+    checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)
     vocabulary = vocabulary_tensors(shape, checkpoint)
-    limits, pool_bytes = plan(vocabulary.tied)
+    limits, pool_bytes = plan(vocabulary.tied, checkpoint)
 
     if hardware.triton:
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 stops fusing multiply-adds by default
@@ -93,6 +93,13 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."))
 
 
+def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
+    stored = config.quantization
+    if isinstance(stored, FourBit):
+        return FourBitCheckpoint(files.weight_files(), stored)
+    return Checkpoint(files.weight_files(), stored.block if stored else None)
+
+
 def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardware) -> Precision:
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
@@ -104,8 +111,15 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
     for flag, value in (("--quantization", settings.quantization), ("--kv-cache-dtype", settings.kv_cache_dtype)):
         if value == "fp8" and not hardware.fp8:
             raise FailedPrecondition(f"{flag} fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
-    # The twins only simulate FP8, slowly, so they do so only when asked.
-    return Precision(dtype, keep_fp8=quantize or (hardware.fp8 and hardware.triton), quantize=quantize)
+    nf4 = settings.quantization == "nf4"
+    if (nf4 and config.quantization) or (quantize and isinstance(config.quantization, FourBit)):
+        raise FailedPrecondition(
+            f"--quantization {settings.quantization} needs a 16-bit checkpoint, and this one is quantised already. "
+            "Leave the flag out."
+        )
+    # The twins only simulate FP8, slowly, so they do so only when asked. Four bits give the same answers widened.
+    keep_fp8 = quantize or (hardware.fp8 and hardware.triton)
+    return Precision(dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4)
 
 
 def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:

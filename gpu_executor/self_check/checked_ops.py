@@ -13,6 +13,7 @@ from gpu_executor.self_check.errors import E4M3_LIMIT, LIMITS, describe, is_usab
 from gpu_executor.self_check.report import Report
 from loradock_kernels import reference
 from loradock_kernels.contexts import Contexts
+from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm
@@ -23,7 +24,7 @@ from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
+from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning
 from loradock_kernels.vocabulary import Embedding
 
 _FP32_LIMIT = LIMITS[torch.float32]
@@ -133,6 +134,13 @@ class CheckedOps:
         expected = reference.grouped_matmul(x, matrices, groups, tuning)
         limit = _FP8_PRODUCT_LIMIT if x.narrow else self._limit
         return self._compare("grouped_matmul", actual, expected, x.wide, matrices.weight, limit=limit)
+
+    def four_bit_matmul(
+        self, x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning
+    ) -> Tensor:
+        actual = self._ops.four_bit_matmul(x, matrices, groups, tuning)
+        expected = reference.four_bit_matmul(x, matrices, groups, tuning)
+        return self._compare("four_bit_matmul", actual, expected, x, matrices.codes)
 
     def route(self, logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
         actual = self._ops.route(logits, places, slots, fanout, renormalize)

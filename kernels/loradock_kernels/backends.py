@@ -5,6 +5,7 @@ from loradock_kernels import (
     attention,
     expand,
     filters,
+    four_bit,
     fp8,
     masks,
     matmul,
@@ -32,6 +33,7 @@ class TritonOps:
     quantize = staticmethod(fp8.quantize)
     fp8_matmul = staticmethod(fp8.fp8_matmul)
     grouped_matmul = staticmethod(matmul.grouped_matmul)
+    four_bit_matmul = staticmethod(four_bit.four_bit_matmul)
     route = staticmethod(routing.route)
     group = staticmethod(routing.group)
     split_by_slot = staticmethod(routing.split_by_slot)
@@ -54,6 +56,7 @@ class CpuOps:
     quantize = staticmethod(fp8.quantize_twin)
     fp8_matmul = staticmethod(fp8.fp8_matmul_twin)
     grouped_matmul = staticmethod(matmul.grouped_matmul_twin)
+    four_bit_matmul = staticmethod(four_bit.four_bit_matmul_twin)
     route = staticmethod(routing.route_twin)
     group = staticmethod(routing.group_twin)
     split_by_slot = staticmethod(routing.split_by_slot_twin)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.pool import read_tile, widen
-from loradock_kernels.routing import Groups
+from loradock_kernels.routing import Groups, pairs_by_expert
 from loradock_kernels.tiles import tile_rows
 from loradock_kernels.tuning import MatmulTuning
 
@@ -128,11 +128,6 @@ def grouped_matmul_twin(x: Activations, matrices: Matrices, groups: Groups | Non
         return (inputs @ dequantize(matrices, 0).T).to(x.wide.dtype)
     out = x.wide.new_zeros((len(groups.order), matrices.weight.shape[1]))
     fanout = len(out) // len(inputs)
-    runs: dict[int, list[int]] = {}
-    for _, first, count, expert in groups.tiles.tolist():
-        if count:
-            runs.setdefault(expert, [first, 0])[1] += count
-    for expert, (first, count) in runs.items():
-        pairs = groups.order[first : first + count]
+    for expert, pairs in pairs_by_expert(groups).items():
         out[pairs] = torch.mm(inputs[pairs // fanout], dequantize(matrices, expert).T).to(out.dtype)
     return out

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loradock_kernels.contexts import Contexts
+from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm
@@ -18,7 +19,7 @@ from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import MatmulTuning
+from loradock_kernels.tuning import FourBitTuning, MatmulTuning
 from loradock_kernels.vocabulary import Embedding
 
 
@@ -61,6 +62,10 @@ class Ops(Protocol):
 
     def grouped_matmul(
         self, x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning
+    ) -> Tensor: ...
+
+    def four_bit_matmul(
+        self, x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning
     ) -> Tensor: ...
 
     def route(self, logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes: ...

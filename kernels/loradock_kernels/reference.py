@@ -5,6 +5,7 @@ model's type. Where the operation's result is undefined, this one is NaN. It is 
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from loradock_kernels import table
 from loradock_kernels.contexts import Contexts
+from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm
@@ -21,10 +23,11 @@ from loradock_kernels.rope import LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import PAGE_TOKENS, MatmulTuning
+from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning
 from loradock_kernels.vocabulary import Embedding
 
 _PIECE = 4096  # rows of a weight that are widened at once
+_CODED_PIECE = 512  # of a 4-bit one, which takes more copies and may leave less memory
 
 
 class SlotEntry(NamedTuple):
@@ -290,16 +293,47 @@ def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tu
     inputs = x.narrow.data.float() * x.narrow.scales[:, None] if x.narrow else x.wide.float()
     if groups is None:
         return _multiply(inputs, matrices, 0)
+    return _by_expert(inputs, groups, matrices.weight.shape[1], lambda rows, expert: _multiply(rows, matrices, expert))
+
+
+def _by_expert(inputs: Tensor, groups: Groups, width: int, multiply: Callable[[Tensor, int], Tensor]) -> Tensor:
     order = groups.order.tolist()
     fanout = len(order) // len(inputs)
     pairs_by_expert: dict[int, list[int]] = {}
     for _, first, count, expert in groups.tiles.tolist():
         if count:
             pairs_by_expert.setdefault(expert, []).extend(order[first : first + count])
-    out = _undefined(inputs, len(order), matrices.weight.shape[1])
+    out = _undefined(inputs, len(order), width)
     for expert, pairs in pairs_by_expert.items():
-        out[pairs] = _multiply(inputs[[pair // fanout for pair in pairs]], matrices, expert)
+        out[pairs] = multiply(inputs[[pair // fanout for pair in pairs]], expert)
     return out
+
+
+def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning) -> Tensor:
+    if groups is None:
+        return _multiply_codes(x, matrices, 0)
+    width = matrices.codes.shape[1]
+    return _by_expert(x.float(), groups, width, lambda rows, expert: _multiply_codes(rows, matrices, expert))
+
+
+def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
+    k = torch.arange(x.shape[1], device=x.device)
+    places = k // 32 * 16 + k % 16
+    spans = k // matrices.span
+    values = torch.tensor(matrices.table, device=x.device)
+    products = []
+    for section in matrices.sections:
+        inputs = x if section.columns is None else x[:, section.columns[index]]
+        end = section.first + section.rows
+        for start in range(section.first, end, _CODED_PIECE):
+            rows = slice(start, min(start + _CODED_PIECE, end))
+            stored = matrices.codes[index, rows][:, places]
+            weight = values[torch.where(k % 32 < 16, stored % 16, stored // 16).int()]
+            if matrices.zeros is not None:
+                weight = weight - matrices.zeros[index, :, rows][spans].T
+            weight = weight * matrices.scales[index, :, rows][spans].T
+            products.append(inputs.float() @ weight.T)
+    return torch.cat(products, 1)
 
 
 def expert_shares(logits: Projection) -> Tensor:

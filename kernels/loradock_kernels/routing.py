@@ -27,6 +27,15 @@ class Groups(NamedTuple):
     tiles: Tensor  # int32 [tiles, 4]: 0, first index into `order`, pairs (0 for padding), expert
 
 
+def pairs_by_expert(groups: Groups) -> dict[int, Tensor]:
+    """For the twins: the pairs of each expert that has any."""
+    runs: dict[int, list[int]] = {}
+    for _, first, count, expert in groups.tiles.tolist():
+        if count:
+            runs.setdefault(expert, [first, 0])[1] += count
+    return {expert: groups.order[first : first + count] for expert, (first, count) in runs.items()}
+
+
 def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
     """Each token's `fanout` likeliest experts under softmax(logits). Padding, whose place is -1, gets none."""
     tokens, experts = logits.product.shape

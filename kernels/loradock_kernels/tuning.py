@@ -16,10 +16,13 @@ MAX_REGISTERS = 255  # given no limit, the assembler spills a few in FP8 attenti
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 REPLACE_BLOCK_N = 64  # of those rows at once
 REPLACE_BLOCK_BYTES = 256  # of each at once
+REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order matrix
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
 SMALL_STEP = 512
 SMALL_MATMUL = 64  # likewise, in rows for each matrix
+FOUR_BIT_FEW_ROWS = 8  # the fewest that tensor cores take
+FOUR_BIT_SMALL_ROWS = 256  # up to here, tiles of 128 by 128 would leave half of an H100 idle on a matrix of 4,096
 
 # Vectors beat tiles with 32 adapters on 32 rows, and lost with 8 on 32 and with 1 on 1. These lie in between.
 MIN_VECTOR_ADAPTERS = 16
@@ -44,6 +47,16 @@ class MatmulTuning:
     block_m: int
     block_n: int
     block_k: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class FourBitTuning:
+    block_m: int  # tokens
+    block_n: int  # rows of the weight
+    block_k: int  # columns in a slice
+    slices: int  # that a program's warps multiply side by side
     warps: int
     stages: int
 
@@ -86,6 +99,23 @@ def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
     if rows_per_matrix <= SMALL_MATMUL:
         return MatmulTuning(16, 32, 256 // itemsize, warps=4, stages=4)
     return MatmulTuning(64, 128, 128 // itemsize, warps=4, stages=3)
+
+
+def four_bit(rows: int, itemsize: int) -> FourBitTuning:
+    """For a dense matrix. `itemsize` is that of the activations."""
+    if rows <= FOUR_BIT_FEW_ROWS:
+        # A matrix of 4,096 rows makes two programs for each multiprocessor of an H100, each with 12 KiB in flight.
+        return FourBitTuning(FOUR_BIT_FEW_ROWS, 16, 256 // itemsize, slices=4, warps=4, stages=4)
+    if rows <= FOUR_BIT_SMALL_ROWS:
+        return FourBitTuning(32, 32, 128 // itemsize, slices=4, warps=4, stages=3)
+    return FourBitTuning(128, 128, 128 // itemsize, slices=1, warps=8, stages=3)
+
+
+def four_bit_experts(tile: int, itemsize: int) -> FourBitTuning:
+    """Experts keep the tile that `matmul` gives them, which their adapters and any 16-bit matrix beside them share."""
+    if tile < SMALL_MATMUL:
+        return FourBitTuning(tile, 32, 128 // itemsize, slices=4, warps=4, stages=4)
+    return FourBitTuning(tile, 64, 256 // itemsize, slices=1, warps=4, stages=3)
 
 
 def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mma: bool = True) -> AttentionTuning:
