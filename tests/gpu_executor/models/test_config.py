@@ -59,7 +59,7 @@ def test_config_as_transformers_4_wrote_it(start, check, tiny_llama, tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"model_type": "mistral", "architectures": ..., "layer_types": ["full_attention"] * 2}, "layer_types"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "bits is 3"),
         (
             {
                 "quantization_config": {

@@ -1,0 +1,248 @@
+"""4-bit checkpoints give the answers of transformers and PEFT on the same values, widened."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from gpu_executor.models import stored_codes
+from gpu_executor.models.nf4 import quantize_nf4
+from gpu_executor.models.quantization import FourBit, Fp8, read_quantization
+from gpu_executor.runtime import startup
+from loradock.errors import FailedPrecondition
+from loradock.fingerprint import check_base, fingerprint
+from loradock.model_files import ModelFiles
+from loradock_kernels.code_tables import NF4
+from tests.support.engine import LocalEngine
+from tests.support.four_bit import (
+    BITSANDBYTES,
+    FORMATS,
+    GPTQ,
+    compressed,
+    gptq,
+    is_projection,
+    loaded_weights,
+    make_pair,
+    save_pair,
+    set_quantization,
+)
+from tests.support.models import PROJECTIONS, make_adapter, make_model
+from tests.support.shapes import TINY, write_config
+
+PROMPT = [n % 251 for n in range(0, 140, 7)]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    """It has biases, over 256 blocks of NF4 in a matrix, and rows that end within a block."""
+    return make_model(tmp_path_factory.mktemp("dense"), "qwen2", intermediate_size=288)
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", moe_intermediate_size=96)
+
+
+@pytest.fixture(scope="module")
+def adapter(dense, tmp_path_factory):
+    return make_adapter(tmp_path_factory.mktemp("adapter"), dense)
+
+
+@pytest.fixture
+def kept_in_four_bits(monkeypatch):
+    """As on a GPU. A CPU would widen them as they load."""
+    choose = startup._precision
+    monkeypatch.setattr(startup, "_precision", lambda *args: replace(choose(*args), keep_four_bit=True))
+
+
+def assert_same_weights(narrow, wide, **options):
+    actual, coded = loaded_weights(narrow, **options)
+    torch.testing.assert_close(actual, loaded_weights(wide)[0], atol=0, rtol=1e-6)
+    return coded
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_format_under_an_adapter_equals_peft(form, kept_in_four_bits, dense, adapter, start, check, tmp_path):
+    narrow, wide = make_pair(tmp_path, dense, form)
+    check(start({"a": adapter}, narrow).generate(PROMPT, "a", max_tokens=3), adapter, wide)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_experts_load_exactly_in_small_pieces_kept_or_widened(form, moe, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_codes, "_PIECE_VALUES", 1)
+    narrow, wide = make_pair(tmp_path, moe, form)
+    assert len(assert_same_weights(narrow, wide)) == 8
+    assert assert_same_weights(narrow, wide, keep_four_bit=False) == {}
+
+
+def test_adapter_on_act_order_experts_equals_peft(kept_in_four_bits, moe, start, check, tmp_path):
+    narrow, wide = make_pair(tmp_path, moe, "gptq act-order")
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = make_adapter(tmp_path / "adapter", wide, target_modules=PROJECTIONS[:4], target_parameters=experts)
+    check(start({"a": adapter}, narrow).generate(PROMPT, "a"), adapter, wide)
+
+
+@pytest.mark.parametrize("form", ["awq", "nvfp4", "nf4 nested"])
+def test_store_takes_an_adapter_with_copies_of_the_bases_weights(form, dense, start, check, tmp_path):
+    narrow, wide = make_pair(tmp_path, dense, form)
+    adapter = make_adapter(tmp_path / "adapter", wide, bias="all", modules_to_save=["lm_head", "norm"])
+    check(start({"a": adapter}, narrow).generate(PROMPT, "a", max_tokens=3), adapter, wide)
+
+
+def test_modules_that_were_left_in_16_bits_load_beside_the_others(dense, tmp_path):
+    """As in Unsloth's dynamic checkpoints: a whole block, and one part of a fused product."""
+    skipped = ("layers.0.mlp.", "layers.1.self_attn.k_proj")
+    pair = make_pair(
+        tmp_path, dense, "nf4 nested", lambda name: is_projection(name) and not any(part in name for part in skipped)
+    )
+    coded = {name.removeprefix("layers.") for name in assert_same_weights(*pair)}
+    assert coded == {"0.q_proj", "0.o_proj", "1.o_proj", "1.gate_proj", "1.down_proj"}
+
+
+def test_quantised_head_and_router_and_widths_that_the_kernel_cannot_take_are_widened(tmp_path):
+    model = make_model(tmp_path / "model", "qwen3_moe", num_experts=8, moe_intermediate_size=48)
+    pair = make_pair(tmp_path, model, "gptq act-order", lambda name: "norm" not in name and "embed" not in name)
+    assert {name.rpartition(".")[2] for name in assert_same_weights(*pair)} == {"q_proj", "o_proj", "gate_proj"}
+
+
+def test_parts_that_order_their_columns_alike_share_a_launch(dense, tmp_path):
+    packed = {}
+    for name, seed in (("q_proj", 1), ("k_proj", 1), ("v_proj", 2)):
+        torch.manual_seed(seed)
+        rows = 64 if name == "q_proj" else 32
+        packed[f"model.layers.0.self_attn.{name}.weight"] = gptq(rows, 64, group=32, act_order=True)
+    coded = assert_same_weights(*save_pair(tmp_path, dense, GPTQ, packed))
+    assert [section[:2] for section in coded["layers.0.q_proj"].sections] == [(0, 96), (96, 32)]
+
+
+def test_symmetric_gptq_keeps_no_zero_points_and_no_order(dense, tmp_path):
+    _, coded = loaded_weights(make_pair(tmp_path, dense, "gptq")[0])
+    assert {(matrices.zeros, matrices.sections[0].columns) for matrices in coded.values()} == {(None, None)}
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.integers(1, 150), st.integers(1, 200), st.sampled_from([0.0, 1e-3, 5.0]))
+def test_nf4_takes_the_nearest_value_and_rounds_each_blocks_scale_a_little(rows, columns, size):
+    torch.manual_seed(0)
+    weight = torch.randn(rows, columns) * size
+    stored = quantize_nf4(weight, CPU)
+    peaks = torch.cat([block.abs().max().expand(len(block)) for block in weight.flatten().split(64)]).view_as(weight)
+    table = torch.tensor(NF4)
+    distances = (weight[..., None] - peaks[..., None] * table).abs()
+    codes = stored.codes(slice(0, rows), CPU).long()
+    assert (distances.gather(2, codes[..., None])[..., 0] <= distances.amin(2) + 1e-6 * size).all()
+    # The 8-bit type's widest step is 0.9 / 64, and it has no -1.
+    limit = 0.008 * float(peaks.max() - peaks.min()) + 1e-6 * size
+    torch.testing.assert_close(torch.cat([*stored.widened(CPU)]), table[codes] * peaks, atol=limit, rtol=0)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_nf4_at_load_equals_peft_on_the_quantised_weights(kept, dense, adapter, start, check, tmp_path, request):
+    if kept:
+        request.getfixturevalue("kept_in_four_bits")
+    wide = shutil.copytree(dense, tmp_path / "wide")
+    tensors = load_file(wide / "model.safetensors")
+    for name in filter(is_projection, tensors):
+        tensors[name] = torch.cat([*quantize_nf4(tensors[name], CPU).widened(CPU)])
+    save_file(tensors, wide / "model.safetensors", {"format": "pt"})
+    check(start({"a": adapter}, dense, quantization="nf4").generate(PROMPT, "a"), adapter, wide)
+
+
+@pytest.mark.parametrize("form", ["gptq", "awq", "w4a16", "modelopt", "nf4"])
+def test_fingerprint_follows_the_codes_and_knows_a_quantised_copy(form, moe, tmp_path):
+    one, other = (fingerprint(ModelFiles(make_pair(tmp_path / str(n), moe, form, seed=n)[0])) for n in range(2))
+    assert one != other
+    with pytest.raises(FailedPrecondition, match="looks like a quantised copy"):
+        check_base(fingerprint(ModelFiles(moe)), one, [], "pirate")
+
+
+W4A16 = compressed("pack-quantized", strategy="group", group_size=128)
+FP8_CHANNELS = compressed("float-quantized", type="float", num_bits=8, strategy="channel")
+INT8_INPUTS = {"group_0": W4A16["config_groups"]["group_0"] | {"input_activations": {"num_bits": 8}}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "named"),
+    [
+        ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        ({"quant_method": "mxfp4"}, "quant_method is 'mxfp4'"),
+        ({"quant_method": ["gptq"]}, "quant_method"),
+        ("gptq", "quantization_config is 'gptq'"),
+        (GPTQ | {"bits": 8}, "bits is 8"),
+        (GPTQ | {"group_size": "128"}, "group_size"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
+        (GPTQ | {"dynamic": {"+:.*down.*": {"bits": 8}}}, "dynamic"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "awq", "version": "gemv"}, "version is 'gemv'"),
+        ({"quant_method": "awq", "zero_point": False}, "zero_point"),
+        (BITSANDBYTES | {"bnb_4bit_quant_type": None}, "bnb_4bit_quant_type is 'fp4'"),
+        (BITSANDBYTES | {"load_in_8bit": True}, "load_in_8bit"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo"),
+        (compressed("pack-quantized", num_bits=8, strategy="channel"), "group_0.weights.num_bits is 8"),
+        (compressed("marlin-24", strategy="channel"), "format is 'marlin-24'"),
+        (W4A16 | {"config_groups": INT8_INPUTS}, "input_activations"),
+        (W4A16 | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (FP8_CHANNELS | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format"),
+        (
+            W4A16 | {"config_groups": W4A16["config_groups"] | {"b": FP8_CHANNELS["config_groups"]["group_0"]}},
+            "config_groups is",
+        ),
+    ],
+)
+def test_other_forms_are_refused_by_their_setting_before_any_weight_is_read(quantization, named, tmp_path):
+    with pytest.raises(FailedPrecondition, match=named):
+        LocalEngine(write_config(tmp_path, TINY | {"quantization_config": quantization}))
+
+
+@pytest.mark.parametrize(("stored", "flag"), [(GPTQ, "nf4"), (GPTQ, "fp8"), (FP8_CHANNELS, "nf4")])
+def test_quantising_twice_is_refused(stored, flag, tmp_path):
+    with pytest.raises(FailedPrecondition, match=f"--quantization {flag} needs a 16-bit checkpoint"):
+        LocalEngine(write_config(tmp_path, TINY | {"quantization_config": stored}), quantization=flag)
+
+
+@pytest.mark.parametrize(
+    ("file", "written", "expected"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}, FourBit("modelopt", 16)),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}, Fp8(None)),
+        ("quantize_config.json", {"bits": 4, "group_size": 64}, FourBit("gptq", 64)),
+    ],
+)
+def test_settings_are_found_in_a_file_of_their_own(file, written, expected, tmp_path):
+    (write_config(tmp_path, TINY) / file).write_text(json.dumps(written))
+    assert read_quantization(ModelFiles(tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "key", "change", "named"),
+    [
+        ("gptq act-order", "g_idx", torch.zeros_like, "g_idx does not make groups of 32"),
+        ("gptq", "bias", torch.ones_like, "does not use, such as .*o_proj.bias"),
+        ("awq", "qweight", lambda tensor: tensor.T.contiguous(), "qweight has the shape"),
+        ("mxfp4", "weight_scale", torch.Tensor.float, "weight_scale has the type"),
+        ("nf4", "weight.quant_map", torch.neg, "is not the table of NF4"),
+        ("nf4", "weight.quant_state.bitsandbytes__nf4", lambda tensor: tensor[:-1], "cannot be read"),
+        ("nf4", "weight", lambda tensor: tensor[:-1], "does not hold 4096 codes"),
+    ],
+)
+def test_tensor_that_belies_its_format_is_refused_by_name(form, key, change, named, dense, tmp_path):
+    narrow, _ = make_pair(tmp_path, dense, form)
+    tensors = load_file(narrow / "model.safetensors")
+    name = f"model.layers.1.self_attn.o_proj.{key}"
+    save_file(tensors | {name: change(tensors[name])}, narrow / "model.safetensors")
+    with pytest.raises(FailedPrecondition, match=named):
+        loaded_weights(narrow)
+
+
+def test_group_size_that_belies_the_tensors_is_refused(dense, tmp_path):
+    narrow, _ = make_pair(tmp_path, dense, "gptq")
+    set_quantization(narrow, GPTQ | {"group_size": 16})
+    with pytest.raises(FailedPrecondition, match="scales has the shape"):
+        loaded_weights(narrow)

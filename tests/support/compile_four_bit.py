@@ -1,0 +1,29 @@
+"""Compiles and launches the 4-bit kernel alone, for one token on an absent H100. Prints its machine code as JSON."""
+
+import json
+
+import torch
+
+from loradock_kernels import tuning
+from loradock_kernels.code_tables import INT4, NF4
+from loradock_kernels.four_bit import FourBitMatrices, Section, four_bit_matmul
+from tests.support.launcher import absent_gpu
+from tests.support.machine_code import describe
+
+ROWS = 4096
+COLUMNS = 14336
+
+
+def launch(table, span, dtype, zero_points):
+    codes = torch.empty((1, ROWS, COLUMNS // 2), dtype=torch.uint8, device="meta")
+    scales = torch.empty((1, COLUMNS // span, ROWS), dtype=dtype, device="meta")
+    zeros = torch.empty_like(scales) if zero_points else None
+    matrices = FourBitMatrices(codes, table, scales, zeros, span, (Section(0, ROWS, None),))
+    four_bit_matmul(scales.new_empty((1, COLUMNS)), matrices, None, tuning.four_bit(1, dtype.itemsize))
+
+
+if __name__ == "__main__":
+    with absent_gpu(90) as gpu:
+        launch(NF4, 64, torch.bfloat16, zero_points=False)
+        launch(INT4, 128, torch.float16, zero_points=True)
+    print(json.dumps([describe(kernel, disassemble=True) for kernel, _ in gpu.launches]))
