@@ -1,4 +1,4 @@
-"""What FP8 costs on SmolLM2-135M-Instruct with the demo's adapters: mean KL from transformers + PEFT in fp32.
+"""What FP8 and NF4 cost on SmolLM2-135M-Instruct with the demo's adapters: mean KL from transformers + PEFT in fp32.
 
 The text is each adapter's own greedy answers to questions that it was not trained on. The engine scores every token of
 the vocabulary. On a CPU the twins round as the FP8 kernels do; on a GPU the rest of the model is bf16.
@@ -23,6 +23,7 @@ CASES = [
     ("fp8", "auto", ("16-bit", "FP8")),
     ("none", "fp8", ("16-bit",)),
     ("fp8", "fp8", ("FP8",)),
+    ("nf4", "auto", ("16-bit",)),
 ]
 QUESTIONS = [
     "What do owls eat?",
@@ -81,7 +82,7 @@ def rows() -> Iterator[Row]:
                 divergences.append((exact.exp() * (exact - found)).sum(1))
                 same.append(exact.argmax(1) == found.argmax(1))
             agreement = torch.cat(same)
-            base = "FP8" if quantization == "fp8" else engine.runtime.dtype
+            base = engine.runtime.dtype if quantization == "none" else quantization.upper()
             limit = 1e-4 if (base, kv_cache, kind) == ("float32", "auto", "FP8") else None
             remark = f"the same first choice for {agreement.float().mean():.1%} of {len(agreement)} tokens"
             what = f"{base} base, {kind} adapter" + ", FP8 KV cache" * (kv_cache == "fp8")

@@ -13,6 +13,7 @@ import torch
 from benchmarks.report import Row, chart, finish, seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, with_settings
 from gpu_executor.engine.messages import Drop, Preload
+from gpu_executor.models.quantization import NF4_BLOCK
 from gpu_executor.runtime.hardware import find_hardware
 from tests.support.engine import LocalEngine
 from tests.support.shapes import random_adapter, write_config
@@ -63,7 +64,8 @@ def floor_ms(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> flo
     """The time to read what a decode step must read: weights, keys and values, and adapters."""
     shape = engine.runtime.shape
     wide = engine.runner.caches[0].k.itemsize
-    per_value = {"linear": 1 if engine.settings.quantization == "fp8" else wide, "router": wide, "head": wide}
+    linear = {"none": wide, "fp8": 1, "nf4": 0.5 + wide / NF4_BLOCK}[engine.settings.quantization]
+    per_value = {"linear": linear, "router": wide, "head": wide}
     weights = sum(m.in_features * m.out_features * per_value.get(m.kind, 0) for m in shape.modules.values())
     context = setup.prompt + (setup.short + setup.long) / 2
     kv = size * context * 2 * sum(layer.mixer.kv_heads * layer.mixer.head_dim for layer in shape.layers) * wide
@@ -155,6 +157,17 @@ def fp8(folder: Path, setup: Setup) -> Iterator[Row]:
     engine.close()
 
 
+def four_bit(folder: Path, setup: Setup) -> Iterator[Row]:
+    setup = with_settings(setup, quantization="nf4")
+    engine = prepare(folder, setup, 32, "BF16")
+    run = partial(run_on, engine)
+    yield self_check_row(engine, "NF4")
+    yield Row("Prefill, NF4 base", setup.prefill_rate(run), "tokens/s")
+    yield Row("32 and 32, NF4 base", setup.decode_ms(run, 32, 32), "ms", floor=floor_ms(engine, setup, 32, 32))
+    yield Row("1 and 1, NF4 base", setup.decode_ms(run, 1, 1), "ms", 3.5, floor=floor_ms(engine, setup, 1, 1))
+    engine.close()
+
+
 def report(*parts: Callable[[Path, Setup], Iterator[Row]]) -> None:
     """A rehearsal's rows have no targets."""
     setup = choose_setup()
@@ -164,4 +177,4 @@ def report(*parts: Callable[[Path, Setup], Iterator[Row]]) -> None:
 
 
 if __name__ == "__main__":
-    report(sixteen_bit, fp8)
+    report(sixteen_bit, fp8, four_bit)

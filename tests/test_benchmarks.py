@@ -8,7 +8,7 @@ import pytest
 
 LAST_ROWS = {
     "smoke": "FP8 base and adapters",
-    "engine": "FP8 base and adapters",
+    "engine": "1 and 1, NF4 base",
     "experts": "Prefill",
     "kernels": "| 16, F8_E4M3 |",
 }

@@ -29,7 +29,7 @@ class Build(NamedTuple):
     @property
     def judged(self):
         """Speed matters for full-size models in 16 bits or fewer, on the Triton that users get."""
-        return self.triton != OLDEST and self.case not in ("dense-fp32", "demo", "odd-widths")
+        return self.triton != OLDEST and self.case not in ("dense-fp32", "dense-nf4-fp32", "demo", "odd-widths")
 
 
 IN_CI = [
@@ -46,6 +46,11 @@ SLOW = [
     *(Build(90, case) for case in ("demo", "odd-widths", "dense-fp16", "dense-fp32")),
     Build(80, "dense-fp32"),
     *(Build(90, case, OLDEST) for case in ("dense", "dense-fp8", "experts-blocks")),
+    *(Build(90, case) for case in ("dense-nf4", "dense-nf4-fp32", "experts-act-order")),
+    Build(80, "dense-act-order", OLDEST),
+    Build(89, "dense-nf4"),
+    Build(100, "experts-act-order"),
+    Build(120, "dense-nvfp4"),
 ]
 
 # For each thread. The adapter kernels run beside the base product, in the registers that it leaves.
@@ -59,9 +64,10 @@ REGISTERS = {
     "_merge": 96,
 }
 FP16_REGISTERS = {"_expand_tiles": 200}  # it rescales each product, which takes a second accumulator
+BASE_PRODUCTS = {"_grouped_matmul", "_four_bit_matmul"}
 # These read weights or whole rows of activations, and are bound by that.
-STREAMING = {*REGISTERS, "_attend", "_grouped_matmul", "_find_thresholds", "_scan", "_combine", "_quantize"}
-PRODUCTS = {"_shrink_tiles", "_expand_tiles", "_attend", "_grouped_matmul", "_replace_logits"}
+STREAMING = {*REGISTERS, *BASE_PRODUCTS, "_attend", "_find_thresholds", "_scan", "_combine", "_quantize"}
+PRODUCTS = {"_shrink_tiles", "_expand_tiles", *BASE_PRODUCTS, "_attend", "_replace_logits"}
 WIDE_LOAD = r"LDG(STS)?\..*128"
 # Tensor-core instructions for tiles of 64 rows, by chip: for 16 bits, and for FP8.
 LARGE_MMA = {80: ("HMMA", None), 89: ("HMMA", "QMMA"), 90: ("HGMMA", "QGMMA"), 100: ("UTCHMMA", "UTCQMMA")}
@@ -116,7 +122,7 @@ def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_sh
 
 
 def test_no_kernel_spills_and_each_keeps_its_register_budget(build, kernels):
-    budget = REGISTERS | (FP16_REGISTERS if build.case == "dense-fp16" else {})
+    budget = REGISTERS | (FP16_REGISTERS if build.case.endswith(("fp16", "act-order")) else {})
     assert failing(kernels, lambda kernel: kernel["spilled"] == 0) == []
     assert failing(named(kernels, REGISTERS), lambda kernel: kernel["registers"] <= budget[kernel["name"]]) == []
 
@@ -147,7 +153,7 @@ def test_products_run_on_the_chips_own_tensor_cores(build, kernels):
         wide, narrow = LARGE_MMA[build.capability]
         return count(kernel, narrow if kernel["name"] == "_grouped_matmul" and kernel["fp8"] else wide) > 0
 
-    large = [kernel for kernel in products if 64 in map(kernel["constants"].get, ("TILE", "BLOCK_M"))]
+    large = [kernel for kernel in products if {64, 128} & {*map(kernel["constants"].get, ("TILE", "BLOCK_M"))}]
     assert large
     assert failing(large, uses_large_mma) == []
 

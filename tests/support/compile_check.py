@@ -12,17 +12,20 @@ import mmap
 import sys
 import tempfile
 from array import array
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import torch
 
 from gpu_executor.models.checkpoint import RandomCheckpoint
+from gpu_executor.models.stored_codes import StoredCodes
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.step import Chunk, History, Sampling, Step
 from loradock.settings import GIB
+from loradock_kernels.code_tables import E2M1, INT4
 from loradock_kernels.matmul import Matrices
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
@@ -35,11 +38,16 @@ CASES = {
     "dense-fp32": (LLAMA_8B, {"dtype": "float32"}),
     "dense-fp8": (LLAMA_8B, FP8),
     "dense-blocks": (LLAMA_8B, {}),
+    "dense-nf4": (LLAMA_8B, {"quantization": "nf4"}),
+    "dense-nf4-fp32": (LLAMA_8B, {"quantization": "nf4", "dtype": "float32"}),
+    "dense-act-order": (LLAMA_8B, {"dtype": "float16"}),
+    "dense-nvfp4": (LLAMA_8B, {}),
     "70b-fp8": (LLAMA_70B, {"quantization": "fp8"}),
     "demo": (SMOLLM2_135M, {}),
     "experts": (QWEN3_30B_A3B, {}),
     "experts-fp8": (QWEN3_30B_A3B, FP8),
     "experts-blocks": (QWEN3_30B_A3B, {}),
+    "experts-act-order": (QWEN3_30B_A3B, {"dtype": "float16"}),
     "odd-widths": (
         LLAMA_8B | {"model_type": "qwen2", "hidden_size": 672, "num_attention_heads": 7, "num_key_value_heads": 1},
         {},
@@ -53,6 +61,28 @@ class BlockCheckpoint(RandomCheckpoint):
             return super().matrices(name, *shape)
         weight = torch.empty((1, *shape), dtype=torch.float8_e4m3fn, device="meta")
         return Matrices(weight, torch.empty((1, shape[1] // 128, shape[0]), device="meta"), 128)
+
+
+class ActOrderCheckpoint(RandomCheckpoint):
+    def matrices(self, name, *shape):
+        if "_proj" not in name:
+            return super().matrices(name, *shape)
+        stored = made_up_codes(INT4, 128, *shape)
+        return replace(stored, zeros=stored.scales, order=torch.arange(stored.columns).flip(0))
+
+
+class Nvfp4Checkpoint(RandomCheckpoint):
+    def matrices(self, name, *shape):
+        return made_up_codes(E2M1, 16, *shape) if "_proj" in name else super().matrices(name, *shape)
+
+
+def made_up_codes(table, span, rows, columns):
+    codes = torch.empty((rows, columns), dtype=torch.uint8, device="meta")
+    scales = torch.empty((rows, columns // span), device="meta")
+    return StoredCodes(columns, lambda piece, device: codes[piece], table, span, scales)
+
+
+CHECKPOINTS = {"blocks": BlockCheckpoint, "act-order": ActOrderCheckpoint, "nvfp4": Nvfp4Checkpoint}
 
 
 def traffic(runner, has_experts):
@@ -81,7 +111,7 @@ def main(capability, case, disassemble):
         absent_gpu(capability) as gpu,
         mock.patch.object(torch, "get_device_module", lambda device: torch.cpu),
         mock.patch.object(startup, "_free_memory", lambda hardware: 80 * GIB),
-        mock.patch.object(startup, "RandomCheckpoint", BlockCheckpoint if "blocks" in case else RandomCheckpoint),
+        mock.patch.object(startup, "RandomCheckpoint", CHECKPOINTS.get(case.partition("-")[2], RandomCheckpoint)),
         mock.patch("gpu_executor.runtime.runner.download", lambda tensor: tensor),
         mock.patch("gpu_executor.runtime.sampler.download", lambda tensor: tensor),
         # Sizes between these compile nothing new, or the traffic would show it.

@@ -17,8 +17,8 @@ from gpu_executor.runtime.startup import open_checkpoint
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock_kernels import reference
-from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.code_tables import NF4
+from loradock_kernels.four_bit import FourBitMatrices
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -1,7 +1,7 @@
 """Has each 4-bit format's own library pack a model and unpack it again: `python -m tests.support.quantizers FOLDER`.
 
-It reads FOLDER/source, and writes FOLDER/CASE/narrow and FOLDER/CASE/wide. The libraries patch torch and transformers as
-they are imported, so this is a process of its own. scripts/install_quantizers.sh installs them.
+It reads FOLDER/source, and writes FOLDER/CASE/narrow and FOLDER/CASE/wide. The libraries patch torch and transformers
+as they are imported, so this is a process of its own. scripts/install_quantizers.sh installs them.
 """
 
 import importlib.util
@@ -9,6 +9,7 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -57,6 +58,15 @@ def bitsandbytes(folder, source, nested, skipped=None):
     model.save_pretrained(folder / "narrow")
     coded = {name: weight for name, weight in model.named_parameters() if isinstance(weight, Params4bit)}
     _save_wide(folder, source, {name: dequantize_4bit(w.data, w.quant_state) for name, w in coded.items()})
+
+
+def portable_bitsandbytes(folder, source):
+    """With the library's own torch code for nested scales. Its CPU kernel only approximates the nearest 8-bit value."""
+    importlib.import_module("bitsandbytes")
+    operation = torch.ops.bitsandbytes.quantize_blockwise
+    in_torch = partial(operation.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+    with mock.patch.object(operation, "default", in_torch):
+        bitsandbytes(folder, source, nested=True)
 
 
 def compressed_tensors(folder, source, preset):
@@ -130,7 +140,10 @@ def modelopt(folder, source):
     for name, weight in _projections(source).items():
         tensor, scales, global_scale = NVFP4QTensor.quantize(weight, 16)
         values = tensor.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16})
-        packed[name] = {"weight": tensor._quantized_data, "weight_scale": scales, "weight_scale_2": global_scale}, values
+        packed[name] = (
+            {"weight": tensor._quantized_data, "weight_scale": scales, "weight_scale_2": global_scale},
+            values,
+        )
     save_pair(folder, source, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, packed)
 
 
@@ -141,6 +154,7 @@ _BF16 = 2**-7  # two roundings
 CASES = {
     "nf4": (partial(bitsandbytes, nested=False), _FP32),
     "nf4-nested": (partial(bitsandbytes, nested=True), _FP32),
+    "nf4-portable": (portable_bitsandbytes, _FP32),
     "nf4-dynamic": (partial(bitsandbytes, nested=True, skipped=SKIPPED), _FP32),
     "w4a16": (partial(compressed_tensors, preset="W4A16"), _FP32),
     "w4a16-asymmetric": (partial(compressed_tensors, preset="W4A16_ASYM"), _FP32),

@@ -86,6 +86,21 @@ def test_fp8_checkpoint_is_widened_exactly_where_there_are_no_fp8_kernels(form, 
     check(start({"a": adapter}, narrow).generate(PROMPT, "a"), adapter, wide)
 
 
+@pytest.mark.parametrize("form", ["channel", "modelopt"], ids=["dense sparsity_config", "hf_quant_config.json"])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_fp8_checkpoint_with_its_settings_as_published(form, start, check, tmp_path):
+    narrow, wide = make_fp8_pair(tmp_path, "qwen3", form)
+    config = json.loads((narrow / "config.json").read_text())
+    if form == "channel":
+        config["quantization_config"]["sparsity_config"] = {"format": "dense", "sparsity_structure": "unstructured"}
+    else:
+        del config["quantization_config"]
+        settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+        (narrow / "hf_quant_config.json").write_text(json.dumps(settings))
+    (narrow / "config.json").write_text(json.dumps(config))
+    check(start(model=narrow).generate(PROMPT), model=wide)
+
+
 @pytest.mark.parametrize("form", FP8_FORMS)
 def test_fp8_checkpoint_stays_fp8_under_adapters_of_either_type(form, device, start, tmp_path):
     require_fp8(device)

@@ -11,9 +11,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from gpu_executor.models import stored_codes
+from gpu_executor.models.config import read_config
 from gpu_executor.models.nf4 import quantize_nf4
+from gpu_executor.models.placing import Precision
 from gpu_executor.models.quantization import FourBit, Fp8, read_quantization
+from gpu_executor.models.weights import weight_bytes
 from gpu_executor.runtime import startup
+from gpu_executor.runtime.hardware import Hardware
+from gpu_executor.self_check.report import Mismatch, Report
+from gpu_executor.self_check.run import run_self_check, self_check
 from loradock.errors import FailedPrecondition
 from loradock.fingerprint import check_base, fingerprint
 from loradock.model_files import ModelFiles
@@ -88,6 +94,26 @@ def test_adapter_on_act_order_experts_equals_peft(kept_in_four_bits, moe, start,
     check(start({"a": adapter}, narrow).generate(PROMPT, "a"), adapter, wide)
 
 
+def test_self_check_passes_and_catches_a_fault_in_the_product(kept_in_four_bits, moe, start, tmp_path):
+    narrow, _ = make_pair(tmp_path, moe, "gptq act-order")
+    engine = start(model=narrow, dtype="bfloat16", max_batch=2, cuda_graphs=False)
+    assert "four_bit_matmul" in run_self_check(engine.runtime, engine.host_cache).comparisons
+    real = engine.runtime.ops.four_bit_matmul
+    engine.runtime.ops.four_bit_matmul = lambda *args: real(*args) * 1.05
+    with pytest.raises(Mismatch, match="four_bit_matmul is off"):
+        self_check(engine.runtime, engine.host_cache, Report({}))
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.timeout(900)
+def test_the_triton_kernel_passes_the_self_check_in_bfloat16(moe, tmp_path, poisoned_memory):
+    hardware = Hardware(CPU, "interpreter", triton=True, fp8=True)
+    limits = {"max_batch": 2, "max_step_tokens": 5, "max_rank": 32}
+    engine = LocalEngine(make_pair(tmp_path, moe, "awq")[0], hardware, dtype="bfloat16", self_check=True, **limits)
+    assert "four_bit_matmul" in engine.report.comparisons
+
+
 @pytest.mark.parametrize("form", ["awq", "nvfp4", "nf4 nested"])
 def test_store_takes_an_adapter_with_copies_of_the_bases_weights(form, dense, start, check, tmp_path):
     narrow, wide = make_pair(tmp_path, dense, form)
@@ -103,6 +129,21 @@ def test_modules_that_were_left_in_16_bits_load_beside_the_others(dense, tmp_pat
     )
     coded = {name.removeprefix("layers.") for name in assert_same_weights(*pair)}
     assert coded == {"0.q_proj", "0.o_proj", "1.o_proj", "1.gate_proj", "1.down_proj"}
+
+
+@pytest.mark.parametrize("form", ["gptq act-order", "w4a16", "nvfp4", "nf4"])
+def test_memory_plan_counts_what_the_checkpoint_left_in_16_bits(form, dense, tmp_path):
+    narrow, _ = make_pair(tmp_path, dense, form, lambda name: is_projection(name) and "0.mlp.up" not in name)
+    files = ModelFiles(narrow)
+    config = read_config(files)
+    precision = Precision(torch.float32, keep_fp8=False, quantize=False, keep_four_bit=True)
+    values, coded = loaded_weights(narrow)
+    embedding = values["lm_head"]  # of the same size
+    tensors = [embedding, *(values[name] for name in values.keys() - coded.keys())]
+    tensors += [tensor for stored in coded.values() for tensor in (stored.codes, stored.scales, stored.zeros)]
+    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    assert weight_bytes(config, precision, False, startup.open_checkpoint(files, config)) == size
+    assert weight_bytes(config, precision, False) < size
 
 
 def test_quantised_head_and_router_and_widths_that_the_kernel_cannot_take_are_widened(tmp_path):

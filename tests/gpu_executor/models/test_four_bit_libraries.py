@@ -46,5 +46,5 @@ def test_weights_equal_the_librarys_own(case, kept, written):
 
 def test_nf4_at_load_is_what_bitsandbytes_makes_for_qlora(written):
     actual, _ = loaded_weights(written / "source", nf4=True)
-    expected, _ = loaded_weights(written / "nf4-nested" / "wide")
+    expected, _ = loaded_weights(written / "nf4-portable" / "wide")
     torch.testing.assert_close(actual, expected, atol=0, rtol=1e-6)

@@ -15,6 +15,7 @@ from gpu_executor.runtime.shapes import StepShape, Variant
 from gpu_executor.runtime.step import Chunk, EngineLimits, Sampling, Step, pages_for
 from loradock_kernels import tuning
 from tests.support.engine import LocalEngine
+from tests.support.four_bit import make_pair
 from tests.support.models import PROJECTIONS, make_adapter, make_model
 from tests.support.recording import Streams, kernels_replaced_by
 
@@ -56,15 +57,21 @@ def assert_same(answers, others, tolerance=1e-3):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("model_type", "four_bit"),
+    [("qwen3", None), ("qwen3_moe", None), pytest.param("qwen3_moe", "gptq act-order", marks=pytest.mark.slow)],
+)
 def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
-    model_type, tmp_path, monkeypatch, check, poisoned_memory
+    model_type, four_bit, tmp_path, monkeypatch, check, poisoned_memory
 ):
     # The last layer drops the tokens that are not drawn from, so it takes two for a prompt to reach experts.
     model = make_model(tmp_path / model_type, model_type, num_hidden_layers=2 if "moe" in model_type else 1)
     mix = make_mix(tmp_path, model)
+    served = model
+    if four_bit:
+        served, model = make_pair(tmp_path, model, four_bit)
     limits = {"max_batch": 3, "max_slots": 2, "max_step_tokens": 20, "max_rank": 32}
-    eager = run_traffic(LocalEngine(model, **limits), mix)
+    eager = run_traffic(LocalEngine(served, **limits), mix)
 
     streams, captured, replays = Streams(), [], []
     monkeypatch.setattr(torch, "get_device_module", lambda device: streams)
@@ -80,7 +87,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
 
         return replay
 
-    engine = LocalEngine(model, INTERPRETED, **limits)
+    engine = LocalEngine(served, INTERPRETED, **limits)
     with kernels_replaced_by(lambda *args, **kwargs: None):  # warming up only compiles
         engine.runner.prepare(capture)
     graphs = len(captured)
@@ -96,6 +103,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     # Each delta is made beside its base product, on the other stream.
     kernels = [name for graph in replays for name, _ in graph.launches if isinstance(name, tuple)]
     assert {stream for name, stream, _ in kernels if name == "_expand_tiles"} > {0}
+    assert any(name == "_four_bit_matmul" for name, _, _ in kernels) == bool(four_bit)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from loradock.model.families import describe
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB, MIB
-from tests.support.shapes import LLAMA_8B, LLAMA_70B, write_config
+from tests.support.shapes import LLAMA_8B, LLAMA_70B, QWEN3_32B, write_config
 
 MODEL = ModelNeeds(describe(LLAMA_8B), 131072, 2, 15 * GIB)
 PAGE_BYTES = 16 * 2 * 32 * 1024 * 2
@@ -94,6 +94,29 @@ def test_a_70b_model_in_fp8_is_planned_on_80_gb_and_loads_in_little_more_than_it
     with PeakMemory() as memory:
         weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
     assert weights.linears["layers.0.gate_proj"].fp8
+    assert memory.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
+    assert memory.peak - memory.now < 200 * MIB
+
+
+@pytest.mark.parametrize("stored", [None, {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}], ids=str)
+@pytest.mark.parametrize(("free", "settings"), [(23.2, {}), (21.7, {"gpu_memory_fraction": 0.98})], ids=["4090", "L4"])
+def test_a_32b_model_in_four_bits_is_planned_on_24_gb(stored, free, settings, tmp_path):
+    precision = Precision(torch.bfloat16, keep_fp8=True, quantize=False, keep_four_bit=True, nf4=stored is None)
+    config = read_config(ModelFiles(write_config(tmp_path, QWEN3_32B | {"quantization_config": stored})))
+    needs = ModelNeeds(config.shape, 40960, 2, weight_bytes(config, precision, tied=False))
+    limits, pool = plan_memory(RuntimeSettings(model="32B", **settings), needs, gpu=True, free=int(free * GIB))
+    assert limits.max_model_len >= 3072
+    assert pool >= 269e6  # a rank-16 adapter in bf16
+
+
+def test_quantising_to_nf4_takes_little_more_than_the_result(tmp_path):
+    precision = Precision(torch.bfloat16, keep_fp8=True, quantize=False, keep_four_bit=True, nf4=True)
+    config = read_config(ModelFiles(write_config(tmp_path, QWEN3_32B | {"num_hidden_layers": 1})))
+    checkpoint = MappedCheckpoint((), None)
+    vocabulary = vocabulary_tensors(config.shape, checkpoint)
+    with PeakMemory() as memory:
+        weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
+    assert weights.linears["layers.0.gate_proj"].matrices.span == 64
     assert memory.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
     assert memory.peak - memory.now < 200 * MIB
 

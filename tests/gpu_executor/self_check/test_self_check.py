@@ -19,7 +19,8 @@ from tests.support.engine import LocalEngine
 from tests.support.models import make_adapter, make_model
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
-OPERATIONS = [name for name in vars(Ops) if not name.startswith("_")]
+# No base is both FP8 and four bits. models/test_four_bit.py has the check of the second.
+OPERATIONS = [name for name in vars(Ops) if not name.startswith("_") and name != "four_bit_matmul"]
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
