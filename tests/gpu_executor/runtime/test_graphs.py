@@ -69,7 +69,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     mix = make_mix(tmp_path, model)
     served = model
     if four_bit:
-        served, model = make_pair(tmp_path, model, four_bit)
+        served, model = make_pair(tmp_path / "pair", model, four_bit)
     limits = {"max_batch": 3, "max_slots": 2, "max_step_tokens": 20, "max_rank": 32}
     eager = run_traffic(LocalEngine(served, **limits), mix)
 
