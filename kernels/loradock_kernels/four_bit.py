@@ -10,7 +10,7 @@ from torch import Tensor
 from loradock_kernels.code_tables import CodeTable, lookup_ptx
 from loradock_kernels.pool import read_tile
 from loradock_kernels.routing import Groups, pairs_by_expert
-from loradock_kernels.tuning import REORDER_BLOCK, FourBitTuning
+from loradock_kernels.tuning import MAX_REGISTERS, REORDER_BLOCK, FourBitTuning
 
 # A run of this many columns lies in 16 bytes: its first half in their low bits, and its second half in their high
 # bits. Each half then goes to the tensor cores as it is looked up, with no interleaving.
@@ -84,6 +84,7 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
             SLICES=tuning.slices,
             STAGES=tuning.stages,
             num_warps=tuning.warps,
+            maxnreg=MAX_REGISTERS,
         )
     return out
 
