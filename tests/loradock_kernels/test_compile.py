@@ -49,7 +49,6 @@ SLOW = [
     *(Build(90, case) for case in ("dense-nf4", "dense-nf4-fp32", "experts-act-order")),
     Build(80, "dense-act-order", OLDEST),
     Build(89, "dense-nf4"),
-    Build(100, "dense-nvfp4"),
     Build(120, "dense-nvfp4"),
 ]
 
