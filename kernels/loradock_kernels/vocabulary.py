@@ -55,6 +55,7 @@ def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None,
         VOCABULARY=embedding.max_vocab_size,
         HIDDEN=hidden,
         BLOCK=tuning.ROW_BLOCK,
+        maxnreg=tuning.MAX_REGISTERS,
     )
     return out
 
