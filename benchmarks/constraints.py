@@ -5,8 +5,8 @@ nothing, takes as long as an H100 at the targets, and draws answers that were fo
 """
 
 import gc
+import json
 import random
-import statistics
 import string
 import tempfile
 import time
@@ -26,12 +26,15 @@ from benchmarks.workloads import REFERENCE, Setup, start_engine, without_gpu
 from gpu_executor.engine.messages import Constraint
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.hardware import find_hardware
+from gpu_executor.structure.compiling import make_grammar
+from gpu_executor.structure.grammar import for_constraint
 from tests.support.engine import LocalEngine
 from tests.support.shapes import write_config
 
 RUNNING = 64
 CONSTRAINED = 32
 ANSWER_TOKENS = 300
+RUNS = 3
 PERSON = {
     "type": "object",
     "properties": {
@@ -44,7 +47,9 @@ PERSON = {
     "additionalProperties": False,
 }
 SCHEMA = {"type": "array", "items": PERSON, "minItems": ANSWER_TOKENS}
-GRAMMAR = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
+GRAMMAR = make_grammar(for_constraint("json_schema", json.dumps(SCHEMA), None, "", {}.get))
+# How often an answer takes a quotation mark where it may. Without that, every string runs into its maxLength.
+CLOSING_CHANCES = {"strings of a few words": 0.25, "every string as long as allowed": 0.0}
 
 
 def made_up_tokenizer(size: int) -> str:
@@ -61,15 +66,16 @@ def made_up_tokenizer(size: int) -> str:
     return tokenizer.to_str()
 
 
-def random_answers(tokenizer_json: str) -> list[list[int]]:
-    tokenizer = LLTokenizer(tokenizer_json)
+def random_answers(tokenizer: LLTokenizer, closing_chance: float) -> list[list[int]]:
+    (quote,) = tokenizer.tokenize_str('"')
     chance = random.Random(0)
     answers: list[list[int]] = [[] for _ in range(CONSTRAINED)]
     for answer in answers:
         matcher = LLMatcher(tokenizer, GRAMMAR)
         while len(answer) < ANSWER_TOKENS:
-            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0]
-            answer.append(int(chance.choice(allowed)))
+            allowed = np.frombuffer(matcher.compute_logit_bias(), np.bool_)
+            closes = allowed[quote] and chance.random() < closing_chance
+            answer.append(quote if closes else int(chance.choice(allowed.nonzero()[0])))
             matcher.consume_token(answer[-1])
     return answers
 
@@ -123,16 +129,23 @@ def rows(folder: Path) -> Iterator[Row]:
     tokenizer_json = made_up_tokenizer(setup.config["vocab_size"])
     with mock.patch.object(startup, "start_runtime", startup.start_runtime if has_gpu else paced_runtime):
         engine = start_engine(write_config(folder, setup.config), setup, tokenizer_json=tokenizer_json)
-    if not has_gpu:
-        script(engine, random_answers(tokenizer_json), setup.prompt)
-    runs = [[step_ms(engine, setup, count) for count in (0, CONSTRAINED)] for _ in range(setup.repeats * 3)]
-    free, constrained = np.median(runs, 0)
-    yield Row("A step of 64 requests", free[0], "ms")
-    yield Row("With 32 of them under a schema", constrained[0], "ms")
-    extra = statistics.median(masked[0] / plain[0] - 1 for plain, masked in runs)
-    yield Row("What the schemas add to a step", extra * 100, "%", 5)
-    if not has_gpu:  # on a GPU, the host spins while it waits
-        yield Row("The host's further work, beside the forward pass", constrained[1] - free[1], "ms")
+    if has_gpu:
+        yield from compare(engine, setup, "random answers")
+        return
+    answers: list[list[int]] = []
+    script(engine, answers, setup.prompt)
+    for name, closing_chance in CLOSING_CHANCES.items():
+        answers[:] = random_answers(LLTokenizer(tokenizer_json), closing_chance)
+        yield from compare(engine, setup, name)
+
+
+def compare(engine: LocalEngine, setup: Setup, name: str) -> Iterator[Row]:
+    runs = [[step_ms(engine, setup, count) for count in (0, CONSTRAINED)] for _ in range(RUNS)]
+    (free, free_host), (masked, masked_host) = np.median(runs, 0)
+    remark = f"{masked:.2f} ms against {free:.2f}"
+    yield Row(f"What 32 schemas add to a step, {name}", (masked / free - 1) * 100, "%", 5, remark=remark)
+    if not engine.runtime.hardware.gpu:  # there the host spins while it waits
+        yield Row("The host's further processor time, beside the forward pass", masked_host - free_host, "ms")
 
 
 if __name__ == "__main__":

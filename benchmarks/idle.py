@@ -16,7 +16,7 @@ import torch
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.runner import ForwardedStep, Runner
 from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Launched, Masks, Result
+from gpu_executor.runtime.step import Launched, Masks, Result, Step
 
 _start_runtime = startup.start_runtime
 
@@ -71,16 +71,20 @@ class Paced:
         self.states = runner.states
         self.limits = runner.limits
         self.sampler = runner.sampler
-        self.forward = runner.forward
         self._runner = runner
         self._busy_until = 0.0
 
-    def draw(self, forwarded: ForwardedStep, masks: Masks | None = None) -> _PacedStep:
-        launched = self._runner.draw(forwarded, masks)
-        step = forwarded.step
+    def forward(self, step: Step) -> ForwardedStep:
+        forwarded = self._runner.forward(step)
         tokens = sum([len(chunk.ids) for chunk in step.chunks])
         duration = max(6.5e-3 + (len(step.chunks) - 1) * 4.5e-3 / 63, tokens / 39_000)
         self._busy_until = max(self._busy_until, time.monotonic()) + duration
+        return forwarded
+
+    def draw(self, forwarded: ForwardedStep, masks: Masks | None = None) -> _PacedStep:
+        """The step cannot end before its draw is launched."""
+        launched = self._runner.draw(forwarded, masks)
+        self._busy_until = max(self._busy_until, time.monotonic())
         return _PacedStep(launched, self._busy_until)
 
 

@@ -36,12 +36,11 @@ IN_CI = [
     Build(80, "experts", OLDEST),
     Build(89, "dense-fp8"),
     Build(90, "dense"),
-    Build(100, "dense"),
+    Build(100, "experts-blocks"),
     Build(120, "dense"),
 ]
 SLOW = [
-    *(Build(capability, "dense") for capability in (80, 89)),
-    Build(100, "experts-blocks"),
+    *(Build(capability, "dense") for capability in (80, 89, 100)),
     *(Build(capability, "dense-fp8") for capability in (90, 100, 120)),
     *(Build(90, case) for case in ("experts", "experts-fp8", "experts-blocks", "dense-blocks", "70b-fp8")),
     *(Build(90, case) for case in ("demo", "odd-widths", "dense-fp16", "dense-fp32")),
