@@ -128,7 +128,10 @@ def _integers(
 def _gptq(module: _Module, zero_offset: int) -> StoredCodes:
     packed = module.take("qweight", _WORDS, _words(module.columns), module.rows)
     scales = module.take("scales", _FLOATS, module.spans, module.rows)
-    zeros = module.take("qzeros", _WORDS, module.spans, _words(module.rows)) + zero_offset
+    zeros = module.take("qzeros", _WORDS, module.spans, _words(module.rows))
+    # Qwen3.5's own checkpoints are symmetric and hold plain eights, though their config stands for the first format.
+    if (_nibbles(zeros) != _INT4_ZERO).any():
+        zeros = zeros + zero_offset
     codes = _along_rows(packed.T, module.columns)
     return _integers(module, codes, scales.T, _nibbles(zeros).T[: module.rows], module.order("g_idx"))
 

@@ -112,9 +112,9 @@ def _gptq(settings: _Settings) -> FourBit:
     settings.choice("bits", (4,))
     settings.choice("pack_dtype", ("int32",), "int32")
     settings.forbid("is_marlin_format", "rotation", "adapter")
-    # A pattern that begins with -: leaves modules in 16 bits. Any other gives them settings of their own.
-    if not all(pattern.startswith("-:") for pattern in settings.table("dynamic").written):
-        raise settings.refusal("dynamic", "only patterns that begin with '-:'")
+    # A pattern that begins with -: leaves modules in 16 bits. Any other may give them settings of their own.
+    if any(own and not pattern.startswith("-:") for pattern, own in settings.table("dynamic").written.items()):
+        raise settings.refusal("dynamic", "only patterns that begin with '-:' or set nothing")
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     packing = settings.choice(key, ("gptq", "gptq_v2"), "gptq")
     return FourBit(packing, settings.group_size(128), zero_points=not settings.get("sym", True))

@@ -182,6 +182,14 @@ def test_parts_that_order_their_columns_alike_share_a_launch(dense, tmp_path):
     assert [section[:2] for section in coded["layers.0.q_proj"].sections] == [(0, 96), (96, 32)]
 
 
+def test_gptq_as_published_for_qwen3_5_has_its_zero_at_eight(dense, tmp_path):
+    """Its config names no format, and has `dynamic` patterns that set nothing."""
+    dynamic = {"lm_head": {}, "model.language_model.embed_tokens": {}, "-:.*attn.*": {}}
+    packed = {"model.layers.0.mlp.down_proj.weight": gptq(64, 288, group=32, version=2, symmetric=True)}
+    coded = assert_same_weights(*save_pair(tmp_path, dense, GPTQ | {"sym": True, "dynamic": dynamic}, packed))
+    assert coded["layers.0.down_proj"].zeros is None
+
+
 def test_symmetric_gptq_keeps_no_zero_points_and_no_order(dense, tmp_path):
     _, coded = loaded_weights(make_pair(tmp_path, dense, "gptq")[0])
     assert {(matrices.zeros, matrices.sections[0].columns) for matrices in coded.values()} == {(None, None)}
