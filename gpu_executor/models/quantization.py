@@ -10,6 +10,7 @@ Packing = Literal["gptq", "gptq_v2", "awq", "bitsandbytes", "int4", "mxfp4", "nv
 
 NF4_BLOCK = 64  # the only one that transformers asks bitsandbytes for
 _MODELOPT_FILE = "hf_quant_config.json"
+_MODELOPT_ALGORITHMS = ("FP8", "NVFP4", "W4A16_NVFP4")
 _GPTQ_FILE = "quantize_config.json"
 _WHOLE_ROW = -1  # as a group_size
 _COMPRESSED: dict[str, tuple[Packing, str, tuple[int, ...] | None]] = {  # with the weights' type and group sizes
@@ -102,7 +103,14 @@ def _block(settings: _Settings, key: str) -> tuple[int, int] | None:
 def _modelopt(settings: _Settings) -> Fp8 | FourBit:
     if settings.get("quantization"):
         settings = settings.table("quantization")
-    if settings.choice("quant_algo", ("FP8", "NVFP4", "W4A16_NVFP4")) == "FP8":
+    if settings.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "MIXED_PRECISION")) != "MIXED_PRECISION":
+        return _modelopt_form(settings)
+    layers = settings.table("quantized_layers")
+    return _one_form(settings, "quantized_layers", {_modelopt_form(layers.table(name)) for name in layers.written})
+
+
+def _modelopt_form(settings: _Settings) -> Fp8 | FourBit:
+    if settings.choice("quant_algo", _MODELOPT_ALGORITHMS) == "FP8":
         return _fp8(settings)
     settings.forbid("pre_quant_scale", "has_zero_point")
     return FourBit("modelopt", settings.choice("group_size", (16,), 16))
@@ -143,8 +151,15 @@ def _compressed_tensors(settings: _Settings) -> Fp8 | FourBit:
         settings.table("sparsity_config").choice("format", ("dense",))
     groups = settings.table("config_groups")
     forms = {_compressed_group(settings, groups.table(name)) for name in groups.written}
+    return _one_form(settings, "config_groups", forms)
+
+
+def _one_form(settings: _Settings, key: str, forms: set[Fp8 | FourBit]) -> Fp8 | FourBit:
+    """FP8 without blocks may stand beside four bits, since its tensors say all there is to know of it."""
+    if any(isinstance(form, FourBit) for form in forms):
+        forms = forms - {Fp8(None)}
     if len(forms) != 1:
-        raise settings.refusal("config_groups", "one form of weights for all groups")
+        raise settings.refusal(key, "one form of weights, or one 4-bit form and FP8 without blocks")
     return forms.pop()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
 from gpu_executor.models.placing import Precision, place, place_any, placed_bytes
-from gpu_executor.models.quantization import FourBit
+from gpu_executor.models.quantization import FourBit, Fp8
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, RmsNorm
 from loradock.model.tying import VocabularyTensors
@@ -61,14 +61,21 @@ def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkp
             total += math.prod(weight.shape) * precision.dtype.itemsize
             continue
         stored = config.quantization
-        if isinstance(stored, FourBit) and checkpoint is not None and not _has_codes(checkpoint, weight):
-            stored = None
+        if isinstance(stored, FourBit) and checkpoint is not None:
+            stored = _stored_form(checkpoint, weight, stored)
         total += placed_bytes(weight.shape, stored, precision)
     return total
 
 
-def _has_codes(checkpoint: Checkpoint, matrix: Matrix) -> bool:
-    return any(all(map(checkpoint.has_codes, _tensors(matrix, layout))) for layout in matrix.layouts)
+def _stored_form(checkpoint: Checkpoint, matrix: Matrix, four_bit: FourBit) -> FourBit | Fp8 | None:
+    """In a 4-bit checkpoint, the form that all parts of the matrix have. None if it will be in 16 bits."""
+    for layout in matrix.layouts:
+        names = _tensors(matrix, layout)
+        if all(map(checkpoint.has_codes, names)):
+            return four_bit
+        if all(f"{name}_scale" in checkpoint and not checkpoint.has_codes(name) for name in names):
+            return Fp8(None)
+    return None
 
 
 def load_weights(

@@ -37,7 +37,7 @@ from tests.support.four_bit import (
     save_pair,
     set_quantization,
 )
-from tests.support.models import PROJECTIONS, make_adapter, make_model
+from tests.support.models import PROJECTIONS, VOCAB_SIZE, make_adapter, make_model
 from tests.support.shapes import TINY, write_config
 
 PROMPT = [n % 251 for n in range(0, 140, 7)]
@@ -233,7 +233,45 @@ def test_fingerprint_follows_the_codes_and_knows_a_quantised_copy(form, moe, tmp
 
 W4A16 = compressed("pack-quantized", strategy="group", group_size=128)
 FP8_CHANNELS = compressed("float-quantized", type="float", num_bits=8, strategy="channel")
+FP8_BLOCKS = compressed("float-quantized", type="float", num_bits=8, strategy="block", block_structure=[128, 128])
 INT8_INPUTS = {"group_0": W4A16["config_groups"]["group_0"] | {"input_activations": {"num_bits": 8}}}
+MIXED_MODELOPT = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"attention": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "W4A16_NVFP4", "group_size": 16}},
+}
+MIXED_COMPRESSED = {
+    "quant_method": "compressed-tensors",
+    "format": "mixed-precision",
+    "config_groups": {
+        name: config["config_groups"]["group_0"] | {"format": config["format"]}
+        for name, config in (("attention", FP8_CHANNELS), ("mlp", FORMATS["nvfp4"][0]))
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "form", "scale_shape"), [(MIXED_MODELOPT, "modelopt", ()), (MIXED_COMPRESSED, "nvfp4", (64, 1))]
+)
+def test_fp8_modules_load_beside_4_bit_ones_and_are_planned_as_fp8(config, form, scale_shape, dense, tmp_path):
+    values = torch.randn(64, 64).to(torch.float8_e4m3fn)
+    scales = 0.1 + torch.rand(scale_shape)
+    packer = FORMATS[form][1]
+    packed = {
+        "model.layers.0.self_attn.o_proj.weight": ({"weight": values, "weight_scale": scales}, values.float() * scales),
+        "model.layers.0.mlp.down_proj.weight": packer(64, 288),
+        "lm_head.weight": packer(VOCAB_SIZE, 64),
+    }
+    narrow, wide = save_pair(tmp_path, dense, config, packed)
+    assert assert_same_weights(narrow, wide).keys() == {"layers.0.down_proj"}
+    files = ModelFiles(narrow)
+    read = read_config(files)
+
+    def planned(keep_fp8):
+        precision = Precision(torch.bfloat16, keep_fp8, quantize=False, keep_four_bit=True)
+        return weight_bytes(read, precision, False, startup.open_checkpoint(files, read))
+
+    assert planned(keep_fp8=False) - planned(keep_fp8=True) == values.numel()
 
 
 @pytest.mark.parametrize(
@@ -260,9 +298,11 @@ INT8_INPUTS = {"group_0": W4A16["config_groups"]["group_0"] | {"input_activation
         (W4A16 | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (FP8_CHANNELS | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format"),
         (
-            W4A16 | {"config_groups": W4A16["config_groups"] | {"b": FP8_CHANNELS["config_groups"]["group_0"]}},
+            W4A16 | {"config_groups": W4A16["config_groups"] | {"b": FP8_BLOCKS["config_groups"]["group_0"]}},
             "config_groups is",
         ),
+        (MIXED_MODELOPT | {"quantized_layers": {"head": {"quant_algo": "MXFP8"}}}, "head.quant_algo is 'MXFP8'"),
+        (MIXED_MODELOPT | {"quantized_layers": None}, "quantized_layers is None"),
     ],
 )
 def test_other_forms_are_refused_by_their_setting_before_any_weight_is_read(quantization, named, tmp_path):
