@@ -76,7 +76,10 @@ class _Settings:
 
 
 def read_quantization(files: ModelFiles) -> Fp8 | FourBit | None:
-    settings = _Settings("config.json: ", files.config()).table("quantization_config")
+    config = _Settings("config.json: ", files.config())
+    # In a vision checkpoint, transformers looks in both places.
+    holder = config if config.get("quantization_config") else config.table("text_config")
+    settings = holder.table("quantization_config")
     if not settings.get("quant_method"):
         if written := files.read_json(_MODELOPT_FILE):
             return _modelopt(_Settings(f"{_MODELOPT_FILE}: ", written))

@@ -8,7 +8,10 @@ from loradock.model.packaging import Packaging
 NORM_OFFSET = 1.0
 # A text model that transformers took out of a vision checkpoint is saved again under the names that it had there.
 PACKAGING = Packaging(
-    roots=("model.", "model.language_model."), towers=("visual",), left_out=("model.visual.", "visual.", "mtp.")
+    roots=("model.", "model.language_model."),
+    towers=("visual",),
+    # Some releases of transformers save the tower under the text model.
+    left_out=("model.visual.", "visual.", "model.language_model.visual.", "mtp."),
 )
 SHARED_DEFAULTS = {
     "vocab_size": 248320,

@@ -329,6 +329,11 @@ def test_settings_are_found_in_a_file_of_their_own(file, written, expected, tmp_
     assert read_quantization(ModelFiles(tmp_path)) == expected
 
 
+def test_settings_are_found_in_a_vision_checkpoints_text_config(tmp_path):
+    write_config(tmp_path, {"model_type": "qwen3_5", "text_config": {"quantization_config": GPTQ}})
+    assert read_quantization(ModelFiles(tmp_path)) == FourBit("gptq", 32, zero_points=True)
+
+
 @pytest.mark.parametrize(
     ("form", "key", "change", "named"),
     [

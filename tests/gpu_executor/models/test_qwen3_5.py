@@ -164,7 +164,8 @@ def rewritten(source, folder, rename):
 
 
 def test_only_the_tower_and_the_draft_model_are_left_out_of_a_checkpoint(start, check, hybrid, tmp_path):
-    with_draft = rewritten(hybrid, tmp_path / "draft", lambda tensors: tensors | {"mtp.fc.weight": torch.ones(2)})
+    others = {name: torch.ones(2) for name in ("mtp.fc.weight", "model.language_model.visual.pos_embed.weight")}
+    with_draft = rewritten(hybrid, tmp_path / "draft", lambda tensors: tensors | others)
     check(start(model=with_draft).generate(PROMPT[:5]), model=hybrid)
     assert unapplied(ModelFiles(with_draft)) == []
     stray = {"model.language_model.layers.0.linear_attn.conv1d.bias": torch.ones(2)}
