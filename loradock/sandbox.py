@@ -95,7 +95,7 @@ def _serve(seconds: float, memory: int) -> None:
             reply = [True, function(*arguments)]
         except MemoryError:
             return
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust, as from a pattern that backtracks too far, is no Exception
             reply = [False, (str(error) or type(error).__name__)[:_MAX_MESSAGE_LENGTH]]
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(reply), flush=True)

@@ -4,8 +4,7 @@ Each function imports its own library, so that a sandbox starts quickly.
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,13 +82,12 @@ def try_rules(rules: Mapping[str, Any], more_texts: list[str]) -> None:
 
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
     model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
-    with _panics_as_errors():
-        tokenizer = Tokenizer.from_str(json.dumps({"version": "1.0", "model": model, **rules}))
-        for text in (*_TEXTS, *more_texts):
-            most = MAX_GROWTH * (len(text.encode()) + 1)
-            decoded = tokenizer.decoder.decode([text]) if tokenizer.decoder else text
-            if len(tokenizer.encode(text).ids) > most or len(decoded) > most:
-                raise ValueError(f"they make a text over {MAX_GROWTH} times as long")
+    tokenizer = Tokenizer.from_str(json.dumps({"version": "1.0", "model": model, **rules}))
+    for text in (*_TEXTS, *more_texts):
+        most = MAX_GROWTH * (len(text.encode()) + 1)
+        decoded = tokenizer.decoder.decode([text]) if tokenizer.decoder else text
+        if len(tokenizer.encode(text).ids) > most or len(decoded) > most:
+            raise ValueError(f"they make a text over {MAX_GROWTH} times as long")
 
 
 def try_change(base: Mapping[str, Any], profile: str, own_file: str | None, added_tokens: list[Any]) -> None:
@@ -100,20 +98,19 @@ def try_change(base: Mapping[str, Any], profile: str, own_file: str | None, adde
 
     change = TextProfile.decode(profile.encode()).tokenizer
     assert change
-    with _panics_as_errors():
-        served = apply(Tokenizer.from_str(json.dumps(base)), change)
-        own = served
-        if own_file:
-            overrides = {"added_tokens": added_tokens, "padding": None, "truncation": None}
-            own = Tokenizer.from_str(json.dumps(json.loads(Path(own_file).read_bytes()) | overrides))
-        if served.get_vocab() != own.get_vocab():
-            raise ValueError("its vocabulary has gaps, or gives one token two ids")
-        for text in (*_TEXTS, *(f"a {token.content} b{token.content}" for token in change.added_tokens[:100])):
-            ids = served.encode(text).ids
-            if any(served.id_to_token(id) is None for id in ids):
-                raise ValueError("its post-processor adds an id that is no token")
-            if ids != own.encode(text).ids or served.decode(ids, False) != own.decode(ids, False):
-                raise ValueError(f"the text {text[:40]!r} would not be tokenised as the file does it")
+    served = apply(Tokenizer.from_str(json.dumps(base)), change)
+    own = served
+    if own_file:
+        overrides = {"added_tokens": added_tokens, "padding": None, "truncation": None}
+        own = Tokenizer.from_str(json.dumps(json.loads(Path(own_file).read_bytes()) | overrides))
+    if served.get_vocab() != own.get_vocab():
+        raise ValueError("its vocabulary has gaps, or gives one token two ids")
+    for text in (*_TEXTS, *(f"a {token.content} b{token.content}" for token in change.added_tokens[:100])):
+        ids = served.encode(text).ids
+        if any(served.id_to_token(id) is None for id in ids):
+            raise ValueError("its post-processor adds an id that is no token")
+        if ids != own.encode(text).ids or served.decode(ids, False) != own.decode(ids, False):
+            raise ValueError(f"the text {text[:40]!r} would not be tokenised as the file does it")
 
 
 def read_pieces(path: str) -> tuple[list[str], list[float]]:
@@ -126,14 +123,3 @@ def read_pieces(path: str) -> tuple[list[str], list[float]]:
         raise ValueError("it is no SentencePiece model") from None
     ids = range(model.get_piece_size())
     return [model.id_to_piece(id) for id in ids], [model.get_score(id) for id in ids]
-
-
-@contextmanager
-def _panics_as_errors() -> Iterator[None]:
-    """A panic in Rust, such as that of a pattern that backtracks too far, is no Exception."""
-    try:
-        yield
-    except Exception:
-        raise
-    except BaseException as panic:
-        raise ValueError(str(panic)) from None

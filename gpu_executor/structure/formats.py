@@ -9,8 +9,6 @@ from gpu_executor.structure.regions import MARKER, THINKING, Kind, Region, Think
 from gpu_executor.structure.response_templates import OwnFormat, read_response_template
 from loradock.errors import InvalidArgument
 
-FORMAT_NAMES = ("auto", *CALL_FORMATS)
-
 # Templates are tenants' text. Whatever is left open runs to the end, so that no pattern scans twice.
 _STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
 _JINJA_TAG = re.compile(rf"\{{#.*?(?:#\}}|\Z)|\{{[{{%]((?:{_STRING}|(?![%}}]\}}).)*+)", re.DOTALL)

@@ -37,10 +37,7 @@ def _run_rules(rules: dict[str, Any], added: list[dict[str, Any]], text: str) ->
     model = {"type": "WordLevel", "vocab": {"": 0}, "unk_token": ""}
     parts = {name: rules[name] for name in ("normalizer", "pre_tokenizer")}
     tokenizer = Tokenizer.from_str(json.dumps({"version": "1.0", "model": model, "added_tokens": added, **parts}))
-    try:
-        tokenizer.encode(text)
-        normalized = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
-    except BaseException as panic:  # that of a pattern that backtracks too far is no Exception
-        raise ValueError(str(panic)) from None
+    tokenizer.encode(text)
+    normalized = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
     if len(normalized) > MAX_GROWTH * (len(text) + 1):
         raise ValueError(f"they make it over {MAX_GROWTH} times as long")
