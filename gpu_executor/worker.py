@@ -80,7 +80,7 @@ def _start(greetings: Iterator[Any], host_cache: mmap.mmap) -> tuple[Engine, Rea
         max_model_len=runner.limits.max_model_len,
         max_vocab_size=max_vocab_size,
         pool_bytes=runner.pool.size,
-        kv_pages=runner.limits.kv_pages,
+        kv_pages=runner.limits.real_pages,
         host_cache_pinned=hardware.gpu,
         self_check_seconds=report.seconds if report else None,
     )

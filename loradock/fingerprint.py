@@ -26,7 +26,8 @@ _VERSION = "v1"
 _FORM = re.compile(rf"{_VERSION}-(?P<rest>[0-9a-f]{{16}})-[0-9a-f]{{16}}(?P<quantized>-q)?")
 _RUN = 2048  # values of each module: enough that some survive rounding, when a weak LoRA was merged in
 _SAMPLED_EXPERTS = 4  # of each matrix. Not all, since each run of a hub model is one request
-_PACKED_NAMES = ("qweight", "weight_packed")  # what GPTQ and AWQ, and compressed-tensors, have in place of `weight`
+# What GPTQ and AWQ, compressed-tensors and gpt-oss have in place of `weight`.
+_PACKED_NAMES = ("qweight", "weight_packed", "_blocks")
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def _spans(model: Model, tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[
                 yield from _matrix_spans(weight, expert, tensors)
         else:
             yield from _matrix_spans(weight, 0, tensors)
-    for parameter in model.parameters:
+    tables = [model.layer_embedding.table] if model.layer_embedding else []
+    for parameter in (*model.parameters, *tables):
         yield (parameter.name, "weight"), _Span(parameter.weight, 0, math.prod(parameter.shape))
 
 
@@ -114,7 +116,7 @@ def _matrix_spans(
         for part in stored.parts:
             yield (part.name, f"weight {expert}"), _Span(name, row * columns, part.out_features * columns)
             if stored.bias:
-                yield (part.name, "bias"), _Span(stored.bias, row, part.out_features)
+                yield (part.name, "bias"), _Span(stored.bias.replace(EXPERT, str(expert)), row, part.out_features)
             row += part.out_features
 
 

@@ -19,11 +19,16 @@ _NO_EFFECT = {
     *("label2id", "chunk_size_feed_forward", "attn_implementation", "tokenizer_class", "transformers.js_config"),
     *("is_llama_config", "unsloth_fixed", "unsloth_version"),
     "max_window_layers",  # Qwen3-MoE's configs have it, and transformers does not read it there either
+    *("cache_implementation", "full_attn_mod", "interpolate_factor"),
+    *("experts_per_token", "initial_context_length"),  # gpt-oss has both under transformers' names too
     "mamba_ssm_dtype",  # a recurrent state is always fp32, here and in transformers
 }
-# They concern images, or the draft model for speculative decoding.
+# They concern images, sound, or the draft model for speculative decoding.
 _NOT_FOR_TEXT = {
     *("vision_config", "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"),
+    *("audio_config", "audio_token_id", "boa_token_id", "eoa_token_id", "eoa_token_index", "boi_token_id"),
+    *("eoi_token_id", "boi_token_index", "eoi_token_index", "image_token_index", "mm_tokens_per_image"),
+    *("vision_soft_tokens_per_image", "vision_feature_layer", "spatial_merge_size", "projector_hidden_act"),
     *("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
 }
 _KNOWN = _READ_ELSEWHERE | _TOKEN_IDS | _FOR_TRAINING | _NO_EFFECT | _NOT_FOR_TEXT

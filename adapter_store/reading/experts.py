@@ -111,6 +111,8 @@ class StackedExperts:
             )
         if self._transposed:
             return True in self._transposed
+        if self._block(pair).down.transposed:  # the parameter is too, so its factors never were
+            return False
         if match := re.match(r"([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})(\.?dev)?", self._config.peft_version):
             release = tuple(map(int, match.groups()[:3]))
             if not (release == _CHANGING_RELEASE and match[4]):

@@ -126,15 +126,17 @@ class LoraReader:
         self, modules: dict[str, dict[int, Factors]], pair: Pair, names: tuple[str, ...], experts: dict[int, Factors]
     ) -> None:
         """Gives each module of a fused site all of A and its own columns of B."""
+        interleaved = len(names) > 1 and self.shape.matrices[names[0]].interleaved
         end = 0
-        for name in names:
+        for index, name in enumerate(names):
             start = end
             end += self.shape.modules[name].out_features
+            own = slice(index, None, len(names)) if interleaved else slice(start, end)
             if modules[name].keys() & experts.keys():
                 raise Refusal(pair.a.name, "DUPLICATE", f"other tensors adapt {name} too. Keep one set.")
             for expert, factors in experts.items():
-                bias = None if factors.bias is None else factors.bias[start:end]
-                modules[name][expert] = Factors(factors.a, factors.b[:, start:end], factors.scale, bias)
+                bias = None if factors.bias is None else factors.bias[own]
+                modules[name][expert] = Factors(factors.a, factors.b[:, own], factors.scale, bias)
             if pair.a.dtype == "F8_E4M3" and not self._is_moe(name):
                 self._check_alignment(pair, name)
 

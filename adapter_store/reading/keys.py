@@ -55,9 +55,12 @@ _ALIASES = {"unembed_tokens": "lm_head"}  # as Tinker calls the head
 _NUMBER = r"(0|[1-9][0-9]{0,5})"
 _ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
 _LAYER = re.compile(rf"layers\.{_NUMBER}\.")
-_EXPERT_NUMBER = re.compile(rf"(?<=\.experts\.){_NUMBER}(?=\.)")
+_EXPERT_NUMBER = re.compile(rf"(?:(?<=\.experts\.)|(?<=_projs\.)){_NUMBER}(?=\.|$)")
 _MAX_KEY_LENGTH = 500
 _DELTA_NET_PARAMETER = re.compile(r"\.linear_attn\.(conv1d\.|A_log$|dt_bias$)")
+_FIXED_PARAMETER = re.compile(
+    r"\.(?P<name>sinks|(gate_up|down)_proj_bias|layer_scalar|router\.(per_expert_)?scale|embed_tokens_per_layer)(\.|$)"
+)
 _ANY_EXPERT = re.compile(r"(mlp|block_sparse_moe)\.(experts|gate|router|input_linear|output_linear)(\.|$)")
 
 
@@ -123,6 +126,13 @@ def _split(key: str) -> tuple[str, str, str | None]:
             "WHOLE_MODULE",
             "a DeltaNet's conv1d, A_log and dt_bias cannot be adapted. Train with conv1d in neither target_modules nor "
             'modules_to_save, and with a bias other than "all".',
+        )
+    if fixed := _FIXED_PARAMETER.search(key):
+        raise Refusal(
+            key,
+            "WHOLE_MODULE",
+            f"{fixed['name']} cannot be adapted. Train with it in neither target_modules nor modules_to_save, and with "
+            'a bias other than "all".',
         )
     if _SAVED_HEAD_WITH_TOKENS.search(key):
         raise Refusal(key, "TIED_WEIGHTS", SAVED_TIED_HEAD)

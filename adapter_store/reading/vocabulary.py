@@ -49,6 +49,13 @@ def read_size(groups: dict[Site, TensorGroup], config: AdapterConfig, base: Mode
                 f"it has {other_size} tokens, but {quote(place, 160)} has {size}. Call resize_token_embeddings "
                 "before get_peft_model, and save the adapter again.",
             )
+    if base.layer_embedding and size > base.layer_embedding.table.shape[0]:
+        raise Refusal(
+            place,
+            "VOCABULARY",
+            f"the adapter grew the vocabulary from {base.vocab_size} to {size} tokens, and the base's "
+            "embed_tokens_per_layer has no rows for the new ones. Train its unused tokens instead.",
+        )
     if size > base.vocab_size + MAX_NEW_IDS:
         raise Refusal(
             place,

@@ -149,6 +149,5 @@ class Engine:
     def _snapshot(self) -> Snapshot:
         scheduler = self.scheduler
         running = len(scheduler.running)
-        used_pages = scheduler.pages.count - scheduler.pages.available
         queued = len(scheduler.requests) - running + len(self._constraints.compiling)
-        return Snapshot(self._residency.views(), running, queued, used_pages, replace(self.counters))
+        return Snapshot(self._residency.views(), running, queued, scheduler.kv.used, replace(self.counters))

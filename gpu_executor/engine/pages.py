@@ -41,6 +41,9 @@ class Pages:
             pages.append(self._page_by_hash[digest])
         return pages
 
+    def find(self, digest: bytes) -> int | None:
+        return self._page_by_hash.get(digest)
+
     def cost(self, count: int, shared: Sequence[int]) -> int:
         """How many fewer pages would be available after `take`."""
         idle = [page for page in shared if page in self._idle]
@@ -78,7 +81,7 @@ class Pages:
             self._hash_by_page[page] = digest
 
     def withdraw(self, pages: Sequence[int]) -> None:
-        """Takes held pages out of the prefix cache."""
+        """Takes pages out of the prefix cache."""
         for page in pages:
             if page in self._hash_by_page:
                 digest = self._hash_by_page.pop(page)

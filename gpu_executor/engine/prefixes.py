@@ -4,22 +4,28 @@ Without the prefix cache, the samples of one prompt still publish its pages, und
 A sample that starts after the others have ended finds them so, and no waiting request ever holds a page.
 
 A model with a recurrent state shares none: pages are no use without the state at their end, which nobody has saved.
+With a sliding window, a prefix also needs the window's pages at its end.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_executor.engine.pages import Pages, extend_hashes
 from gpu_executor.engine.request import Request
+from gpu_executor.engine.windows import Windows
+from gpu_executor.runtime.step import NO_PAGE
 from loradock_kernels.tuning import PAGE_TOKENS
 
 
 class Prefix(NamedTuple):
     pages: list[int]
     num_published: int  # the others are written by a step that is not collected yet
+    window_pages: Sequence[int] = ()  # those that the next token reads
 
 
 class Prefixes:
-    def __init__(self, pages: Pages, prefix_cache: bool, shareable: bool = True) -> None:
+    def __init__(self, pages: Pages, windows: Windows | None, prefix_cache: bool, shareable: bool = True) -> None:
+        self._windows = windows
         self._shareable = shareable
         self._pages = pages
         self._prefix_cache = prefix_cache
@@ -32,11 +38,9 @@ class Prefixes:
             return Prefix([], 0)
         reusable = self._cacheable_pages(request, len(request.tokens) - 1)  # the last token must run, for its logits
         self._hash(request, reusable)
-        cached = self._pages.match(request.page_hashes[:reusable])
+        cached = self._from_cache(request.page_hashes[:reusable])
         shared = self._from_other_sample(request)
-        if len(shared) > len(cached):
-            return Prefix(shared, 0)
-        return Prefix(cached, len(cached))
+        return shared if len(shared.pages) > len(cached.pages) else cached
 
     def hold(self, request: Request) -> None:
         """The request has got its pages."""
@@ -56,15 +60,45 @@ class Prefixes:
         self._hash(request, full)
         for index in range(request.num_published_pages, full):
             self._pages.publish(request.pages[index], request.page_hashes[index])
+            if self._windows and request.window_pages and index in request.window_run:
+                self._windows.pages.publish(request.window_pages[index], request.page_hashes[index])
         request.num_published_pages = num_computed_tokens // PAGE_TOKENS
 
-    def _from_other_sample(self, request: Request) -> list[int]:
+    def withdraw(self, request: Request) -> None:
+        """Its keys and values may be damaged, so no other request gets them."""
+        self._pages.withdraw(request.pages)
+        if self._windows:
+            found = map(self._windows.pages.find, request.page_hashes)
+            self._windows.pages.withdraw([page for page in found if page is not None])
+
+    def _from_cache(self, hashes: Sequence[bytes]) -> Prefix:
+        pages = self._pages.match(hashes)
+        if self._windows is None:
+            return Prefix(pages, len(pages))
+        found = [self._windows.pages.find(digest) for digest in hashes[: len(pages)]]
+        window_pages = [NO_PAGE if page is None else page for page in found]
+        length = 0
+        after_gap = 0
+        for end, page in enumerate(window_pages, 1):
+            if page == NO_PAGE:
+                after_gap = end
+            elif after_gap <= self._windows.first_page(end * PAGE_TOKENS):
+                length = end
+        return Prefix(pages[:length], length, window_pages[self._windows.first_page(length * PAGE_TOKENS) : length])
+
+    def _from_other_sample(self, request: Request) -> Prefix:
         """Pages that the very same step writes will do: each layer stores all keys and values before it attends."""
         if request.prompt_id not in self._samples:
-            return []
+            return Prefix([], 0)
         source = max(self._samples[request.prompt_id], key=lambda sample: sample.num_scheduled_tokens)
         tokens = min(source.num_scheduled_tokens, request.prompt_length, len(request.tokens) - 1)
-        return source.pages[: tokens // PAGE_TOKENS].tolist()
+        length = tokens // PAGE_TOKENS
+        window_pages: Sequence[int] = ()
+        if self._windows and source.window_pages:
+            window_pages = source.window_pages[self._windows.first_page(length * PAGE_TOKENS) : length]
+        if NO_PAGE in window_pages or source.rope_offset != request.rope_offset:
+            return Prefix([], 0)
+        return Prefix(source.pages[:length].tolist(), 0, window_pages)
 
     def _cacheable_pages(self, request: Request, tokens: int) -> int:
         if not self._shareable:
@@ -79,5 +113,5 @@ class Prefixes:
         if len(request.page_hashes) >= count:
             return
         scope = None if self._prefix_cache else request.prompt_id
-        salt = repr((request.tenant.name, request.adapter, scope)).encode()
+        salt = repr((request.tenant.name, request.adapter, scope, request.rope_offset)).encode()
         extend_hashes(request.page_hashes, salt, request.tokens, count)

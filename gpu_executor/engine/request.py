@@ -37,6 +37,7 @@ class Request:
 
         self.cache_answer = submit.cache_answer
         self.page_hashes: list[bytes] = []
+        self.rope_offset = 0  # set as it enters the queue: see `EngineLimits.rope_switch`
 
         self.place = place  # in the order of arrival; it never changes
         self.arrived = now
@@ -51,6 +52,8 @@ class Request:
         self.row = NO_ROW
         self.slot: Slot | None = None
         self.pages = array("i")
+        self.window_pages: array[int] | None = None  # see windows.py
+        self.window_run = range(0)
         self.num_published_pages = 0
         self.num_scheduled_tokens = 0  # positions whose keys and values are written, or will be by a step in flight
         self.steps_in_flight = 0

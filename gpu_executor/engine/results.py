@@ -3,9 +3,8 @@
 import math
 from typing import Literal
 
+from gpu_executor.engine.kv_cache import KvCache
 from gpu_executor.engine.messages import Event, PromptLogprobs, Tokens
-from gpu_executor.engine.pages import Pages
-from gpu_executor.engine.prefixes import Prefixes
 from gpu_executor.engine.request import Request
 from gpu_executor.runtime.step import Chunk, Result
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -14,27 +13,26 @@ EndReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Results:
-    def __init__(self, pages: Pages, prefixes: Prefixes, outbox: list[Event]) -> None:
-        self._pages = pages
-        self._prefixes = prefixes
+    def __init__(self, kv: KvCache, outbox: list[Event]) -> None:
+        self._kv = kv
         self._outbox = outbox
 
     def apply(self, request: Request, chunk: Chunk, result: Result, new: Tokens) -> EndReason | None:
         """Returns why the request ends, if it does."""
         sampling = chunk.sampling
         if request.prompt_logprobs is not None and not self._apply_scores(request, chunk, result):
-            self._pages.withdraw(request.pages)
+            self._kv.prefixes.withdraw(request)
             return "error"
         num_computed_tokens = chunk.position + len(chunk.ids)
         if num_computed_tokens // PAGE_TOKENS > request.num_published_pages:
-            self._prefixes.publish(request, num_computed_tokens)
+            self._kv.advance(request, num_computed_tokens)
         if sampling is None:
             return None
         if request.matcher is not None and request.matcher.error:  # no mask held this draw
             return "error"
         for token, logprob in result.tokens[chunk.row]:
             if not math.isfinite(logprob):
-                self._pages.withdraw(request.pages)
+                self._kv.prefixes.withdraw(request)
                 return "error"
             request.tokens.append(token)
             new.request_ids.append(request.id)

@@ -4,7 +4,6 @@ Requests that are decoding go first, oldest first. The rest of the budget goes t
 """
 
 import math
-from array import array
 from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from gpu_executor.engine import shares
 from gpu_executor.engine.claims import Claims
+from gpu_executor.engine.kv_cache import KvCache
 from gpu_executor.engine.matcher import Matcher
 from gpu_executor.engine.messages import (
     AdapterKey,
@@ -23,15 +23,14 @@ from gpu_executor.engine.messages import (
     Tokens,
 )
 from gpu_executor.engine.pacing import Pacing
-from gpu_executor.engine.pages import Pages
-from gpu_executor.engine.prefixes import Prefix, Prefixes
+from gpu_executor.engine.prefixes import Prefix
 from gpu_executor.engine.queue import Group, Queue, Tenant, least_served_first
 from gpu_executor.engine.request import NO_ROW, Request, State
 from gpu_executor.engine.residency import Residency
 from gpu_executor.engine.results import EndReason, Results
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slot
-from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, StateMemory, Step, last_token_of, pages_for
+from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, StateMemory, Step, last_token_of
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -81,15 +80,14 @@ class Scheduler:
         self._states = states
         self._residency = residency
         self._slots = residency.slots
-        self.pages = Pages(limits.kv_pages)
+        self.kv = KvCache(limits, settings.prefix_cache, shareable=states is None)
         self.queue = Queue()
         self.requests: dict[int, Request] = {}  # all that have not ended
         self.running: list[Request] = []  # oldest first
         self.num_constrained = 0  # of the requests that have not ended
         self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
-        self._prefixes = Prefixes(self.pages, settings.prefix_cache, shareable=states is None)
-        self._results = Results(self.pages, self._prefixes, outbox)
+        self._results = Results(self.kv, outbox)
         self._claims = Claims(self.queue, residency, settings.slot_wait)
         self.pacing = Pacing()
         self._now = 0.0  # of the latest round
@@ -97,6 +95,7 @@ class Scheduler:
     def submit(self, submit: Submit, now: float, matcher: Matcher | None = None) -> None:
         request = self.queue.open(submit, now)
         request.matcher = matcher
+        self._choose_angles(request)
         self.requests[request.id] = request
         if matcher is not None:
             self.num_constrained += 1
@@ -155,41 +154,54 @@ class Scheduler:
 
     def _continue_decoding(self, draft: _Draft) -> None:
         """Every token passes through this loop, so it keeps the books itself and does not call `_add`."""
+        rope_switch = self._limits.rope_switch
         for request in self.running.copy():
             if request.state is not _RUNNING:
                 continue
             if not request.has_drawn:
                 draft.prefilling[request.tenant] = request
+                # With a window, a prompt runs out of pages if those behind it were shared, and did not come free.
+                if not request.steps_in_flight and request.num_scheduled_tokens == self.kv.capacity(request):
+                    self._grow(draft, request)
                 continue
             position = request.num_scheduled_tokens
             last_token_in_flight = position == request.max_length - 1
             if last_token_in_flight or draft.budget == 0:
                 continue
-            if position == len(request.pages) * PAGE_TOKENS:
-                if self.pages.available == 0:
-                    draft.admitting = False
-                if not self._grow(request):
-                    continue
+            if position == rope_switch and not request.rope_offset:  # all its keys must be made again
+                self._preempt(request)
+                continue
+            if position == len(request.pages) * PAGE_TOKENS and not self._grow(draft, request):
+                continue
             on_device = position == len(request.tokens)
             token = last_token_of(request.row) if on_device else request.tokens[position]
             slot = request.slot.index if request.slot else NO_SLOT
-            chunk = Chunk(slot, request.row, position, (token,), request.pages, request.sampling)
+            chunk = Chunk(
+                slot,
+                request.row,
+                position,
+                (token,),
+                request.pages,
+                request.sampling,
+                window_pages=request.window_pages,
+                rope_offset=request.rope_offset,
+            )
             draft.work.append((request, chunk))
             draft.budget -= 1
             request.num_scheduled_tokens += 1
             request.steps_in_flight += 1
             request.tenant.served += 1
 
-    def _grow(self, request: Request) -> bool:
+    def _grow(self, draft: _Draft, request: Request) -> bool:
         """Gives the request one more page, preempting others for it if need be."""
-        while (page := self.pages.take(1)) is None:
+        while not self.kv.can_grow(request):
+            draft.admitting = False
             if self._leaving:  # they free their pages by the next round
                 return False
             self._preempt(shares.victim_for_growth(self.running))
             if request.state is not _RUNNING:
                 return False
-        request.pages.extend(page)
-        request.tenant.num_pages += 1
+        self.kv.grow(request)
         return True
 
     def _run_prompts(self, draft: _Draft, tenants: list[Tenant]) -> None:
@@ -211,8 +223,12 @@ class Scheduler:
         """After a preemption, the answer so far is part of what has to run."""
         tokens = request.tokens
         position = request.num_scheduled_tokens
-        ids = tokens[position : position + draft.budget]
-        end = position + len(ids)
+        end = min(len(tokens), position + draft.budget, self.kv.capacity(request))
+        if end < len(tokens):  # its tenant's other prompts wait behind it
+            draft.passed.add(request.tenant)
+        ids = tokens[position:end]
+        if not ids:
+            return
         sampling = None
         history = None
         if end == len(tokens):
@@ -224,6 +240,7 @@ class Scheduler:
         candidates = request.sampling.prompt_top_logprobs
         slot = request.slot.index if request.slot else NO_SLOT
         chunk = Chunk(slot, request.row, position, ids, request.pages, sampling, history, targets, candidates)
+        chunk = chunk._replace(window_pages=request.window_pages, rope_offset=request.rope_offset)
         _add(draft, request, chunk, len(ids))
 
     def _try_to_admit(self, draft: _Draft, group: Group) -> None:
@@ -256,23 +273,19 @@ class Scheduler:
                 self._preempt(victim)
             return
 
-        prefix = self._prefixes.find(request)
-        new_pages = pages_for(len(request.tokens)) - len(prefix.pages)
-        needed = self.pages.cost(new_pages, prefix.pages)
+        prefix = self.kv.prefixes.find(request)
         # A page to spare for each running request, or this one would be preempted again at once.
-        shortage = needed + len(self.running) - self.pages.available
-        if shortage > 0:
-            self._wait_for_pages(draft, request, needed, shortage)
+        if shortage := self.kv.shortage(request, prefix, spare=len(self.running)):
+            self._wait_for_pages(draft, request, shortage)
             return
         self._admit(group, slot, prefix)
-        request.tenant.num_pages += needed
         self._add_prompt_chunk(draft, request)
 
-    def _wait_for_pages(self, draft: _Draft, request: Request, needed: int, shortage: int) -> None:
+    def _wait_for_pages(self, draft: _Draft, request: Request, shortage: shares.Shortage) -> None:
         if len(self.queue.tenants) == 1:
             draft.admitting = False
             return
-        victims = shares.victims_for_pages(self.running, self._leaving, self.pages, request.tenant, needed, shortage)
+        victims = shares.victims_for_pages(self.running, self._leaving, request.tenant, shortage)
         if victims is None:
             draft.pass_limit = min(draft.pass_limit, _served_after(request))
             draft.passed.add(request.tenant)
@@ -283,19 +296,14 @@ class Scheduler:
 
     def _admit(self, group: Group, slot: Slot | None, prefix: Prefix) -> None:
         request = group.first
-        pages = self.pages.take(pages_for(len(request.tokens)) - len(prefix.pages), prefix.pages)
-        assert pages is not None
+        self.kv.admit(request, prefix)
         self.queue.admit(group)
         self.pacing.disturb()
         self.running.append(request)
         request.state = State.RUNNING
         request.row = self._free_rows.pop()
-        request.pages = array("i", pages)
-        request.num_published_pages = prefix.num_published
-        request.num_scheduled_tokens = len(prefix.pages) * PAGE_TOKENS
         request.has_drawn = False
         request.slot = slot
-        self._prefixes.hold(request)
         if slot is not None:
             slot.holders += 1
             self._slots.touch(slot.key)
@@ -351,9 +359,7 @@ class Scheduler:
             self._states.clear(request.row)
         self._free_rows.append(request.row)
         request.row = NO_ROW
-        self._prefixes.release(request)
-        request.tenant.num_pages -= self.pages.release(request.pages)
-        request.pages = array("i")
+        self.kv.release(request)
         slot = request.slot
         request.slot = None
         if slot is not None:
@@ -367,9 +373,16 @@ class Scheduler:
         if request.prompt_logprobs:
             request.prompt_logprobs = []
             request.prompt_candidates = []
+        self._choose_angles(request)
         group = self.queue.add(request)
         if lost_slot:  # its wait for a slot starts now, and not when a row is next free
             self.queue.park(group, self._now)
+
+    def _choose_angles(self, request: Request) -> None:
+        switch = self._limits.rope_switch
+        if 0 < switch < len(request.tokens) and not request.rope_offset:
+            request.rope_offset = switch
+            request.page_hashes = []
 
 
 def _add(draft: _Draft, request: Request, chunk: Chunk, num_tokens: int) -> None:

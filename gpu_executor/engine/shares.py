@@ -5,12 +5,24 @@ and no tenant loses its last running request to a newcomer.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from gpu_executor.engine.pages import Pages
 from gpu_executor.engine.queue import Tenant
 from gpu_executor.engine.request import Request
+
+full_pages = attrgetter("pages")
+
+
+class Shortage(NamedTuple):
+    """Of one pool's pages, for a request that waits to start."""
+
+    pool: Pages
+    pages_of: Callable[[Request], Sequence[int]]
+    needed: int
+    missing: int
 
 
 def victim_for_row(running: Sequence[Request], taker: Tenant) -> Request | None:
@@ -22,37 +34,45 @@ def victim_for_row(running: Sequence[Request], taker: Tenant) -> Request | None:
 
 
 def victims_for_pages(
-    running: Sequence[Request], leaving: Collection[Request], pages: Pages, taker: Tenant, needed: int, shortage: int
+    running: Sequence[Request], leaving: Collection[Request], taker: Tenant, shortage: Shortage
 ) -> list[Request] | None:
-    """Requests whose going, with those that are leaving already, frees `shortage` pages for one that needs `needed`.
-
-    None if that would be unfair.
-    """
-    held = {request.tenant: request.tenant.num_pages for request in (*running, *leaving)}
+    """Requests whose going, with those that are leaving already, ends the shortage. None if that would be unfair."""
+    pool, pages_of, needed, missing = shortage
+    held = _held_by_tenant([*running, *leaving], shortage)
     released: Counter[int] = Counter()
 
     def release(request: Request) -> int:
-        released.update(request.pages)
-        freed = sum(released[page] == pages.holders(page) for page in request.pages)
+        pages = pages_of(request)
+        released.update(pages)
+        freed = sum(released[page] == pool.holders(page) for page in pages)
         held[request.tenant] -= freed
         return freed
 
     for request in leaving:
-        shortage -= release(request)
+        missing -= release(request)
     takers_pages = held.get(taker, 0) + needed
     left = list(running)
     victims = []
-    while shortage > 0:
+    while missing > 0:
         richest = max(held, key=held.__getitem__, default=None)
         if richest is None or held[richest] <= takers_pages:
             return None
         victim = _youngest(left, richest)
-        shortage -= release(victim) + 1  # admission keeps a page spare for each running request
+        missing -= release(victim) + 1  # admission keeps a page spare for each running request
         if held[richest] < takers_pages:
             return None
         left.remove(victim)
         victims.append(victim)
     return victims
+
+
+def _held_by_tenant(requests: Sequence[Request], shortage: Shortage) -> dict[Tenant, int]:
+    if shortage.pages_of is full_pages:  # these may be very many, so each tenant keeps count
+        return {request.tenant: request.tenant.num_pages for request in requests}
+    pages: dict[Tenant, set[int]] = {}
+    for request in requests:
+        pages.setdefault(request.tenant, set()).update(shortage.pages_of(request))
+    return {tenant: len(own) for tenant, own in pages.items()}
 
 
 def victim_for_growth(running: Sequence[Request]) -> Request:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from loradock.model.description import AttentionKind
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.pool import Pool
 from loradock_kernels.rope import LayerCache
@@ -15,22 +16,30 @@ from loradock_kernels.tiles import Tiles
 class TokenRows:
     """Some of a step's tokens. Those of one slot are neighbours. Padding has no slot and the place -1."""
 
-    places: Tensor  # int32 [rows]: where in the KV cache each is written
+    places: Tensor  # int32 [rows]: where in the KV cache of full attention each is written
     slots: Tensor  # int32 [rows]
     tiles: Tiles | None  # None if no token has an adapter
     prompts: bool  # whether a request may have several of them
 
 
 @dataclass(frozen=True)
+class AttentionInputs:
+    """Of all layers of one kind."""
+
+    places: Tensor  # int32 [tokens]: where in their KV cache each token is written
+    contexts: Contexts
+
+
+@dataclass(frozen=True)
 class Batch:
     ids: Tensor  # int32 [tokens]; ~row stands for sampled[row]
-    positions: Tensor  # int32 [tokens]
+    positions: Tensor  # int32 [tokens]: each token's row in RoPE's table
     tokens: TokenRows
     drawn: TokenRows  # the tokens that logits are wanted for
     drawn_indices: Tensor  # int32 [drawn]: where those stand among all tokens
     scoring: bool  # whether every token's hidden state is wanted too
     sampled: Tensor  # int32 [max_batch]: each request row's latest token
-    contexts: Contexts
+    attention: dict[AttentionKind, AttentionInputs]
     sequences: Sequences | None  # for a model with DeltaNets
     caches: list[LayerCache | LayerState]  # what each layer keeps of earlier tokens
     pools: list[Pool]  # for each module

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gpu_executor.models.batch import Batch, TokenRows
@@ -9,13 +10,14 @@ from gpu_executor.models.products import Products, matmul_tuning
 from gpu_executor.models.weights import Linear, NormWeight
 from loradock.model.description import Attention, Experts
 from loradock_kernels import tuning
+from loradock_kernels.activation import Gating
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations
-from loradock_kernels.norm import Norm
+from loradock_kernels.norm import Norm, Update
 from loradock_kernels.ops import Ops
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sequences import LayerState
 from loradock_kernels.tiles import Tiles
@@ -28,7 +30,8 @@ class AttentionBlock:
     output: Linear
     q_norm: NormWeight | None
     k_norm: NormWeight | None
-    angles: Tensor
+    form: HeadForm
+    sinks: Tensor | None
     products: Products
 
     @property
@@ -43,14 +46,13 @@ class AttentionBlock:
         attention = self.attention
         rows = batch.tokens
         qkv = self.products.project(ops, x, self.qkv, batch.pools, rows.tiles)
-        q_norm = step_norm(self.q_norm, rows, batch) if self.q_norm else None
-        k_norm = step_norm(self.k_norm, rows, batch) if self.k_norm else None
-        q = ops.rope(
-            qkv, batch.positions, rows.places, self.angles, q_norm, k_norm, cache, x.wide.dtype, attention.gated
-        )
+        q_norm = optional_norm(self.q_norm, rows, batch)
+        k_norm = optional_norm(self.k_norm, rows, batch)
+        inputs = batch.attention[attention.kind]
+        q = ops.rope(qkv, batch.positions, inputs.places, self.form, q_norm, k_norm, cache, x.wide.dtype)
         if not attention.gated:
-            return ops.attention(q, cache, batch.contexts, attention.scale, attention.window, quantized)
-        attended = ops.attention(q, cache, batch.contexts, attention.scale, attention.window).wide
+            return ops.attention(q, cache, inputs.contexts, attention.scale, self.sinks, quantized)
+        attended = ops.attention(q, cache, inputs.contexts, attention.scale, self.sinks).wide
         return ops.gate_attention(attended.view(q.shape), qkv, quantized)
 
     def project(self, ops: Ops, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
@@ -92,6 +94,7 @@ class DeltaNetBlock:
 @dataclass(frozen=True)
 class DenseBlock:
     gate_up: Linear
+    gating: Gating
     down: Linear
     products: Products
 
@@ -100,14 +103,23 @@ class DenseBlock:
         return self.gate_up.fp8
 
     def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
-        return self.multiply(ops, x, batch.pools, rows.tiles, None)
+        return self.multiply(ops, x, batch.pools, rows.tiles)
 
     def multiply(
-        self, ops: Ops, x: Activations, pools: list[Pool], tiles: Tiles | None, groups: Groups | None
+        self,
+        ops: Ops,
+        x: Activations,
+        pools: list[Pool],
+        tiles: Tiles | None,
+        groups: Groups | None = None,
+        experts: Tensor | None = None,
     ) -> Projection:
-        gate_up = self.products.project(ops, x, self.gate_up, pools, tiles, groups)
-        x = ops.silu_mul(gate_up, x.wide.dtype, self.down.fp8)
-        return self.products.project(ops, x, self.down, pools, tiles, groups)
+        def project(x: Activations, linear: Linear) -> Projection:
+            y = self.products.project(ops, x, linear, pools, tiles, groups)
+            return y if linear.bias is None else y._replace(experts=experts)
+
+        gate_up = project(x, self.gate_up)
+        return project(ops.activate(gate_up, self.gating, x.wide.dtype, self.down.fp8), self.down)
 
 
 @dataclass(frozen=True)
@@ -116,19 +128,25 @@ class ExpertsBlock:
     router: Linear
     stacked: DenseBlock  # with one matrix for each expert
     products: Products
+    scales: Tensor | None = None  # of each expert's weight
 
     @property
     def takes_fp8(self) -> bool:
         return self.stacked.takes_fp8
 
     def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
+        return self.run(ops, x, self.route(ops, x, rows, batch), rows, batch)
+
+    def route(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Routes:
         experts = self.experts
         logits = self.products.project(ops, x, self.router, batch.pools, rows.tiles if batch.experts else None)
-        routes = ops.route(logits, rows.places, rows.slots, experts.per_token, experts.renormalize)
+        return ops.route(logits, rows.places, rows.slots, experts.per_token, experts.renormalize, self.scales)
+
+    def run(self, ops: Ops, x: Activations, routes: Routes, rows: TokenRows, batch: Batch) -> Projection:
         tile = matmul_tuning(self.stacked.down, len(routes.experts)).block_m
-        groups = ops.group(routes.experts, experts.count, tile)
+        groups = ops.group(routes.experts, self.experts.count, tile)
         tiles = self._tiles(ops, routes, groups, tile, rows, batch)
-        outputs = self.stacked.multiply(ops, x, batch.pools, tiles, groups)
+        outputs = self.stacked.multiply(ops, x, batch.pools, tiles, groups, routes.experts)
         return Projection(ops.combine(outputs, routes.weights))
 
     def _tiles(
@@ -165,6 +183,32 @@ class SharedExpertBlock:
         return Projection(ops.add_gated(routed.product, shared, gate))
 
 
+@dataclass(frozen=True)
+class DenseAndExpertsBlock:
+    dense: DenseBlock
+    dense_output_norm: NormWeight
+    router_norm: Norm
+    experts_norm: NormWeight
+    experts: ExpertsBlock
+    experts_output_norm: NormWeight
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.dense.takes_fp8
+
+    def forward(self, ops: Ops, x: Activations, residual: Tensor, rows: TokenRows, batch: Batch) -> Projection:
+        routes = self.experts.route(ops, ops.add_norm(residual, None, self.router_norm), rows, batch)
+        normed = ops.add_norm(residual, None, step_norm(self.experts_norm, rows, batch), self.experts.takes_fp8)
+        outputs = (
+            (self.dense.forward(ops, x, rows, batch), self.dense_output_norm),
+            (self.experts.run(ops, normed, routes, rows, batch), self.experts_output_norm),
+        )
+        total = torch.zeros_like(residual)
+        for y, norm in outputs:
+            ops.add_norm(total, Update(y, norm=step_norm(norm, rows, batch)), None)
+        return Projection(total)
+
+
 def _input_of(linear: Linear, x: Activations) -> Activations:
     """Where several products read x, a checkpoint may have quantised only some."""
     return x if linear.fp8 else Activations(x.wide)
@@ -175,3 +219,7 @@ def step_norm(norm: NormWeight, rows: TokenRows, batch: Batch) -> Norm:
     if batch.extras:
         return Norm(norm.weight, norm.eps, batch.pools[norm.module], rows.slots, norm.offset)
     return Norm(norm.weight, norm.eps, offset=norm.offset)
+
+
+def optional_norm(norm: NormWeight | None, rows: TokenRows, batch: Batch) -> Norm | None:
+    return step_norm(norm, rows, batch) if norm else None

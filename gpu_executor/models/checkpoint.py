@@ -106,4 +106,4 @@ class RandomCheckpoint(Checkpoint):
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, device=self._device)
-        return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02)
+        return tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.02)

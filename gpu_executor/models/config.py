@@ -12,9 +12,12 @@ from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
+from loradock_kernels.activation import Gating
 
-_ACTIVATIONS = ("silu", "swish")  # two names of one function
-_MAX_HEAD_DIM = 256
+# By transformers' names.
+GATINGS = {"silu": Gating("silu"), "swish": Gating("silu"), "gelu_pytorch_tanh": Gating("gelu")}
+_MAX_HEAD_DIM = 512
+_LONGROPE_FACTORS = ("short_factor", "long_factor")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     quantization = read_quantization(files)
     written.pop("quantization_config", None)
     for mixer in mixers:
-        _check_rope_type(mixer.rotary.kind)
+        _check_rotary(mixer)
     try:
         validated = AutoConfig.for_model(**written)
     except Exception as error:  # transformers' validators raise classes of their own
@@ -40,13 +43,14 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     if model.problems:
         raise _refusal(model.problems[0])
     for layer in model.layers:
-        _check_activation(layer.feed_forward.activation)
+        _check_activation(layer.feed_forwards[0].activation.function)
     for mixer in mixers:
         _check_attention(mixer)
     check_delta_nets(model)
-    # A step's attention tiles are laid out once, for all layers.
-    if len({(mixer.heads, mixer.kv_heads, mixer.head_dim) for mixer in mixers}) > 1:
-        raise _refusal("layers that differ in the number or size of their heads are not supported.")
+    # All layers read one position for each token.
+    switches = {mixer.rotary.switch for mixer in mixers}
+    if len(switches) > 1 or (any(switches) and any(mixer.query_scaling for mixer in mixers)):
+        raise _refusal("the RoPE type 'longrope' is supported only in all layers, and without llama_4_scaling_beta.")
     return DecoderConfig(
         shape=model,
         dtype=validated.dtype,
@@ -55,14 +59,19 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     )
 
 
-def _check_rope_type(kind: str) -> None:
+def _check_rotary(block: Attention) -> None:
+    kind = block.rotary.kind
     if kind not in ROPE_TYPES:
         raise _refusal(f"the RoPE type {kind!r} is not supported. loradock computes {', '.join(ROPE_TYPES)}.")
+    for key in _LONGROPE_FACTORS if kind == "longrope" else ():
+        factors = block.rotary.scaling.get(key)
+        if not isinstance(factors, list) or len(factors) != block.rotated_dim // 2:
+            raise _refusal(f"the RoPE type 'longrope' needs a {key} of {block.rotated_dim // 2} numbers.")
 
 
 def _check_activation(activation: str) -> None:
-    if activation not in _ACTIVATIONS:
-        raise _refusal(f"hidden_act {activation!r} is not supported, only 'silu'.")
+    if activation not in GATINGS:
+        raise _refusal(f"the activation {activation!r} (hidden_act) is not supported, only {', '.join(GATINGS)}.")
 
 
 def _check_attention(block: Attention) -> None:

@@ -40,7 +40,7 @@ class FourBitCheckpoint(Checkpoint):
         return super().__contains__(name) or self.has_codes(str(name))
 
     def has_codes(self, name: str) -> bool:
-        return name.endswith(".weight") and super().__contains__(name.removesuffix("weight") + self._marker)
+        return super().__contains__(name.removesuffix("weight") + self._marker)
 
     def matrices(self, name: str, *shape: int) -> Matrices | StoredCodes:
         if not self.has_codes(name):
@@ -182,6 +182,16 @@ def _compressed_mxfp4(module: _Module) -> StoredCodes:
     return _floats(module, "weight_packed", torch.exp2(exponents.float() - _E8M0_BIAS))
 
 
+def _mxfp4_blocks(module: _Module) -> StoredCodes:
+    """Of all experts at once: [experts, rows, spans] blocks of 16 bytes, and an exponent for each."""
+    blocks = module.take("_blocks", _BYTES)
+    if blocks.shape[-2:] != (module.spans, module.span // 2) or math.prod(blocks.shape[:-2]) != module.rows:
+        raise module.damaged("_blocks", f"does not hold {module.rows} rows of {module.columns} codes")
+    exponents = module.take("_scales", _BYTES, *blocks.shape[:-1]).view(module.rows, -1)
+    codes = _along_rows(blocks.view(module.rows, -1), module.columns)
+    return StoredCodes(module.columns, codes, E2M1, module.span, torch.exp2(exponents.float() - _E8M0_BIAS))
+
+
 def _compressed_nvfp4(module: _Module) -> StoredCodes:
     scales = module.take("weight_scale", _E4M3, module.rows, module.spans).float()
     return _floats(module, "weight_packed", scales / module.number("weight_global_scale"))
@@ -252,6 +262,7 @@ _READERS: dict[Packing, tuple[str, Callable[[_Module], StoredCodes]]] = {
     "bitsandbytes": (_NF4_STATE, _bitsandbytes),
     "int4": ("weight_packed", _compressed_int4),
     "mxfp4": ("weight_packed", _compressed_mxfp4),
+    "mxfp4_blocks": ("_blocks", _mxfp4_blocks),
     "nvfp4": ("weight_packed", _compressed_nvfp4),
     "modelopt": ("weight_scale_2", _modelopt_nvfp4),
 }

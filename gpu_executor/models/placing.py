@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from gpu_executor.models.nf4 import quantize_nf4
 from gpu_executor.models.quantization import NF4_BLOCK, FourBit, Fp8
@@ -89,6 +90,16 @@ def place(parts: Sequence[Matrices | StoredCodes], count: int, precision: Precis
     if scales is not None:
         scales = scales.view(count, rows, -1).mT.contiguous()
     return Matrices(weight.view(count, rows, columns), scales, span)
+
+
+def reorder_rows(matrices: Matrices | FourBitMatrices, order: Tensor) -> Matrices | FourBitMatrices:
+    """Row n of each matrix becomes what row order[n] was. The weights move in place, one matrix at a time."""
+    for weight in matrices.codes if isinstance(matrices, FourBitMatrices) else matrices.weight.view(torch.uint8):
+        weight.copy_(weight[order])
+    if isinstance(matrices, FourBitMatrices):
+        zeros = None if matrices.zeros is None else matrices.zeros[:, :, order]
+        return matrices._replace(scales=matrices.scales[:, :, order], zeros=zeros)
+    return matrices if matrices.scales is None else matrices._replace(scales=matrices.scales[:, :, order])
 
 
 def _size(part: Matrices | StoredCodes) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from loradock.errors import FailedPrecondition
 from loradock.model_files import ModelFiles
 
-Packing = Literal["gptq", "gptq_v2", "awq", "bitsandbytes", "int4", "mxfp4", "nvfp4", "modelopt"]
+Packing = Literal["gptq", "gptq_v2", "awq", "bitsandbytes", "int4", "mxfp4", "mxfp4_blocks", "nvfp4", "modelopt"]
 
 NF4_BLOCK = 64  # the only one that transformers asks bitsandbytes for
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -148,6 +148,11 @@ def _bitsandbytes(settings: _Settings) -> FourBit:
     return FourBit("bitsandbytes", NF4_BLOCK)
 
 
+def _mxfp4(settings: _Settings) -> FourBit:
+    """gpt-oss's own."""
+    return FourBit("mxfp4_blocks", 32)
+
+
 def _compressed_tensors(settings: _Settings) -> Fp8 | FourBit:
     settings.forbid("transform_config")
     if settings.get("sparsity_config"):  # a dense one only says that some weights are zero
@@ -193,4 +198,5 @@ _METHODS = {
     "gptq": _gptq,
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
+    "mxfp4": _mxfp4,
 }

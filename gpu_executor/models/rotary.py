@@ -5,10 +5,10 @@ from torch import Tensor
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from loradock.model.description import Rotary
+from loradock.model.description import QueryScaling, Rotary
 
-# The other types change their frequencies with the sequence's length, which would invalidate cached keys.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# `dynamic` changes its frequencies with every token, which would invalidate the cached keys each time.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def context_limit(rotary: Rotary) -> int:
@@ -19,21 +19,35 @@ def context_limit(rotary: Rotary) -> int:
     return max(rotary.max_positions, int(scaled))
 
 
-def angle_table(rotary: Rotary, rotated_dim: int, positions: int) -> Tensor:
-    """fp32 [positions, rotated_dim]: the cosines, then the sines."""
-    frequencies, factor = _frequencies(rotary, rotated_dim)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+def angle_table(rotary: Rotary, head_dim: int, positions: int) -> Tensor:
+    """fp32 [rows, rotated columns]: the cosines, then the sines.
+
+    Row n is position n. With a switch, that holds up to it, and position n of a longer sequence is row switch + n.
+    """
+    lengths = [rotary.switch, positions] if 0 < rotary.switch < positions else [positions]
+    return torch.cat([_angles(rotary, head_dim, length) for length in lengths])
+
+
+def query_scales(scaling: QueryScaling, positions: int) -> Tensor:
+    """fp32 [positions]"""
+    return 1 + scaling.beta * (torch.arange(positions) // scaling.period).log1p()
+
+
+def _angles(rotary: Rotary, head_dim: int, length: int) -> Tensor:
+    frequencies, factor = _frequencies(rotary, head_dim, length)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
     return torch.cat((angles.cos(), angles.sin()), 1) * factor
 
 
-def _frequencies(rotary: Rotary, rotated_dim: int) -> tuple[Tensor, float]:
+def _frequencies(rotary: Rotary, head_dim: int, length: int) -> tuple[Tensor, float]:
+    rotated = int(head_dim * rotary.fraction)
     if rotary.kind == "default":
-        return 1.0 / rotary.theta ** (torch.arange(0, rotated_dim, 2).float() / rotated_dim), 1.0
+        return 1.0 / rotary.theta ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
     # transformers' formulas take a config, of any family, and read only these keys.
     config = LlamaConfig(
-        head_dim=rotated_dim,
+        head_dim=head_dim if rotary.kind == "proportional" else rotated,
         max_position_embeddings=rotary.max_positions,
         rope_parameters={"rope_type": rotary.kind, "rope_theta": rotary.theta, **rotary.scaling},
     )
-    frequencies, factor = ROPE_INIT_FUNCTIONS[rotary.kind](config)
-    return frequencies, float(factor)
+    frequencies, factor = ROPE_INIT_FUNCTIONS[rotary.kind](config, seq_len=length)
+    return frequencies[: rotated // 2], float(factor)

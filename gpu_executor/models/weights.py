@@ -1,15 +1,17 @@
 """Loads the weights that a description names, in the form in which they lie on the device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
-from gpu_executor.models.placing import Precision, place, place_any, placed_bytes
+from gpu_executor.models.placing import Precision, place, place_any, placed_bytes, reorder_rows
 from gpu_executor.models.quantization import FourBit, Fp8
+from gpu_executor.models.stored_codes import StoredCodes
+from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, RmsNorm
 from loradock.model.tying import VocabularyTensors
@@ -24,7 +26,7 @@ class Linear:
     """One product, which may fuse several modules."""
 
     matrices: Matrices | FourBitMatrices
-    bias: Tensor | None
+    bias: Tensor | None  # [rows] or [experts, rows]
     module: int  # the first part's index in the slot table
     widths: tuple[int, ...]
 
@@ -53,7 +55,8 @@ class Weights:
 
 def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkpoint: Checkpoint | None = None) -> int:
     """Close to what `load_weights` will take. Only the checkpoint can tell which modules were left in 16 bits."""
-    total = 0
+    layer_embedding = config.shape.layer_embedding
+    total = math.prod(layer_embedding.table.shape) * precision.dtype.itemsize if layer_embedding else 0
     for weight in config.shape.weights.values():
         if isinstance(weight, RmsNorm) or (tied and weight.kind == "head"):
             continue
@@ -82,12 +85,12 @@ def load_weights(
     checkpoint: Checkpoint, model: Model, vocabulary: VocabularyTensors, precision: Precision, device: torch.device
 ) -> Weights:
     reader = _Reader(checkpoint, model, precision, device)
-    embedding = reader.vocabulary(vocabulary.embedding)
+    embedding = reader.table(vocabulary.embedding, model.embedding.shape)
     if vocabulary.tied:
         head = embedding
         checkpoint.skip(model.head.weight)
     else:
-        head = reader.vocabulary(vocabulary.head)
+        head = reader.table(vocabulary.head, model.embedding.shape)
     linears = {}
     norms = {}
     for name, weight in model.weights.items():
@@ -96,6 +99,9 @@ def load_weights(
         elif weight.kind not in ("embedding", "head"):
             linears[name] = reader.linear(weight)
     parameters = {parameter.name: reader.parameter(parameter) for parameter in model.parameters}
+    if model.layer_embedding:
+        table = model.layer_embedding.table
+        parameters[table.name] = reader.table(table.weight, table.shape)
     checkpoint.finish(model.left_out)
     return Weights(embedding, head, linears, norms, parameters)
 
@@ -107,8 +113,9 @@ class _Reader:
     precision: Precision
     device: torch.device
 
-    def vocabulary(self, name: str) -> Tensor:
-        stored = self.checkpoint.matrices(name, *self.model.embedding.shape)
+    def table(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """One with a row for each token."""
+        stored = self.checkpoint.matrices(name, *shape)
         return place([stored], 1, self._unquantized, self.device).weight[0]
 
     def norm(self, norm: RmsNorm) -> NormWeight:
@@ -121,12 +128,32 @@ class _Reader:
 
     def linear(self, matrix: Matrix) -> Linear:
         layout = self._layout(matrix)
-        pieces = [self.checkpoint.matrices(name, *shape) for name, shape in _tensors(matrix, layout).items()]
+        pieces = [self._piece(matrix, name, shape) for name, shape in _tensors(matrix, layout).items()]
         precision = self.precision if matrix.kind in _QUANTIZED_KINDS else self._unquantized
         matrices = place_any(pieces, matrix.experts or 1, precision, self.device)
-        biases = [self.checkpoint.tensor(stored.bias, stored.rows) for stored in layout if stored.bias]
-        bias = torch.cat(biases).to(self.device, self.precision.dtype) if biases else None
+        bias = self._bias(matrix, layout)
+        if matrix.interleaved and len(layout) < len(matrix.parts):
+            order = torch.arange(sum(matrix.widths), device=self.device).view(-1, len(matrix.parts)).T.flatten()
+            matrices = reorder_rows(matrices, order)
+            bias = None if bias is None else bias[..., order]
         return Linear(matrices, bias, self.model.module_indices[matrix.name], matrix.widths)
+
+    def _piece(self, matrix: Matrix, name: str, shape: tuple[int, ...]) -> Matrices | StoredCodes:
+        *experts, rows, columns = shape
+        if not (matrix.transposed and experts) or self.checkpoint.has_codes(name):
+            return self.checkpoint.matrices(name, *shape)
+        weight = self.checkpoint.tensor(name, *experts, columns, rows)
+        if weight.dtype == torch.float8_e4m3fn:
+            raise FailedPrecondition(f"{name} is FP8 and transposed, which is not supported. Use the MXFP4 checkpoint.")
+        return Matrices(weight.mT, None, columns)
+
+    def _bias(self, matrix: Matrix, layout: tuple[CheckpointTensor, ...]) -> Tensor | None:
+        if not layout[0].bias:
+            return None
+        named = tuple(replace(stored, weight=str(stored.bias)) for stored in layout)
+        pieces = [self.checkpoint.tensor(name, *shape[:-1]) for name, shape in _tensors(matrix, named).items()]
+        bias = torch.cat([piece.flatten() for piece in pieces]).view(matrix.shape[:-1])
+        return bias.to(self.device, self.precision.dtype)
 
     @property
     def _unquantized(self) -> Precision:

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, compress
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from gpu_executor.runtime.shapes import StepShape
 from gpu_executor.runtime.spans import cut_contexts
 from gpu_executor.runtime.step import Chunk, EngineLimits
+from loradock.model.description import AttentionKind
 from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
@@ -31,7 +32,17 @@ class _Tokens(NamedTuple):
     positions: Sequence[int]
     places: Sequence[int]
     slots: Sequence[int]
-    contexts: Sequence[int]
+
+
+class AttentionTables(NamedTuple):
+    """Of one kind of layer: its tuning, whether it has the window's pages, and the names of its sections."""
+
+    window: int
+    tuning: AttentionTuning
+    slides: bool
+    contexts: str
+    spans: str
+    cuts: str
 
 
 class _Decoding(NamedTuple):
@@ -44,14 +55,27 @@ class _Decoding(NamedTuple):
 
 
 class Layout:
-    """Where each input lies for steps of one shape. The page lists come last: only they vary in length."""
+    """Where each input lies for steps of one shape. The page lists come last: only they vary in length.
+
+    Those of the window's pages follow the others, in the same order and with the same lengths.
+    """
 
     def __init__(
-        self, shape: StepShape, limits: EngineLimits, attention: AttentionTuning, recurrent: bool = False
+        self,
+        shape: StepShape,
+        limits: EngineLimits,
+        attention: Mapping[AttentionKind, AttentionTuning],
+        recurrent: bool = False,
     ) -> None:
         self.recurrent = recurrent
         self.shape = shape
-        self.attention = attention
+        self.attention = {
+            kind: AttentionTables(
+                kind.window, settings, limits.slides(kind.window), f"contexts {n}", f"spans {n}", f"cuts {n}"
+            )
+            for n, (kind, settings) in enumerate(attention.items())
+        }
+        self._limits = limits
         self.lora = tuning.lora(shape.tokens)
         variant = shape.variant
         self.tiled = variant.adapters > 0 and not variant.vectors
@@ -66,9 +90,6 @@ class Layout:
             "places": (tokens, NO_PLACE),
             "slots": (tokens, NO_SLOT),
             "tiles": (4 * _most_tiles(tokens, variant.adapters, self.lora.tile), 0),
-            "contexts": (4 * _most_tiles(tokens, limits.max_batch, attention.tile), 0),
-            "spans": (2 * attention.spans, 0),
-            "cuts": (2 * tokens, 0),
             "drawn_indices": (draws, 0),
             "drawn_places": (draws, NO_PLACE),
             "drawn_slots": (draws, NO_SLOT),
@@ -78,6 +99,12 @@ class Layout:
             "filters": (3 * draws, 0),
             "rows": (draws, 0),
         }
+        for tables in self.attention.values():
+            sections[tables.contexts] = (4 * _most_tiles(tokens, limits.max_batch, tables.tuning.tile), 0)
+            sections[tables.spans] = (2 * tables.tuning.spans, 0)
+            sections[tables.cuts] = (2 * tokens, 0)
+        if limits.window:
+            sections["window_places"] = (tokens, NO_PLACE)
         if recurrent:
             sections["sequences"] = (4 * min(tokens, limits.max_batch), 0)
             sections["sequence_tiles"] = (4 * _most_tiles(tokens, limits.max_batch, tuning.SEQUENCE_TILE), 0)
@@ -97,13 +124,16 @@ class Layout:
         return self._pack_decoding(chunks) if self.shape.decode else self._pack_prompts(chunks)
 
     def _pack_prompts(self, chunks: Sequence[Chunk]) -> bytearray:
-        tokens = _describe_prompts(chunks, self.attention.tile)
+        tokens = _describe_prompts(chunks)
         drawing = [chunk for chunk in chunks if chunk.sampling is not None]
         ends = accumulate(len(chunk.ids) for chunk in chunks)
         indices = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling is not None]
         packed = bytearray().join([self._blank, *[chunk.pages for chunk in chunks]])
         self._write(packed, tokens._asdict())
-        self._write(packed, cut_contexts(tokens.contexts, self.attention)._asdict())
+        for tables in self.attention.values():
+            self._write_contexts(packed, tables, _prompt_contexts(chunks, tables.tuning.tile), chunks)
+        if self._limits.window:
+            self._add_window_pages(packed, chunks)
         self._write(packed, self._describe_requests(tokens.slots, drawing, indices))
         self._write(packed, {"drawn_places": [tokens.places[index] for index in indices]})
         if self.recurrent:
@@ -126,9 +156,13 @@ class Layout:
         places = [
             own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for own, at in zip(pages, positions, strict=True)
         ]
-        spans, cuts = cut_contexts(contexts, self.attention)
-        moving = {"positions": positions, "places": places, "contexts": contexts, "spans": spans, "cuts": cuts}
-        self._write(packed, moving)
+        self._write(packed, {"positions": positions, "places": places})
+        if self._limits.rope_switch:
+            self._write(packed, {"positions": [chunk.position + chunk.rope_offset for chunk in chunks]})
+        for tables in self.attention.values():
+            self._write_contexts(packed, tables, contexts, chunks)
+        if self._limits.window:
+            self._add_window_pages(packed, chunks)
         if decoding.seeds is not None:
             self._write_keys(packed, decoding.seeds, list(compress(positions, samplings)))
         return packed
@@ -145,6 +179,24 @@ class Layout:
         contexts = [1] * (4 * len(chunks))
         contexts[1::4] = range(len(chunks))
         return _Decoding(requests, packed, contexts, _seeds(drawing))
+
+    def _write_contexts(
+        self, packed: bytearray, tables: AttentionTables, contexts: list[int], chunks: Sequence[Chunk]
+    ) -> None:
+        if tables.slides:
+            other_pages = sum(len(chunk.pages) for chunk in chunks)
+            contexts = contexts.copy()
+            contexts[0::4] = [start + other_pages for start in contexts[0::4]]
+        spans, cuts = cut_contexts(contexts, tables.tuning, tables.window)
+        self._write(packed, {tables.contexts: contexts, tables.spans: spans, tables.cuts: cuts})
+
+    def _add_window_pages(self, packed: bytearray, chunks: Sequence[Chunk]) -> None:
+        places = []
+        for chunk in chunks:
+            assert chunk.window_pages is not None
+            packed += chunk.window_pages
+            places += _places(chunk, chunk.window_pages)
+        self._write(packed, {"window_places": places})
 
     def _describe_requests(self, slots: Sequence[int], drawing: Sequence[Chunk], indices: Sequence[int]) -> _Sections:
         """The sections that depend on neither a token nor a position."""
@@ -175,26 +227,38 @@ class Layout:
         packed[start : start + len(keys)] = keys
 
 
-def _describe_prompts(chunks: Sequence[Chunk], tile: int) -> _Tokens:
+def _describe_prompts(chunks: Sequence[Chunk]) -> _Tokens:
     ids: list[int] = []
     positions: list[int] = []
     places: list[int] = []
     slots: list[int] = []
+    for chunk in chunks:
+        count = len(chunk.ids)
+        first_row = chunk.position + chunk.rope_offset
+        ids += chunk.ids
+        positions += range(first_row, first_row + count)
+        places += _places(chunk, chunk.pages)
+        slots += [chunk.slot] * count
+    return _Tokens(ids, positions, places, slots)
+
+
+def _places(chunk: Chunk, pages: Sequence[int]) -> list[int]:
+    positions = range(chunk.position, chunk.position + len(chunk.ids))
+    return [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
+
+
+def _prompt_contexts(chunks: Sequence[Chunk], tile: int) -> list[int]:
+    """The flat table of the tiles of `Contexts`."""
     contexts: list[int] = []
+    first = 0
     pages_start = 0
     for chunk in chunks:
-        first = len(ids)
         count = len(chunk.ids)
-        span = range(chunk.position, chunk.position + count)
-        pages = chunk.pages
-        ids += chunk.ids
-        positions += span
-        places += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span]
-        slots += [chunk.slot] * count
         for done in range(0, count, tile):
-            contexts += (pages_start, first + done, min(tile, count - done), span[done])
-        pages_start += len(pages)
-    return _Tokens(ids, positions, places, slots, contexts)
+            contexts += (pages_start, first + done, min(tile, count - done), chunk.position + done)
+        first += count
+        pages_start += len(chunk.pages)
+    return contexts
 
 
 def _describe_sequences(chunks: Sequence[Chunk]) -> _Sections:

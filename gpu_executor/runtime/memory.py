@@ -2,21 +2,18 @@
 
 from dataclasses import dataclass
 
+from gpu_executor.runtime.kv_plan import plan_kv
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.states import state_bytes
-from gpu_executor.runtime.step import EngineLimits, pages_for
+from gpu_executor.runtime.step import EngineLimits
 from loradock.errors import FailedPrecondition
-from loradock.model.description import Attention, DeltaNet, Dense, Experts, Layer, Model
+from loradock.model.description import DeltaNet, Dense, Experts, Layer, Model
 from loradock.settings import GIB, format_bytes
 from loradock_kernels import table
-from loradock_kernels.tuning import PAGE_TOKENS
 
 _CPU_SHARE = 2 * GIB  # for the pool and for the KV cache; pages that are never touched cost nothing
 _GPU_OVERHEAD = GIB  # graphs, kernels and cuBLAS workspaces
 _LARGEST_POOL = (2**31 - 1) * table.UNIT
-# A KV cache of default size holds at most this many full batches of full contexts. The spare is for cached prefixes.
-_KV_BATCHES = 2
-_SCALE_BYTES = 4  # of each head in an FP8 KV cache
 _FP32_BYTES = 4
 _LOGIT_COPIES = 10  # about so many of the vocabulary, in fp32, for each request's logits and penalties
 _CPU_STEP_TOKENS = 512
@@ -60,26 +57,17 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
         )
 
     length = settings.max_model_len or model.max_positions
-    page_bytes = sum(_page_bytes(settings, attention, model.itemsize) for attention in model.shape.attentions)
-    pages = kv // page_bytes
-    needed = pages_for(settings.max_model_len or 1)
-    if pages < needed:
-        raise FailedPrecondition(
-            f"One request of {settings.max_model_len or PAGE_TOKENS} tokens needs {format_bytes(needed * page_bytes)} "
-            f"of KV cache, and there is {format_bytes(kv)}. Lower --max-model-len, or raise --kv-cache-size."
-        )
-    if settings.kv_cache_size is None:
-        pages = min(pages, _KV_BATCHES * settings.max_batch * pages_for(length))
-    limits = EngineLimits(settings.max_batch, settings.max_slots, step_tokens, min(length, pages * PAGE_TOKENS), pages)
+    pages = plan_kv(settings, model.shape, model.itemsize, kv, length, step_tokens)
+    switch = model.shape.attentions[0].rotary.switch
+    limits = EngineLimits(
+        settings.max_batch,
+        settings.max_slots,
+        step_tokens,
+        rope_switch=switch if switch < pages.max_model_len else 0,
+        **pages._asdict(),
+    )
     pool_units = max(min(pool, _LARGEST_POOL) // table.UNIT, 1)
     return limits, pool_units * table.UNIT
-
-
-def _page_bytes(settings: RuntimeSettings, attention: Attention, itemsize: int) -> int:
-    """Of one layer's keys and values."""
-    fp8 = settings.kv_cache_dtype == "fp8"
-    head_bytes = attention.head_dim + _SCALE_BYTES if fp8 else attention.head_dim * itemsize
-    return 2 * PAGE_TOKENS * attention.kv_heads * head_bytes
 
 
 def _gpu_step_tokens(settings: RuntimeSettings, model: ModelNeeds, left: int) -> int:
@@ -98,17 +86,21 @@ def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens:
 
 def _token_bytes(settings: RuntimeSettings, layer: Layer, model: ModelNeeds) -> int:
     """What one token takes on its way through one layer."""
-    match layer.feed_forward:
-        case Dense():
-            fanout = 1
-        case Experts(per_token=per_token):
-            fanout = max(per_token, 1)
-    mlp = fanout * layer.feed_forward.down.shape[-1]
-    if isinstance(layer.feed_forward, Experts) and layer.feed_forward.shared:
-        mlp += layer.feed_forward.shared.dense.down.shape[-1]
+    fanout = 1
+    mlp = 0
+    for block in layer.feed_forwards:
+        match block:
+            case Dense():
+                mlp += block.down.shape[-1]
+            case Experts():
+                fanout = max(block.per_token, 1)
+                mlp += fanout * block.down.shape[-1]
+                mlp += block.shared.dense.down.shape[-1] if block.shared else 0
     mixer = sum(layer.mixer.qkv.widths)
     if isinstance(layer.mixer, DeltaNet):
         mixer += sum(layer.mixer.gate.widths)
     values = 7 * mlp + 4 * mixer + (4 + 2 * fanout) * model.shape.hidden_size
+    if model.shape.layer_embedding:
+        values += 5 * model.shape.layer_embedding.table.shape[1]
     adapter_sums = 3 * fanout * settings.max_rank
     return values * model.itemsize + adapter_sums * _FP32_BYTES

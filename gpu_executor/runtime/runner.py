@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpu_executor.models.batch import Batch, TokenRows
+from gpu_executor.models.batch import AttentionInputs, Batch, TokenRows
 from gpu_executor.models.decoder import Decoder
 from gpu_executor.runtime.graphs import Capture, GraphShapes, Replay
 from gpu_executor.runtime.inputs import Layout, tile_table
@@ -113,13 +113,14 @@ class Runner:
         self._async_mma = async_mma
         self._decoder = decoder
         self._model = model
+        self._attention_kinds = list(dict.fromkeys(mixer.kind for mixer in model.attentions))
         self._device = pool.memory.device
         self._streams = torch.get_device_module(self._device)
         self._graph_shapes = GraphShapes(limits, bool(model.expert_layers))
         self._graphs: dict[StepShape, tuple[Layout, Replay]] = {}
         self._largest = self._graph_shapes.variants(limits.max_step_tokens, decode=False)
         longest = max(self._layout(shape).pages_start for shape in (*self._largest, *self._graph_shapes.all()))
-        pages = limits.max_batch * pages_for(limits.max_model_len)
+        pages = limits.max_batch * pages_for(limits.max_model_len) * (2 if limits.window else 1)
         # Every step reads and writes these two, whatever its shape.
         self._inputs = torch.zeros(longest + pages, dtype=torch.int32, device=self._device)
         self.logits = pool.views[0].wide.new_full((limits.max_batch, sampler.max_vocab_size), -math.inf)
@@ -195,9 +196,11 @@ class Runner:
         return LaunchedStep(replayed, finished, drawing, drawn, top_counts, top, targets)
 
     def _layout(self, shape: StepShape) -> Layout:
-        mixer = self._model.attentions[0]
-        head_bytes = mixer.head_dim * self.pool.views[0].wide.itemsize
-        attention = tuning.attention(shape.decode, mixer.heads, mixer.kv_heads, head_bytes, self._async_mma)
+        itemsize = self.pool.views[0].wide.itemsize
+        attention = {
+            kind: tuning.attention(shape.decode, kind.heads, kind.kv_heads, kind.head_dim * itemsize, self._async_mma)
+            for kind in self._attention_kinds
+        }
         return Layout(shape, self.limits, attention, self.states is not None)
 
     def _copy_in(self, packed: bytearray) -> None:
@@ -211,13 +214,17 @@ class Runner:
         table = inputs["tiles"].view(-1, 4) if layout.tiled else None
         tiles = Tiles(table, inputs["slots"], self.max_rank, layout.lora) if variant.adapters else None
         drawn_tiles = self._small_tiles(inputs["drawn_tiles"], inputs["drawn_slots"]) if layout.draws_tiled else None
-        contexts = Contexts(
-            tiles=inputs["contexts"].view(-1, 4),
-            spans=inputs["spans"].view(-1, 2),
-            cuts=inputs["cuts"].view(-1, 2),
-            pages=self._inputs[layout.pages_start :],
-            tuning=layout.attention,
-        )
+        attention = {}
+        for kind, names in layout.attention.items():
+            contexts = Contexts(
+                tiles=inputs[names.contexts].view(-1, 4),
+                spans=inputs[names.spans].view(-1, 2),
+                cuts=inputs[names.cuts].view(-1, 2),
+                pages=self._inputs[layout.pages_start :],
+                tuning=names.tuning,
+                window=kind.window,
+            )
+            attention[kind] = AttentionInputs(inputs["window_places" if names.slides else "places"], contexts)
         sequences = None
         if layout.recurrent:
             tables = (inputs["sequences"].view(-1, 4), inputs["sequence_tiles"].view(-1, 4))
@@ -230,7 +237,7 @@ class Runner:
             drawn_indices=inputs["drawn_indices"],
             scoring=scoring,
             sampled=self.sampler.sampled,
-            contexts=contexts,
+            attention=attention,
             sequences=sequences,
             caches=self.caches,
             pools=self.pool.views,
@@ -271,7 +278,7 @@ class Runner:
             on_device = partial(upload, dtype=torch.int32, device=self._device)
             tiles = self._small_tiles(on_device(table), on_device(slots))
         width = self._model.vocab_size if tiles is None else self.sampler.max_vocab_size
-        logits = hidden.new_empty((len(hidden), width))
+        logits = hidden.new_full((len(hidden), self.sampler.max_vocab_size), -math.inf)
         self._decoder.logits(hidden.clone(), self.pool.views, tiles, logits)  # cloned for its alignment
-        logprobs = logits.float().log_softmax(-1)
+        logprobs = logits[:, :width].float().log_softmax(-1)
         return _Scores(logprobs.gather(1, targets)[:, 0], *logprobs.topk(min(chunk.target_candidates, width)))

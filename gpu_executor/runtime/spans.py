@@ -14,13 +14,16 @@ class Cuts(NamedTuple):
     cuts: list[int]
 
 
-def cut_contexts(tiles: Sequence[int], tuning: AttentionTuning) -> Cuts:
+def cut_contexts(tiles: Sequence[int], tuning: AttentionTuning, window: int = 0) -> Cuts:
     """`tiles` is the flat table of `Contexts`, in the order of its tokens.
 
     No span is longer than all contexts together over `tuning.spans`, so there are fewer further spans than that.
     """
     counts = tiles[2::4]
-    lengths = list(map(add, counts, tiles[3::4]))
+    earlier = tiles[3::4]
+    if window:
+        earlier = [min(position, window - 1) for position in earlier]
+    lengths = list(map(add, counts, earlier))
     blocks = -(-sum(lengths) // (tuning.spans * tuning.block_n))
     longest_span = blocks * tuning.block_n
     found = Cuts([], [])

@@ -136,10 +136,14 @@ def _new_caches(
     layer_states = iter(states.layers if states else ())
     caches: list[LayerCache | LayerState] = []
     for layer in shape.layers:
-        if isinstance(layer.mixer, Attention):
-            caches.append(_new_cache(layer.mixer, limits.kv_pages, kv_dtype, device))
-        else:
+        mixer = layer.mixer
+        if not isinstance(mixer, Attention):
             caches.append(next(layer_states))
+        elif mixer.kv_layer is not None:
+            caches.append(caches[mixer.kv_layer])
+        else:
+            pages = limits.window_pages if limits.slides(mixer.window) else limits.kv_pages
+            caches.append(_new_cache(mixer, pages, kv_dtype, device))
     return caches, states
 
 

@@ -11,11 +11,22 @@ import numpy as np
 
 from loradock_kernels.tuning import PAGE_TOKENS
 
+NO_PAGE = -1
 _LARGEST_TOP_K = 2**24  # fp32 counts exactly up to here, far beyond any vocabulary
 
 
 def pages_for(tokens: int) -> int:
     return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
+
+
+def window_pages_for(window: int) -> int:
+    """What a request holds of a window as it decodes: one page may be half in it, and one wait to be released."""
+    return pages_for(window) + 2
+
+
+def first_page_in(window: int, position: int) -> int:
+    """The first page of a request that the token at this position reads, in a layer with a window."""
+    return max(position - window + 1, 0) // PAGE_TOKENS
 
 
 def last_token_of(row: int) -> int:
@@ -93,6 +104,9 @@ class Chunk(NamedTuple):
     history: History | None = None  # for the penalties, with a row's first draw
     targets: Sequence[int] = ()  # prompt tokens whose log-probability is wanted; each follows its match in `ids`
     target_candidates: int = 0  # how many of the likeliest tokens are wanted beside each target
+    # If the limits have a window: as long as `pages`, with NO_PAGE where this chunk neither reads nor writes.
+    window_pages: "array[int] | None" = None
+    rope_offset: int = 0  # from a position to its row in RoPE's table
 
 
 class Step(NamedTuple):
@@ -171,6 +185,19 @@ class EngineLimits:
     max_step_tokens: int
     max_model_len: int
     kv_pages: int
+    # Layers with this sliding window have pages of their own, which are freed as they fall behind it. 0 if none have.
+    window: int = 0
+    window_pages: int = 0
+    all_layers_slide: bool = False  # then `kv_pages` hold nothing, and only keep count
+    rope_switch: int = 0  # a longer sequence has other angles, from its first token on. 0 if none has
+
+    def slides(self, window: int) -> bool:
+        """Whether a layer with this window keeps its keys and values in the window's pages."""
+        return 0 < window == self.window
+
+    @property
+    def real_pages(self) -> int:
+        return self.window_pages + (0 if self.all_layers_slide else self.kv_pages)
 
 
 Forwarded = TypeVar("Forwarded")  # what a device hands from `forward` to `draw`; the engine never looks inside

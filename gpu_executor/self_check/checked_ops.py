@@ -12,16 +12,17 @@ from torch import Tensor
 from gpu_executor.self_check.errors import E4M3_LIMIT, LIMITS, describe, is_usable, relative_error
 from gpu_executor.self_check.report import Report
 from loradock_kernels import reference
+from loradock_kernels.activation import Gating
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
-from loradock_kernels.norm import Norm
+from loradock_kernels.norm import Norm, Update
 from loradock_kernels.ops import Ops
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
@@ -47,13 +48,13 @@ class CheckedOps:
         return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids, embedding.weight)
 
     def add_norm(
-        self, residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+        self, residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False
     ) -> Activations:
         expected = residual.to(torch.float32, copy=True)
-        reference.add_norm(expected, update, multiplier, norm)
-        actual = self._ops.add_norm(residual, update, multiplier, norm, quantized)
+        reference.add_norm(expected, update, None)
+        actual = self._ops.add_norm(residual, update, norm, quantized)
         self._compare("add_norm", residual, expected, residual)
-        return self._compare_both("add_norm", actual, reference.add_norm(residual, None, 1, norm).wide, residual)
+        return self._compare_both("add_norm", actual, reference.add_norm(residual, None, norm).wide, residual)
 
     def add_up(self, y: Projection, out: Tensor) -> None:
         expected = torch.empty_like(out, dtype=torch.float32)
@@ -61,9 +62,17 @@ class CheckedOps:
         self._ops.add_up(y, out)
         self._compare("add_up", out, expected, y.product)
 
-    def silu_mul(self, gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations:
-        actual = self._ops.silu_mul(gate_up, dtype, quantized)
-        return self._compare_both("silu_mul", actual, reference.silu_mul(gate_up, dtype).wide, gate_up.product)
+    def activate(
+        self, y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
+    ) -> Activations:
+        actual = self._ops.activate(y, gating, dtype, quantized, up)
+        return self._compare_both("activate", actual, reference.activate(y, gating, dtype, up=up).wide, y.product)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        expected = logits.to(torch.float32, copy=True)
+        reference.cap_logits(expected, cap)
+        self._ops.cap_logits(logits, cap)
+        self._report.record("cap_logits", describe(logits), relative_error(logits, expected, True), self._limit)
 
     def quantize(self, x: Tensor) -> Quantized:
         actual = self._ops.quantize(x)
@@ -100,22 +109,25 @@ class CheckedOps:
         qkv: Projection,
         positions: Tensor,
         places: Tensor,
-        angles: Tensor,
+        form: HeadForm,
         q_norm: Norm | None,
         k_norm: Norm | None,
         cache: LayerCache,
         dtype: torch.dtype,
-        gated: bool = False,
     ) -> Tensor:
         neighbours = _neighbours(places)
+        if not form.kv_parts:
+            neighbours = torch.cat((neighbours, places[places >= 0].long()))
         before = _cache_bytes(cache, neighbours)
-        actual = self._ops.rope(qkv, positions, places, angles, q_norm, k_norm, cache, dtype, gated)
+        actual = self._ops.rope(qkv, positions, places, form, q_norm, k_norm, cache, dtype)
         untouched = torch.equal(_cache_bytes(cache, neighbours), before)
         self._report.require("rope", describe(qkv.product, cache.k), untouched, "writes to another token's place")
         # The reference writes each token's key and value to the token's own row of a cache in fp32.
         rows = torch.arange(len(places), device=places.device)
-        written = LayerCache(*angles.new_empty((2, len(places), *cache.k.shape[1:])))
-        expected = reference.rope(qkv, positions, rows, angles, q_norm, k_norm, written, dtype, gated)
+        written = LayerCache(*form.angles.new_empty((2, len(places), *cache.k.shape[1:])))
+        expected = reference.rope(qkv, positions, rows, form, q_norm, k_norm, written, dtype)
+        if not form.kv_parts:
+            return self._compare("rope", actual, expected, qkv.product)
         live = places >= 0
         limit = self._limit if cache.k_scales is None else E4M3_LIMIT
         for stored, scales, heads in ((cache.k, cache.k_scales, written.k), (cache.v, cache.v_scales, written.v)):
@@ -126,10 +138,16 @@ class CheckedOps:
         return self._compare("rope", actual, expected, qkv.product)
 
     def attention(
-        self, q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+        self,
+        q: Tensor,
+        cache: LayerCache,
+        contexts: Contexts,
+        scale: float,
+        sinks: Tensor | None = None,
+        quantized: bool = False,
     ) -> Activations:
-        actual = self._ops.attention(q, cache, contexts, scale, window, quantized)
-        expected = reference.attention(q, cache, contexts, scale, window).wide
+        actual = self._ops.attention(q, cache, contexts, scale, sinks, quantized)
+        expected = reference.attention(q, cache, contexts, scale, sinks).wide
         # Some models have scores in the tens of thousands. The last bits of those move the softmax, on either side.
         limit = self._limit + _SCORE_ROUNDING * scale * _largest_product(q, cache, contexts)
         return self._compare_both("attention", actual, expected, q, cache.k, limit=limit)
@@ -188,9 +206,17 @@ class CheckedOps:
         expected = reference.four_bit_matmul(x, matrices, groups, tuning)
         return self._compare("four_bit_matmul", actual, expected, x, matrices.codes)
 
-    def route(self, logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
-        actual = self._ops.route(logits, places, slots, fanout, renormalize)
-        expected = reference.route(logits, places, slots, fanout, renormalize)
+    def route(
+        self,
+        logits: Projection,
+        places: Tensor,
+        slots: Tensor,
+        fanout: int,
+        renormalize: bool,
+        scales: Tensor | None = None,
+    ) -> Routes:
+        actual = self._ops.route(logits, places, slots, fanout, renormalize, scales)
+        expected = reference.route(logits, places, slots, fanout, renormalize, scales)
         shapes = describe(logits.product)
         same_pairs = torch.equal(actual.experts < 0, expected.experts < 0) and torch.equal(actual.slots, expected.slots)
         self._report.require("route", shapes, same_pairs, "routes other tokens or slots")
@@ -201,7 +227,10 @@ class CheckedOps:
         self._report.require("route", shapes, valid, "chooses an expert twice, or one that does not exist")
         # Of two experts that tie, either may be chosen. So their shares are compared, and not their numbers.
         self._compare("route", shares.gather(1, chosen), shares.topk(fanout).values, logits.product, limit=_FP32_LIMIT)
-        self._compare("route", actual.weights, expected.weights, logits.product, limit=_FP32_LIMIT)
+        weights = reference.route(logits, places, slots, fanout, renormalize).weights[live]
+        if scales is not None:
+            weights *= scales[chosen]
+        self._compare("route", actual.weights[live], weights, logits.product, limit=_FP32_LIMIT)
         return actual
 
     def group(self, experts: Tensor, num_experts: int, tile: int) -> Groups:
@@ -331,7 +360,7 @@ def _live_tiles(table: Tensor) -> list[list[int]]:
 
 def _largest_product(q: Tensor, cache: LayerCache, contexts: Contexts) -> float:
     """No query times a key of its context is larger than this."""
-    lengths = {start: position + count for start, _, count, position in contexts.tiles.tolist() if count}
-    places = torch.cat([reference.context_places(contexts, start, length) for start, length in lengths.items()])
+    tiles = [(start, position, count) for start, _, count, position in contexts.tiles.tolist() if count]
+    places = torch.cat([reference.context_places(contexts, *tile) for tile in tiles]).unique()
     keys = reference.read_cache(cache.k, cache.k_scales, places)
     return math.prod(float(x.norm(dim=-1).nan_to_num(0, 0).max()) for x in (q.float(), keys))

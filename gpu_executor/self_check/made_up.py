@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from loradock.model.description import Model
+from loradock.model.description import Attention, Model
 from loradock.model.parts import Module
 from loradock.packed import DTYPES, E4M3_MAX, Entry, PackedAdapter, padded_rank
 from loradock.text.profile import TextProfile
@@ -23,9 +23,10 @@ _NARROW_MODULES = ("k_proj", "o_proj", "up_proj", "in_proj_k", "in_proj_a")
 
 def checked_layers(shape: Model) -> set[int]:
     """The others launch the same kernels on the same shapes as one of these."""
-    first_of_kind: dict[tuple[type, type], int] = {}
+    first_of_kind: dict[object, int] = {}
     for index, layer in enumerate(shape.layers):
-        first_of_kind.setdefault((type(layer.mixer), type(layer.feed_forward)), index)
+        attention = layer.mixer.kind if isinstance(layer.mixer, Attention) else None
+        first_of_kind.setdefault((attention, *(weight.shape for weight in layer.weights)), index)
     return {*first_of_kind.values(), len(shape.layers) - 1}
 
 

@@ -15,7 +15,17 @@ from torch import Tensor
 
 from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.startup import Runtime
-from gpu_executor.runtime.step import Chunk, History, Masks, Sampling, Step, mask_words, pages_for
+from gpu_executor.runtime.step import (
+    NO_PAGE,
+    Chunk,
+    History,
+    Masks,
+    Sampling,
+    Step,
+    first_page_in,
+    mask_words,
+    pages_for,
+)
 from gpu_executor.self_check.checked_ops import CheckedOps
 from gpu_executor.self_check.environment import describe_environment
 from gpu_executor.self_check.errors import LIMITS, describe, is_usable, relative_error
@@ -66,7 +76,8 @@ class _Steps:
         self._checked_runner = self._runner.eager(checked, checked_layers(runtime.shape))
         self._eager_runner = self._runner.eager(runtime.ops, ())
         limits = self._runner.limits
-        self._most_requests = min(limits.max_batch, limits.max_step_tokens, limits.kv_pages)
+        self._most_pages = min(limits.kv_pages, limits.window_pages or limits.kv_pages)
+        self._most_requests = min(limits.max_batch, limits.max_step_tokens, self._most_pages)
         self._most_adapters = min(self._most_requests, limits.max_slots)
 
     def run(self) -> None:
@@ -115,22 +126,34 @@ class _Steps:
         vocab_size = self._runtime.shape.vocab_size
         chunks = []
         tokens_left = limits.max_step_tokens
-        pages_left = limits.kv_pages
+        pages_left = self._most_pages
         for row, (slot, length) in enumerate(zip(slots, cycle(lengths))):
             later = len(slots) - 1 - row
             context = min((pages_left - later) * PAGE_TOKENS, limits.max_model_len)
             length = min(length, tokens_left - later, context - 1)
+            rope_offset = limits.rope_switch if row % 2 or length >= limits.rope_switch else 0
             count = pages_for(length + 1)
-            pages = array("i", self._random.sample(range(pages_left - count, pages_left), count))
+            pages = self._pages(limits.kv_pages, pages_left, count)
+            window_pages = self._pages(limits.window_pages, pages_left, count) if limits.window else None
             ids = self._random.choices(range(vocab_size), k=length)
             ids[-1] = self._random.choice(replaced_tokens(vocab_sizes[slot]))
-            chunks.append(Chunk(slot, row, 0, ids, pages, next(self._samplings), History(ids, [])))
+            chunk = Chunk(slot, row, 0, ids, pages, next(self._samplings), History(ids, []))
+            chunks.append(chunk._replace(window_pages=window_pages, rope_offset=rope_offset))
             tokens_left -= length
             pages_left -= count
         return sorted(chunks)
 
+    def _pages(self, pool: int, pages_left: int, count: int) -> "array[int]":
+        end = pool - (self._most_pages - pages_left)
+        return array("i", self._random.sample(range(end - count, end), count))
+
     def _next_token(self, prompt: Chunk) -> Chunk:
-        return prompt._replace(position=len(prompt.ids), ids=[~prompt.row])
+        position = len(prompt.ids)
+        window_pages = prompt.window_pages
+        if window_pages is not None:
+            first = first_page_in(self._runner.limits.window, position)
+            window_pages = array("i", [NO_PAGE]) * first + window_pages[first:]
+        return prompt._replace(position=position, ids=[~prompt.row], window_pages=window_pages)
 
     def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter]) -> None:
         extras = any(adapter.image.extras for adapter in adapters)
@@ -181,10 +204,10 @@ class _Steps:
             self._report.left_out.append(f"{int((~finite).sum())} requests that are not finite in float16, of {shapes}")
 
     def _page_bytes(self, chunks: list[Chunk]) -> list[Tensor]:
-        first = min(min(chunk.pages) for chunk in chunks) * PAGE_TOKENS
+        places = sum(len(chunk.pages) for chunk in chunks) * PAGE_TOKENS
         caches = [cache for cache in self._runner.caches if isinstance(cache, LayerCache)]
         tensors = [tensor for cache in caches for tensor in cache if tensor is not None]
-        return [tensor[first:].view(torch.uint8) for tensor in tensors]
+        return [tensor[-places:].view(torch.uint8) for tensor in tensors]
 
     def _states(self, chunks: list[Chunk]) -> list[Tensor]:
         states = self._runner.states

@@ -17,6 +17,8 @@ from loradock_kernels.tuning import PAGE_TOKENS
 
 # A value's scale is its peak over 448. Times this it is about the peak again, which fp16 holds without underflow.
 _VALUE_GAIN = tl.constexpr(256.0)
+_UNROLLED_ROW = tl.constexpr(8192)  # four wider rows at once would not fit in registers
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _Partials(NamedTuple):
@@ -27,12 +29,12 @@ class _Partials(NamedTuple):
 
 
 def attention(
-    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
-    """softmax(q @ keys.T * scale) @ values, over each token's own last `window` positions (0 for all).
+    """softmax(q @ keys.T * scale) @ values, over each token's context.
 
-    q: [tokens, heads, head_dim]; the step's own keys are in the cache already. Returns [tokens, heads * head_dim],
-    with padding tokens undefined.
+    q: [tokens, heads, head_dim]; the step's own keys are in the cache already. sinks: fp32 [heads], one more score
+    for each, whose value is zero. Returns [tokens, heads * head_dim], with padding tokens undefined.
     """
     tokens, heads, dim = q.shape
     kv_heads = cache.k.shape[1]
@@ -51,10 +53,11 @@ def attention(
         contexts.spans,
         contexts.cuts,
         contexts.pages,
+        sinks,
         out.wide,
         partials,
-        scale * math.log2(math.e),
-        WINDOW=window,
+        scale * _LOG2_E.value,
+        WINDOW=contexts.window,
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -65,7 +68,7 @@ def attention(
         BLOCK_D=block_d,
         num_warps=settings.warps,
         num_stages=settings.stages,
-        maxnreg=None if cache.k_scales is None else tuning.MAX_REGISTERS,
+        maxnreg=None if cache.k_scales is None and sinks is None else tuning.MAX_REGISTERS,
     )
     # A scale comes from the whole row. With prompts most tokens have nothing to merge, and few programs skip them best.
     block_h = triton.next_power_of_2(heads)
@@ -85,6 +88,7 @@ def _attend(
     spans: tl.tensor,
     cuts: tl.tensor,
     pages: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     partials: _Partials,
     scale: float,
@@ -124,7 +128,8 @@ def _attend(
 
     begin = tl.zeros((), tl.int32)
     if WINDOW > 0:
-        begin = tl.maximum(position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+        oldest = tl.maximum(position - WINDOW + 1, 0)
+        begin = oldest // BLOCK_N * BLOCK_N
     length = tl.cdiv(position + count - begin, tl.maximum(num_spans, 1) * BLOCK_N) * BLOCK_N
     begin += span * length
     end = tl.minimum(position + count, begin + length)
@@ -132,16 +137,22 @@ def _attend(
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a wholly masked block gives 0 and not NaN
     mass = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    if sinks is not None:
+        peak = tl.where(span == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        mass = tl.where(span == 0, mass + 1, mass)
     for block in range(begin, end, BLOCK_N):
         at = block + tl.arange(0, BLOCK_N)
-        place = tl.load(pages + start + at // PAGE, mask=at < end, other=0).to(tl.int64) * PAGE + at % PAGE
+        held = at < end
+        if WINDOW > 0:  # older pages may be another request's by now
+            held &= at >= oldest
+        place = tl.load(pages + start + at // PAGE, mask=held, other=0).to(tl.int64) * PAGE + at % PAGE
         stored = place * KV_HEADS + kv_head
-        written = (at[:, None] < end) & (dims < DIM)
+        written = held[:, None] & (dims < DIM)
         keys = tl.load(cache.k + stored[:, None] * DIM + dims, mask=written, other=0.0).to(queries.dtype)
         values = tl.load(cache.v + stored[:, None] * DIM + dims, mask=written, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if cache.k_scales is not None:
-            scores *= tl.load(cache.k_scales + stored, mask=at < end, other=0.0)[None, :]
+            scores *= tl.load(cache.k_scales + stored, mask=held, other=0.0)[None, :]
         # Keys count from the block's start, so that they are constants and take no registers.
         own = (position - block + token)[:, None]
         visible = tl.arange(0, BLOCK_N)[None, :] <= own
@@ -153,7 +164,7 @@ def _attend(
         shares = tl.exp2(scores - new_peak[:, None])
         mass = mass * decay + tl.sum(shares, 1)
         if cache.v_scales is not None:
-            shares *= tl.load(cache.v_scales + stored, mask=at < end, other=0.0)[None, :] * _VALUE_GAIN
+            shares *= tl.load(cache.v_scales + stored, mask=held, other=0.0)[None, :] * _VALUE_GAIN
         total = tl.dot(shares.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
         peak = new_peak
 
@@ -193,7 +204,8 @@ def _merge(
         peak = tl.full((BLOCK_H, 1), -1e30, tl.float32)
         mass = tl.zeros((BLOCK_H, 1), tl.float32)
         total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-        for partial in tl.range(first, first + num_spans, loop_unroll_factor=4):
+        UNROLL: tl.constexpr = 4 if BLOCK_H * BLOCK_D <= _UNROLLED_ROW else 1
+        for partial in tl.range(first, first + num_spans, loop_unroll_factor=UNROLL):
             weight = tl.load(partials.weights + partial * HEADS + heads, mask=heads < HEADS, other=0.0)
             mean = tl.load(partials.means + partial * (HEADS * DIM) + columns, mask=mask, other=0.0)
             new_peak = tl.maximum(peak, weight)
@@ -211,18 +223,22 @@ def _merge(
 
 
 def attention_twin(
-    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
     tokens, heads, dim = q.shape
     out = q.new_zeros((tokens, heads * dim))
     for block in contexts.blocks:
-        requests, _, count, length = block.distances.shape
+        requests, _, count, length = block.visible.shape
         queries = q.index_select(0, block.tokens).view(requests, count, heads, dim).transpose(1, 2).float()
         keys = _read_twin(cache.k, cache.k_scales, block.places).view(requests, length, -1, dim).transpose(1, 2)
         values = _read_twin(cache.v, cache.v_scales, block.places).view(requests, length, -1, dim).transpose(1, 2)
-        visible = (block.distances >= 0) & (block.distances < (window or length))
+        mask = block.visible
+        if sinks is not None:  # as one more key and value of zeros, whose score the mask gives
+            keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+            scores = torch.where(mask, 0.0, -math.inf).expand(-1, heads, -1, -1)
+            mask = torch.cat((scores, sinks[:, None, None].expand(requests, -1, count, 1)), 3)
         result = torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, visible, scale=scale, enable_gqa=True
+            queries, keys, values, mask, scale=scale, enable_gqa=True
         )
         out.index_copy_(0, block.tokens, result.transpose(1, 2).reshape(-1, heads * dim).to(out.dtype))
     return activations_twin(out, quantized)

@@ -3,6 +3,7 @@
 from loradock_kernels import (
     activation,
     attention,
+    capping,
     convolution,
     delta_rule,
     expand,
@@ -33,9 +34,10 @@ class TritonOps:
     delta_rule = staticmethod(delta_rule.delta_rule)
     gated_norm = staticmethod(gates.gated_norm)
     add_gated = staticmethod(gates.add_gated)
-    silu_mul = staticmethod(activation.silu_mul)
+    activate = staticmethod(activation.activate)
     add_up = staticmethod(projection.add_up)
     replace_logits = staticmethod(vocabulary.replace_logits)
+    cap_logits = staticmethod(capping.cap_logits)
     shrink = staticmethod(shrink.shrink)
     expand = staticmethod(expand.expand)
     quantize = staticmethod(fp8.quantize)
@@ -61,9 +63,10 @@ class CpuOps:
     delta_rule = staticmethod(delta_rule.delta_rule_twin)
     gated_norm = staticmethod(gates.gated_norm_twin)
     add_gated = staticmethod(gates.add_gated_twin)
-    silu_mul = staticmethod(activation.silu_mul_twin)
+    activate = staticmethod(activation.activate_twin)
     add_up = staticmethod(projection.add_up_twin)
     replace_logits = staticmethod(vocabulary.replace_logits_twin)
+    cap_logits = staticmethod(capping.cap_logits_twin)
     shrink = staticmethod(shrink.shrink_twin)
     expand = staticmethod(expand.expand_twin)
     quantize = staticmethod(fp8.quantize_twin)

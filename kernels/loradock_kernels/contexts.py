@@ -24,7 +24,7 @@ class _Block(NamedTuple):
 
     tokens: Tensor  # [requests * new tokens]
     places: Tensor  # [requests * context]
-    distances: Tensor  # [requests, 1, new tokens, context]: how far each key lies behind each query
+    visible: Tensor  # bool [requests, 1, new tokens, context]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Contexts:
     cuts: Tensor  # int32 [tokens, 2]: where a token's partial results start, and their number (0 if it is not cut)
     pages: Tensor  # int32: the requests' page numbers, one list after another
     tuning: AttentionTuning
+    window: int = 0  # a token sees this many, itself included, and older pages are not read; 0 for all
 
     @cached_property
     def blocks(self) -> list[_Block]:
@@ -51,17 +52,23 @@ class Contexts:
                 requests[start] = earlier._replace(tokens=earlier.tokens + count)
         alike: dict[tuple[int, int], list[_Request]] = {}
         for request in requests.values():
-            length_class = (request.position + request.tokens).bit_length()
+            length_class = (request.position + request.tokens - self.oldest(request.position)).bit_length()
             alike.setdefault((request.tokens, length_class), []).append(request)
         return [self._block(members, count) for (count, _), members in alike.items()]
+
+    def oldest(self, position: int) -> int:
+        """The first position that a token at this one sees."""
+        return max(position - self.window + 1, 0) if self.window else 0
 
     def _block(self, requests: list[_Request], count: int) -> _Block:
         device = self.pages.device
         starts, firsts, _, positions = torch.tensor(requests, device=device).T[:, :, None]
         new = torch.arange(count, device=device)
-        keys = torch.arange(int(positions.max()) + count, device=device)
+        oldest = positions.new_tensor([[self.oldest(request.position)] for request in requests])
+        keys = oldest + torch.arange(int((positions - oldest).max()) + count, device=device)
         # Padding repeats the request's own last key: another's could be NaN, which no mask cancels.
         own = torch.minimum(keys, positions + count - 1)
         places = self.pages[starts + own // PAGE_TOKENS] * PAGE_TOKENS + own % PAGE_TOKENS
-        distances = (positions + new)[:, None, :, None] - keys
-        return _Block((firsts + new).flatten(), places.flatten(), distances)
+        distances = (positions + new)[:, None, :, None] - keys[:, None, None]
+        visible = (distances >= 0) & (distances < (self.window or keys.shape[1]))
+        return _Block((firsts + new).flatten(), places.flatten(), visible)

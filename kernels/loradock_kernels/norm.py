@@ -23,6 +23,15 @@ class Norm(NamedTuple):
     offset: float | None = None  # added to either weight, in fp32: 16 bits would lose most of a small one
 
 
+class Update(NamedTuple):
+    """residual = (residual + norm(y) * multiplier) * scale"""
+
+    y: Projection
+    multiplier: float = 1.0
+    norm: Norm | None = None
+    scale: Tensor | None = None  # fp32 [1]
+
+
 @triton.jit
 def norm_weight(norm: Norm, row: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     weight = tl.load(norm.weight + columns, mask=mask, other=0.0)
@@ -56,47 +65,80 @@ def normalize_twin(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
 
 
+def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
+    """Updates the residual in place, and returns norm(residual), or without a norm a copy. All are [rows, width]."""
+    rows, width = residual.shape
+    out = new_activations(residual, rows, width, residual.dtype, quantized)
+    block = triton.next_power_of_2(width)
+    y, multiplier, update_norm, scale = update or (None, 1.0, None, None)
+    _add_norm[(rows,)](
+        residual,
+        y,
+        multiplier,
+        update_norm,
+        scale,
+        norm,
+        *out,
+        UPDATED=y is not None,
+        UPDATE_NORMED=update_norm is not None,
+        NORMED=norm is not None,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=tuning.row_warps(block),
+    )
+    return out
+
+
 @triton.jit
 def _add_norm(
     residual: tl.tensor,
-    update: Projection,
+    y: Projection,
     multiplier: float,
+    update_norm: Norm,
+    scale: tl.tensor,
     norm: Norm,
     out: tl.tensor,
     narrow: Quantized,
     UPDATED: tl.constexpr,
+    UPDATE_NORMED: tl.constexpr,
+    NORMED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     mask = columns < WIDTH
-    weight = norm_weight(norm, row, columns, mask)
+    if NORMED:
+        weight = norm_weight(norm, row, columns, mask)
     x = tl.load(residual + row * WIDTH + columns, mask=mask, other=0.0)
     if UPDATED:
-        x = (x.to(tl.float32) + read(update, row, 0, columns, mask, WIDTH) * multiplier).to(x.dtype)
+        update = read(y, row, 0, columns, mask, WIDTH)
+        if UPDATE_NORMED:
+            update = _unit(update, update_norm.eps, WIDTH) * norm_weight(update_norm, row, columns, mask)
+        total = x.to(tl.float32) + update * multiplier
+        if scale is not None:
+            total *= tl.load(scale)
+        x = total.to(x.dtype)
         tl.store(residual + row * WIDTH + columns, x, mask=mask)
     wide = x.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + norm.eps) * weight
-    store_activations(out, narrow, row, columns, mask, normed, WIDTH)
+    if NORMED:
+        wide = _unit(wide, norm.eps, WIDTH) * weight
+    store_activations(out, narrow, row, columns, mask, wide, WIDTH)
 
 
-def add_norm(
-    residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
-) -> Activations:
-    """residual += update * multiplier, in place; returns norm(residual). All are [rows, width]."""
-    rows, width = residual.shape
-    out = new_activations(residual, rows, width, residual.dtype, quantized)
-    block = triton.next_power_of_2(width)
-    updated = update is not None
-    warps = tuning.row_warps(block)
-    _add_norm[(rows,)](residual, update, multiplier, norm, *out, updated, width, block, num_warps=warps)
-    return out
+@triton.jit
+def _unit(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
 
 
-def add_norm_twin(
-    residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
-) -> Activations:
+def add_norm_twin(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
     if update is not None:
-        residual.add_(read_twin(update), alpha=multiplier)
-    return activations_twin(normalize_twin(residual.float(), norm).to(residual.dtype), quantized)
+        y = read_twin(update.y)
+        if update.norm is not None:
+            y = normalize_twin(y, update.norm)
+        if update.scale is None:
+            residual.add_(y, alpha=update.multiplier)
+        else:
+            residual.copy_((residual + y * update.multiplier) * update.scale)
+    x = residual.clone() if norm is None else normalize_twin(residual.float(), norm).to(residual.dtype)
+    return activations_twin(x, quantized)

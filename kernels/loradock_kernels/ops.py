@@ -8,15 +8,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from loradock_kernels.activation import Gating
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
-from loradock_kernels.norm import Norm
+from loradock_kernels.norm import Norm, Update
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
@@ -29,7 +30,7 @@ class Ops(Protocol):
     def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor: ...
 
     def add_norm(
-        self, residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
+        self, residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False
     ) -> Activations: ...
 
     def rope(
@@ -37,16 +38,21 @@ class Ops(Protocol):
         qkv: Projection,
         positions: Tensor,
         places: Tensor,
-        angles: Tensor,
+        form: HeadForm,
         q_norm: Norm | None,
         k_norm: Norm | None,
         cache: LayerCache,
         dtype: torch.dtype,
-        gated: bool = False,
     ) -> Tensor: ...
 
     def attention(
-        self, q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+        self,
+        q: Tensor,
+        cache: LayerCache,
+        contexts: Contexts,
+        scale: float,
+        sinks: Tensor | None = None,
+        quantized: bool = False,
     ) -> Activations: ...
 
     def gate_attention(self, x: Tensor, qkv: Projection, quantized: bool = False) -> Activations: ...
@@ -69,11 +75,15 @@ class Ops(Protocol):
 
     def add_gated(self, total: Tensor, y: Projection, gate: Projection) -> Tensor: ...
 
-    def silu_mul(self, gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations: ...
+    def activate(
+        self, y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
+    ) -> Activations: ...
 
     def add_up(self, y: Projection, out: Tensor) -> None: ...
 
     def replace_logits(self, x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None: ...
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None: ...
 
     def shrink(self, x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor: ...
 
@@ -91,7 +101,15 @@ class Ops(Protocol):
         self, x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning
     ) -> Tensor: ...
 
-    def route(self, logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes: ...
+    def route(
+        self,
+        logits: Projection,
+        places: Tensor,
+        slots: Tensor,
+        fanout: int,
+        renormalize: bool,
+        scales: Tensor | None = None,
+    ) -> Routes: ...
 
     def group(self, experts: Tensor, num_experts: int, tile: int) -> Groups: ...
 

@@ -24,10 +24,11 @@ class Projection(NamedTuple):
     product: Tensor  # [rows, width]
     row_scale: Tensor | None = None  # [rows], fp32; with `column_scale`, for an FP8 product
     column_scale: Tensor | None = None  # [width], fp32
-    bias: Tensor | None = None  # [width]
+    bias: Tensor | None = None  # [width], or with `experts` one such row for each
     delta: Tensor | None = None  # [rows, width]; with `slots` and `pool`
     slots: Tensor | None = None  # [rows], int32
     pool: Pool | None = None
+    experts: Tensor | None = None  # [rows], int32: whose bias a row takes; -1 for padding
 
 
 @triton.jit
@@ -37,7 +38,10 @@ def read(y: Projection, row: tl.tensor, part: int, columns: tl.tensor, mask: tl.
     if y.row_scale is not None:
         value *= tl.load(y.row_scale + row) * tl.load(y.column_scale + columns, mask=mask, other=0.0)
     if y.bias is not None:
-        value += tl.load(y.bias + columns, mask=mask, other=0.0).to(tl.float32)
+        bias = y.bias
+        if y.experts is not None:
+            bias += tl.maximum(tl.load(y.experts + row), 0) * width
+        value += tl.load(bias + columns, mask=mask, other=0.0).to(tl.float32)
     if y.delta is not None:
         # Selecting afterwards, rather than masking the load, lets it run beside the two loads that find the rank.
         delta = tl.load(y.delta + row * width + columns, mask=mask, other=0.0).to(tl.float32)
@@ -51,7 +55,7 @@ def read_twin(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
     if y.row_scale is not None and y.column_scale is not None:
         value = value * (y.row_scale[:, None] * y.column_scale)
     if y.bias is not None:
-        value = value + y.bias
+        value = value + (y.bias if y.experts is None else y.bias[y.experts])
     if y.delta is not None and y.slots is not None and y.pool is not None:
         widths = widths or (value.shape[1],)
         adapted = (y.pool.entries[y.slots, : len(widths), table.RANK] > 0) & (y.slots >= 0)[:, None]

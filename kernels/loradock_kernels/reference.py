@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from loradock_kernels import table
+from loradock_kernels.activation import Gating
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
-from loradock_kernels.norm import Norm
+from loradock_kernels.norm import Norm, Update
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
@@ -104,7 +105,7 @@ def _read(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
     if y.row_scale is not None and y.column_scale is not None:
         value *= y.row_scale[:, None] * y.column_scale[None, :]
     if y.bias is not None:
-        value += y.bias.float()
+        value += y.bias.float() if y.experts is None else y.bias.float()[y.experts.clamp(min=0)]
     if y.delta is not None and y.slots is not None and y.pool is not None:
         for slot, rows in _rows_by_slot(y.slots).items():
             start = 0
@@ -154,22 +155,38 @@ def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None,
     return x * multiplier
 
 
-def add_norm(
-    residual: Tensor, update: Projection | None, multiplier: float, norm: Norm, quantized: bool = False
-) -> Activations:
+def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
     if update is not None:
-        residual += _read(update) * multiplier
-    return _activations(_normalize(residual.float()[:, None], norm)[:, 0], quantized)
+        added = _normalize(_read(update.y)[:, None], update.norm)[:, 0] * update.multiplier
+        residual.copy_((residual.float() + added) * (1.0 if update.scale is None else update.scale))
+    return _activations(_normalize(residual.to(torch.float32, copy=True)[:, None], norm)[:, 0], quantized)
 
 
 def add_up(y: Projection, out: Tensor) -> None:
     out.copy_(_read(y))
 
 
-def silu_mul(gate_up: Projection, dtype: torch.dtype, quantized: bool = False) -> Activations:
-    width = gate_up.product.shape[1] // 2
-    gate, up = _read(gate_up, (width, width)).chunk(2, 1)
-    return _activations(gate * gate.sigmoid() * up, quantized)
+def activate(
+    y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
+) -> Activations:
+    if up is None:
+        width = y.product.shape[1] // 2
+        gate, up = _read(y, (width, width)).chunk(2, 1)
+    else:
+        gate = _read(y)
+    if gating.limit is not None:
+        gate = gate.clamp(max=gating.limit)
+        up = up.clamp(-gating.limit, gating.limit) + 1
+    if gating.function == "gelu":
+        share = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+    else:
+        share = (gate * gating.slope).sigmoid()
+    return _activations(gate * share * up.float(), quantized)
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    allowed = logits != -math.inf
+    logits[allowed] = ((logits[allowed].float() / cap).tanh() * cap).to(logits.dtype)
 
 
 def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles, narrow: Quantized | None = None) -> Tensor:
@@ -213,39 +230,45 @@ def rope(
     qkv: Projection,
     positions: Tensor,
     places: Tensor,
-    angles: Tensor,
+    form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
-    gated: bool = False,
 ) -> Tensor:
     tokens, width = qkv.product.shape
     _, kv_heads, dim = cache.k.shape
-    widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
-    q, k, v = (part.view(tokens, -1, dim) for part in _read(qkv, widths).split(widths, 1))
-    if gated:
+    widths = (width - form.kv_parts * kv_heads * dim, *[kv_heads * dim] * form.kv_parts)
+    q, *kv = (part.view(tokens, -1, dim) for part in _read(qkv, widths).split(widths, 1))
+    if form.gated:
         q = q[:, ::2]
-    cos, sin = angles[positions.long(), None].chunk(2, 2)
-    rotated = angles.shape[1]
+    cos, sin = form.angles[positions.long(), None].chunk(2, 2)
+    low = torch.arange(cos.shape[2], device=cos.device)
+    high = low + (dim // 2 if form.spread else len(low))
 
     def rotate(x: Tensor) -> Tensor:
-        low, high = x[:, :, :rotated].chunk(2, 2)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin, x[:, :, rotated:]), 2)
+        rotated = x.clone()
+        rotated[:, :, low] = x[:, :, low] * cos - x[:, :, high] * sin
+        rotated[:, :, high] = x[:, :, high] * cos + x[:, :, low] * sin
+        return rotated
 
+    if kv:
+        value_norm = None if form.value_eps is None else Norm(q.new_ones(dim), form.value_eps)
+        _write_cache(cache.k, cache.k_scales, places, rotate(_normalize(kv[0], k_norm)))
+        _write_cache(cache.v, cache.v_scales, places, _normalize(kv[-1], value_norm))
+    q = rotate(_normalize(q, q_norm))
+    return q if form.query_scales is None else q * form.query_scales[positions.long(), None, None]
+
+
+def _write_cache(stored: Tensor, scales: Tensor | None, places: Tensor, heads: Tensor) -> None:
     live = places >= 0
     targets = places[live].long()
-    for stored, scales, heads in (
-        (cache.k, cache.k_scales, rotate(_normalize(k, k_norm))),
-        (cache.v, cache.v_scales, v),
-    ):
-        if scales is None:
-            stored[targets] = heads[live].to(stored.dtype)
-        else:
-            narrow = quantize(heads[live])
-            stored.view(torch.uint8)[targets] = narrow.data.view(torch.uint8)
-            scales[targets] = narrow.scales
-    return rotate(_normalize(q, q_norm))
+    if scales is None:
+        stored[targets] = heads[live].to(stored.dtype)
+    else:
+        narrow = quantize(heads[live])
+        stored.view(torch.uint8)[targets] = narrow.data.view(torch.uint8)
+        scales[targets] = narrow.scales
 
 
 def read_cache(stored: Tensor, scales: Tensor | None, places: Tensor) -> Tensor:
@@ -255,13 +278,15 @@ def read_cache(stored: Tensor, scales: Tensor | None, places: Tensor) -> Tensor:
     return stored.view(torch.uint8)[places].view(stored.dtype).float() * scales[places][:, :, None]
 
 
-def context_places(contexts: Contexts, start: int, length: int) -> Tensor:
-    at = torch.arange(length, device=contexts.pages.device)
+def context_places(contexts: Contexts, start: int, position: int, count: int) -> Tensor:
+    """Of all keys that these tokens see."""
+    oldest = max(position + 1 - contexts.window, 0) if contexts.window else 0
+    at = torch.arange(oldest, position + count, device=contexts.pages.device)
     return contexts.pages[start + at // PAGE_TOKENS].long() * PAGE_TOKENS + at % PAGE_TOKENS
 
 
 def attention(
-    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, window: int, quantized: bool = False
+    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
     tokens, heads, dim = q.shape
     group = heads // cache.k.shape[1]
@@ -269,14 +294,17 @@ def attention(
     for start, first, count, position in contexts.tiles.tolist():
         if count == 0:
             continue
-        places = context_places(contexts, start, position + count)
+        places = context_places(contexts, start, position, count)
         keys = read_cache(cache.k, cache.k_scales, places).repeat_interleave(group, 1)
         values = read_cache(cache.v, cache.v_scales, places).repeat_interleave(group, 1)
         scores = torch.einsum("thd,khd->htk", q[first : first + count].float(), keys) * scale
-        at = torch.arange(position + count, device=q.device)
-        distance = at[position:, None] - at[None, :]
-        hidden = (distance < 0) | (distance >= (window or len(at)))
-        shares = scores.masked_fill(hidden, -math.inf).softmax(2)
+        at = torch.arange(len(places), device=q.device)
+        distance = at[-count:, None] - at[None, :]
+        hidden = (distance < 0) | (distance >= (contexts.window or len(at)))
+        scores = scores.masked_fill(hidden, -math.inf)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks[:, None, None].expand(heads, count, 1)), 2)
+        shares = scores.softmax(2)[:, :, : len(at)]
         out[first : first + count] = torch.einsum("htk,khd->thd", shares, values)
     return _activations(out.flatten(1), quantized)
 
@@ -403,10 +431,14 @@ def expert_shares(logits: Projection) -> Tensor:
     return _read(logits).softmax(1)
 
 
-def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
+def route(
+    logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
+) -> Routes:
     weights, experts = expert_shares(logits).topk(fanout)
     if renormalize:
         weights /= weights.sum(1, keepdim=True)
+    if scales is not None:
+        weights *= scales[experts]
     experts[places < 0] = -1
     return Routes(experts.flatten().int(), weights, slots.repeat_interleave(fanout))
 

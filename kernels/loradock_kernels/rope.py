@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from loradock_kernels import tuning
 from loradock_kernels.fp8 import magnitude, quantize_twin, scale_for, to_e4m3
 from loradock_kernels.norm import Norm, norm_weight, normalize_twin
 from loradock_kernels.projection import Projection, read, read_twin
@@ -21,46 +22,61 @@ class LayerCache(NamedTuple):
     v_scales: Tensor | None = None
 
 
+class HeadForm(NamedTuple):
+    """What a layer's qkv projection holds, and how its heads are rotated."""
+
+    angles: Tensor  # fp32 [positions, rotated]: the cosines and then the sines, for each head's first `rotated` columns
+    spread: bool = False  # if so, half of those columns start each half of the head
+    gated: bool = False  # each query head is followed by as many columns that are not read
+    kv_parts: int = 2  # keys and values; 1 if the keys are the values too; 0 if another layer has written them
+    value_eps: float | None = None  # of a norm without a weight on each value head
+    query_scales: Tensor | None = None  # fp32 [positions]
+
+
 def rope(
     qkv: Projection,
     positions: Tensor,
     places: Tensor,
-    angles: Tensor,
+    form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
-    gated: bool = False,
 ) -> Tensor:
-    """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v. A model has both norms or neither.
+    """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v. Keys have a norm if queries have.
 
-    qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place -1 and
-    writes nothing. angles: fp32 [positions, rotated], cosines then sines, for each head's first `rotated` columns.
-    With `gated`, each query head is followed by as many columns that are not read. Returns [tokens, heads, head_dim].
+    qkv: [tokens, (heads + kv_parts * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place
+    -1 and writes nothing. Returns [tokens, heads, head_dim].
     """
     tokens, width = qkv.product.shape
     _, kv_heads, dim = cache.k.shape
-    q_stride = 2 * dim if gated else dim
-    heads = (width - 2 * kv_heads * dim) // q_stride
+    q_stride = 2 * dim if form.gated else dim
+    heads = (width - form.kv_parts * kv_heads * dim) // q_stride
     q = cache.k.new_empty((tokens, heads, dim), dtype=dtype)
+    group_block = triton.next_power_of_2(heads // kv_heads)
+    half_block = triton.next_power_of_2(dim // 2)
     _rope[tokens, kv_heads](
         qkv,
         positions,
         places,
-        angles,
+        form.angles,
+        form.query_scales,
         q_norm,
         k_norm,
         cache,
         q,
         NORMED=q_norm is not None,
+        VALUE_EPS=form.value_eps,
+        KV_PARTS=form.kv_parts,
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
-        ROTATED=angles.shape[1],
+        ROTATED=form.angles.shape[1],
+        SPREAD=form.spread,
         Q_STRIDE=q_stride,
-        GROUP_BLOCK=triton.next_power_of_2(heads // kv_heads),
-        HALF_BLOCK=triton.next_power_of_2(dim // 2),
-        num_warps=1,
+        GROUP_BLOCK=group_block,
+        HALF_BLOCK=half_block,
+        num_warps=tuning.rope_warps(group_block * half_block),
     )
     return q
 
@@ -71,15 +87,19 @@ def _rope(
     positions: tl.tensor,
     places: tl.tensor,
     angles: tl.tensor,
+    query_scales: tl.tensor,
     q_norm: Norm,
     k_norm: Norm,
     cache: LayerCache,
     q: tl.tensor,
     NORMED: tl.constexpr,
+    VALUE_EPS: tl.constexpr,
+    KV_PARTS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,
+    SPREAD: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
@@ -89,41 +109,54 @@ def _rope(
     kv_head = tl.program_id(1)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HALF: tl.constexpr = DIM // 2
-    WIDTH: tl.constexpr = HEADS * Q_STRIDE + 2 * KV_HEADS * DIM
+    WIDTH: tl.constexpr = HEADS * Q_STRIDE + KV_PARTS * KV_HEADS * DIM
     pair = tl.arange(0, HALF_BLOCK)[None, :]
     inside = pair < HALF
     turns = pair < ROTATED // 2
     low = pair
     high = pair + HALF
-    if ROTATED < DIM:  # the other columns are paired among themselves, and turned by no angle
+    if ROTATED < DIM and not SPREAD:  # the other columns are paired among themselves, and turned by no angle
         low = tl.where(turns, pair, pair + ROTATED // 2)
         high = tl.where(turns, pair + ROTATED // 2, high)
     place = tl.load(places + token).to(tl.int64)
-    angles += tl.load(positions + token) * ROTATED
+    position = tl.load(positions + token)
+    angles += position * ROTATED
     cos = tl.load(angles + pair, mask=turns, other=1.0)
     sin = tl.load(angles + pair + ROTATED // 2, mask=turns, other=0.0)
 
+    # All loads come before the first store, so that they are in flight together.
     member = tl.arange(0, GROUP_BLOCK)[:, None]
     q_head = kv_head * GROUP + member
     q_mask = (member < GROUP) & inside
-    k_start = HEADS * Q_STRIDE + kv_head * DIM
-    v_start = k_start + KV_HEADS * DIM
     q_low, q_high = _read_head(qkv, token, 0, q_head * Q_STRIDE, low, high, q_mask, WIDTH)
-    k_low, k_high = _read_head(qkv, token, 1, k_start, low, high, inside, WIDTH)
-    v_low, v_high = _read_head(qkv, token, 2, v_start, low, high, inside, WIDTH)
+    if KV_PARTS > 0:
+        k_start = HEADS * Q_STRIDE + kv_head * DIM
+        v_start = k_start + (KV_PARTS - 1) * KV_HEADS * DIM
+        k_low, k_high = _read_head(qkv, token, 1, k_start, low, high, inside, WIDTH)
+        v_low, v_high = _read_head(qkv, token, KV_PARTS, v_start, low, high, inside, WIDTH)
+        if NORMED:
+            k_low, k_high = _normalize(k_low, k_high, k_norm, token, low, high, inside, DIM)
+        if VALUE_EPS is not None:
+            factor = _inverse_rms(v_low, v_high, VALUE_EPS, DIM)
+            v_low *= factor
+            v_high *= factor
+        k_low, k_high = _rotate(k_low, k_high, cos, sin)
     if NORMED:
         q_low, q_high = _normalize(q_low, q_high, q_norm, token, low, high, inside, DIM)
-        k_low, k_high = _normalize(k_low, k_high, k_norm, token, low, high, inside, DIM)
     q_low, q_high = _rotate(q_low, q_high, cos, sin)
-    k_low, k_high = _rotate(k_low, k_high, cos, sin)
+    if query_scales is not None:
+        scale = tl.load(query_scales + position)
+        q_low *= scale
+        q_high *= scale
 
     target = q + token * (HEADS * DIM) + q_head * DIM
     tl.store(target + low, q_low, mask=q_mask)
     tl.store(target + high, q_high, mask=q_mask)
-    if place >= 0:
-        head = place * KV_HEADS + kv_head
-        _store_head(cache.k, cache.k_scales, head, k_low, k_high, low, high, inside, DIM)
-        _store_head(cache.v, cache.v_scales, head, v_low, v_high, low, high, inside, DIM)
+    if KV_PARTS > 0:  # noqa: SIM102 - this test is the compiler's, and the next the device's
+        if place >= 0:
+            head = place * KV_HEADS + kv_head
+            _store_head(cache.k, cache.k_scales, head, k_low, k_high, low, high, inside, DIM)
+            _store_head(cache.v, cache.v_scales, head, v_low, v_high, low, high, inside, DIM)
 
 
 @triton.jit
@@ -152,8 +185,13 @@ def _normalize(
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """x and y are a head's values in the columns `low` and `high`."""
-    factor = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + norm.eps)
+    factor = _inverse_rms(x, y, norm.eps, DIM)
     return x * (factor * norm_weight(norm, token, low, mask)), y * (factor * norm_weight(norm, token, high, mask))
+
+
+@triton.jit
+def _inverse_rms(x: tl.tensor, y: tl.tensor, eps: float, DIM: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + eps)
 
 
 @triton.jit
@@ -186,31 +224,40 @@ def rope_twin(
     qkv: Projection,
     positions: Tensor,
     places: Tensor,
-    angles: Tensor,
+    form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
-    gated: bool = False,
 ) -> Tensor:
     tokens, width = qkv.product.shape
     _, kv_heads, dim = cache.k.shape
-    widths = (width - 2 * kv_heads * dim, kv_heads * dim, kv_heads * dim)
-    q, k, v = (part.view(tokens, -1, dim) for part in read_twin(qkv, widths).split(widths, 1))
-    if gated:
+    kv_widths = (kv_heads * dim,) * form.kv_parts
+    widths = (width - sum(kv_widths), *kv_widths)
+    q, *kv = (part.view(tokens, -1, dim) for part in read_twin(qkv, widths).split(widths, 1))
+    if form.gated:
         q = q[:, ::2]
-    cos, sin = angles.index_select(0, positions)[:, None].chunk(2, -1)
+    cos, sin = form.angles.index_select(0, positions)[:, None].chunk(2, -1)
     half = cos.shape[-1]
+    gap = dim // 2 - half if form.spread else 0
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        low, high, rest = (x if norm is None else normalize_twin(x, norm)).split((half, half, dim - 2 * half), -1)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1)
+        x = x if norm is None else normalize_twin(x, norm)
+        low, between, high, rest = x.split((half, gap, half, dim - 2 * half - gap), -1)
+        return torch.cat((low * cos - high * sin, between, high * cos + low * sin, rest), -1)
 
-    live = (places >= 0).nonzero()[:, 0]
-    targets = places[live].long()
-    _store_twin(cache.k, cache.k_scales, targets, rotate(k, k_norm).index_select(0, live))
-    _store_twin(cache.v, cache.v_scales, targets, v.index_select(0, live))
-    return rotate(q, q_norm).to(dtype)
+    if kv:
+        v = kv[-1]
+        if form.value_eps is not None:
+            v = torch.nn.functional.rms_norm(v, (dim,), eps=form.value_eps)
+        live = (places >= 0).nonzero()[:, 0]
+        targets = places[live].long()
+        _store_twin(cache.k, cache.k_scales, targets, rotate(kv[0], k_norm).index_select(0, live))
+        _store_twin(cache.v, cache.v_scales, targets, v.index_select(0, live))
+    q = rotate(q, q_norm)
+    if form.query_scales is not None:
+        q *= form.query_scales[positions, None, None]
+    return q.to(dtype)
 
 
 def _store_twin(stored: Tensor, scales: Tensor | None, places: Tensor, heads: Tensor) -> None:

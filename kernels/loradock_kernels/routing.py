@@ -36,8 +36,13 @@ def pairs_by_expert(groups: Groups) -> dict[int, Tensor]:
     return {expert: groups.order[first : first + count] for expert, (first, count) in runs.items()}
 
 
-def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
-    """Each token's `fanout` likeliest experts under softmax(logits). Padding, whose place is -1, gets none."""
+def route(
+    logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
+) -> Routes:
+    """Each token's `fanout` likeliest experts under softmax(logits). Padding, whose place is -1, gets none.
+
+    scales: fp32 [experts], by which their weights are multiplied last of all.
+    """
     tokens, experts = logits.product.shape
     pairs = tokens * fanout
     weights = slots.new_empty((tokens, fanout), dtype=torch.float32)
@@ -46,6 +51,7 @@ def route(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renorm
         logits,
         places,
         slots,
+        scales,
         routes,
         EXPERTS=experts,
         FANOUT=fanout,
@@ -62,6 +68,7 @@ def _route(
     logits: Projection,
     places: tl.tensor,
     slots: tl.tensor,
+    scales: tl.tensor,
     out: Routes,
     EXPERTS: tl.constexpr,
     FANOUT: tl.constexpr,
@@ -86,6 +93,8 @@ def _route(
         left = tl.where(experts == expert, -1.0, left)
     if RENORMALIZE:
         weights /= tl.sum(weights)
+    if scales is not None:
+        weights *= tl.load(scales + chosen)
     pairs = token * FANOUT + choices
     mask = choices < FANOUT
     slot = tl.load(slots + token)
@@ -94,10 +103,14 @@ def _route(
     tl.store(out.slots + pairs, slot, mask=mask)
 
 
-def route_twin(logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool) -> Routes:
+def route_twin(
+    logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
+) -> Routes:
     weights, chosen = read_twin(logits).softmax(-1).topk(fanout)
     if renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
+    if scales is not None:
+        weights = weights * scales[chosen]
     experts = torch.where(places[:, None] >= 0, chosen, -1).flatten().int()
     return Routes(experts, weights, slots.repeat_interleave(fanout))
 

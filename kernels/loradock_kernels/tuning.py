@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 PAGE_TOKENS = 16  # tokens in a page of the KV cache
 ROW_BLOCK = 1024  # columns that one program of an element-wise kernel takes: 16 bytes for each thread of four warps
-MAX_FUSED_ROW = 16384  # SiLU spills if it also quantises a wider row, such as a 70B model's
+MAX_FUSED_ROW = 16384  # the activation spills if it also quantises a wider row, such as a 70B model's
 VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
 THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
-MAX_REGISTERS = 255  # given no limit, the assembler spills a few in FP8 attention to reach a round number
+MAX_REGISTERS = 255  # given no limit, the assembler spills a few in some kernels to reach a round number
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 REPLACE_BLOCK_N = 64  # of those rows at once
 REPLACE_BLOCK_BYTES = 256  # of each at once
@@ -34,6 +34,7 @@ MAX_TILED_SHARE = 0.75  # adapters for each row
 # Contexts are cut into about this many programs' work: two for each multiprocessor of an H100.
 _ATTENTION_PROGRAMS = 256
 _MAX_SPANS = 64  # one program merges a token's spans, one after another
+_WIDE_HEAD_BYTES = 512  # of wider heads, shared memory holds the keys and values of only two stages
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,11 @@ def row_warps(block: int) -> int:
     return min(max(block // 512, 1), 16)
 
 
+def rope_warps(pairs: int) -> int:
+    """For a program with so many pairs of query columns: one warp holds 1,024, and more are spread more thinly."""
+    return 1 if pairs <= 1024 else pairs // 512
+
+
 def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
     """`itemsize` is that of the weights."""
     if rows_per_matrix <= SMALL_MATMUL:
@@ -127,6 +133,9 @@ def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mm
     padded_group = 1 << (group - 1).bit_length()
     block_n = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
     spans = min(max(_ATTENTION_PROGRAMS // kv_heads, 1), _MAX_SPANS)
+    if head_bytes > _WIDE_HEAD_BYTES:
+        block_m = max(16, padded_group)
+        return AttentionTuning(1 if decode else block_m // group, block_m, block_n, spans, warps=8, stages=2)
     if decode:
         return AttentionTuning(1, max(16, padded_group), block_n, spans, warps=4, stages=3)
     block_m = max(block_n, padded_group)

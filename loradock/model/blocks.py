@@ -3,39 +3,27 @@
 A family's file puts these together, and passes what sets it apart.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import replace
 
-from loradock.model.description import (
-    Attention,
-    DeltaNet,
-    Dense,
-    Experts,
-    FeedForward,
-    Layer,
-    Mixer,
-    Model,
-    Rotary,
-    SharedExpert,
-)
+from loradock.model.description import Activation, Attention, DeltaNet, Dense, FeedForward, Layer, Mixer, Model, Rotary
 from loradock.model.family import Config
-from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Module, Parameter, RmsNorm, Target, vocabulary_matrix
+from loradock.model.naming import BlockNames, norm
+from loradock.model.packaging import head_weight
+from loradock.model.parts import Module, RmsNorm, vocabulary_matrix
+from loradock.model.rotary import shared_rotary
 
 _FULL_LAYERS = {"full_attention", "attention"}  # the second is the older name
 _SLIDING_LAYER = "sliding_attention"
-_COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
-_IMAGE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")  # they share out axes, on all of which text has one position
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def model(config: Config, describe_layer: Callable[[Config, int], Layer], *, norm_offset: float = 0.0) -> Model:
     if config.get("is_causal") is False:
         config.note("is_causal is false, and attention in both directions is not supported.")
-    if config.get("per_layer_config"):
-        config.note("per_layer_config is not supported.")
     hidden = config.size("hidden_size")
     layers = tuple(describe_layer(config, index) for index in range(config.size("num_hidden_layers")))
+    if "per_layer_config" not in config.read and config.get("per_layer_config"):
+        config.note("per_layer_config is not supported.")
     vocabulary = config.size("vocab_size")
     embedding = Module("embed_tokens", "embedding", vocabulary, hidden)
     head = Module("lm_head", "head", hidden, vocabulary)
@@ -43,18 +31,34 @@ def model(config: Config, describe_layer: Callable[[Config, int], Layer], *, nor
         model_type=config.get("model_type"),
         embedding=vocabulary_matrix(embedding, f"{config.root}embed_tokens.weight"),
         layers=layers,
-        norm=_norm(config, "norm", "norm", hidden, norm_offset),
-        head=vocabulary_matrix(head, "lm_head.weight"),
+        norm=norm(config, "norm", "norm", hidden, norm_offset),
+        head=vocabulary_matrix(head, head_weight(config.root)),
         declares_tied=config.flag("tie_word_embeddings"),
     )
 
 
 def layer(config: Config, index: int, mixer: Mixer, feed_forward: FeedForward, *, norm_offset: float = 0.0) -> Layer:
-    def norm(name: str) -> RmsNorm:
-        path = f"layers.{index}.{name}"
-        return _norm(config, path, path, config.size("hidden_size"), norm_offset)
+    mixer_norm = layer_norm(config, index, "input_layernorm", norm_offset)
+    return Layer(mixer_norm, mixer, layer_norm(config, index, "post_attention_layernorm", norm_offset), feed_forward)
 
-    return Layer(norm("input_layernorm"), mixer, norm("post_attention_layernorm"), feed_forward)
+
+def layer_with_output_norms(
+    config: Config, index: int, mixer: Mixer, feed_forward: FeedForward, *, norm_offset: float = 0.0
+) -> Layer:
+    """Here `post_attention_layernorm` is what its name says."""
+    return Layer(
+        mixer_norm=layer_norm(config, index, "input_layernorm", norm_offset),
+        mixer=mixer,
+        mixer_output_norm=layer_norm(config, index, "post_attention_layernorm", norm_offset),
+        feed_forward_norm=layer_norm(config, index, "pre_feedforward_layernorm", norm_offset),
+        feed_forward=feed_forward,
+        feed_forward_output_norm=layer_norm(config, index, "post_feedforward_layernorm", norm_offset),
+    )
+
+
+def layer_norm(config: Config, index: int, name: str, offset: float = 0.0) -> RmsNorm:
+    path = f"layers.{index}.{name}"
+    return norm(config, path, path, config.size("hidden_size"), offset)
 
 
 def attention(
@@ -70,6 +74,8 @@ def attention(
     window: int = 0,
     scale: float | None = None,
     fused_as: str | None = None,
+    rotary: Rotary | None = None,
+    projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
 ) -> Attention:
     """`fused_as` names the module of a family that holds queries, keys and values in one.
 
@@ -79,15 +85,15 @@ def attention(
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", if_null=heads)
     head_dim = config.size("head_dim", if_null=config.defaults.get("head_dim") or hidden // heads)
-    rotary = _rotary(config)
+    rotary = rotary or shared_rotary(config)
     if rotary.fraction != 1 and not partial_rotary:
         config.note("a partial_rotary_factor other than 1 is not supported.")
-    block = _BlockNames(config.root, index, "self_attn")
+    block = BlockNames(config.root, index, "self_attn")
     queries = 2 * heads * head_dim if gated else heads * head_dim
-    widths = {"q_proj": queries, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
+    widths = {name: queries if name == "q_proj" else kv_heads * head_dim for name in projections}
 
     def head_norm(name: str) -> RmsNorm | None:
-        return _norm(config, block.name(name), block.path(name), head_dim, norm_offset) if head_norms else None
+        return norm(config, block.name(name), block.path(name), head_dim, norm_offset) if head_norms else None
 
     return Attention(
         heads=heads,
@@ -99,7 +105,7 @@ def attention(
         qkv=block.matrix(hidden, widths, "rows", qkv_bias, fused_as),
         output=block.matrix(heads * head_dim, {"o_proj": hidden}, "columns", output_bias),
         q_norm=head_norm("q_norm"),
-        k_norm=head_norm("k_norm"),
+        k_norm=head_norm("k_norm") if "k_proj" in projections else None,
         gated=gated,
     )
 
@@ -112,14 +118,10 @@ def delta_net(config: Config, index: int) -> DeltaNet:
     value_dim = config.size("linear_value_head_dim")
     keys = key_heads * key_dim
     values = value_heads * value_dim
-    block = _BlockNames(config.root, index, "linear_attn")
+    block = BlockNames(config.root, index, "linear_attn")
     widths = {"in_proj_q": keys, "in_proj_k": keys, "in_proj_v": values}
     fused = block.matrix(hidden, widths, "rows", bias=False, fused_as="in_proj_qkv")
     apart = block.matrix(hidden, widths, "rows", bias=False)  # as Tinker adapts them
-
-    def parameter(name: str, *shape: int) -> Parameter:
-        return Parameter(block.name(name), shape, config.root + block.path(name))
-
     return DeltaNet(
         key_heads=key_heads,
         value_heads=value_heads,
@@ -129,71 +131,40 @@ def delta_net(config: Config, index: int) -> DeltaNet:
         gate=block.matrix(hidden, {"in_proj_z": values}, "rows", bias=False),
         rates=block.matrix(hidden, {"in_proj_b": value_heads, "in_proj_a": value_heads}, "rows", bias=False),
         output=block.matrix(values, {"out_proj": hidden}, "columns", bias=False),
-        norm=_norm(config, block.name("gated_norm"), block.path("norm"), value_dim),
-        convolution=parameter("conv1d.weight", 2 * keys + values, 1, config.size("linear_conv_kernel_dim")),
-        log_decay=parameter("A_log", value_heads),
-        decay_bias=parameter("dt_bias", value_heads),
+        norm=norm(config, block.name("gated_norm"), block.path("norm"), value_dim),
+        convolution=block.parameter("conv1d.weight", 2 * keys + values, 1, config.size("linear_conv_kernel_dim")),
+        log_decay=block.parameter("A_log", value_heads),
+        decay_bias=block.parameter("dt_bias", value_heads),
     )
 
 
-def dense(config: Config, index: int, *, bias: bool = False, fused_as: str | None = None) -> Dense:
+def activation(config: Config) -> Activation:
+    return Activation(str(config.get("hidden_activation" if "hidden_activation" in config.defaults else "hidden_act")))
+
+
+def dense(
+    config: Config,
+    index: int,
+    *,
+    bias: bool = False,
+    fused_as: str | None = None,
+    width: int | None = None,
+    names: BlockNames | None = None,
+) -> Dense:
     """`fused_as` names the module of a family that holds gate and up in one."""
-    return _dense(config, _BlockNames(config.root, index, "mlp"), config.size("intermediate_size"), bias, fused_as)
-
-
-def shared_expert(config: Config, index: int) -> SharedExpert:
-    outer = _BlockNames(config.root, index, "mlp")
-    inner = _BlockNames(config.root, index, "mlp.shared_expert", "shared_expert.")
-    return SharedExpert(
-        dense=_dense(config, inner, config.size("shared_expert_intermediate_size")),
-        gate=outer.matrix(config.size("hidden_size"), {"shared_expert_gate": 1}, None, bias=False),
-    )
-
-
-def _dense(config: Config, block: "_BlockNames", width: int, bias: bool = False, fused_as: str | None = None) -> Dense:
     hidden = config.size("hidden_size")
+    width = width or config.size("intermediate_size")
+    names = names or BlockNames(config.root, index, "mlp")
     return Dense(
-        activation=str(config.get("hidden_act")),
-        gate_up=block.matrix(hidden, {"gate_proj": width, "up_proj": width}, "rows", bias, fused_as),
-        down=block.matrix(width, {"down_proj": hidden}, "columns", bias),
-    )
-
-
-@dataclass(frozen=True)
-class ExpertNames:
-    """Where a family's files keep a block of experts. There are alternatives, since transformers 5 renamed much."""
-
-    blocks: tuple[str, ...] = ("mlp",)  # under a layer
-    routers: tuple[str, ...] = ("gate",)  # under the block
-    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # under `experts.N`
-    down: tuple[str, ...] = ("down_proj",)
-    stacked_gate_up: tuple[str, ...] = ()  # modules under the block that hold all experts at once
-    stacked_down: tuple[str, ...] = ()
-
-
-def experts(config: Config, index: int, names: ExpertNames, *, width: int, renormalize: bool = True) -> Experts:
-    hidden = config.size("hidden_size")
-    count = config.size("num_experts" if "num_experts" in {*config.written, *config.defaults} else "num_local_experts")
-    prefix = f"layers.{index}"
-    blocks = [f"{prefix}.{block}" for block in names.blocks]
-    router = (Module(f"{prefix}.router", "router", hidden, count),)
-    gate = Module(f"{prefix}.experts.gate_proj", "experts", hidden, width, count)
-    up = Module(f"{prefix}.experts.up_proj", "experts", hidden, width, count)
-    down = Module(f"{prefix}.experts.down_proj", "experts", width, hidden, count)
-    routers = tuple(Target(f"{block}.{name}", router) for block in blocks for name in names.routers)
-    return Experts(
-        activation=str(config.get("hidden_act")),
-        per_token=config.integer("num_experts_per_tok"),
-        renormalize=renormalize,
-        router=Matrix(router, tuple((_stored(config.root, target),) for target in routers), routers, split=None),
-        gate_up=_expert_matrix(config.root, (gate, up), blocks, names.gate_up, names.stacked_gate_up, _GATE_UP),
-        down=_expert_matrix(config.root, (down,), blocks, names.down, names.stacked_down, _DOWN),
+        activation=activation(config),
+        gate_up=names.matrix(hidden, {"gate_proj": width, "up_proj": width}, "rows", bias, fused_as),
+        down=names.matrix(width, {"down_proj": hidden}, "columns", bias),
     )
 
 
 def shared_window(config: Config, enabled: bool = True) -> int:
     """The sliding window of a family in which all layers have the same."""
-    window = _window(config, enabled)
+    window = window_if(config, enabled)
     if window and _FULL_LAYERS.intersection(_layer_types(config)):
         config.note(f"layer_types is not supported for {config.get('model_type')}.")
     return window
@@ -201,115 +172,21 @@ def shared_window(config: Config, enabled: bool = True) -> int:
 
 def layer_window(config: Config, index: int, enabled: bool, first_sliding: int) -> int:
     """The sliding window of a family that reads `layer_types`. Without them, layers slide from `first_sliding` on."""
+    slides = is_sliding(config, index, otherwise=index >= first_sliding)
+    return window_if(config, enabled and slides)
+
+
+def is_sliding(config: Config, index: int, otherwise: bool) -> bool:
+    """What `layer_types` says of the layer, if it says anything."""
     types = _layer_types(config)
     if unknown := set(types) - {*_FULL_LAYERS, _SLIDING_LAYER}:
         config.note(f"the layer_types {sorted(unknown)} are not supported.")
-    slides = types[index] == _SLIDING_LAYER if index < len(types) else index >= first_sliding
-    return _window(config, enabled and slides)
+    return types[index] == _SLIDING_LAYER if index < len(types) else otherwise
 
 
 def _layer_types(config: Config) -> list[str]:
     return [str(kind) for kind in config.items("layer_types")]
 
 
-def _window(config: Config, enabled: bool) -> int:
+def window_if(config: Config, enabled: bool) -> int:
     return config.integer("sliding_window") if enabled and config.flag("sliding_window") else 0
-
-
-def _rotary(config: Config) -> Rotary:
-    """transformers 4 wrote `rope_scaling`, with some keys beside it. transformers 5 has all in `rope_parameters`."""
-    parameters = config.table("rope_scaling") or config.table("rope_parameters")
-    if any(isinstance(value, dict) for value in parameters.values()):
-        config.note(f"RoPE parameters by layer type are not supported for {config.get('model_type')}.")
-    max_positions = config.integer("max_position_embeddings")
-    kind = str(parameters.get("rope_type") or parameters.get("type") or "default")
-    theta = parameters.get("rope_theta", config.get("rope_theta"))
-    fraction = parameters.get("partial_rotary_factor", config.get("partial_rotary_factor"))
-    scaling = {key: value for key, value in parameters.items() if key not in _COMMON_ROPE_KEYS + _IMAGE_ROPE_KEYS}
-    if kind in ("llama3", "yarn", "longrope"):
-        scaling[_ORIGINAL_LENGTH] = config.get(_ORIGINAL_LENGTH) or scaling.get(_ORIGINAL_LENGTH, max_positions)
-    return Rotary(
-        kind=kind,
-        theta=config.as_number("rope_theta", theta),
-        fraction=1.0 if fraction is None else config.as_number("partial_rotary_factor", fraction),
-        max_positions=max_positions,
-        scaling=scaling,
-    )
-
-
-def _norm(config: Config, name: str, path: str, width: int, offset: float = 0.0) -> RmsNorm:
-    return RmsNorm(name, width, config.number("rms_norm_eps"), f"{config.root}{path}.weight", path, offset)
-
-
-def _stored(root: str, target: Target, bias: bool = False) -> CheckpointTensor:
-    path = root + target.path
-    return CheckpointTensor(f"{path}.weight", target.parts, f"{path}.bias" if bias else None)
-
-
-@dataclass(frozen=True)
-class _BlockNames:
-    """Files put a module under its block, and canonical names leave the block out."""
-
-    root: str
-    layer: int
-    block: str
-    prefix: str = ""  # of canonical names, where a layer has two blocks with the same modules
-
-    def name(self, module: str) -> str:
-        return f"layers.{self.layer}.{self.prefix}{module}"
-
-    def path(self, module: str) -> str:
-        return f"layers.{self.layer}.{self.block}.{module}"
-
-    def matrix(
-        self,
-        in_features: int,
-        widths: Mapping[str, int],
-        split: Literal["rows", "columns"] | None,
-        bias: bool,
-        fused_as: str | None = None,
-    ) -> Matrix:
-        modules = {name: Module(self.name(name), "linear", in_features, width) for name, width in widths.items()}
-        parts = tuple(modules.values())
-        if fused_as:
-            targets = [Target(self.path(fused_as), parts)]
-        else:
-            targets = [Target(self.path(name), (module,)) for name, module in modules.items()]
-        layout = tuple(_stored(self.root, target, bias) for target in targets)
-        return Matrix(parts, (layout,), tuple(targets), split)
-
-
-@dataclass(frozen=True)
-class _ExpertParameter:
-    """One of the two parameters in which transformers 5 holds all experts, whatever the family."""
-
-    name: str
-    wrapper: str  # PEFT wraps the experts once for each parameter, gate_up first, and writes neither's name
-    holds: Literal["all", "outer"]
-    split: Literal["rows", "columns"]
-
-
-_GATE_UP = _ExpertParameter("experts.gate_up_proj", "experts.base_layer", "all", "rows")
-_DOWN = _ExpertParameter("experts.down_proj", "experts", "outer", "columns")
-
-
-def _expert_matrix(
-    root: str,
-    parts: tuple[Module, ...],
-    blocks: Sequence[str],
-    names: Sequence[str],
-    stacked_names: Sequence[str],
-    parameter: _ExpertParameter,
-) -> Matrix:
-    layouts: list[tuple[CheckpointTensor, ...]] = []
-    targets: list[Target] = []
-    for block in blocks:
-        each = [
-            Target(f"{block}.experts.{EXPERT}.{name}", (part,), "each") for name, part in zip(names, parts, strict=True)
-        ]
-        stacked = [Target(f"{block}.{name}", parts, "all") for name in stacked_names]
-        targets += [*each, *stacked, Target(f"{block}.{parameter.wrapper}", parts, parameter.holds)]
-        layouts.append(tuple(_stored(root, target) for target in each))
-        layouts.append((CheckpointTensor(f"{root}{block}.{parameter.name}", parts),))
-        layouts += [(_stored(root, target),) for target in stacked]
-    return Matrix(parts, tuple(layouts), tuple(targets), parameter.split)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from loradock.model.parts import CheckpointTensor, Matrix, Module, Parameter, RmsNorm, Target, vocabulary_matrix
 
@@ -17,6 +17,28 @@ class Rotary:
     fraction: float  # of each head that is rotated
     max_positions: int
     scaling: Mapping[str, Any] = field(hash=False)  # the parameters that are particular to the kind
+
+    @property
+    def switch(self) -> int:
+        """A sequence of more tokens than this has other angles, from its first token on. 0 if none has."""
+        return self.scaling["original_max_position_embeddings"] if self.kind == "longrope" else 0
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Queries are multiplied by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
+class AttentionKind(NamedTuple):
+    """Layers that agree in this share a step's tables of contexts."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
 
 
 @dataclass(frozen=True)
@@ -32,10 +54,19 @@ class Attention:
     q_norm: RmsNorm | None
     k_norm: RmsNorm | None
     gated: bool = False  # each query head is followed by a gate as wide, whose sigmoid scales the head's output
+    sinks: Parameter | None = None  # for each head, a score that takes its share of the softmax and has no value
+    query_scaling: QueryScaling | None = None
+    value_eps: float | None = None  # of a norm without a weight on each value head
+    keys_as_values: bool = False  # `qkv` has no values: they are the keys, before their norm and rotation
+    kv_layer: int | None = None  # `qkv` has only queries, which attend to this earlier layer's keys and values
+
+    @property
+    def kind(self) -> AttentionKind:
+        return AttentionKind(self.heads, self.kv_heads, self.head_dim, self.window)
 
     @property
     def rotated_dim(self) -> int:
-        """So many of each head's first columns are rotated."""
+        """So many of each head's columns are rotated."""
         return int(self.head_dim * self.rotary.fraction)
 
     @property
@@ -45,6 +76,10 @@ class Attention:
     @property
     def norms(self) -> tuple[RmsNorm, ...]:
         return tuple(norm for norm in (self.q_norm, self.k_norm) if norm)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return (self.sinks,) if self.sinks else ()
 
 
 @dataclass(frozen=True)
@@ -84,10 +119,22 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
-class Dense:
-    """down(activation(gate(x)) * up(x))"""
+class Activation:
+    """function(gate) * up, where `function` has the name that transformers gives it.
 
-    activation: str
+    With a limit it is gpt-oss's: both are clamped to that, and give gate * sigmoid(slope * gate) * (up + 1).
+    """
+
+    function: str
+    limit: float | None = None
+    slope: float = 1.0
+
+
+@dataclass(frozen=True)
+class Dense:
+    """down(activation(gate(x), up(x)))"""
+
+    activation: Activation
     gate_up: Matrix
     down: Matrix
 
@@ -112,7 +159,7 @@ class SharedExpert:
 class Experts:
     """Each token takes the dense blocks that the router ranks highest, weighted by its softmax."""
 
-    activation: str
+    activation: Activation
     per_token: int
     renormalize: bool  # whether the chosen weights are scaled to a sum of 1
     router: Matrix
@@ -130,28 +177,94 @@ class Experts:
         return self.router, self.gate_up, self.down, *shared
 
 
+@dataclass(frozen=True)
+class DenseAndExperts:
+    """dense_output_norm(dense(x)) + experts_output_norm(experts(experts_norm(residual)))
+
+    The router reads the residual too, through a norm whose weight is `router_scale` over the root of the width.
+    """
+
+    dense: Dense
+    dense_output_norm: RmsNorm
+    experts_norm: RmsNorm
+    experts: Experts
+    experts_output_norm: RmsNorm
+    router_scale: Parameter
+    expert_scales: Parameter  # each multiplies its expert's weight among a token's choices
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return *self.dense.matrices, *self.experts.matrices
+
+    @property
+    def norms(self) -> tuple[RmsNorm, ...]:
+        return self.dense_output_norm, self.experts_norm, self.experts_output_norm
+
+
 Mixer = Attention | DeltaNet
-FeedForward = Dense | Experts
+FeedForward = Dense | Experts | DenseAndExperts
+
+
+@dataclass(frozen=True)
+class LayerEmbedding:
+    """Gives each token an input for each layer: (norm(projection(x) / √hidden) + table[token] * √width) / √2."""
+
+    table: Parameter  # [vocabulary, layers * width]
+    projection: Matrix
+    norm: RmsNorm  # of one layer's width
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """x += norm(output(activation(gate(x), the token's input for this layer)))"""
+
+    activation: Activation
+    gate: Matrix
+    output: Matrix
+    norm: RmsNorm
 
 
 @dataclass(frozen=True)
 class Layer:
-    """x += mixer(mixer_norm(x)), and then x += feed_forward(feed_forward_norm(x))"""
+    """x += mixer(mixer_norm(x)), and then x += feed_forward(feed_forward_norm(x)).
+
+    Each block's output may have a norm of its own. `layer_input` comes next, and last of all x *= scale.
+    """
 
     mixer_norm: RmsNorm
     mixer: Mixer
     feed_forward_norm: RmsNorm
     feed_forward: FeedForward
+    mixer_output_norm: RmsNorm | None = None
+    feed_forward_output_norm: RmsNorm | None = None
+    layer_input: LayerInput | None = None
+    scale: Parameter | None = None
+
+    @property
+    def feed_forwards(self) -> tuple[Dense | Experts, ...]:
+        block = self.feed_forward
+        return (block.dense, block.experts) if isinstance(block, DenseAndExperts) else (block,)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        block = self.feed_forward
+        routing = (block.router_scale, block.expert_scales) if isinstance(block, DenseAndExperts) else ()
+        return *self.mixer.parameters, *routing, *filter(None, [self.scale])
 
     @property
     def weights(self) -> tuple[Matrix | RmsNorm, ...]:
         """In canonical order. Packed adapters follow it, so a change to it would change their digests."""
+        block = self.feed_forward
+        own_input = self.layer_input
         return (
             self.mixer_norm,
             *self.mixer.matrices,
             self.feed_forward_norm,
             *self.mixer.norms,
-            *self.feed_forward.matrices,
+            *block.matrices,
+            *(block.norms if isinstance(block, DenseAndExperts) else ()),
+            *filter(None, [self.mixer_output_norm, self.feed_forward_output_norm]),
+            *((own_input.gate, own_input.output, own_input.norm) if own_input else ()),
         )
 
 
@@ -167,6 +280,9 @@ class Model:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # of what each block adds
     logits_divisor: float = 1.0
+    logits_cap: float | None = None  # logits = tanh(logits / cap) * cap
+    layer_embedding: LayerEmbedding | None = None
+    unused: tuple[str, ...] = ()  # the paths of modules that files may hold, and that the model never computes
     # What else a vision checkpoint and its adapters hold: see `Packaging`.
     towers: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
@@ -195,7 +311,7 @@ class Model:
 
     @property
     def expert_layers(self) -> dict[int, Experts]:
-        blocks = enumerate(layer.feed_forward for layer in self.layers)
+        blocks = enumerate(layer.feed_forwards[-1] for layer in self.layers)
         return {index: block for index, block in blocks if isinstance(block, Experts)}
 
     @cached_property
@@ -208,13 +324,20 @@ class Model:
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(parameter for block in self.delta_nets for parameter in block.parameters)
+        """The small ones, which are held in fp32."""
+        return tuple(parameter for layer in self.layers for parameter in layer.parameters)
 
     @cached_property
     def weights(self) -> dict[str, Matrix | RmsNorm]:
         """By canonical name, in canonical order."""
-        inner = (weight for layer in self.layers for weight in layer.weights)
+        inner = [weight for layer in self.layers for weight in layer.weights]
+        if self.layer_embedding:
+            inner += (self.layer_embedding.projection, self.layer_embedding.norm)
         return {weight.name: weight for weight in (self.embedding, *inner, self.norm, self.head)}
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        return {name: weight for name, weight in self.weights.items() if isinstance(weight, Matrix)}
 
     @cached_property
     def modules(self) -> dict[str, Module]:
@@ -229,8 +352,7 @@ class Model:
     @cached_property
     def biases(self) -> dict[str, CheckpointTensor]:
         """What holds the bias of each module that has one, by canonical name."""
-        matrices = (weight for weight in self.weights.values() if isinstance(weight, Matrix))
-        stored = (tensor for matrix in matrices for tensor in matrix.layouts[0] if tensor.bias)
+        stored = (tensor for matrix in self.matrices.values() for tensor in matrix.layouts[0] if tensor.bias)
         return {part.name: tensor for tensor in stored for part in tensor.parts}
 
     @cached_property

@@ -1,6 +1,8 @@
 """What a family of models is, and the config.json that it reads."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +41,10 @@ class Config:
             raise FailedPrecondition(f"config.json: {key} must be a positive integer, not {value!r}.")
         return value
 
+    def optional_size(self, key: str) -> int:
+        """0 for a part that the model lacks."""
+        return self.size(key) if self.get(key) else 0
+
     def flag(self, key: str) -> bool:
         return bool(self.get(key))
 
@@ -51,11 +57,31 @@ class Config:
     def as_number(self, key: str, value: Any) -> float:
         return float(self._checked(key, value, (int, float), "a number") or 0)
 
+    def as_count(self, key: str, value: Any) -> int:
+        number = self.as_number(key, value)
+        if not 1 <= number < math.inf:
+            self.note(f"{key} must be at least 1, not {value!r}.")
+            return 1
+        return int(number)
+
     def items(self, key: str) -> list[Any]:
         return self._checked(key, self.get(key) or [], (list,), "a list") or []
 
     def table(self, key: str) -> dict[str, Any]:
-        return self._checked(key, self.get(key) or {}, (dict,), "an object") or {}
+        return self.as_table(key, self.get(key))
+
+    def as_table(self, key: str, value: Any) -> dict[str, Any]:
+        return self._checked(key, value or {}, (dict,), "an object") or {}
+
+    @contextmanager
+    def overridden(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """For a layer that has settings of its own."""
+        written = self.written
+        self.written = {**written, **settings}
+        try:
+            yield
+        finally:
+            self.written = written
 
     def _checked(self, key: str, value: Any, types: tuple[type, ...], expected: str) -> Any:
         """The value, or None if it has another type."""
@@ -74,9 +100,22 @@ class Family:
     defaults: Mapping[str, Any]  # what transformers fills in for the keys that a config.json omits
     describe: Callable[[Config], Model]
     packaging: Packaging = field(default_factory=Packaging)
+    # Of a vision checkpoint that can hold other text models too: those, by the `model_type` in its `text_config`.
+    text_models: Mapping[str, "Family"] = field(default_factory=dict)
 
     def inside(self, model_type: str, class_name: str, root: str = "model.language_model.") -> "Family":
         """The family of vision checkpoints that have this one as their text model."""
         roots = tuple(dict.fromkeys((root, *self.packaging.roots)))
         packaging = replace(self.packaging, nested=True, roots=roots)
         return replace(self, model_type=model_type, class_name=class_name, packaging=packaging)
+
+    def for_config(self, written: Mapping[str, Any]) -> "Family":
+        """With the defaults and the description of the text model that this config.json names."""
+        named = self.packaging.text_settings(written).get("model_type")
+        if not self.text_models or named is None:
+            return self
+        if (text := self.text_models.get(str(named))) is None:
+            raise FailedPrecondition(
+                f"config.json: text_config.model_type {named!r} is not supported, only {' or '.join(self.text_models)}."
+            )
+        return replace(self, defaults=text.defaults, describe=text.describe)

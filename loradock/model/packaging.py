@@ -8,6 +8,12 @@ from loradock.errors import FailedPrecondition
 
 _NESTED_KEY = "text_config"
 _TIED_KEY = "tie_word_embeddings"
+# Where LLaVA and its heirs put the text model. Their head lies beside it, and not at the top.
+LLAVA_ROOT = "language_model.model."
+
+
+def head_weight(root: str) -> str:
+    return "language_model.lm_head.weight" if root == LLAVA_ROOT else "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,7 @@ class Packaging:
     roots: tuple[str, ...] = ("model.",)  # all but the head lies under one of these. The first is the usual one
     towers: tuple[str, ...] = ()  # the modules that read images, as adapters name them
     left_out: tuple[str, ...] = ()  # how the names of those tensors start that no text needs
+    tied: bool | None = None  # what the outer model assumes where its config does not say; None asks the text model's
 
     def text_settings(self, written: Mapping[str, Any]) -> Mapping[str, Any]:
         if not self.nested:
@@ -24,7 +31,8 @@ class Packaging:
         if not isinstance(inner, dict):
             raise FailedPrecondition(f"config.json: {_NESTED_KEY} must be an object, not {inner!r}.")
         # The head is the outer model's, and so is the word on tying it.
-        return inner | {_TIED_KEY: written[_TIED_KEY]} if _TIED_KEY in written else inner
+        tied = written.get(_TIED_KEY, self.tied)
+        return inner if tied is None else inner | {_TIED_KEY: tied}
 
     def outer_settings(self, written: Mapping[str, Any]) -> dict[str, Any]:
         """Those that are not the text model's."""
@@ -35,3 +43,9 @@ class Packaging:
     def root_in(self, checkpoint: Container[str]) -> str:
         usual, *others = self.roots
         return next((root for root in others if f"{root}norm.weight" in checkpoint), usual)
+
+
+def beside_towers(*towers: str) -> Packaging:
+    """For a text model that is published under LLaVA's names or transformers 5's, and also saved by itself."""
+    left_out = tuple(f"{root}{tower}." for root in ("", "model.") for tower in towers)
+    return Packaging(roots=("model.", "model.language_model.", LLAVA_ROOT), towers=towers, left_out=left_out, tied=True)

@@ -55,6 +55,8 @@ class Matrix:
     layouts: tuple[tuple[CheckpointTensor, ...], ...]
     targets: tuple[Target, ...]
     split: Literal["rows", "columns"] | None  # between ranks; with None, each has all of it
+    interleaved: bool = False  # where a file holds several parts in one tensor, their outputs alternate
+    transposed: bool = False  # an unquantised tensor of all experts is [experts, columns, rows]
 
     @property
     def name(self) -> str:
@@ -118,7 +120,7 @@ class RmsNorm:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A small tensor that no adapter can change. It is held in fp32."""
+    """A tensor that no adapter can change."""
 
     name: str
     shape: tuple[int, ...]

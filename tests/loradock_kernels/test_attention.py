@@ -17,7 +17,7 @@ DECODE = [(0, 1), (63, 1), (64, 1), (150, 1)]
 MIXED = [(0, 33), (70, 1), (100, 29)]
 
 
-def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False, async_mma=True):
+def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False, async_mma=True, sinks=None):
     tokens, group = sum(new for _, new in requests), heads // kv_heads
     settings = tuning.attention(tokens == len(requests), heads, kv_heads, dim * target.dtype.itemsize, async_mma)
     settings = replace(settings, spans=spans or settings.spans)
@@ -41,21 +41,27 @@ def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=F
         keys, values = written.double().repeat_interleave(group, 2)
         for n in range(new):
             seen = slice(max(0, old + n + 1 - window) if window else 0, old + n + 1)
-            shares = (torch.einsum("hd,khd->hk", q[first + n].double(), keys[seen]) * 0.2).softmax(1)
+            shares = (torch.einsum("hd,khd->hk", q[first + n].double(), keys[seen]) * 0.2).exp()
+            shares /= shares.sum(1, keepdim=True) + (0 if sinks is None else sinks[:, None].exp())
             expected.append(torch.einsum("hk,khd->hd", shares, values[seen]).flatten())
+        if window:  # what has fallen behind it may be anyone's by now
+            gone = max(old + 1 - window, 0)
+            stored[:, places[:gone]] = float("nan")
+            own[: gone // PAGE_TOKENS] = [-1] * (gone // PAGE_TOKENS)
         step = settings.tile
         tiles += [[len(pages), first + n, min(step, new - n), old + n] for n in range(0, new, step)]
         pages += own
         first += new
-    cut = cut_contexts([field for tile in tiles for field in tile], settings)
+    cut = cut_contexts([field for tile in tiles for field in tile], settings, window)
     contexts = Contexts(
         tiles=target.ints([*tiles, [0, 0, 0, 0]]),
         spans=target.ints(cut.spans + [0] * (2 * settings.spans - len(cut.spans))).view(-1, 2),
         cuts=target.ints(cut.cuts or [0, 0] * tokens).view(-1, 2),
         pages=target.ints(pages),
         tuning=settings,
+        window=window,
     )
-    actual = ops.attention(q, cache, contexts, 0.2, window, quantized=fp8)
+    actual = ops.attention(q, cache, contexts, 0.2, sinks, quantized=fp8)
     target.assert_close(actual.wide, torch.stack(expected))
     if fp8:
         target.assert_quantized(actual.narrow, actual.wide)
@@ -74,6 +80,12 @@ def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, spans):
     assert bool(cut.spans) == (spans > 1)
 
 
+@pytest.mark.parametrize(("requests", "window"), [(DECODE, 0), (MIXED, 50)])
+def test_a_sink_takes_its_share_once_however_the_context_is_cut(ops, target, requests, window):
+    sinks = target.random(4, dtype=torch.float32) + 2
+    assert check(ops, target, requests, 4, 2, 16, window, spans=6, sinks=sinks).spans
+
+
 @pytest.mark.parametrize("requests", [DECODE, MIXED])
 def test_fp8_cache_and_quantized_output(ops, target, requests):
     target.require_fp8()
@@ -82,7 +94,9 @@ def test_fp8_cache_and_quantized_output(ops, target, requests):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("requests", [[(4000, 1)], [(500 + n, 1) for n in range(64)], [(0, 600), (2000, 1), (900, 70)]])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (32, 32, 96), (28, 4, 128), (9, 3, 64)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(32, 8, 128), (32, 32, 96), (28, 4, 128), (9, 3, 64), (16, 2, 512)]
+)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_real_head_shapes(target, requests, heads, kv_heads, dim, fp8):
     async_mma = find_hardware("cuda").async_mma

@@ -51,6 +51,10 @@ SLOW = [
     Build(80, "dense-act-order", OLDEST),
     Build(89, "dense-nf4"),
     Build(120, "dense-nvfp4"),
+    *(Build(90, case) for case in ("gemma3", "gemma4", "gemma4-fp8", "gemma4-small", "gemma4-experts")),
+    *(Build(90, case) for case in ("gpt_oss-mxfp4", "ministral3", "phi4")),
+    *(Build(89, case) for case in ("gemma4", "gpt_oss-mxfp4")),
+    *(Build(80, case, OLDEST) for case in ("gemma4-small", "gpt_oss-mxfp4")),
 ]
 
 # For each thread. The adapter kernels run beside the base product, in the registers that it leaves.
@@ -60,11 +64,10 @@ REGISTERS = {
     "_shrink_tiles": 168,
     "_expand_tiles": 168,
     "_add_norm": 64,
-    "_silu_mul": 104,
+    "_activate": 104,
     "_merge": 96,
 }
 FP16_REGISTERS = {"_expand_tiles": 200}  # it rescales each product, which takes a second accumulator
-HYBRID_REGISTERS = {"_shrink_vectors": 96}  # a row of 6,144 is six blocks, which unroll whole
 BASE_PRODUCTS = {"_grouped_matmul", "_four_bit_matmul"}
 # These read weights or whole rows of activations, and are bound by that.
 STREAMING = {*REGISTERS, *BASE_PRODUCTS, "_attend", "_find_thresholds", "_scan", "_combine", "_quantize"}
@@ -129,7 +132,6 @@ def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_sh
 
 def test_no_kernel_spills_and_each_keeps_its_register_budget(build, kernels):
     budget = REGISTERS | (FP16_REGISTERS if build.case.endswith(("fp16", "act-order")) else {})
-    budget |= HYBRID_REGISTERS if build.case.startswith("hybrid") else {}
     assert failing(kernels, lambda kernel: kernel["spilled"] == 0) == []
     assert failing(named(kernels, REGISTERS), lambda kernel: kernel["registers"] <= budget[kernel["name"]]) == []
 
@@ -167,7 +169,7 @@ def test_products_run_on_the_chips_own_tensor_cores(build, kernels):
     assert failing(large, uses_large_mma) == []
 
 
-@pytest.mark.parametrize(
+on_each_chip = pytest.mark.parametrize(
     "chip",
     [
         (90, "installed"),
@@ -176,12 +178,24 @@ def test_products_run_on_the_chips_own_tensor_cores(build, kernels):
     ],
     ids=str,
 )
+
+
+@on_each_chip
 def test_a_delta_nets_kernels_compile_without_spills_and_run_prompts_on_tensor_cores(chip, pytestconfig):
     capability, triton = chip
     kernels = run_without_gpu(pytestconfig, triton, "tests.support.compile_delta_net", str(capability))
     assert failing(kernels, lambda kernel: kernel["shared"] <= SHARED_MEMORY and kernel["spilled"] == 0) == []
     assert failing(kernels, lambda kernel: count(kernel, WIDE_LOAD) > 0) == []
     assert {kernel["name"] for kernel in kernels if count(kernel, r"\w*MMA")} == {"_delta_solve", "_delta_tiles"}
+
+
+@on_each_chip
+def test_the_kernels_of_gemma_and_gpt_oss_compile_without_spills_and_attend_on_tensor_cores(chip, pytestconfig):
+    capability, triton = chip
+    kernels = run_without_gpu(pytestconfig, triton, "tests.support.compile_windowed", str(capability))
+    assert failing(kernels, lambda kernel: kernel["shared"] <= SHARED_MEMORY and kernel["spilled"] == 0) == []
+    assert failing(named(kernels, STREAMING), lambda kernel: count(kernel, WIDE_LOAD) > 0) == []
+    assert {kernel["name"] for kernel in kernels if count(kernel, r"\w*MMA")} == {"_attend"}
 
 
 def test_block_scales_are_fetched_ahead_like_the_weights(kernels):

@@ -8,7 +8,7 @@ from loradock_kernels import table, tuning
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.sequences import Sequences
 from tests.support.kernels import TARGETS, HandPool
 
@@ -154,9 +154,8 @@ def test_rope_turns_part_of_each_head_skips_gates_and_adds_the_norms_offset(ops,
 
     cache = LayerCache(target.random(3, 2, 24), target.random(3, 2, 24))
     rows = target.ints([0, 1, 2])
-    actual = ops.rope(
-        qkv, rows, rows, torch.cat((angles.cos(), angles.sin()), 1), norm, norm, cache, target.dtype, True
-    )
+    form = HeadForm(torch.cat((angles.cos(), angles.sin()), 1), gated=True)
+    actual = ops.rope(qkv, rows, rows, form, norm, norm, cache, target.dtype)
     target.assert_close(actual, expected(q))
     target.assert_close(cache.k, expected(k))
     target.assert_close(cache.v, v)

@@ -20,6 +20,15 @@ def test_route_picks_the_likeliest_and_gives_padding_none(ops, target, renormali
     assert routes.weights[3].isnan().all() and set(routes.experts[9:].tolist()) <= set(range(6))
 
 
+def test_route_scales_each_experts_weight_after_choosing(ops, target):
+    logits = torch.stack([torch.randperm(6) / 2 for _ in range(2)]).to(target.device, target.dtype)
+    scales = target.random(6, dtype=torch.float32)
+    top, experts = logits.double().topk(3)
+    routes = ops.route(Projection(logits), target.ints([0, 1]), target.ints([-1, -1]), 3, True, scales)
+    assert routes.experts.tolist() == experts.flatten().tolist()
+    target.assert_close(routes.weights, top.softmax(1) * scales[experts])
+
+
 def test_group_sorts_every_pair_into_one_tile_of_its_expert(ops, target):
     experts = torch.tensor([-1, 0, 2, 3, 3])[torch.randint(5, (1100,))].tolist()
     order, tiles = (part.tolist() for part in ops.group(target.ints(experts), 5, 64))

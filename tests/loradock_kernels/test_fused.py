@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from loradock_kernels import table, tuning
+from loradock_kernels.activation import Gating
 from loradock_kernels.fp8 import Quantized
-from loradock_kernels.norm import Norm
+from loradock_kernels.norm import Norm, Update
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.vocabulary import Embedding
 from tests.support.kernels import HandPool
 
@@ -40,20 +41,86 @@ def test_add_norm_updates_the_residual_and_uses_each_rows_weight(ops, target):
     residual, weight, replaced = target.random(3, 72), target.random(72), target.random(1, 72)
     pool.put_rows(1, 2, replaced)
     total = residual + update * 0.5
-    normed = ops.add_norm(residual, y, 0.5, Norm(weight, 1e-5, pool.views[2], y.slots), target.fp8)
+    normed = ops.add_norm(residual, Update(y, 0.5), Norm(weight, 1e-5, pool.views[2], y.slots), target.fp8)
     target.assert_close(residual, total)
     target.assert_close(normed.wide, rms_norm(total, torch.stack((weight, weight, replaced[0]))))
     if target.fp8:
         target.assert_quantized(normed.narrow, normed.wide)
-    target.assert_close(ops.add_norm(residual, None, 0.5, Norm(weight, 1e-5)).wide, rms_norm(total, weight))
+    target.assert_close(ops.add_norm(residual, None, Norm(weight, 1e-5)).wide, rms_norm(total, weight))
+
+
+def test_add_norm_norms_the_update_scales_the_sum_and_needs_no_norm_after_it(ops, target):
+    pool = HandPool(target)
+    y, update = projection(target, pool, (72,))
+    residual, weight, replaced = target.random(3, 72), target.random(72), target.random(1, 72)
+    pool.put_rows(1, 2, replaced)
+    scale = target.random(1, dtype=torch.float32)
+    total = (residual + rms_norm(update, 1 + torch.stack((weight, weight, replaced[0])).double())) * scale
+    norm = Norm(weight, 1e-5, pool.views[2], y.slots, offset=1.0)
+    copy = ops.add_norm(residual, Update(y, norm=norm, scale=scale), None).wide
+    target.assert_close(residual, total)
+    target.assert_close(copy, total)
+
+
+def test_each_row_takes_its_own_experts_bias(ops, target):
+    product, bias = target.random(4, 40), target.random(3, 40)
+    out = torch.empty_like(product)
+    ops.add_up(Projection(product, bias=bias, experts=target.ints([2, 0, 2, -1])), out)
+    target.assert_close(out[:3], product[:3].double() + bias[[2, 0, 2]])
+
+
+def test_gelu_takes_up_from_a_slice_of_another_tensor(ops, target):
+    y, gate = projection(target, HandPool(target), (40,))
+    up = target.random(3, 4, 40)[:, 2]
+    actual = ops.activate(y, Gating("gelu"), target.dtype, up=up).wide
+    target.assert_close(actual, torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
+def test_clamped_swiglu_limits_both_sides_and_keeps_a_nan(ops, target):
+    y, value = projection(target, HandPool(target), (40, 40))
+    gate, up = value[:, :40].clamp(max=0.75), value[:, 40:].clamp(-0.75, 0.75)
+    gating = Gating(limit=0.75, slope=1.702)
+    target.assert_close(ops.activate(y, gating, target.dtype).wide, gate * (1.702 * gate).sigmoid() * (up + 1))
+    y.product[0, 3] = y.product[1, 45] = float("nan")
+    assert ops.activate(y, gating, target.dtype).wide.isnan().nonzero().tolist() == [[0, 3], [1, 5]]
+
+
+def test_capped_logits_keep_what_rules_a_token_out_or_shows_a_fault(ops, target):
+    logits = target.random(2, 200) * 20
+    expected = (logits.double() / 30).tanh() * 30
+    logits[1, :2] = torch.tensor([float("-inf"), float("nan")])
+    ops.cap_logits(logits, 30.0)
+    assert logits[1, 0].isneginf() and logits[1, 1].isnan()
+    target.assert_close(logits[:, 2:], expected[:, 2:])
+
+
+@pytest.mark.parametrize("kv_parts", [0, 1])
+def test_rope_spreads_its_pairs_scales_queries_and_takes_keys_as_values_or_none(ops, target, kv_parts):
+    y, value = projection(target, HandPool(target), (4 * 24, 2 * 24)[: 1 + kv_parts])
+    heads = value.view(3, -1, 24)
+    weight = target.random(24)
+    angles, scales = target.random(3, 3, dtype=torch.float32), target.random(3, dtype=torch.float32)
+    every_pair = torch.nn.functional.pad(angles, (0, 9))
+    turned = torch.complex(*rms_norm(heads, weight).chunk(2, 2)) * torch.exp(1j * every_pair.double())[:, None]
+    rotated = torch.cat((turned.real, turned.imag), 2)
+
+    table = torch.cat((angles.cos(), angles.sin()), 1)
+    form = HeadForm(table, spread=True, kv_parts=kv_parts, value_eps=1e-5, query_scales=scales)
+    stored = target.random(2, 3, 2, 24)
+    expected = torch.stack((rotated[:, 4:], rms_norm(heads[:, 4:], 1))) if kv_parts else stored.clone()
+    rows = target.ints([0, 1, 2])
+    norm = Norm(weight, 1e-5)
+    q = ops.rope(y, rows, rows, form, norm, norm if kv_parts else None, LayerCache(*stored), target.dtype)
+    target.assert_close(q, rotated[:, :4] * scales[:, None, None])
+    target.assert_close(stored, expected)
 
 
 @pytest.mark.parametrize(("quantized", "fused_row"), [(False, 2048), (True, 2048), (True, 1024)])
-def test_silu_mul_masks_gate_and_up_apart(ops, target, quantized, fused_row, monkeypatch):
+def test_activation_masks_gate_and_up_apart(ops, target, quantized, fused_row, monkeypatch):
     monkeypatch.setattr(tuning, "MAX_FUSED_ROW", fused_row)
     y, value = projection(target, HandPool(target), (1030, 1030))
     gate, up = value.chunk(2, 1)
-    actual = ops.silu_mul(y, target.dtype, quantized and target.fp8)
+    actual = ops.activate(y, Gating(), target.dtype, quantized and target.fp8)
     target.assert_close(actual.wide, gate * gate.sigmoid() * up)
     if quantized and target.fp8:
         target.assert_quantized(actual.narrow, actual.wide)
@@ -80,7 +147,7 @@ def test_rope_rotates_and_padding_writes_nothing(ops, target, normed):
     stored = torch.zeros((2, 7, 2, dim), dtype=target.dtype, device=target.device)
     cache, expected = LayerCache(stored[0, 1:], stored[1, 1:]), stored.double()
     expected[0, [6, 1]], expected[1, [6, 1]] = rotated(k)[[0, 2]], v[[0, 2]]
-    arguments = (y, positions, target.ints([5, -1, 0]), torch.cat((angles.cos(), angles.sin()), 1), *norms)
+    arguments = (y, positions, target.ints([5, -1, 0]), HeadForm(torch.cat((angles.cos(), angles.sin()), 1)), *norms)
     target.assert_close(ops.rope(*arguments, cache, target.dtype), rotated(q))
     target.assert_close(stored, expected)
 

@@ -30,8 +30,15 @@ from loradock_kernels.matmul import Matrices
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
 from tests.support.shapes import (
+    GEMMA3_27B,
+    GEMMA4_26B_A4B,
+    GEMMA4_31B,
+    GEMMA4_E2B,
+    GPT_OSS_20B,
     LLAMA_8B,
     LLAMA_70B,
+    MINISTRAL3_8B,
+    PHI4_MINI_4B,
     QWEN3_5_27B,
     QWEN3_5_35B_A3B,
     QWEN3_30B_A3B,
@@ -41,6 +48,12 @@ from tests.support.shapes import (
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 BOTH_MIXERS = {"full_attention_interval": 2}
+BOTH_WINDOWS = {"sliding_window_pattern": 2}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
 CASES = {
     "dense": (LLAMA_8B, {}),
     "dense-fp16": (LLAMA_8B | {"model_type": "mistral"}, {"dtype": "float16"}),
@@ -60,6 +73,14 @@ CASES = {
     "hybrid-fp8": (QWEN3_5_27B | BOTH_MIXERS, FP8),
     "hybrid-experts": (QWEN3_5_35B_A3B | BOTH_MIXERS, {}),
     "experts-act-order": (QWEN3_30B_A3B, {"dtype": "float16"}),
+    "gemma3": (GEMMA3_27B | BOTH_WINDOWS, {}),
+    "gemma4": (GEMMA4_31B, {}),
+    "gemma4-fp8": (GEMMA4_31B, FP8),
+    "gemma4-small": (GEMMA4_E2B | SHARING, {}),
+    "gemma4-experts": (GEMMA4_26B_A4B, {}),
+    "gpt_oss-mxfp4": (GPT_OSS_20B, {}),
+    "ministral3": (MINISTRAL3_8B, {}),
+    "phi4": (PHI4_MINI_4B, {}),
     "odd-widths": (
         LLAMA_8B | {"model_type": "qwen2", "hidden_size": 672, "num_attention_heads": 7, "num_key_value_heads": 1},
         {},
@@ -88,13 +109,23 @@ class Nvfp4Checkpoint(RandomCheckpoint):
         return made_up_codes(E2M1, 16, *shape) if "_proj" in name else super().matrices(name, *shape)
 
 
+class Mxfp4Checkpoint(RandomCheckpoint):
+    def matrices(self, name, *shape):
+        return made_up_codes(E2M1, 32, *shape) if ".experts." in name else super().matrices(name, *shape)
+
+
 def made_up_codes(table, span, rows, columns):
     codes = torch.empty((rows, columns), dtype=torch.uint8, device="meta")
     scales = torch.empty((rows, columns // span), device="meta")
     return StoredCodes(columns, lambda piece, device: codes[piece], table, span, scales)
 
 
-CHECKPOINTS = {"blocks": BlockCheckpoint, "act-order": ActOrderCheckpoint, "nvfp4": Nvfp4Checkpoint}
+CHECKPOINTS = {
+    "blocks": BlockCheckpoint,
+    "act-order": ActOrderCheckpoint,
+    "nvfp4": Nvfp4Checkpoint,
+    "mxfp4": Mxfp4Checkpoint,
+}
 
 
 def traffic(runner, has_experts):
@@ -111,7 +142,7 @@ def traffic(runner, has_experts):
             for row, length in enumerate(lengths):
                 targets = [7] * min(length - 1, 130) if sampling.top_k else ()
                 slot = slots[row % len(slots)]
-                chunks.append(Chunk(slot, row, 3, [7] * length, pages, sampling, History([1], []), targets))
+                chunks.append(Chunk(slot, row, 3, [7] * length, pages, sampling, History([1], []), targets, 0, pages))
             runner.draw(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
 
 
@@ -130,7 +161,7 @@ def main(capability, case, disassemble):
         mock.patch("gpu_executor.runtime.graphs._DECODE_SIZES", (1,)),
         mock.patch("gpu_executor.runtime.graphs._MIXED_SIZES", (32, 2048)),
     ):
-        write_config(Path(folder), config | {"num_hidden_layers": 2})
+        write_config(Path(folder), config if "layer_types" in config else config | {"num_hidden_layers": 2})
         options = {"dtype": "bfloat16", "random_weights": True, "max_step_tokens": 8192} | settings
         runtime = startup.start_runtime(RuntimeSettings(model=folder, **options), mmap.mmap(-1, 4096), hardware)
         runtime.runner.prepare(None)

@@ -8,34 +8,17 @@ import sys
 
 import torch
 
-from loradock_kernels import table
 from loradock_kernels.backends import TritonOps
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.norm import Norm
-from loradock_kernels.pool import pool_views
-from loradock_kernels.projection import Projection
 from loradock_kernels.sequences import Sequences
+from tests.support.absent import TOKENS, adapted, floats, ints, tensor
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
 
-TOKENS = 32
-
 
 def launch_all(ops):
-    def tensor(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def floats(*shape):
-        return tensor(*shape, dtype=torch.float32)
-
-    slot_table = tensor(2, 3, table.FIELDS, dtype=torch.int32)
-    pool = pool_views(tensor(4096, dtype=torch.uint8), slot_table, torch.bfloat16, fp8=False)[0]
-
-    def adapted(width):
-        slots = tensor(TOKENS, dtype=torch.int32)
-        return Projection(tensor(TOKENS, width), delta=tensor(TOKENS, width), slots=slots, pool=pool)
-
-    entries = tensor(8, 4, dtype=torch.int32)
+    entries = ints(8, 4)
     sequences = Sequences(entries, entries, prompts=True)
     widths = (2048, 2048, 6144)
     qkv = ops.convolve(adapted(10240), widths, floats(4, 10240), floats(8, 3, 10240), sequences, torch.bfloat16)

@@ -6,6 +6,8 @@ import torch
 from loradock.packed import read_packed
 from tests.support.models import Reference
 
+_ALTERNATE_ROWS = {"experts.gate_proj": slice(0, None, 2), "experts.up_proj": slice(1, None, 2)}
+
 
 def packed_tensors(data):
     """The entries, and the tensors in float64."""
@@ -60,10 +62,14 @@ def _locate(model, module):
         keys = layer.linear_attn.key_dim
         ranges = {"q": slice(keys), "k": slice(keys, 2 * keys), "v": slice(2 * keys, None)}
         return owner, owner.weight, ranges[name[-1]]
+    if model.config.model_type == "gpt_oss" and name.startswith("experts."):
+        stored = children["experts"].down_proj if "down" in name else children["experts"].gate_up_proj
+        return None, stored.mT, _ALTERNATE_ROWS.get(name, everything)
     if name == "experts.down_proj":
         return None, children["experts"].down_proj, everything
     if name in children or name == "router":
         owner = children[name] if name in children else children["gate"]
+        owner = getattr(owner, "proj", owner)
         return owner, owner.weight, everything
     if name in ("q_proj", "k_proj", "v_proj"):
         owner, queries = children["qkv_proj"], model.config.hidden_size

@@ -8,7 +8,9 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from tests.support.qwen3_5 import TEXT_CONFIGS, VISION_TYPES, written_config
+from tests.support.qwen3_5 import TEXT_CONFIGS
+from tests.support.towers import VISION_TYPES, written_config
+from tests.support.windowed import WINDOWED_CONFIGS
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 VOCAB_SIZE = 272  # 256 bytes, the special tokens, and a few that the tokenizer lacks, as in real models
@@ -40,6 +42,7 @@ _BY_TYPE = {
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2, **_GRANITE},
     **TEXT_CONFIGS,
+    **WINDOWED_CONFIGS,
 }
 
 
@@ -51,8 +54,12 @@ def make_model(folder, model_type="llama", *, seed=0, dtype=torch.float32, shard
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # as they start, all heads forget within a few tokens, which would hide a lost state
             parameter.data = torch.linspace(-6, 1, len(parameter))
-        if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+        # Norms start as ones and biases as zeros, which would hide a mix-up.
+        if parameter.ndim == 1 or name.endswith("_bias"):
             parameter.data += torch.randn_like(parameter) * 0.1
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer = Tokenizer(BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -106,7 +113,13 @@ class Reference:
     def assert_greedy(self, prompt, token_ids, logprobs=None, tolerance=1e-3):
         """Each token must be the reference's first choice after those before it, with its log-probability."""
         assert len(token_ids) > 0
-        expected, choices = self.logprobs([*prompt, *token_ids[:-1]])[len(prompt) - 1 :].max(-1)
+        ids = [*prompt, *token_ids[:-1]]
+        found = self.logprobs(ids)
+        rope = getattr(self.model.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # tokens up to the switch were drawn while the sequence was short
+            switch = rope["original_max_position_embeddings"]
+            found[:switch] = self.logprobs(ids[:switch])
+        expected, choices = found[len(prompt) - 1 :].max(-1)
         assert list(token_ids) == choices.tolist()
         if logprobs is not None:
             torch.testing.assert_close(torch.tensor(list(logprobs)), expected, atol=tolerance, rtol=0)

@@ -16,7 +16,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import PROJECTIONS, Reference, make_adapter, make_model
-from tests.support.qwen3_5 import TEXT_CONFIGS, UNSLOTH_TARGETS, as_tinker, separate_qkv, untrained_tower
+from tests.support.qwen3_5 import TEXT_CONFIGS, UNSLOTH_TARGETS, as_tinker, separate_qkv
+from tests.support.towers import untrained_tower
+from tests.support.windowed import PHI4_MINI, WINDOWED_CONFIGS
 
 PREFIX = "base_model.model."
 FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -30,6 +32,8 @@ BASES = {
     "granitemoe": ("granitemoe", {"intermediate_size": 32, "tie_word_embeddings": True}),
     "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True}),
     **{name: (name, {}) for name in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")},
+    **{name: (name, {}) for name in WINDOWED_CONFIGS},
+    "phi4_mini": ("phi3", PHI4_MINI),
 }
 
 
@@ -108,6 +112,10 @@ def _old_without_version(tensors, config):
     del config["peft_version"]
 
 
+def _old_version(tensors, config):
+    config["peft_version"] = "0.17.0"
+
+
 def _granite_names(tensors, config):
     """GraniteMoE's names before transformers 5."""
     names = {"experts.base_layer.": "input_linear.", "experts.": "output_linear.", "router.": "router.layer."}
@@ -173,15 +181,49 @@ def per_expert(block="mlp", names=("gate_proj", "up_proj", "down_proj"), experts
     return build
 
 
+def _expert_matrices(experts):
+    """Views [experts, out, in] of gate, up and down."""
+    gate_up, down = experts.gate_up_proj.data, experts.down_proj.data
+    if type(experts).__name__ == "GptOssExperts":
+        return gate_up.mT[:, 0::2], gate_up.mT[:, 1::2], down.mT
+    return *gate_up.chunk(2, 1), down
+
+
+def unsloth_gpt_oss(folder, base):
+    """For bitsandbytes, each expert has two linear layers. The reference has them merged in."""
+    torch.manual_seed(0)
+    reference = Reference(base)
+    tensors = {}
+    for layer in range(2):
+        block = reference.model.get_submodule(f"model.layers.{layer}.mlp")
+        weights = {"router.linear": block.router.weight.data}
+        for expert in range(3):
+            weights[f"experts.gate_up_projs.{expert}"] = block.experts.gate_up_proj.data[expert].T
+            weights[f"experts.down_projs.{expert}"] = block.experts.down_proj.data[expert].T
+        for name, weight in weights.items():
+            a, b = _noise(2, weight.shape[1]), _noise(weight.shape[0], 2)
+            path = f"{PREFIX}model.layers.{layer}.mlp.{name}"
+            tensors |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+            weight += 3 * b @ a
+    return write_adapter(folder, tensors, {"peft_type": "LORA", "r": 2, "lora_alpha": 6}), reference
+
+
+def _renamed(old, new):
+    def rename(tensors, config):
+        for key in list(tensors):
+            tensors[key.replace(old, new)] = tensors.pop(key)
+
+    return rename
+
+
 def tinker_experts(folder, base):
     """Stacked, with the factor on the hidden state's side shared by all experts. The reference has them merged in."""
     torch.manual_seed(0)
     reference = Reference(base)
     tensors = {}
     for layer in range(2):
-        weights = reference.model.get_submodule(f"model.layers.{layer}.mlp.experts")
-        gate, up = weights.gate_up_proj.data.chunk(2, 1)
-        for name, weight in {"w1": gate, "w3": up, "w2": weights.down_proj.data}.items():
+        gate, up, down = _expert_matrices(reference.model.get_submodule(f"model.layers.{layer}.mlp.experts"))
+        for name, weight in {"w1": gate, "w3": up, "w2": down}.items():
             experts, outputs, inputs = weight.shape
             a = _noise(experts if name == "w2" else 1, 2, inputs)
             b = _noise(1 if name == "w2" else experts, outputs, 2)
@@ -209,6 +251,9 @@ _PATTERNS = {
     "alpha_pattern": {"layers.1.self_attn.q_proj": 2.5, "(q|k)_proj": 11},
 }
 _NORMS = ["norm", "input_layernorm", "post_attention_layernorm", "score"]
+_GEMMA_NORMS = ["q_norm", "k_norm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
+_LAYER_INPUT_NORMS = ["per_layer_projection_norm", "post_per_layer_input_norm"]
+_EXPERT_NORMS = ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
 
 CASES = {
     **{
@@ -300,4 +345,31 @@ CASES = {
     "tinker-experts": Case("qwen3_moe", tinker_experts),
     "qwen3_5-per-expert": Case("qwen3_5_moe_text", per_expert()),
     "qwen3_vl-vocabulary": Case("qwen3_vl", peft(target_modules=["embed_tokens"], modules_to_save=["lm_head"])),
+    **{
+        f"{base}-all-linear": Case(base, peft(untrained_tower, target_modules="all-linear"))
+        for base in (*WINDOWED_CONFIGS, "phi4_mini")
+    },
+    **{
+        f"{base}-{name}": Case(base, build)
+        for base in ("gemma3", "gemma4", "mistral3")
+        for name, build in {
+            "unsloth": peft(target_modules=UNSLOTH_TARGETS),
+            "vocabulary": peft(target_modules=_VOCABULARY),
+            "tokens": peft(target_modules=UNSLOTH_TARGETS, trainable_token_indices={"embed_tokens": [5, 17]}),
+        }.items()
+    },
+    # transformers 4 had the text model's own `model` under `language_model`.
+    "gemma3-old-names": Case(
+        "gemma3", peft(after=_renamed("model.language_model", "language_model.model"), target_modules=UNSLOTH_TARGETS)
+    ),
+    "gemma3-norms": Case("gemma3_text", peft(modules_to_save=[*_NORMS, *_GEMMA_NORMS])),
+    "gemma4-norms": Case("gemma4", peft(target_modules=["per_layer_projection"], modules_to_save=_LAYER_INPUT_NORMS)),
+    "gemma4-experts": Case("gemma4_text", peft(**_EXPERTS, target_modules=["router.proj", "k_proj", "up_proj"])),
+    "gemma4-experts-norms": Case("gemma4_text", peft(modules_to_save=_EXPERT_NORMS)),
+    "gpt_oss-experts": Case("gpt_oss", peft(r=2, target_parameters=[*FUSED_EXPERTS, "router.weight"])),
+    "gpt_oss-down-only": Case("gpt_oss", peft(after=_old_version, r=2, target_parameters=FUSED_EXPERTS[1:])),
+    "gpt_oss-biases": Case("gpt_oss", peft(target_modules=["k_proj", "o_proj"], bias="lora_only")),
+    "gpt_oss-unsloth": Case("gpt_oss", unsloth_gpt_oss),
+    "gpt_oss-tinker": Case("gpt_oss", peft(after=_renamed("self_attn", "attn"), target_modules=PROJECTIONS[:4])),
+    "gpt_oss-tinker-experts": Case("gpt_oss", tinker_experts),
 }

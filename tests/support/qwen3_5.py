@@ -37,36 +37,9 @@ TEXT_CONFIGS = {
     "qwen3_5_moe_text": _HYBRID_MOE,
     "qwen3_vl": {"head_dim": 32, "rope_parameters": _VL_ROPE},
 }
-VISION_TYPES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl")
-_TOWER = {
-    "depth": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "out_hidden_size": 64,
-    "patch_size": 2,
-    "num_position_embeddings": 4,
-    "deepstack_visual_indexes": [0],
-}
 # What Unsloth makes of its switches for language layers, attention and MLP modules.
 UNSLOTH_TARGETS = r".*?(?:language|text).*?(?:self_attn|linear_attn|mlp).*?(?:_proj(?:_qkv|_z|_a|_b)?)"
 _QKV_ROWS = {"q": slice(0, 32), "k": slice(32, 64), "v": slice(64, None)}
-
-
-def written_config(model_type, keys):
-    """A config.json's contents, with the text model's keys where this type has them."""
-    if model_type not in VISION_TYPES:
-        return keys | {"model_type": model_type}
-    text = {key: value for key, value in keys.items() if key != "model_type"}
-    tied = keys.get("tie_word_embeddings", False)
-    return {"model_type": model_type, "text_config": text, "vision_config": dict(_TOWER), "tie_word_embeddings": tied}
-
-
-def untrained_tower(tensors, config):
-    """As training on text alone leaves `all-linear`."""
-    for key, tensor in tensors.items():
-        if ".visual." in key and "lora_B" in key:
-            tensor.zero_()
 
 
 def separate_qkv(tensors, config):

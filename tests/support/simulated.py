@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gpu_executor.engine.loop import Engine
 from gpu_executor.engine.messages import AdapterKey, Offer
 from gpu_executor.engine.settings import EngineSettings
-from gpu_executor.runtime.step import EngineLimits, Result, last_token_of
+from gpu_executor.runtime.step import NO_PAGE, EngineLimits, Result, last_token_of
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 from tests.support.engine import Driver, TurnClock
@@ -102,6 +102,8 @@ class SimulatedDevice:
         self.broken_adapters = set()  # their logits are not finite
         self.tokens_run = 0
         self._kv = {}
+        self._window_kv = {}
+        self._angles = {}
         self._sampled = {}
         self._undrawn = None
 
@@ -115,6 +117,8 @@ class SimulatedDevice:
         assert len({chunk.row for chunk in step.chunks}) == len(step.chunks)
         written = [place for chunk in step.chunks for place in self._store(chunk)]
         assert len(set(written)) == tokens
+        for chunk in step.chunks:
+            self._check_context(chunk)
         self.tokens_run += tokens
         self._undrawn = step
         return step
@@ -139,15 +143,27 @@ class SimulatedDevice:
 
     def _store(self, chunk):
         places = _places(chunk, chunk.position)
-        for place, token in zip(places, chunk.ids, strict=True):
+        for at, (place, token) in enumerate(zip(places, chunk.ids, strict=True), chunk.position):
             if token == last_token_of(chunk.row):
                 token = self._sampled[chunk.row]
             self._kv[place] = self._adapter(chunk), token
+            self._angles[place] = chunk.rope_offset
+            if self.limits.window:
+                self._window_kv[_window_place(chunk, at)] = *self._kv[place], at, chunk.rope_offset
             if self.states:
                 self.states.rows[chunk.row] = _advance(self.states.rows.get(chunk.row), *self._kv[place])
         return places
 
+    def _check_context(self, chunk):
+        places = _places(chunk, 0)
+        assert {self._angles[place] for place in places} == {chunk.rope_offset}
+        if window := self.limits.window:
+            for at in range(max(chunk.position + 1 - window, 0), len(places)):
+                assert self._window_kv[_window_place(chunk, at)] == (*self._kv[places[at]], at, chunk.rope_offset)
+
     def _draw(self, chunk):
+        switch = self.limits.rope_switch
+        assert chunk.rope_offset == (switch if chunk.position + len(chunk.ids) > switch else 0)
         state = None
         for place in _places(chunk, 0):
             state = _advance(state, *self._kv[place])
@@ -160,6 +176,11 @@ class SimulatedDevice:
 def _places(chunk, start):
     positions = range(start, chunk.position + len(chunk.ids))
     return [(chunk.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in positions]
+
+
+def _window_place(chunk, at):
+    assert len(chunk.window_pages) == len(chunk.pages) and chunk.window_pages[at // PAGE_TOKENS] != NO_PAGE
+    return chunk.window_pages[at // PAGE_TOKENS], at % PAGE_TOKENS
 
 
 class _Launched:
@@ -179,7 +200,10 @@ class _Launched:
 
 
 class SimulatedEngine(Driver):
-    """Adapter n takes sizes[n] bytes, and belongs to the tenant owners[n]. A turn takes `turn_seconds`."""
+    """Adapter n takes sizes[n] bytes, and belongs to the tenant owners[n]. A turn takes `turn_seconds`.
+
+    `window` is its tokens and its pages.
+    """
 
     def __init__(
         self,
@@ -193,9 +217,11 @@ class SimulatedEngine(Driver):
         host_cache=math.inf,
         turn_seconds=0.1,
         recurrent=False,
+        window=(0, 0),
+        rope_switch=0,
         **settings,
     ):
-        limits = EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages)
+        limits = EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages, *window, rope_switch=rope_switch)
         self.device = SimulatedDevice(limits, pool_size, recurrent)
         self.clock = TurnClock(turn_seconds)
         super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock, host_cache))

@@ -32,7 +32,7 @@ def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Mod
         model,
         model_type=family.model_type,
         towers=packaging.towers,
-        left_out=packaging.left_out,
+        left_out=(*packaging.left_out, *(f"{config.root}{path}." for path in model.unused)),
         problems=tuple(config.problems),
     )
 
@@ -64,4 +64,4 @@ def _family(written: Mapping[str, Any]) -> Family:
             f"config.json: the architecture {classes or ''} with model_type {model_type!r} is not supported. "
             f"loradock serves {served}."
         )
-    return family
+    return family.for_config(written)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from loradock.model import blocks
 from loradock.model.description import Layer, Model
+from loradock.model.experts import ExpertNames, experts
 from loradock.model.family import Config, Family
 
 _DEFAULTS = {
@@ -26,11 +27,11 @@ _DEFAULTS = {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
-_NAMES = blocks.ExpertNames(
+_NAMES = ExpertNames(
     blocks=("block_sparse_moe",),
     routers=("router", "router.layer"),
-    stacked_gate_up=("input_linear",),
-    stacked_down=("output_linear",),
+    whole_gate_up=("input_linear",),
+    whole_down=("output_linear",),
 )
 
 
@@ -47,8 +48,8 @@ def _layer(config: Config, index: int) -> Layer:
     bias = config.flag("attention_bias")
     scale = config.number("attention_multiplier")
     attention = blocks.attention(config, index, qkv_bias=bias, output_bias=bias, scale=scale)
-    experts = blocks.experts(config, index, _NAMES, width=config.size("intermediate_size"))
-    return blocks.layer(config, index, attention, experts)
+    routed = experts(config, index, _NAMES, width=config.size("intermediate_size"))
+    return blocks.layer(config, index, attention, routed)
 
 
 FAMILY = Family("granitemoe", "GraniteMoeForCausalLM", _DEFAULTS, _model)

@@ -2,6 +2,7 @@
 
 from loradock.model import blocks
 from loradock.model.description import Layer, Model
+from loradock.model.experts import ExpertNames, experts
 from loradock.model.family import Config, Family
 
 _DEFAULTS = {
@@ -20,7 +21,7 @@ _DEFAULTS = {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
-_NAMES = blocks.ExpertNames(blocks=("mlp", "block_sparse_moe"), gate_up=("w1", "w3"), down=("w2",))
+_NAMES = ExpertNames(blocks=("mlp", "block_sparse_moe"), gate_up=("w1", "w3"), down=("w2",))
 
 
 def _model(config: Config) -> Model:
@@ -29,8 +30,8 @@ def _model(config: Config) -> Model:
 
 def _layer(config: Config, index: int) -> Layer:
     attention = blocks.attention(config, index, window=blocks.shared_window(config))
-    experts = blocks.experts(config, index, _NAMES, width=config.size("intermediate_size"))
-    return blocks.layer(config, index, attention, experts)
+    routed = experts(config, index, _NAMES, width=config.size("intermediate_size"))
+    return blocks.layer(config, index, attention, routed)
 
 
 FAMILY = Family("mixtral", "MixtralForCausalLM", _DEFAULTS, _model)

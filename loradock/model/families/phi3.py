@@ -1,10 +1,9 @@
-"""Phi-3: Llama with fused projections and a sliding window."""
-
-from dataclasses import replace
+"""Phi-3, 3.5 and 4, and Phi-4-mini: Llama with fused projections, a sliding window, partial rotary and longrope."""
 
 from loradock.model import blocks
 from loradock.model.description import Layer, Model
 from loradock.model.family import Config, Family
+from loradock.model.rotary import rotary, written_parameters
 
 _DEFAULTS = {
     "vocab_size": 32064,
@@ -21,6 +20,7 @@ _DEFAULTS = {
     "original_max_position_embeddings": 4096,
     "sliding_window": None,
 }
+_OLD_NAMES_OF_LONGROPE = ("su", "yarn")
 
 
 def _model(config: Config) -> Model:
@@ -28,9 +28,17 @@ def _model(config: Config) -> Model:
 
 
 def _layer(config: Config, index: int) -> Layer:
-    attention = blocks.attention(config, index, window=blocks.shared_window(config), fused_as="qkv_proj")
-    if attention.rotary.kind == "yarn":  # the first checkpoints called longrope that
-        attention = replace(attention, rotary=replace(attention.rotary, kind="longrope"))
+    parameters = written_parameters(config)
+    if parameters.get("rope_type", parameters.get("type")) in _OLD_NAMES_OF_LONGROPE:
+        parameters = parameters | {"rope_type": "longrope"}
+    attention = blocks.attention(
+        config,
+        index,
+        window=blocks.shared_window(config),
+        fused_as="qkv_proj",
+        rotary=rotary(config, parameters),
+        partial_rotary=True,
+    )
     return blocks.layer(config, index, attention, blocks.dense(config, index, fused_as="gate_up_proj"))
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from loradock.model import blocks
 from loradock.model.description import Layer, Model
+from loradock.model.experts import ExpertNames, experts, shared_expert
 from loradock.model.families.qwen3_5_text import NORM_OFFSET, PACKAGING, SHARED_DEFAULTS, mixer
 from loradock.model.family import Config, Family
 
@@ -23,9 +24,9 @@ def _model(config: Config) -> Model:
 
 
 def _layer(config: Config, index: int) -> Layer:
-    routed = blocks.experts(config, index, blocks.ExpertNames(), width=config.size("moe_intermediate_size"))
-    experts = replace(routed, shared=blocks.shared_expert(config, index))
-    return blocks.layer(config, index, mixer(config, index), experts, norm_offset=NORM_OFFSET)
+    routed = experts(config, index, ExpertNames(), width=config.size("moe_intermediate_size"))
+    with_shared = replace(routed, shared=shared_expert(config, index))
+    return blocks.layer(config, index, mixer(config, index), with_shared, norm_offset=NORM_OFFSET)
 
 
 FAMILY = Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", _DEFAULTS, _model, PACKAGING)

@@ -2,6 +2,7 @@
 
 from loradock.model import blocks
 from loradock.model.description import Layer, Model
+from loradock.model.experts import ExpertNames, experts
 from loradock.model.family import Config, Family
 
 _DEFAULTS = {
@@ -40,8 +41,8 @@ def _layer(config: Config, index: int) -> Layer:
         return blocks.layer(config, index, attention, blocks.dense(config, index))
     width = config.size("moe_intermediate_size")
     renormalize = config.flag("norm_topk_prob")
-    experts = blocks.experts(config, index, blocks.ExpertNames(), width=width, renormalize=renormalize)
-    return blocks.layer(config, index, attention, experts)
+    routed = experts(config, index, ExpertNames(), width=width, renormalize=renormalize)
+    return blocks.layer(config, index, attention, routed)
 
 
 FAMILY = Family("qwen3_moe", "Qwen3MoeForCausalLM", _DEFAULTS, _model)

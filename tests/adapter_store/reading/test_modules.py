@@ -193,3 +193,35 @@ def test_unmarked_unsloth_experts_need_the_uploaders_word(sign, odd):
     assert adapter.pack(expert_layout="rank_major").digest != digest
     with pytest.raises(InvalidArgument, match="not an expert layout"):
         adapter.pack(expert_layout="sideways")
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "named"),
+    [
+        ("gpt_oss-biases", "layers.0.mlp.experts.gate_up_proj_bias", "gate_up_proj_bias"),
+        ("gpt_oss-biases", "layers.0.self_attn.sinks", "sinks"),
+        ("gemma4-experts", "layers.1.router.per_expert_scale", "router.per_expert_scale"),
+        ("gemma4-unsloth", "language_model.embed_tokens_per_layer.lora_embedding_A", "embed_tokens_per_layer"),
+    ],
+)
+def test_parameters_that_no_adapter_can_change_are_refused_by_name(case, key, named, odd):
+    adapter = odd(case)
+    adapter.tensors[f"{PREFIX}model.{key}"] = torch.ones(4)
+    assert f"{named} cannot be adapted" in adapter.refusal("WHOLE_MODULE")
+
+
+def test_keys_of_a_layer_that_shares_them_are_dropped_only_if_untrained(odd):
+    adapter = odd("gemma4-unsloth")
+    digest = adapter.pack().digest
+    path = f"{PREFIX}model.language_model.layers.3.self_attn.k_proj"
+    adapter.tensors |= {f"{path}.lora_A.weight": torch.ones(4, 64), f"{path}.lora_B.weight": torch.zeros(32, 4)}
+    verdict = adapter.pack()
+    assert verdict.digest == digest and any("shares its keys" in note for note in verdict.notes)
+    adapter.tensors[f"{path}.lora_B.weight"] += 1
+    assert "from an earlier one" in adapter.refusal("UNUSED_MODULE")
+
+
+def test_a_vocabulary_cannot_outgrow_the_inputs_for_each_layer(odd):
+    adapter = odd("gemma4-unsloth")
+    adapter.tensors[f"{PREFIX}lm_head.weight"] = torch.ones(280, 64)
+    assert "embed_tokens_per_layer" in adapter.refusal("VOCABULARY")

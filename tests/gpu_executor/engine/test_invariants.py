@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from gpu_executor.engine import messages
 from gpu_executor.engine.request import State
+from gpu_executor.runtime.step import NO_PAGE
 from loradock.errors import Unavailable
 from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer
 
@@ -65,6 +66,8 @@ class EngineMachine(RuleBasedStateMachine):
         eviction=st.sampled_from(["lru", "fifo"]),
         prefix_cache=st.booleans(),
         recurrent=st.sampled_from([False, False, True]),
+        window=st.sampled_from([(0, 0), (0, 0), (5, 3), (16, 5), (20, 4), (33, 12), (9, 40)]),
+        rope_switch=st.sampled_from([0, 0, 32, 41]),
         owners=st.sampled_from(OWNERS),
         turn_seconds=st.sampled_from([0.1, 0.02]),  # the quicker lets steps skip their rounds
     )
@@ -155,12 +158,17 @@ class EngineMachine(RuleBasedStateMachine):
         assert sorted(rows) == list(range(device.limits.max_batch))
         assert device.states is None or device.states.rows.keys().isdisjoint(scheduler._free_rows)
 
-        pages, held = scheduler.pages, Counter(page for request in holders for page in request.pages)
+        pages, held = scheduler.kv.pages, Counter(page for request in holders for page in request.pages)
         assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
         for tenant in {*scheduler.queue.tenants.values(), *(request.tenant for request in holders)}:
             own = {page for request in holders if request.tenant is tenant for page in request.pages}
             assert tenant.num_pages == len(own)
         assert pages._holders == [held[page] for page in range(pages.count)]
+        if windows := scheduler.kv.windows:
+            pages = windows.pages
+            held = Counter(page for request in holders for page in request.window_pages if page != NO_PAGE)
+            assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
+            assert pages._holders == [held[page] for page in range(pages.count)]
 
         users = Counter(request.slot for request in holders if request.slot)
         assert users == Counter({slot: slot.holders for slot in slots.resident.values()})
@@ -168,7 +176,7 @@ class EngineMachine(RuleBasedStateMachine):
         assert placed == {index: (held.adapter, held.offset) for index, held in device.pool.slots.items()}
         assert slots.free_bytes == slots.size - sum(slot.size for slot in slots.resident.values())
 
-        sharing = [request for samples in scheduler._prefixes._samples.values() for request in samples]
+        sharing = [request for samples in scheduler.kv.prefixes._samples.values() for request in samples]
         assert Counter(sharing) == Counter(request for request in holders if request.prompt_id is not None)
         assert scheduler._leaving == holders - set(scheduler.running)
         self.queue_is_in_order()
@@ -225,7 +233,7 @@ class EngineMachine(RuleBasedStateMachine):
                 assert progress != before, "the engine is busy, but no request advances"
         assert not front.open and not front.offered
         assert not front.engine.scheduler.queue.tenants
-        assert front.engine.scheduler.pages.available == front.engine.scheduler.pages.count
+        assert front.engine.scheduler.kv.used == 0
         self.books_balance()
         self.answers_equal_their_solo_runs()
 

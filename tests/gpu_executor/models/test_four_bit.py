@@ -278,7 +278,6 @@ def test_fp8_modules_load_beside_4_bit_ones_and_are_planned_as_fp8(config, form,
     ("quantization", "named"),
     [
         ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
-        ({"quant_method": "mxfp4"}, "quant_method is 'mxfp4'"),
         ({"quant_method": ["gptq"]}, "quant_method"),
         ("gptq", "quantization_config is 'gptq'"),
         (GPTQ | {"bits": 8}, "bits is 8"),

@@ -18,9 +18,9 @@ from loradock.unapplied import unapplied
 from tests.support.engine import LocalEngine
 from tests.support.models import EOS, VOCAB_SIZE, make_adapter, make_model
 from tests.support.odd_adapters import adapter_files, read_adapter, tinker_experts, write_adapter
-from tests.support.qwen3_5 import untrained_tower, written_config
 from tests.support.resized import make_resized_adapter
 from tests.support.shapes import QWEN3_5_27B, write_config
+from tests.support.towers import untrained_tower, written_config
 
 PROMPT = [5, 200, 17, 3, *(n % 251 for n in range(0, 500, 7)), 5]
 

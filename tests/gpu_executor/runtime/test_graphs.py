@@ -13,6 +13,7 @@ from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.inputs import Layout
 from gpu_executor.runtime.shapes import StepShape, Variant
 from gpu_executor.runtime.step import Chunk, EngineLimits, Sampling, Step, pages_for
+from loradock.model.description import AttentionKind
 from loradock_kernels import tuning
 from tests.support.engine import LocalEngine
 from tests.support.four_bit import make_pair
@@ -21,22 +22,31 @@ from tests.support.recording import Streams, kernels_replaced_by
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
 PROMPT = list(range(40, 60))
+ROUTERS = {"qwen3_moe": "gate", "qwen3_5_moe_text": "gate", "gpt_oss": "router", "gemma4_text": "router.proj"}
+NEWER = ["gemma3_text", "gemma4", "gemma4_text", "gpt_oss", "ministral3"]
 GREEDY = Sampling(1)
+KIND = AttentionKind(32, 8, 128, window=0)
 
 
 def make_mix(folder, model):
     """Adapters of three ranks and two types, and one that needs the graphs with extras: name to folder and FP8."""
-    moe = "moe" in model.name
-    targets = PROJECTIONS[:4] if moe else PROJECTIONS
+    router = ROUTERS.get(model.name)
+    targets = PROJECTIONS[:4] if router else PROJECTIONS
+    if model.name == "gemma4":
+        targets = r".*language_model.*(_proj|per_layer_.*(gate|projection))"
     if "qwen3_5" in model.name:
         targets = [*targets, "in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "shared_expert_gate"]
     extras = {"target_modules": ["v_proj", "lm_head"], "trainable_token_indices": [41], "modules_to_save": ["norm"]}
-    if moe:
-        extras["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
+    narrow = ["k_proj"]
+    if model.name == "gemma4":  # its tower has modules of these names too
+        extras = {"target_modules": ["lm_head"], "modules_to_save": ["per_layer_projection_norm"]}
+        narrow = ["per_layer_projection"]
+    if router:
+        extras["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj", f"{router}.weight"]
     return {
         "wide": (make_adapter(folder / "wide", model, seed=1, r=32, target_modules=targets), False),
         "fp8": (make_adapter(folder / "fp8", model, seed=2, target_modules=targets), True),
-        "narrow": (make_adapter(folder / "narrow", model, seed=3, r=4, target_modules=["k_proj"]), False),
+        "narrow": (make_adapter(folder / "narrow", model, seed=3, r=4, target_modules=narrow), False),
         "extras": (make_adapter(folder / "extras", model, seed=4, r=4, **extras), False),
     }
 
@@ -66,13 +76,15 @@ def assert_same(answers, others, tolerance=1e-3):
         ("qwen3_moe", None),
         pytest.param("qwen3_moe", "gptq act-order", marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe_text", None, marks=pytest.mark.slow),
+        *(pytest.param(model_type, None, marks=pytest.mark.slow) for model_type in NEWER),
     ],
 )
 def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     model_type, four_bit, tmp_path, monkeypatch, check, poisoned_memory
 ):
     # The last layer drops the tokens that are not drawn from, so it takes two for a prompt to reach experts.
-    model = make_model(tmp_path / model_type, model_type, num_hidden_layers=2 if "moe" in model_type else 1)
+    depth = {"num_hidden_layers": 1} if model_type == "qwen3" else {}
+    model = make_model(tmp_path / model_type, model_type, **depth)
     mix = make_mix(tmp_path, model)
     served = model
     if four_bit:
@@ -114,7 +126,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", *NEWER])
 @pytest.mark.parametrize("device", ["cuda"])
 def test_cuda_graphs_equal_eager_launches_and_peft(model_type, start, check, tmp_path):
     model = make_model(tmp_path / model_type, model_type)
@@ -221,9 +233,9 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
     padded = GraphShapes(limits, has_experts=True).padded(shape)
     assert padded.tokens >= shape.tokens and padded.draws >= shape.draws and padded.variant.covers(shape.variant)
     for one in (shape, padded):
-        layout = Layout(one, limits, tuning.attention(one.decode, 32, 8, 256), recurrent=True)
+        layout = Layout(one, limits, {KIND: tuning.attention(one.decode, 32, 8, 256)}, recurrent=True)
         packed = array("i", layout.pack(chunks))  # refuses what a section cannot hold
-        assert sum(packed[layout.sections["contexts"]][2::4]) == shape.tokens
+        assert sum(packed[layout.sections[layout.attention[KIND].contexts]][2::4]) == shape.tokens
         assert sum(packed[layout.sections["sequences"]][2::4]) == shape.tokens
         adapted = sum(len(chunk.ids) for chunk in chunks if chunk.slot >= 0)
         assert sum(packed[layout.sections["tiles"]][2::4]) == (0 if one.variant.vectors else adapted)
@@ -237,12 +249,15 @@ DECODERS = st.tuples(st.integers(-1, 2), st.integers(0, 700), st.sampled_from([N
 def test_a_decode_step_is_packed_alike_whatever_was_packed_before(requests, changes):
     def layout():
         shape = StepShape(4, 4, True, Variant(3, extras=True))
-        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256), tuning.attention(True, 32, 8, 256), recurrent=True)
+        attention = dict.fromkeys((KIND, KIND._replace(window=40)), tuning.attention(True, 32, 8, 256))
+        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256, window=40), attention, recurrent=True)
 
     def chunk(row, step, slot, position, temperature, on_device):
         sampling = None if temperature is None else Sampling(1, temperature, top_p=temperature or 1, seed=slot)
         pages = array("i", range(row, row + pages_for(position + step + 1)))
-        return Chunk(slot, row, position + step, (~row if on_device else step,), pages, sampling)
+        return Chunk(
+            slot, row, position + step, (~row if on_device else step,), pages, sampling, window_pages=pages[::-1]
+        )
 
     used = layout()
     for step, (row, newcomer) in enumerate(changes):

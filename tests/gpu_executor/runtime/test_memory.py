@@ -15,7 +15,7 @@ from loradock.model.families import describe
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB, MIB
-from tests.support.shapes import LLAMA_8B, LLAMA_70B, QWEN3_5_9B, QWEN3_32B, write_config
+from tests.support.shapes import GEMMA3_27B, LLAMA_8B, LLAMA_70B, QWEN3_5_9B, QWEN3_32B, write_config
 
 MODEL = ModelNeeds(describe(LLAMA_8B), 131072, 2, 15 * GIB)
 PAGE_BYTES = 16 * 2 * 32 * 1024 * 2
@@ -49,6 +49,30 @@ def test_on_a_small_card_the_length_limit_is_what_the_cache_holds_and_fp8_nearly
     limits, _ = plan(23 * GIB)
     assert 8192 < limits.max_model_len == limits.kv_pages * 16 < 131072
     assert 1.9 < plan(23 * GIB, kv_cache_dtype="fp8")[0].max_model_len / limits.max_model_len < 2
+
+
+def test_with_a_window_a_full_context_takes_pages_only_in_the_layers_that_see_it_all():
+    gemma = ModelNeeds(describe(GEMMA3_27B), 131072, 2, 51 * GIB)
+    limits, pool = plan_memory(RuntimeSettings(model="27B", max_model_len=131072), gemma, gpu=True, free=79 * GIB)
+    layer_page = 16 * 2 * 16 * 128 * 2
+    taken = (10 * limits.kv_pages + 52 * limits.window_pages) * layer_page
+    assert limits.window == 1024 and limits.kv_pages * 16 >= 131072
+    assert gemma.weight_bytes + pool + taken < 0.92 * 79 * GIB < gemma.weight_bytes + 62 * 8192 * layer_page
+
+
+@pytest.mark.parametrize("size", [8 * MIB, 500 * MIB, 600 * MIB, 2 * GIB, 20 * GIB])
+@pytest.mark.parametrize("config", [GEMMA3_27B, LLAMA_8B | {"model_type": "mistral", "sliding_window": 4096}])
+def test_both_kinds_of_page_stay_within_the_cache_and_hold_the_longest_request(config, size):
+    shape = describe(config)
+    settings = RuntimeSettings(model="any", kv_cache_size=size)
+    limits, _ = plan_memory(settings, ModelNeeds(shape, 131072, 2, 0), gpu=True, free=79 * GIB)
+    taken = 0
+    for layer in shape.attentions:
+        slides = limits.slides(layer.window)
+        pages = limits.window_pages if slides else limits.kv_pages
+        assert pages * 16 >= (layer.window + 32 if slides else limits.max_model_len)
+        taken += pages * 16 * 2 * layer.kv_heads * layer.head_dim * 2
+    assert 0.9 * size < taken <= size
 
 
 def test_recurrent_states_are_planned_for_each_row_and_only_attention_takes_pages():

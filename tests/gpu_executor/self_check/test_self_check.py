@@ -17,11 +17,13 @@ from loradock_kernels.ops import Ops
 from loradock_kernels.routing import Groups, Routes
 from tests.support.engine import LocalEngine
 from tests.support.models import make_adapter, make_model
+from tests.support.odd_adapters import Case
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
 # No base is both FP8 and four bits. models/test_four_bit.py has the check of the second.
 OPERATIONS = [name for name in vars(Ops) if not name.startswith("_") and name != "four_bit_matmul"]
 HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
+GEMMA_OPERATIONS = {"cap_logits"}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
@@ -33,6 +35,11 @@ def tiny_moe(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tiny_hybrid(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe_text")
+
+
+@pytest.fixture(scope="module")
+def tiny_gemma(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("gemma"), "gemma4")
 
 
 @pytest.fixture
@@ -71,7 +78,7 @@ def test_it_passes_and_leaves_every_slot_and_page_as_it_was(dtype, fp8, start, t
     assert report.left_out == []
     assert {"shrink, vectors", "expand, vectors, for experts", "expand, tiles of 16"} <= report.comparisons.keys()
     if fp8:
-        assert checked_operations(report) >= set(OPERATIONS) - HYBRID_OPERATIONS
+        assert checked_operations(report) >= set(OPERATIONS) - HYBRID_OPERATIONS - GEMMA_OPERATIONS
 
 
 @pytest.mark.parametrize(("dtype", "fp8"), [("float32", {}), ("bfloat16", FP8)], ids=["wide", "fp8"])
@@ -80,6 +87,16 @@ def test_it_passes_with_delta_nets_and_leaves_every_state_zero(dtype, fp8, start
     engine.generate(range(40, 60))
     before = state_of(engine.runner)
     assert checked_operations(run_check(engine)) >= HYBRID_OPERATIONS
+    assert all(map(torch.equal, state_of(engine.runner), before))
+
+
+@pytest.mark.parametrize(("dtype", "fp8"), [("float32", {}), ("bfloat16", FP8)], ids=["wide", "fp8"])
+@pytest.mark.parametrize("base", ["gemma4", "gemma4_text", "gpt_oss", "ministral3", "phi4_mini"])
+def test_it_passes_with_windows_and_leaves_both_kinds_of_page_as_they_were(base, dtype, fp8, start, tmp_path):
+    engine = start(model=Case(base, None).make_base(tmp_path), dtype=dtype, **fp8)
+    engine.generate(range(40, 60))
+    before = state_of(engine.runner)
+    assert run_check(engine).left_out == []
     assert all(map(torch.equal, state_of(engine.runner), before))
 
 
@@ -96,7 +113,17 @@ def test_answers_after_it_are_right(start, check, tiny_adapters):
 def test_the_triton_kernels_pass_in_bfloat16_and_fp8(tiny_hybrid, poisoned_memory):
     limits = {"max_batch": 2, "max_step_tokens": 5, "max_rank": 32}
     engine = LocalEngine(tiny_hybrid, INTERPRETED, dtype="bfloat16", self_check=True, **limits, **FP8)
-    assert checked_operations(engine.report) >= set(OPERATIONS)
+    assert checked_operations(engine.report) >= set(OPERATIONS) - GEMMA_OPERATIONS
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_text", "gpt_oss"])
+def test_the_triton_kernels_of_the_windowed_families_pass(model_type, tmp_path, poisoned_memory):
+    limits = {"max_batch": 2, "max_step_tokens": 12, "max_rank": 32}
+    engine = LocalEngine(make_model(tmp_path, model_type), INTERPRETED, dtype="bfloat16", self_check=True, **limits)
+    assert engine.report.left_out == []
 
 
 @pytest.mark.parametrize(
@@ -191,7 +218,7 @@ def test_a_dropped_rank_block_is_caught(operation, start):
     assert_caught(engine, f"{operation}, tiles of 16 is off")
 
 
-@pytest.mark.parametrize("operation", ["rope", "silu_mul"])
+@pytest.mark.parametrize("operation", ["rope", "activate"])
 def test_a_stale_delta_row_is_caught(operation, start):
     engine = start(dtype="bfloat16")
     real = getattr(engine.runtime.ops, operation)
@@ -269,6 +296,8 @@ def spoiled(operation, result, arguments):
     """A twentieth off, or for whole numbers, one."""
     if operation in ("add_up", "replace_logits"):
         arguments[-1].mul_(1.05)
+    elif operation == "cap_logits":
+        arguments[0].mul_(1.05)
     elif isinstance(result, Activations):
         result.narrow.scales.mul_(1.1) if result.narrow else result.wide.mul_(1.05)
     elif isinstance(result, Quantized):
@@ -291,8 +320,9 @@ def spoiled(operation, result, arguments):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe, tiny_hybrid):
-    model = tiny_hybrid if operation in HYBRID_OPERATIONS else tiny_moe
+def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe, tiny_hybrid, tiny_gemma):
+    models = dict.fromkeys(HYBRID_OPERATIONS, tiny_hybrid) | dict.fromkeys(GEMMA_OPERATIONS, tiny_gemma)
+    model = models.get(operation, tiny_moe)
     engine = start(model=model, dtype="bfloat16", cuda_graphs=False, **FP8)
     real = getattr(engine.runtime.ops, operation)
     setattr(engine.runtime.ops, operation, lambda *args: spoiled(operation, real(*args), args))
@@ -318,7 +348,7 @@ def test_a_graph_that_replays_something_else_is_caught(start):
     assert_caught(engine, "graph replay is off")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe", "qwen3_5_moe_text", "gemma4_text", "gpt_oss"])
 def test_a_whole_model_on_the_reference_alone_equals_peft(model_type, start, check, tmp_path):
     model = make_model(tmp_path / "model", model_type)
     kind = {"target_modules": ["k_proj", "lm_head"], "trainable_token_indices": [41], "modules_to_save": ["norm"]}

@@ -12,8 +12,8 @@ from loradock.errors import FailedPrecondition
 from loradock.model.families import describe, served_families
 from loradock.model.parts import Matrix
 from tests.support.models import model_class
-from tests.support.qwen3_5 import written_config
 from tests.support.shapes import QWEN3_30B_A3B, TINY
+from tests.support.towers import in_tower, written_config
 
 FAMILIES = sorted(served_families())
 # Each brings in defaults that a bare config never reads.
@@ -22,6 +22,7 @@ SWITCHES = {
     "sliding": {"use_sliding_window": True},
     "other heads": {"num_attention_heads": 64},
     "old rope": {"rope_scaling": {"type": "default"}, "rope_theta": 700.0},
+    "rope without a base": {"rope_scaling": {"type": "default"}},
 }
 
 
@@ -36,7 +37,8 @@ def test_omitted_keys_get_the_defaults_of_transformers(model_type, switches):
     written = written_config(model_type, SWITCHES[switches])
     model = describe(written)
     assert model == describe(filled_in(written))
-    assert model.problems == ()
+    needs_its_own_rope = model_type == "ministral3" and "rope_scaling" in SWITCHES[switches]
+    assert bool(model.problems) == needs_its_own_rope
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -45,7 +47,7 @@ def test_each_default_is_one_that_transformers_has(model_type):
     config = AutoConfig.for_model(model_type).get_text_config()
     if "partial_rotary_factor" in defaults:
         assert defaults.pop("partial_rotary_factor") == config.rope_parameters["partial_rotary_factor"]
-    assert defaults.pop("rope_theta") == config.rope_parameters["rope_theta"]
+    defaults.pop("rope_theta", None)  # it depends on the layer and on `rope_parameters`, so the test above holds it
     declared = {config.attribute_map.get(key, key): field.default for key, field in config.__dataclass_fields__.items()}
     assert defaults == {key: declared[key] for key in defaults}
 
@@ -57,18 +59,20 @@ def test_weights_have_the_names_and_shapes_of_transformers(model_type):
     written = written_config(model_type, TINY | switches | {"num_hidden_layers": 2})
     with torch.device("meta"):
         reference = model_class(model_type).from_config(AutoConfig.for_model(**copy.deepcopy(written)))
-    expected = {name: tuple(tensor.shape) for name, tensor in reference.named_parameters() if ".visual." not in name}
-    model = describe(written)
-    described = {parameter.weight: parameter.shape for parameter in model.parameters}
+    expected = {name: tuple(tensor.shape) for name, tensor in reference.state_dict().items() if not in_tower(name)}
+    model = describe(written, expected)
+    tables = [model.layer_embedding.table] if model.layer_embedding else []
+    described = {parameter.weight: parameter.shape for parameter in (*model.parameters, *tables)}
     for weight in model.weights.values():
         if not isinstance(weight, Matrix) or weight.kind == "embedding":
             described[weight.weight] = weight.shape
             continue
         *experts, _, columns = weight.shape
         for tensor in next(layout for layout in weight.layouts if layout[0].weight in expected):
-            described[tensor.weight] = (*experts, tensor.rows, columns)
+            matrix = (columns, tensor.rows) if weight.transposed else (tensor.rows, columns)
+            described[tensor.weight] = (*experts, *matrix)
             if tensor.bias:
-                described[tensor.bias] = (tensor.rows,)
+                described[tensor.bias] = (*experts, tensor.rows)
     assert described == expected
 
 
@@ -101,7 +105,9 @@ def test_canonical_names_keep_the_order_that_digests_depend_on():
 def test_only_a_bad_size_keeps_a_base_from_the_store(model_type):
     every_block = {"num_hidden_layers": 2, "mlp_only_layers": [0], "use_sliding_window": True}
     sound = TINY | every_block | {"full_attention_interval": 2}
-    sizes = ("_size", "_heads", "hidden_layers", "_dim", "_local_experts", "num_experts", "_step")
+    if model_type in ("gemma4", "gemma4_text"):
+        sound |= {"enable_moe_block": True, "num_experts": 2, "moe_intermediate_size": 16}
+    sizes = ("_size", "_heads", "hidden_layers", "_dim", "_local_experts", "num_experts", "_step", "_layer_input")
     keys = [*served_families()[model_type].defaults, "rope_scaling", "rope_parameters", "layer_types"]
     modules = describe(written_config(model_type, sound)).modules
     for key in keys:
@@ -109,7 +115,7 @@ def test_only_a_bad_size_keeps_a_base_from_the_store(model_type):
             if key.endswith(sizes):
                 with pytest.raises(FailedPrecondition, match=f"{key} must be a positive integer"):
                     describe(written_config(model_type, sound | {key: value}))
-            else:
+            elif key != "layer_types" or not model_type.startswith("gemma4"):  # whose heads follow the layer's type
                 assert describe(written_config(model_type, sound | {key: value})).modules == modules
 
 

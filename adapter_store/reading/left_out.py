@@ -1,4 +1,4 @@
-"""Sets aside what an adapter holds for a vision tower, which loradock never runs."""
+"""Sets aside what an adapter holds for modules that loradock never runs: a vision tower, and unused ones."""
 
 from collections import defaultdict
 from itertools import dropwhile
@@ -40,6 +40,25 @@ def text_tensors(file: TensorFile, shape: Model, text_only: bool, findings: Find
                 "the adapter also trained the vision tower, and loradock serves only text. Upload with --text-only to "
                 "drop those tensors; answers to text do not depend on them.",
             )
+    return kept
+
+
+def used_tensors(tensors: dict[str, Tensor], file: TensorFile, shape: Model, findings: Findings) -> dict[str, Tensor]:
+    """Without those of `Model.unused`, which some releases of transformers build, and trainers then adapt."""
+    kept = {}
+    for name, tensor in tensors.items():
+        module = next((path for path in shape.unused if f".{path}." in name), None)
+        if module is None:
+            kept[name] = tensor
+        elif _is_trained(file, tensor):
+            findings.refuse(
+                name,
+                "UNUSED_MODULE",
+                "this layer takes its keys and values from an earlier one, yet the module was trained, so training "
+                "ran another model than this one. Train again with a newer transformers.",
+            )
+        else:
+            findings.note("Dropped untrained factors of a layer that shares its keys and values", module)
     return kept
 
 

@@ -1,0 +1,5 @@
+"""Gemma 4 as it is published: the text model inside a checkpoint for images and sound."""
+
+from loradock.model.families import gemma4_text
+
+FAMILY = gemma4_text.FAMILY.inside("gemma4", "Gemma4ForConditionalGeneration")
