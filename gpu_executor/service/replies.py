@@ -8,7 +8,8 @@ from typing import Any
 from gpu_executor.engine.messages import PromptLogprobs
 from gpu_executor.runtime.step import Candidates
 from gpu_executor.service.requests import Job
-from gpu_executor.structure.parser import AnswerParser, Delta
+from gpu_executor.structure.parser import Delta
+from gpu_executor.structure.parsers import Parser
 from gpu_executor.text.answer_text import AnswerText
 from loradock.errors import LoradockError
 from loradock.v1 import executor_pb2 as pb
@@ -24,7 +25,7 @@ class Sample:
     generation: "OpenGeneration"
     index: int
     text: AnswerText | None
-    parser: AnswerParser | None
+    parser: Parser | None
     stop_token_ids: frozenset[int]
     is_constrained: bool
     waiting: list[_Token] = field(default_factory=list)

@@ -7,6 +7,10 @@ from typing import Literal
 from gpu_executor.engine.settings import EngineSettings
 from loradock.settings import GIB, Bytes, setting
 
+ResponseFormatName = Literal[
+    "auto", "hermes", "qwen_xml", "llama", "mistral", "mistral_list", "granite", "harmony", "gemma4", "phi"
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutorSettings(EngineSettings):
@@ -24,7 +28,7 @@ class ExecutorSettings(EngineSettings):
     exact_tokenizer: bool = setting(
         "Follow the base's tokenizer.json, also where transformers replaces its rules.", False
     )
-    response_format: Literal["auto", "hermes", "qwen_xml", "llama", "mistral", "mistral_list", "granite"] = setting(
+    response_format: ResponseFormatName = setting(
         "How the model writes tool calls, where its chat template shows no known way.", "auto"
     )
     accept_base: tuple[str, ...] = setting(

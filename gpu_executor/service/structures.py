@@ -10,7 +10,7 @@ from gpu_executor.engine.messages import Constraint
 from gpu_executor.service.prompts import Prompt, PromptReader
 from gpu_executor.structure import formats, grammar
 from gpu_executor.structure.formats import ResponseFormat
-from gpu_executor.structure.parser import AnswerParser
+from gpu_executor.structure.parsers import Parser, new_parser
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.sandboxes import Sandboxes
 from loradock.errors import FailedPrecondition
@@ -22,7 +22,7 @@ MAX_OWN_TOKENS = 1024  # each is tried against the grammar in every step
 @dataclass(frozen=True)
 class Structure:
     constraint: Constraint | None = None
-    new_parser: Callable[[], AnswerParser] | None = None
+    new_parser: Callable[[], Parser] | None = None
     markers: frozenset[str] = frozenset()  # the tokens that the parser must see
 
 
@@ -35,7 +35,8 @@ class StructureReader:
         chat = request.chat
         tools = prompt.conversation.tools if prompt.conversation else []
         needs_grammar = _requires_call(chat) or _constraint_kind(request) is not None
-        parses = bool(tools) or chat.separate_reasoning
+        has_channels = prompt.conversation is not None and text.has_channels(bool(tools))
+        parses = bool(tools) or chat.separate_reasoning or has_channels
         effort = prompt.conversation.template_kwargs.get("reasoning_effort") if prompt.conversation else None
         if not (needs_grammar or parses or effort):
             return Structure()
@@ -56,10 +57,16 @@ class StructureReader:
         closes_thinking = needs_grammar and format.is_thinking(prompt.text or "")
         if not (parses or closes_thinking):
             return Structure(constraint)
-        new_parser = partial(
-            AnswerParser, format, prompt.text or "", tools, _allows_parallel(chat), requires_call=_requires_call(chat)
+        parser = partial(
+            new_parser,
+            format,
+            prompt.text or "",
+            tools,
+            parallel=_allows_parallel(chat),
+            requires_call=_requires_call(chat),
+            is_constrained=needs_grammar,
         )
-        return Structure(constraint, new_parser, format.markers)
+        return Structure(constraint, parser, format.markers)
 
 
 async def _response_format(text: TextHandling, has_tools: bool) -> ResponseFormat:

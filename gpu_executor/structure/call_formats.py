@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import regex
 
+from gpu_executor.structure import gemma, harmony
 from gpu_executor.structure.regions import Delimiter, Kind, Place, Region
 from gpu_executor.structure.tools import NAME
 
@@ -13,6 +15,14 @@ _SPACE = r"\s{0,32}"  # bounded, so that little text is ever held back
 _OBJECT = _SPACE + r"(?P<body>\{)"
 _PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*+(?:<parameter=|\Z))"
 _ONLY_PARAMETERS = regex.compile(rf"(?>\s*{_PARAMETER})*+\s*", regex.DOTALL)
+
+
+class Notation(Enum):
+    """Of a call's arguments."""
+
+    JSON = auto()
+    XML = auto()
+    GEMMA = auto()
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,8 @@ class CallFormat:
     start: str = ""
     separator: str | None = ""  # None where the model makes one call in a turn
     end: str = ""
-    has_xml_arguments: bool = False
+    notation: Notation = Notation.JSON
+    end_tokens: tuple[str, ...] = ()  # they end an answer, also where the model's configs leave them out
 
 
 def _read_object(body: str, groups: Mapping[str, str]) -> Any:
@@ -45,6 +56,10 @@ def _read_parameters(body: str, groups: Mapping[str, str]) -> Any:
     if not _ONLY_PARAMETERS.fullmatch(body):
         raise ValueError("The call holds more than parameters.")
     return {"name": groups["name"], "arguments": parse_content(body, "xml-inline", {"tag_pattern": _PARAMETER})}
+
+
+def _read_gemma_call(body: str, groups: Mapping[str, str]) -> Any:
+    return {"name": groups["name"], "arguments": gemma.read_arguments("{" + body)}
 
 
 def _object_call(opening: str, place: Place = Place.ANYWHERE) -> Region:
@@ -80,7 +95,7 @@ QWEN_XML = CallFormat(
     after_name=">\n",
     after="</function>\n</tool_call>",
     separator="\n",
-    has_xml_arguments=True,
+    notation=Notation.XML,
 )
 HERMES = CallFormat(
     name="hermes",
@@ -139,6 +154,54 @@ GRANITE = CallFormat(
     separator=", ",
     end="]",
 )
+PHI = CallFormat(
+    name="phi",
+    signs=("<|tool|>", "<|/tool|>"),
+    markers=("<|tool_call|>", "<|/tool_call|>"),
+    regions=(
+        *_list_of_calls(r"(?:<\|tool_call\|>|functools)"),
+        _object_call(r"<\|tool_call\|>" + _OBJECT),
+        _object_call(r"\[" + _OBJECT + _SPACE + '"name"', Place.START),
+        _after_call(rf"\]?{_SPACE}<\|/tool_call\|>"),
+    ),
+    start="<|tool_call|>[",
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    after="}",
+    separator=", ",
+    end="]<|/tool_call|>",
+)
+GEMMA4 = CallFormat(
+    name="gemma4",
+    signs=(gemma.CALL_START, gemma.QUOTE),
+    markers=(gemma.CALL_START, gemma.CALL_END, gemma.QUOTE),
+    regions=(
+        Region(
+            Kind.CALLS,
+            Delimiter.of(rf"{regex.escape(gemma.CALL_START)}{_SPACE}call:(?P<name>{NAME}){_SPACE}\{{"),
+            Delimiter.literal(gemma.CALL_END),
+            read=_read_gemma_call,
+        ),
+    ),
+    before_name=gemma.CALL_START + "call:",
+    after_name="",
+    after=gemma.CALL_END,
+    notation=Notation.GEMMA,
+    end_tokens=("<turn|>", "<|tool_response>"),
+)
+# Its calls are messages like all else in an answer, so it has a parser and a grammar of its own.
+HARMONY = CallFormat(
+    name="harmony",
+    signs=(harmony.NEW_MESSAGE, harmony.CHANNEL, harmony.MESSAGE),
+    markers=harmony.MARKERS,
+    regions=(),
+    before_name=" to=" + harmony.FUNCTIONS,
+    after_name="",
+    separator=None,
+    end_tokens=(harmony.CALL, harmony.RETURN),
+)
 
 # Where the signs of several fit, the first is meant.
-CALL_FORMATS = {each.name: each for each in (QWEN_XML, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, GRANITE)}
+CALL_FORMATS = {
+    each.name: each for each in (QWEN_XML, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, GRANITE, HARMONY, GEMMA4, PHI)
+}

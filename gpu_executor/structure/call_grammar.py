@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpu_executor.structure import schemas
-from gpu_executor.structure.call_formats import CallFormat
+from gpu_executor.structure.call_formats import CallFormat, Notation
 from gpu_executor.structure.calls import is_any_string
+from gpu_executor.structure.gemma_grammar import GemmaValues
 from gpu_executor.structure.lark import Writer, literal, sequence
 from gpu_executor.structure.schemas import Schema
 
@@ -22,8 +23,7 @@ _END_OF_VALUE = "\n</parameter>\n"
 def write_calls(writer: Writer, format: CallFormat, parameters: Mapping[str, Schema], parallel: bool) -> str:
     alternatives = []
     for name, schema in parameters.items():
-        schema = arguments_schema(schema)
-        arguments = _xml_arguments(writer, name, schema) if format.has_xml_arguments else writer.json(schema)
+        arguments = _arguments(writer, format.notation, name, arguments_schema(schema))
         opening = writer.marked(format.before_name + name + format.after_name)
         alternatives.append(sequence(opening, arguments, writer.marked(format.after)))
     call = writer.rule(" | ".join(alternatives))
@@ -41,6 +41,16 @@ def arguments_schema(parameters: Schema) -> Schema:
     if not _whole_object_rule(schema):
         schema.setdefault("additionalProperties", False)
     return schema
+
+
+def _arguments(writer: Writer, notation: Notation, tool: str, schema: Schema) -> str:
+    match notation:
+        case Notation.JSON:
+            return writer.json(schema)
+        case Notation.XML:
+            return _xml_arguments(writer, tool, schema)
+        case Notation.GEMMA:
+            return GemmaValues(writer, schema).write(schema)
 
 
 def _whole_object_rule(schema: Schema) -> str | None:
@@ -76,11 +86,7 @@ def _xml_value(writer: Writer, schema: Any, root: Schema) -> str:
     words = _words(alternatives)
     if words:
         return "(" + " | ".join(literal(word + _END_OF_VALUE) for word in words) + ")"
-    if not schemas.has_references(schema):
-        return sequence(writer.json({"allOf": [schema]}), literal(_END_OF_VALUE))
-    pointer = "#/$defs/arguments"
-    standalone = schemas.moved(schema, pointer) | {"$defs": {"arguments": schemas.moved(root, pointer)}}
-    return sequence(writer.json(standalone), literal(_END_OF_VALUE))
+    return sequence(writer.json(schemas.standalone(schema, root)), literal(_END_OF_VALUE))
 
 
 def _words(alternatives: list[Schema]) -> list[str]:

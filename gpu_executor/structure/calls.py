@@ -31,6 +31,13 @@ def make_calls(value: Any, region: Region, parameters: Mapping[str, Schema]) -> 
     return [_make_call(item, region, parameters) for item in items]
 
 
+def new_call(name: str, arguments: dict[str, Any]) -> ToolCall:
+    """Raises ValueError for a number that JSON cannot hold."""
+    # A lone surrogate goes back to the escape that it came from.
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+    return ToolCall(_new_id(), name, text)
+
+
 def is_any_string(schema: Schema) -> bool:
     return schema.get("type") == "string" and schema.keys().isdisjoint(STRING_RULES)
 
@@ -51,9 +58,7 @@ def _make_call(call: Any, region: Region, parameters: Mapping[str, Schema]) -> T
         raise ValueError("Its arguments are no object.")
     if region.content in _UNTYPED_CONTENTS:
         arguments = _typed_arguments(arguments, parameters[name])
-    # A lone surrogate goes back to the escape that it came from.
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
-    return ToolCall(_new_id(), name, text)
+    return new_call(name, arguments)
 
 
 def _typed_arguments(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:

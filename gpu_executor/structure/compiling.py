@@ -8,10 +8,12 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 from gpu_executor.structure import schemas
 from gpu_executor.structure.call_formats import CALL_FORMATS, LLAMA
 from gpu_executor.structure.call_grammar import arguments_schema, write_calls
+from gpu_executor.structure.harmony_grammar import write_messages
 from gpu_executor.structure.lark import Writer, literal, sequence
 from gpu_executor.structure.plan import Plan
 from gpu_executor.structure.schemas import Schema
 
+_JSON_KINDS = ("json_schema", "json_object")
 _LINE_BREAKS = r"/\n{1,2}/?"
 _MAX_MESSAGE_LENGTH = 600
 _UNCHECKED_TOKENS = "no tokenizer"  # begins llguidance's warning that the grammar names tokens
@@ -22,7 +24,11 @@ def make_grammar(plan_json: str) -> str:
     """Raises with the cause where the plan cannot be enforced."""
     plan = Plan(**json.loads(plan_json))
     writer = Writer(plan.token_ids)
-    grammar = writer.grammar(sequence(_thinking(writer, plan), _answer(writer, plan)), plan.spells_token)
+    if plan.harmony_stage is None:
+        start = sequence(_thinking(writer, plan), _answer(writer, plan))
+    else:
+        start = write_messages(writer, plan, _constrained(writer, plan))
+    grammar = writer.grammar(start, plan.spells_token)
     _compile(grammar)
     return grammar
 
@@ -53,21 +59,27 @@ def _thinking(writer: Writer, plan: Plan) -> str:
 
 
 def _answer(writer: Writer, plan: Plan) -> str:
+    if plan.kind in _JSON_KINDS and plan.call_format == LLAMA.name:
+        return writer.json(_bare_call_or(_schema(plan), plan.parameters))
     alternatives = []
-    if plan.kind in ("json_schema", "json_object"):
-        schema = _schema(plan)
-        if plan.call_format == LLAMA.name:
-            return writer.json(_bare_call_or(schema, plan.parameters))
-        alternatives.append(writer.json(schema))
-    elif plan.kind == "choices":
-        alternatives.append(writer.terminal(" | ".join(literal(text) or '""' for text in plan.value)))
-    elif plan.kind == "regex":
-        alternatives.append(f"/{regex_to_lark(plan.value, use_ascii='d')}/")
-    elif plan.kind == "grammar":
-        alternatives.append(writer.lark(_lark(plan.value)))
+    if text := _constrained(writer, plan):
+        alternatives.append(text)
     if plan.call_format is not None:
         alternatives.append(write_calls(writer, CALL_FORMATS[plan.call_format], plan.parameters, plan.parallel))
     return writer.rule(" | ".join(alternatives))
+
+
+def _constrained(writer: Writer, plan: Plan) -> str | None:
+    """None where only calls are allowed."""
+    if plan.kind in _JSON_KINDS:
+        return writer.json(_schema(plan))
+    if plan.kind == "choices":
+        return writer.terminal(" | ".join(literal(text) or '""' for text in plan.value))
+    if plan.kind == "regex":
+        return f"/{regex_to_lark(plan.value, use_ascii='d')}/"
+    if plan.kind == "grammar":
+        return writer.lark(_lark(plan.value))
+    return None
 
 
 def _schema(plan: Plan) -> Schema:

@@ -1,10 +1,12 @@
 """Finds out how a model marks its tool calls and its reasoning."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_executor.structure.call_formats import CALL_FORMATS, CallFormat
+from gpu_executor.structure import harmony
+from gpu_executor.structure.call_formats import CALL_FORMATS, GEMMA4, HARMONY, PHI, CallFormat
 from gpu_executor.structure.regions import MARKER, THINKING, Kind, Region, Thinking
 from gpu_executor.structure.response_templates import OwnFormat, read_response_template
 from loradock.errors import InvalidArgument
@@ -17,6 +19,7 @@ _JINJA_STRING = re.compile(_STRING, re.DOTALL)
 _ASSISTANT_HEADERS = ("assistant", "<\uff5cAssistant\uff5c>", "<|assistant|>", "[/INST]")
 _TURN_MARKERS = ("<|", "<\uff5c", "[INST]")
 _HEADER_LENGTH = 32
+_TOOLS_OF_MESSAGE = ("['tools']", '["tools"]', "message.tools")
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,23 @@ class ResponseFormat:
     trusted: bool
 
     @property
+    def is_harmony(self) -> bool:
+        return self.calls is HARMONY
+
+    @property
+    def has_channels(self) -> bool:
+        """Its answers have headers, which are no text. So they are taken apart, whatever the request asks for."""
+        return self.is_harmony or (self.thinking is not None and self.thinking.is_channel)
+
+    @property
     def has_tools(self) -> bool:
-        return any(region.kind is Kind.CALLS for region in self.regions)
+        return self.is_harmony or any(region.kind is Kind.CALLS for region in self.regions)
 
     @property
     def has_reasoning(self) -> bool:
-        return self.thinking is not None or any(region.kind is Kind.REASONING for region in self.regions)
+        if self.is_harmony or self.thinking is not None:
+            return True
+        return any(region.kind is Kind.REASONING for region in self.regions)
 
     def open_thought(self, prompt: str) -> str | None:
         """What the prompt holds of reasoning that it leaves open. None if it leaves none open."""
@@ -64,22 +78,22 @@ def find_format(
 ) -> ResponseFormat:
     """What the response template says comes first, then what the chat template shows, and then `forced`."""
     template = template or ""
+    calls = call_format(template, forced)
     own = OwnFormat((), None, frozenset())
-    if response_template:
+    if response_template and not _is_superseded(response_template, calls):
         own = read_response_template(response_template, trusted)
+        if calls is HARMONY:  # its parser would leave the response template nothing to read
+            calls = None
     kinds = {region.kind for region in own.regions}
     regions = own.regions
     markers = set(own.markers)
 
-    calls = _shown_calls(template)
-    if calls is None and forced not in (None, "", "auto"):
-        calls = CALL_FORMATS[str(forced)]
     if calls is not None and Kind.CALLS not in kinds:
         regions += calls.regions
         markers.update(calls.markers)
 
     thinking = own.thinking
-    if thinking is None and Kind.REASONING not in kinds:
+    if thinking is None and Kind.REASONING not in kinds and calls is not HARMONY:
         thinking = _shown_thinking(template)
     if thinking is not None:
         markers.update(MARKER.findall(thinking.opening + thinking.closing))
@@ -90,10 +104,28 @@ def find_format(
         thinking,
         calls,
         frozenset(markers),
-        shows_tools=_reads(template, "tools"),
+        shows_tools=_reads(template, "tools") or takes_tools_in_message(template),
         reads_effort=_reads(template, "reasoning_effort") or _reads(template, "enable_thinking"),
         trusted=not has_tenant_patterns,
     )
+
+
+def call_format(template: str, forced: str | None = None) -> CallFormat | None:
+    """Unlike `find_format`, it is quick also on a tenant's template."""
+    calls = _shown_calls(template)
+    if calls is None and forced not in (None, "", "auto"):
+        return CALL_FORMATS[str(forced)]
+    return calls
+
+
+def shows_channels(template: str, forced: str | None) -> bool:
+    thinking = _shown_thinking(template)
+    return call_format(template, forced) is HARMONY or (thinking is not None and thinking.is_channel)
+
+
+def takes_tools_in_message(template: str) -> bool:
+    """Phi-4-mini's template wants them as a string on the system message."""
+    return _shown_calls(template) is PHI and any(key in template for key in _TOOLS_OF_MESSAGE)
 
 
 def check_tools(format: ResponseFormat) -> None:
@@ -110,7 +142,11 @@ def check_tools(format: ResponseFormat) -> None:
 
 def check_effort(format: ResponseFormat, effort: Any, prompt: str) -> None:
     """Refuses to promise reasoning of a model that never thinks, or none of one that always does."""
-    if effort == "none":
+    if format.is_harmony:
+        if effort in harmony.EFFORTS:
+            return
+        cause = f"The model always thinks, with an effort of {' or '.join(harmony.EFFORTS)}"
+    elif effort == "none":
         if not format.is_thinking(prompt):
             return
         cause = "The chat template begins every answer with reasoning"
@@ -127,6 +163,14 @@ def unknown_format(consequence: str) -> InvalidArgument:
         f"unless the executor's --response-format names one of {', '.join(CALL_FORMATS)}.",
         "UNKNOWN_RESPONSE_FORMAT",
     )
+
+
+def _is_superseded(response_template: dict[str, Any], calls: CallFormat | None) -> bool:
+    """The published ones for harmony and Gemma 4 miss calls that these models write."""
+    if calls is not HARMONY and calls is not GEMMA4:
+        return False
+    patterns = json.dumps(response_template).replace("\\", "")
+    return any(sign in patterns for sign in calls.signs)
 
 
 def _shown_calls(template: str) -> CallFormat | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpu_executor.structure import compiling
+from gpu_executor.structure import compiling, harmony
 from gpu_executor.structure.formats import ResponseFormat, unknown_format
 from gpu_executor.structure.plan import Plan
 from gpu_executor.structure.regions import MARKER
@@ -36,7 +36,8 @@ def for_constraint(
     """With `tools`, the model chooses between calls and an answer. `format` is None where the input is no chat."""
     plan = Plan(kind, _checked_value(kind, value), parameters_by_name(tools), parallel=parallel)
     if format is not None:
-        plan = _in_format(plan, format, prompt, token_id, may_think=separate_reasoning or bool(tools))
+        may_think = separate_reasoning or bool(tools) or format.has_channels
+        plan = _in_format(plan, format, prompt, token_id, may_think)
     return _written(plan, token_id)
 
 
@@ -97,6 +98,9 @@ def _in_format(plan: Plan, format: ResponseFormat, prompt: str, token_id: TokenI
             raise unknown_format("Calls cannot be required or constrained")
         plan = replace(plan, call_format=format.calls.name)
         markers += format.calls.markers
+    if format.is_harmony:
+        plan = replace(plan, harmony_stage=harmony.stage_after(prompt))
+        markers += harmony.MARKERS
     if thinking := format.thinking:
         markers += MARKER.findall(thinking.opening + thinking.closing)
         if format.is_thinking(prompt):

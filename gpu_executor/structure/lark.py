@@ -1,7 +1,7 @@
 """Writes a grammar in llguidance's notation."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -68,15 +68,14 @@ class Writer:
                 plain = ""
         return sequence(*terms, literal(plain))
 
-    def text_through(self, marker: str) -> str:
-        """Any text, up to and with the first `marker`."""
-        spelled = _ANYTHING + _escaped(marker)
-        token = self._token_ids.get(marker)
-        if token is None:
-            return self.rule(f"/{spelled}/", "[lazy]")
-        # The parser reads text, and would take the marker's spelling for the marker.
-        text = self.terminal(f"/{_ANYTHING}/ & ~/{spelled}{_ANYTHING}/")
-        return f"{text} <[{token}]>"
+    def text_through(self, marker: str, without: Sequence[str] = ()) -> str:
+        """Any text that has none of the markers `without`, up to and with the first `marker`."""
+        # The parser reads text, and would take a marker's spelling for the marker.
+        spelled = "|".join(map(_escaped, sorted({marker, *without})))
+        text = self.terminal(f"/{_ANYTHING}/ & ~/{_ANYTHING}({spelled}){_ANYTHING}/")
+        if marker in self._token_ids:
+            return sequence(text, self.marked(marker))
+        return self.rule(self.terminal(sequence(text, literal(marker))), "[lazy]")
 
     def _part(self, kind: str, value: Any) -> str:
         self._count(json.dumps(value))

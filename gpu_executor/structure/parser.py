@@ -4,7 +4,6 @@ Transformers' response parser loads the templates and reads the calls. Its strea
 it drops their delimiters, which a malformed call must get back, and it cannot see where a JSON object ends.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +11,12 @@ from typing import Any
 from gpu_executor.structure.budget import Budget
 from gpu_executor.structure.calls import ToolCall, make_calls
 from gpu_executor.structure.formats import ResponseFormat
+from gpu_executor.structure.json_object import JsonObject
 from gpu_executor.structure.regions import Delimiter, Kind, Place, Region
 from gpu_executor.structure.tools import Tool, parameters_by_name
 from loradock.errors import InvalidArgument
 
 __all__ = ["AnswerParser", "Delta", "ToolCall"]
-
-_JSON_SYNTAX = re.compile(r'[{}"\\]')
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ class AnswerParser:
         tools: Sequence[Tool],
         parallel: bool = True,
         requires_call: bool = False,
+        is_constrained: bool = False,
     ) -> None:
         self.done = False  # the one call that `parallel=False` allows is complete, and the rest is ignored
         self._parallel = parallel
@@ -55,6 +54,8 @@ class AnswerParser:
         if format.thinking is not None:
             reasoning = format.thinking.region()
             self._regions.append(reasoning)
+            if format.thinking.is_channel and not is_constrained:  # a constrained answer may spell the markers
+                self._regions += format.thinking.stray_regions()
             thought = format.open_thought(prompt)
             if thought is not None:
                 self._open = _OpenRegion(reasoning)
@@ -217,37 +218,13 @@ class _Found:
         return {name: text for name, text in self.match.groupdict().items() if text is not None}
 
 
-class _JsonObject:
-    """Follows an object's braces across pieces of text."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped_at = -1  # from the start of the next piece
-
-    def find_end(self, piece: str) -> int | None:
-        for match in _JSON_SYNTAX.finditer(piece):
-            if match.start() == self._escaped_at:
-                continue
-            if match[0] == "\\":
-                self._escaped_at = match.end()
-            elif match[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if match[0] == "{" else -1
-                if self._depth == 0:
-                    return match.end()
-        self._escaped_at -= len(piece)
-        return None
-
-
 @dataclass
 class _OpenRegion:
     region: Region
     opening: str = ""
     groups: dict[str, str] = field(default_factory=dict)
     body: list[str] = field(default_factory=list)
-    object: _JsonObject = field(default_factory=_JsonObject)
+    object: JsonObject = field(default_factory=JsonObject)
 
 
 class _Prose:

@@ -15,6 +15,7 @@ class Plan:
     parallel: bool = True
     thinking_opening: str | None = None  # if the model may begin to think
     thinking_closing: str | None = None  # if it has thinking to close
+    harmony_stage: str | None = None  # where the prompt leaves off, if answers are in that format
     may_think: bool = False
     spells_token: bool = False  # the constraint or a tool's schema holds the text of an added token
     token_ids: dict[str, int] = field(default_factory=dict)  # of the markers that are tokens

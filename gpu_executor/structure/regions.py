@@ -1,7 +1,7 @@
 """The parts that an answer may have, and how each begins and ends."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -58,9 +58,18 @@ class Thinking:
 
     opening: str
     closing: str
+    is_channel: bool = False  # its opening has a word in it, which would be left in the text if nothing parsed it
 
     def region(self) -> Region:
         return Region(Kind.REASONING, Delimiter.literal(self.opening), Delimiter.literal(self.closing), Place.START)
 
+    def stray_regions(self) -> tuple[Region, ...]:
+        """Reasoning that follows text or a call, and a closing that closes nothing."""
+        return replace(self.region(), place=Place.ANYWHERE), Region(Kind.PUNCTUATION, Delimiter.literal(self.closing))
 
-THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>", is_channel=True),
+)

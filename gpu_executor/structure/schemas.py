@@ -62,6 +62,14 @@ def moved(schema: Schema, pointer: str) -> Schema:
     return root
 
 
+def standalone(part: Any, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own."""
+    if not has_references(part):
+        return {"allOf": [part]}
+    pointer = "#/$defs/arguments"
+    return moved(part, pointer) | {"$defs": {"arguments": moved(root, pointer)}}
+
+
 def has_references(schema: Any) -> bool:
     return any("$ref" in part for part in _subschemas(schema))
 

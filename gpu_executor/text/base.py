@@ -61,8 +61,10 @@ def _load_tokenizer(files: ModelFiles, exact: bool) -> Any:
     try:
         import transformers.utils.chat_parsing  # now, so that no request waits for it
 
-        loader = transformers.PreTrainedTokenizerFast if exact else transformers.AutoTokenizer
-        return loader.from_pretrained(files.folder, trust_remote_code=False)
+        if exact:
+            return transformers.PreTrainedTokenizerFast.from_pretrained(files.folder, trust_remote_code=False)
+        # Where mistral-common is installed, a tekken.json would give a tokenizer with no backend and no template.
+        return transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # transformers and tokenizers raise many kinds, plain Exception among them
         cause = " ".join(str(error).split())[:300]
         raise FailedPrecondition(f"Cannot load the tokenizer of {files}: {cause}") from error

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_executor.text.control_tokens import unguessable
+from gpu_executor.text.dialects import in_dialect
 from gpu_executor.text.handling import ROLES, TextHandling
 from loradock.errors import InvalidArgument
 
@@ -30,12 +31,13 @@ class Conversation:
         ]
         if self.continue_final_message:
             messages[-1]["content"] += _CONTINUE_HERE
+        messages, tools = in_dialect(text.chat_template(bool(self.tools)), messages, mark(self.tools))
         return {
             "documents": None,
             **text.named_tokens,
             **mark(self.template_kwargs),
             "messages": messages,
-            "tools": mark(self.tools) or None,
+            "tools": tools or None,
             "add_generation_prompt": self.add_generation_prompt,
         }
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from gpu_executor.structure.formats import ResponseFormat, find_format
+from gpu_executor.structure.formats import ResponseFormat, call_format, find_format, shows_channels
 from gpu_executor.text.control_tokens import ControlTokens
+from gpu_executor.text.dialects import tokens_written_for
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
 from loradock.text.profile import TextProfile
@@ -74,6 +75,10 @@ class TextHandling:
             self._formats[has_tools] = find_format(template, self.response_template, self.fallback_format, trusted)
         return self._formats[has_tools]
 
+    def has_channels(self, has_tools: bool) -> bool:
+        """Every chat asks, so it does not read the response template, which may be slow or broken."""
+        return shows_channels(self.chat_template(has_tools), self.fallback_format)
+
     @cached_property
     def unbounded_rules(self) -> dict[str, Any] | None:
         """The adapter's rules, if they are many or have patterns of its own. Those can take any time."""
@@ -91,7 +96,7 @@ class TextHandling:
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:
-        ids = {*self.listed_end_ids, self._named_id("eos_token")}
+        ids = {*self.listed_end_ids, self._named_id("eos_token"), *self._format_end_ids()}
         return frozenset(id for id in ids if id is not None and id < self.vocab_size)
 
     @cached_property
@@ -125,6 +130,8 @@ class TextHandling:
         assert self.tokenizer
         templates = "\0".join(self.chat_templates.values())
         ids = {*self.end_token_ids, *map(self._named_id, self.named_tokens)}
+        for template in self.chat_templates.values():
+            ids.update(map(self.tokenizer.added_ids.get, tokens_written_for(template)))
         for id, token in self.tokenizer.added_tokens.items():
             is_markup = token.special or not (token.content.isspace() or token.content.isalnum())
             if is_markup and (token.content in templates or _ROLE_TOKEN.fullmatch(token.content)):
@@ -132,6 +139,12 @@ class TextHandling:
         if self.base is not None and self.base.tokenizer is not None:
             ids |= self.base._structure_ids - self.tokenizer.own_ids
         return frozenset(id for id in self.tokenizer.added_tokens if id in ids)
+
+    def _format_end_ids(self) -> list[int | None]:
+        calls = call_format(self.chat_templates.get("default", ""), self.fallback_format)
+        if self.tokenizer is None or calls is None:
+            return []
+        return [self.tokenizer.added_ids.get(token) for token in calls.end_tokens]
 
     def _named_id(self, name: str) -> int | None:
         if self.tokenizer is None or name not in self.named_tokens:

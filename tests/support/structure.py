@@ -2,10 +2,11 @@
 
 import functools
 import json
+import re
 from importlib.metadata import distribution
 
 from gpu_executor.structure.formats import find_format
-from gpu_executor.structure.parser import AnswerParser
+from gpu_executor.structure.parsers import new_parser
 from loradock.text.templates import render
 
 # TRL ships no template of these two families that calls tools, so each stands for one by its markers.
@@ -13,6 +14,7 @@ _STAND_INS = {
     "mistral_list": "{{ tools }}[TOOL_CALLS]",
     "granite": "<|start_of_role|>{{ tools }}<|tool_call|>",
 }
+_END_TOKEN = re.compile(r"(<\|im_end\|>|<\|eot_id\|>|</s>|<\|call\|>|<\|tool_response>)\s*\Z")
 
 
 def tool(name, parameters=None):
@@ -51,9 +53,24 @@ def prompt_of(name, *answers, **variables):
     return render(template(name), given | {"bos_token": "<s>", "eos_token": "</s>"} | variables, 1 << 20)
 
 
-def parse(format, pieces, prompt="", tools=TOOLS, **options):
+def written_by(name, calls, reasoning=""):
+    """The prompt, and the answer that the template would have the model write."""
+    tool_calls = [
+        {"id": "abcdefghi", "type": "function", "function": {"name": tool, "arguments": arguments}}
+        for tool, arguments in calls
+    ]
+    message = {"role": "assistant", "content": "", "tool_calls": tool_calls}
+    if reasoning:
+        message |= {"reasoning_content": reasoning, "thinking": reasoning}
+    prompt = prompt_of(name)
+    whole = prompt_of(name, message)
+    assert whole.startswith(prompt)
+    return prompt, _END_TOKEN.sub("", whole[len(prompt) :])
+
+
+def parse(format, pieces, prompt="", tools=TOOLS, is_cut=False, **options):
     """The text, the reasoning, and each call's name and arguments."""
-    parser = AnswerParser(format, prompt, tools, **options)
-    deltas = [*map(parser.feed, [pieces] if isinstance(pieces, str) else pieces), parser.finish()]
+    parser = new_parser(format, prompt, tools, **options)
+    deltas = [*map(parser.feed, [pieces] if isinstance(pieces, str) else pieces), parser.finish(is_cut)]
     calls = [(call.name, json.loads(call.arguments_json)) for delta in deltas for call in delta.tool_calls]
     return "".join(delta.text for delta in deltas), "".join(delta.reasoning for delta in deltas), calls

@@ -1,8 +1,11 @@
 import json
 from contextlib import nullcontext
+from typing import get_args, get_type_hints
 
 import pytest
 
+from gpu_executor.service.settings import ExecutorSettings
+from gpu_executor.structure.call_formats import CALL_FORMATS
 from gpu_executor.structure.formats import check_effort, check_tools, find_format
 from gpu_executor.structure.tools import read_tools
 from loradock.errors import InvalidArgument
@@ -21,6 +24,11 @@ from tests.support.structure import TOOLS, format_of, prompt_of, template, tool
         ("mistral_medium_3_5", "mistral", True),
         ("mistral_list", "mistral_list", False),
         ("granite", "granite", False),
+        ("gptoss", "harmony", True),
+        ("gemma4_v2", "gemma4", True),
+        ("gemma4_v10", "gemma4", True),
+        ("phi4_mini", "phi", False),
+        ("gemma3", None, False),
         ("glm4moe", None, True),
         ("deepseek_r1_distill", None, True),
         ("llama3", None, False),
@@ -40,13 +48,27 @@ def test_flag_applies_only_where_the_template_shows_no_format():
     assert find_format(template("qwen3"), None, "llama", trusted=True).calls.name == "hermes"
 
 
+def test_flag_offers_exactly_the_formats_that_exist():
+    choices = set(get_args(get_type_hints(ExecutorSettings)["response_format"]))
+    assert choices == {"auto", *CALL_FORMATS}
+    for choice in choices - {"auto"}:
+        format = find_format("{{ tools }}", None, choice, trusted=True)
+        assert (format.calls.name, format.has_tools) == (choice, True)
+
+
 def test_tools_on_an_unknown_format_name_the_flag():
     with pytest.raises(InvalidArgument, match="--response-format names one of qwen_xml, hermes"):
         check_tools(find_format("{{ tools | tojson }}", None, "auto", trusted=True))
 
 
 @pytest.mark.parametrize(
-    "text", [None, template("smollm2"), "Use tools. {{ 'no tools }}' }} {# {{ tools }} #} {{ message.tools }}"]
+    "text",
+    [
+        None,
+        template("smollm2"),
+        template("gemma3"),
+        "Use tools. {{ 'no tools }}' }} {# {{ tools }} #} {{ message.tools }}",
+    ],
 )
 def test_tools_that_the_model_would_not_see_are_refused(text):
     with pytest.raises(InvalidArgument, match="never reads `tools`"):
@@ -68,6 +90,8 @@ def test_only_the_assistants_own_turn_opens_reasoning():
         ("mistral_medium_3_5", {"none", "high"}),
         ("deepseek_r1_distill", {"high"}),
         ("qwen2_5", {"none"}),
+        ("gptoss", {"high"}),
+        ("gemma4_v10", {"none", "high"}),
     ],
 )
 @pytest.mark.parametrize("effort", ["none", "high"])
@@ -75,6 +99,12 @@ def test_an_effort_is_refused_where_the_model_would_do_the_opposite(name, served
     prompt = prompt_of(name, enable_thinking=effort != "none", reasoning_effort=effort)
     with nullcontext() if effort in served else pytest.raises(InvalidArgument, match="reasoning_effort"):
         check_effort(format_of(name), effort, prompt)
+
+
+@pytest.mark.parametrize("effort", ["minimal", ["low"]])
+def test_an_effort_that_gpt_oss_does_not_know_is_refused_with_those_that_it_does(effort):
+    with pytest.raises(InvalidArgument, match="low or medium or high"):
+        check_effort(format_of("gptoss"), effort, prompt_of("gptoss"))
 
 
 def test_tools_come_back_as_they_were_given():

@@ -16,9 +16,13 @@ from gpu_executor.structure import grammar
 from gpu_executor.structure.lark import IS_OLD_LLGUIDANCE
 from loradock.errors import InvalidArgument
 from loradock.sandbox import Sandbox
-from tests.support.structure import TOOLS, format_of, parse, prompt_of, tool
+from tests.support.structure import TOOLS, format_of, parse, prompt_of, tool, written_by
 
-FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"]
+FAMILIES = [
+    *("qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"),
+    *("gptoss", "gemma4_v5", "phi4_mini"),
+]
+ENDINGS = ("</think>", "[/THINK]", "</parameter>", "<|end|>", "<channel|>", '<|"|>')
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
@@ -73,7 +77,7 @@ class Vocabulary:
         """A random answer. It often takes the next step towards an ending, or free text would never end."""
         chance = random.Random(seed)
         matcher = LLMatcher(self.guided, checked)
-        endings = [self.tokenizer.encode(text).ids for text in ("</think>", "[/THINK]", "</parameter>")]
+        endings = [self.tokenizer.encode(text).ids for text in ENDINGS]
         closers = {*self.tokenizer.encode('"]},').ids, *range(self.end, self.guided.vocab_size)}
         tokens = []
         while True:
@@ -196,13 +200,85 @@ def test_model_may_think_before_a_constrained_answer(constrain, prompt, separate
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("qwen3", CALL), ("llama3_1", '{"name": "weather", "parameters": {"city": "Oslo"}}')]
+    ("name", "call"),
+    [
+        ("qwen3", CALL),
+        ("llama3_1", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
+        ("gemma4_v5", '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'),
+    ],
 )
 def test_constraint_with_tools_allows_a_call_or_an_answer(constrain, name, call):
     checked = constrain("json_schema", OWNER, name, tools=[*TOOLS, tool("register", OWNER)])
     assert MARKED.accepts(checked, call)
     assert MARKED.accepts(checked, '{"name": "weather", "code": "123", "colour": "red", "pet": {"kind": "cat"}}')
     assert not MARKED.accepts(checked, '{"name": "weather"}')
+
+
+HARMONY_ANSWERS = {
+    "bare": "yes",
+    "final": "<|channel|>final<|message|>yes",
+    "thought": "<|channel|>analysis<|message|>no<|end|><|start|>assistant<|channel|>final<|message|>yes",
+    "rest of thought": "no<|end|><|start|>assistant<|channel|>final<|message|>yes",
+    "new message": "<|start|>assistant<|channel|>final<|message|>yes",
+    "call": '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}',
+    "template's call": ' to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}',
+    "bad call": "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{}",
+    "bad final": "<|channel|>final<|message|>no",
+    "only thought": "<|channel|>analysis<|message|>yes",
+}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tools", "allowed"),
+    [
+        ("<|start|>assistant", [], {"final", "thought"}),
+        ("<|start|>assistant", TOOLS, {"final", "thought", "call", "template's call"}),
+        ("<|start|>user<|message|>Hi<|end|>", [], {"new message"}),
+        ("<|start|>assistant<|channel|>analysis<|message|>So", [], {"rest of thought"}),
+        ("<|start|>assistant<|channel|>final<|message|>So", [], {"bare"}),
+    ],
+)
+def test_constraint_holds_in_harmonys_final_channel_alone(constrain, prompt, tools, allowed):
+    checked = constrain("choices", ["yes"], "gptoss", prompt, tools=tools)
+    assert {name for name, answer in HARMONY_ANSWERS.items() if MARKED.accepts(checked, answer)} == allowed
+
+
+@pytest.mark.parametrize(
+    ("prompt", "allowed"),
+    [
+        ("<|turn>model\n", {"yes", "<|channel>thought\nno<channel|>yes"}),
+        ("<tool_response|><|channel>thought\n", {"no<channel|>yes"}),
+        ("<|turn>model\n<|channel>thought\n<channel|>", {"yes"}),
+    ],
+)
+def test_constraint_holds_after_gemmas_thought(constrain, prompt, allowed):
+    checked = constrain("choices", ["yes"], "gemma4_v10", prompt)
+    answers = ["yes", "no", "<|channel>thought\nno<channel|>yes", "no<channel|>yes", "<|channel>thought\nyes"]
+    assert {answer for answer in answers if MARKED.accepts(checked, answer)} == allowed
+
+
+def test_required_gemma_call_may_be_written_as_its_template_writes_it(sandbox):
+    stop = {"type": "object", "properties": {"at": {"type": "number"}, "Note": {"type": ["string", "null"]}}}
+    properties = {
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "minItems": 1, "maxItems": 2},
+        "by": {"enum": ["bus", "boat"]},
+        "fast": {"anyOf": [{"type": "boolean"}, {"type": "string", "nullable": True}]},
+    }
+    tools = [tool("trip", {"$defs": {"stop": stop}, "properties": properties, "required": ["stops"]})]
+    checked = grammar.check(grammar.for_calls(tools, None, True, format_of("gemma4_v5"), "", MARKED.token_id), sandbox)
+
+    def is_allowed(**arguments):
+        _, answer = written_by("gemma4_v5", [("trip", arguments)])
+        return MARKED.accepts(checked, answer)
+
+    assert is_allowed(stops=[{"at": -1.5, "Note": 'a "b"\n'}, {"Note": None}], by="boat", fast=True)
+    assert is_allowed(stops=[{}], fast="very")
+    assert not is_allowed(by="bus")
+    assert not is_allowed(stops=[])
+    assert not is_allowed(stops=[{}, {}, {}])
+    assert not is_allowed(stops=[{"at": "noon"}])
+    assert not is_allowed(stops=[{}], by="air")
+    assert not is_allowed(stops=[{}], other=1)
 
 
 @pytest.mark.parametrize(

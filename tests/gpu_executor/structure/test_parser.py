@@ -10,7 +10,7 @@ from trl import chat_template_utils as trl
 from gpu_executor.structure.formats import find_format
 from gpu_executor.structure.parser import AnswerParser
 from loradock.errors import InvalidArgument
-from tests.support.structure import TOOLS, format_of, parse, prompt_of, template
+from tests.support.structure import TOOLS, format_of, parse, prompt_of, template, written_by
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 
@@ -18,33 +18,18 @@ CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 BARE_CALL = CALL.replace("arguments", "parameters")
 OSLO = ("weather", {"city": "Oslo"})
 XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
-FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite"]
+FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "mistral_list", "granite", "phi4_mini"]
 FRAGMENTS = [
     *(CALL, BARE_CALL, XML_CALL, f"<tool_call>\n{CALL}", f"[TOOL_CALLS][{CALL}", f"<|tool_call|>[{CALL}"),
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "[THINK]", "[/THINK]", "<|python_tag|>", "<function=x>"),
+    *("<|/tool_call|>", f"[{CALL}"),
     *("[TOOL_CALLS]weather[ARGS]", '{"city": "}\\""}', '{"name"', "</function>", "word", *' \n{}[],;"\\<'),
 ]
 answers = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
-END_TOKEN = re.compile(r"(<\|im_end\|>|<\|eot_id\|>|</s>|<\|call\|>|<\|tool_response>)\s*\Z")
 
 
 def own_format(name, trusted=False):
     return find_format("{{ tools }}", getattr(trl, f"{name}_template"), None, trusted)
-
-
-def written_by(name, calls, reasoning=""):
-    """The prompt, and the answer that the template would have the model write."""
-    tool_calls = [
-        {"id": "abcdefghi", "type": "function", "function": {"name": tool, "arguments": arguments}}
-        for tool, arguments in calls
-    ]
-    message = {"role": "assistant", "content": "", "tool_calls": tool_calls}
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    prompt = prompt_of(name)
-    whole = prompt_of(name, message)
-    assert whole.startswith(prompt)
-    return prompt, END_TOKEN.sub("", whole[len(prompt) :])
 
 
 @pytest.mark.parametrize(
@@ -103,6 +88,10 @@ def test_calls_that_real_templates_write_are_read_back(name, arguments):
         ("mistral_list", f"[TOOL_CALLS] [{CALL}, {CALL}]", ("", "", [OSLO, OSLO])),
         ("mistral_medium_3_5", '[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}', ("", "", [OSLO])),
         ("granite", f"<|tool_call|>[{CALL}]", ("", "", [OSLO])),
+        ("phi4_mini", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", ("", "", [OSLO, OSLO])),
+        ("phi4_mini", f"Wait.<|tool_call|>{CALL}\n<|/tool_call|>", ("Wait.", "", [OSLO])),
+        ("phi4_mini", f"functools[{CALL}]", ("", "", [OSLO])),
+        ("phi4_mini", f"[{CALL}]", ("", "", [OSLO])),
     ],
 )
 def test_answer_comes_apart_without_the_whitespace_between_its_parts(name, answer, expected):
@@ -176,6 +165,21 @@ def test_own_response_template_wins_and_names_its_markers():
     format = find_format(template("llama3_1"), trl.gemma4_template, None, trusted=False)
     assert {"<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"} <= format.markers
     assert parse(format, BARE_CALL) == (BARE_CALL, "", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("gptoss", "<|channel|>commentary to=functions.clock.now <|constrain|>json<|message|>{}"),
+        ("gemma4", "<|tool_call>call:clock.now{}<tool_call|>"),
+    ],
+)
+def test_published_response_template_gives_way_where_it_would_miss_calls_and_no_other_does(name, answer):
+    assert parse(own_format(name), answer)[2] == []
+    published = find_format(template(name), getattr(trl, f"{name}_template"), None, trusted=False)
+    assert parse(published, answer) == ("", "", [("clock.now", {})])
+    other = find_format(template(name), trl.qwen3_template, None, trusted=False)
+    assert parse(other, f"<tool_call>\n{CALL}\n</tool_call>") == ("", "", [OSLO])
 
 
 def tenant_format(**field):

@@ -1,0 +1,41 @@
+"""The grammar of an answer in the harmony format: reasoning, and then one call or the final message."""
+
+from gpu_executor.structure import harmony
+from gpu_executor.structure.call_formats import HARMONY
+from gpu_executor.structure.call_grammar import arguments_schema
+from gpu_executor.structure.harmony import CHANNEL, MESSAGE, NEW_MESSAGE, Stage
+from gpu_executor.structure.lark import Writer, literal, sequence
+from gpu_executor.structure.plan import Plan
+
+
+def write_messages(writer: Writer, plan: Plan, text: str | None) -> str:
+    """`text` is the grammar of the final message, if there may be one."""
+    if plan.harmony_stage == Stage.TEXT and text is not None:
+        return text
+    alternatives = _calls(writer, plan)
+    if text is not None:
+        alternatives.append(sequence(writer.marked(f"{CHANNEL}final{MESSAGE}"), text))
+    return sequence(_lead(writer, plan), writer.rule(" | ".join(alternatives)))
+
+
+def _lead(writer: Writer, plan: Plan) -> str:
+    """From the end of the prompt to the header of the last message."""
+    if plan.harmony_stage == Stage.TEXT:
+        return writer.marked(harmony.END + NEW_MESSAGE)
+    thought = sequence(writer.text_through(harmony.END, without=harmony.MARKERS), writer.marked(NEW_MESSAGE))
+    if plan.harmony_stage == Stage.REASONING:
+        return thought
+    opening = writer.marked(NEW_MESSAGE) if plan.harmony_stage == Stage.BETWEEN_MESSAGES else ""
+    return sequence(opening, f"({writer.marked(f'{CHANNEL}analysis{MESSAGE}')} {thought})?")
+
+
+def _calls(writer: Writer, plan: Plan) -> list[str]:
+    """The model puts the recipient after the channel, and its chat template before it."""
+    channel = f"{CHANNEL}commentary"
+    content_type = f"({writer.marked(f' {harmony.CONSTRAIN}json')} | {literal(' json')})?"
+    calls = []
+    for name, schema in plan.parameters.items():
+        recipient = HARMONY.before_name + name
+        address = f"({writer.marked(channel + recipient)} | {writer.marked(recipient + channel)})"
+        calls.append(sequence(address, content_type, writer.marked(MESSAGE), writer.json(arguments_schema(schema))))
+    return calls

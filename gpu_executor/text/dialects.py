@@ -1,0 +1,163 @@
+"""Recasts a chat for the published templates that would fail on its usual form, or leave part of it out.
+
+The caller's texts are marked by now, so the only control tokens that count are those that are written here.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from gpu_executor.structure.call_formats import GEMMA4, HARMONY, MISTRAL, PHI
+from gpu_executor.structure.formats import call_format, takes_tools_in_message
+from gpu_executor.structure.tools import Tool
+
+Message = dict[str, Any]
+
+_INSTRUCTION_ROLES = ("system", "developer")
+_GEMMA_JOINS_MESSAGES = "continues_into_next"  # in the revisions that put adjacent messages of the model in one turn
+_PHI_SYSTEM = "You are a helpful assistant with some tools."  # the model was shown its tools after such a line
+
+
+def in_dialect(template: str, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
+    calls = call_format(template)
+    if calls is HARMONY:
+        messages = _with_one_instruction(messages)
+        messages = [_with_one_analysis(message) for message in _with_one_call_each(messages)]
+        return messages, [_with_text_defaults(_described(tool)) for tool in tools]
+    if calls is GEMMA4:
+        return _with_last_preamble_first(template, messages), [_described(tool) for tool in tools]
+    if calls is MISTRAL and _takes_reasoning_in_content(template):
+        return [_with_thinking_block(message) for message in messages], tools
+    if takes_tools_in_message(template):
+        return [_with_calls_as_content(message) for message in _with_tools_on_system(messages, tools)], tools
+    return messages, tools
+
+
+def tokens_written_for(template: str) -> tuple[str, ...]:
+    """The control tokens that `in_dialect` writes, and that the template itself may not mention."""
+    return PHI.markers if takes_tools_in_message(template) else ()
+
+
+def _takes_reasoning_in_content(template: str) -> bool:
+    return "== 'thinking'" in template and "reasoning_content" not in template
+
+
+def _described(tool: Tool) -> Tool:
+    """Without a description, gpt-oss's template fails and Gemma 4's may print `None`."""
+    function = tool["function"]
+    return tool | {"function": function | {"description": function.get("description") or ""}}
+
+
+def _with_text_defaults(tool: Tool) -> Tool:
+    """gpt-oss's template adds the default of an `enum` or a `oneOf` to a string."""
+    parameters = tool["function"].get("parameters") or {}
+    properties = dict(parameters.get("properties", {}))
+    for key, schema in properties.items():
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            properties[key] = schema | {"default": _json(schema["default"])}
+    if not properties:
+        return tool
+    return tool | {"function": tool["function"] | {"parameters": parameters | {"properties": properties}}}
+
+
+def _with_one_instruction(messages: list[Message]) -> list[Message]:
+    """gpt-oss's template leaves out a system message that is not the first message."""
+    instructions = [message for message in messages if message["role"] in _INSTRUCTION_ROLES]
+    if not instructions:
+        return messages
+    joined = instructions[0] | {"content": "\n\n".join(message["content"] for message in instructions)}
+    return [joined, *(message for message in messages if message["role"] not in _INSTRUCTION_ROLES)]
+
+
+def _with_one_call_each(messages: list[Message]) -> list[Message]:
+    """gpt-oss's template shows a message's first call only, and gives each result to the call before it."""
+    recast: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results and recast and len(recast[-1].get("tool_calls", ())) > 1:
+            recast += _calls_in_turn(recast.pop(), list(run))
+        else:
+            recast += run
+    return [part for message in recast for part in _split_calls(message)]
+
+
+def _split_calls(message: Message) -> list[Message]:
+    if "tool_calls" not in message:
+        return [message]
+    first, *others = message["tool_calls"]
+    bare = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
+    return [message | {"tool_calls": [first]}, *bare]
+
+
+def _calls_in_turn(message: Message, results: list[Message]) -> Iterator[Message]:
+    """Each call and then its results. A result that names no call goes by its position."""
+    calls = message["tool_calls"]
+    positions = {call["id"]: position for position, call in enumerate(calls) if "id" in call}
+    results_of: list[list[Message]] = [[] for _ in calls]
+    for position, result in enumerate(results):
+        results_of[positions.get(result.get("tool_call_id"), min(position, len(calls) - 1))].append(result)
+    for call, its_results in zip(_split_calls(message), results_of, strict=True):
+        yield call
+        yield from its_results
+
+
+def _with_one_analysis(message: Message) -> Message:
+    """Beside a call, gpt-oss's template shows either text or reasoning as analysis, and refuses both."""
+    has_both = "tool_calls" in message and "thinking" in message and message["content"]
+    return _with_text_as_reasoning(message) if has_both else message
+
+
+def _with_text_as_reasoning(message: Message) -> Message:
+    reasoning = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
+    return message | {"content": "", "thinking": reasoning, "reasoning_content": reasoning}
+
+
+def _with_last_preamble_first(template: str, messages: list[Message]) -> list[Message]:
+    """Gemma 4's template puts a call's text after its result. It then ends the turn, and opens none for the answer."""
+    last = len(messages) - 1
+    while last > 0 and messages[last]["role"] == "tool":
+        last -= 1
+    message = messages[last]
+    results = messages[last + 1 :]
+    if not (results and "tool_calls" in message and message["content"].strip()):
+        return messages
+    if _GEMMA_JOINS_MESSAGES in template:
+        calls = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+        return [*messages[:last], _without_calls(message), calls, *results]
+    if "reasoning_content" in template:
+        return [*messages[:last], _with_text_as_reasoning(message), *results]
+    return messages  # the first revision gives each result a turn of its own
+
+
+def _with_thinking_block(message: Message) -> Message:
+    """Ministral 3's template takes reasoning only as a part of the content."""
+    if message["role"] != "assistant" or "thinking" not in message:
+        return message
+    blocks = [{"type": "thinking", "thinking": message["thinking"]}, {"type": "text", "text": message["content"]}]
+    return message | {"content": blocks}
+
+
+def _with_tools_on_system(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    if not tools:
+        return messages
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": _PHI_SYSTEM}, *messages]
+    return [messages[0] | {"tools": _json([tool["function"] for tool in tools])}, *messages[1:]]
+
+
+def _with_calls_as_content(message: Message) -> Message:
+    """Phi-4-mini's template shows nothing of a message but its content."""
+    if "tool_calls" not in message:
+        return message
+    opening, closing = PHI.markers
+    calls = _json([call["function"] for call in message["tool_calls"]])
+    return _without_calls(message) | {"content": message["content"] + opening + calls + closing}
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
