@@ -7,14 +7,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jsonschema
+import openai
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from loradock.client import Generation
 from loradock.errors import InvalidArgument
+from tests.support.clients import Gateway
 from tests.support.models import Reference, make_adapter
 from tests.support.stack import Serve
+from tests.support.structure import GEMMA4_TOKENS, HARMONY_TOKENS, template
 
 QWEN3_TEMPLATE = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
 PLACE = {
@@ -53,13 +56,51 @@ def ids(agent):
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory, tiny_llama, agent):
+def server(tmp_path_factory, tiny_llama):
     model = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("longer") / "model")
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 2048}
     (model / "config.json").write_text(json.dumps(config))
-    with Serve(model) as server, server.client() as client:
+    with Serve(model) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server, agent):
+    with server.client() as client:
         client.upload("agent", agent)
         yield client
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    with Gateway(server.address) as gateway, gateway.openai("any") as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def channel_ids(tmp_path_factory, tiny_llama, client):
+    """Uploads an adapter for each format with channels, under its template's name. By that name, its tokens' ids."""
+    ids = {}
+    for name, tokens in {"gptoss": HARMONY_TOKENS, "gemma4_v10": GEMMA4_TOKENS}.items():
+        folder = make_adapter(tmp_path_factory.mktemp(name), tiny_llama)
+        tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
+        tokenizer.add_tokens(tokens, special_tokens=True)
+        tokenizer.chat_template = template(name)
+        tokenizer.save_pretrained(folder)
+        client.upload(name, folder)
+        ids[name] = tokenizer.get_vocab()
+    return ids
+
+
+@pytest.fixture(
+    params=[("gptoss", "<|channel|>", "<|end|>"), ("gemma4_v10", "<|channel>", "<channel|>")], ids=["harmony", "gemma4"]
+)
+def thinker(request, channel_ids):
+    """An adapter's name, and the sampling that makes it think a few `a` and then answer."""
+    name, opening, closing = request.param
+    ids = channel_ids[name]
+    bias = {ids[opening]: 100, ids["a"]: 100, ids[closing]: 90}
+    return name, {"logit_bias": bias, "frequency_penalty": 2, "temperature": 0}
 
 
 def both_ways(client, prompt, **options):
@@ -196,6 +237,64 @@ def test_a_continued_thought_is_reasoning_and_its_tokens_are_counted(client, ids
 def test_reasoning_effort_is_refused_where_the_model_never_thinks(client):
     with pytest.raises(InvalidArgument, match="reasoning_effort"):
         client.generate(QUESTION, chat_template_kwargs={"reasoning_effort": "low"})
+
+
+@pytest.mark.parametrize(
+    ("adapter", "token", "finish_reason"),
+    [
+        ("gptoss", "<|return|>", "stop"),
+        ("gptoss", "<|call|>", "stop"),
+        ("gptoss", "<|end|>", "length"),
+        ("gemma4_v10", "<turn|>", "stop"),
+        ("gemma4_v10", "<|tool_response>", "stop"),
+        ("gemma4_v10", "<channel|>", "length"),
+    ],
+)
+def test_the_end_of_a_turn_ends_an_answer_and_that_of_a_channel_does_not(
+    client, channel_ids, adapter, token, finish_reason
+):
+    answer = client.generate(QUESTION, adapter=adapter, logit_bias={channel_ids[adapter][token]: 100}, max_tokens=3)
+    assert (answer.text, answer.finish_reason) == ("", finish_reason)
+
+
+def test_a_schema_holds_after_the_channel_of_reasoning(client, thinker):
+    name, sampling = thinker
+    variables = {"enable_thinking": True}
+    answer = both_ways(client, QUESTION, adapter=name, json_schema=PLACE, chat_template_kwargs=variables, **sampling)
+    assert re.fullmatch("a+", answer.reasoning)
+    assert answer.usage.reasoning_tokens > len(answer.reasoning)
+    jsonschema.validate(json.loads(answer.text), PLACE)
+
+
+def test_openais_sdk_gets_reasoning_and_a_call_and_sends_them_back(api, client, thinker):
+    name, sampling = thinker
+    choice = {"type": "function", "function": {"name": "forecast"}}
+    options = {"model": name, "tools": TOOLS, "reasoning_effort": "high", "max_tokens": 200, **sampling}
+    (whole,) = api.chat.completions.create(messages=QUESTION, tool_choice=choice, **options).choices
+    (call,) = whole.message.tool_calls
+    assert (whole.finish_reason, call.function.name) == ("tool_calls", "forecast")
+    assert not whole.message.content
+    assert re.fullmatch("a+", whole.message.reasoning)
+    jsonschema.validate(json.loads(call.function.arguments), PLACE)
+
+    chunks = api.chat.completions.create(messages=QUESTION, tool_choice=choice, stream=True, **options)
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == whole.message.reasoning
+    streamed = [part.function.arguments for delta in deltas for part in delta.tool_calls or []]
+    assert streamed == [call.function.arguments]
+
+    history = [*QUESTION, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny."}]
+    extra = {"guided_choice": ["No."], "return_token_ids": True}
+    reply = api.chat.completions.create(messages=history, extra_body=extra, **options | {"tool_choice": "none"})
+    assert reply.choices[0].message.content == "No."
+    prompt = client.detokenize(reply.prompt_token_ids, adapter=name)
+    assert re.search(rf"Rain\?.*{whole.message.reasoning}.*forecast.*Sunny\.", prompt, re.DOTALL)
+    assert "Reasoning: high" in prompt or "<|think|>" in prompt
+
+
+def test_gpt_oss_cannot_be_told_not_to_think(api, channel_ids):
+    with pytest.raises(openai.BadRequestError, match="always thinks"):
+        api.responses.create(model="gptoss", input="Rain?", reasoning={"effort": "none"})
 
 
 def test_an_echo_has_the_prompts_tokens_and_candidates_before_any_sample(client, tiny_llama):

@@ -14,6 +14,11 @@ _STAND_INS = {
     "mistral_list": "{{ tools }}[TOOL_CALLS]",
     "granite": "<|start_of_role|>{{ tools }}<|tool_call|>",
 }
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+GEMMA4_TOKENS = [
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>", '<|"|>', "<|tool>", "<tool|>"),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+]
 _END_TOKEN = re.compile(r"(<\|im_end\|>|<\|eot_id\|>|</s>|<\|call\|>|<\|tool_response>)\s*\Z")
 
 
