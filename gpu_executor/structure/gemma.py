@@ -1,6 +1,6 @@
 """Reads Gemma 4's notation for arguments: `{city:<|"|>Oslo<|"|>,days:3}`.
 
-It is JSON with bare keys, and with strings that stand unescaped between two tokens. Plain JSON is read too, at any depth.
+It is JSON with bare keys, and with strings that stand unescaped between two tokens. Plain JSON is read too.
 """
 
 import json

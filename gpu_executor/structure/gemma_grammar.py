@@ -102,7 +102,7 @@ class GemmaValues:
         # The template sorts the keys, so the model writes them sorted. The rules are made from the last one back.
         members = ""  # those from here on
         further = ""  # the same, after another member
-        for key in reversed(sorted(properties, key=str.lower)):
+        for key in sorted(properties, key=str.lower)[::-1]:
             member = self._writer.rule(sequence(literal(f"{key}:"), self.write(properties[key])))
             with_it = sequence(member, further)
             if key in required:

@@ -4,8 +4,7 @@ The caller's texts are marked by now, so the only control tokens that count are 
 """
 
 import json
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpu_executor.structure.call_formats import GEMMA4, HARMONY, MISTRAL, PHI
@@ -13,6 +12,7 @@ from gpu_executor.structure.formats import call_format, takes_tools_in_message
 from gpu_executor.structure.tools import Tool
 
 Message = dict[str, Any]
+RecastRound = Callable[[Message, list[Message]], Iterator[Message]]
 
 _INSTRUCTION_ROLES = ("system", "developer")
 _GEMMA_JOINS_MESSAGES = "continues_into_next"  # in the revisions that put adjacent messages of the model in one turn
@@ -23,14 +23,21 @@ def in_dialect(template: str, messages: list[Message], tools: list[Tool]) -> tup
     calls = call_format(template)
     if calls is HARMONY:
         messages = _with_one_instruction(messages)
-        messages = [_with_one_analysis(message) for message in _with_one_call_each(messages)]
-        return messages, [_with_text_defaults(_described(tool)) for tool in tools]
-    if calls is GEMMA4:
-        return _with_last_preamble_first(template, messages), [_described(tool) for tool in tools]
-    if calls is MISTRAL and _takes_reasoning_in_content(template):
-        return [_with_thinking_block(message) for message in messages], tools
-    if takes_tools_in_message(template):
-        return [_with_calls_as_content(message) for message in _with_tools_on_system(messages, tools)], tools
+        messages = _recast_rounds(messages, _calls_in_turn)
+        messages = [_with_one_analysis(message) for message in messages]
+        tools = [_with_text_defaults(_described(tool)) for tool in tools]
+    elif calls is GEMMA4:
+        messages = _with_last_preamble_first(template, messages)
+        tools = [_described(tool) for tool in tools]
+    elif calls is MISTRAL:
+        if "tool_call_id" not in template:
+            messages = _recast_rounds(messages, _results_in_order)
+        if _takes_reasoning_in_content(template):
+            messages = [_with_thinking_block(message) for message in messages]
+    elif calls is PHI and takes_tools_in_message(template):
+        messages = _with_tools_on_system(messages, tools)
+        messages = _recast_rounds(messages, _results_in_order)
+        messages = [_with_calls_as_content(message) for message in messages]
     return messages, tools
 
 
@@ -71,35 +78,47 @@ def _with_one_instruction(messages: list[Message]) -> list[Message]:
     return [joined, *(message for message in messages if message["role"] not in _INSTRUCTION_ROLES)]
 
 
-def _with_one_call_each(messages: list[Message]) -> list[Message]:
-    """gpt-oss's template shows a message's first call only, and gives each result to the call before it."""
-    recast: list[Message] = []
-    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results and recast and len(recast[-1].get("tool_calls", ())) > 1:
-            recast += _calls_in_turn(recast.pop(), list(run))
+def _recast_rounds(messages: list[Message], recast: RecastRound) -> list[Message]:
+    """A round is a message with calls, and the results that follow it."""
+    rounds: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message["role"] == "tool" and rounds and "tool_calls" in rounds[-1][0]:
+            rounds[-1][1].append(message)
         else:
-            recast += run
-    return [part for message in recast for part in _split_calls(message)]
+            rounds.append((message, []))
+    written: list[Message] = []
+    for message, results in rounds:
+        written += recast(message, results) if "tool_calls" in message else [message]
+    return written
 
 
-def _split_calls(message: Message) -> list[Message]:
-    if "tool_calls" not in message:
-        return [message]
-    first, *others = message["tool_calls"]
-    bare = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
-    return [message | {"tool_calls": [first]}, *bare]
+def _results_by_call(message: Message, results: list[Message]) -> list[list[Message]]:
+    """A result that names no call goes by its position."""
+    calls = message["tool_calls"]
+    positions = {call["id"]: position for position, call in enumerate(calls) if "id" in call}
+    has_distinct_ids = len(positions) == len(calls)
+    by_call: list[list[Message]] = [[] for _ in calls]
+    for position, result in enumerate(results):
+        if has_distinct_ids:
+            position = positions.get(result.get("tool_call_id"), position)
+        by_call[min(position, len(calls) - 1)].append(result)
+    return by_call
+
+
+def _results_in_order(message: Message, results: list[Message]) -> Iterator[Message]:
+    """Where a template shows no ids, only the order tells whose result is whose."""
+    yield message
+    for its_results in _results_by_call(message, results):
+        yield from its_results
 
 
 def _calls_in_turn(message: Message, results: list[Message]) -> Iterator[Message]:
-    """Each call and then its results. A result that names no call goes by its position."""
-    calls = message["tool_calls"]
-    positions = {call["id"]: position for position, call in enumerate(calls) if "id" in call}
-    results_of: list[list[Message]] = [[] for _ in calls]
-    for position, result in enumerate(results):
-        results_of[positions.get(result.get("tool_call_id"), min(position, len(calls) - 1))].append(result)
-    for call, its_results in zip(_split_calls(message), results_of, strict=True):
-        yield call
+    """gpt-oss's template shows a message's first call only, and gives each result to the call before it."""
+    caller = message
+    for call, its_results in zip(message["tool_calls"], _results_by_call(message, results), strict=True):
+        yield caller | {"tool_calls": [call]}
         yield from its_results
+        caller = {"role": message["role"], "content": ""}
 
 
 def _with_one_analysis(message: Message) -> Message:

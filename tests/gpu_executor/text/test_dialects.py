@@ -94,14 +94,23 @@ async def test_a_chat_without_tools_gives_the_prompt_that_it_does_in_transformer
         (
             "phi4_mini",
             '<|end|><|assistant|>Wait.<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}, '
-            '{"name": "now", "arguments": {}}]<|/tool_call|><|end|><|tool|>Noon.<|end|><|tool|>Dry.<|end|><|assistant|>',
+            '{"name": "now", "arguments": {}}]<|/tool_call|><|end|><|tool|>Dry.<|end|><|tool|>Noon.<|end|>'
+            "<|assistant|>",
         ),
-        ("ministral", "[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]weather[ARGS][TOOL_CALLS]now[ARGS]Noon.Dry."),
+        ("ministral", "[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]weather[ARGS][TOOL_CALLS]now[ARGS]Dry.Noon."),
     ],
     ids=lambda value: value[:10],
 )
 async def test_the_model_sees_all_of_a_tool_round_and_may_go_on(name, expected):
     assert (await prompt(name, TOOL_ROUND, [WEATHER])).partition("Rain?")[2] == expected
+
+
+@pytest.mark.parametrize("id", ["", "same"])
+async def test_results_go_by_position_where_ids_do_not_tell_the_calls_apart(id):
+    calls = [call | {"id": id} for call in CALLS]
+    results = [message("tool", content, tool_call_id=id) for content in ("Dry.", "Noon.")]
+    written = await prompt("gptoss", [QUESTION, message("assistant", "", tool_calls=calls), *results])
+    assert re.findall(r'functions\.(\w+) to=assistant.*?"(.*?)"', written) == [("weather", "Dry."), ("now", "Noon.")]
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4_v10"])
