@@ -11,7 +11,7 @@ from loradock.names import quote
 from loradock.settings import MIB, format_bytes
 
 WAY_OUT = "Or upload with --base-text, which keeps the base's text handling."
-# About twice Llama 3's tokenizer.json, the largest among the served architectures. They bound what parsing takes.
+# Room for Gemma's tokenizer.json, the largest among the served families. They bound what parsing takes.
 MAX_FILE_SIZE = 36 * MIB
 MAX_VALUES = 1_500_000
 
