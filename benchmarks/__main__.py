@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.report import machine
 
-GPU = ("engine", "experts", "kernels", "serving", "host", "constraints")
-CPU = ("serving", "host", "constraints", "cpu", "accuracy", "store", "affinity")
+GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks")
+CPU = ("serving", "host", "constraints", "ranks", "cpu", "accuracy", "store", "affinity")
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from gpu_executor.models.collectives import Ranks
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.runner import ForwardedStep, Runner
 from gpu_executor.runtime.settings import RuntimeSettings
@@ -21,7 +22,9 @@ from gpu_executor.runtime.step import Launched, Masks, Result, Step
 _start_runtime = startup.start_runtime
 
 
-def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: startup.Hardware) -> startup.Runtime:
+def idle_runtime(
+    settings: RuntimeSettings, host_cache: mmap.mmap, hardware: startup.Hardware, ranks: Ranks
+) -> startup.Runtime:
     """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
     drawn = torch.zeros((settings.max_batch, 2))
     decoder = SimpleNamespace(forward=lambda batch, logits: None)
@@ -40,7 +43,7 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: sta
             ),
         ),
     ):
-        runtime = _start_runtime(settings, host_cache, hardware)
+        runtime = _start_runtime(settings, host_cache, hardware, ranks)
     runner = runtime.runner
     vocab_size = runtime.shape.vocab_size
     runner.prepare(lambda forward: lambda: None)

@@ -7,89 +7,110 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from gpu_executor.engine import wire
 from gpu_executor.engine.constraints import Constraints
 from gpu_executor.engine.loop import Engine
 from gpu_executor.engine.messages import Failed, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
+from gpu_executor.ranks.processes import exit_with_starter
+from gpu_executor.ranks.team import Team
 from loradock.errors import LoradockError
 
 log = logging.getLogger("gpu_executor.worker")
 
+_LAST_WORD_SECONDS = 1.0  # when another rank fails, a collective breaks a moment before its lifeline says why
+
+
+class _Worker:
+    def __init__(self, connection: socket.socket, host_cache_fd: int) -> None:
+        self._link = wire.Link(connection)
+        self._host_cache_fd = host_cache_fd
+        self._team: Team | None = None
+        self._has_ranks = False
+        self._ending = threading.Lock()
+
+    def run(self) -> None:
+        exit_with_starter(lambda: self._exit(None))
+        try:
+            engine, ready = self._start()
+            self._link.send([ready])
+            engine.serve(self._link)
+        except wire.FrontGone:
+            self._exit(None)
+        except LoradockError as error:
+            self._exit(str(error))
+        except Exception as error:
+            # After a fault the device's state is unknown, so nothing is retried: the front ends every stream and exits.
+            time.sleep(_LAST_WORD_SECONDS if self._has_ranks else 0)
+            log.exception("The engine failed.")
+            self._exit(f"The engine failed: {error!r}")
+
+    def _greetings(self) -> Iterator[Any]:
+        """The settings and then the vocabulary. The front sends nothing else before the engine is ready."""
+        while True:
+            yield from self._link.receive(None)
+
+    def _start(self) -> tuple[Engine, Ready]:
+        greetings = self._greetings()
+        settings: EngineSettings = next(greetings)
+        host_cache = mmap.mmap(self._host_cache_fd, 0)
+        # torch's CPU threads would otherwise spin, which slows steps severalfold once anything else wants a core.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        self._has_ranks = settings.tensor_parallel > 1
+        self._team = Team(settings, self._exit)
+        # torch is imported late: it takes seconds, and the watch on the front should begin before that.
+        gc.disable()  # collecting while it makes a million objects would add a second
+        hardware, ranks = self._team.gather(self._host_cache_fd, len(host_cache))
+        from gpu_executor.runtime.startup import start_runtime
+
+        gc.freeze()
+        gc.enable()
+        runtime = start_runtime(settings, host_cache, hardware, ranks)
+        report = None
+        if settings.wants_self_check(hardware.gpu):
+            from gpu_executor.self_check.run import run_self_check
+
+            report = run_self_check(runtime, host_cache)
+        for part in report.left_out if report else ():
+            log.warning("The self-check left out %s.", part)
+        device = self._team.lead(runtime.runner, host_cache)
+        vocabulary: Vocabulary = next(greetings)
+        max_vocab_size = settings.max_vocab_size(runtime.shape.vocab_size)
+        constraints = Constraints(vocabulary.tokenizer_json, max_vocab_size)
+        gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
+        return Engine(settings, device, host_cache_bytes=len(host_cache), constraints=constraints), Ready(
+            shape=runtime.whole,
+            device=hardware.name,
+            dtype=runtime.dtype,
+            fp8=hardware.fp8,
+            max_model_len=device.limits.max_model_len,
+            max_vocab_size=max_vocab_size,
+            pool_bytes=device.pool.size,
+            kv_pages=device.limits.real_pages,
+            host_cache_pinned=hardware.gpu,
+            self_check_seconds=report.seconds if report else None,
+            ranks=ranks.size,
+            step_seconds=settings.step_seconds(hardware.gpu),
+        )
+
+    def _exit(self, failure: str | None) -> NoReturn:
+        """From any thread. The first to call it gives the reason."""
+        self._ending.acquire()
+        if failure is not None:
+            with suppress(OSError):
+                self._link.send_last(Failed(failure))
+        if self._team is not None:
+            self._team.close(failure)
+        os._exit(0 if failure is None else 1)  # an orderly exit would call into a device that may be broken
+
 
 def main(socket_fd: int, host_cache_fd: int) -> None:
-    threading.Thread(target=_exit_with_front, daemon=True).start()
-    connection = socket.socket(fileno=socket_fd)
-    link = wire.Link(connection)
-    try:
-        engine, ready = _start(_greetings(link), mmap.mmap(host_cache_fd, 0))
-        link.send([ready])
-        engine.serve(link)
-    except ConnectionError:
-        os._exit(0)
-    except Exception as error:
-        # After a fault the device's state is unknown, so nothing is retried: the front ends every stream and exits.
-        if not isinstance(error, LoradockError):
-            log.exception("The engine failed.")
-        reason = str(error) if isinstance(error, LoradockError) else f"The engine failed: {error!r}"
-        with suppress(OSError):
-            link.send_last(Failed(reason))
-        os._exit(1)  # an orderly exit would call into the broken device
-
-
-def _greetings(link: wire.Link) -> Iterator[Any]:
-    """The settings and then the vocabulary. The front sends nothing else before the engine is ready."""
-    while True:
-        yield from link.receive(None)
-
-
-def _start(greetings: Iterator[Any], host_cache: mmap.mmap) -> tuple[Engine, Ready]:
-    settings: EngineSettings = next(greetings)
-    # torch's CPU threads would otherwise spin, which makes steps several times slower once anything else wants a core.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Imported late: torch takes seconds, and the watch on the front should begin before that.
-    gc.disable()  # collecting while it makes a million objects would add a second
-    from gpu_executor.runtime.hardware import find_hardware
-    from gpu_executor.runtime.startup import start_runtime
-
-    gc.freeze()
-    gc.enable()
-    runtime = start_runtime(settings, host_cache, find_hardware(settings.device))
-    report = None
-    if settings.wants_self_check(runtime.hardware.gpu):
-        from gpu_executor.self_check.run import run_self_check
-
-        report = run_self_check(runtime, host_cache)
-    for part in report.left_out if report else ():
-        log.warning("The self-check left out %s.", part)
-    runner = runtime.runner
-    hardware = runtime.hardware
-    vocabulary: Vocabulary = next(greetings)
-    max_vocab_size = settings.max_vocab_size(runtime.shape.vocab_size)
-    constraints = Constraints(vocabulary.tokenizer_json, max_vocab_size)
-    gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
-    return Engine(settings, runner, host_cache_bytes=len(host_cache), constraints=constraints), Ready(
-        shape=runtime.shape,
-        device=hardware.name,
-        dtype=runtime.dtype,
-        fp8=hardware.fp8,
-        max_model_len=runner.limits.max_model_len,
-        max_vocab_size=max_vocab_size,
-        pool_bytes=runner.pool.size,
-        kv_pages=runner.limits.real_pages,
-        host_cache_pinned=hardware.gpu,
-        self_check_seconds=report.seconds if report else None,
-    )
-
-
-def _exit_with_front() -> None:
-    """The front holds the other end of stdin, so this fires however it dies, even while a model is loading."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+    _Worker(socket.socket(fileno=socket_fd), host_cache_fd).run()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from loradock.errors import FailedPrecondition, LoradockError
 from loradock.settings import MIB, format_bytes
 from loradock_cli import flags
 from loradock_cli.extras import require
-from loradock_cli.terminal import print_json, print_rows, say
+from loradock_cli.terminal import clean, print_json, print_rows, say
 
 if TYPE_CHECKING:
     from gpu_executor.self_check.report import Report
@@ -49,35 +49,47 @@ def check(as_json: bool, **values: Any) -> None:
 def _run(settings: RuntimeSettings) -> _Outcome:
     """Whatever goes wrong belongs in the report, also a kernel that fails to compile or crashes."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the engine's process
-    from gpu_executor.runtime.hardware import find_hardware
+    from gpu_executor.ranks.team import Team
     from gpu_executor.runtime.startup import start_runtime
     from gpu_executor.self_check.environment import describe_environment
     from gpu_executor.self_check.report import Report
     from gpu_executor.self_check.run import self_check
 
     outcome = _Outcome(Report(describe_environment(None)), {"model": settings.model})
+    team = Team(settings, _stop_with)
     try:
-        hardware = find_hardware(settings.device)
+        host_cache_fd = os.memfd_create("loradock-check")
+        os.ftruncate(host_cache_fd, _HOST_CACHE_BYTES)
+        host_cache = mmap.mmap(host_cache_fd, 0)
+        hardware, ranks = team.gather(host_cache_fd, len(host_cache))
         outcome.report.environment = describe_environment(hardware)
-        host_cache = mmap.mmap(-1, _HOST_CACHE_BYTES)
-        runtime = start_runtime(settings, host_cache, hardware)
+        runtime = start_runtime(settings, host_cache, hardware, ranks)
         outcome.settings |= {
             "model_type": runtime.shape.model_type,
             "dtype": runtime.dtype,
             "quantization": settings.quantization,
             "kv_cache_dtype": settings.kv_cache_dtype,
             "cuda_graphs": settings.cuda_graphs and hardware.gpu,
+            "tensor_parallel": ranks.size,
             "max_rank": settings.max_rank,
             "pool_size": format_bytes(runtime.runner.pool.size),
             **asdict(runtime.runner.limits),
         }
         self_check(runtime, host_cache, outcome.report)
+        team.lead(runtime.runner, host_cache)  # which waits until the other ranks have passed too
     except LoradockError as error:
         outcome.failure = str(error)
     except Exception as error:
         outcome.failure = f"The engine failed: {error!r}"
         outcome.traceback = traceback.format_exc()
+    team.close(outcome.failure)
     return outcome
+
+
+def _stop_with(failure: str) -> None:
+    """Another rank has failed, and this one may be waiting for it in a collective."""
+    click.echo(f"Error: {clean(failure)}", err=True)
+    os._exit(1)
 
 
 def _as_json(outcome: _Outcome) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _COMMANDS = {
     "Run a server": {
         "demo": "demo",
         **dict.fromkeys(["serve", "store", "executor", "gateway"], "servers"),
+        "rank": "rank",
         "check": "check",
         "keys": "keys",
     },

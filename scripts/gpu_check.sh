@@ -60,14 +60,14 @@ run_part() {
   case $1 in
     tests) for group in kernel engine model check; do run_part "$group-tests"; done ;;
     kernel-tests) run_tests "$1" tests/loradock_kernels || status=1 ;;
-    engine-tests) run_tests "$1" tests/gpu_executor/{engine,runtime} || status=1 ;;
+    engine-tests) run_tests "$1" tests/gpu_executor/{engine,runtime,ranks} || status=1 ;;
     model-tests) run_tests "$1" tests/gpu_executor/models || status=1 ;;
     check-tests) run_tests "$1" tests/gpu_executor/self_check || status=1 ;;
     *) "$python" -m benchmarks "$1" 2>&1 | tee "$OUT/$1.log" || status=1 ;;
   esac
 }
 
-[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host constraints
+[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host constraints ranks
 for part in "$@"; do
   run_part "$part"
   echo "== $part ended at ${SECONDS}s"

@@ -164,7 +164,7 @@ def _parts(entry: Entry, packed: PackedAdapter, shape: Model, vocab_size: int) -
         count = len(found.get("ids", ()))
         if count and not 0 <= found["ids"][0] <= found["ids"][-1] < vocab_size:
             raise _mismatch(f"{entry.module} replaces rows beyond its vocabulary")
-        expected = {"ids": (count,), "rows": (count, shape.hidden_size)}
+        expected = {"ids": (count,), "rows": (count, shape.embedding.shape[1])}
     else:
         experts = module.expert_axis
         rows = (*experts, padded_rank(entry.rank))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.image import Image, ImageTarget
+from gpu_executor.adapters.rank_images import ImageMaker, RankImages
 from gpu_executor.adapters.record import ImageInfo, ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, adapter_deleted
 from gpu_executor.adapters.spill_file import SpillFile
@@ -32,7 +33,7 @@ class LoadLimits:
 
 
 class _Pulled(NamedTuple):
-    image: Image
+    image: Image | RankImages
     version: ResolvedVersion
     request_id: str
     began: float
@@ -62,7 +63,8 @@ class Loader:
         self._limits = limits
         self._on_pulled = on_pulled
         self._on_profile = on_profile
-        self._target = ImageTarget(ready.shape, ready.dtype, ready.fp8, limits.max_rank, ready.max_vocab_size)
+        target = ImageTarget(ready.shape, ready.dtype, ready.fp8, limits.max_rank, ready.max_vocab_size)
+        self._make_image = ImageMaker(target, ready.ranks)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self._pulled: dict[AdapterKey, _Pulled] = {}  # between a Pull and its Write
@@ -116,7 +118,7 @@ class Loader:
         try:
             version, content = await self._pull_any(job.versions)
             packed = await asyncio.to_thread(read_packed, content)
-            image = await asyncio.to_thread(Image, packed, self._target)
+            image = await asyncio.to_thread(self._make_image, packed)
             self._check_size(version, image.size, "needs")
         except Exception as error:
             self._fail(job.key, error)

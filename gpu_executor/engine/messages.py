@@ -5,6 +5,7 @@ An adapter reaches a slot like this: the engine sends `Fetch`; the front answers
 wants the adapter. Until then the front must leave those bytes of the host cache alone.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -95,7 +96,12 @@ class Drop:
     key: AdapterKey
 
 
-Command = Submit | Cancel | Offer | FetchFailed | SetPins | Preload | Drop
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Makes an idle engine show that it is alive, with a `Snapshot`. A busy one sends those unasked."""
+
+
+Command = Submit | Cancel | Offer | FetchFailed | SetPins | Preload | Drop | Ping
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +118,8 @@ class Ready:
     kv_pages: int
     host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
     self_check_seconds: float | None = None  # None if it was off; an engine that fails it is never ready
+    ranks: int = 1  # `shape` is the whole model, and `pool_bytes` are those of all ranks together
+    step_seconds: float = math.inf  # for which the engine may be silent
 
 
 @dataclass(frozen=True, slots=True)

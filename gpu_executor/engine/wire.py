@@ -7,11 +7,16 @@ import pickle
 import select
 import socket
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 _LENGTH = struct.Struct("<I")
 _FAREWELL_SECONDS = 5
+
+
+class FrontGone(ConnectionError):
+    """Unlike a connection to another rank, this one ends whenever the executor does."""
 
 
 def encode(messages: Sequence[object]) -> bytes:
@@ -45,24 +50,29 @@ class Link:
         self._socket = connection
         self._messages = MessageReader()
         self._unsent = bytearray()
+        self._sending = threading.Lock()  # the last message may come from another thread
 
     def send(self, messages: Sequence[object]) -> None:
-        if messages:
-            self._unsent += encode(messages)
-        if self._unsent:
-            try:
-                sent = self._socket.send(self._unsent)
-            except BlockingIOError:
-                return
-            del self._unsent[:sent]
+        with self._sending:
+            if messages:
+                self._unsent += encode(messages)
+            if self._unsent:
+                try:
+                    sent = self._socket.send(self._unsent)
+                except BlockingIOError:
+                    return
+                except ConnectionError as error:
+                    raise FrontGone from error
+                del self._unsent[:sent]
 
     def send_last(self, message: object) -> None:
         """Waits a little for the front to take everything."""
+        self._sending.acquire()  # for good
         self._socket.settimeout(_FAREWELL_SECONDS)
         self._socket.sendall(self._unsent + encode([message]))
 
     def receive(self, timeout: float | None) -> list[Any]:
-        """What has arrived, waiting up to `timeout` for the first of it. ConnectionError once the front is gone."""
+        """What has arrived, waiting up to `timeout` for the first of it."""
         if timeout != 0:
             writing = [self._socket] if self._unsent else []
             select.select([self._socket], writing, [], timeout)
@@ -70,6 +80,8 @@ class Link:
             data = self._socket.recv(1 << 18)
         except BlockingIOError:
             return []
+        except ConnectionError as error:
+            raise FrontGone from error
         if not data:
-            raise ConnectionError("the front closed the connection")
+            raise FrontGone
         return self._messages.feed(data)

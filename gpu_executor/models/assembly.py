@@ -13,6 +13,7 @@ from gpu_executor.models.blocks import (
     ExpertsBlock,
     SharedExpertBlock,
 )
+from gpu_executor.models.collectives import Ranks
 from gpu_executor.models.config import GATINGS
 from gpu_executor.models.layer import DecoderLayer, FeedForwardBlock, MixerBlock
 from gpu_executor.models.layer_inputs import LayerEmbeddingBlock, LayerInputBlock
@@ -42,7 +43,8 @@ from loradock_kernels.vocabulary import Embedding
 
 
 class Assembler:
-    def __init__(self, weights: Weights, max_positions: int) -> None:
+    def __init__(self, weights: Weights, max_positions: int, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._linears = weights.linears
         self._norms = weights.norms
         self._parameters = weights.parameters
@@ -63,6 +65,7 @@ class Assembler:
             layer_input=self._layer_input(layer.layer_input) if layer.layer_input else None,
             scale=self._optional_parameter(layer.scale),
             residual_multiplier=residual_multiplier,
+            ranks=self._ranks,
             ops=ops,
         )
 
@@ -129,6 +132,7 @@ class Assembler:
                     experts_norm=self._norms[block.experts_norm.name],
                     experts=self._experts(block.experts, self._parameters[block.expert_scales.name]),
                     experts_output_norm=self._norms[block.experts_output_norm.name],
+                    ranks=self._ranks,
                 )
 
     def _dense(self, block: Dense | Experts) -> DenseBlock:

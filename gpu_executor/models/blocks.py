@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gpu_executor.models.batch import Batch, TokenRows
+from gpu_executor.models.collectives import Ranks
 from gpu_executor.models.products import Products, matmul_tuning
 from gpu_executor.models.weights import Linear, NormWeight
 from loradock.model.description import Attention, Experts
@@ -191,12 +192,14 @@ class DenseAndExpertsBlock:
     experts_norm: NormWeight
     experts: ExpertsBlock
     experts_output_norm: NormWeight
+    ranks: Ranks
 
     @property
     def takes_fp8(self) -> bool:
         return self.dense.takes_fp8
 
     def forward(self, ops: Ops, x: Activations, residual: Tensor, rows: TokenRows, batch: Batch) -> Projection:
+        """Unlike the other blocks' results, this one is summed over the ranks already."""
         routes = self.experts.route(ops, ops.add_norm(residual, None, self.router_norm), rows, batch)
         normed = ops.add_norm(residual, None, step_norm(self.experts_norm, rows, batch), self.experts.takes_fp8)
         outputs = (
@@ -204,7 +207,8 @@ class DenseAndExpertsBlock:
             (self.experts.run(ops, normed, routes, rows, batch), self.experts_output_norm),
         )
         total = torch.zeros_like(residual)
-        for y, norm in outputs:
+        for partial, norm in outputs:
+            y = self.ranks.total(ops, partial, residual.dtype)
             ops.add_norm(total, Update(y, norm=step_norm(norm, rows, batch)), None)
         return Projection(total)
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from gpu_executor.models.assembly import Assembler
 from gpu_executor.models.batch import Batch
 from gpu_executor.models.blocks import step_norm
+from gpu_executor.models.collectives import Ranks
 from gpu_executor.models.weights import Weights
 from loradock.model.description import Model
+from loradock.model.shares import as_slice
 from loradock_kernels.ops import Ops
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
@@ -21,8 +23,12 @@ from loradock_kernels.vocabulary import Embedding
 
 
 class Decoder:
-    def __init__(self, model: Model, weights: Weights, ops: Ops, max_positions: int, max_vocab_size: int) -> None:
-        assembler = Assembler(weights, max_positions)
+    def __init__(
+        self, model: Model, weights: Weights, ops: Ops, max_positions: int, max_vocab_size: int, ranks: Ranks
+    ) -> None:
+        assembler = Assembler(weights, max_positions, ranks)
+        self._ranks = ranks
+        self._own_columns = as_slice(model.head.parts[0].inputs)
         self._model = model
         self._weights = weights
         self._embedding = Embedding(weights.embedding, model.embedding_multiplier, max_vocab_size)
@@ -40,9 +46,8 @@ class Decoder:
     def forward(self, batch: Batch, logits: Tensor) -> Tensor:
         """Writes the drawn tokens' logits. Returns normed hidden states: of every token, if the batch is scoring."""
         model = self._model
-        pool = batch.pools[model.module_indices[model.embedding.name]] if batch.extras else None
         rows = batch.tokens
-        residual = self._ops.embed(batch.ids, batch.sampled, self._embedding, pool, rows.slots)
+        residual = self._embed(batch)
         inputs = self._layer_embedding.forward(self._ops, residual, batch) if self._layer_embedding else None
         # Once the last layer has written its keys and values, nobody reads the tokens that are not drawn from.
         drops_tokens = rows.prompts and not batch.scoring
@@ -68,6 +73,8 @@ class Decoder:
         """out = head(hidden). `out` has the headroom for added tokens, which is written only if there are tiles."""
         model = self._model
         ops = self._ops
+        if model.ranks > 1:
+            hidden = hidden[:, self._own_columns].contiguous()
         torch.mm(hidden, self._weights.head.T, out=out[:, : model.vocab_size])
         if tiles is not None:
             out[:, model.vocab_size :].fill_(-math.inf)
@@ -75,7 +82,20 @@ class Decoder:
             ops.replace_logits(hidden, pool, tiles, out)
             delta = ops.expand(ops.shrink(hidden, pool, 1, tiles), pool, (out.shape[1],), tiles)
             ops.add_up(Projection(out, delta=delta, slots=tiles.slots, pool=pool), out)
+        self._ranks.add(out)
         if model.logits_divisor != 1:
             out /= model.logits_divisor
         if model.logits_cap is not None:
             ops.cap_logits(out, model.logits_cap)
+
+    def _embed(self, batch: Batch) -> Tensor:
+        model = self._model
+        pool = batch.pools[model.module_indices[model.embedding.name]] if batch.extras else None
+        self._ranks.take_from_first(batch.sampled)  # only the first rank draws
+        own = self._ops.embed(batch.ids, batch.sampled, self._embedding, pool, batch.tokens.slots)
+        if model.ranks == 1:
+            return own
+        whole = own.new_zeros((len(own), model.hidden_size))
+        whole[:, self._own_columns] = own
+        self._ranks.add(whole)
+        return whole

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpu_executor.models.nf4 import quantize_nf4
 from gpu_executor.models.quantization import NF4_BLOCK, FourBit, Fp8
 from gpu_executor.models.stored_codes import StoredCodes, kernel_span, place_codes
 from loradock_kernels.four_bit import FourBitMatrices
@@ -51,10 +50,6 @@ def place_any(
     parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device
 ) -> Matrices | FourBitMatrices:
     """In four bits if all parts are, and the kernel can take them. Otherwise as `place` does, with the same values."""
-    if precision.nf4:
-        parts = [
-            quantize_nf4(part.weight.flatten(0, 1), device) if isinstance(part, Matrices) else part for part in parts
-        ]
     coded = [part for part in parts if isinstance(part, StoredCodes)]
     if precision.keep_four_bit and len(coded) == len(parts):
         rows = sum(part.rows for part in coded) // count

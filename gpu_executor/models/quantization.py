@@ -30,6 +30,7 @@ class FourBit:
     packing: Packing
     group: int | None  # columns that share a scale; None for a whole row
     zero_points: bool = False
+    act_order: bool = False  # as the config says. The loader goes by the tensors
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _gptq(settings: _Settings) -> FourBit:
         raise settings.refusal("dynamic", "only patterns that begin with '-:' or set nothing")
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     packing = settings.choice(key, ("gptq", "gptq_v2"), "gptq")
-    return FourBit(packing, settings.group_size(128), zero_points=not settings.get("sym", True))
+    return FourBit(packing, settings.group_size(128), not settings.get("sym", True), bool(settings.get("desc_act")))
 
 
 def _awq(settings: _Settings) -> FourBit:
@@ -187,7 +188,8 @@ def _compressed_group(settings: _Settings, group: _Settings) -> Fp8 | FourBit:
         return FourBit(packing, weights.choice("group_size", sizes))
     group.forbid("input_activations")
     by_group = weights.choice("strategy", ("group", "channel")) == "group"
-    return FourBit(packing, weights.group_size() if by_group else None, not weights.get("symmetric", True))
+    size = weights.group_size() if by_group else None
+    return FourBit(packing, size, not weights.get("symmetric", True), weights.get("actorder") in ("group", "dynamic"))
 
 
 _METHODS = {

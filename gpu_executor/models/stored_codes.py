@@ -10,9 +10,9 @@ from loradock_kernels.code_tables import CodeTable
 from loradock_kernels.four_bit import RUN, SPANS, FourBitMatrices, Section, decode, pack
 
 _PIECE_VALUES = 1 << 22  # unpacking them takes a few copies of 16 MiB
-_PIECE_ROWS = 64  # a piece has a multiple of these, so that it begins with a word and a block of every format
+PIECE_ROWS = 64  # a piece has a multiple of these, so that it begins with a word and a block of every format
 
-# Unpacks a range from `row_pieces` on a device: uint8 [rows, columns], one code in each.
+# Unpacks a range that starts at a multiple of PIECE_ROWS, on a device: uint8 [rows, columns], one code in each.
 Unpacker = Callable[[slice, torch.device], Tensor]
 
 
@@ -46,7 +46,7 @@ class StoredCodes:
 
 
 def row_pieces(rows: int, columns: int) -> Iterator[slice]:
-    height = max(_PIECE_VALUES // columns // _PIECE_ROWS, 1) * _PIECE_ROWS
+    height = max(_PIECE_VALUES // columns // PIECE_ROWS, 1) * PIECE_ROWS
     return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
 
 

@@ -2,18 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
 from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
+from gpu_executor.models.cutting import Piece, cut, cut_columns, own_rows
+from gpu_executor.models.nf4 import quantize_nf4
 from gpu_executor.models.placing import Precision, place, place_any, placed_bytes, reorder_rows
 from gpu_executor.models.quantization import FourBit, Fp8
-from gpu_executor.models.stored_codes import StoredCodes
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, RmsNorm
+from loradock.model.shares import as_slice
 from loradock.model.tying import VocabularyTensors
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.matmul import Matrices
@@ -66,6 +69,8 @@ def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkp
         stored = config.quantization
         if isinstance(stored, FourBit) and checkpoint is not None:
             stored = _stored_form(checkpoint, weight, stored)
+        if isinstance(stored, FourBit) and stored.act_order and weight.parts[0].inputs:
+            stored = None
         total += placed_bytes(weight.shape, stored, precision)
     return total
 
@@ -85,12 +90,12 @@ def load_weights(
     checkpoint: Checkpoint, model: Model, vocabulary: VocabularyTensors, precision: Precision, device: torch.device
 ) -> Weights:
     reader = _Reader(checkpoint, model, precision, device)
-    embedding = reader.table(vocabulary.embedding, model.embedding.shape)
+    embedding = reader.vocabulary(vocabulary.embedding)
     if vocabulary.tied:
         head = embedding
         checkpoint.skip(model.head.weight)
     else:
-        head = reader.table(vocabulary.head, model.embedding.shape)
+        head = reader.vocabulary(vocabulary.head)
     linears = {}
     norms = {}
     for name, weight in model.weights.items():
@@ -113,9 +118,15 @@ class _Reader:
     precision: Precision
     device: torch.device
 
-    def table(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def vocabulary(self, name: str) -> Tensor:
+        model = self.model
+        return self.table(name, (model.vocab_size, model.hidden_size), model.head.parts[0].inputs)
+
+    def table(self, name: str, shape: tuple[int, ...], columns: range | None = None) -> Tensor:
         """One with a row for each token."""
         stored = self.checkpoint.matrices(name, *shape)
+        if columns is not None:
+            stored = cut_columns(stored, columns, self.precision.dtype)
         return place([stored], 1, self._unquantized, self.device).weight[0]
 
     def norm(self, norm: RmsNorm) -> NormWeight:
@@ -124,12 +135,20 @@ class _Reader:
         return NormWeight(weight, norm.eps, self.model.module_indices[norm.name], norm.offset or None)
 
     def parameter(self, parameter: Parameter) -> Tensor:
-        return self.checkpoint.tensor(parameter.weight, *parameter.shape).to(self.device, torch.float32, copy=True)
+        tensor = self.checkpoint.tensor(parameter.weight, *parameter.shape)
+        if parameter.rows is not None:
+            tensor = torch.cat([tensor[as_slice(rows)] for rows in parameter.rows])
+        return tensor.to(self.device, torch.float32, copy=True)
 
     def linear(self, matrix: Matrix) -> Linear:
         layout = self._layout(matrix)
-        pieces = [self._piece(matrix, name, shape) for name, shape in _tensors(matrix, layout).items()]
         precision = self.precision if matrix.kind in _QUANTIZED_KINDS else self._unquantized
+        pieces: list[Piece] = []
+        for (name, shape), stored in zip(_tensors(matrix, layout).items(), cycle(layout)):
+            piece = self._piece(matrix, name, shape)
+            if precision.nf4 and isinstance(piece, Matrices):  # before it is cut, since its scales depend on all of it
+                piece = quantize_nf4(piece.weight.flatten(0, 1), self.device)
+            pieces += cut(piece, matrix, stored, precision.dtype)
         matrices = place_any(pieces, matrix.experts or 1, precision, self.device)
         bias = self._bias(matrix, layout)
         if matrix.interleaved and len(layout) < len(matrix.parts):
@@ -138,7 +157,7 @@ class _Reader:
             bias = None if bias is None else bias[..., order]
         return Linear(matrices, bias, self.model.module_indices[matrix.name], matrix.widths)
 
-    def _piece(self, matrix: Matrix, name: str, shape: tuple[int, ...]) -> Matrices | StoredCodes:
+    def _piece(self, matrix: Matrix, name: str, shape: tuple[int, ...]) -> Piece:
         *experts, rows, columns = shape
         if not (matrix.transposed and experts) or self.checkpoint.has_codes(name):
             return self.checkpoint.matrices(name, *shape)
@@ -151,9 +170,13 @@ class _Reader:
         if not layout[0].bias:
             return None
         named = tuple(replace(stored, weight=str(stored.bias)) for stored in layout)
-        pieces = [self.checkpoint.tensor(name, *shape[:-1]) for name, shape in _tensors(matrix, named).items()]
-        bias = torch.cat([piece.flatten() for piece in pieces]).view(matrix.shape[:-1])
-        return bias.to(self.device, self.precision.dtype)
+        pieces = []
+        for (name, shape), stored in zip(_tensors(matrix, named).items(), cycle(named)):
+            whole = self.checkpoint.tensor(name, *shape[:-1])
+            pieces.append(torch.cat([whole[..., as_slice(rows)] for rows in own_rows(matrix, stored)], -1).flatten())
+        if matrix.parts[0].inputs and self.model.rank:  # the ranks' results are summed, and it counts once
+            return None
+        return torch.cat(pieces).view(matrix.shape[:-1]).to(self.device, self.precision.dtype)
 
     @property
     def _unquantized(self) -> Precision:
@@ -169,7 +192,8 @@ class _Reader:
 
 def _tensors(matrix: Matrix, layout: tuple[CheckpointTensor, ...]) -> dict[str, tuple[int, ...]]:
     """The names and shapes of a layout's tensors, in the order in which their rows make the matrix."""
-    *experts, _, columns = matrix.shape
+    experts = matrix.parts[0].expert_axis
+    columns = layout[0].parts[0].in_features
     if EXPERT not in layout[0].weight:
         return {stored.weight: (*experts, stored.rows, columns) for stored in layout}
     return {

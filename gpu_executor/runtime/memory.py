@@ -48,11 +48,13 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
     if min(pool, kv) <= 0 or pool + kv > left:
         asked = (settings.pool_size or 0) + (settings.kv_cache_size or 0)
         of_states = f" The requests' recurrent states take {format_bytes(states)} more: lower --max-batch."
+        weights = "its weights" if model.shape.ranks == 1 else f"the weights of each of {model.shape.ranks} ranks"
+        others = "--quantization fp8 or nf4, a higher --gpu-memory-fraction, or more GPUs with --tensor-parallel"
         raise FailedPrecondition(
-            f"The model does not fit: its weights take {format_bytes(model.weight_bytes)}, a step "
+            f"The model does not fit: {weights} take {format_bytes(model.weight_bytes)}, a step "
             f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "
             f"{'GPU' if gpu else 'machine'} has {format_bytes(usable)} to use. Lower those two or --max-step-tokens, "
-            f"or use {'--quantization fp8 or nf4, or a higher --gpu-memory-fraction' if gpu else '--dtype bfloat16'}."
+            f"or use {others if gpu else '--dtype bfloat16'}."
             f"{of_states if states else ''}"
         )
 

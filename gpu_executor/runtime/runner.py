@@ -1,7 +1,7 @@
 """Runs a step on the device: copies its inputs, replays or launches the forward pass, and draws. It never waits."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -17,7 +17,8 @@ from gpu_executor.runtime.graphs import Capture, GraphShapes, Replay
 from gpu_executor.runtime.inputs import Layout, tile_table
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
-from gpu_executor.runtime.shapes import StepShape
+from gpu_executor.runtime.scoring import Scores, score_targets, scored_pieces
+from gpu_executor.runtime.shapes import Launch, Scored, StepShape
 from gpu_executor.runtime.states import StatePool
 from gpu_executor.runtime.step import Candidates, Chunk, EngineLimits, Masks, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
@@ -30,16 +31,7 @@ from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import LayerState, Sequences
 from loradock_kernels.tiles import Tiles
 
-_TARGET_ROWS = 128  # prompt tokens whose logits exist at once
 _targets = attrgetter("targets")
-
-
-class _Scores(NamedTuple):
-    """Of a chunk's targets. Without candidates, the last two have no columns."""
-
-    logprobs: Tensor
-    candidate_logprobs: Tensor
-    candidate_ids: Tensor
 
 
 class ForwardedStep(NamedTuple):
@@ -48,7 +40,7 @@ class ForwardedStep(NamedTuple):
     step: Step
     layout: Layout
     replayed: bool
-    targets: dict[int, _Scores]
+    targets: dict[int, Scores]
 
 
 class _DrawInputs(NamedTuple):
@@ -67,7 +59,7 @@ class LaunchedStep:
     drawn: Tensor | None
     top_counts: dict[int, int]  # by request row
     top: tuple[Tensor, Tensor] | None
-    targets: dict[int, _Scores]
+    targets: dict[int, Scores]
 
     def done(self) -> bool:
         return self.finished.query()
@@ -110,6 +102,7 @@ class Runner:
         self.states = states
         self.sampler = sampler
         self.max_rank = max_rank
+        self.announce: Callable[[Launch], None] | None = None  # to the other ranks
         self._async_mma = async_mma
         self._decoder = decoder
         self._model = model
@@ -163,22 +156,21 @@ class Runner:
         shape = StepShape.of(step)
         padded = self._graph_shapes.padded(shape)
         # A graph keeps only the logits that are drawn from, so prompt log-probabilities run outside of one.
-        scoring = any(map(_targets, step.chunks))
-        replayed = padded in self._graphs and not scoring
-        targets = {}
-        # Only steps with extras write the logits of added tokens, so all others are spared a launch.
-        if self._headroom_written:
-            self.logits[:, self._model.vocab_size :].fill_(-math.inf)
-        self._headroom_written = step.extras
-        if padded and replayed:
-            layout, replay = self._graphs[padded]
-            self._copy_in(layout.pack(step.chunks))
-            replay()
-        else:
-            layout = self._layout(shape)
-            self._copy_in(layout.pack(step.chunks))
-            targets = self._target_logprobs(step, self._forward(layout, scoring))
-        return ForwardedStep(step, layout, replayed, targets)
+        scored = scored_pieces(step) if any(map(_targets, step.chunks)) else []
+        replayed = padded in self._graphs and not scored
+        layout = self._graphs[padded][0] if padded and replayed else self._layout(shape)
+        launch = Launch(layout.shape, replayed, scored, layout.pack(step.chunks))
+        if self.announce is not None:
+            self.announce(launch)
+        logits = self._launch(launch, layout)
+        return ForwardedStep(step, layout, replayed, score_targets(step, logits) if scored else {})
+
+    @torch.inference_mode()
+    def follow(self, launch: Launch) -> None:
+        """Does what the first rank's `forward` announced."""
+        layout = self._graphs[launch.shape][0] if launch.replayed else self._layout(launch.shape)
+        for _ in self._launch(launch, layout):
+            pass
 
     @torch.inference_mode()
     def draw(self, forwarded: ForwardedStep, masks: Masks | None = None) -> LaunchedStep:
@@ -194,6 +186,20 @@ class Runner:
         finished.record()
         top_counts = {drawing[n].row: count for n, count in wanted.items()}
         return LaunchedStep(replayed, finished, drawing, drawn, top_counts, top, targets)
+
+    def _launch(self, launch: Launch, layout: Layout) -> Iterator[Tensor]:
+        """The logits of each scored piece are made as they are asked for, so that only one piece's exist at once."""
+        extras = launch.shape.variant.extras
+        # Only steps with extras write the logits of added tokens, so all others are spared a launch.
+        if self._headroom_written:
+            self.logits[:, self._model.vocab_size :].fill_(-math.inf)
+        self._headroom_written = extras
+        self._copy_in(launch.inputs)
+        if launch.replayed:
+            self._graphs[launch.shape][1]()
+            return iter(())
+        hidden = self._forward(layout, scoring=bool(launch.scored))
+        return (self._all_logits(hidden, piece, extras) for piece in launch.scored)
 
     def _layout(self, shape: StepShape) -> Layout:
         itemsize = self.pool.views[0].wide.itemsize
@@ -259,26 +265,13 @@ class Runner:
         draws = Draws(temperatures, section("keys", 2).view(-1, 2), section("rows", 1))
         return _DrawInputs(self.logits[:count], draws, section("filters", 3).view(torch.float32).view(-1, 3))
 
-    def _target_logprobs(self, step: Step, hidden: Tensor) -> dict[int, _Scores]:
-        found = {}
-        first = 0
-        for chunk in step.chunks:
-            if chunk.targets:
-                rows = hidden[first : first + len(chunk.targets)].split(_TARGET_ROWS)
-                targets = upload(chunk.targets, torch.int64, self._device)[:, None].split(_TARGET_ROWS)
-                pieces = [self._score(*piece, chunk, step.extras) for piece in zip(rows, targets, strict=True)]
-                found[chunk.row] = _Scores(*(download(torch.cat(part)) for part in zip(*pieces, strict=True)))
-            first += len(chunk.ids)
-        return found
-
-    def _score(self, hidden: Tensor, targets: Tensor, chunk: Chunk, extras: bool) -> _Scores:
-        slots = [chunk.slot] * len(hidden)
+    def _all_logits(self, hidden: Tensor, piece: Scored, extras: bool) -> Tensor:
+        slots = [piece.slot] * piece.tokens
         tiles = None
         if extras and (table := tile_table(slots, tuning.LORA_SMALL.tile)):
             on_device = partial(upload, dtype=torch.int32, device=self._device)
             tiles = self._small_tiles(on_device(table), on_device(slots))
-        width = self._model.vocab_size if tiles is None else self.sampler.max_vocab_size
-        logits = hidden.new_full((len(hidden), self.sampler.max_vocab_size), -math.inf)
-        self._decoder.logits(hidden.clone(), self.pool.views, tiles, logits)  # cloned for its alignment
-        logprobs = logits[:, :width].float().log_softmax(-1)
-        return _Scores(logprobs.gather(1, targets)[:, 0], *logprobs.topk(min(chunk.target_candidates, width)))
+        rows = hidden[piece.first : piece.first + piece.tokens].clone()  # for its alignment
+        logits = hidden.new_full((piece.tokens, self.sampler.max_vocab_size), -math.inf)
+        self._decoder.logits(rows, self.pool.views, tiles, logits)
+        return logits[:, : self._model.vocab_size] if tiles is None else logits

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from loradock.model.shares import MAX_RANKS
 from loradock.settings import Bytes, setting
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 _LOGIT_ALIGNMENT = 64  # a row then starts on a cache line, and is whole words of a token mask
+_GPU_STEP_SECONDS = 60.0
+_CPU_STEP_SECONDS = 600.0  # a full step of a large model takes minutes there
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,33 @@ class RuntimeSettings:
         "Hold the kernels and graphs to a plain reference before serving. Default: on with a GPU.", None
     )
     random_weights: bool = setting("Make up the weights instead of reading them, for benchmarks.", False)
+    tensor_parallel: int = setting(
+        "Ranks that share the model: one process and one GPU each.", 1, minimum=1, maximum=MAX_RANKS
+    )
+    local_ranks: int | None = setting(
+        "How many of them run on this machine; `loradock rank` runs the others. Default: all.",
+        None,
+        minimum=1,
+        maximum=MAX_RANKS,
+    )
+    rendezvous: str | None = setting(
+        "HOST:PORT of this machine, on a private network, at which the other ranks join. Default: loopback.", None
+    )
+    join_timeout: float = setting("Seconds to wait for all ranks to join.", 600.0, minimum=1, maximum=86400)
+    step_timeout: float | None = setting(
+        "Seconds for which the engine or a rank may be silent before it counts as hung. Default: 60 on a GPU, 600 on a "
+        "CPU.",
+        None,
+        minimum=1,
+        maximum=86400,
+    )
+
+    @property
+    def ranks_here(self) -> int:
+        return self.local_ranks or self.tensor_parallel
+
+    def step_seconds(self, gpu: bool) -> float:
+        return self.step_timeout or (_GPU_STEP_SECONDS if gpu else _CPU_STEP_SECONDS)
 
     def wants_self_check(self, gpu: bool) -> bool:
         return gpu if self.self_check is None else self.self_check

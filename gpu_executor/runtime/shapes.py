@@ -20,6 +20,14 @@ class Variant(NamedTuple):
         return has_kernels and self.adapters >= other.adapters
 
 
+class Scored(NamedTuple):
+    """Neighbouring tokens of one request, all of whose logits are wanted."""
+
+    first: int
+    tokens: int
+    slot: int
+
+
 class StepShape(NamedTuple):
     tokens: int
     draws: int  # rows of logits
@@ -35,3 +43,12 @@ class StepShape(NamedTuple):
         adapters = len(set(slots) - {NO_SLOT})
         vectors = decode and tuning.prefers_vectors(adapters, len(slots) - slots.count(NO_SLOT))
         return cls(tokens, max(draws, 1), decode, Variant(adapters, vectors, step.extras, step.experts))
+
+
+class Launch(NamedTuple):
+    """All that a rank needs to run its share of a step's forward pass."""
+
+    shape: StepShape
+    replayed: bool
+    scored: list[Scored]
+    inputs: bytearray  # as `Layout` packs them

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpu_executor.models.checkpoint import Checkpoint, RandomCheckpoint
+from gpu_executor.models.collectives import ALONE, Ranks
 from gpu_executor.models.config import DecoderConfig, read_config
 from gpu_executor.models.decoder import Decoder
 from gpu_executor.models.four_bit_checkpoint import FourBitCheckpoint
@@ -30,6 +31,7 @@ from gpu_executor.runtime.step import EngineLimits
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
 from loradock.model.families import describe
+from loradock.model.shares import share_of
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import format_bytes
@@ -46,29 +48,35 @@ class Runtime:
     runner: Runner
     hardware: Hardware
     ops: Ops
-    shape: Model
+    shape: Model  # this rank's share
     dtype: str
+    whole: Model
+    ranks: Ranks = ALONE
 
 
-def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware) -> Runtime:
+def start_runtime(
+    settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware, ranks: Ranks = ALONE
+) -> Runtime:
     files = ModelFiles.open(settings.model)
     config = read_config(files)
-    shape = config.shape
+    whole = config.shape
     device = hardware.device
     precision = _precision(settings, config, hardware)
     dtype = precision.dtype
-    free = _free_memory(hardware)
+    # All ranks make the same plan: for the largest share, in the least memory.
+    free = ranks.least(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
 
     def plan(tied: bool, checkpoint: Checkpoint | None = None) -> tuple[EngineLimits, int]:
-        size = weight_bytes(config, precision, tied, checkpoint)
-        needs = ModelNeeds(shape, config.max_positions, dtype.itemsize, size)
+        largest = share_of(whole, 0, ranks.size)
+        size = weight_bytes(replace(config, shape=largest), precision, tied, checkpoint)
+        needs = ModelNeeds(largest, config.max_positions, dtype.itemsize, size)
         return plan_memory(settings, needs, hardware.gpu, free)
 
-    plan(shape.declares_tied)  # refuses a model that cannot fit before its weights are downloaded
+    plan(whole.declares_tied)  # refuses a model that cannot fit before its weights are downloaded
     checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)
-    shape = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
-    config = replace(config, shape=shape)
-    vocabulary = vocabulary_tensors(shape, checkpoint)
+    whole = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
+    shape = share_of(whole, ranks.rank, ranks.size)
+    vocabulary = vocabulary_tensors(whole, checkpoint)
     limits, pool_bytes = plan(vocabulary.tied, checkpoint)
 
     if hardware.triton:
@@ -80,7 +88,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     ops = choose_ops(hardware.triton)
     weights = load_weights(checkpoint, shape, vocabulary, precision, device)
     max_vocab_size = settings.max_vocab_size(shape.vocab_size)
-    decoder = Decoder(shape, weights, ops, limits.max_model_len, max_vocab_size)
+    decoder = Decoder(shape, weights, ops, limits.max_model_len, max_vocab_size, ranks)
     if hardware.gpu:
         torch.cuda.empty_cache()
 
@@ -95,7 +103,7 @@ def start_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Ha
     runner = Runner(decoder, sampler, pool, caches, states, shape, limits, max_rank, hardware.async_mma)
     if hardware.gpu:
         runner.prepare(cuda_capture() if settings.cuda_graphs else None)
-    return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."))
+    return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."), whole, ranks)
 
 
 def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:

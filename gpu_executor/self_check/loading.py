@@ -37,22 +37,31 @@ class Loading:
     def __init__(self, runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
         self._runtime = runtime
         self._pool = runtime.runner.pool
-        self._host_cache = host_cache
+        # Ranks of one machine share the host cache, so each takes a part of its own.
+        size = len(host_cache) // runtime.ranks.size // table.UNIT * table.UNIT
+        self._host_offset = runtime.ranks.rank * size
+        self._host_cache = memoryview(host_cache)[self._host_offset : self._host_offset + size]
         self._report = report
         self._streams = torch.get_device_module(runtime.hardware.device)
 
     def rounds(self, adapters: dict[str, PackedAdapter], most: int) -> list[list[MadeUpAdapter]]:
         """In as few groups as the pool can hold at once, each of at most `most`."""
         runtime = self._runtime
+        device = runtime.hardware.device
         groups: list[list[MadeUpAdapter]] = [[]]
+        used = 0
+        # All ranks must run the same steps, though their shares and their host caches may differ in size.
+        largest = runtime.ranks.least(min(self._pool.size, len(self._host_cache)), device)
         for name, packed in adapters.items():
             image = Image(packed, image_target(runtime))
-            if image.size > min(self._pool.size, len(self._host_cache)):
+            size = runtime.ranks.most(image.size, device)
+            if size > largest:
                 self._report.left_out.append(f"the {name} adapter, which --pool-size or --host-cache-size cannot hold")
                 continue
-            used = sum(adapter.image.size for adapter in groups[-1])
-            if len(groups[-1]) == most or used + image.size > self._pool.size:
+            if len(groups[-1]) == most or used + size > self._pool.size:
                 groups.append([])
+                used = 0
+            used += size
             groups[-1].append(MadeUpAdapter(name, packed, image))
         return groups
 
@@ -64,8 +73,8 @@ class Loading:
         for number, adapter in enumerate(adapters):
             slot = len(self._pool.table) - 1 - number
             offset -= adapter.image.size
-            adapter.image.write(memoryview(self._host_cache))
-            self._pool.load(slot, offset, adapter.image.size, 0)
+            adapter.image.write(self._host_cache)
+            self._pool.load(slot, offset, adapter.image.size, self._host_offset)
             self._streams.synchronize()
             self._check_slot(slot, adapter)
             places.append((slot, offset, adapter.image.size))

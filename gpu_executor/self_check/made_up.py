@@ -102,7 +102,7 @@ class MadeUp:
 
     def _rows(self, name: str, vocab_size: int) -> PackedAdapter:
         ids = np.array(replaced_tokens(vocab_size), np.int32)
-        rows = self._small(_EMBEDDING_SIZE, len(ids), self._shape.hidden_size)
+        rows = self._small(_EMBEDDING_SIZE, len(ids), self._shape.embedding.shape[1])
         return PackedAdapter((Entry(name, "rows"),), {f"{name}.ids": ids, f"{name}.rows": rows})
 
     def _norm(self, name: str) -> PackedAdapter:

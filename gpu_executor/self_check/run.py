@@ -81,6 +81,8 @@ class _Steps:
         self._most_adapters = min(self._most_requests, limits.max_slots)
 
     def run(self) -> None:
+        if self._runtime.ranks.size > 1:
+            self._check_collectives()
         made_up = MadeUp(self._runtime.shape, self._runner.max_rank)
         experts = {"experts": made_up.experts()} if self._runtime.shape.expert_layers else {}
         vocabulary = {
@@ -96,6 +98,18 @@ class _Steps:
         if self._most_adapters >= tuning.MIN_VECTOR_ADAPTERS:
             many = {f"narrow {n}": made_up.narrow() for n in range(tuning.MIN_VECTOR_ADAPTERS - 2)}
             self._serve({"wide": made_up.wide(), "FP8": made_up.fp8()} | many, (1,))
+
+    def _check_collectives(self) -> None:
+        """On whole numbers, whose sums every type holds exactly."""
+        ranks = self._runtime.ranks
+        columns = torch.arange(self._runtime.shape.hidden_size, device=self._runner.logits.device)
+        terms = torch.stack([(columns + rank) % 4 for rank in range(ranks.size)]).to(self._runner.logits.dtype)
+        summed = terms[ranks.rank].clone()
+        ranks.add(summed)
+        self._report.require("all-reduce", describe(summed), torch.equal(summed, terms.sum(0)), "gives another sum")
+        taken = terms[ranks.rank].int()
+        ranks.take_from_first(taken)
+        self._report.require("broadcast", describe(taken), torch.equal(taken, terms[0].int()), "gives other values")
 
     def _long_prompts(self, adapters: int) -> list[int]:
         """The last adapter's prompt takes the large tiles of every kernel, if the limits let any step do so."""

@@ -1,6 +1,7 @@
 """The engine's process, and the front's end of the socket to it."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
@@ -9,12 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpu_executor.engine import wire
-from gpu_executor.engine.messages import Command, Event, Failed, Ready, Vocabulary
+from gpu_executor.engine.messages import Command, Event, Failed, Ping, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
 from loradock.errors import FailedPrecondition
 
 WORKER = "gpu_executor.worker"
 _EXIT_SECONDS = 5.0
+_PING_SECONDS = 0.5
+_RANKS_FIRST_SECONDS = 2.0  # if another rank hangs, the engine should have time to say which
 
 
 class EngineProcess:
@@ -28,6 +31,9 @@ class EngineProcess:
         self._messages = wire.MessageReader()
         self._early: list[Event] = []  # came in one read with Ready
         self._outbox: list[object] = []
+        self._step_seconds = math.inf
+        self._silent_seconds = 0.0
+        self._hung = False
 
     async def start(self, settings: EngineSettings, host_cache_fd: int) -> None:
         """It loads the model while the front loads the tokenizer. `wait_ready` follows."""
@@ -50,6 +56,7 @@ class EngineProcess:
         if isinstance(first, Failed):
             raise FailedPrecondition(first.reason)
         assert isinstance(first, Ready)
+        self._step_seconds = first.step_seconds
         return first
 
     def send(self, command: Command) -> None:
@@ -60,19 +67,42 @@ class EngineProcess:
 
     async def run(self, handle: Callable[[Event], None]) -> str:
         """Passes on the engine's events until it is gone, and returns why it is."""
-        events = self._early
-        while True:
-            for event in events:
-                if isinstance(event, Failed):
-                    return event.reason
-                handle(event)
-            events = await self._receive()
+        watch = asyncio.create_task(self._watch())
+        try:
+            events = self._early
+            while True:
+                for event in events:
+                    if isinstance(event, Failed):
+                        return event.reason
+                    handle(event)
+                events = await self._receive()
+                self._silent_seconds = 0.0
+        finally:
+            watch.cancel()
 
     async def close(self) -> None:
         if self._process and self._process.stdin:
             self._process.stdin.close()
             await self._wait_for_exit()
+            self._kill()
             self._writer.close()
+
+    async def _watch(self) -> None:
+        """It counts its own turns and not the clock's, so that a front that was suspended does not blame the engine."""
+        while self._silent_seconds < self._step_seconds + _RANKS_FIRST_SECONDS:
+            await asyncio.sleep(_PING_SECONDS)
+            if self._silent_seconds:
+                self.send(Ping())
+            self._silent_seconds += _PING_SECONDS
+        self._hung = True
+        self._kill()
+        self._writer.transport.abort()  # a process that hangs in a driver may not die at once
+
+    def _kill(self) -> None:
+        """The engine, and the ranks that it has started."""
+        assert self._process
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _flush(self) -> None:
         commands = self._outbox
@@ -86,6 +116,10 @@ class EngineProcess:
             while data := await self._reader.read(1 << 20):
                 if events := self._messages.feed(data):
                     return events
+        if self._hung:
+            return [
+                Failed(f"The engine hangs: it has been silent for {self._step_seconds:g} seconds (--step-timeout).")
+            ]
         code = await self._wait_for_exit()
         if code >= 0:
             return [Failed(f"The engine process exited with code {code}.")]
@@ -94,9 +128,8 @@ class EngineProcess:
 
     async def _wait_for_exit(self) -> int:
         assert self._process
-        try:
-            return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
-        except TimeoutError:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-            return await self._process.wait()
+        for _ in range(2):
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+            self._kill()
+        return -signal.SIGKILL

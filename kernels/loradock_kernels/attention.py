@@ -76,7 +76,8 @@ def attention(
         block_h = min(block_h, 4)
     warps = max(tuning.row_warps(block_h * block_d), 4)
     grid = (tokens, triton.cdiv(heads, block_h))
-    _merge[grid](contexts.cuts, partials, *out, heads, dim, block_h, block_d, num_warps=warps)
+    registers = tuning.MERGE_REGISTERS if block_h * block_d > _UNROLLED_ROW.value else None
+    _merge[grid](contexts.cuts, partials, *out, heads, dim, block_h, block_d, num_warps=warps, maxnreg=registers)
     return out
 
 

@@ -114,8 +114,8 @@ class DeltaNet:
     @property
     def state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one request: the convolution's latest inputs, and the recurrent state."""
-        channels, _, taps = self.convolution.shape
-        return (taps - 1, channels), (self.value_heads, self.key_dim, self.value_dim)
+        taps = self.convolution.shape[-1]
+        return (taps - 1, sum(self.qkv.widths)), (self.value_heads, self.key_dim, self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -288,6 +288,9 @@ class Model:
     left_out: tuple[str, ...] = ()
     # Why the maths may differ from all this. Names and shapes still hold, so only an executor refuses the model.
     problems: tuple[str, ...] = ()
+    # Whose share this is, of how many: see `shares.py`.
+    rank: int = 0
+    ranks: int = 1
 
     @property
     def vocab_size(self) -> int:
@@ -295,7 +298,7 @@ class Model:
 
     @property
     def hidden_size(self) -> int:
-        return self.embedding.shape[1]
+        return self.norm.width
 
     def with_vocab_size(self, size: int) -> "Model":
         """As after resize_token_embeddings."""

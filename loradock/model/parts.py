@@ -16,6 +16,9 @@ class Module:
     in_features: int
     out_features: int
     experts: int = 0
+    # In one rank's share of a model, which of the whole module's inputs or outputs these are. None for all.
+    inputs: range | None = None
+    outputs: range | None = None
 
     @property
     def expert_axis(self) -> tuple[int, ...]:
@@ -54,7 +57,7 @@ class Matrix:
     # Each layout holds the whole matrix, and a checkpoint has one of them. The first is the usual one.
     layouts: tuple[tuple[CheckpointTensor, ...], ...]
     targets: tuple[Target, ...]
-    split: Literal["rows", "columns"] | None  # between ranks; with None, each has all of it
+    split: Literal["rows", "columns"] | None  # between ranks, by outputs or by inputs; with None, each has all of it
     interleaved: bool = False  # where a file holds several parts in one tensor, their outputs alternate
     transposed: bool = False  # an unquantised tensor of all experts is [experts, columns, rows]
 
@@ -93,7 +96,7 @@ def vocabulary_matrix(module: Module, weight: str) -> Matrix:
     """The embedding or the head, which a checkpoint holds as `weight`."""
     parts = (module,)
     layout = (CheckpointTensor(weight, parts),)
-    return Matrix(parts, (layout,), (Target(module.name, parts),), "rows")
+    return Matrix(parts, (layout,), (Target(module.name, parts),), "rows" if module.kind == "embedding" else "columns")
 
 
 @dataclass(frozen=True)
@@ -123,5 +126,6 @@ class Parameter:
     """A tensor that no adapter can change."""
 
     name: str
-    shape: tuple[int, ...]
-    weight: str  # its name in a checkpoint
+    shape: tuple[int, ...]  # in a checkpoint
+    weight: str  # its name there
+    rows: tuple[range, ...] | None = None  # in one rank's share of a model, those that it has. None for all

@@ -10,16 +10,21 @@ from adapter_store.settings import StoreSettings
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock.settings import parse_bytes
+from loradock_cli.rank import rank
 from tests.support.services import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SETTINGS = {"store": [StoreSettings], "executor": [ExecutorSettings, RemoteStoreSettings]}
 
 
+def build(folder):
+    built = subprocess.run([program("kustomize"), "build", DEPLOY / folder], check=True, stdout=subprocess.PIPE)
+    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(built.stdout)}
+
+
 @pytest.fixture(scope="module")
 def objects():
-    built = subprocess.run([program("kustomize"), "build", DEPLOY / "kubernetes"], check=True, stdout=subprocess.PIPE)
-    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(built.stdout)}
+    return build("kubernetes")
 
 
 def pod(objects, name):
@@ -72,6 +77,21 @@ def test_executors_have_a_gpu_and_memory_for_the_host_cache(objects):
     assert limits["nvidia.com/gpu"] == 1
     host_cache = parse_bytes(settings(objects, "executor")["host_cache_size"])
     assert host_cache <= parse_bytes(shared["sizeLimit"]) < parse_bytes(limits["memory"])
+
+
+def test_the_pods_of_one_split_model_agree_on_its_ranks_and_find_each_other():
+    objects = build("kubernetes-ranks")
+    assert all(kubernetes_validate.validate(one, "1.36", strict=True) for one in objects.values())
+    assert not any(kind == "HorizontalPodAutoscaler" for kind, _ in objects)
+    first, others = (pod(objects, name)["containers"][0] for name in ("executor", "ranks"))
+    given = {variable["name"].removeprefix("LORADOCK_").lower(): variable.get("value") for variable in first["env"]}
+    assert given.keys() - {"pod_ip"} <= {field.name for field in fields(ExecutorSettings)}
+    joining = rank.make_context("rank", others["args"][1:]).params
+    gpus = [container["resources"]["limits"]["nvidia.com/gpu"] for container in (first, others)]
+    assert gpus == [int(given["local_ranks"]), joining["local_ranks"]] and joining["rank"] == gpus[0]
+    assert sum(gpus) == int(given["tensor_parallel"])
+    host, port = joining["rendezvous"].split(":")
+    assert given["rendezvous"].endswith(f":{port}") and objects["Service", host]["spec"]["publishNotReadyAddresses"]
 
 
 def test_haproxy_accepts_the_proxy_pods_files(objects, tmp_path):

@@ -19,7 +19,7 @@ def start(device, tiny_llama, poisoned_memory):
 
     def start_engine(adapters=None, model=tiny_llama, **settings):
         small = {"max_batch": 8, "max_step_tokens": 64, "pool_size": 16 * MIB, "kv_cache_size": 4 * MIB}
-        started.append(LocalEngine(model, device=device, self_check=False, **(small | settings)))
+        started.append(LocalEngine(model, device=device, **({"self_check": False} | small | settings)))
         for name, folder in (adapters or {}).items():
             started[-1].add(name, folder)
         return started[-1]

@@ -370,6 +370,19 @@ def test_when_the_engine_dies_or_faults_every_stream_ends_and_the_executor_exits
     assert any(cause in event.get("cause", "") for event in executor.events())
 
 
+def test_an_engine_that_hangs_is_killed_every_stream_ends_and_the_executor_exits(store, tiny_llama):
+    with Executor(tiny_llama, store.address, step_timeout=2) as executor, executor.client() as client:
+        engine = executor.engine()
+        stream = open_stream(client, n=8)
+        next(stream)
+        engine.suspend()
+        with pytest.raises(Unavailable, match="engine failed"):
+            list(stream)
+        assert executor.wait() == 1
+        assert any("silent for 2 seconds (--step-timeout)" in event.get("cause", "") for event in executor.events())
+        assert is_gone(engine)
+
+
 def test_a_killed_front_leaves_no_engine(client, executor):
     stream = open_stream(client, "a", n=32)
     next(stream)

@@ -52,7 +52,7 @@ SLOW = [
     Build(89, "dense-nf4"),
     Build(120, "dense-nvfp4"),
     *(Build(90, case) for case in ("gemma3", "gemma4", "gemma4-fp8", "gemma4-small", "gemma4-experts")),
-    *(Build(90, case) for case in ("gpt_oss-mxfp4", "ministral3", "phi4")),
+    *(Build(90, case) for case in ("gpt_oss-mxfp4", "ministral3", "phi4", "70b-ranks", "experts-ranks")),
     *(Build(89, case) for case in ("gemma4", "gpt_oss-mxfp4")),
     *(Build(80, case, OLDEST) for case in ("gemma4-small", "gpt_oss-mxfp4")),
 ]

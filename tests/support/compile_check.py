@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 
 from gpu_executor.models.checkpoint import RandomCheckpoint
+from gpu_executor.models.collectives import Ranks
 from gpu_executor.models.stored_codes import StoredCodes
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.hardware import Hardware
@@ -65,6 +66,8 @@ CASES = {
     "dense-act-order": (LLAMA_8B, {"dtype": "float16"}),
     "dense-nvfp4": (LLAMA_8B, {}),
     "70b-fp8": (LLAMA_70B, {"quantization": "fp8"}),
+    "70b-ranks": (LLAMA_70B, {"tensor_parallel": 8}),
+    "experts-ranks": (QWEN3_30B_A3B, FP8 | {"tensor_parallel": 4}),
     "demo": (SMOLLM2_135M, {}),
     "experts": (QWEN3_30B_A3B, {}),
     "experts-fp8": (QWEN3_30B_A3B, FP8),
@@ -128,6 +131,17 @@ CHECKPOINTS = {
 }
 
 
+class AbsentRanks(Ranks):
+    def add(self, tensor):
+        pass
+
+    def take_from_first(self, tensor):
+        pass
+
+    def least(self, value, device):
+        return value
+
+
 def traffic(runner, has_experts):
     """Steps of every kind and of awkward sizes, with no graphs to pad them."""
     pages = array("i", range(512))
@@ -163,7 +177,9 @@ def main(capability, case, disassemble):
     ):
         write_config(Path(folder), config if "layer_types" in config else config | {"num_hidden_layers": 2})
         options = {"dtype": "bfloat16", "random_weights": True, "max_step_tokens": 8192} | settings
-        runtime = startup.start_runtime(RuntimeSettings(model=folder, **options), mmap.mmap(-1, 4096), hardware)
+        size = settings.get("tensor_parallel", 1)
+        ranks = AbsentRanks(0, size, group="absent" if size > 1 else None)
+        runtime = startup.start_runtime(RuntimeSettings(model=folder, **options), mmap.mmap(-1, 4096), hardware, ranks)
         runtime.runner.prepare(None)
         at_start = {kernel.hash: kernel for kernel, _ in gpu.launches}
         traffic(runtime.runner, bool(runtime.shape.expert_layers))

@@ -9,10 +9,12 @@ from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
 from loradock_cli.connection import Connection
+from loradock_cli.rank import RankSettings
 from loradock_gateway.settings import GatewaySettings
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/configuration.md"
 _CLASSES = (ServerSettings, ExecutorSettings, RemoteStoreSettings, StoreSettings, GatewaySettings, Connection)
+_CLASSES += (RankSettings,)
 _TABLE = re.compile(r"<!-- (\w+) -->\n(?:\|.*\n)*")
 
 

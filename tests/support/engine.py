@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import mmap
+import os
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from adapter_store.validation import PackOptions, pack
-from gpu_executor.adapters.image import Image
+from gpu_executor.adapters.rank_images import ImageMaker
 from gpu_executor.engine import messages
 from gpu_executor.engine.constraints import Constraints
 from gpu_executor.engine.loop import Engine
 from gpu_executor.engine.messages import AdapterKey, Sampling
 from gpu_executor.engine.settings import EngineSettings
+from gpu_executor.ranks.team import Team
 from loradock.packed import read_packed
 from loradock.settings import MIB
 
@@ -132,22 +134,27 @@ class LocalEngine(Driver):
         overlap=True,
         seconds_per_turn=None,
         tokenizer_json=None,
+        team=Team,
         **settings,
     ):
-        from gpu_executor.runtime.hardware import find_hardware
         from gpu_executor.runtime.startup import start_runtime
         from gpu_executor.self_check.run import run_self_check
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
-        self.host_cache = mmap.mmap(-1, host_cache_size)
+        self.team = team(self.settings, print)
+        with open(os.memfd_create("host cache"), "r+b") as file:
+            file.truncate(host_cache_size)
+            self.host_cache = mmap.mmap(file.fileno(), 0)
+            found, ranks = self.team.gather(file.fileno(), host_cache_size)
         self._host_used = 0
-        self.runtime = start_runtime(self.settings, self.host_cache, hardware or find_hardware(self.settings.device))
+        self.runtime = start_runtime(self.settings, self.host_cache, hardware or found, ranks)
         checks = self.settings.wants_self_check(self.runtime.hardware.gpu)
         self.report = run_self_check(self.runtime, self.host_cache) if checks else None
         self.runner = self.runtime.runner
         overlap = overlap and not self.runtime.hardware.gpu
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
-        device = Overlapped(self.runner) if overlap else self.runner
+        device = self.team.lead(self.runner, self.host_cache)
+        device = Overlapped(device) if overlap else device
         constraints = Constraints(tokenizer_json, self.runner.sampler.max_vocab_size)
         super().__init__(Engine(self.settings, device, clock, constraints=constraints))
 
@@ -162,7 +169,8 @@ class LocalEngine(Driver):
         from gpu_executor.self_check.loading import image_target
 
         runtime = self.runtime
-        image = Image(packed, replace(image_target(runtime), max_rank=self.settings.max_rank))
+        target = replace(image_target(runtime), shape=runtime.whole, max_rank=self.settings.max_rank)
+        image = ImageMaker(target, runtime.ranks.size)(packed)
         image.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
         self.offers[name] = messages.Offer(key, self._host_used, image.size, image.extras, image.experts)
@@ -172,6 +180,7 @@ class LocalEngine(Driver):
         """CUDA must let go of the host cache before its addresses are used again."""
         import torch
 
+        self.team.close()
         if self.runtime.hardware.gpu:
             torch.cuda.synchronize()
             torch.cuda.cudart().cudaHostUnregister(torch.frombuffer(self.host_cache, dtype=torch.uint8).data_ptr())

@@ -14,11 +14,13 @@ from gpu_executor.models.config import read_config
 from gpu_executor.models.placing import Precision
 from gpu_executor.models.weights import load_weights
 from gpu_executor.runtime.startup import open_checkpoint
+from loradock.model.shares import share_of
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock_kernels import reference
 from loradock_kernels.code_tables import NF4
 from loradock_kernels.four_bit import FourBitMatrices
+from loradock_kernels.matmul import dequantize
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -165,14 +167,14 @@ def set_quantization(folder, quantization):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def loaded_weights(folder, keep_four_bit=True, nf4=False):
-    """Each product's weights [matrices, in, out] as the executor computes with them, and which are in four bits."""
+def loaded_weights(folder, keep_four_bit=True, nf4=False, keep_fp8=False, rank=0, ranks=1):
+    """Each product's weights [matrices, in, out] as the executor computes with them, and which are quantised."""
     files = ModelFiles(folder)
     config = read_config(files)
     checkpoint = open_checkpoint(files, config)
-    precision = Precision(torch.float32, keep_fp8=False, quantize=False, keep_four_bit=keep_four_bit, nf4=nf4)
+    precision = Precision(torch.float32, keep_fp8=keep_fp8, quantize=False, keep_four_bit=keep_four_bit, nf4=nf4)
     vocabulary = vocabulary_tensors(config.shape, checkpoint)
-    weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("cpu"))
+    weights = load_weights(checkpoint, share_of(config.shape, rank, ranks), vocabulary, precision, torch.device("cpu"))
     values = {"lm_head": weights.head}
     coded = {}
     for name, linear in weights.linears.items():
@@ -183,5 +185,7 @@ def loaded_weights(folder, keep_four_bit=True, nf4=False):
             values[name] = torch.stack([reference._multiply_codes(identity, matrices, index) for index in experts])
             coded[name] = matrices
         else:
-            values[name] = matrices.weight.mT
+            values[name] = torch.stack([dequantize(matrices, index).T for index in range(len(matrices.weight))])
+            if matrices.scales is not None:
+                coded[name] = matrices
     return values, coded

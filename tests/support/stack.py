@@ -119,6 +119,17 @@ class Loradock(Server):
         return values
 
 
+class Ranks(Loradock):
+    """`loradock rank`. It is ready only once its executor is, so `start` does not wait."""
+
+    def __init__(self, rendezvous, rank, **flags):
+        super().__init__("rank")
+        self.flags = {"rendezvous": rendezvous, "rank": rank} | flags
+
+    def ready(self):
+        return True
+
+
 class Serve(Loradock):
     def __init__(self, model, **flags):
         super().__init__("serve", **{"model": model, "data_dir": "data"} | _SMALL | flags)

@@ -1,0 +1,45 @@
+"""`loradock rank`: ranks of an executor that runs on another machine."""
+
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from gpu_executor.ranks.addresses import Address
+from gpu_executor.ranks.processes import Seat, start_rank, stop_ranks
+from loradock.model.shares import MAX_RANKS
+from loradock.settings import setting
+from loradock_cli import flags
+from loradock_cli.extras import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSettings:
+    rendezvous: str = setting("The executor's --rendezvous, as HOST:PORT.")
+    rank: int = setting("The first of this machine's ranks.", minimum=1, maximum=MAX_RANKS - 1)
+    local_ranks: int = setting("How many ranks run on this machine.", 1, minimum=1, maximum=MAX_RANKS - 1)
+    model: str | None = setting("The same base model, where this machine has it elsewhere.", None)
+    join_timeout: float = setting("Seconds to wait for the executor.", 600.0, minimum=1, maximum=86400)
+
+
+@click.command(params=flags.options(RankSettings))
+def rank(**values: Any) -> int:
+    """Lend this machine's GPUs to an executor with --tensor-parallel.
+
+    All other settings come from the executor. It exits when that does, and with 1 if any rank has failed.
+    """
+    require("executor")
+    settings = flags.settings(RankSettings, values)
+    address = str(Address.parse(settings.rendezvous))
+    count = settings.local_ranks
+    seats = [Seat(settings.rank + n, n, count, address, settings.join_timeout, settings.model) for n in range(count)]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    processes = [start_rank(seat) for seat in seats]
+    try:
+        first = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    finally:
+        stop_ranks(processes)
+    return 0 if first and first.si_code == os.CLD_EXITED and first.si_status == 0 else 1
