@@ -5,8 +5,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.state import ModelStates
+from adapter_store.catalog.usage import UsageRecords
+from adapter_store.export.exports import Exports
 from adapter_store.imports import Imports
 from adapter_store.metrics import StoreMetrics
 from adapter_store.pulls import Pulls
@@ -51,11 +54,14 @@ class Parts:
                 backend = s3.S3Backend(client, location)
             else:
                 backend = FolderBackend(settings.data_dir / "adapters")
-            self.catalog = Catalog(backend, settings.max_versions, settings.max_tenant_bytes)
+            self.catalog = Catalog(backend, settings.max_versions, settings.max_tenant_bytes, self.staging.discard)
             self.states = ModelStates(self.catalog)
-            self.uploads = Uploads(settings, self.catalog, self.staging, metrics)
+            self.fleet = Fleet(self.catalog)
+            self.usage = UsageRecords(self.catalog)
+            self.uploads = Uploads(settings, self.catalog, self.fleet, self.staging, metrics)
             self.pulls = Pulls(self.catalog, self.staging, metrics)
-            for part in (self.catalog, self.uploads, self.pulls):
+            self.exports = Exports(self.pulls, self.staging)
+            for part in (self.catalog, self.uploads, self.pulls, self.exports):
                 stack.callback(part.close)
             self.imports = Imports(settings, client)
             self.close: Callable[[], None] = stack.pop_all().close
@@ -76,8 +82,6 @@ class Parts:
     def delete(self, scope: Scope, name: str) -> None:
         deleted = self.states.delete(scope, name)
         log.info("adapter deleted", extra={"adapter": name})
-        for version in deleted.versions:
-            self.staging.discard(scope.blob(name, version.upload_id))
         try:
             self.catalog.remove_leftovers(scope, name, deleted)
         except LoradockError as error:  # the delete is committed, and gc removes what is left

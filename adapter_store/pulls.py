@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
 
 from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.catalog.profiles import leading_profile
@@ -47,6 +49,15 @@ class Pulls:
                     staged = await self._repair(found, staged)
                 await write(data)
                 self._metrics.pulled_bytes.inc(len(data))
+
+    @asynccontextmanager
+    async def staged_file(self, found: Found) -> AsyncIterator[Path]:
+        """The packed file, checked and on the staging disk until the block ends."""
+        with self._staging.hold(found.blob):
+            staged = self._staging.find(found.blob)
+            if staged and not await self._reads.start(staged.is_intact):
+                staged = await self._repair(found, staged)
+            yield (staged or await self._fetch(found)).path
 
     def profile(self, found: Found) -> bytes:
         """The version's text profile; empty if it has none. It blocks."""

@@ -36,6 +36,7 @@ class StoreSettings(Limits):
     max_tenant_bytes: Bytes | None = setting("Stored bytes for each tenant. Default: no limit.", None, minimum=1)
     staging_size: Bytes = setting("Disk for uploads in progress and for staged adapters.", 32 * GIB, minimum=1)
     transfer_timeout: float = setting("Seconds that an upload or a pull may take for each MiB.", 60.0, minimum=0.1)
+    usage_days: int = setting("Days for which gc leaves usage records.", 400, minimum=1)
     commit_deadline: float = setting(
         "Seconds that gc leaves an upload to store its blob and commit it.", 900.0, minimum=0
     )

@@ -38,6 +38,9 @@ class Staged:
             return None
         return data if len(data) == length and zlib.crc32(data) == checksum else None
 
+    def is_intact(self) -> bool:
+        return all(self.read(*chunk) is not None for chunk in self.chunks)
+
 
 class Staging:
     """Each process has a folder of its own, which the next to start removes if its owner has died.

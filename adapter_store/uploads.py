@@ -7,22 +7,27 @@ import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.adapters import Added, Catalog
+from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.lanes import Lane
 from adapter_store.metrics import StoreMetrics
 from adapter_store.reading.base_model import BaseModel
+from adapter_store.servable import find_obstacle
 from adapter_store.settings import StoreSettings
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import disk_errors
 from adapter_store.validation import Accepted, PackOptions, Verdict, check_request
-from loradock.errors import Cancelled, InvalidArgument, ResourceExhausted
+from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, ResourceExhausted, Unavailable
 from loradock.names import quote
 
 log = logging.getLogger(__name__)
+
+_COMMIT_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -49,19 +54,22 @@ class IncomingUpload:
     base: BaseModel
     options: PackOptions
     source: Source
+    release: ReleaseOptions
 
 
 @dataclass(frozen=True)
 class Uploaded:
-    found: Found
+    added: Added
     verdict: Verdict
-    unchanged: bool
 
 
 class Uploads:
-    def __init__(self, settings: StoreSettings, catalog: Catalog, staging: Staging, metrics: StoreMetrics) -> None:
+    def __init__(
+        self, settings: StoreSettings, catalog: Catalog, fleet: Fleet, staging: Staging, metrics: StoreMetrics
+    ) -> None:
         self._settings = settings
         self._catalog = catalog
+        self._fleet = fleet
         self._staging = staging
         self._metrics = metrics
         self._lane = Lane("upload", settings.max_uploads)
@@ -98,12 +106,34 @@ class Uploads:
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they map the spooled file, which keeps its disk space
                 raise
-            found, unchanged = self._catalog.add(upload.scope, upload.name, folder / "packed", verdict)
-        result = "unchanged" if unchanged else "stored"
+            verdict = self._hold_to_executors(upload, folder / "packed", verdict)
+            added = self._commit(upload, folder / "packed", verdict)
+        result = "unchanged" if added.unchanged else "stored"
         self._metrics.uploads.labels(result).inc()
-        self._metrics.uploaded_bytes.inc(0 if unchanged else verdict.size_bytes)
-        log.info(f"adapter {result}", extra={"adapter": f"{upload.name}@{found.version.number}"})
-        return Uploaded(found, verdict, unchanged)
+        self._metrics.uploaded_bytes.inc(0 if added.unchanged else verdict.size_bytes)
+        log.info(f"adapter {result}", extra={"adapter": f"{upload.name}@{added.found.version.number}"})
+        return Uploaded(added, verdict)
+
+    def _hold_to_executors(self, upload: IncomingUpload, packed: Path, verdict: Verdict) -> Verdict:
+        """What they could not serve may only be staged, with a warning."""
+        executors = self._fleet.running(upload.scope.model_id)
+        obstacle = find_obstacle(packed, upload.name, verdict.base_fingerprint, upload.base.shape, executors)
+        if obstacle is None:
+            return verdict
+        if upload.release.takes_requests:
+            way_out = "Nothing was stored. With --no-promote and no --alias, it can be staged for later."
+            raise FailedPrecondition(f"{obstacle.message} {way_out}", obstacle.reason)
+        return replace(verdict, warnings=(*verdict.warnings, obstacle.message))
+
+    def _commit(self, upload: IncomingUpload, packed: Path, verdict: Verdict) -> Added:
+        """Uploads that prune a name overtake its slower ones. Those still have their file, and store it anew."""
+        for _ in range(_COMMIT_ATTEMPTS - 1):
+            try:
+                return self._catalog.add(upload.scope, upload.name, packed, verdict, upload.release)
+            except Unavailable as error:
+                if error.reason != "COMMIT_OVERTAKEN":
+                    raise
+        return self._catalog.add(upload.scope, upload.name, packed, verdict, upload.release)
 
     def _receive_and_pack(
         self, upload: IncomingUpload, folder: Path, reserve: Callable[[int], None], abandoned: threading.Event

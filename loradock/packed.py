@@ -20,9 +20,11 @@ written as format 1.
 
 import json
 import math
+import mmap
 import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import ml_dtypes
@@ -112,3 +114,9 @@ def read_packed(data: bytes | bytearray | memoryview) -> PackedAdapter:
         return PackedAdapter(tuple(Entry(**entry) for entry in description["entries"]), tensors, profile)
     except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataLoss(f"The file is not a packed adapter: {error!r}.") from error
+
+
+def map_packed(path: Path) -> PackedAdapter:
+    """The file stays mapped for as long as any of the tensors lives."""
+    with path.open("rb") as file:
+        return read_packed(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))

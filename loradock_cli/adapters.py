@@ -4,91 +4,195 @@ import sys
 
 import click
 
-from loradock.client import AdapterVersion
+from loradock.client import Adapter, AdapterVersion, Client, ReleaseEvent
 from loradock.errors import Cancelled, FailedPrecondition
 from loradock.names import Reference
 from loradock.settings import format_bytes
 from loradock_cli.connection import Connection, client_command, model_option
-from loradock_cli.terminal import clean, console, print_json, print_rows, say, short_digest, table
+from loradock_cli.flags import read_labels
+from loradock_cli.terminal import (
+    clean,
+    console,
+    counted,
+    done,
+    local_time,
+    print_json,
+    print_rows,
+    say,
+    short_digest,
+    table,
+)
 
 _COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", ""]
 
 
-def _cells(version: AdapterVersion, remark: str) -> list[object]:
+def _cells(version: AdapterVersion, remarks: list[str]) -> list[object]:
+    if not version.version:
+        return ["-", "", "", "", "", "", ", ".join(["only staged", *remarks])]
     ranks = ", ".join(map(str, version.ranks))
-    uploaded = f"{version.create_time.astimezone():%Y-%m-%d %H:%M}"
+    uploaded = local_time(version.create_time)
     size = format_bytes(version.size_bytes)
-    return [version.version, version.dtype, ranks, size, short_digest(version.digest), uploaded, remark]
+    return [version.version, version.dtype, ranks, size, short_digest(version.digest), uploaded, ", ".join(remarks)]
+
+
+def _labels(adapter: Adapter) -> list[str]:
+    return [f"{key}={value}" for key, value in adapter.labels.items()]
 
 
 @client_command("list")
+@click.option("--label", "-l", "labels", multiple=True, metavar="KEY[=VALUE]", help="Only those with it. Repeatable.")
 @model_option
-def list_(connection: Connection, model_id: str | None, as_json: bool) -> None:
+def list_(connection: Connection, labels: tuple[str, ...], model_id: str | None, as_json: bool) -> None:
     """List the adapters, each at its current version."""
     with connection.client() as client:
-        adapters = list(client.adapters(model_id=model_id))
+        adapters = list(client.adapters(model_id=model_id, labels=labels, include_staged=True))
     if as_json:
         return print_json({"adapters": adapters})
     if not adapters:
-        return say("No adapters yet. Add one with `loradock upload NAME SOURCE`.", err=True)
-    rows = ([adapter.name, *_cells(adapter.current, "pinned" * adapter.pinned)] for adapter in adapters)
-    print_rows(["Name", *_COLUMNS], rows)
+        hint = (
+            "No adapter has those labels." if labels else "No adapters yet. Add one with `loradock upload NAME SOURCE`."
+        )
+        return say(hint, err=True)
+    print_rows(["Name", *_COLUMNS], ([one.name, *_cells(one.current, _name_remarks(one))] for one in adapters))
+
+
+def _name_remarks(adapter: Adapter) -> list[str]:
+    remarks = ["pinned"] if adapter.pinned else []
+    if canary := adapter.canary:
+        remarks.append(f"{_percent(canary.share)} to canary {canary.version.version}")
+    return remarks + _labels(adapter)
 
 
 @client_command("show")
 @click.argument("name")
 @model_option
 def show(connection: Connection, name: str, model_id: str | None, as_json: bool) -> None:
-    """Show an adapter and all its versions."""
+    """Show an adapter, all its versions, and what went live when."""
     with connection.client() as client:
         adapter = client.get(name, model_id=model_id)
     if as_json:
         return print_json(adapter)
+    console().print(table(["", ""], _facts(adapter)), "")
+    print_rows(_COLUMNS, (_cells(version, _version_remarks(adapter, version.version)) for version in adapter.versions))
+    if adapter.history:
+        say("")
+        print_rows(["When", "Change", "Key"], map(_event_cells, adapter.history))
+
+
+def _facts(adapter: Adapter) -> list[tuple[str, str]]:
     current = adapter.current
-    facts = {
-        "Adapter": f"{adapter.name}@{current.version}" + " (pinned)" * adapter.pinned,
-        "Base model": current.model_id,
-        "Digest": current.digest,
-        "Modules": ", ".join(current.modules),
-    }
-    changes = [("Text", change) for change in current.text_changes or ["as the base model"]]
-    console().print(table(["", ""], [*facts.items(), *changes]), "")
-    print_rows(_COLUMNS, (_cells(version, "current" * (version == current)) for version in adapter.versions))
+    labels = [("Label", label) for label in _labels(adapter)]
+    if not current.version:
+        return [("Adapter", f"{adapter.name}, with no current version"), ("Base model", current.model_id), *labels]
+    return [
+        ("Adapter", f"{adapter.name}@{current.version}" + " (pinned)" * adapter.pinned),
+        ("Base model", current.model_id),
+        ("Digest", current.digest),
+        ("Modules", ", ".join(current.modules)),
+        *(("Text", change) for change in current.text_changes or ["as the base model"]),
+        *labels,
+    ]
 
 
-@client_command("rollback")
-@click.argument("name", metavar="NAME[@VERSION]")
-@click.option("--to", "version", type=click.IntRange(1), metavar="VERSION", help="The same as NAME@VERSION.")
+def _version_remarks(adapter: Adapter, number: int) -> list[str]:
+    remarks = ["current"] if number == adapter.current.version else []
+    if adapter.canary and number == adapter.canary.version.version:
+        remarks.append(f"canary for {_percent(adapter.canary.share)}")
+    return remarks + [f"@{alias}" for alias, aliased in adapter.aliases.items() if aliased == number]
+
+
+def _event_cells(event: ReleaseEvent) -> list[str]:
+    match event.action, event.version:
+        case "alias", 0:
+            change = f"@{event.alias} was removed"
+        case "alias", number:
+            change = f"@{event.alias} was set to {number}"
+        case "canary", 0:
+            change = "the canary ended"
+        case "canary", number:
+            change = f"{number} became the canary for {_percent(event.share)}"
+        case action, number:
+            change = f"{number} went live by {action}"
+    when = f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}" if event.time else "unknown"
+    return [when, change, event.key_id or "-"]
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+@client_command("label")
+@click.argument("name")
+@click.argument("labels", nargs=-1, metavar="[KEY=VALUE]...", callback=read_labels)
+@click.option("--remove", multiple=True, metavar="KEY", help="Remove this label. Repeatable.")
 @model_option
-def rollback(connection: Connection, name: str, version: int | None, model_id: str | None, as_json: bool) -> None:
-    """Point a name at its previous version, or at the one given."""
-    reference = Reference.parse(name)
-    if not reference.name or reference.digest or (version and reference.version):
-        raise click.UsageError("Give NAME, NAME@VERSION or NAME --to VERSION.")
+def label(
+    connection: Connection,
+    name: str,
+    labels: dict[str, str],
+    remove: tuple[str, ...],
+    model_id: str | None,
+    as_json: bool,
+) -> None:
+    """Set or remove an adapter's labels, and print all that it has."""
     with connection.client() as client:
-        current = client.rollback(reference.name, version or reference.version, model_id=model_id)
+        if labels or remove:
+            adapter = client.set_labels(name, labels, remove=remove, model_id=model_id)
+        else:
+            adapter = client.get(name, model_id=model_id)
+    done(as_json, "\n".join(_labels(adapter)) or f"{name} has no labels.", name=name, labels=adapter.labels)
+
+
+@client_command("export")
+@click.argument("adapter", metavar="NAME[@VERSION]")
+@click.argument("folder")
+@model_option
+def export(connection: Connection, adapter: str, folder: str, model_id: str | None, as_json: bool) -> None:
+    """Write a version to a new folder that PEFT loads, with its tokenizer and template."""
+    with connection.client() as client:
+        exported = client.export(adapter, folder, model_id=model_id)
     if as_json:
-        return print_json({"version": current})
-    say(f"{current.name} is now version {current.version} ({short_digest(current.digest)}).")
+        return print_json(exported)
+    say(f"Exported {exported.version.name}@{exported.version.version} to {folder}", bold=True)
+    notes = [("Note", note) for note in exported.notes]
+    console().print(table(["", ""], [("Files", ", ".join(exported.files)), *notes]))
 
 
 @client_command("delete")
-@click.argument("name")
+@click.argument("name", metavar="NAME[@VERSION]")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @model_option
 def delete(connection: Connection, name: str, yes: bool, model_id: str | None, as_json: bool) -> None:
-    """Delete an adapter with all its versions."""
+    """Delete an adapter with all its versions, or one version."""
     with connection.client() as client:
         if not yes:
-            count = len(client.get(name, model_id=model_id).versions)
-            if not (sys.stdin and sys.stdin.isatty()):
-                raise FailedPrecondition("There is no terminal to ask on, so nothing was deleted. Add --yes.")
-            if not click.confirm(
-                clean(f"Delete {name} and its {count} version{'s' * (count > 1)} for good?"), err=True
-            ):
-                raise Cancelled("Nothing was deleted.")
+            _confirm(f"Delete {_to_be_deleted(client, name, model_id)} for good?")
         client.delete(name, model_id=model_id)
-    _done(as_json, f"Deleted {name}.", name=name, deleted=True)
+    done(as_json, f"Deleted {name}.", name=name, deleted=True)
+
+
+def _to_be_deleted(client: Client, name: str, model_id: str | None) -> str:
+    if Reference.parse(name).is_bare:
+        return f"{name} and its {counted(len(client.get(name, model_id=model_id).versions), 'version')}"
+    return f"{name} ({short_digest(client.resolve(name, model_id=model_id).digest)})"
+
+
+def _confirm(question: str) -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise FailedPrecondition("There is no terminal to ask on, so nothing was deleted. Add --yes.")
+    if not click.confirm(clean(question), err=True):
+        raise Cancelled("Nothing was deleted.")
+
+
+@client_command("prune")
+@click.argument("name")
+@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="So many of the newest stay.")
+@model_option
+def prune(connection: Connection, name: str, keep: int, model_id: str | None, as_json: bool) -> None:
+    """Delete an adapter's older versions, except the current, the aliased and the canary."""
+    with connection.client() as client:
+        removed = client.prune(name, keep, model_id=model_id)
+    done(as_json, f"Deleted {counted(len(removed), 'version')} of {name}.", name=name, removed_versions=removed)
 
 
 @client_command("pin")
@@ -97,7 +201,7 @@ def pin(connection: Connection, name: str, as_json: bool) -> None:
     """Keep an adapter in a slot on every executor, across restarts."""
     with connection.client() as client:
         client.pin(name)
-    _done(as_json, f"Pinned {name}.", name=name, pinned=True)
+    done(as_json, f"Pinned {name}.", name=name, pinned=True)
 
 
 @client_command("unpin")
@@ -106,7 +210,7 @@ def unpin(connection: Connection, name: str, as_json: bool) -> None:
     """Let a pinned adapter be evicted again."""
     with connection.client() as client:
         client.unpin(name)
-    _done(as_json, f"Unpinned {name}.", name=name, pinned=False)
+    done(as_json, f"Unpinned {name}.", name=name, pinned=False)
 
 
 @client_command("gc")
@@ -122,9 +226,3 @@ def gc(connection: Connection, dry_run: bool, as_json: bool) -> None:
     say(f"{verb} {count} blob{'s' * (count != 1)} ({format_bytes(garbage.removed_bytes)}).")
     if garbage.recent_blobs:
         say(f"Left {garbage.recent_blobs} that an upload could still commit.")
-
-
-def _done(as_json: bool, message: str, **result: object) -> None:
-    if as_json:
-        return print_json(result)
-    say(message)

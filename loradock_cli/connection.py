@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 model_option = click.option("--model", "model_id", metavar="ID", help="The base model, where the store has several.")
+expect_option = click.option(
+    "--expect",
+    "expected_version",
+    type=click.IntRange(0),
+    metavar="VERSION",
+    help="Only if this version is still current; 0 for none.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import click
 
+from loradock.names import quote
 from loradock.settings import Bytes, format_bytes, parse_bytes
 
 T = TypeVar("T")
@@ -42,6 +43,13 @@ class Number(click.FloatRange):
 
 class _Repeated(click.types.StringParamType):
     envvar_list_splitter = ","  # not spaces, which paths have
+
+
+def read_labels(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f"write a label as KEY=VALUE, not {quote(pair)}")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def options(*classes: Any) -> list[click.Parameter]:

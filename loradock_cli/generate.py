@@ -1,22 +1,19 @@
 """`loradock generate`."""
 
-import codecs
 import json
 import sys
 from dataclasses import asdict
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
 from loradock.client import Choice, Generation, Message
-from loradock.errors import InvalidArgument
 from loradock.names import quote
-from loradock.settings import MIB, format_bytes
 from loradock_cli.connection import Connection, client_command
 from loradock_cli.flags import Number
 from loradock_cli.terminal import clean, console, print_json, say, table
+from loradock_cli.text_input import read_text
 
-_MAX_INPUT = 4 * MIB  # gRPC's largest message
 _CONSTRAINTS = ("json_schema", "json_object", "regex", "choices", "grammar")
 
 
@@ -45,7 +42,7 @@ def _grammar(context: click.Context, option: click.Parameter, path: str | None) 
 def _read_file(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            return _read_text(file, quote(path))
+            return read_text(file, quote(path))
     except OSError as error:
         raise click.BadParameter(f"cannot read {quote(path)}: {error.strerror}") from None
 
@@ -53,6 +50,7 @@ def _read_file(path: str) -> str:
 @client_command("generate")
 @click.argument("prompt", required=False)
 @click.option("--adapter", "-a", metavar="NAME[@VERSION]", help="Default: the base model.")
+@click.option("--canary-key", metavar="KEY", help="While the adapter has a canary, one key gets one version.")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
 @click.option("--system", help="A system message. Implies --chat.")
 @click.option("--prompt-ids", callback=_token_ids, metavar="1,2,3", help="Token ids instead of PROMPT.")
@@ -121,6 +119,8 @@ def generate(
         )
     if as_json:
         return print_json({**asdict(answer.choices[0]), **asdict(answer)})
+    if answer.adapter_name and options["adapter"] != (served := f"{answer.adapter_name}@{answer.adapter_version}"):
+        say(f"Answered by {served}", err=True, dim=True)
     if isinstance(request, str) and all(len(one.token_ids) == 1 and not one.text for one in answer.choices):
         say("The model added nothing to the prompt. To ask a chat model a question, add --chat.", err=True, dim=True)
     for choice in answer.choices:
@@ -155,22 +155,10 @@ def _request(
 
 def _read_input() -> str:
     """Without the newline that `echo` and editors add."""
-    text = _read_text(sys.stdin.buffer, "Standard input")
+    text = read_text(sys.stdin.buffer, "Standard input")
     if not text:
         raise click.UsageError("Standard input is empty. Give a PROMPT or --prompt-ids.")
     return text.removesuffix("\n")
-
-
-def _read_text(file: BinaryIO, name: str) -> str:
-    """The same text however the file was saved."""
-    content = file.read(_MAX_INPUT + 1)
-    if len(content) > _MAX_INPUT:
-        raise InvalidArgument(f"{name} is longer than a request may be ({format_bytes(_MAX_INPUT)}).")
-    try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}).") from error
-    return text.replace("\r\n", "\n")
 
 
 def _write(text: str) -> None:

@@ -13,12 +13,14 @@ from loradock_cli.terminal import clean
 
 # Each command's module, which is imported only when the command is used.
 _COMMANDS = {
-    "Use a server": {"generate": "generate", "status": "status", "bench": "bench"},
+    "Use a server": {"generate": "generate", "compare": "compare", "status": "status", "bench": "bench"},
     "Manage adapters": {
         "upload": "upload",
         "validate": "upload",
-        **dict.fromkeys(["list", "show", "rollback", "delete", "pin", "unpin", "gc"], "adapters"),
+        **dict.fromkeys(["list", "show", "label", "export", "delete", "prune", "pin", "unpin", "gc"], "adapters"),
+        "usage": "usage",
     },
+    "Release a version": dict.fromkeys(["promote", "rollback", "alias", "canary"], "releases"),
     "Run a server": {
         "demo": "demo",
         **dict.fromkeys(["serve", "store", "executor", "gateway"], "servers"),

@@ -32,6 +32,12 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(_plain(value), allow_nan=False))
 
 
+def done(as_json: bool, message: str, **result: object) -> None:
+    if as_json:
+        return print_json(result)
+    say(message)
+
+
 def _plain(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
@@ -53,6 +59,14 @@ def print_rows(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     layout = "  ".join(f"{{:{'>' if name[:1] == '>' else '<'}{widths[n]}}}" for n, name in enumerate(headers))
     first, *others = (layout.format(*line).rstrip() for line in lines)
     click.echo("\n".join([click.style(first, bold=True), *others]))
+
+
+def local_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def short_digest(digest: str) -> str:

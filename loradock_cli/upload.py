@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from loradock.settings import format_bytes
-from loradock_cli.connection import Connection, client_command, json_option, model_option
+from loradock_cli.connection import Connection, client_command, expect_option, json_option, model_option
 from loradock_cli.extras import require
-from loradock_cli.flags import Size
-from loradock_cli.terminal import console, print_json, progress_bar, say, table, text
+from loradock_cli.flags import Size, read_labels
+from loradock_cli.terminal import console, counted, print_json, progress_bar, say, table, text
+
+if TYPE_CHECKING:
+    from loradock.client import FolderUpload, Upload
 
 
 def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,20 +43,69 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.argument("name")
 @click.argument("source")
 @_pack_options
+@click.option("--promote/--no-promote", default=True, help="Make the version current, or only stage it.")
+@expect_option
+@click.option("--alias", help="Point this alias at the version.")
+@click.option("--label", "-l", "labels", multiple=True, metavar="KEY=VALUE", callback=read_labels, help="Repeatable.")
+@click.option("--keep", type=click.IntRange(1), metavar="N", help="Then delete older versions, as `prune` does.")
+@click.option("--each", is_flag=True, help="Upload every adapter and checkpoint in and below the folder SOURCE.")
 @model_option
-def upload(connection: Connection, name: str, source: str, as_json: bool, **options: Any) -> None:
+def upload(connection: Connection, name: str, source: str, each: bool, as_json: bool, **options: Any) -> int | None:
     """Store SOURCE as a new version of NAME.
 
     SOURCE is a PEFT adapter's folder or either of its two files, a trainer's output folder, a .zip or .tar.gz of one,
     a Hugging Face id (OWNER/NAME[@REVISION][/SUBFOLDER]), or s3://BUCKET/PREFIX.
+
+    With --each, the adapter in SOURCE/SUB is named NAME/SUB, or SUB if NAME is a dot. Checkpoints become versions of
+    one name, and all but the last are only staged.
     """
+    if each:
+        return _upload_each(connection, name, source, as_json, options)
     with connection.client() as client, _progress(name) as progress:
         result = client.upload(name, source, progress=progress, **options)
     if as_json:
-        return print_json(result)
-    stored = f"{name}@{result.version.version}"
-    say(f"Unchanged: {stored} already has this content." if result.unchanged else f"Uploaded {stored}", bold=True)
+        print_json(result)
+    else:
+        _print_upload(result, options["promote"])
+    return None
+
+
+def _print_upload(result: "Upload", is_promoted: bool) -> None:
+    stored = f"{result.version.name}@{result.version.version}"
+    verb = "Uploaded" if is_promoted else "Staged"
+    say(f"Unchanged: {stored} already has this content." if result.unchanged else f"{verb} {stored}", bold=True)
     _print_report(asdict(result.version) | asdict(result.report))
+    if result.removed_versions:
+        say(f"Deleted {counted(len(result.removed_versions), 'older version')}.")
+    if not (is_promoted or result.unchanged):
+        say(f"`loradock promote {stored}` makes it current.")
+
+
+def _upload_each(connection: Connection, name: str, source: str, as_json: bool, options: dict[str, Any]) -> int:
+    """Returns the exit code."""
+    with connection.client() as client, _progress(name) as progress:
+        results = client.upload_each(name, source, progress=progress, **options)
+    failed = sum(result.upload is None for result in results)
+    if as_json:
+        print_json({"uploads": results})
+    else:
+        console().print(table(["Folder", "Version", "Result"], map(_result_cells, results)))
+        say(f"{len(results) - failed} of {counted(len(results), 'adapter')} stored.", bold=True)
+    if failed:
+        say(f"Error: {counted(failed, 'upload')} failed.", err=True)
+    return 1 if failed else 0
+
+
+def _result_cells(result: "FolderUpload") -> tuple[Any, ...]:
+    upload = result.upload
+    if upload is None:
+        return result.folder, result.name, text(f"failed: {result.error}", "red")
+    state = "current" if result.is_promoted else "staged"
+    lines = ["unchanged" if upload.unchanged else state]
+    if upload.removed_versions:
+        lines.append(f"Deleted {counted(len(upload.removed_versions), 'older version')}.")
+    lines += [f"Warning: {warning}" for warning in upload.report.warnings]
+    return result.folder, f"{result.name}@{upload.version.version}", "\n".join(lines)
 
 
 @click.command()

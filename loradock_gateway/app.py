@@ -25,6 +25,8 @@ from loradock_gateway.responses.request import ResponsesBody
 from loradock_gateway.settings import GatewaySettings
 from loradock_gateway.sizes import check_size, size_of, written
 
+CANARY_KEY_HEADER = "loradock-canary-key"
+
 _routes = APIRouter()
 
 
@@ -88,6 +90,9 @@ async def _answer(request: Request, body: GenerationBody, reply: Reply) -> Respo
     arguments = body.arguments()
     prompts = body.prompts()
     arguments.update(request_id=request_id, adapter=(await base_of(request)).adapter(body.model))
+    # A key is made up if need be, since all of a request's prompts must get one version.
+    canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user() or token_hex(8)
+    arguments.update(canary_key=canary_key)
     parts = generate_all(client_of(request), prompts, arguments, body.stream)
     response: Response
     if body.stream:

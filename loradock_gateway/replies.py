@@ -47,6 +47,7 @@ def adapter_fields(part: Generation) -> Json:
     fields: Json = {}
     if part.adapter_digest:
         fields["system_fingerprint"] = part.adapter_digest
+        fields["adapter_version"] = part.adapter_version
     if part.adapter_stale:
         fields["adapter_stale"] = True
     return fields

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Discriminator, Field
 
+from loradock.canary import MAX_KEY_LENGTH
 from loradock.names import quote
 from loradock_gateway.constraints import Constraints, ResponseFormat
 from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, tool_arguments
@@ -48,10 +49,8 @@ class GenerationBody(_Sampling, Constraints):
     """What every route that generates takes."""
 
     LABELS: ClassVar = {
-        "user",
         "metadata",
         "client_metadata",
-        "safety_identifier",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
@@ -74,6 +73,17 @@ class GenerationBody(_Sampling, Constraints):
     stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
     top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = None
     logit_bias: Entries[float] = Field(default_factory=dict)
+    canary_key: str | None = None
+    # OpenAI's names for the end user. They only stand in for the canary's key, so any value will do.
+    safety_identifier: Any = None
+    user: Any = None
+
+    def end_user(self) -> str | None:
+        """In a form that a canary's key may have."""
+        user = self.safety_identifier or self.user
+        if not isinstance(user, str | int):
+            return None
+        return str(user)[:MAX_KEY_LENGTH].encode(errors="replace").decode()
 
     @abstractmethod
     def prompts(self) -> list[Any]:

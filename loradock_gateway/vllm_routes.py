@@ -24,12 +24,14 @@ class TokenizeBody(TemplateOptions):
     tools: Items[ChatTool] = Field(default_factory=list)
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
+    canary_key: str | None = None
 
 
 class DetokenizeBody(Shape):
     model: str | None = None
     tokens: TokenIds
     skip_special_tokens: bool = False
+    canary_key: str | None = None
 
 
 class LoadBody(Shape):
@@ -54,6 +56,7 @@ async def tokenize(request: Request) -> Response:
         adapter=(await base_of(request)).adapter(body.model),
         add_special_tokens=body.add_special_tokens,
         token_texts=body.return_token_strs,
+        canary_key=body.canary_key,
         tools=plain_tools([tool.function for tool in body.tools]),
         **body.template_arguments(),
     )
@@ -72,7 +75,7 @@ async def detokenize(request: Request) -> Response:
     body = await DetokenizeBody.read(await request.body())
     adapter = (await base_of(request)).adapter(body.model)
     text = await client_of(request).detokenize(
-        body.tokens, adapter=adapter, skip_special_tokens=body.skip_special_tokens
+        body.tokens, adapter=adapter, skip_special_tokens=body.skip_special_tokens, canary_key=body.canary_key
     )
     return json_response({"prompt": text})
 

@@ -11,15 +11,17 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from adapter_store.catalog import layout
+from adapter_store.catalog import layout, transitions
 from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.manifest import Manifest, Version
 from adapter_store.catalog.profiles import leading_profile
-from adapter_store.catalog.records import Manifest, Version
+from adapter_store.catalog.removals import Removals
 from adapter_store.catalog.table import Table
+from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.storage.backend import Backend, NoSuchBlob
 from adapter_store.validation import Verdict
 from loradock.errors import (
@@ -53,11 +55,25 @@ class Found:
         return self.scope.blob(self.name, self.version.upload_id)
 
 
+class Added(NamedTuple):
+    found: Found
+    unchanged: bool  # the name had this content already
+    removed: tuple[int, ...]  # by `keep`
+
+
 class Catalog:
     """Every method blocks. Any number of catalogs may share a back end."""
 
-    def __init__(self, backend: Backend, max_versions: int, max_tenant_bytes: int | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        max_versions: int,
+        max_tenant_bytes: int | None,
+        on_blob_removed: Callable[[str], None] = lambda key: None,
+    ) -> None:
         self.backend = backend
+        self.removals = Removals(backend)
+        self._on_blob_removed = on_blob_removed
         self.manifests = Table(backend, Manifest)
         self._max_versions = max_versions
         self._max_tenant_bytes = max_tenant_bytes
@@ -72,22 +88,35 @@ class Catalog:
         self.backend.close()
 
     def resolve(self, scope: Scope, reference: Reference) -> Found:
+        return self.look_up(scope, reference)[0]
+
+    def look_up(self, scope: Scope, reference: Reference, *, fresh: bool = False) -> tuple[Found, Manifest]:
+        """Also returns the manifest in which it was found."""
         if reference.name:
             names = [reference.name]
         else:
-            markers = self.backend.keys(scope.digests(reference.digest or ""))
-            names = [marker[0] for marker in map(layout.parse_marker, markers) if marker]
+            markers = map(layout.parse_marker, self.backend.keys(scope.digests(reference.digest or "")))
+            names = list(dict.fromkeys(marker.name for marker in markers if marker))
         # The cache is never trusted to say no: the caller may have just heard of the version from another replica.
-        for read in (self.manifests.cached, self.manifests.fresh):
+        reads = [self.manifests.fresh] if fresh else [self.manifests.cached, self.manifests.fresh]
+        manifest = Manifest()
+        for read in reads:
             for name in names:
-                if version := read(scope.manifest(name)).find(reference.version, reference.digest):
-                    return Found(scope, name, version)
-        raise _not_found(scope, reference)
+                manifest = read(scope.manifest(name))
+                if version := manifest.look_up(reference):
+                    return Found(scope, name, version), manifest
+        if reference.is_bare and manifest.versions:
+            raise NotFound(
+                f"{quote(str(reference), 210)} has only staged versions. Ask for one by its number, or make it current "
+                f"with `loradock promote {reference}@{manifest.versions[-1].number}`.",
+                "NOT_PROMOTED",
+            )
+        raise not_found(scope, reference)
 
     def get(self, scope: Scope, name: str) -> Manifest:
         manifest = self.manifests.fresh(scope.manifest(name))
         if not manifest.versions:
-            raise _not_found(scope, Reference(name))
+            raise not_found(scope, Reference(name))
         return manifest
 
     def readable(self, scope: Scope, name: str, *, cached: bool = False) -> Manifest | None:
@@ -98,8 +127,8 @@ class Catalog:
             log.error("manifest skipped", extra={"cause": error.message})
             return None
 
-    def page(self, scope: Scope, size: int, token: str) -> tuple[list[tuple[Found, int]], str]:
-        """Each name's current version and the number of its first, and the next page's token."""
+    def page(self, scope: Scope, size: int, token: str) -> tuple[list[tuple[str, Manifest]], str]:
+        """Names with their manifests, and the next page's token."""
         try:
             after = scope.names + base64.b64decode(token, b"-_", validate=True).decode("ascii") if token else ""
             if token and not layout.parse_marker(after):
@@ -107,69 +136,46 @@ class Catalog:
         except ValueError:
             raise InvalidArgument("The page token is not from an earlier page. Start without.", "BAD_TOKEN") from None
 
-        def current(key: str) -> tuple[Found, int] | None:
+        def listed(key: str) -> tuple[str, Manifest] | None:
             marker = layout.parse_marker(key)
-            manifest = self.readable(scope, marker[0]) if marker else None
-            if marker and manifest and manifest.first == marker[1] and (version := manifest.find()):
-                return Found(scope, marker[0], version), manifest.first
+            manifest = self.readable(scope, marker.name) if marker else None
+            if marker and manifest and manifest.first == marker.number and manifest.versions:
+                return marker.name, manifest
             return None
 
         keys = self.backend.keys(scope.names, after, size + 1)
         last = keys[size - 1].removeprefix(scope.names) if len(keys) > size else ""
-        return list(filter(None, self.each(current, keys[:size]))), base64.urlsafe_b64encode(last.encode()).decode()
+        return list(filter(None, self.each(listed, keys[:size]))), base64.urlsafe_b64encode(last.encode()).decode()
 
-    def add(self, scope: Scope, name: str, packed: Path, verdict: Verdict) -> tuple[Found, bool]:
-        """Makes the packed file the name's current version. Also returns whether it had this content already."""
-        key = scope.manifest(name)
-        manifest = self.manifests.fresh(key)
-        current = manifest.find()
-        if current and current.has_content(verdict.digest, verdict.base_fingerprint):
-            if self._is_intact(Found(scope, name, current)):
-                return Found(scope, name, current), True
-        else:
-            manifest.check_room(self._max_versions)
-        version = Version(
-            number=0,
-            digest=verdict.digest,
-            size_bytes=verdict.size_bytes,
-            dtype=verdict.dtype,
-            ranks=verdict.ranks,
-            modules=verdict.modules,
-            created=time.time(),
-            upload_id=layout.new_upload_id(manifest.fence),
-            profile_digest=verdict.profile_digest,
-            text_changes=verdict.text_changes,
-            base_fingerprint=verdict.base_fingerprint,
-        )
-        self._put_blob(Found(scope, name, version), packed)
-
-        def commit(manifest: Manifest) -> Manifest:
-            committed = manifest.commit(version, self._max_versions)
-            if not manifest.versions:
-                self.backend.mark(scope.name_marker(name, manifest.first))
-            if not manifest.find(digest=version.digest):
-                self.backend.mark(scope.digest_marker(version.digest, name, manifest.first))
-            return committed
-
-        old, new = self.manifests.update(key, commit)
-        stored = new.find(digest=version.digest)
+    def add(
+        self, scope: Scope, name: str, packed: Path, verdict: Verdict, options: ReleaseOptions | None = None
+    ) -> Added:
+        """Stores the packed file as a version of the name. Unless the options say otherwise, it becomes current."""
+        options = options or ReleaseOptions()
+        manifest = self.manifests.fresh(scope.manifest(name))
+        new = _new_version(verdict, layout.new_upload_id(manifest.fence))
+        transitions.commit(manifest, new, options, self._max_versions)  # what it refuses need not be stored first
+        copy = transitions.existing_copy(manifest, new, options)
+        if copy and self._is_intact(Found(scope, name, copy)):
+            old, changed = self.change(scope, name, lambda m: transitions.reuse(m, copy, options, new.created))
+            if transitions.existing_copy(changed, new, options) == copy:
+                return Added(Found(scope, name, copy), True, old.numbers_not_in(changed))
+        self._put_blob(Found(scope, name, new), packed)
+        old, changed = self.change(scope, name, lambda m: self._commit(Found(scope, name, new), m, options))
+        own = [version for version in changed.versions if version.created == new.created]
+        stored = own[0] if own else changed.find(digest=new.digest)
         assert stored
-        return Found(scope, name, stored), stored.created != version.created and old.is_current(version)
+        return Added(Found(scope, name, stored), not own, old.numbers_not_in(changed))
 
-    def rollback(self, scope: Scope, name: str, number: int | None) -> Found:
-        # Chosen once, so that a repeated write does not step back twice.
-        manifest = self.get(scope, name)
-        if number is None and manifest.current == manifest.first:
-            raise FailedPrecondition(f"{quote(name)} is at its oldest version, {manifest.current}.", "OLDEST_VERSION")
-        target = number or manifest.current - 1
-
-        def move(manifest: Manifest) -> Manifest:
-            if not manifest.find(target):
-                raise _not_found(scope, Reference(name, target))
-            return replace(manifest, current=target)
-
-        moved = self.manifests.update(scope.manifest(name), move)[1]
-        return Found(scope, name, moved.versions[target - moved.first])
+    def change(self, scope: Scope, name: str, change: Callable[[Manifest], Manifest]) -> tuple[Manifest, Manifest]:
+        """Commits a change, and then frees what it let go of. Returns the manifest before and after."""
+        old, new = self.manifests.update(scope.manifest(name), lambda m: transitions.fenced(m, change(m)))
+        for tidy in (self.removals.announce, self.remove_leftovers):
+            try:
+                tidy(scope, name, old, new)
+            except LoradockError as error:  # executors' audits and gc make up for it
+                log.warning("cleaning up after a change failed", extra={"cause": error.message})
+        return old, new
 
     def delete(self, scope: Scope, name: str, before: Callable[[int], None] = lambda first: None) -> Manifest:
         """Returns what was deleted, for `remove_leftovers`. `before` gets the first number that is about to go."""
@@ -178,12 +184,20 @@ class Catalog:
         old, _ = self.manifests.update(scope.manifest(name), lambda m: m.deleted() if m.first == first else m)
         return old if old.first == first else Manifest(first)  # someone else was quicker
 
-    def remove_leftovers(self, scope: Scope, name: str, deleted: Manifest) -> None:
-        """Frees what a deleted name took. Whatever this fails to remove, gc will."""
-        digests = {version.digest for version in deleted.versions}
-        markers = [scope.digest_marker(digest, name, deleted.first) for digest in digests]
-        self.each(self.backend.delete, [scope.name_marker(name, deleted.first), *markers])
-        self.each(self.backend.delete_blob, {scope.blob(name, version.upload_id) for version in deleted.versions})
+    def remove_leftovers(self, scope: Scope, name: str, old: Manifest, new: Manifest | None = None) -> None:
+        """Frees what `old` needed and `new` does not; without `new`, all. Whatever this fails to remove, gc will."""
+        new = new or old.deleted()
+        markers = set() if new.versions or not old.versions else {scope.name_marker(name, old.first)}
+        for version in old.versions:
+            if version.number != old.first and not new.find(version.number):
+                markers.add(scope.digest_marker(version.digest, name, version.number))
+            if version.digest not in new.digests:
+                markers.add(scope.digest_marker(version.digest, name, old.first))
+        blobs = [scope.blob(name, upload_id) for upload_id in old.upload_ids - new.upload_ids]
+        for blob in blobs:
+            self._on_blob_removed(blob)
+        self.each(self.backend.delete, markers)
+        self.each(self.backend.delete_blob, blobs)
 
     def read_blob(self, found: Found) -> Generator[bytes, None, None]:
         """The blob's chunks. Trust them only if the iterator ends without an error."""
@@ -210,10 +224,23 @@ class Catalog:
             raise self._unreadable(found, "is damaged")
         return profile
 
+    def _commit(self, new: Found, manifest: Manifest, options: ReleaseOptions) -> Manifest:
+        """Writes the markers that the changed manifest needs."""
+        try:
+            committed = transitions.commit(manifest, new.version, options, self._max_versions)
+        except LoradockError:
+            self._abandon_blob(new)
+            raise
+        if not manifest.versions:
+            self.backend.mark(new.scope.name_marker(new.name, manifest.first))
+        if committed.last != manifest.last:
+            self.backend.mark(new.scope.digest_marker(new.version.digest, new.name, committed.last))
+        return committed
+
     def _unreadable(self, found: Found, cause: str) -> LoradockError:
         latest = self.manifests.fresh(found.scope.manifest(found.name)).find(found.version.number)
         if latest is None:  # deleted meanwhile
-            return _not_found(found.scope, Reference(found.name))
+            return not_found(found.scope, Reference(found.name, found.version.number))
         if latest != found.version:
             return Unavailable("The adapter's file has just been replaced. Try again.", "BLOB_MOVED")
         return DataLoss(
@@ -236,11 +263,14 @@ class Catalog:
             # Again, now that uploads through other replicas can see this blob and we can see theirs.
             self._check_quota(found, 0)
         except ResourceExhausted:
-            try:
-                self.backend.delete_blob(found.blob)
-            except LoradockError as error:
-                log.warning("blob left for gc", extra={"cause": error.message})
+            self._abandon_blob(found)
             raise
+
+    def _abandon_blob(self, found: Found) -> None:
+        try:
+            self.backend.delete_blob(found.blob)
+        except LoradockError as error:
+            log.warning("blob left for gc", extra={"cause": error.message})
 
     def _check_quota(self, found: Found, adding: int) -> None:
         if self._max_tenant_bytes is None:
@@ -255,10 +285,26 @@ class Catalog:
             )
 
 
-def _not_found(scope: Scope, reference: Reference) -> NotFound:
-    text = "@".join(str(part) for part in (reference.name, reference.version, reference.digest) if part)
+def _new_version(verdict: Verdict, upload_id: str) -> Version:
+    """Its commit gives it a number."""
+    return Version(
+        number=0,
+        digest=verdict.digest,
+        size_bytes=verdict.size_bytes,
+        dtype=verdict.dtype,
+        ranks=verdict.ranks,
+        modules=verdict.modules,
+        created=time.time(),
+        upload_id=upload_id,
+        profile_digest=verdict.profile_digest,
+        text_changes=verdict.text_changes,
+        base_fingerprint=verdict.base_fingerprint,
+    )
+
+
+def not_found(scope: Scope, reference: Reference) -> NotFound:
     return NotFound(
-        f"There is no adapter {quote(text, 210)} for the model {quote(scope.model_id)}. `loradock list` shows the "
-        "names, and `loradock show` their versions.",
+        f"There is no adapter {quote(str(reference), 210)} for the model {quote(scope.model_id)}. "
+        "`loradock list` shows the names, and `loradock show` their versions.",
         "NO_SUCH_ADAPTER",
     )

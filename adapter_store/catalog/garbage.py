@@ -8,7 +8,7 @@ from functools import partial
 from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.records import Manifest
+from adapter_store.catalog.manifest import Manifest
 
 _BATCH = 256  # names at a time, so that listings and polls get their turn at the catalog's threads
 
@@ -66,7 +66,16 @@ def _sweep_blobs(
 
 
 def _sweep_marker(catalog: Catalog, scope: Scope, key: str) -> None:
-    """Only a marker from before the name's last delete is sure never to be needed again."""
     marker = layout.parse_marker(key)
-    if marker and (manifest := catalog.readable(scope, marker[0], cached=True)) and marker[1] < manifest.first:
+    if marker and (manifest := catalog.readable(scope, marker.name, cached=True)) and _is_spent(marker, manifest):
         catalog.backend.delete(key)
+
+
+def _is_spent(marker: layout.Marker, manifest: Manifest) -> bool:
+    """Whether it is sure never to be needed again. An upload may be about to commit under `first`, or above `last`."""
+    if marker.number < manifest.first:
+        return True
+    if not manifest.first < marker.number <= manifest.last:
+        return False
+    version = manifest.find(marker.number)
+    return version is None or version.digest != marker.digest

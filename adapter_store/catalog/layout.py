@@ -6,10 +6,19 @@ import secrets
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-_NAME = r"(?P<lower>[a-z0-9._-]+)(?:!(?P<capitals>[0-9a-f]+))?"
-_MARKER = re.compile(rf"(?:.*/names/|.*/digests/[0-9a-f]+!){_NAME}!(?P<rest>[0-9]+)")
+_SLASH = "="  # stands for one in a name. Releases without such names take these keys for another program's
+_NAME = rf"(?P<lower>[a-z0-9._{_SLASH}-]+)(?:!(?P<capitals>[0-9a-f]+))?"
+_MARKER = re.compile(rf"(?:.*/names/|.*/digests/(?P<hash>[0-9a-f]+)!){_NAME}!(?P<rest>[0-9]+)")
 _BLOB = re.compile(rf".*/{_NAME}\.(?P<rest>[0-9]{{19}}-[0-9a-f]{{16}})")
+_USAGE = re.compile(rf".*/usage/{_NAME}!/[0-9T-]{{13}}\.json")
+
+
+class Marker(NamedTuple):
+    name: str
+    number: int
+    digest: str | None  # None for the one that makes the name listable
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,9 @@ class Scope:
     def name_marker(self, name: str, first: int) -> str:
         return f"{self.names}{_fold(name)}!{first}"
 
-    def digest_marker(self, digest: str, name: str, first: int) -> str:
-        return f"{self.digests(digest)}{_fold(name)}!{first}"
+    def digest_marker(self, digest: str, name: str, number: int) -> str:
+        """`number` is the version's own. Older releases gave every version that of the name's first."""
+        return f"{self.digests(digest)}{_fold(name)}!{number}"
 
     def blob(self, name: str, upload_id: str) -> str:
         return f"{self.blobs}{_fold(name)}.{upload_id}"
@@ -59,10 +69,43 @@ def deletion_log(model_id: str) -> str:
     return f"models/{_model_folder(model_id)}/deletions.json"
 
 
-def parse_marker(key: str) -> tuple[str, int] | None:
-    """The name, and the number of its first version. None for a key that we did not write."""
+def removal_log(model_id: str) -> str:
+    return f"models/{_model_folder(model_id)}/removals.json"
+
+
+def executors(model_id: str) -> str:
+    return f"models/{_model_folder(model_id)}/executors/"
+
+
+def executor(model_id: str, executor_id: str) -> str:
+    return f"{executors(model_id)}{hashlib.sha256(executor_id.encode()).hexdigest()[:32]}.json"
+
+
+def usage(model_id: str) -> str:
+    return f"models/{_model_folder(model_id)}/usage/"
+
+
+def tenant_usage(scope: Scope) -> str:
+    return f"{usage(scope.model_id)}{_fold(scope.tenant)}!/"
+
+
+def usage_hour(scope: Scope, seconds: float) -> str:
+    """These sort by time."""
+    return f"{tenant_usage(scope)}{time.strftime('%Y-%m-%dT%H', time.gmtime(seconds))}.json"
+
+
+def parse_usage(key: str) -> str | None:
+    """The tenant. None for a key that we did not write."""
+    match = _USAGE.fullmatch(key)
+    return _unfold(match) if match else None
+
+
+def parse_marker(key: str) -> Marker | None:
+    """None for a key that we did not write."""
     match = _MARKER.fullmatch(key)
-    return (_unfold(match), int(match["rest"])) if match else None
+    if match is None:
+        return None
+    return Marker(_unfold(match), int(match["rest"]), f"sha256:{match['hash']}" if match["hash"] else None)
 
 
 def parse_blob(key: str) -> tuple[str, str] | None:
@@ -83,12 +126,14 @@ def upload_age(upload_id: str) -> float:
 def _fold(name: str) -> str:
     """Lower case, and a bit mask of the capitals, so that file systems that ignore case keep names apart."""
     capitals = sum(1 << n for n, character in enumerate(name) if character.isupper())
-    return f"{name.lower()}!{capitals:x}" if capitals else name
+    lower = name.lower().replace("/", _SLASH)
+    return f"{lower}!{capitals:x}" if capitals else lower
 
 
 def _unfold(match: re.Match[str]) -> str:
     capitals = int(match["capitals"] or "0", 16)
-    return "".join(letter.upper() if capitals >> n & 1 else letter for n, letter in enumerate(match["lower"]))
+    lower = match["lower"].replace(_SLASH, "/")
+    return "".join(letter.upper() if capitals >> n & 1 else letter for n, letter in enumerate(lower))
 
 
 def _model_folder(model_id: str) -> str:

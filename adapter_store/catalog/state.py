@@ -8,7 +8,8 @@ from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.catalog.deletions import Deletions, next_token
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.records import Manifest, ModelState, Pin
+from adapter_store.catalog.manifest import Manifest
+from adapter_store.catalog.records import ModelState, Pin
 from adapter_store.catalog.table import Table
 from loradock.errors import FailedPrecondition, LoradockError
 
@@ -24,12 +25,12 @@ class ModelStates:
     def read(self, model_id: str) -> ModelState:
         return self._states.cached(layout.model_state(model_id))
 
-    def pinned_versions(self, model_id: str, pins: Sequence[Pin], *, cached: bool = True) -> dict[Pin, Found]:
+    def pinned_versions(self, model_id: str, pins: Sequence[Pin]) -> dict[Pin, Found]:
         """The current version of each pin whose name has not been deleted, in the pins' order."""
 
         def current(pin: Pin) -> Found | None:
             scope = Scope(pin.tenant, model_id)
-            manifest = self._catalog.readable(scope, pin.name, cached=cached)
+            manifest = self._catalog.readable(scope, pin.name, cached=True)
             version = manifest.find() if manifest and manifest.first == pin.first else None
             return Found(scope, pin.name, version) if version else None
 
@@ -39,7 +40,7 @@ class ModelStates:
         pin = Pin(scope.tenant, name, self._catalog.get(scope, name).first)
 
         def change(state: ModelState) -> ModelState:
-            pins = [*self.pinned_versions(scope.model_id, state.pins, cached=False)]
+            pins = self._not_deleted(scope.model_id, state.pins)
             if not pinned:
                 pins = [other for other in pins if other != pin]
             elif pin not in pins:
@@ -67,6 +68,12 @@ class ModelStates:
             except LoradockError as error:
                 log.warning("announcing a delete failed", extra={"cause": error.message})
         return deleted
+
+    def _not_deleted(self, model_id: str, pins: Sequence[Pin]) -> list[Pin]:
+        """A manifest that cannot be read, such as a newer release's, is no reason to drop its pin."""
+        manifests = self._catalog.each(lambda pin: self._catalog.readable(Scope(pin.tenant, model_id), pin.name), pins)
+        both = zip(pins, manifests, strict=True)
+        return [pin for pin, manifest in both if manifest is None or manifest.first == pin.first]
 
     def _unpin_and_change_token(self, gone: Pin, model_id: str) -> None:
         def change(state: ModelState) -> ModelState:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gpu_executor.engine.messages import AdapterKey
+from loradock.canary import goes_to_canary
 
 
 class ResolvedVersion(NamedTuple):
@@ -25,6 +26,30 @@ class ResolvedVersion(NamedTuple):
     @property
     def reference(self) -> str:
         return f"{self.name}@{self.digest}"
+
+
+class Route(NamedTuple):
+    """The store's answer to a reference. Only a bare name can have a canary."""
+
+    version: ResolvedVersion
+    canary: ResolvedVersion | None = None
+    share: float = 0.0
+
+    def choices(self, canary_key: str | None) -> list[ResolvedVersion]:
+        """The version that a request is to get, and then any that may stand in while the store is away."""
+        canary = self.canary
+        if canary and canary_key is not None and goes_to_canary(canary_key, canary.name, canary.number, self.share):
+            return [canary, self.version]
+        return [self.version]
+
+
+class RemovedContent(NamedTuple):
+    """The name's versions with this digest, up to `last_number`, are gone."""
+
+    tenant: str
+    name: str
+    digest: str
+    last_number: int
 
 
 class DeletedName(NamedTuple):

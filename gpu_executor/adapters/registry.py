@@ -25,6 +25,7 @@ from gpu_executor.adapters.record import (
     DeletedName,
     ImageInfo,
     Record,
+    RemovedContent,
     ResolvedVersion,
 )
 from gpu_executor.engine.messages import AdapterKey, Command, Drop, FetchFailed, Offer, Preload, SetPins
@@ -203,6 +204,13 @@ class AdapterRegistry:
         self.versions_deleted([version for version in self.versions() if self._is_deleted(version)])
         while len(self._tombstones) > _MAX_TOMBSTONES:
             self._tombstones.popitem(last=False)
+
+    def content_removed(self, removals: Iterable[RemovedContent]) -> None:
+        for removal in removals:
+            record = self.records.get(AdapterKey(removal.tenant, removal.digest))
+            version = record.versions.get(removal.name) if record else None
+            if version and version.number <= removal.last_number:
+                self.versions_deleted([version])
 
     def versions_deleted(self, versions: Iterable[ResolvedVersion]) -> None:
         """Spares the same content if it has been uploaded again since: that has a new number."""

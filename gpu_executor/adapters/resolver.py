@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpu_executor.adapters.record import ResolvedVersion
+from gpu_executor.adapters.record import ResolvedVersion, Route
 from gpu_executor.adapters.store_client import StoreClient, StoreSlow, store_away, store_slow
 from loradock.errors import LoradockError, NotFound, Unavailable
 
@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 0.25  # between looks at whether a store that has not answer
 _MIN_WAIT_SECONDS = 0.25  # a tighter deadline is no fault of the store's, and ends the request as DEADLINE_EXCEEDED
 
 _Question = tuple[str, str]  # tenant and reference
-_Call = asyncio.Task[ResolvedVersion | LoradockError]
+_Call = asyncio.Task[Route | LoradockError]
 
 
 class Resolution(NamedTuple):
@@ -29,7 +29,7 @@ class Resolution(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    version: ResolvedVersion
+    route: Route
     asked: float
 
 
@@ -43,49 +43,60 @@ class Resolver:
         self._answers: OrderedDict[_Question, _Answer] = OrderedDict()
         self._asking: dict[_Question, _Call] = {}  # the newest open call for each
 
-    async def resolve(self, tenant: str, reference: str, time_left: float | None = None) -> Resolution:
+    async def resolve(
+        self, tenant: str, reference: str, time_left: float | None = None, canary_key: str | None = None
+    ) -> Resolution:
+        """Without a key, a name means its current version and never its canary."""
         question = (tenant, reference)
-        if question in self._asking and self._may_fall_back(question):
-            return self._fall_back(question, store_away("it did not answer in time"))
+        if question in self._asking and self._may_fall_back(question, canary_key):
+            return self._fall_back(question, canary_key, store_away("it did not answer in time"))
         # An open call is never joined: it may have been answered before an upload that this request must see.
         # It outlives the wait, so that one impatient caller cannot make the store look away to all others.
         call = asyncio.create_task(self._ask(question))
         self._asking[question] = call
-        await self._wait(call, question, time_left)
+        await self._wait(call, lambda: self._may_fall_back(question, canary_key), time_left)
         answer = call.result() if call.done() else store_slow("it did not answer before the request's deadline")
         if isinstance(answer, Unavailable):
-            return self._fall_back(question, answer)
+            return self._fall_back(question, canary_key, answer)
         if isinstance(answer, LoradockError):
             raise answer
-        return Resolution(answer)
+        return Resolution(answer.choices(canary_key)[0])
 
-    def remember(self, tenant: str, reference: str, version: ResolvedVersion, asked: float) -> None:
-        question = (tenant, reference)
+    def remember_pin(self, version: ResolvedVersion, asked: float) -> None:
+        """A pin says which version is current, and nothing of the canary beside it."""
+        question = (version.tenant, version.name)
+        last = self._answers.get(question)
+        self._remember(question, last.route if last and last.route.version == version else Route(version), asked)
+
+    def retain(self, keep: Callable[[ResolvedVersion], bool]) -> None:
+        def is_kept(route: Route) -> bool:
+            return keep(route.version) or bool(route.canary and keep(route.canary))
+
+        for question in [question for question, answer in self._answers.items() if not is_kept(answer.route)]:
+            del self._answers[question]
+
+    def _remember(self, question: _Question, route: Route, asked: float) -> None:
         if question not in self._answers or self._answers[question].asked < asked:
-            self._answers[question] = _Answer(version, asked)
+            self._answers[question] = _Answer(route, asked)
         self._answers.move_to_end(question)
         if len(self._answers) > _MAX_ANSWERS:
             self._answers.popitem(last=False)
 
-    def retain(self, keep: Callable[[ResolvedVersion], bool]) -> None:
-        for question in [question for question, answer in self._answers.items() if not keep(answer.version)]:
-            del self._answers[question]
-
-    async def _wait(self, call: _Call, question: _Question, time_left: float | None) -> None:
+    async def _wait(self, call: _Call, may_fall_back: Callable[[], bool], time_left: float | None) -> None:
         """Until the store answers, the request's time is nearly up, or the last answer may serve."""
         patience = float("inf") if time_left is None else max(time_left * _DEADLINE_SHARE, _MIN_WAIT_SECONDS)
         deadline = time.monotonic() + patience
         pause = _PATIENCE_SECONDS if self._store.reachable else _PROBE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             await asyncio.wait([call], timeout=min(pause, left))
-            if call.done() or self._may_fall_back(question):
+            if call.done() or may_fall_back():
                 return
             pause = _PATIENCE_SECONDS
 
-    async def _ask(self, question: _Question) -> ResolvedVersion | LoradockError:
+    async def _ask(self, question: _Question) -> Route | LoradockError:
         asked = time.monotonic()
         try:
-            version = await self._store.resolve(*question)
+            route = await self._store.resolve(*question)
         except LoradockError as error:
             if isinstance(error, NotFound):
                 self._purge(question)
@@ -93,25 +104,25 @@ class Resolver:
         finally:
             if self._asking.get(question) is asyncio.current_task():
                 del self._asking[question]
-        self.remember(*question, version, asked)
-        return version
+        self._remember(question, route, asked)
+        return route
 
     def _purge(self, question: _Question) -> None:
         if question in self._answers:
-            gone = self._answers[question].version
+            gone = self._answers[question].route.version
             self.retain(lambda version: (version.tenant, version.name) != (gone.tenant, gone.name))
 
-    def _last_answer(self, question: _Question) -> ResolvedVersion | None:
+    def _last_answer(self, question: _Question, canary_key: str | None) -> ResolvedVersion | None:
         answer = self._answers.get(question)
         if answer is None or time.monotonic() - answer.asked > self._max_stale:
             return None
-        return answer.version if self._can_serve(answer.version) else None
+        return next(filter(self._can_serve, answer.route.choices(canary_key)), None)
 
-    def _may_fall_back(self, question: _Question) -> bool:
-        return not self._store.reachable and self._last_answer(question) is not None
+    def _may_fall_back(self, question: _Question, canary_key: str | None) -> bool:
+        return not self._store.reachable and self._last_answer(question, canary_key) is not None
 
-    def _fall_back(self, question: _Question, error: Unavailable) -> Resolution:
-        version = self._last_answer(question)
+    def _fall_back(self, question: _Question, canary_key: str | None, error: Unavailable) -> Resolution:
+        version = self._last_answer(question, canary_key)
         only_slow = isinstance(error, StoreSlow) and self._store.reachable
         if version is None or only_slow:
             raise error

@@ -6,18 +6,20 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import grpc
 import numpy as np
 
-from gpu_executor.adapters.record import DeletedName, ResolvedVersion
+from gpu_executor.adapters.record import DeletedName, RemovedContent, ResolvedVersion, Route
 from loradock.errors import DataLoss, LoradockError, Unavailable
+from loradock.executor_limits import ExecutorLimits
 from loradock.names import REQUEST_ID_METADATA
 from loradock.rpc import ChannelSecurity, from_rpc_error, open_aio_channel
 from loradock.serving import logs
 from loradock.text.profile import profile_digest
+from loradock.usage import Tally, UsageKey, usage_message
 from loradock.v1 import adapter_store_pb2 as pb
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 
@@ -39,6 +41,9 @@ class ModelUpdate:
     deletion_cursor: str  # empty from a store that does not say what was deleted
     deleted: list[DeletedName]
     missed_deletions: bool
+    removal_cursor: int | None = None  # None from a store that never removes single versions
+    removed: Sequence[RemovedContent] = ()
+    missed_removals: bool = False
 
 
 class StoreClient:
@@ -54,9 +59,11 @@ class StoreClient:
         self._authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
         self._model_id = model_id
 
-    async def resolve(self, tenant: str, reference: str) -> ResolvedVersion:
+    async def resolve(self, tenant: str, reference: str) -> Route:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
-        return _version((await self._read(self._stub.ResolveAdapter, request)).version)
+        answer = await self._read(self._stub.ResolveAdapter, request)
+        canary = _version(answer.canary.version) if answer.HasField("canary") else None
+        return Route(_version(answer.version), canary, answer.canary.share)
 
     async def text_profile(self, version: ResolvedVersion) -> bytes:
         request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
@@ -67,8 +74,10 @@ class StoreClient:
             raise _damaged(version)
         return profile
 
-    async def model_update(self, deletion_cursor: str) -> ModelUpdate:
-        request = pb.GetModelStateRequest(model_id=self._model_id, deletion_cursor=deletion_cursor)
+    async def model_update(self, deletion_cursor: str, removal_cursor: int) -> ModelUpdate:
+        request = pb.GetModelStateRequest(
+            model_id=self._model_id, deletion_cursor=deletion_cursor, removal_cursor=removal_cursor
+        )
         state = await self._read(self._stub.GetModelState, request)
         return ModelUpdate(
             pins=[_version(pin) for pin in state.pins],
@@ -76,6 +85,9 @@ class StoreClient:
             deletion_cursor=state.deletion_cursor,
             deleted=[DeletedName(one.tenant, one.name, one.last_version) for one in state.deleted],
             missed_deletions=state.missed_deletions,
+            removal_cursor=state.removal_cursor if state.HasField("removal_cursor") else None,
+            removed=[RemovedContent(one.tenant, one.name, one.digest, one.last_version) for one in state.removed],
+            missed_removals=state.missed_removals,
         )
 
     async def find_deleted(self, versions: Sequence[ResolvedVersion]) -> list[ResolvedVersion]:
@@ -89,6 +101,17 @@ class StoreClient:
     async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
         request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
         await self._call(self._stub.SetPin, request, _SLOW_SECONDS)
+
+    async def report_limits(self, executor_id: str, limits: ExecutorLimits | None) -> None:
+        """None withdraws them."""
+        message = pb.ExecutorLimits(**asdict(limits)) if limits else None
+        request = pb.ReportLimitsRequest(model_id=self._model_id, executor_id=executor_id, limits=message)
+        await self._call(self._stub.ReportLimits, request, self._timeout)
+
+    async def report_usage(self, reporter: str, sequence: int, tallies: Sequence[tuple[UsageKey, Tally]]) -> None:
+        records = [usage_message(key, tally) for key, tally in tallies]
+        request = pb.ReportUsageRequest(model_id=self._model_id, reporter=reporter, sequence=sequence, records=records)
+        await self._call(self._stub.ReportUsage, request, _SLOW_SECONDS)
 
     async def pull(self, version: ResolvedVersion, timeout: float) -> memoryview:
         """One attempt at the packed file, checked against its size and digest."""

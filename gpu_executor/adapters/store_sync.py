@@ -44,6 +44,7 @@ class StoreSync:
         self._warned_pins: list[ResolvedVersion] = []
         self._deletion_cursor = ""
         self._deletion_token = ""
+        self._removal_cursor = 0
         self._store_has_log = False
         self._missed_deletions = False
         self._audited_at = -math.inf
@@ -53,7 +54,7 @@ class StoreSync:
         """Refuses what is over the limits now. The registry keeps to them as versions and other pins change."""
         capacity = self._registry.capacity
         max_pins = capacity.max_slots - 1
-        version = await self._store.resolve(tenant, name)
+        version = (await self._store.resolve(tenant, name)).version
         others = [pin for pin in await self.poll() if (pin.tenant, pin.name) != (tenant, name)]
         if len(others) >= max_pins:
             raise FailedPrecondition(
@@ -118,12 +119,13 @@ class StoreSync:
         """Returns the store's pins."""
         async with self._polling:
             asked = time.monotonic()
-            update = await self._store.model_update(self._deletion_cursor)
+            update = await self._store.model_update(self._deletion_cursor, self._removal_cursor)
         self._follow_deletions(update)
+        self._follow_removals(update)
         self._registry.set_pins(update.pins, time.monotonic())
         for pin in update.pins:
-            self._resolver.remember(pin.tenant, pin.name, pin, asked)
-        if update.deleted:
+            self._resolver.remember_pin(pin, asked)
+        if update.deleted or update.removed:
             self._sweep()
         self._warn_of_pins()
         self._polled.set()
@@ -154,6 +156,12 @@ class StoreSync:
         elif update.deletion_token != self._deletion_token:
             self._missed_deletions = True
         self._deletion_token = update.deletion_token
+
+    def _follow_removals(self, update: ModelUpdate) -> None:
+        if update.removal_cursor is not None:
+            self._removal_cursor = update.removal_cursor
+            self._missed_deletions |= update.missed_removals
+            self._registry.content_removed(update.removed)
 
     async def _audit(self, versions: list[ResolvedVersion]) -> None:
         for start in range(0, len(versions), _AUDIT_BATCH):

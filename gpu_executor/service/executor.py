@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
 
 from gpu_executor.adapters.host_cache import HostCache
+from gpu_executor.adapters.image import Image, ImageTarget
 from gpu_executor.adapters.recency import Recency
+from gpu_executor.adapters.reports import LimitsReporter
 from gpu_executor.adapters.resolver import Resolution
 from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
@@ -23,9 +25,11 @@ from gpu_executor.service.requests import count_samples
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
 from gpu_executor.text.base import read_base_text
 from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
+from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import fingerprint
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.names import check_name
+from loradock.packed import PackedAdapter
 from loradock.rpc import ChannelSecurity
 from loradock.serving.access import Caller
 from loradock.serving.calls import Calls, Context
@@ -33,18 +37,21 @@ from loradock.settings import MIB
 from loradock.unapplied import unapplied
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
+from loradock_kernels import table
 
 log = logging.getLogger(__name__)
 
 Reply = TypeVar("Reply", pb.TokenizeResponse, pb.DetokenizeResponse)
 
 MAX_REPLY_BYTES = 4 * MIB  # what gRPC clients accept unless they are told otherwise
+_REPORT_SECONDS = 2.0  # that a start or a stop waits for the store to take a report
 
 
 class Executor:
     name = "loradock.v1.ExecutorService"
 
     _front: Front  # from the end of `start`; `Calls` refuses the RPCs that need it until then
+    _limits: LimitsReporter
 
     def __init__(
         self,
@@ -80,7 +87,10 @@ class Executor:
             self._settings, model, self._engine, self._cache, self._spill_file, self._store, self._metrics
         )
         work = self._front.background_work() + ([self._keep_recency(self._recency)] if self._recency else [])
-        self._tasks = [asyncio.create_task(one) for one in work]
+        self._limits = LimitsReporter(self._store, self._id, self._describe_limits(model))
+        self._tasks = [asyncio.create_task(one) for one in [*work, self._limits.keep_reporting()]]
+        with suppress(TimeoutError):  # so that an upload that follows `ready` is held to them
+            await asyncio.wait_for(self._limits.first_try_ended.wait(), _REPORT_SECONDS)
         gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
         ready = model.ready
         log.info(
@@ -105,6 +115,22 @@ class Executor:
         weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
         return ServedModel(ready, text, weights)
 
+    def _describe_limits(self, model: ServedModel) -> ExecutorLimits:
+        ready = model.ready
+        target = ImageTarget(ready.shape, ready.dtype, ready.fp8, self._settings.max_rank, ready.max_vocab_size)
+        return ExecutorLimits(
+            max_rank=target.max_rank,
+            max_vocab_size=target.max_vocab_size,
+            pool_bytes=ready.pool_bytes,
+            host_cache_bytes=self._cache.size,
+            dtype=target.dtype,
+            fp8=target.fp8,
+            table_bytes=Image(PackedAdapter((), {}), target).size,
+            alignment=table.UNIT,
+            base_fingerprint=model.fingerprint,
+            accepted_bases=self._settings.accept_base,
+        )
+
     async def wait_failed(self) -> str:
         (task, *_), _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         if error := task.exception():
@@ -114,12 +140,20 @@ class Executor:
         self._front.close(Unavailable("The executor's engine failed, and it is stopping. Try again.", "ENGINE_FAILED"))
         return reason
 
-    async def close(self) -> None:
-        if self._tasks:
-            self._front.close(Unavailable("The server is stopping. Try again.", "STOPPING"))
+    async def leave(self) -> None:
+        """Ends the requests that are still open, and then tells the store of their usage, and that we are gone."""
+        if not self._tasks:
+            return
+        self._front.close(Unavailable("The server is stopping. Try again.", "STOPPING"))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(self._front.usage.flush(), self._limits.withdraw()), _REPORT_SECONDS)
+        if lost := self._front.usage.unreported_requests:
+            log.error("the store did not take the last usage records", extra={"requests": lost})
+
+    async def close(self) -> None:
         await self._engine.close()
         await self._store.close()
         if self._recency:
@@ -238,6 +272,7 @@ def _within_one_message(reply: Reply) -> Reply:
 
 def _name_adapter(reply: pb.GenerateResponse | pb.GenerateStreamResponse, adapter: Resolution | None) -> None:
     if adapter:
+        reply.adapter_name = adapter.version.name
         reply.adapter_digest = adapter.version.digest
         reply.adapter_version = adapter.version.number
         reply.adapter_stale = adapter.stale

@@ -1,9 +1,10 @@
 """The parts of a running executor, wired to a ready engine, and the tasks that keep them going."""
 
+import secrets
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from gpu_executor.adapters import jobs
@@ -11,7 +12,8 @@ from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.image import check_vocab_size
 from gpu_executor.adapters.loader import Loader, LoadLimits
 from gpu_executor.adapters.record import ResolvedVersion
-from gpu_executor.adapters.registry import AdapterRegistry, Capacity
+from gpu_executor.adapters.registry import AdapterRegistry, Capacity, adapter_deleted
+from gpu_executor.adapters.reports import UsageReporter
 from gpu_executor.adapters.resolver import Resolution, Resolver
 from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
@@ -29,10 +31,12 @@ from gpu_executor.service.structures import StructureReader
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.profiles import Profiles
 from gpu_executor.text.sandboxes import Sandboxes
-from loradock.errors import InvalidArgument, Unavailable
+from loradock import canary
+from loradock.errors import InvalidArgument, NotFound, Unavailable
 from loradock.fingerprint import check_base
 from loradock.names import Reference
 from loradock.serving import logs
+from loradock.usage import Tally, UsageKey
 from loradock.v1 import executor_pb2 as pb
 
 
@@ -83,6 +87,7 @@ class Front:
         self._prompts = PromptReader(ready.max_model_len, settings.max_prompt_size, self._sandboxes)
         self._reader = RequestReader(self._prompts, StructureReader(self._prompts, self._sandboxes))
         self._generations = Generations(engine.send, metrics, settings.max_backlog)
+        self.usage = UsageReporter(store, settings.usage_interval)
         self._export_metrics()
 
     @asynccontextmanager
@@ -93,21 +98,26 @@ class Front:
         arrived = monotonic()
         async with AsyncExitStack() as stack:
             stack.enter_context(self._admission.admit(tenant, count_samples(request)))
-            resolution, text = await self._resolve(request.adapter, tenant, time_left)
+            canary_key = request.canary_key or secrets.token_hex(8)
+            resolution, text = await self._resolve(request.adapter, tenant, time_left, canary_key)
             job = await self._reader.read(request, tenant, text)
             key = None
             if resolution:
                 key = resolution.version.key
                 self._adapters.acquire(resolution.version, monotonic(), logs.request_id.get())
                 stack.callback(self._adapters.release, key)
-            yield stack.enter_context(self._generations.run(job, tenant, key, arrived, streaming)), resolution
+                await stack.enter_async_context(self._again_if_replaced(request.adapter, resolution.version))
+            generation = stack.enter_context(self._generations.run(job, tenant, key, arrived, streaming))
+            stack.callback(self._count_usage, tenant, resolution, len(job.prompt), generation)
+            yield generation, resolution
 
     async def tokenize(self, request: pb.TokenizeRequest, tenant: str, time_left: float | None) -> pb.TokenizeResponse:
         with self._admission.admit(tenant, 1):
-            _, text = await self._resolve(request.adapter, tenant, time_left)
+            resolution, text = await self._resolve(request.adapter, tenant, time_left, request.canary_key or None)
             tokenizer = text.need_tokenizer("text")
             ids = (await self._prompts.read(request, tenant, text)).token_ids
             reply = pb.TokenizeResponse(token_ids=ids, max_model_len=self.ready.max_model_len)
+            reply.adapter_version = resolution.version.number if resolution else 0
             if request.token_texts:
                 await self._prompts.run(len(ids), reply.token_texts.extend, map(tokenizer.piece, ids))
             return reply
@@ -120,7 +130,7 @@ class Front:
                 f"Send at most {self.ready.max_model_len} tokens, as the context has.", "OUT_OF_RANGE"
             )
         with self._admission.admit(tenant, 1):
-            _, text = await self._resolve(request.adapter, tenant, time_left)
+            _, text = await self._resolve(request.adapter, tenant, time_left, request.canary_key or None)
             tokenizer = text.need_tokenizer("text")
             check_ids("token_ids", request.token_ids, text)
             hidden = tokenizer.special_ids if request.skip_special_tokens else ()
@@ -129,7 +139,12 @@ class Front:
 
     def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
         """None of it ends while the executor is well."""
-        return [self._engine.run(self._handle), self.store_sync.keep_polling(), self.store_sync.keep_sweeping()]
+        return [
+            self._engine.run(self._handle),
+            self.store_sync.keep_polling(),
+            self.store_sync.keep_sweeping(),
+            self.usage.keep_reporting(),
+        ]
 
     def eviction_order(self) -> list[ResolvedVersion]:
         records = self._adapters.records
@@ -172,17 +187,47 @@ class Front:
         self._sandboxes.close()
 
     async def _resolve(
-        self, adapter: str, tenant: str, time_left: float | None
+        self, adapter: str, tenant: str, time_left: float | None, canary_key: str | None
     ) -> tuple[Resolution | None, TextHandling]:
+        canary.check_key(canary_key or "")
         if not adapter:
             return None, self._profiles.base
         Reference.parse(adapter)
-        resolution = await self._resolver.resolve(tenant, adapter, time_left)
+        resolution = await self._resolver.resolve(tenant, adapter, time_left, canary_key)
         version = resolution.version
         check_base(version.base_fingerprint, self._fingerprint, self._accepted_bases, version.name)
-        text = await self._profiles.find(version)
+        async with self._again_if_replaced(adapter, version):
+            text = await self._profiles.find(version)
         check_vocab_size(text.vocab_size, self.ready.shape.vocab_size, self.ready.max_vocab_size)
         return resolution, text
+
+    @asynccontextmanager
+    async def _again_if_replaced(self, adapter: str, version: ResolvedVersion) -> AsyncIterator[None]:
+        """A version may be replaced and pruned before it is pulled. Its name is still there, and clients try again."""
+        try:
+            yield
+        except NotFound:
+            if Reference.parse(adapter).is_fixed:
+                raise
+            try:
+                await self._resolver.resolve(version.tenant, adapter)
+            except NotFound:
+                raise adapter_deleted() from None
+            raise Unavailable(
+                f"{version.name}@{version.number} was replaced and removed before this request could start. Try again.",
+                "ADAPTER_CHANGED",
+            ) from None
+
+    def _count_usage(
+        self, tenant: str, resolution: Resolution | None, prompt_tokens: int, generation: OpenGeneration
+    ) -> None:
+        """However the request ended. One that never got to a token is free."""
+        if not generation.generated_tokens:
+            return
+        version = resolution.version if resolution else None
+        key = UsageKey(tenant, version.name, version.number) if version else UsageKey(tenant, "", 0)
+        tally = Tally(1, prompt_tokens, generation.generated_tokens, generation.cached_tokens, int(time()))
+        self.usage.count(key, tally)
 
     def _start_job(self, job: jobs.Job) -> None:
         self._loader.start(job)
@@ -230,6 +275,8 @@ class Front:
         counter("pull_retries", "Pulls that were cut or damaged, and tried again.", lambda: self._loader.retries)
         counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)
         gauge("adapter_tokenizers", "Tokenizers in memory for adapters.", lambda: len(self._profiles.tokenizers))
+        usage = self.usage
+        counter("usage_dropped", "Requests that are missing from the usage records.", lambda: usage.dropped_requests)
         resolver = self._resolver
         counter("stale_answers", "Requests served by a name's last known version.", lambda: resolver.stale_answers)
         adapters = self._adapters

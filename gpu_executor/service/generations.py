@@ -87,6 +87,7 @@ class Generations:
             else:
                 self._metrics.between_tokens.observe(now - sample.last_token_at)
             sample.last_token_at = now
+            generation.generated_tokens += 1
             counted += 1
             if sample.is_complete:
                 self._send(Cancel(request_id))

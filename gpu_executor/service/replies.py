@@ -55,6 +55,7 @@ class OpenGeneration:
         self.request_ids: list[int] = []
         self.unsent: list[Sample] = []  # the samples whose end has not gone into a message
         self.cached_tokens = 0
+        self.generated_tokens = 0  # also those that the client has left before reading
         self.prompt_logprobs: PromptLogprobs | None = None  # until they are sent
         self.error: LoradockError | None = None
         self.reader: asyncio.Future[None] | None = None  # set while the reader waits for us, and not we for it

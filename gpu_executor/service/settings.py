@@ -39,6 +39,7 @@ class ExecutorSettings(EngineSettings):
     store_timeout: float = setting(
         "Seconds to wait for a slow store. One that answers nothing for this long is away.", 10.0, minimum=0.1
     )
+    usage_interval: float = setting("Seconds between reports of usage to the store.", 5.0, minimum=0.1)
     spill_size: Bytes = setting(
         "Disk for adapters that are in use and do not fit the host cache. 0 turns it off.", Bytes(32 * GIB), minimum=0
     )

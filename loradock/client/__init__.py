@@ -3,16 +3,21 @@
 from loradock.client.aio import AsyncClient
 from loradock.client.blocking import Client
 from loradock.client.calls import Message
+from loradock.client.comparing import Comparison, Difference
+from loradock.client.folders import FolderUpload
 from loradock.client.results import (
     Adapter,
     AdapterPage,
     AdapterVersion,
+    Canary,
     Candidate,
     Choice,
     ExecutorStatus,
+    Export,
     Garbage,
     Generation,
     Prompt,
+    ReleaseEvent,
     SlotStatus,
     Status,
     Tokenized,
@@ -20,6 +25,8 @@ from loradock.client.results import (
     Upload,
     UploadReport,
     Usage,
+    UsageRecord,
+    UsageReport,
 )
 from loradock.client.streams import AsyncStream, Stream
 from loradock.rpc import ChannelSecurity
@@ -30,15 +37,21 @@ __all__ = [
     "AdapterVersion",
     "AsyncClient",
     "AsyncStream",
+    "Canary",
     "Candidate",
     "ChannelSecurity",
     "Choice",
     "Client",
+    "Comparison",
+    "Difference",
     "ExecutorStatus",
+    "Export",
+    "FolderUpload",
     "Garbage",
     "Generation",
     "Message",
     "Prompt",
+    "ReleaseEvent",
     "SlotStatus",
     "Status",
     "Stream",
@@ -47,4 +60,6 @@ __all__ = [
     "Upload",
     "UploadReport",
     "Usage",
+    "UsageRecord",
+    "UsageReport",
 ]

@@ -1,7 +1,7 @@
 """The asyncio client: the blocking client's methods, awaited. Make it on the event loop that will use it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -23,11 +23,19 @@ _INLINE_BYTES = 16 << 10  # reading this much of log-probabilities takes several
 class AsyncClient(Methods, BaseClient):
     _open = open_aio_channel
 
-    async def adapters(self, *, model_id: str | None = None) -> AsyncIterator[Adapter]:
-        """Every name with its current version, fetched a page at a time."""
+    async def adapters(
+        self, *, model_id: str | None = None, labels: Sequence[str] = (), include_staged: bool = False
+    ) -> AsyncIterator[Adapter]:
+        """Every name with its current version, fetched a page at a time. The arguments are those of `list_page`."""
         token = ""
         while True:
-            page = await self.list_page(model_id=model_id, page_size=LARGEST_PAGE, page_token=token)
+            page = await self.list_page(
+                model_id=model_id,
+                page_size=LARGEST_PAGE,
+                page_token=token,
+                labels=labels,
+                include_staged=include_staged,
+            )
             for adapter in page.adapters:
                 yield adapter
             if not (token := page.next_page_token):
@@ -92,7 +100,8 @@ def _transfer(body: Function) -> Function:
 
     async def method(self: AsyncClient, /, *args: Any, **kwargs: Any) -> Any:
         # Cancelling the task closes this client, which ends the thread's call.
-        with Client(self._addresses["store"], None, self._api_key, self._security, retries=self._retries) as client:
+        addresses = self._addresses["executor"], self._addresses["store"]
+        with Client(*addresses, self._api_key, self._security, timeout=self._timeout, retries=self._retries) as client:
             return await asyncio.to_thread(body, client, *args, **kwargs)
 
     return method

@@ -68,7 +68,10 @@ class Attempts:
             )
         if isinstance(error, Unimplemented):
             way_out = "Give the store's address too." if self._call.service == "store" else "Use an executor's address."
-            return Unimplemented(f"The server at {self._address} has no {self._call.method} call. {way_out}")
+            return Unimplemented(
+                f"The server at {self._address} has no {self._call.method} call. {way_out} If the address is right, "
+                "upgrade the server."
+            )
         if isinstance(error, DeadlineExceeded) and self._timeout is not None:
             return DeadlineExceeded(f"{self._call.method} at {self._address} did not end within {self._timeout:g} s.")
         return error

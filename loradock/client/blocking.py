@@ -1,7 +1,7 @@
 """The blocking client. One instance may be shared between threads."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -20,11 +20,19 @@ T = TypeVar("T")
 class Client(Methods, BaseClient):
     _open = open_channel
 
-    def adapters(self, *, model_id: str | None = None) -> Iterator[Adapter]:
-        """Every name with its current version, fetched a page at a time."""
+    def adapters(
+        self, *, model_id: str | None = None, labels: Sequence[str] = (), include_staged: bool = False
+    ) -> Iterator[Adapter]:
+        """Every name with its current version, fetched a page at a time. The arguments are those of `list_page`."""
         token = ""
         while True:
-            page = self.list_page(model_id=model_id, page_size=LARGEST_PAGE, page_token=token)
+            page = self.list_page(
+                model_id=model_id,
+                page_size=LARGEST_PAGE,
+                page_token=token,
+                labels=labels,
+                include_staged=include_staged,
+            )
             yield from page.adapters
             if not (token := page.next_page_token):
                 return

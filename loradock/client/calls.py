@@ -1,10 +1,10 @@
 """An RPC as data: what to send, how to read the reply, whether to try again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from loradock.client.results import Generation
+from loradock.client.results import Adapter, AdapterVersion, Generation, read
 from loradock.errors import InvalidArgument
 from loradock.v1 import executor_pb2 as executor
 
@@ -24,6 +24,14 @@ class Call(Generic[T]):
     retry: bool = False  # safe to repeat after UNAVAILABLE
     timeout: float | Literal["default"] | None = "default"
     metadata: Metadata = ()
+
+
+class Blocking(Protocol):
+    """What the body of a transfer may use of the client."""
+
+    def _call(self, call: Call[T]) -> T: ...
+
+    def _stream(self, call: Call[T]) -> Generator[T, None, None]: ...
 
 
 def build(cls: Callable[..., M], **values: Any) -> M:
@@ -48,3 +56,15 @@ def header(key: str, value: str, what: str) -> Metadata:
 
 def streamed(call: Call[Generation]) -> Call[Generation]:
     return replace(call, method="GenerateStream", request=executor.GenerateStreamRequest(request=call.request))
+
+
+def read_version(reply: Any) -> AdapterVersion:
+    return read(AdapterVersion, reply.version)
+
+
+def read_adapter(reply: Any) -> Adapter:
+    return read(Adapter, reply.adapter)
+
+
+def read_nothing(reply: Any) -> None:
+    return None

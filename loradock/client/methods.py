@@ -1,42 +1,23 @@
-"""The one place where the clients' RPCs are declared. Each declaration is a method of both."""
+"""Declares the clients' calls to an executor, and inherits the others. Each declaration is a method of both clients."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from os import PathLike
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from loradock.client.calls import Call, Message, Metadata, build, header
+from loradock.client.calls import Call, Message, Metadata, build, header, read_nothing
+from loradock.client.comparing import Comparison, compare
 from loradock.client.declaring import streaming, transfer, unary
 from loradock.client.inputs import Json, chat_fields, constraint_field, input_field
-from loradock.client.results import (
-    Adapter,
-    AdapterPage,
-    AdapterVersion,
-    Garbage,
-    Generation,
-    Status,
-    Tokenized,
-    Upload,
-    read,
-)
-from loradock.errors import InvalidArgument
-from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference, check_name
-from loradock.v1 import adapter_store_pb2 as store
+from loradock.client.results import Generation, Status, Tokenized, read
+from loradock.client.store_methods import StoreMethods
+from loradock.client.transfer_methods import TransferMethods
+from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
 from loradock.v1 import executor_pb2 as executor
 
-T = TypeVar("T")
 
-
-class _Blocking(Protocol):
-    def _call(self, call: Call[T]) -> T: ...
-
-    def _stream(self, call: Call[T]) -> Generator[T, None, None]: ...
-
-
-class Methods:
+class Methods(StoreMethods, TransferMethods):
     @unary
     def generate(
         self,
@@ -80,12 +61,14 @@ class Methods:
         continue_final_message: bool = False,
         add_generation_prompt: bool | None = None,
         separate_reasoning: bool = False,
+        canary_key: str | None = None,
     ) -> Call[Generation]:
         """Continues text or token ids as they are, or answers chat messages through the model's chat template.
 
         Without `adapter` the base model answers. Sampling fields left at None take the model's own defaults.
         `timeout` is in seconds, for the whole answer. One of `json_schema`, `json_object`, `regex`, `choices` and
-        `grammar` may constrain the answer. Messages, `tools` and `tool_choice` may be in OpenAI's form.
+        `grammar` may constrain the answer. Messages, `tools` and `tool_choice` may be in OpenAI's form. While the
+        adapter has a canary, requests with one `canary_key` get one version.
         """
         chat = chat_fields(
             tools=tools,
@@ -124,6 +107,7 @@ class Methods:
             echo=echo,
             continuous_usage=continuous_usage,
             constraint=constraint_field(json_schema, json_object, regex, choices, grammar),
+            canary_key=canary_key,
         )
         metadata = header(REQUEST_ID_METADATA, request_id, "A request id") if request_id else ()
         metadata += _affinity(adapter)
@@ -146,6 +130,7 @@ class Methods:
         chat_template_kwargs: Json | None = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool | None = None,
+        canary_key: str | None = None,
     ) -> Call[Tokenized]:
         """The token ids that `generate` would run on, given the same arguments."""
         chat = chat_fields(
@@ -160,16 +145,26 @@ class Methods:
             adapter=adapter,
             add_special_tokens=add_special_tokens,
             token_texts=token_texts,
+            canary_key=canary_key,
         )
         return Call("executor", "Tokenize", request, partial(read, Tokenized), retry=True, metadata=_affinity(adapter))
 
     @unary
     def detokenize(
-        self, token_ids: Sequence[int], *, adapter: str | None = None, skip_special_tokens: bool = False
+        self,
+        token_ids: Sequence[int],
+        *,
+        adapter: str | None = None,
+        skip_special_tokens: bool = False,
+        canary_key: str | None = None,
     ) -> Call[str]:
         """The text of the tokens, in the adapter's vocabulary or the base's."""
         request = build(
-            executor.DetokenizeRequest, token_ids=token_ids, adapter=adapter, skip_special_tokens=skip_special_tokens
+            executor.DetokenizeRequest,
+            token_ids=token_ids,
+            adapter=adapter,
+            skip_special_tokens=skip_special_tokens,
+            canary_key=canary_key,
         )
         metadata = _affinity(adapter)
         return Call("executor", "Detokenize", request, lambda reply: reply.text, retry=True, metadata=metadata)
@@ -188,122 +183,34 @@ class Methods:
     @unary
     def pin(self, name: str) -> Call[None]:
         """Keeps the name's current version in a slot on every executor, across restarts."""
-        return Call("executor", "PinAdapter", build(executor.PinAdapterRequest, name=name), _nothing)
+        return Call("executor", "PinAdapter", build(executor.PinAdapterRequest, name=name), read_nothing)
 
     @unary
     def unpin(self, name: str) -> Call[None]:
         """Lets the name be evicted again."""
-        return Call("executor", "UnpinAdapter", build(executor.UnpinAdapterRequest, name=name), _nothing)
-
-    @unary
-    def resolve(self, adapter: str, *, model_id: str | None = None) -> Call[AdapterVersion]:
-        """The version that `NAME`, `NAME@3` or a digest means now. `model_id` is for a store with several bases."""
-        request = build(store.ResolveAdapterRequest, adapter=adapter, model_id=model_id)
-        return Call("store", "ResolveAdapter", request, _version, retry=True)
-
-    @unary
-    def get(self, name: str, *, model_id: str | None = None) -> Call[Adapter]:
-        """A name with all its versions."""
-        request = build(store.GetAdapterRequest, name=name, model_id=model_id)
-        return Call("store", "GetAdapter", request, lambda reply: read(Adapter, reply.adapter), retry=True)
-
-    @unary
-    def list_page(self, *, model_id: str | None = None, page_size: int = 0, page_token: str = "") -> Call[AdapterPage]:
-        """One page of names. Pass its `next_page_token` to get the next."""
-        request = build(store.ListAdaptersRequest, model_id=model_id, page_size=page_size, page_token=page_token)
-        return Call("store", "ListAdapters", request, partial(read, AdapterPage), retry=True)
-
-    @unary
-    def rollback(self, name: str, version: int | None = None, *, model_id: str | None = None) -> Call[AdapterVersion]:
-        """Points the name at `version`, or at the one before the current one."""
-        if version is not None and version < 1:  # on the wire, 0 would mean "the one before"
-            raise InvalidArgument(f"There is no version {version}: versions count from 1.", "BAD_REQUEST")
-        request = build(store.RollbackAdapterRequest, name=name, version=version, model_id=model_id)
-        return Call("store", "RollbackAdapter", request, _version)
-
-    @unary
-    def delete(self, name: str, *, model_id: str | None = None) -> Call[None]:
-        """Removes the name with all its versions. Running requests finish."""
-        return Call("store", "DeleteAdapter", build(store.DeleteAdapterRequest, name=name, model_id=model_id), _nothing)
-
-    @unary
-    def gc(self, *, dry_run: bool = False, timeout: float | None = 3600) -> Call[Garbage]:
-        """Removes blobs that no version refers to. It reads every name, so it has a deadline of its own."""
-        request = store.CollectGarbageRequest(dry_run=dry_run)
-        return Call("store", "CollectGarbage", request, partial(read, Garbage), timeout=timeout)
-
-    @unary
-    def models(self) -> Call[tuple[str, ...]]:
-        """The ids of the store's base models."""
-        return Call("store", "ListModels", store.ListModelsRequest(), lambda reply: tuple(reply.model_ids), retry=True)
+        return Call("executor", "UnpinAdapter", build(executor.UnpinAdapterRequest, name=name), read_nothing)
 
     @transfer
-    def upload(
-        self: _Blocking,
-        name: str,
-        source: str | PathLike[str],
+    def compare(
+        self: Any,
+        first: str | None,
+        second: str | None,
+        prompts: Sequence[str | Sequence[Message]],
         *,
-        fp8: bool = False,
-        pad: bool = False,
-        expert_layout: str | None = None,
-        model_id: str | None = None,
-        max_expanded_size: int | None = None,
-        progress: Callable[[int, int], None] | None = None,
+        max_tokens: int = 128,
+        temperature: float = 0,
+        seed: int = 0,
+        concurrency: int = 8,
         timeout: float | None = None,
-        base_text: bool = False,
-        text_only: bool = False,
-    ) -> Upload:
-        """Stores a new version of `name`.
+    ) -> Comparison:
+        """Runs each prompt through two references, and says how far the answers differ. None is the base model.
 
-        `source` is a folder, a file in it, an archive, a Hugging Face id or `s3://bucket/prefix`. `max_expanded_size`
-        bounds what an archive or a pickle may grow to. `progress(sent, total)` is called from another thread.
-        `base_text` keeps the base's tokenizer, chat template, end tokens and sampling defaults. `text_only` drops
-        what the adapter trained in a vision tower, and without it such an adapter is refused.
+        Each reference is fixed to one version first, and a name means its current one. `timeout` is for each answer.
         """
-        from loradock.client.sources import open_source
-        from loradock.client.transfer import UploadBody
-
-        options = build(
-            store.PackOptions, fp8=fp8, pad=pad, expert_layout=expert_layout, base_text=base_text, text_only=text_only
-        )
-        fields = {"name": check_name(name), "model_id": model_id, "options": options}
-        if isinstance(source, str) and source.startswith("s3://"):
-            request = build(store.ImportAdapterRequest, url=source, **fields)
-            return self._call(Call("store", "ImportAdapter", request, partial(read, Upload), timeout=timeout))
-        with open_source(source, max_expanded_size) as files:
-            unused = [name.encode(errors="replace").decode() for name in files.unused]  # a file's name may be any bytes
-            body = UploadBody(build(store.UploadHeader, **fields, unused_files=unused), files, progress)
-            with body.failures():
-                return self._call(Call("store", "UploadAdapter", iter(body), partial(read, Upload), timeout=timeout))
-
-    @transfer
-    def pull(
-        self: _Blocking,
-        adapter: str,
-        destination: str | PathLike[str],
-        *,
-        model_id: str | None = None,
-        timeout: float | None = None,
-    ) -> AdapterVersion:
-        """Saves a version's packed file. `destination` appears only once the bytes match the digest."""
-        from loradock.client.transfer import save
-
-        request = build(store.PullAdapterRequest, adapter=adapter, model_id=model_id)
-        replies = self._stream(Call("store", "PullAdapter", request, lambda reply: reply, retry=True, timeout=timeout))
-        try:
-            return read(AdapterVersion, save(replies, Path(destination)))
-        finally:
-            replies.close()
+        options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "timeout": timeout}
+        return compare(self, first, second, prompts, options, concurrency)
 
 
 def _affinity(adapter: str | None) -> Metadata:
     """Without the version, so that a proxy sends all of a name's versions to the same executors."""
     return ((ADAPTER_METADATA, Reference.parse(adapter).name or adapter),) if adapter else ()
-
-
-def _version(reply: Any) -> AdapterVersion:
-    return read(AdapterVersion, reply.version)
-
-
-def _nothing(reply: Any) -> None:
-    return None

@@ -1,7 +1,7 @@
 """What the client returns. Fields have the names and meanings of those in protos/loradock/v1."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, Literal, TypeVar
@@ -30,11 +30,31 @@ class AdapterVersion:
 
 
 @dataclass(frozen=True)
+class Canary:
+    version: AdapterVersion
+    share: float
+
+
+@dataclass(frozen=True)
+class ReleaseEvent:
+    action: str  # `upload`, `promote` and `rollback` made the version current; the others are `alias` and `canary`
+    version: int  # 0 where an alias or the canary was removed
+    time: datetime | None
+    key_id: str
+    alias: str
+    share: float
+
+
+@dataclass(frozen=True)
 class Adapter:
     name: str
-    current: AdapterVersion
+    current: AdapterVersion  # its `version` is 0 while all versions are only staged
     versions: tuple[AdapterVersion, ...]  # oldest first; empty in a listing
     pinned: bool
+    aliases: dict[str, int] = field(default_factory=dict, hash=False)
+    canary: Canary | None = None
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
+    history: tuple[ReleaseEvent, ...] = ()  # oldest first; empty in a listing
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,33 @@ class Upload:
     version: AdapterVersion
     report: UploadReport
     unchanged: bool
+    removed_versions: tuple[int, ...] = ()  # by `keep`
+
+
+@dataclass(frozen=True)
+class Export:
+    version: AdapterVersion
+    files: tuple[str, ...]
+    notes: tuple[str, ...]  # what to know when loading the folder
+
+
+@dataclass(frozen=True)
+class UsageRecord:
+    tenant: str
+    name: str  # empty for the base model
+    version: int
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    last_used: datetime
+
+
+@dataclass(frozen=True)
+class UsageReport:
+    records: tuple[UsageRecord, ...]
+    since: datetime
+    until: datetime
 
 
 @dataclass(frozen=True)
@@ -116,6 +163,7 @@ class Tokenized:
     token_ids: tuple[int, ...]
     token_texts: tuple[str, ...]
     max_model_len: int
+    adapter_version: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,6 +185,7 @@ class Generation:
     prompt_logprobs: tuple[float, ...]
     adapter_stale: bool = False  # the store was away, so the last known version answered
     prompt: Prompt | None = None  # with `echo`
+    adapter_name: str = ""
 
     @property
     def text(self) -> str:
@@ -184,6 +233,7 @@ class Generation:
             prompt_logprobs=tuple(chain.from_iterable(part.prompt_logprobs for part in parts)),
             adapter_stale=any(part.adapter_stale for part in parts),
             prompt=next((part.prompt for part in parts if part.prompt), None),
+            adapter_name="".join(part.adapter_name for part in parts),
         )
 
 
@@ -256,8 +306,9 @@ class Status:
 
 
 def read(cls: type[T], message: Any) -> T:
-    """Fills one of the classes above from the protobuf message that has its fields."""
-    return cls(**{field.name: _field(message, field.name) for field in fields(cls)})  # type: ignore[arg-type]
+    """Fills one of the classes above from a protobuf message. A field that the message lacks keeps its default."""
+    names = [one.name for one in fields(cls)]  # type: ignore[arg-type]
+    return cls(**{name: _field(message, name) for name in names if name in message.DESCRIPTOR.fields_by_name})
 
 
 _FINISH_REASONS = {executor_pb2.FINISH_REASON_STOP: "stop", executor_pb2.FINISH_REASON_LENGTH: "length"}
@@ -266,14 +317,17 @@ _NESTED = {
     for cls in (
         Adapter,
         AdapterVersion,
+        Canary,
         Candidate,
         Choice,
         ExecutorStatus,
         Prompt,
+        ReleaseEvent,
         SlotStatus,
         ToolCall,
         UploadReport,
         Usage,
+        UsageRecord,
     )
 }
 _UNWRAPPED: dict[str, Callable[[Any], Any]] = {
@@ -289,6 +343,8 @@ def _field(message: Any, name: str) -> Any:
         return None
     if name == "finish_reason":
         return _FINISH_REASONS.get(value)
+    if isinstance(value, Mapping):
+        return dict(sorted(value.items()))
     if field.is_repeated:
         return tuple(map(_nested, value) if field.message_type else value)
     return _nested(value) if field.message_type else value

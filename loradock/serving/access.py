@@ -17,6 +17,7 @@ class Caller:
     roles: frozenset[str]
     request_id: str
     local: bool = False  # another service of this process
+    key_id: str = ""  # empty without a keys file
 
     def require(self, *roles: str) -> None:
         """Any one of `roles` will do. With none given, any caller will."""
@@ -60,7 +61,7 @@ class Access:
         if key is None:
             raise Unauthenticated("The API key is unknown or was revoked.", "BAD_KEY")
         implied = ("upload", "generate") if "admin" in key.roles else ()
-        return Caller(key.tenant, frozenset(key.roles + implied), request_id)
+        return Caller(key.tenant, frozenset(key.roles + implied), request_id, key_id=key.id)
 
     def _reload(self) -> None:
         stamp = self._read_stamp()

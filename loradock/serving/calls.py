@@ -25,7 +25,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Phase = Literal["starting", "serving", "leaving", "stopping"]
 
 _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
-_POLLS = {"GetStatus", "GetModelState", "FindDeleted"}  # they come every second, so they are logged at debug
+# They come every few seconds, so they are logged at debug.
+_POLLS = {"GetStatus", "GetModelState", "FindDeleted", "ReportLimits", "ReportUsage"}
 _OUR_FAULT = {"UNAVAILABLE", "DATA_LOSS", "INTERNAL"}
 
 

@@ -39,6 +39,9 @@ class Service(Protocol):
     async def wait_failed(self) -> str:
         """Returns the reason if the service can serve no more."""
 
+    async def leave(self) -> None:
+        """Called before `close`, while the process's other services can still be reached."""
+
     async def close(self) -> None:
         """Called once `start` has been, even if that failed or was cancelled."""
 
@@ -117,6 +120,8 @@ class Server:
         self.calls.phase = "stopping"
         with self._cleanup:
             await self._health.enter_graceful_shutdown()
+            for service in reversed(self._services):
+                await service.leave()
             await self._grpc.stop(_FLUSH_SECONDS)
             for service in reversed(self._services):
                 await service.close()

@@ -34,7 +34,10 @@ class AdapterStoreServiceStub:
 
     `model_id` names the base model. It may be empty where the store has only one.
 
-    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@sha256:…` or `sha256:…`.
+    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or
+    `sha256:…`. The aliases `current`, `latest` and `canary` are built in.
+
+    A call that would send requests to a version is FAILED_PRECONDITION if a running executor could not serve it.
     """
 
     def __init__(self, channel):
@@ -52,6 +55,11 @@ class AdapterStoreServiceStub:
                 '/loradock.v1.AdapterStoreService/ImportAdapter',
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.ImportAdapterRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ImportAdapterResponse.FromString,
+                _registered_method=True)
+        self.AddVersion = channel.stream_unary(
+                '/loradock.v1.AdapterStoreService/AddVersion',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.AddVersionRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.AddVersionResponse.FromString,
                 _registered_method=True)
         self.ResolveAdapter = channel.unary_unary(
                 '/loradock.v1.AdapterStoreService/ResolveAdapter',
@@ -88,6 +96,46 @@ class AdapterStoreServiceStub:
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteAdapterRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteAdapterResponse.FromString,
                 _registered_method=True)
+        self.PromoteVersion = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/PromoteVersion',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.PromoteVersionRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.PromoteVersionResponse.FromString,
+                _registered_method=True)
+        self.SetAlias = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/SetAlias',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.SetAliasRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.SetAliasResponse.FromString,
+                _registered_method=True)
+        self.SetCanary = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/SetCanary',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.SetCanaryRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.SetCanaryResponse.FromString,
+                _registered_method=True)
+        self.SetLabels = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/SetLabels',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.SetLabelsRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.SetLabelsResponse.FromString,
+                _registered_method=True)
+        self.DeleteVersion = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/DeleteVersion',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteVersionRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteVersionResponse.FromString,
+                _registered_method=True)
+        self.PruneVersions = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/PruneVersions',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.PruneVersionsRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.PruneVersionsResponse.FromString,
+                _registered_method=True)
+        self.ExportAdapter = channel.unary_stream(
+                '/loradock.v1.AdapterStoreService/ExportAdapter',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.ExportAdapterRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ExportAdapterResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/GetUsage',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
         self.CollectGarbage = channel.unary_unary(
                 '/loradock.v1.AdapterStoreService/CollectGarbage',
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.CollectGarbageRequest.SerializeToString,
@@ -113,6 +161,16 @@ class AdapterStoreServiceStub:
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedResponse.FromString,
                 _registered_method=True)
+        self.ReportLimits = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/ReportLimits',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.ReportLimitsRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ReportLimitsResponse.FromString,
+                _registered_method=True)
+        self.ReportUsage = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/ReportUsage',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.ReportUsageRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ReportUsageResponse.FromString,
+                _registered_method=True)
 
 
 class AdapterStoreServiceServicer:
@@ -124,7 +182,10 @@ class AdapterStoreServiceServicer:
 
     `model_id` names the base model. It may be empty where the store has only one.
 
-    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@sha256:…` or `sha256:…`.
+    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or
+    `sha256:…`. The aliases `current`, `latest` and `canary` are built in.
+
+    A call that would send requests to a version is FAILED_PRECONDITION if a running executor could not serve it.
     """
 
     def UploadAdapter(self, request_iterator, context):
@@ -136,6 +197,14 @@ class AdapterStoreServiceServicer:
 
     def ImportAdapter(self, request, context):
         """Like UploadAdapter, but the store reads the files from an S3 prefix that its operator allowed. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddVersion(self, request_iterator, context):
+        """An upload or an import that also says how the version is released. It is a call of its own so that an older store
+        refuses it, where it would ignore a new field. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,7 +246,7 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RollbackAdapter(self, request, context):
-        """Points a name at another of its versions. Role: upload.
+        """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -190,8 +259,64 @@ class AdapterStoreServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PromoteVersion(self, request, context):
+        """Makes a version current. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetAlias(self, request, context):
+        """Points an alias at a version, or removes it. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetCanary(self, request, context):
+        """Sends a share of a name's requests to another version, or stops that. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetLabels(self, request, context):
+        """Sets and removes a name's labels. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteVersion(self, request, context):
+        """Removes one version that is neither current, aliased nor the canary. Running requests finish. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneVersions(self, request, context):
+        """Removes all but a name's newest versions and those in use. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportAdapter(self, request, context):
+        """Streams a version as a folder that PEFT loads. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CollectGarbage(self, request, context):
-        """Removes the tenant's blobs that no version refers to. Role: admin.
+        """Removes the tenant's blobs that no version refers to, and its expired usage records. Role: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -225,6 +350,20 @@ class AdapterStoreServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportLimits(self, request, context):
+        """Says what an executor can serve. It counts for a minute, so executors repeat it. Role: executor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportUsage(self, request, context):
+        """Adds to the usage records. A report that is repeated counts once. Role: executor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdapterStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -237,6 +376,11 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
                     servicer.ImportAdapter,
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ImportAdapterRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_adapter__store__pb2.ImportAdapterResponse.SerializeToString,
+            ),
+            'AddVersion': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddVersion,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.AddVersionRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.AddVersionResponse.SerializeToString,
             ),
             'ResolveAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.ResolveAdapter,
@@ -273,6 +417,46 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteAdapterRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteAdapterResponse.SerializeToString,
             ),
+            'PromoteVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.PromoteVersion,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.PromoteVersionRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.PromoteVersionResponse.SerializeToString,
+            ),
+            'SetAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAlias,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.SetAliasRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.SetAliasResponse.SerializeToString,
+            ),
+            'SetCanary': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetCanary,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.SetCanaryRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.SetCanaryResponse.SerializeToString,
+            ),
+            'SetLabels': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetLabels,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.SetLabelsRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.SetLabelsResponse.SerializeToString,
+            ),
+            'DeleteVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteVersion,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteVersionRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.DeleteVersionResponse.SerializeToString,
+            ),
+            'PruneVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneVersions,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.PruneVersionsRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.PruneVersionsResponse.SerializeToString,
+            ),
+            'ExportAdapter': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportAdapter,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ExportAdapterRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.ExportAdapterResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageResponse.SerializeToString,
+            ),
             'CollectGarbage': grpc.unary_unary_rpc_method_handler(
                     servicer.CollectGarbage,
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.CollectGarbageRequest.FromString,
@@ -298,6 +482,16 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedResponse.SerializeToString,
             ),
+            'ReportLimits': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportLimits,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ReportLimitsRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.ReportLimitsResponse.SerializeToString,
+            ),
+            'ReportUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportUsage,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ReportUsageRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.ReportUsageResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'loradock.v1.AdapterStoreService', rpc_method_handlers)
@@ -315,7 +509,10 @@ class AdapterStoreService:
 
     `model_id` names the base model. It may be empty where the store has only one.
 
-    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@sha256:…` or `sha256:…`.
+    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or
+    `sha256:…`. The aliases `current`, `latest` and `canary` are built in.
+
+    A call that would send requests to a version is FAILED_PRECONDITION if a running executor could not serve it.
     """
 
     @staticmethod
@@ -362,6 +559,33 @@ class AdapterStoreService:
             '/loradock.v1.AdapterStoreService/ImportAdapter',
             loradock_dot_v1_dot_adapter__store__pb2.ImportAdapterRequest.SerializeToString,
             loradock_dot_v1_dot_adapter__store__pb2.ImportAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddVersion(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/loradock.v1.AdapterStoreService/AddVersion',
+            loradock_dot_v1_dot_adapter__store__pb2.AddVersionRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.AddVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -562,6 +786,222 @@ class AdapterStoreService:
             _registered_method=True)
 
     @staticmethod
+    def PromoteVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/PromoteVersion',
+            loradock_dot_v1_dot_adapter__store__pb2.PromoteVersionRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.PromoteVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/SetAlias',
+            loradock_dot_v1_dot_adapter__store__pb2.SetAliasRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.SetAliasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetCanary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/SetCanary',
+            loradock_dot_v1_dot_adapter__store__pb2.SetCanaryRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.SetCanaryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetLabels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/SetLabels',
+            loradock_dot_v1_dot_adapter__store__pb2.SetLabelsRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.SetLabelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/DeleteVersion',
+            loradock_dot_v1_dot_adapter__store__pb2.DeleteVersionRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.DeleteVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/PruneVersions',
+            loradock_dot_v1_dot_adapter__store__pb2.PruneVersionsRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.PruneVersionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/ExportAdapter',
+            loradock_dot_v1_dot_adapter__store__pb2.ExportAdapterRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.ExportAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/GetUsage',
+            loradock_dot_v1_dot_adapter__store__pb2.GetUsageRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def CollectGarbage(request,
             target,
             options=(),
@@ -686,6 +1126,60 @@ class AdapterStoreService:
             '/loradock.v1.AdapterStoreService/FindDeleted',
             loradock_dot_v1_dot_adapter__store__pb2.FindDeletedRequest.SerializeToString,
             loradock_dot_v1_dot_adapter__store__pb2.FindDeletedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportLimits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/ReportLimits',
+            loradock_dot_v1_dot_adapter__store__pb2.ReportLimitsRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.ReportLimitsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/ReportUsage',
+            loradock_dot_v1_dot_adapter__store__pb2.ReportUsageRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.ReportUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,7 +35,10 @@ class AdapterStoreServiceStub:
 
     `model_id` names the base model. It may be empty where the store has only one.
 
-    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@sha256:…` or `sha256:…`.
+    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or
+    `sha256:…`. The aliases `current`, `latest` and `canary` are built in.
+
+    A call that would send requests to a version is FAILED_PRECONDITION if a running executor could not serve it.
     """
 
     @_typing.overload
@@ -46,6 +49,10 @@ class AdapterStoreServiceStub:
     """Stores a new version. Send one header, then the files' bytes in the header's order. Role: upload."""
     ImportAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ImportAdapterRequest, _adapter_store_pb2.ImportAdapterResponse]
     """Like UploadAdapter, but the store reads the files from an S3 prefix that its operator allowed. Role: upload."""
+    AddVersion: _grpc.StreamUnaryMultiCallable[_adapter_store_pb2.AddVersionRequest, _adapter_store_pb2.AddVersionResponse]
+    """An upload or an import that also says how the version is released. It is a call of its own so that an older store
+    refuses it, where it would ignore a new field. Role: upload.
+    """
     ResolveAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ResolveAdapterRequest, _adapter_store_pb2.ResolveAdapterResponse]
     """Turns a reference into one version. Any role."""
     PullAdapter: _grpc.UnaryStreamMultiCallable[_adapter_store_pb2.PullAdapterRequest, _adapter_store_pb2.PullAdapterResponse]
@@ -57,11 +64,27 @@ class AdapterStoreServiceStub:
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ListAdaptersRequest, _adapter_store_pb2.ListAdaptersResponse]
     """Lists names, a page at a time. Any role."""
     RollbackAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.RollbackAdapterRequest, _adapter_store_pb2.RollbackAdapterResponse]
-    """Points a name at another of its versions. Role: upload."""
+    """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload."""
     DeleteAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteAdapterRequest, _adapter_store_pb2.DeleteAdapterResponse]
     """Removes a name with all its versions, and its pin. Running requests finish. Role: upload."""
+    PromoteVersion: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.PromoteVersionRequest, _adapter_store_pb2.PromoteVersionResponse]
+    """Makes a version current. Role: upload."""
+    SetAlias: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetAliasRequest, _adapter_store_pb2.SetAliasResponse]
+    """Points an alias at a version, or removes it. Role: upload."""
+    SetCanary: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetCanaryRequest, _adapter_store_pb2.SetCanaryResponse]
+    """Sends a share of a name's requests to another version, or stops that. Role: upload."""
+    SetLabels: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetLabelsRequest, _adapter_store_pb2.SetLabelsResponse]
+    """Sets and removes a name's labels. Role: upload."""
+    DeleteVersion: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteVersionRequest, _adapter_store_pb2.DeleteVersionResponse]
+    """Removes one version that is neither current, aliased nor the canary. Running requests finish. Role: upload."""
+    PruneVersions: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.PruneVersionsRequest, _adapter_store_pb2.PruneVersionsResponse]
+    """Removes all but a name's newest versions and those in use. Role: upload."""
+    ExportAdapter: _grpc.UnaryStreamMultiCallable[_adapter_store_pb2.ExportAdapterRequest, _adapter_store_pb2.ExportAdapterResponse]
+    """Streams a version as a folder that PEFT loads. Role: upload."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetUsageRequest, _adapter_store_pb2.GetUsageResponse]
+    """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
     CollectGarbage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.CollectGarbageRequest, _adapter_store_pb2.CollectGarbageResponse]
-    """Removes the tenant's blobs that no version refers to. Role: admin."""
+    """Removes the tenant's blobs that no version refers to, and its expired usage records. Role: admin."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ListModelsRequest, _adapter_store_pb2.ListModelsResponse]
     """Lists the base models. Any role."""
     SetPin: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetPinRequest, _adapter_store_pb2.SetPinResponse]
@@ -70,6 +93,10 @@ class AdapterStoreServiceStub:
     """What executors poll: the pins, and what was deleted. Role: executor."""
     FindDeleted: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.FindDeletedRequest, _adapter_store_pb2.FindDeletedResponse]
     """Says which of the given versions no longer exist. Role: executor."""
+    ReportLimits: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportLimitsRequest, _adapter_store_pb2.ReportLimitsResponse]
+    """Says what an executor can serve. It counts for a minute, so executors repeat it. Role: executor."""
+    ReportUsage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportUsageRequest, _adapter_store_pb2.ReportUsageResponse]
+    """Adds to the usage records. A report that is repeated counts once. Role: executor."""
 
 @_typing.type_check_only
 class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
@@ -81,7 +108,10 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
 
     `model_id` names the base model. It may be empty where the store has only one.
 
-    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@sha256:…` or `sha256:…`.
+    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or
+    `sha256:…`. The aliases `current`, `latest` and `canary` are built in.
+
+    A call that would send requests to a version is FAILED_PRECONDITION if a running executor could not serve it.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -89,6 +119,10 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     """Stores a new version. Send one header, then the files' bytes in the header's order. Role: upload."""
     ImportAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ImportAdapterRequest, _adapter_store_pb2.ImportAdapterResponse]  # type: ignore[assignment]
     """Like UploadAdapter, but the store reads the files from an S3 prefix that its operator allowed. Role: upload."""
+    AddVersion: _aio.StreamUnaryMultiCallable[_adapter_store_pb2.AddVersionRequest, _adapter_store_pb2.AddVersionResponse]  # type: ignore[assignment]
+    """An upload or an import that also says how the version is released. It is a call of its own so that an older store
+    refuses it, where it would ignore a new field. Role: upload.
+    """
     ResolveAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ResolveAdapterRequest, _adapter_store_pb2.ResolveAdapterResponse]  # type: ignore[assignment]
     """Turns a reference into one version. Any role."""
     PullAdapter: _aio.UnaryStreamMultiCallable[_adapter_store_pb2.PullAdapterRequest, _adapter_store_pb2.PullAdapterResponse]  # type: ignore[assignment]
@@ -100,11 +134,27 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     ListAdapters: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ListAdaptersRequest, _adapter_store_pb2.ListAdaptersResponse]  # type: ignore[assignment]
     """Lists names, a page at a time. Any role."""
     RollbackAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.RollbackAdapterRequest, _adapter_store_pb2.RollbackAdapterResponse]  # type: ignore[assignment]
-    """Points a name at another of its versions. Role: upload."""
+    """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload."""
     DeleteAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteAdapterRequest, _adapter_store_pb2.DeleteAdapterResponse]  # type: ignore[assignment]
     """Removes a name with all its versions, and its pin. Running requests finish. Role: upload."""
+    PromoteVersion: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.PromoteVersionRequest, _adapter_store_pb2.PromoteVersionResponse]  # type: ignore[assignment]
+    """Makes a version current. Role: upload."""
+    SetAlias: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetAliasRequest, _adapter_store_pb2.SetAliasResponse]  # type: ignore[assignment]
+    """Points an alias at a version, or removes it. Role: upload."""
+    SetCanary: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetCanaryRequest, _adapter_store_pb2.SetCanaryResponse]  # type: ignore[assignment]
+    """Sends a share of a name's requests to another version, or stops that. Role: upload."""
+    SetLabels: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetLabelsRequest, _adapter_store_pb2.SetLabelsResponse]  # type: ignore[assignment]
+    """Sets and removes a name's labels. Role: upload."""
+    DeleteVersion: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteVersionRequest, _adapter_store_pb2.DeleteVersionResponse]  # type: ignore[assignment]
+    """Removes one version that is neither current, aliased nor the canary. Running requests finish. Role: upload."""
+    PruneVersions: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.PruneVersionsRequest, _adapter_store_pb2.PruneVersionsResponse]  # type: ignore[assignment]
+    """Removes all but a name's newest versions and those in use. Role: upload."""
+    ExportAdapter: _aio.UnaryStreamMultiCallable[_adapter_store_pb2.ExportAdapterRequest, _adapter_store_pb2.ExportAdapterResponse]  # type: ignore[assignment]
+    """Streams a version as a folder that PEFT loads. Role: upload."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetUsageRequest, _adapter_store_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
     CollectGarbage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.CollectGarbageRequest, _adapter_store_pb2.CollectGarbageResponse]  # type: ignore[assignment]
-    """Removes the tenant's blobs that no version refers to. Role: admin."""
+    """Removes the tenant's blobs that no version refers to, and its expired usage records. Role: admin."""
     ListModels: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ListModelsRequest, _adapter_store_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Lists the base models. Any role."""
     SetPin: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetPinRequest, _adapter_store_pb2.SetPinResponse]  # type: ignore[assignment]
@@ -113,6 +163,10 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     """What executors poll: the pins, and what was deleted. Role: executor."""
     FindDeleted: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.FindDeletedRequest, _adapter_store_pb2.FindDeletedResponse]  # type: ignore[assignment]
     """Says which of the given versions no longer exist. Role: executor."""
+    ReportLimits: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportLimitsRequest, _adapter_store_pb2.ReportLimitsResponse]  # type: ignore[assignment]
+    """Says what an executor can serve. It counts for a minute, so executors repeat it. Role: executor."""
+    ReportUsage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportUsageRequest, _adapter_store_pb2.ReportUsageResponse]  # type: ignore[assignment]
+    """Adds to the usage records. A report that is repeated counts once. Role: executor."""
 
 class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
     """Validates, packs, versions and stages LoRA adapters.
@@ -123,7 +177,10 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
 
     `model_id` names the base model. It may be empty where the store has only one.
 
-    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@sha256:…` or `sha256:…`.
+    An `adapter` field is a reference: `NAME` (its current version), `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or
+    `sha256:…`. The aliases `current`, `latest` and `canary` are built in.
+
+    A call that would send requests to a version is FAILED_PRECONDITION if a running executor could not serve it.
     """
 
     @_abc_1.abstractmethod
@@ -141,6 +198,16 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.ImportAdapterResponse, _abc.Awaitable[_adapter_store_pb2.ImportAdapterResponse]]:
         """Like UploadAdapter, but the store reads the files from an S3 prefix that its operator allowed. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def AddVersion(
+        self,
+        request_iterator: _MaybeAsyncIterator[_adapter_store_pb2.AddVersionRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.AddVersionResponse, _abc.Awaitable[_adapter_store_pb2.AddVersionResponse]]:
+        """An upload or an import that also says how the version is released. It is a call of its own so that an older store
+        refuses it, where it would ignore a new field. Role: upload.
+        """
 
     @_abc_1.abstractmethod
     def ResolveAdapter(
@@ -188,7 +255,7 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.RollbackAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.RollbackAdapterResponse, _abc.Awaitable[_adapter_store_pb2.RollbackAdapterResponse]]:
-        """Points a name at another of its versions. Role: upload."""
+        """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload."""
 
     @_abc_1.abstractmethod
     def DeleteAdapter(
@@ -199,12 +266,76 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         """Removes a name with all its versions, and its pin. Running requests finish. Role: upload."""
 
     @_abc_1.abstractmethod
+    def PromoteVersion(
+        self,
+        request: _adapter_store_pb2.PromoteVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.PromoteVersionResponse, _abc.Awaitable[_adapter_store_pb2.PromoteVersionResponse]]:
+        """Makes a version current. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def SetAlias(
+        self,
+        request: _adapter_store_pb2.SetAliasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.SetAliasResponse, _abc.Awaitable[_adapter_store_pb2.SetAliasResponse]]:
+        """Points an alias at a version, or removes it. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def SetCanary(
+        self,
+        request: _adapter_store_pb2.SetCanaryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.SetCanaryResponse, _abc.Awaitable[_adapter_store_pb2.SetCanaryResponse]]:
+        """Sends a share of a name's requests to another version, or stops that. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def SetLabels(
+        self,
+        request: _adapter_store_pb2.SetLabelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.SetLabelsResponse, _abc.Awaitable[_adapter_store_pb2.SetLabelsResponse]]:
+        """Sets and removes a name's labels. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def DeleteVersion(
+        self,
+        request: _adapter_store_pb2.DeleteVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.DeleteVersionResponse, _abc.Awaitable[_adapter_store_pb2.DeleteVersionResponse]]:
+        """Removes one version that is neither current, aliased nor the canary. Running requests finish. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def PruneVersions(
+        self,
+        request: _adapter_store_pb2.PruneVersionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.PruneVersionsResponse, _abc.Awaitable[_adapter_store_pb2.PruneVersionsResponse]]:
+        """Removes all but a name's newest versions and those in use. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def ExportAdapter(
+        self,
+        request: _adapter_store_pb2.ExportAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_adapter_store_pb2.ExportAdapterResponse], _abc.AsyncIterator[_adapter_store_pb2.ExportAdapterResponse]]:
+        """Streams a version as a folder that PEFT loads. Role: upload."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _adapter_store_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.GetUsageResponse, _abc.Awaitable[_adapter_store_pb2.GetUsageResponse]]:
+        """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
+
+    @_abc_1.abstractmethod
     def CollectGarbage(
         self,
         request: _adapter_store_pb2.CollectGarbageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.CollectGarbageResponse, _abc.Awaitable[_adapter_store_pb2.CollectGarbageResponse]]:
-        """Removes the tenant's blobs that no version refers to. Role: admin."""
+        """Removes the tenant's blobs that no version refers to, and its expired usage records. Role: admin."""
 
     @_abc_1.abstractmethod
     def ListModels(
@@ -237,5 +368,21 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.FindDeletedResponse, _abc.Awaitable[_adapter_store_pb2.FindDeletedResponse]]:
         """Says which of the given versions no longer exist. Role: executor."""
+
+    @_abc_1.abstractmethod
+    def ReportLimits(
+        self,
+        request: _adapter_store_pb2.ReportLimitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.ReportLimitsResponse, _abc.Awaitable[_adapter_store_pb2.ReportLimitsResponse]]:
+        """Says what an executor can serve. It counts for a minute, so executors repeat it. Role: executor."""
+
+    @_abc_1.abstractmethod
+    def ReportUsage(
+        self,
+        request: _adapter_store_pb2.ReportUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.ReportUsageResponse, _abc.Awaitable[_adapter_store_pb2.ReportUsageResponse]]:
+        """Adds to the usage records. A report that is repeated counts once. Role: executor."""
 
 def add_AdapterStoreServiceServicer_to_server(servicer: AdapterStoreServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -332,10 +332,11 @@ class GenerateRequest(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     DEFAULT_TEMPERATURE_FIELD_NUMBER: _builtins.int
     CONTINUOUS_USAGE_FIELD_NUMBER: _builtins.int
+    CANARY_KEY_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Continued as it is, without the chat template."""
     adapter: _builtins.str
-    """`NAME`, `NAME@3`, `NAME@sha256:…` or `sha256:…`. Empty means the base model."""
+    """`NAME`, `NAME@3`, `NAME@ALIAS`, `NAME@sha256:…` or `sha256:…`. Empty means the base model."""
     max_tokens: _builtins.int
     """When unset, whatever the context has room for."""
     temperature: _builtins.float
@@ -375,6 +376,10 @@ class GenerateRequest(_message.Message):
     """The temperature where neither the request nor a generation_config.json says how to draw. 0 when unset."""
     continuous_usage: _builtins.bool
     """Every message of a stream has the usage so far."""
+    canary_key: _builtins.str
+    """While the name has a canary, requests with one key get one version. Without a key each is drawn by itself. At most
+    256 characters.
+    """
     @_builtins.property
     def prompt_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -426,10 +431,11 @@ class GenerateRequest(_message.Message):
         add_special_tokens: _builtins.bool | None = ...,
         default_temperature: _builtins.float | None = ...,
         continuous_usage: _builtins.bool = ...,
+        canary_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "constraint", b"constraint", "default_temperature", b"default_temperature", "frequency_penalty", b"frequency_penalty", "input", b"input", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "constraint", b"constraint", "continuous_usage", b"continuous_usage", "default_temperature", b"default_temperature", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_texts", b"token_texts", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "canary_key", b"canary_key", "chat", b"chat", "constraint", b"constraint", "continuous_usage", b"continuous_usage", "default_temperature", b"default_temperature", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_texts", b"token_texts", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -688,11 +694,14 @@ class GenerateResponse(_message.Message):
     ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     ADAPTER_STALE_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAME_FIELD_NUMBER: _builtins.int
     adapter_digest: _builtins.str
     """Empty for the base model."""
     adapter_version: _builtins.int
     adapter_stale: _builtins.bool
     """The store was away, so the reference's last known version answered. It may have been replaced or deleted."""
+    adapter_name: _builtins.str
+    """With `adapter_version`, the version that answered."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -715,10 +724,11 @@ class GenerateResponse(_message.Message):
         adapter_version: _builtins.int = ...,
         adapter_stale: _builtins.bool = ...,
         prompt: Global___Prompt | None = ...,
+        adapter_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,11 +767,13 @@ class GenerateStreamResponse(_message.Message):
     ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     ADAPTER_STALE_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAME_FIELD_NUMBER: _builtins.int
     adapter_digest: _builtins.str
-    """In the first message only, like `adapter_version` and `adapter_stale`."""
+    """In the first message only, like `adapter_name`, `adapter_version` and `adapter_stale`."""
     adapter_version: _builtins.int
     adapter_stale: _builtins.bool
     """As in GenerateResponse."""
+    adapter_name: _builtins.str
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -786,10 +798,11 @@ class GenerateStreamResponse(_message.Message):
         adapter_version: _builtins.int = ...,
         adapter_stale: _builtins.bool = ...,
         prompt: Global___Prompt | None = ...,
+        adapter_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -806,10 +819,13 @@ class TokenizeRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     TOKEN_TEXTS_FIELD_NUMBER: _builtins.int
+    CANARY_KEY_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     adapter: _builtins.str
     add_special_tokens: _builtins.bool
     token_texts: _builtins.bool
+    canary_key: _builtins.str
+    """Without it the current version answers, and never the canary."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     def __init__(
@@ -820,10 +836,11 @@ class TokenizeRequest(_message.Message):
         adapter: _builtins.str = ...,
         add_special_tokens: _builtins.bool | None = ...,
         token_texts: _builtins.bool = ...,
+        canary_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt", "token_texts", b"token_texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "canary_key", b"canary_key", "chat", b"chat", "input", b"input", "prompt", b"prompt", "token_texts", b"token_texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -843,8 +860,10 @@ class TokenizeResponse(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOKEN_TEXTS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     """The context that prompt and answer must fit."""
+    adapter_version: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -855,10 +874,11 @@ class TokenizeResponse(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_texts: _abc.Iterable[_builtins.str] | None = ...,
         max_model_len: _builtins.int = ...,
+        adapter_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "token_ids", b"token_ids", "token_texts", b"token_texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_version", b"adapter_version", "max_model_len", b"max_model_len", "token_ids", b"token_ids", "token_texts", b"token_texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -871,8 +891,11 @@ class DetokenizeRequest(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    CANARY_KEY_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     skip_special_tokens: _builtins.bool
+    canary_key: _builtins.str
+    """As in TokenizeRequest."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -881,10 +904,11 @@ class DetokenizeRequest(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         adapter: _builtins.str = ...,
         skip_special_tokens: _builtins.bool = ...,
+        canary_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "skip_special_tokens", b"skip_special_tokens", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "canary_key", b"canary_key", "skip_special_tokens", b"skip_special_tokens", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from adapter_store.storage.s3 import Location, S3Backend
 from adapter_store.storage.s3 import connect as s3_client
 from adapter_store.validation import PackOptions, pack
 from loradock.errors import InvalidArgument
+from tests.support.replicas import Replica
 from tests.support.services import S3Server
 
 
@@ -102,3 +103,9 @@ def connect(request, tmp_path):
     yield open_backend
     for backend in opened:
         backend.close()
+
+
+@pytest.fixture
+def replica(connect, tmp_path):
+    """Each call gives another catalog on the same empty storage."""
+    return lambda **limits: Replica(connect(), tmp_path, **limits)

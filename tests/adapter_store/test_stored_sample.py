@@ -12,6 +12,8 @@ import pytest
 
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.records import encode
+from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
 from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import Verdict
@@ -35,7 +37,8 @@ def catalog(request, connect, tmp_path):
 
 
 def test_first_releases_data_still_opens(catalog):
-    ((found, _),), _ = catalog.page(SCOPE, 10, "")
+    ((name, _),), _ = catalog.page(SCOPE, 10, "")
+    found = catalog.resolve(SCOPE, Reference(name))
     assert (found.name, found.version.number, found.version.dtype, found.version.ranks) == ("Kept", 1, "bfloat16", (2,))
     assert catalog.resolve(SCOPE, Reference(None, digest=found.version.digest)) == found
     assert catalog.manifests.fresh(SCOPE.manifest("deleted")).first == 2
@@ -52,18 +55,19 @@ def test_first_releases_data_still_opens(catalog):
         assert tensors["embed_tokens.ids"].tolist() == [7] and (tensors["embed_tokens.rows"] == 3).all()
 
 
-def test_a_name_in_format_1_keeps_its_versions_when_it_gets_one_in_format_2(catalog, tmp_path):
+def test_a_name_in_format_1_opens_with_what_it_shows_of_its_history_and_keeps_all_in_format_3(catalog, tmp_path):
+    stored = catalog.backend.read(SCOPE.manifest("Kept")).data
     old = catalog.get(SCOPE, "Kept")
+    assert encode(old) == stored
+    assert [(event.action, event.number) for event in old.history] == [("upload", 1), ("upload", 2), ("rollback", 1)]
     (tmp_path / "new").write_bytes(b"new")
     verdict = Verdict("sha256:00", 3, "bfloat16", (8,), (), 1, (), (), None, "", base_fingerprint="weights")
-
-    def stored_format():
-        return json.loads(catalog.backend.read(SCOPE.manifest("Kept")).data)["format"]
-
-    catalog.rollback(SCOPE, "Kept", 2)
-    assert stored_format() == 1
-    found, _ = catalog.add(SCOPE, "Kept", tmp_path / "new", verdict)
-    assert stored_format() == 2 and catalog.get(SCOPE, "Kept").versions == (*old.versions, found.version)
+    added = catalog.add(SCOPE, "Kept", tmp_path / "new", verdict)
+    new = catalog.get(SCOPE, "Kept")
+    assert json.loads(catalog.backend.read(SCOPE.manifest("Kept")).data)["format"] == 3
+    assert new.versions == (*old.versions, added.found.version)
+    assert new.history[:-1] == old.history
+    assert Releases(catalog, SCOPE, "Kept").rollback_target().version.number == 1
 
 
 @pytest.mark.parametrize("catalog", ["sample_v2"], indirect=True)

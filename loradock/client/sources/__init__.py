@@ -34,6 +34,15 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
         raise refuse(f"Cannot read {quote(str(error.filename or text), 300)}: {error.strerror or error}.") from error
 
 
+def adapter_folders(top: Path) -> list[PurePosixPath]:
+    """All those in and below `top`, itself included."""
+    try:
+        paths = list(_walk(top, past_adapters=True))
+    except OSError as error:
+        raise refuse(f"Cannot read {quote(str(top), 300)} as a folder: {error.strerror or error}.") from error
+    return list({path.parent for path in paths if path.name in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE)})
+
+
 def _find(source: str, scratch: Path, limit: int) -> AdapterFiles:
     if not source or "\0" in source:
         raise refuse(f"{quote(source)} is not a path.")
@@ -72,12 +81,12 @@ def _in_folder(folder: Path, source: str, without: str | None = None) -> Adapter
     return AdapterFiles({name: Path(path) for name, path in chosen.paths.items()}, chosen.unused)
 
 
-def _walk(top: Path) -> Iterator[PurePosixPath]:
+def _walk(top: Path, past_adapters: bool = False) -> Iterator[PurePosixPath]:
     os.listdir(top)  # os.walk would take an unreadable folder for an empty one
     count = 0
     for folder, subfolders, names in os.walk(top, followlinks=True):
         here = PurePosixPath(Path(folder).relative_to(top))
-        stop = CONFIG_FILE in names or len(here.parts) >= _MAX_FOLDER_DEPTH
+        stop = (CONFIG_FILE in names and not past_adapters) or len(here.parts) >= _MAX_FOLDER_DEPTH
         if stop:
             subfolders[:] = [name for name in subfolders if name == TEMPLATE_FOLDER and here.name != TEMPLATE_FOLDER]
         else:

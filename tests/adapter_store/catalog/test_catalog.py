@@ -1,109 +1,19 @@
 """Versions, pins and gc, on both back ends, with replicas that race and die."""
 
-import hashlib
 import itertools
 import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 
 from adapter_store.catalog import deletions, garbage, table
-from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope, deletion_log, model_state, tenant_blobs
 from adapter_store.catalog.records import Deletion, ModelState
-from adapter_store.catalog.state import ModelStates
-from adapter_store.validation import Verdict
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from loradock.names import Reference
-
-SCOPE = Scope("tenant", "org/model")
-WRITES = ("put_blob", "mark", "swap", "delete", "delete_blob")
-
-
-def digest(content):
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
-
-
-class Watched:
-    """A real back end that calls `before(method)` and `after(method)` around each call."""
-
-    def __init__(self, backend):
-        self.real = backend
-        self.before = self.after = lambda method: None
-
-    def __getattr__(self, method):
-        def call(*arguments):
-            self.before(method)
-            result = getattr(self.real, method)(*arguments)
-            self.after(method)
-            return result
-
-        return call
-
-
-class Replica(Catalog):
-    def __init__(self, backend, folder, max_versions=100, max_tenant_bytes=None):
-        super().__init__(Watched(backend), max_versions, max_tenant_bytes)
-        self.folder, self.states = folder, ModelStates(self)
-
-    def upload(self, name, content, scope=SCOPE, base_fingerprint=""):
-        """The version's number, and whether the name was unchanged."""
-        path = self.folder / f"{threading.get_ident()}-{time.monotonic_ns()}"
-        path.write_bytes(content)
-        verdict = Verdict(digest(content), len(content), "bfloat16", (8,), ("q_proj",), 1, (), (), None, "")
-        found, unchanged = self.add(scope, name, path, replace(verdict, base_fingerprint=base_fingerprint))
-        return found.version.number, unchanged
-
-    def content(self, reference, scope=SCOPE):
-        with suppress(NotFound):
-            return b"".join(self.read_blob(self.resolve(scope, Reference.parse(reference))))
-
-    def remove(self, name):
-        self.remove_leftovers(SCOPE, name, self.states.delete(SCOPE, name))
-
-    def deleted_since(self, cursor):
-        return self.states.deletions.since(SCOPE.model_id, cursor)
-
-    def names(self, scope=SCOPE, size=100):
-        names, token = [], ""
-        while True:
-            page, token = self.page(scope, size, token)
-            names += [found.name for found, _ in page]
-            if not token:
-                return names
-
-    def gc(self, commit_deadline=0, dry_run=False):
-        return garbage.collect(self, [SCOPE], commit_deadline, dry_run)
-
-    def blob_count(self):
-        return len(list(self.backend.blobs(SCOPE.blobs)))
-
-    def once(self, when, method, action):
-        """Runs `action` before or after the next call of one of the back end's methods."""
-
-        def hook(called):
-            if called == method:
-                setattr(self.backend, when, lambda method: None)
-                action()
-
-        setattr(self.backend, when, hook)
-
-
-class Killed(BaseException):
-    pass
-
-
-def die():
-    raise Killed
-
-
-@pytest.fixture
-def replica(connect, tmp_path):
-    return lambda **limits: Replica(connect(), tmp_path, **limits)
+from tests.support.replicas import SCOPE, WRITES, Killed, die, digest
 
 
 def test_the_same_file_for_other_base_weights_is_a_new_version(replica):
@@ -153,7 +63,7 @@ def test_delete_frees_everything_but_the_numbers(replica):
 
 def test_awkward_names_and_ids_stay_apart(replica):
     store = replica()
-    names = ["a", "A", "a.", "a..b", "a.json", "a.versions", "a-1", "A" * 128, "a" * 128, "0"]
+    names = ["a", "A", "a.", "a..b", "a.json", "a.versions", "a-1", "A" * 128, "a" * 128, "0", "a/b", "a/B", "b/a"]
     for name in names:
         store.upload(name, name.encode())
     assert [store.content(name) for name in names] == [name.encode() for name in names]
@@ -163,7 +73,7 @@ def test_awkward_names_and_ids_stay_apart(replica):
         assert store.names(scope) == [] and store.content(digest(b"a"), scope) is None
         assert store.upload("a", bytes([n]), scope) == (1, False)
     keys = [key for tenant in ("tenant", "Tenant") for key, _ in store.backend.blobs(tenant_blobs(tenant))]
-    assert len(keys) == 14 and all(key == key.lower() and "/../" not in key for key in keys)
+    assert len(keys) == 17 and all(key == key.lower() and "/../" not in key for key in keys)
     assert store.gc() == garbage.GarbageReport()
 
 
@@ -387,7 +297,7 @@ def test_damaged_blob_is_data_loss_until_it_is_uploaded_again(damage, replica, t
 
 @pytest.mark.parametrize(
     ("old", "new", "error"),
-    [(b'"current":1', b'"current":2', DataLoss), (b'"format":1', b'"format":3', FailedPrecondition)],
+    [(b'"current":1', b'"current":2', DataLoss), (b'"format":1', b'"format":4', FailedPrecondition)],
 )
 def test_unreadable_manifest_affects_its_name_alone_and_keeps_its_blobs(old, new, error, replica):
     store = replica()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gpu_executor.adapters.record import ResolvedVersion
+from gpu_executor.adapters.record import ResolvedVersion, Route
 from gpu_executor.adapters.resolver import Resolution, Resolver
 from gpu_executor.adapters.store_client import store_slow
 from loradock.errors import NotFound, Unavailable
@@ -19,7 +19,8 @@ class Store:
 
     async def resolve(self, tenant, reference):
         self.calls.put_nowait(answer := asyncio.get_running_loop().create_future())
-        return await answer
+        found = await answer
+        return found if isinstance(found, Route) else Route(found)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ class Site:
         self.registry = AdapterRegistry(Capacity(2, 4096, 4096, 0, 1), self.sent.append, lambda job: None)
         self.sync = store_sync.StoreSync(self, self.registry, Resolver(self, 60, self.registry.can_serve), None)
 
-    async def model_update(self, cursor):
+    async def model_update(self, cursor, removal_cursor):
         self.cursors.append(cursor)
         return self.update
 

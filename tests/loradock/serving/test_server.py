@@ -43,6 +43,9 @@ class Gated:
     async def start(self):
         await self.may_start.wait()
 
+    async def leave(self):
+        pass
+
     async def close(self):
         pass
 

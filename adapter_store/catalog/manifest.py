@@ -1,0 +1,156 @@
+"""A name's manifest: its versions and which of them answer. `transitions.py` has the ways in which it changes."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+from adapter_store.catalog.records import StoredRecord
+from loradock.names import Reference
+
+MAX_HISTORY = 100
+
+_FORMAT_1_FIELDS = ("first", "versions", "current", "fence")
+_FORMAT_2_FIELDS = ("profile_digest", "text_changes", "base_fingerprint")  # of a version
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    digest: str
+    size_bytes: int
+    dtype: str
+    ranks: tuple[int, ...]
+    modules: tuple[str, ...]
+    created: float  # seconds since 1970
+    upload_id: str  # names the blob
+    profile_digest: str = ""
+    text_changes: tuple[str, ...] = ()
+    base_fingerprint: str = ""
+
+    def has_content(self, digest: str, base_fingerprint: str) -> bool:
+        """The same file for other base weights is other content. Weights that are not known count as the same."""
+        fingerprints = {self.base_fingerprint, base_fingerprint} - {""}
+        return self.digest == digest and len(fingerprints) <= 1
+
+
+@dataclass(frozen=True)
+class Canary:
+    number: int
+    share: float
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change to which version answers."""
+
+    action: Literal["upload", "promote", "rollback", "alias", "canary"]
+    number: int  # 0 where an alias or the canary was removed
+    time: float  # seconds since 1970; 0 if it is not known
+    key_id: str = ""
+    alias: str = ""
+    share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Manifest(StoredRecord):
+    """A deleted name keeps its manifest, without versions, so that numbers are never reused."""
+
+    NEWEST_FORMAT: ClassVar[int] = 3
+
+    first: int = 1  # the first number given since the name was last deleted
+    versions: tuple[Version, ...] = ()  # ascending
+    current: int = 0  # 0 while all versions are staged
+    # Blobs up to this upload id may have been removed, so none of them can be committed any more.
+    fence: str = ""
+    last: int = 0  # the highest number ever given
+    live_before: tuple[int, ...] = ()  # where rollbacks lead; the next is last
+    aliases: dict[str, int] = field(default_factory=dict)
+    canary: Canary | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    history: tuple[Event, ...] = ()  # oldest first
+
+    def find(self, number: int | None = None, digest: str | None = None) -> Version | None:
+        """With neither argument, the current version. Of several with one digest, the current or else the newest."""
+        if digest is None:
+            return self._by_number.get(self.current if number is None else number)
+        return next((v for v in (self.find(), *reversed(self.versions)) if v and v.digest == digest), None)
+
+    def look_up(self, reference: Reference) -> Version | None:
+        match reference.alias:
+            case None:
+                return self.find(reference.version, reference.digest)
+            case "current":
+                return self.find()
+            case "latest":
+                return self.versions[-1] if self.versions else None
+            case "canary":
+                return self.find(self.canary.number) if self.canary else None
+        return self.find(self.aliases.get(reference.alias, 0))
+
+    @cached_property
+    def _by_number(self) -> dict[int, Version]:
+        return {version.number: version for version in self.versions}
+
+    @cached_property
+    def digests(self) -> set[str]:
+        return {version.digest for version in self.versions}
+
+    @cached_property
+    def upload_ids(self) -> set[str]:
+        return {version.upload_id for version in self.versions}
+
+    def refers_to(self, upload_id: str) -> bool:
+        return upload_id in self.upload_ids
+
+    def numbers_not_in(self, other: "Manifest") -> tuple[int, ...]:
+        return tuple(version.number for version in self.versions if not other.find(version.number))
+
+    def deleted(self) -> "Manifest":
+        return Manifest(first=self.last + 1, last=self.last, fence=max([self.fence, *self.upload_ids]))
+
+    def to_fields(self) -> tuple[int, dict[str, Any]]:
+        """In the oldest format that loses nothing. Older releases refuse a newer one, and so cannot drop its fields."""
+        fields = asdict(self)
+        format = 1
+        for version in fields["versions"]:
+            for name in _FORMAT_2_FIELDS:
+                if version[name]:
+                    format = 2
+                else:
+                    del version[name]
+        has_gaps = len(self.versions) != self.last - self.first + 1
+        if has_gaps or self != self._from_older_format(self.first, self.versions, self.current, self.fence):
+            return 3, fields
+        return format, {name: fields[name] for name in _FORMAT_1_FIELDS}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        fields["versions"] = tuple(map(_read_version, fields["versions"]))
+        if "last" not in fields:
+            return cls._from_older_format(**fields)
+        fields["live_before"] = tuple(fields["live_before"])
+        fields["canary"] = Canary(**fields["canary"]) if fields["canary"] else None
+        fields["history"] = tuple(Event(**event) for event in fields["history"])
+        return cls(**fields)
+
+    @classmethod
+    def _from_older_format(cls, first: int, versions: tuple[Version, ...], current: int, fence: str) -> Self:
+        """In formats 1 and 2 each upload went live, and a rollback left no trace but `current`."""
+        last = first + len(versions) - 1
+        history = [Event("upload", version.number, version.created) for version in versions]
+        if versions and current != last:
+            history.append(Event("rollback", current, time=0.0))
+        return cls(
+            first=first,
+            versions=versions,
+            current=current,
+            fence=fence,
+            last=last,
+            live_before=tuple(range(first, current)),
+            history=tuple(history[-MAX_HISTORY:]),
+        )
+
+
+def _read_version(fields: dict[str, Any]) -> Version:
+    lists: dict[str, Any] = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    return Version(**fields | lists)

@@ -1,0 +1,69 @@
+"""Changes to a stored name other than an upload or its delete. Each is one write of its manifest."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from adapter_store.catalog import transitions
+from adapter_store.catalog.adapters import Catalog, Found, not_found
+from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.manifest import Event, Manifest
+from loradock.names import Reference
+
+
+@dataclass(frozen=True)
+class Releases:
+    """What one caller does to one name. Every method blocks."""
+
+    catalog: Catalog
+    scope: Scope
+    name: str
+    key_id: str = ""
+
+    def promote(self, number: int, expected: int | None = None) -> Manifest:
+        event = Event("promote", number, time.time(), self.key_id)
+        return self._change(lambda manifest: transitions.promote(manifest, event, expected))
+
+    def rollback_target(self, number: int | None = None) -> Found:
+        """Chosen before the write, so that rollbacks that race step back once."""
+        manifest = self.catalog.get(self.scope, self.name)
+        version = manifest.find(number or transitions.rollback_target(manifest))
+        if version is None:
+            raise not_found(self.scope, Reference(self.name, number))
+        return Found(self.scope, self.name, version)
+
+    def roll_back(self, number: int) -> Manifest:
+        event = Event("rollback", number, time.time(), self.key_id)
+        return self._change(lambda manifest: transitions.roll_back(manifest, event))
+
+    def set_alias(self, alias: str, number: int) -> Manifest:
+        """0 removes it."""
+        event = Event("alias", number, time.time(), self.key_id, alias=alias)
+        return self._change(lambda manifest: transitions.set_alias(manifest, event))
+
+    def set_canary(self, number: int, share: float) -> Manifest:
+        """0 ends it."""
+        event = Event("canary", number, time.time(), self.key_id, share=share)
+        return self._change(lambda manifest: transitions.set_canary(manifest, event))
+
+    def set_labels(self, labels: Mapping[str, str], remove: Collection[str] = ()) -> Manifest:
+        return self._change(lambda manifest: transitions.set_labels(manifest, labels, remove))
+
+    def delete_version(self, number: int) -> None:
+        """The name goes with the last of its versions, which can only be a staged one."""
+        self.catalog.look_up(self.scope, Reference(self.name, number), fresh=True)
+        self.catalog.change(self.scope, self.name, lambda manifest: transitions.delete_version(manifest, number))
+
+    def prune(self, keep: int) -> tuple[int, ...]:
+        """Returns the numbers that were removed."""
+        self.catalog.get(self.scope, self.name)
+        old, new = self.catalog.change(self.scope, self.name, lambda manifest: transitions.prune(manifest, keep))
+        return old.numbers_not_in(new)
+
+    def _change(self, change: Callable[[Manifest], Manifest]) -> Manifest:
+        def if_stored(manifest: Manifest) -> Manifest:
+            if not manifest.versions:
+                raise not_found(self.scope, Reference(self.name))
+            return change(manifest)
+
+        return self.catalog.change(self.scope, self.name, if_stored)[1]

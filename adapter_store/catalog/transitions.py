@@ -1,0 +1,201 @@
+"""The ways in which a manifest changes. No I/O and no clock.
+
+A write whose reply was lost is tried again on its own result, so each of these may be applied twice.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from adapter_store.catalog.manifest import MAX_HISTORY, Canary, Event, Manifest, Version
+from loradock.errors import FailedPrecondition, NotFound, Unavailable
+from loradock.labels import MAX_LABELS
+from loradock.names import quote
+
+MAX_ALIASES = 32
+
+
+@dataclass(frozen=True)
+class ReleaseOptions:
+    """What becomes of an upload's version."""
+
+    promote: bool = True
+    expected: int | None = None  # the version that must be current; 0 for none
+    keep: int | None = None
+    alias: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    key_id: str = ""  # the uploader's
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.promote or bool(self.alias)
+
+
+def commit(manifest: Manifest, new: Version, options: ReleaseOptions, max_versions: int) -> Manifest:
+    """Adds `new` under the next number, unless there is an `existing_copy`."""
+    if manifest.refers_to(new.upload_id):  # an earlier attempt did succeed
+        return manifest
+    if new.upload_id <= manifest.fence:
+        raise Unavailable(
+            "A delete or gc overtook the upload before it was committed. Upload again.", "COMMIT_OVERTAKEN"
+        )
+    _check_expected(manifest, options.expected)
+    # Versions with this content move to the new blob, which mends them if theirs was damaged.
+    moved = tuple(replace(v, upload_id=new.upload_id) if v.digest == new.digest else v for v in manifest.versions)
+    manifest = replace(manifest, versions=moved)
+    if copy := existing_copy(manifest, new, options):
+        return _apply_options(manifest, copy.number, options, new.created)
+    number = manifest.last + 1
+    manifest = replace(manifest, versions=(*moved, replace(new, number=number)), last=number)
+    if options.promote:
+        manifest = promote(manifest, Event("upload", number, new.created, options.key_id))
+    manifest = _apply_options(manifest, number, options, new.created)
+    if len(manifest.versions) > max_versions:
+        raise FailedPrecondition(
+            f"The name has reached the limit of {max_versions} versions (the store's --max-versions). "
+            "Upload with --keep, delete versions, or upload under another name.",
+            "VERSION_LIMIT",
+        )
+    return manifest
+
+
+def existing_copy(manifest: Manifest, new: Version, options: ReleaseOptions) -> Version | None:
+    """The version that makes `new` needless: the current one, or for staging any, if it has that content."""
+    version = manifest.find() if options.promote else manifest.find(digest=new.digest)
+    return version if version and version.has_content(new.digest, new.base_fingerprint) else None
+
+
+def reuse(manifest: Manifest, copy: Version, options: ReleaseOptions, time: float) -> Manifest:
+    """The commit of an upload whose content is stored already. No change if `copy` does not stand for it any more."""
+    if existing_copy(manifest, copy, options) != copy:
+        return manifest
+    _check_expected(manifest, options.expected)
+    return _apply_options(manifest, copy.number, options, time)
+
+
+def promote(manifest: Manifest, event: Event, expected: int | None = None) -> Manifest:
+    if event in manifest.history:
+        return manifest
+    _check_expected(manifest, expected)
+    _check_exists(manifest, event.number)
+    if event.number == manifest.current:
+        return manifest
+    before = tuple(number for number in (*manifest.live_before, manifest.current) if number not in (0, event.number))
+    canary = None if manifest.canary and manifest.canary.number == event.number else manifest.canary
+    return _record(replace(manifest, current=event.number, live_before=before, canary=canary), event)
+
+
+def rollback_target(manifest: Manifest) -> int:
+    if not manifest.current:
+        raise FailedPrecondition("No version is current yet, so there is nothing to roll back.", "OLDEST_VERSION")
+    if not manifest.live_before:
+        raise FailedPrecondition(
+            f"Version {manifest.current} is the oldest that was live and is still stored. Name another to go there.",
+            "OLDEST_VERSION",
+        )
+    return manifest.live_before[-1]
+
+
+def roll_back(manifest: Manifest, event: Event) -> Manifest:
+    """The versions that went live after the event's count as rejected: no later rollback leads to them."""
+    if event in manifest.history:
+        return manifest
+    if manifest.canary:
+        manifest = set_canary(manifest, Event("canary", 0, event.time, event.key_id))
+    if event.number not in manifest.live_before:
+        return promote(manifest, event)
+    before = manifest.live_before[: manifest.live_before.index(event.number)]
+    return _record(replace(manifest, current=event.number, live_before=before), event)
+
+
+def set_alias(manifest: Manifest, event: Event) -> Manifest:
+    if event in manifest.history:
+        return manifest
+    if not event.number:
+        if event.alias not in manifest.aliases:
+            raise NotFound(f"The adapter has no alias {quote(event.alias)}.", "NO_SUCH_ALIAS")
+        others = {alias: number for alias, number in manifest.aliases.items() if alias != event.alias}
+        return _record(replace(manifest, aliases=others), event)
+    _check_exists(manifest, event.number)
+    aliases = manifest.aliases | {event.alias: event.number}
+    if len(aliases) > MAX_ALIASES:
+        raise FailedPrecondition(f"An adapter has at most {MAX_ALIASES} aliases. Remove one.", "ALIAS_LIMIT")
+    return manifest if aliases == manifest.aliases else _record(replace(manifest, aliases=aliases), event)
+
+
+def set_canary(manifest: Manifest, event: Event) -> Manifest:
+    canary = Canary(event.number, event.share) if event.number else None
+    if event in manifest.history or canary == manifest.canary:
+        return manifest
+    if canary:
+        _check_exists(manifest, canary.number)
+        if not manifest.current:
+            raise FailedPrecondition("A canary needs a current version beside it. Promote one first.", "BAD_CANARY")
+        if canary.number == manifest.current:
+            raise FailedPrecondition(f"Version {canary.number} is current. Give the canary another.", "BAD_CANARY")
+    return _record(replace(manifest, canary=canary), event)
+
+
+def set_labels(manifest: Manifest, labels: Mapping[str, str], remove: Collection[str] = ()) -> Manifest:
+    changed = {key: value for key, value in manifest.labels.items() if key not in remove} | dict(labels)
+    if len(changed) > MAX_LABELS:
+        raise FailedPrecondition(f"An adapter has at most {MAX_LABELS} labels. Remove one.", "LABEL_LIMIT")
+    return replace(manifest, labels=changed)
+
+
+def delete_version(manifest: Manifest, number: int) -> Manifest:
+    if use := _uses(manifest).get(number):
+        raise FailedPrecondition(f"Version {number} {use}", "VERSION_IN_USE")
+    return _without(manifest, {number})
+
+
+def prune(manifest: Manifest, keep: int, spared: int = 0) -> Manifest:
+    older = {version.number for version in manifest.versions[:-keep]}
+    return _without(manifest, older - _uses(manifest).keys() - {spared})
+
+
+def fenced(old: Manifest, new: Manifest) -> Manifest:
+    """The blobs that `new` lets go of are about to be removed, so no repeated write may commit them again."""
+    dropped = old.upload_ids - new.upload_ids
+    return replace(new, fence=max(new.fence, *dropped)) if dropped else new
+
+
+def _apply_options(manifest: Manifest, number: int, options: ReleaseOptions, time: float) -> Manifest:
+    manifest = set_labels(manifest, options.labels)
+    if options.alias:
+        manifest = set_alias(manifest, Event("alias", number, time, options.key_id, alias=options.alias))
+    return prune(manifest, options.keep, spared=number) if options.keep else manifest
+
+
+def _uses(manifest: Manifest) -> dict[int, str]:
+    """The versions that must stay, each with the reason and the way out. A pin holds the current one."""
+    uses = {number: f"has the alias {alias}. Move or remove that first." for alias, number in manifest.aliases.items()}
+    if manifest.canary:
+        uses[manifest.canary.number] = "is the canary. End that first."
+    uses[manifest.current] = "is current. Promote another or roll back first, or delete the whole name."
+    return uses
+
+
+def _without(manifest: Manifest, numbers: Collection[int]) -> Manifest:
+    versions = tuple(version for version in manifest.versions if version.number not in numbers)
+    if not versions:
+        return manifest.deleted()
+    before = tuple(number for number in manifest.live_before if number not in numbers)
+    return replace(manifest, versions=versions, live_before=before)
+
+
+def _record(manifest: Manifest, event: Event) -> Manifest:
+    return replace(manifest, history=(*manifest.history, event)[-MAX_HISTORY:])
+
+
+def _check_exists(manifest: Manifest, number: int) -> None:
+    if not manifest.find(number):
+        raise NotFound(f"Version {number} has just been deleted.", "NO_SUCH_ADAPTER")
+
+
+def _check_expected(manifest: Manifest, expected: int | None) -> None:
+    if expected is not None and expected != manifest.current:
+        raise FailedPrecondition(
+            f"The current version is {manifest.current or 'none'}, and {expected or 'none'} was expected. Nothing was "
+            "changed; `loradock show` has the history.",
+            "UNEXPECTED_VERSION",
+        )

@@ -1,0 +1,104 @@
+"""Usage records: for each tenant and hour, the requests and tokens of each version."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import partial
+from typing import Any, Self
+
+from adapter_store.catalog import layout
+from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.records import StoredRecord
+from adapter_store.catalog.table import Table
+from loradock.errors import DataLoss, ResourceExhausted
+from loradock.usage import Tally, UsageKey
+
+log = logging.getLogger(__name__)
+
+MAX_TOTALS = 100_000  # in one answer
+_BATCH = 64  # hours that are read side by side
+
+
+@dataclass(frozen=True)
+class UsageHour(StoredRecord):
+    tallies: dict[tuple[str, int], Tally] = field(default_factory=dict)  # by name and version
+    counted: dict[str, int] = field(default_factory=dict)  # each reporter's last report that is in the tallies
+
+    def to_fields(self) -> tuple[int, dict[str, Any]]:
+        rows = [[*version, *astuple(tally)] for version, tally in self.tallies.items()]
+        return self.NEWEST_FORMAT, {"rows": rows, "counted": self.counted}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        tallies = {(name, number): Tally(*counts) for name, number, *counts in fields.pop("rows")}
+        return cls(tallies, **fields)
+
+    def with_report(self, reporter: str, sequence: int, tallies: Iterable[tuple[UsageKey, Tally]]) -> "UsageHour":
+        if sequence <= self.counted.get(reporter, 0):
+            return self
+        added = dict(self.tallies)
+        for key, tally in tallies:
+            added[key.name, key.version] = added.get((key.name, key.version), Tally()) + tally
+        return UsageHour(added, self.counted | {reporter: sequence})
+
+
+class UsageRecords:
+    """Every method blocks. Times are seconds since 1970."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._hours = Table(catalog.backend, UsageHour)
+
+    def add(self, model_id: str, reporter: str, sequence: int, tallies: Sequence[tuple[UsageKey, Tally]]) -> None:
+        """Each hour's record takes its part of a report once, so one that failed halfway can be sent again."""
+        parts: dict[str, list[tuple[UsageKey, Tally]]] = {}
+        for key, tally in tallies:
+            parts.setdefault(layout.usage_hour(Scope(key.tenant, model_id), tally.last_used), []).append((key, tally))
+        for hour, part in parts.items():
+            try:
+                self._hours.update(
+                    hour, partial(UsageHour.with_report, reporter=reporter, sequence=sequence, tallies=part)
+                )
+            except DataLoss as error:  # or the reporter would repeat it for ever, and hold up all other records
+                log.error("usage not recorded", extra={"cause": error.message, "usage": part})
+
+    def totals(self, scopes: Iterable[Scope], since: float, until: float) -> dict[UsageKey, Tally]:
+        """From the hour of `since` up to that of `until`, which is left out."""
+        totals: dict[UsageKey, Tally] = {}
+        for scope in scopes:
+            for hours in self._hours_between(scope, since, until):
+                for hour in self._catalog.each(self._hours.fresh, hours):
+                    for (name, number), tally in hour.tallies.items():
+                        key = UsageKey(scope.tenant, name, number)
+                        totals[key] = totals.get(key, Tally()) + tally
+                if len(totals) > MAX_TOTALS:
+                    raise ResourceExhausted(
+                        f"Over {MAX_TOTALS:,} versions were used in that period. Ask for a shorter one.",
+                        "REPLY_TOO_LARGE",
+                    )
+        return dict(sorted(totals.items()))
+
+    def scopes(self, model_id: str) -> Iterator[Scope]:
+        """Those with any record."""
+        after = ""
+        while keys := self._catalog.backend.keys(layout.usage(model_id), after, 1):
+            after = keys[0]
+            if tenant := layout.parse_usage(after):
+                scope = Scope(tenant, model_id)
+                yield scope
+                after = layout.tenant_usage(scope) + "z"  # above all of its hours
+
+    def expire(self, scope: Scope, before: float) -> None:
+        for hours in self._hours_between(scope, 0, max(before, 0)):
+            self._catalog.each(self._catalog.backend.delete, hours)
+
+    def _hours_between(self, scope: Scope, since: float, until: float) -> Iterator[list[str]]:
+        """Their keys, a batch at a time."""
+        after = layout.usage_hour(scope, since).removesuffix(".json")  # just below that hour's own key
+        end = layout.usage_hour(scope, until)
+        while keys := [
+            key for key in self._catalog.backend.keys(layout.tenant_usage(scope), after, _BATCH) if key < end
+        ]:
+            yield [key for key in keys if layout.parse_usage(key)]
+            after = keys[-1]

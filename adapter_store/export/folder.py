@@ -1,0 +1,39 @@
+"""Writes the folder of a packed adapter. Works without a server."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from adapter_store.export.factors import FactorWriter
+from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
+from adapter_store.export.replacements import ReplacementWriter
+from adapter_store.export.text import as_json, text_files
+from adapter_store.reading.base_model import BaseModel
+from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+from loradock.packed import PackedAdapter
+from loradock.text.profile import TextProfile
+
+
+def write_folder(
+    packed: PackedAdapter, base: BaseModel, folder: Path, reserve: Callable[[int], None] = lambda size: None
+) -> list[str]:
+    """Returns what to know when loading it. `reserve` gets the files' size before they are written."""
+    profile = TextProfile.decode(packed.profile) if packed.profile else TextProfile()
+    peft = PeftAdapter(base.shape.with_vocab_size(profile.vocab_size or base.shape.vocab_size))
+    for entry in packed.entries:
+        if entry.module not in peft.shape.modules:
+            raise cannot_export(f"the store's base model no longer has the module {entry.module}")
+    if base.shape.towers:
+        peft.notes.append("Load the base model with AutoModelForImageTextToText.")
+    FactorWriter(packed, base, peft).write()
+    ReplacementWriter(packed, base, peft).write()
+    files = {CONFIG_FILE: as_json(peft.config(base.files.hub_id or base.id))} | text_files(profile, base)
+    reserve(sum(map(len, files.values())) + sum(tensor.nbytes for tensor in peft.tensors.values()))
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    tensors = {key: np.ascontiguousarray(tensor) for key, tensor in peft.tensors.items()}
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    return peft.notes

@@ -1,0 +1,68 @@
+"""A PEFT adapter as it is put together: its tensors, and the config that makes PEFT expect exactly those."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from loradock.errors import FailedPrecondition
+from loradock.model.description import Model
+
+# The first release that lays out fused experts as they are written here. Readers go by it where matrices are square.
+_PEFT_VERSION = "0.19.1"
+_PREFIX = "base_model.model."
+
+
+@dataclass
+class PeftAdapter:
+    """Paths are those of transformers' modules, from the top of the model."""
+
+    shape: Model
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    target_modules: list[str] = field(default_factory=list)
+    target_parameters: list[str] = field(default_factory=list)
+    scalings: dict[str, tuple[int, float]] = field(default_factory=dict)  # each target's rank and alpha
+    modules_to_save: list[str] = field(default_factory=list)
+    token_indices: dict[str, list[int]] = field(default_factory=dict)
+    lora_bias: bool = False
+    base_biases: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def path(self, text_path: str) -> str:
+        """For a `Target.path`. With vision towers, transformers keeps the text model one level further down."""
+        if text_path == self.shape.head.targets[0].path:
+            return text_path
+        return f"model.language_model.{text_path}" if self.shape.towers else f"model.{text_path}"
+
+    def add(self, key: str, tensor: np.ndarray) -> None:
+        self.tensors[_PREFIX + key] = tensor
+
+    def config(self, base_model: str) -> dict[str, Any]:
+        scalings = self.scalings.items()
+        ((rank, alpha), _), *_ = Counter(self.scalings.values()).most_common()
+        return {
+            "peft_type": "LORA",
+            "peft_version": _PEFT_VERSION,
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "inference_mode": True,
+            "r": rank,
+            "lora_alpha": alpha,
+            "rank_pattern": {path: own for path, (own, _) in scalings if own != rank},
+            "alpha_pattern": {path: own for path, (_, own) in scalings if own != alpha},
+            # As a regex, PEFT takes the paths as they are. In a list, it rewrites the names that experts once had.
+            "target_modules": "|".join(map(re.escape, self.target_modules)) or [],
+            "target_parameters": self.target_parameters or None,
+            "modules_to_save": self.modules_to_save or None,
+            "trainable_token_indices": self.token_indices or None,
+            "lora_bias": self.lora_bias,
+            "bias": "all" if self.base_biases else "none",
+        }
+
+
+def cannot_export(cause: str) -> FailedPrecondition:
+    return FailedPrecondition(
+        f"PEFT cannot hold this adapter: {cause}. The client's `pull` saves its packed file.", "NOT_EXPORTABLE"
+    )

@@ -1,0 +1,114 @@
+"""Replaced norms and rows as PEFT saves them. Rows are trainable tokens where that says the same, and else whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
+from adapter_store.reading.base_model import BaseModel
+from loradock.model.parts import Matrix
+from loradock.packed import PackedAdapter
+
+_MAX_TRAINABLE_TOKENS = 4096  # the config lists each one
+
+
+@dataclass(frozen=True)
+class _Rows:
+    ids: np.ndarray
+    values: np.ndarray
+
+    def equals(self, other: "_Rows") -> bool:
+        return np.array_equal(self.ids, other.ids) and np.array_equal(self.values, other.values)
+
+
+class ReplacementWriter:
+    def __init__(self, packed: PackedAdapter, base: BaseModel, peft: PeftAdapter) -> None:
+        self._packed = packed
+        self._base = base
+        self._peft = peft
+        self._shape = peft.shape
+        self._vocabulary = (self._shape.embedding, self._shape.head)
+        self._with_lora = {entry.module for entry in packed.entries if entry.kind == "lora"}
+        self._rows = {
+            entry.module: _Rows(packed.tensors[f"{entry.module}.ids"], packed.tensors[f"{entry.module}.rows"])
+            for entry in packed.entries
+            if entry.kind == "rows"
+        }
+
+    def write(self) -> None:
+        for entry in self._packed.entries:
+            if entry.kind == "norm":
+                path = self._peft.path(self._shape.weights[entry.module].targets[0].path)
+                self._save_module(path, self._packed.tensors[f"{entry.module}.weight"])
+        if self._fit_trainable_tokens():
+            self._write_tokens()
+        else:
+            self._write_whole()
+        self._note_vocabulary()
+
+    def _fit_trainable_tokens(self) -> bool:
+        embedding = self._rows.get(self._shape.embedding.name)
+        head = self._rows.get(self._shape.head.name)
+        are_few = all(len(rows.ids) <= _MAX_TRAINABLE_TOKENS for rows in self._rows.values())
+        head_follows = not (self._shape.declares_tied and embedding) or bool(
+            embedding and head and head.equals(embedding)
+        )
+        # No tensor has the vocabulary's size then, so the last id has to show it.
+        size = max([self._base.shape.vocab_size, *(rows.ids[-1] + 1 for rows in self._rows.values())])
+        return are_few and head_follows and size == self._shape.vocab_size and self._with_lora.isdisjoint(self._rows)
+
+    def _write_tokens(self) -> None:
+        for matrix in self._vocabulary:
+            if rows := self._rows.get(matrix.name):
+                self._peft.token_indices[matrix.targets[0].path] = rows.ids.tolist()
+                self._peft.add(f"{self._path(matrix)}.token_adapter.trainable_tokens_delta", rows.values)
+                if self._shape.declares_tied:  # PEFT gives a tied head the embedding's rows
+                    return
+
+    def _write_whole(self) -> None:
+        # A module with a LoRA gets its rows through the base's own weight, which on a tied base changes the other too.
+        changes_both = self._shape.declares_tied and not self._with_lora.isdisjoint(self._rows)
+        shows_size = any(matrix.name in {*self._rows, *self._with_lora} for matrix in self._vocabulary)
+        for matrix in self._vocabulary:
+            if matrix.name in self._with_lora:
+                if matrix.name in self._rows:
+                    self._peft.add(f"{self._path(matrix)}.base_layer.weight", self._whole(matrix))
+            elif matrix.name in self._rows or changes_both or not shows_size:
+                self._save_module(self._path(matrix), self._whole(matrix))
+
+    def _whole(self, matrix: Matrix) -> np.ndarray:
+        rows = self._rows.get(matrix.name)
+        if rows and len(rows.ids) == self._shape.vocab_size:
+            return rows.values
+        weight = self._base.weight(matrix.name)
+        if weight is None:
+            raise cannot_export(f"it needs all of {matrix.name}, which the store's base model has only quantised")
+        file, original = weight
+        kept = original[: self._shape.vocab_size]
+        is_one_type = rows is None or rows.values.dtype == kept.dtype
+        whole = np.zeros(matrix.shape, kept.dtype if is_one_type else np.float32)
+        whole[: len(kept)] = file.read(kept)
+        if rows:
+            whole[rows.ids] = rows.values
+        return whole
+
+    def _save_module(self, path: str, weight: np.ndarray) -> None:
+        self._peft.modules_to_save.append(path)
+        self._peft.add(f"{path}.weight", weight)
+
+    def _note_vocabulary(self) -> None:
+        size = self._shape.vocab_size
+        base_size = self._base.shape.vocab_size
+        if size != base_size:
+            self._peft.notes.append(f"Call resize_token_embeddings({size}) on the base model before loading it.")
+        for matrix in self._vocabulary:
+            rows = self._rows.get(matrix.name)
+            new_rows = np.count_nonzero(rows.ids >= base_size) if rows else 0
+            if new_rows < size - base_size:
+                self._peft.notes.append(
+                    f"The upload had no rows of {matrix.name} for {size - base_size - new_rows} new tokens. loradock "
+                    "leaves those out, and PEFT does not, so answers may differ."
+                )
+
+    def _path(self, matrix: Matrix) -> str:
+        return self._peft.path(matrix.targets[0].path)

@@ -1,0 +1,61 @@
+"""The catalog's records as the API's messages."""
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from adapter_store.catalog.adapters import Found
+from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.manifest import Event, Manifest
+from adapter_store.catalog.records import ModelState, Pin
+from loradock.v1 import adapter_store_pb2 as pb
+
+
+def version_message(found: Found) -> pb.AdapterVersion:
+    version = found.version
+    message = pb.AdapterVersion(
+        name=found.name,
+        version=version.number,
+        digest=version.digest,
+        size_bytes=version.size_bytes,
+        dtype=version.dtype,
+        ranks=version.ranks,
+        modules=version.modules,
+        model_id=found.scope.model_id,
+        tenant=found.scope.tenant,
+        profile_digest=version.profile_digest,
+        text_changes=version.text_changes,
+        base_fingerprint=version.base_fingerprint,
+    )
+    message.create_time.FromMicroseconds(round(version.created * 1e6))
+    return message
+
+
+def canary_message(scope: Scope, name: str, manifest: Manifest) -> pb.Canary | None:
+    canary = manifest.canary
+    if canary and (version := manifest.find(canary.number)):
+        return pb.Canary(version=version_message(Found(scope, name, version)), share=canary.share)
+    return None
+
+
+def adapter_message(scope: Scope, name: str, manifest: Manifest, state: ModelState) -> pb.Adapter:
+    """Without its versions and history."""
+    if version := manifest.find():
+        current = version_message(Found(scope, name, version))
+    else:
+        current = pb.AdapterVersion(name=name, model_id=scope.model_id, tenant=scope.tenant, create_time=Timestamp())
+    return pb.Adapter(
+        name=name,
+        current=current,
+        pinned=Pin(scope.tenant, name, manifest.first) in state.pins,
+        aliases=manifest.aliases,
+        canary=canary_message(scope, name, manifest),
+        labels=manifest.labels,
+    )
+
+
+def event_message(event: Event) -> pb.ReleaseEvent:
+    message = pb.ReleaseEvent(
+        action=event.action, version=event.number, key_id=event.key_id, alias=event.alias, share=event.share
+    )
+    if event.time:
+        message.time.FromMicroseconds(round(event.time * 1e6))
+    return message

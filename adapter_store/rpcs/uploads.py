@@ -1,0 +1,132 @@
+"""The RPCs that add a version."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.transitions import ReleaseOptions
+from adapter_store.rpcs.base import Handlers, too_slow
+from adapter_store.rpcs.messages import version_message
+from adapter_store.rpcs.releases import check_keep
+from adapter_store.uploads import Contents, DeclaredFile, IncomingUpload, Source, Uploaded
+from adapter_store.validation import PackOptions
+from loradock.adapter_files import MAX_UNUSED_FILES
+from loradock.errors import Cancelled, InvalidArgument
+from loradock.labels import check_labels
+from loradock.names import check_alias, check_name
+from loradock.serving.access import Caller
+from loradock.serving.calls import Context
+from loradock.settings import MIB
+from loradock.v1 import adapter_store_pb2 as pb
+
+Request = TypeVar("Request", pb.UploadAdapterRequest, pb.AddVersionRequest)
+
+
+class UploadHandlers(Handlers):
+    async def UploadAdapter(
+        self, requests: AsyncIterator[pb.UploadAdapterRequest], context: Context
+    ) -> pb.UploadAdapterResponse:
+        async with self._calls.handle(context, "UploadAdapter", "upload") as caller:
+            header = (await self._first(requests)).header
+            uploaded = await self._upload(caller, header, self._streamed(header, requests), pb.ReleaseOptions())
+            return pb.UploadAdapterResponse(**_reply_fields(uploaded))
+
+    async def ImportAdapter(self, request: pb.ImportAdapterRequest, context: Context) -> pb.ImportAdapterResponse:
+        async with self._calls.handle(context, "ImportAdapter", "upload") as caller:
+            source = self._parts.imports.source(request.url, caller.tenant)
+            uploaded = await self._upload(caller, request, source, pb.ReleaseOptions())
+            return pb.ImportAdapterResponse(**_reply_fields(uploaded))
+
+    async def AddVersion(
+        self, requests: AsyncIterator[pb.AddVersionRequest], context: Context
+    ) -> pb.AddVersionResponse:
+        async with self._calls.handle(context, "AddVersion", "upload") as caller:
+            header = (await self._first(requests)).header
+            if header.HasField("from_s3"):
+                source = self._parts.imports.source(header.from_s3.url, caller.tenant)
+                uploaded = await self._upload(caller, header.from_s3, source, header.release)
+            else:
+                source = self._streamed(header.upload, requests)
+                uploaded = await self._upload(caller, header.upload, source, header.release)
+            return pb.AddVersionResponse(**_reply_fields(uploaded), removed_versions=uploaded.added.removed)
+
+    async def _first(self, requests: AsyncIterator[Request]) -> Request:
+        first = await _receive(requests, self._settings.transfer_timeout)
+        if first is None or not first.HasField("header"):
+            raise InvalidArgument("An upload must begin with its header.", "BAD_UPLOAD")
+        return first
+
+    def _streamed(self, header: pb.UploadHeader, requests: AsyncIterator[Request]) -> Source:
+        files = [DeclaredFile(file.name, file.size_bytes, file.sha256) for file in header.files]
+        chunks = _chunks(requests, asyncio.get_running_loop(), self._settings.transfer_timeout)
+        contents = Contents(files, chunks, header.unused_files[:MAX_UNUSED_FILES])
+        return lambda: contents
+
+    async def _upload(
+        self,
+        caller: Caller,
+        header: pb.UploadHeader | pb.ImportAdapterRequest,
+        source: Source,
+        release: pb.ReleaseOptions,
+    ) -> Uploaded:
+        base = self._parts.model(header.model_id)
+        asked = header.options
+        upload = IncomingUpload(
+            scope=Scope(caller.tenant, base.id),
+            name=check_name(header.name),
+            base=base,
+            options=PackOptions(asked.fp8, asked.pad, asked.expert_layout, asked.base_text, asked.text_only),
+            source=source,
+            release=_release_options(release, caller),
+        )
+        return await self._parts.uploads.run(upload)
+
+
+def _release_options(asked: pb.ReleaseOptions, caller: Caller) -> ReleaseOptions:
+    return ReleaseOptions(
+        promote=not asked.no_promote,
+        expected=asked.expected_version if asked.HasField("expected_version") else None,
+        keep=check_keep(asked.keep) if asked.HasField("keep") else None,
+        alias=check_alias(asked.alias) if asked.alias else "",
+        labels=check_labels(asked.labels),
+        key_id=caller.key_id,
+    )
+
+
+def _reply_fields(uploaded: Uploaded) -> dict[str, Any]:
+    """Those that all three replies have."""
+    report = {field.name: getattr(uploaded.verdict, field.name) for field in pb.UploadReport.DESCRIPTOR.fields}
+    return {"version": version_message(uploaded.added.found), "report": report, "unchanged": uploaded.added.unchanged}
+
+
+async def _receive(requests: AsyncIterator[Request], seconds: float) -> Request | None:
+    try:
+        async with asyncio.timeout(seconds):
+            return await anext(requests, None)
+    except TimeoutError:
+        raise too_slow("upload") from None
+    except grpc.aio.BaseError:
+        raise Cancelled("The client left during the upload.") from None
+
+
+def _chunks(requests: AsyncIterator[Request], loop: asyncio.AbstractEventLoop, seconds: float) -> Iterator[bytes]:
+    """The stream's bytes, for an upload's thread. Time is counted by the MiB, so a trickle cannot hold a place."""
+    deadline = time.monotonic() + seconds
+    received = 0
+    while (left := deadline - time.monotonic()) > 0:
+        # The second limit is for a loop that has stopped.
+        request = asyncio.run_coroutine_threadsafe(_receive(requests, left), loop).result(left + 5)
+        if request is None:
+            return
+        if request.HasField("header"):
+            raise InvalidArgument("An upload has one header, at its start.", "BAD_UPLOAD")
+        if chunk := request.chunk:
+            yield chunk
+        if (received := received + len(chunk)) >= MIB:
+            deadline = time.monotonic() + seconds
+            received = 0
+    raise too_slow("upload")

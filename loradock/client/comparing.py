@@ -1,0 +1,124 @@
+"""Runs prompts through two versions, and measures how far their answers differ."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from loradock.client.calls import Message
+from loradock.client.results import AdapterVersion, Generation
+from loradock.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from loradock.client.blocking import Client
+
+MAX_PROMPTS = 10_000
+MAX_CONCURRENCY = 256
+
+_Prompt = str | Sequence[Message]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between the two answers to one prompt."""
+
+    prompt: _Prompt
+    first: Generation
+    second: Generation
+    identical: bool
+    shared_tokens: int  # with which both begin
+    similarity: float  # the share of their words that match, in order
+    # How much less likely the second finds the first's answer than the first does, in nats a token. None where the
+    # two differ in their tokenizer or template, or the answer fills the context.
+    logprob_gap: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    first: AdapterVersion | None  # None for the base model
+    second: AdapterVersion | None
+    differences: tuple[Difference, ...]
+    identical: int  # how many of the answers are
+    similarity: float  # the mean, like the next
+    logprob_gap: float | None
+
+
+def compare(
+    client: "Client",
+    first: str | None,
+    second: str | None,
+    prompts: Sequence[_Prompt],
+    options: Mapping[str, Any],
+    concurrency: int,
+) -> Comparison:
+    if isinstance(prompts, str) or not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise InvalidArgument(f"Give a list of 1 to {MAX_PROMPTS:,} prompts.", "OUT_OF_RANGE")
+    if not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise InvalidArgument(f"concurrency must be from 1 to {MAX_CONCURRENCY}.", "OUT_OF_RANGE")
+    model_id = client.status().executor.model_id
+    one, other = (None if name is None else client.resolve(name, model_id=model_id) for name in (first, second))
+    pair = _Pair(client, _reference(one), _reference(other), options)
+    threads = ThreadPoolExecutor(concurrency)
+    try:
+        differences = tuple(threads.map(pair.run, range(1, len(prompts) + 1), prompts))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    gaps = [difference.logprob_gap for difference in differences if difference.logprob_gap is not None]
+    return Comparison(
+        first=one,
+        second=other,
+        differences=differences,
+        identical=sum(difference.identical for difference in differences),
+        similarity=fmean(difference.similarity for difference in differences),
+        logprob_gap=fmean(gaps) if gaps else None,
+    )
+
+
+def _reference(version: AdapterVersion | None) -> str | None:
+    return f"{version.name}@{version.version}" if version else None
+
+
+@dataclass(frozen=True)
+class _Pair:
+    client: "Client"
+    first: str | None
+    second: str | None
+    options: Mapping[str, Any]
+
+    def run(self, number: int, prompt: _Prompt) -> Difference:
+        try:
+            first = self.client.generate(prompt, adapter=self.first, echo=True, **self.options)
+            second = self.client.generate(prompt, adapter=self.second, echo=True, **self.options)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Prompt {number}: {error.message}", error.reason) from None
+        pairs = zip(first.token_ids, second.token_ids, strict=False)
+        shorter = min(len(first.token_ids), len(second.token_ids))
+        return Difference(
+            prompt=prompt,
+            first=replace(first, prompt=None),
+            second=replace(second, prompt=None),
+            identical=first.text == second.text,
+            shared_tokens=next((n for n, (one, other) in enumerate(pairs) if one != other), shorter),
+            similarity=SequenceMatcher(None, first.text.split(), second.text.split(), autojunk=False).ratio(),
+            logprob_gap=self._logprob_gap(first, second),
+        )
+
+    def _logprob_gap(self, first: Generation, second: Generation) -> float | None:
+        assert first.prompt and second.prompt
+        if first.prompt.token_ids != second.prompt.token_ids:
+            return None
+        if first.token_ids == second.token_ids:
+            return fmean(first.logprobs) - fmean(second.logprobs)
+        try:
+            scored = self.client.generate(
+                [*first.prompt.token_ids, *first.token_ids],
+                adapter=self.second,
+                max_tokens=1,
+                prompt_logprobs=True,
+                timeout=self.options["timeout"],
+            )
+        except InvalidArgument:  # too long, or with a token that only the first has
+            return None
+        return fmean(first.logprobs) - fmean(scored.prompt_logprobs[-len(first.token_ids) :])

@@ -1,0 +1,89 @@
+"""The commands that decide which version answers."""
+
+import math
+
+import click
+
+from loradock.names import Reference, quote
+from loradock_cli.connection import Connection, client_command, expect_option, model_option
+from loradock_cli.terminal import done, short_digest
+
+
+@client_command("promote")
+@click.argument("adapter", metavar="NAME@VERSION")
+@expect_option
+@model_option
+def promote(
+    connection: Connection, adapter: str, expected_version: int | None, model_id: str | None, as_json: bool
+) -> None:
+    """Make a version current. An alias may stand for VERSION."""
+    with connection.client() as client:
+        current = client.promote(adapter, expected_version=expected_version, model_id=model_id)
+    done(as_json, f"{current.name} is now version {current.version} ({short_digest(current.digest)}).", version=current)
+
+
+@client_command("rollback")
+@click.argument("name", metavar="NAME[@VERSION]")
+@click.option("--to", "version", type=click.IntRange(1), metavar="VERSION", help="The same as NAME@VERSION.")
+@model_option
+def rollback(connection: Connection, name: str, version: int | None, model_id: str | None, as_json: bool) -> None:
+    """Return a name to the version that was live before, or to the one given. It ends a canary."""
+    reference = Reference.parse(name)
+    if not reference.name or reference.digest or reference.alias or (version and reference.version):
+        raise click.UsageError("Give NAME, NAME@VERSION or NAME --to VERSION.")
+    with connection.client() as client:
+        current = client.rollback(reference.name, version or reference.version, model_id=model_id)
+    done(as_json, f"{current.name} is now version {current.version} ({short_digest(current.digest)}).", version=current)
+
+
+@client_command("alias")
+@click.argument("adapter", metavar="NAME[@VERSION]")
+@click.argument("alias")
+@click.option("--remove", is_flag=True, help="Remove the alias from NAME. Its version stays.")
+@model_option
+def alias(connection: Connection, adapter: str, alias: str, remove: bool, model_id: str | None, as_json: bool) -> None:
+    """Make NAME@ALIAS mean a version, as in `loradock alias pirate@4 staging`."""
+    with connection.client() as client:
+        if remove:
+            changed = client.remove_alias(adapter, alias, model_id=model_id)
+            message = f"Removed {changed.name}@{alias}."
+        else:
+            changed = client.set_alias(adapter, alias, model_id=model_id)
+            message = f"{changed.name}@{alias} is now version {changed.aliases[alias]}."
+    done(as_json, message, adapter=changed)
+
+
+def _share(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise click.BadParameter(f"give a percentage such as 10%, or a number from 0 to 1, not {quote(text)}")
+    return share
+
+
+@client_command("canary")
+@click.argument("adapter", metavar="NAME[@VERSION]")
+@click.argument("share", required=False, callback=_share)
+@click.option("--end", is_flag=True, help="Send all requests for NAME to its current version again.")
+@model_option
+def canary(
+    connection: Connection, adapter: str, share: float | None, end: bool, model_id: str | None, as_json: bool
+) -> None:
+    """Send a share of a name's requests to another version, as in `loradock canary pirate@4 10%`.
+
+    Requests with one canary key get one version. Promoting the version, or a rollback, ends the canary.
+    """
+    if end == (share is not None):
+        raise click.UsageError("Give NAME@VERSION SHARE, or NAME --end.")
+    with connection.client() as client:
+        changed = client.set_canary(adapter, share or 0, model_id=model_id)
+    message = f"{changed.name} has no canary now."
+    if running := changed.canary:
+        message = (
+            f"{100 * running.share:g}% of the requests for {changed.name} go to version {running.version.version}."
+        )
+    done(as_json, message, adapter=changed)
