@@ -1,4 +1,4 @@
-"""Hands out a version's bytes from the staging disk. No damaged byte leaves the store."""
+"""Hands out a version's bytes from the staging disk. No damaged byte is sent."""
 
 import asyncio
 import logging
@@ -49,6 +49,14 @@ class Pulls:
                     staged = await self._repair(found, staged)
                 await write(data)
                 self._metrics.pulled_bytes.inc(len(data))
+
+    def hand_over(self, found: Found) -> Path | None:
+        """The blob's own file, if it has one, for an executor of this process. That checks the digest itself."""
+        path = self._catalog.backend.blob_path(found.blob)
+        if path:
+            self._metrics.pulls.labels("in_place").inc()
+            self._metrics.pulled_bytes.inc(found.version.size_bytes)
+        return path
 
     @asynccontextmanager
     async def staged_file(self, found: Found) -> AsyncIterator[Path]:

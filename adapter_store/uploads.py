@@ -1,7 +1,6 @@
 """An upload from its first byte to its commit: spool, validate, pack, store."""
 
 import asyncio
-import hashlib
 import logging
 import re
 import threading
@@ -14,6 +13,7 @@ from adapter_store.catalog.adapters import Added, Catalog
 from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.transitions import ReleaseOptions
+from adapter_store.hashing import BackgroundHash
 from adapter_store.lanes import Lane
 from adapter_store.metrics import StoreMetrics
 from adapter_store.reading.base_model import BaseModel
@@ -172,10 +172,9 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
     """A cancelled stream looks like a finished one, so only the declared sizes and hashes show that all is here."""
     rest = memoryview(b"")
     for file in files:
-        digest = hashlib.sha256()
         missing = file.size
         (folder / file.name).parent.mkdir(exist_ok=True)
-        with (folder / file.name).open("wb") as spooled:
+        with (folder / file.name).open("wb") as spooled, BackgroundHash() as hashed:
             while missing:
                 if not rest:
                     chunk = next(chunks, b"")
@@ -187,9 +186,10 @@ def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path,
                     )
                 piece = rest[:missing]
                 rest = rest[missing:]
-                digest.update(piece)
+                hashed.update(piece)
                 missing -= spooled.write(piece)
-        if file.sha256 is not None and digest.hexdigest() != file.sha256.lower():
+            digest = hashed.hexdigest()
+        if file.sha256 is not None and digest != file.sha256.lower():
             raise InvalidArgument(
                 f"{file.name} does not match its declared SHA-256. If it changed while it was sent, upload again.",
                 "WRONG_HASH",

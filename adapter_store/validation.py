@@ -1,10 +1,10 @@
 """The store's verdict on an adapter's files, and their packed form. Works without a server."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from adapter_store.hashing import BackgroundHash
 from adapter_store.packing import Packer
 from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
@@ -148,17 +148,18 @@ class Accepted:
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
         """Passes the packed file to `write`, in blocks. Call it once."""
-        digest = hashlib.sha256()
-        for block in self._packer.blocks():
-            digest.update(block)
-            write(block)
+        with BackgroundHash() as hashed:
+            for block in self._packer.blocks():
+                hashed.update(block)
+                write(block)
+            digest = f"sha256:{hashed.hexdigest()}"
         loras = [change for change in self._changes if isinstance(change, Lora) and not change.only_bias]
         types = {lora.dtype for lora in loras}
         errors = self._packer.fp8_errors
         worst = max(errors, key=errors.__getitem__, default="")
         modules = {change.module for change in self._changes}
         return Verdict(
-            digest=f"sha256:{digest.hexdigest()}",
+            digest=digest,
             size_bytes=self.size,
             dtype=next((name for dtype, name in _DTYPE_NAMES.items() if dtype in types), "bfloat16"),
             ranks=tuple(sorted({lora.rank for lora in loras})),

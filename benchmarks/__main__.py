@@ -9,7 +9,7 @@ import torch
 from benchmarks.report import machine
 
 GPU = ("engine", "experts", "kernels", "serving", "host", "constraints")
-CPU = ("serving", "host", "constraints", "cpu", "accuracy", "store", "affinity")
+CPU = ("serving", "host", "constraints", "cpu", "accuracy", "store", "pushes", "affinity")
 
 
 def main() -> None:

@@ -25,10 +25,10 @@ def write_folder(
     for entry in packed.entries:
         if entry.module not in peft.shape.modules:
             raise cannot_export(f"the store's base model no longer has the module {entry.module}")
-    if base.shape.towers:
+    if peft.is_nested:
         peft.notes.append("Load the base model with AutoModelForImageTextToText.")
     FactorWriter(packed, base, peft).write()
-    ReplacementWriter(packed, base, peft).write()
+    ReplacementWriter(packed, base, peft, profile.trained_token_ids).write()
     files = {CONFIG_FILE: as_json(peft.config(base.files.hub_id or base.id))} | text_files(profile, base)
     reserve(sum(map(len, files.values())) + sum(tensor.nbytes for tensor in peft.tensors.values()))
     for name, content in files.items():

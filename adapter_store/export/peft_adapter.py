@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
+from loradock.model.families import served_families
 
 # The first release that lays out fused experts as they are written here. Readers go by it where matrices are square.
 _PEFT_VERSION = "0.19.1"
@@ -30,11 +32,16 @@ class PeftAdapter:
     base_biases: bool = False
     notes: list[str] = field(default_factory=list)
 
+    @cached_property
+    def is_nested(self) -> bool:
+        """Whether transformers keeps the text model one level further down, beside a vision tower."""
+        return served_families()[self.shape.model_type].packaging.nested
+
     def path(self, text_path: str) -> str:
-        """For a `Target.path`. With vision towers, transformers keeps the text model one level further down."""
+        """For a `Target.path`."""
         if text_path == self.shape.head.targets[0].path:
             return text_path
-        return f"model.language_model.{text_path}" if self.shape.towers else f"model.{text_path}"
+        return f"model.language_model.{text_path}" if self.is_nested else f"model.{text_path}"
 
     def add(self, key: str, tensor: np.ndarray) -> None:
         self.tensors[_PREFIX + key] = tensor
@@ -52,14 +59,19 @@ class PeftAdapter:
             "lora_alpha": alpha,
             "rank_pattern": {path: own for path, (own, _) in scalings if own != rank},
             "alpha_pattern": {path: own for path, (_, own) in scalings if own != alpha},
-            # As a regex, PEFT takes the paths as they are. In a list, it rewrites the names that experts once had.
-            "target_modules": "|".join(map(re.escape, self.target_modules)) or [],
+            "target_modules": self._listed_targets(),
             "target_parameters": self.target_parameters or None,
             "modules_to_save": self.modules_to_save or None,
             "trainable_token_indices": self.token_indices or None,
             "lora_bias": self.lora_bias,
             "bias": "all" if self.base_biases else "none",
         }
+
+    def _listed_targets(self) -> list[str] | str:
+        """With experts it is a regex, since in a list PEFT takes names such as `up_proj` to mean the experts'."""
+        if self.shape.expert_layers and self.target_modules:
+            return "|".join(map(re.escape, self.target_modules))
+        return self.target_modules
 
 
 def cannot_export(cause: str) -> FailedPrecondition:

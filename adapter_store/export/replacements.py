@@ -1,11 +1,13 @@
 """Replaced norms and rows as PEFT saves them. Rows are trainable tokens where that says the same, and else whole."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.reading.base_model import BaseModel
+from adapter_store.text.folder import read_base
 from loradock.model.parts import Matrix
 from loradock.packed import PackedAdapter
 
@@ -22,7 +24,11 @@ class _Rows:
 
 
 class ReplacementWriter:
-    def __init__(self, packed: PackedAdapter, base: BaseModel, peft: PeftAdapter) -> None:
+    def __init__(
+        self, packed: PackedAdapter, base: BaseModel, peft: PeftAdapter, trained_token_ids: Collection[int]
+    ) -> None:
+        """`trained_token_ids` are the text profile's."""
+        self._trained_token_ids = set(trained_token_ids)
         self._packed = packed
         self._base = base
         self._peft = peft
@@ -40,7 +46,7 @@ class ReplacementWriter:
             if entry.kind == "norm":
                 path = self._peft.path(self._shape.weights[entry.module].targets[0].path)
                 self._save_module(path, self._packed.tensors[f"{entry.module}.weight"])
-        if self._fit_trainable_tokens():
+        if self._fit_trainable_tokens() and self._special_ids() == self._trained_token_ids:
             self._write_tokens()
         else:
             self._write_whole()
@@ -56,6 +62,14 @@ class ReplacementWriter:
         # No tensor has the vocabulary's size then, so the last id has to show it.
         size = max([self._base.shape.vocab_size, *(rows.ids[-1] + 1 for rows in self._rows.values())])
         return are_few and head_follows and size == self._shape.vocab_size and self._with_lora.isdisjoint(self._rows)
+
+    def _special_ids(self) -> set[int]:
+        """The base's special tokens among the rows. Listing one as trainable changes an upload's text profile."""
+        ids = {id for rows in self._rows.values() for id in rows.ids.tolist()}
+        tokenizer = read_base(self._base.files.folder).tokenizer if ids else None
+        return (
+            {id for id, token in tokenizer.added_tokens.items() if token.special and id in ids} if tokenizer else set()
+        )
 
     def _write_tokens(self) -> None:
         for matrix in self._vocabulary:

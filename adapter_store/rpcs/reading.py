@@ -28,6 +28,8 @@ class ReadingHandlers(Handlers):
         async with self._calls.handle(context, "PullAdapter", "upload", "executor") as caller:
             found, _ = await self._look_up(caller.acting_for(request.tenant), request, context)
             version: pb.AdapterVersion | None = version_message(found)
+            if caller.local and request.accepts_path and (path := self._parts.pulls.hand_over(found)):
+                return await context.write(pb.PullAdapterResponse(version=version, path=bytes(path)))
 
             async def write(chunk: bytes) -> None:
                 nonlocal version

@@ -51,6 +51,9 @@ class Backend(Protocol):
     def read_blob(self, key: str) -> Iterator[bytes]:
         """In chunks of CHUNK_SIZE, but for the last. Raises NoSuchBlob."""
 
+    def blob_path(self, key: str) -> Path | None:
+        """Where this machine can read it, if it is a file."""
+
     def delete_blob(self, key: str) -> None: ...
 
     def blobs(self, prefix: str) -> Iterator[tuple[str, int]]:

@@ -77,6 +77,9 @@ class FolderBackend:
             except FileNotFoundError:
                 raise NoSuchBlob(key) from None
 
+    def blob_path(self, key: str) -> Path | None:
+        return self._folder / key
+
     def delete_blob(self, key: str) -> None:
         with disk_errors():
             (self._folder / key).unlink(missing_ok=True)

@@ -178,6 +178,9 @@ class S3Backend:
             with closing(body):
                 yield from body.iter_chunks(CHUNK_SIZE)
 
+    def blob_path(self, key: str) -> Path | None:
+        return None
+
     def delete_blob(self, key: str) -> None:
         self.delete(key)
 

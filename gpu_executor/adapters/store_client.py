@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import math
+import mmap
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -115,6 +116,18 @@ class StoreClient:
 
     async def pull(self, version: ResolvedVersion, timeout: float) -> memoryview:
         """One attempt at the packed file, checked against its size and digest."""
+        content = await self._pull(version, timeout, accepts_path=True)
+        if content is None:  # a file that is gone or damaged: the store's own reading says which
+            content = await self._pull(version, timeout, accepts_path=False)
+        if content is None:
+            raise _damaged(version)
+        return content
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _pull(self, version: ResolvedVersion, timeout: float, accepts_path: bool) -> memoryview | None:
+        """None if the store gave a path, and that does not have the version's bytes."""
         content = np.empty(version.size, np.uint8)
         digest = hashlib.sha256()
         received = 0
@@ -123,11 +136,16 @@ class StoreClient:
             content[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
             digest.update(chunk)
 
-        request = pb.PullAdapterRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
+        request = pb.PullAdapterRequest(
+            adapter=version.reference, model_id=self._model_id, tenant=version.tenant, accepts_path=accepts_path
+        )
         call = self._stub.PullAdapter(request, timeout=timeout, metadata=self._metadata())
         taking = None  # a thread copies and hashes one chunk while the next arrives
         try:
             while (message := await self._next_message(call)) is not grpc.aio.EOF:
+                if message.path:
+                    await call.code()  # so that the call does not end as cancelled
+                    return await asyncio.to_thread(_map_in_place, message.path, version)
                 chunk = message.chunk
                 offset = received
                 received += len(chunk)
@@ -145,9 +163,6 @@ class StoreClient:
         if received != version.size or f"sha256:{digest.hexdigest()}" != version.digest:
             raise _damaged(version)
         return content.data
-
-    async def close(self) -> None:
-        await self._channel.close()
 
     async def _next_message(self, call: Any) -> Any:
         """Staging a large adapter may keep a healthy store silent for long, so silence alone does not end a pull."""
@@ -194,6 +209,16 @@ class StoreClient:
     def _metadata(self) -> list[tuple[str, str]]:
         request_id = logs.request_id.get()
         return self._authorization + ([(REQUEST_ID_METADATA, request_id)] if request_id else [])
+
+
+def _map_in_place(path: bytes, version: ResolvedVersion) -> memoryview | None:
+    """A blob is never written to again, and a mapping outlasts its removal."""
+    try:
+        with open(path, "rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # the second is for an empty file
+        return None
+    return memoryview(content) if f"sha256:{hashlib.sha256(content).hexdigest()}" == version.digest else None
 
 
 def store_away(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:

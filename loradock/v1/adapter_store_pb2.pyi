@@ -729,20 +729,24 @@ class PullAdapterRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ACCEPTS_PATH_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     model_id: _builtins.str
     tenant: _builtins.str
     """The tenant that an executor acts for. Others leave it empty."""
+    accepts_path: _builtins.bool
+    """The caller can read the store's files. It counts only for an executor in the store's own process."""
     def __init__(
         self,
         *,
         adapter: _builtins.str = ...,
         model_id: _builtins.str = ...,
         tenant: _builtins.str = ...,
+        accepts_path: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "model_id", b"model_id", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_path", b"accepts_path", "adapter", b"adapter", "model_id", b"model_id", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -754,7 +758,10 @@ class PullAdapterResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
+    path: _builtins.bytes
+    """With `accepts_path`, the only message may have this in place of the bytes. The store has not checked the file."""
     @_builtins.property
     def version(self) -> Global___AdapterVersion:
         """Set in the first message only. Check the bytes against its size and digest."""
@@ -764,10 +771,11 @@ class PullAdapterResponse(_message.Message):
         *,
         version: Global___AdapterVersion | None = ...,
         chunk: _builtins.bytes = ...,
+        path: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "path", b"path", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
