@@ -69,12 +69,17 @@ class FactorWriter:
             peft.add(f"{path}.lora_B.bias", self._bias(target.parts) / np.float32(factors.scale))
 
     def _write_experts(self, matrices: list[Matrix]) -> None:
-        """PEFT wraps a block's experts once for each adapted parameter, the first innermost."""
+        """PEFT wraps a block's experts once for each adapted parameter, the first innermost.
+
+        A is [experts * rank, in] and B is [out, rank * experts], whether or not the parameter is transposed.
+        """
         for position, matrix in enumerate(matrices):
             parameter = self._peft.path(_fused_parameter(matrix))
             factors = self._fused(matrix.parts)
             self._declare(self._peft.target_parameters, parameter, factors)
             b = factors.b
+            if matrix.interleaved:
+                b = np.stack(np.split(b, len(matrix.parts), axis=-1), axis=-1).reshape(b.shape)
             depth = len(matrices) - 1 - position
             wrapper = parameter.rpartition(".")[0] + ".base_layer" * depth
             self._peft.add(f"{wrapper}.lora_A.weight", factors.a.reshape(-1, factors.a.shape[-1]))

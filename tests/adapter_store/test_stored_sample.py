@@ -10,16 +10,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.fleet import ExecutorReport
 from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.manifest import Canary
 from adapter_store.catalog.records import encode
 from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
+from adapter_store.catalog.table import Table
+from adapter_store.catalog.usage import UsageRecords
 from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import Verdict
 from loradock.names import Reference
 from loradock.packed import read_packed
 from loradock.text.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
+from loradock.usage import Tally, UsageKey
 
 SCOPE = Scope("default", "example/Sample")
 
@@ -93,3 +99,21 @@ def test_data_with_a_text_profile_still_opens(catalog):
         ids_without_rows=(3,),
     )
     assert packed.tensors["embed_tokens.ids"].tolist() == [2, 4] and (packed.tensors["embed_tokens.rows"] == 3).all()
+
+
+@pytest.mark.parametrize("catalog", ["sample_v3"], indirect=True)
+def test_data_with_releases_and_usage_still_opens(catalog):
+    ((name, manifest),), _ = catalog.page(SCOPE, 10, "")
+    assert (name, [version.number for version in manifest.versions]) == ("team/Kept", [2, 3, 4])
+    assert (manifest.current, manifest.live_before, manifest.canary) == (3, (2,), Canary(4, 0.25))
+    assert (manifest.aliases, manifest.labels) == ({"staging": 4}, {"owner": "zoë"})
+    assert [event.action for event in manifest.history] == ["upload", "upload", "upload", "alias", "canary"]
+    assert manifest.history[0].key_id == "0123456789ab"
+    staged = catalog.resolve(SCOPE, Reference.parse("team/Kept@staging"))
+    assert b"".join(catalog.read_blob(staged)) == b"four"
+    assert catalog.resolve(SCOPE, Reference(None, digest=staged.version.digest)) == staged
+    assert [removal.name for removal in catalog.removals.since(SCOPE.model_id, 0).removed] == ["team/Kept"]
+    totals = UsageRecords(catalog).totals([SCOPE], 0, 2e9)
+    assert totals == {UsageKey("default", "team/Kept", 3): Tally(2, 30, 20, 10, 1_798_000_000)}
+    report = Table(catalog.backend, ExecutorReport).fresh(layout.executor(SCOPE.model_id, "gpu-1:50051"))
+    assert (report.limits.max_rank, report.limits.accepted_bases) == (32, ("other",))

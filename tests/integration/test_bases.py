@@ -44,7 +44,10 @@ def test_an_adapter_runs_only_on_its_own_weights_or_on_accepted_ones(executor, b
         with pytest.raises(FailedPrecondition, match=r"'other' was uploaded for.*--accept-base") as caught:
             client.generate(PROMPT, adapter="other")
         assert caught.value.reason == "BASE_MISMATCH"
+        with pytest.raises(FailedPrecondition, match=r"could not serve.*--accept-base"):
+            client.promote("other@1")
         for name in ("served", "accepted"):
+            client.promote(f"{name}@1")
             answer = client.generate(PROMPT, adapter=name, max_tokens=4)
             Reference(bases["served"], tiny_adapters["a"]).assert_greedy(PROMPT, answer.token_ids)
 

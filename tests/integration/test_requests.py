@@ -133,8 +133,8 @@ def test_the_models_generation_config_fills_what_a_request_leaves_unset(client):
 
 
 def test_bad_requests_are_refused_and_no_stream_notices(client, tmp_path, tiny_llama, tiny_adapters):
-    client.upload("wide", make_adapter(tmp_path / "wide", tiny_llama, r=144, target_modules=["q_proj"]))
-    client.upload("large", make_adapter(tmp_path / "large", tiny_llama, r=128))
+    client.upload("wide", make_adapter(tmp_path / "wide", tiny_llama, r=144, target_modules=["q_proj"]), promote=False)
+    client.upload("large", make_adapter(tmp_path / "large", tiny_llama, r=128), promote=False)
     with streams_running(client, tiny_llama, {None: None, "a": tiny_adapters["a"]}):
         for name in "aa", "A", "a@2", "sha256:" + "0" * 64:
             with pytest.raises(NotFound):
@@ -143,9 +143,9 @@ def test_bad_requests_are_refused_and_no_stream_notices(client, tmp_path, tiny_l
             with pytest.raises(InvalidArgument):
                 ask(client, "a", **options)
         with pytest.raises(FailedPrecondition, match=r"rank 144 .* Raise --max-rank"):
-            ask(client, "wide")
+            ask(client, "wide@1")
         with pytest.raises(FailedPrecondition, match=r"needs 936 KiB, .* has 768 KiB. Raise --host-cache-size"):
-            ask(client, "large")
+            ask(client, "large@1")
 
 
 def test_a_refused_upload_leaves_no_trace_for_a_good_one_of_another_type(client, tmp_path, tiny_llama, tiny_adapters):

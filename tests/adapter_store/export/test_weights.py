@@ -21,7 +21,7 @@ PROMPT = [5, 200, 17, 3, *range(40, 50), 5]
 IN_CI = (
     *("patterns", "lora-bias", "qwen2-all-biases", "phi3-fused", "norms"),
     *("tied-changed-embedding-copy", "tied-saved-embedding", "tied-tokens", "llama-tokens-apart"),
-    *("qwen3_moe-router", "qwen3_moe-experts", "per-expert", "qwen3_5-tinker"),
+    *("qwen3_moe-router", "qwen3_moe-experts", "per-expert", "qwen3_5-tinker", "gpt_oss-experts", "gemma4-norms"),
 )
 RESIZED = {
     "saved": (280, {"modules_to_save": ["embed_tokens", "lm_head"]}),

@@ -1,5 +1,7 @@
 """A real store on S3 that tenants and base models share."""
 
+from functools import partial
+
 import pytest
 
 from adapter_store.validation import validate
@@ -50,6 +52,17 @@ def test_tenants_cannot_detect_each_other(shared, tiny_adapters, tmp_path):
         calls = [(zeta.resolve, ref) for ref in ("secret", "secret@1", digest, f"secret@{digest}")]
         calls += [(call, "secret") for call in (zeta.get, zeta.rollback, zeta.delete)]
         calls += [(lambda ref, **model: zeta.pull(ref, tmp_path / "stolen", **model), digest)]
+        calls += [
+            (zeta.promote, "secret@1"),
+            (zeta.delete, "secret@1"),
+            (zeta.end_canary, "secret"),
+            (partial(zeta.set_alias, alias="mine"), "secret@1"),
+            (partial(zeta.remove_alias, alias="mine"), "secret"),
+            (partial(zeta.set_canary, share=0.5), "secret@1"),
+            (partial(zeta.set_labels, labels={"a": "b"}), "secret"),
+            (partial(zeta.prune, keep=1), "secret"),
+            (partial(zeta.export, destination=tmp_path / "stolen"), "secret"),
+        ]
         seen = [list(zeta.adapters(model_id="two")), zeta.gc()]
         for call, argument in calls:
             with pytest.raises(errors.NotFound) as caught:
@@ -75,12 +88,19 @@ def test_tenants_cannot_detect_each_other(shared, tiny_adapters, tmp_path):
 def test_each_call_needs_its_role(shared):
     service = stub(shared)
     writes = ["ImportAdapter", "PullAdapter", "RollbackAdapter", "DeleteAdapter", "CollectGarbage"]
-    for who, methods in (("reader", writes), ("acme", ["SetPin", "GetModelState", "FindDeleted"])):
+    writes += ["PromoteVersion", "SetAlias", "SetCanary", "SetLabels", "DeleteVersion", "PruneVersions"]
+    executors = ["SetPin", "GetModelState", "FindDeleted", "ReportLimits", "ReportUsage"]
+    for who, methods in (
+        ("reader", [*writes, "ExportAdapter", "GetUsage"]),
+        ("acme", executors),
+        ("fleet", writes[2:]),
+    ):
         for method in methods:
             with refused(errors.PermissionDenied, "MISSING_ROLE"):
                 list(getattr(service, method)(getattr(pb, f"{method}Request")(), **shared.key(who)))
-    with refused(errors.PermissionDenied, "MISSING_ROLE"):
-        service.UploadAdapter(iter([]), **shared.key("reader"))
+    for upload in (service.UploadAdapter, service.AddVersion):
+        with refused(errors.PermissionDenied, "MISSING_ROLE"):
+            upload(iter([]), **shared.key("reader"))
     with refused(errors.Unauthenticated):
         service.ListModels(pb.ListModelsRequest())
 
@@ -133,6 +153,8 @@ def test_import_reads_allowed_prefixes_only(shared, s3, tiny_llama, tiny_adapter
 
         for place in ("acme/run/checkpoint-1/", "acme/run/checkpoint-2/adapter_model.safetensors", "acme/named"):
             assert upload(place).version.digest == digest
+        staged = acme.upload("staged", f"s3://{s3.bucket}/inbox/acme/named", model_id="two", promote=False)
+        assert (staged.version.digest, acme.get("staged", model_id="two").current.version) == (digest, 0)
         for place in ("zeta/a", "acme-not/a", "", "acme/store/tenants/zeta"):
             with refused(errors.PermissionDenied, "IMPORT_NOT_ALLOWED"):
                 upload(place)

@@ -1,6 +1,7 @@
 """Which version a name means, against a store that answers when and how the test says."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -28,8 +29,8 @@ def store():
     return Store()
 
 
-async def resolve(resolver, store, answer, reference="a", tenant="acme"):
-    resolving = asyncio.create_task(resolver.resolve(tenant, reference))
+async def resolve(resolver, store, answer, reference="a", tenant="acme", canary_key=None):
+    resolving = asyncio.create_task(resolver.resolve(tenant, reference, None, canary_key))
     call = await store.calls.get()
     call.set_exception(answer) if isinstance(answer, Exception) else call.set_result(answer)
     return await resolving
@@ -99,3 +100,21 @@ async def test_a_very_tight_deadline_is_not_blamed_on_the_store(store):
         await asyncio.sleep(0)
     call.set_result(NEW)
     assert await waiting == Resolution(NEW, stale=False)
+
+
+async def test_a_key_keeps_its_side_of_a_canary_while_the_store_is_away(store):
+    resolver = Resolver(store, 60, lambda version: True)
+
+    async def sides(answer):
+        return [(await resolve(resolver, store, answer, canary_key=f"user-{n}")).version for n in range(20)]
+
+    before = await sides(Route(OLD, NEW, 0.5))
+    resolver.remember_pin(OLD, time.monotonic())
+    assert set(before) == {OLD, NEW}
+    assert await sides(Unavailable("away")) == before
+
+
+async def test_in_an_outage_the_current_version_stands_in_for_a_canary_that_is_not_here(store):
+    resolver = Resolver(store, 60, lambda version: version == OLD)
+    assert await resolve(resolver, store, Route(OLD, NEW, 1), canary_key="user") == Resolution(NEW)
+    assert await resolve(resolver, store, Unavailable("away"), canary_key="user") == Resolution(OLD, stale=True)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gpu_executor.adapters import store_sync
-from gpu_executor.adapters.record import DeletedName, ResolvedVersion
+from gpu_executor.adapters.record import DeletedName, RemovedContent, ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.adapters.resolver import Resolver
 from gpu_executor.adapters.store_client import ModelUpdate
@@ -96,4 +96,22 @@ async def test_an_audit_that_was_cut_short_is_made_again(site):
 async def test_an_older_store_that_died_before_changing_its_token_is_found_out_within_a_minute(site):
     site.gone = [ELSEWHERE]
     await site.hear("first", now=60)
+    assert site.dropped == [ELSEWHERE.key]
+
+
+async def test_a_pruned_version_is_freed_unless_its_content_has_been_uploaded_again(site):
+    removed = [
+        RemovedContent("acme", ELSEWHERE.name, ELSEWHERE.digest, last_number=1),
+        RemovedContent("acme", IN_SLOT.name, IN_SLOT.digest, last_number=0),
+    ]
+    site.update = ModelUpdate([], "first", ":0", [], False, removal_cursor=2, removed=removed)
+    await site.sync.poll()
+    assert (site.dropped, site.batches) == ([ELSEWHERE.key], [])
+
+
+async def test_removals_that_the_log_no_longer_has_are_sought(site):
+    site.gone = [ELSEWHERE]
+    site.update = ModelUpdate([], "first", ":0", [], False, removal_cursor=900, missed_removals=True)
+    await site.sync.poll()
+    await site.sync.audit_if_due(1)
     assert site.dropped == [ELSEWHERE.key]

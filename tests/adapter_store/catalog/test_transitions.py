@@ -1,0 +1,175 @@
+"""A manifest under any order of changes, beside a plain model of what is live, stored and rejected."""
+
+import json
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from adapter_store.catalog import transitions
+from adapter_store.catalog.manifest import MAX_HISTORY, Event, Manifest, Version
+from adapter_store.catalog.records import decode, encode
+from adapter_store.catalog.transitions import ReleaseOptions
+from loradock.errors import FailedPrecondition, NotFound
+
+NUMBERS = st.integers(1, 6)
+ALIASES = st.sampled_from(["staging", "eval"])
+
+
+def version(content, time):
+    return Version(0, content, 1, "bfloat16", (8,), ("q_proj",), time, f"{time:019.0f}-0")
+
+
+class Name(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.manifest = Manifest()
+        self.time = 0.0
+        self.contents = {}  # by number
+        self.given = 0
+        self.live = []  # what went live and was not rejected since; the current version is last
+        self.aliases = {}
+        self.canary = None
+
+    def apply(self, change):
+        """Twice, as after a lost reply."""
+        self.manifest = transitions.fenced(self.manifest, change(self.manifest))
+        assert change(self.manifest) == self.manifest
+
+    def event(self, action, number, **fields):
+        self.time += 1
+        return Event(action, number, self.time, **fields)
+
+    @property
+    def current(self):
+        return self.live[-1] if self.live else 0
+
+    @property
+    def in_use(self):
+        return {self.current, self.canary, *self.aliases.values()}
+
+    def go_live(self, number):
+        self.live = [other for other in self.live if other != number] + [number]
+        self.canary = None if self.canary == number else self.canary
+
+    def forget(self, numbers):
+        self.contents = {number: content for number, content in self.contents.items() if number not in numbers}
+        self.live = [number for number in self.live if number not in numbers]
+
+    @rule(content=st.sampled_from("abcd"), promote=st.booleans(), keep=st.none() | st.integers(1, 3))
+    def upload(self, content, promote, keep):
+        self.time += 1
+        new = version(content, self.time)
+        self.apply(lambda manifest: transitions.commit(manifest, new, ReleaseOptions(promote, keep=keep), 100))
+        copies = [number for number, stored in self.contents.items() if stored == content]
+        if self.current in copies:
+            number = self.current
+        elif copies and not promote:
+            number = copies[-1]
+        else:
+            self.given += 1
+            number = self.given
+            self.contents[number] = content
+        if promote:
+            self.go_live(number)
+        if keep:
+            self.forget(set(list(self.contents)[:-keep]) - self.in_use - {number})
+
+    @rule(number=NUMBERS, expected=st.none() | st.integers(0, 6))
+    def promote(self, number, expected):
+        event = self.event("promote", number)
+        if number in self.contents and expected in (None, self.current):
+            self.apply(lambda manifest: transitions.promote(manifest, event, expected))
+            self.go_live(number)
+        else:
+            with pytest.raises((FailedPrecondition, NotFound)):
+                transitions.promote(self.manifest, event, expected)
+
+    @rule()
+    def roll_back(self):
+        if len(self.live) < 2:
+            with pytest.raises(FailedPrecondition):
+                transitions.rollback_target(self.manifest)
+            return
+        event = self.event("rollback", transitions.rollback_target(self.manifest))
+        self.apply(lambda manifest: transitions.roll_back(manifest, event))
+        self.live.pop()
+        self.canary = None
+
+    @rule(alias=ALIASES, number=st.integers(0, 6))
+    def set_alias(self, alias, number):
+        event = self.event("alias", number, alias=alias)
+        if number in self.contents or (not number and alias in self.aliases):
+            self.apply(lambda manifest: transitions.set_alias(manifest, event))
+            self.aliases = {name: its for name, its in (self.aliases | {alias: number}).items() if its}
+        else:
+            with pytest.raises(NotFound):
+                transitions.set_alias(self.manifest, event)
+
+    @rule(number=NUMBERS)
+    def set_canary(self, number):
+        event = self.event("canary", number, share=0.5)
+        if number in self.contents and self.current not in (0, number):
+            self.apply(lambda manifest: transitions.set_canary(manifest, event))
+            self.canary = number
+        else:
+            with pytest.raises((FailedPrecondition, NotFound)):
+                transitions.set_canary(self.manifest, event)
+
+    @rule(number=NUMBERS)
+    def delete_version(self, number):
+        if number in self.in_use:
+            with pytest.raises(FailedPrecondition):
+                transitions.delete_version(self.manifest, number)
+        else:
+            self.apply(lambda manifest: transitions.delete_version(manifest, number))
+            self.forget({number})
+
+    @invariant()
+    def agrees_with_the_model(self):
+        manifest = self.manifest
+        assert {version.number: version.digest for version in manifest.versions} == self.contents
+        assert (manifest.current, list(manifest.live_before)) == (self.current, self.live[:-1])
+        assert (manifest.aliases, manifest.canary and manifest.canary.number) == (self.aliases, self.canary)
+        assert self.in_use - {0, None} <= self.contents.keys()
+
+    @invariant()
+    def is_stored_whole(self):
+        assert decode(encode(self.manifest), Manifest, "key") == self.manifest
+
+
+TestName = Name.TestCase
+TestName.settings = settings(max_examples=60, stateful_step_count=25, derandomize=True, deadline=None, database=None)
+
+
+def uploaded(count, **options):
+    manifest = Manifest()
+    for n in range(1, count + 1):
+        manifest = transitions.commit(manifest, version(f"{n:05}", 1e9 + n), ReleaseOptions(**options), 10)
+    return manifest
+
+
+@pytest.mark.parametrize(
+    "options", [{"promote": False}, {"keep": 1}, {"alias": "a"}, {"labels": {"a": "b"}}, {"key_id": "a"}], ids=str
+)
+def test_only_a_manifest_that_needs_format_3_is_closed_to_older_releases(options):
+    assert json.loads(encode(uploaded(2)))["format"] == 1
+    assert json.loads(encode(uploaded(2, **options)))["format"] == 3
+
+
+def test_a_pruned_manifest_stops_growing():
+    assert len(uploaded(200, keep=2).history) == MAX_HISTORY
+    early, late = (json.dumps(uploaded(count, keep=2).to_fields()) for count in (200, 400))
+    assert len(early) == len(late)
+
+
+def test_aliases_and_labels_have_limits():
+    manifest = uploaded(1)
+    with pytest.raises(FailedPrecondition, match="32 aliases"):
+        for n in range(33):
+            manifest = transitions.set_alias(manifest, Event("alias", 1, 0, alias=f"a{n}"))
+    with pytest.raises(FailedPrecondition, match="32 labels"):
+        for n in range(33):
+            manifest = transitions.set_labels(manifest, {f"a{n}": ""})
+    assert len(manifest.aliases) == len(manifest.labels) == 32
