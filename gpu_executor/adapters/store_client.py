@@ -4,20 +4,23 @@ import asyncio
 import hashlib
 import logging
 import math
+import mmap
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import grpc
 import numpy as np
 
-from gpu_executor.adapters.record import DeletedName, ResolvedVersion
+from gpu_executor.adapters.record import DeletedName, RemovedContent, ResolvedVersion, Route
 from loradock.errors import DataLoss, LoradockError, Unavailable
+from loradock.executor_limits import ExecutorLimits
 from loradock.names import REQUEST_ID_METADATA
 from loradock.rpc import ChannelSecurity, from_rpc_error, open_aio_channel
 from loradock.serving import logs
 from loradock.text.profile import profile_digest
+from loradock.usage import Tally, UsageKey, usage_message
 from loradock.v1 import adapter_store_pb2 as pb
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 
@@ -39,6 +42,9 @@ class ModelUpdate:
     deletion_cursor: str  # empty from a store that does not say what was deleted
     deleted: list[DeletedName]
     missed_deletions: bool
+    removal_cursor: int | None = None  # None from a store that never removes single versions
+    removed: Sequence[RemovedContent] = ()
+    missed_removals: bool = False
 
 
 class StoreClient:
@@ -54,9 +60,11 @@ class StoreClient:
         self._authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
         self._model_id = model_id
 
-    async def resolve(self, tenant: str, reference: str) -> ResolvedVersion:
+    async def resolve(self, tenant: str, reference: str) -> Route:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
-        return _version((await self._read(self._stub.ResolveAdapter, request)).version)
+        answer = await self._read(self._stub.ResolveAdapter, request)
+        canary = _version(answer.canary.version) if answer.HasField("canary") else None
+        return Route(_version(answer.version), canary, answer.canary.share)
 
     async def text_profile(self, version: ResolvedVersion) -> bytes:
         request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
@@ -67,8 +75,10 @@ class StoreClient:
             raise _damaged(version)
         return profile
 
-    async def model_update(self, deletion_cursor: str) -> ModelUpdate:
-        request = pb.GetModelStateRequest(model_id=self._model_id, deletion_cursor=deletion_cursor)
+    async def model_update(self, deletion_cursor: str, removal_cursor: int) -> ModelUpdate:
+        request = pb.GetModelStateRequest(
+            model_id=self._model_id, deletion_cursor=deletion_cursor, removal_cursor=removal_cursor
+        )
         state = await self._read(self._stub.GetModelState, request)
         return ModelUpdate(
             pins=[_version(pin) for pin in state.pins],
@@ -76,6 +86,9 @@ class StoreClient:
             deletion_cursor=state.deletion_cursor,
             deleted=[DeletedName(one.tenant, one.name, one.last_version) for one in state.deleted],
             missed_deletions=state.missed_deletions,
+            removal_cursor=state.removal_cursor if state.HasField("removal_cursor") else None,
+            removed=[RemovedContent(one.tenant, one.name, one.digest, one.last_version) for one in state.removed],
+            missed_removals=state.missed_removals,
         )
 
     async def find_deleted(self, versions: Sequence[ResolvedVersion]) -> list[ResolvedVersion]:
@@ -90,8 +103,31 @@ class StoreClient:
         request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
         await self._call(self._stub.SetPin, request, _SLOW_SECONDS)
 
+    async def report_limits(self, executor_id: str, limits: ExecutorLimits | None) -> None:
+        """None withdraws them."""
+        message = pb.ExecutorLimits(**asdict(limits)) if limits else None
+        request = pb.ReportLimitsRequest(model_id=self._model_id, executor_id=executor_id, limits=message)
+        await self._call(self._stub.ReportLimits, request, self._timeout)
+
+    async def report_usage(self, reporter: str, sequence: int, tallies: Sequence[tuple[UsageKey, Tally]]) -> None:
+        records = [usage_message(key, tally) for key, tally in tallies]
+        request = pb.ReportUsageRequest(model_id=self._model_id, reporter=reporter, sequence=sequence, records=records)
+        await self._call(self._stub.ReportUsage, request, _SLOW_SECONDS)
+
     async def pull(self, version: ResolvedVersion, timeout: float) -> memoryview:
         """One attempt at the packed file, checked against its size and digest."""
+        content = await self._pull(version, timeout, accepts_path=True)
+        if content is None:  # a file that is gone or damaged: the store's own reading says which
+            content = await self._pull(version, timeout, accepts_path=False)
+        if content is None:
+            raise _damaged(version)
+        return content
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _pull(self, version: ResolvedVersion, timeout: float, accepts_path: bool) -> memoryview | None:
+        """None if the store gave a path, and that does not have the version's bytes."""
         content = np.empty(version.size, np.uint8)
         digest = hashlib.sha256()
         received = 0
@@ -100,11 +136,16 @@ class StoreClient:
             content[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
             digest.update(chunk)
 
-        request = pb.PullAdapterRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
+        request = pb.PullAdapterRequest(
+            adapter=version.reference, model_id=self._model_id, tenant=version.tenant, accepts_path=accepts_path
+        )
         call = self._stub.PullAdapter(request, timeout=timeout, metadata=self._metadata())
         taking = None  # a thread copies and hashes one chunk while the next arrives
         try:
             while (message := await self._next_message(call)) is not grpc.aio.EOF:
+                if message.path:
+                    await call.code()  # so that the call does not end as cancelled
+                    return await asyncio.to_thread(_map_in_place, message.path, version)
                 chunk = message.chunk
                 offset = received
                 received += len(chunk)
@@ -122,9 +163,6 @@ class StoreClient:
         if received != version.size or f"sha256:{digest.hexdigest()}" != version.digest:
             raise _damaged(version)
         return content.data
-
-    async def close(self) -> None:
-        await self._channel.close()
 
     async def _next_message(self, call: Any) -> Any:
         """Staging a large adapter may keep a healthy store silent for long, so silence alone does not end a pull."""
@@ -171,6 +209,16 @@ class StoreClient:
     def _metadata(self) -> list[tuple[str, str]]:
         request_id = logs.request_id.get()
         return self._authorization + ([(REQUEST_ID_METADATA, request_id)] if request_id else [])
+
+
+def _map_in_place(path: bytes, version: ResolvedVersion) -> memoryview | None:
+    """A blob is never written to again, and a mapping outlasts its removal."""
+    try:
+        with open(path, "rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # the second is for an empty file
+        return None
+    return memoryview(content) if f"sha256:{hashlib.sha256(content).hexdigest()}" == version.digest else None
 
 
 def store_away(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:
