@@ -1,7 +1,7 @@
 """The store's verdict on an adapter's files, and their packed form. Works without a server."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapter_store.hashing import BackgroundHash
@@ -131,6 +131,7 @@ class Accepted:
             reader = ProfileReader(files, base, weights.vocabulary, findings)
             trained = [id for ids in config.token_indices.values() for id in ids]
             profile = reader.keep_base_text() if options.base_text else reader.read(trained)
+            profile = replace(profile, invocation_tokens=config.invocation_tokens)
         findings.raise_problems()
         assert config and file
         self._changes = weights.changes

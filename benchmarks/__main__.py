@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.report import machine
 
-GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks")
-CPU = ("serving", "host", "constraints", "ranks", "cpu", "accuracy", "store", "pushes", "affinity")
+GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks", "activated")
+CPU = ("serving", "host", "constraints", "ranks", "activated", "cpu", "accuracy", "store", "pushes", "affinity")
 
 
 def main() -> None:

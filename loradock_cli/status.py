@@ -77,7 +77,8 @@ def render(found: Status) -> "RenderableType":
 
     here = found.executor
     title = text("").append(_state(here)).append(text(f"  {here.model_id}", "bold"))
-    title.append(text(f"  {here.dtype} on {here.device}, context {here.max_model_len:,}, {here.executor_id}", "dim"))
+    devices = f"{here.ranks} ranks of {here.device}" if here.ranks > 1 else here.device
+    title.append(text(f"  {here.dtype} on {devices}, context {here.max_model_len:,}, {here.executor_id}", "dim"))
     parts: list[RenderableType] = [title, "", _gauges(here), "", table(["", ""], _counts(here).items())]
     if found.fleet:  # above the slots, whose list may run off the screen
         headers = ["Executor", "State", ">Slots", ">Running", ">Queued", ">Slot hits", "Adapters"]

@@ -67,7 +67,7 @@ run_part() {
   esac
 }
 
-[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host constraints ranks
+[[ $# -gt 0 ]] || set -- tests engine experts kernels serving host constraints ranks activated
 for part in "$@"; do
   run_part "$part"
   echo "== $part ended at ${SECONDS}s"

@@ -11,6 +11,7 @@ from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.export.replacements import ReplacementWriter
 from adapter_store.export.text import as_json, text_files
 from adapter_store.reading.base_model import BaseModel
+from adapter_store.reading.config import INVOCATION_TOKENS
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from loradock.packed import PackedAdapter
 from loradock.text.profile import TextProfile
@@ -29,7 +30,10 @@ def write_folder(
         peft.notes.append("Load the base model with AutoModelForImageTextToText.")
     FactorWriter(packed, base, peft).write()
     ReplacementWriter(packed, base, peft, profile.trained_token_ids).write()
-    files = {CONFIG_FILE: as_json(peft.config(base.files.hub_id or base.id))} | text_files(profile, base)
+    config = peft.config(base.files.hub_id or base.id)
+    if profile.invocation_tokens:
+        config[INVOCATION_TOKENS] = profile.invocation_tokens
+    files = {CONFIG_FILE: as_json(config)} | text_files(profile, base)
     reserve(sum(map(len, files.values())) + sum(tensor.nbytes for tensor in peft.tensors.values()))
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from loradock.settings import MIB, format_bytes
 MAX_CONFIG_SIZE = 4 * MIB
 EXPERT_LAYOUTS = ("rank_major", "grouped_by_expert")
 TOKEN_INDICES = "trainable_token_indices"
+INVOCATION_TOKENS = "alora_invocation_tokens"
 
 _UNSLOTH_KEYS = ("unsloth_training_method", "unsloth_load_in_4bit")
 # The tensors say which modules are adapted, and the rest matters only while training.
@@ -28,7 +29,6 @@ _NO_EFFECT = {
     *_UNSLOTH_KEYS,
 }
 _OTHER_FORWARD_PASS = {
-    "alora_invocation_tokens": "Activated LoRA",
     "layer_replication": "layer replication",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
@@ -53,6 +53,7 @@ class AdapterConfig:
     modules_to_save: list[str]
     target_parameters: list[str]
     token_indices: dict[str, list[int]]  # by the end of a module's path
+    invocation_tokens: tuple[int, ...]
     expert_layout: str
     targets_by_regex: bool
     base_hint: str
@@ -100,6 +101,7 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float) -> Adapte
         modules_to_save=take("modules_to_save", [], *names),
         target_parameters=take("target_parameters", [], *names),
         token_indices={"embed_tokens": tokens} if isinstance(tokens, list) else tokens,
+        invocation_tokens=tuple(take(INVOCATION_TOKENS, [], ids, "a list of token ids")),
         expert_layout=take("lora_B_layout", "", lambda value: value in EXPERT_LAYOUTS, " or ".join(EXPERT_LAYOUTS)),
         targets_by_regex=isinstance(keys.get("target_modules"), str),
         base_hint=hint,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from adapter_store.reading.activated import check_activated
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.biases import BiasReader
 from adapter_store.reading.changes import Change, PackOptions
@@ -38,8 +39,10 @@ def read_weights(
         raise refused([*findings.problems, refusal.problem]) from None
     shape = base.shape.with_vocab_size(size)
     loras = LoraReader(file, config, shape, options, max_rank, findings).read(groups)
-    loras = BiasReader(file, base, findings).add_to(loras, groups)
-    changes: list[Change] = [*loras, *ReplacementReader(file, config, base, shape, findings).read(groups)]
+    with_biases = BiasReader(file, base, findings).add_to(loras, groups)
+    changes: list[Change] = [*with_biases, *ReplacementReader(file, config, base, shape, findings).read(groups)]
+    if config.invocation_tokens:
+        check_activated(config, base.shape, size, loras, changes, findings)
     if not changes and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
     return AdapterWeights(changes, shape, read_vocabulary(size, changes, base.shape, findings))

@@ -19,6 +19,8 @@ def ids(token_ids: Iterable[int]) -> str:
 
 
 def _lines(profile: TextProfile, base_vocab_size: int) -> Iterator[str]:
+    if profile.invocation_tokens:  # it has no vocabulary of its own, so there are no more lines than otherwise
+        yield f"activated from the token ids {ids(profile.invocation_tokens)}"
     if list(profile.chat_templates) == ["default"]:
         yield "its own chat template"
     elif profile.chat_templates:

@@ -46,6 +46,7 @@ class Submit:
     cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
     prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
     constraint: Constraint | None = None
+    adapter_from: int = 0  # a position in the prompt; the base alone computes the tokens before it
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from loradock_kernels.tuning import PAGE_TOKENS
 
 
 def extend_hashes(hashes: list[bytes], salt: bytes, tokens: list[int], count: int) -> None:
-    """Brings `hashes` up to `count` full pages. Each covers the salt (tenant and digest) and all tokens so far."""
+    """Brings `hashes` up to `count` full pages. Each covers all tokens so far, and its own and all earlier salts."""
     for page in range(len(hashes), count):
-        before = hashes[-1] if hashes else salt
+        before = (hashes[-1] if hashes else b"") + salt
         content = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()
         hashes.append(hashlib.sha256(before + content).digest())
 

@@ -7,7 +7,9 @@ A model with a recurrent state shares none: pages are no use without the state a
 With a sliding window, a prefix also needs the window's pages at its end.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gpu_executor.engine.pages import Pages, extend_hashes
@@ -30,6 +32,7 @@ class Prefixes:
         self._pages = pages
         self._prefix_cache = prefix_cache
         self._samples: dict[int, list[Request]] = {}  # those that hold pages, by prompt id
+        self._activated: list[Request] = []  # likewise, those of Activated LoRAs
 
     def find(self, request: Request) -> Prefix:
         if not self._shareable:
@@ -39,15 +42,19 @@ class Prefixes:
         reusable = self._cacheable_pages(request, len(request.tokens) - 1)  # the last token must run, for its logits
         self._hash(request, reusable)
         cached = self._from_cache(request.page_hashes[:reusable])
-        shared = self._from_other_sample(request)
-        return shared if len(shared.pages) > len(cached.pages) else cached
+        found = [cached, self._from_other_sample(request), *self._from_other_activated(request)]
+        return max(found, key=lambda prefix: len(prefix.pages))
 
     def hold(self, request: Request) -> None:
         """The request has got its pages."""
+        if request.adapter_from:
+            self._activated.append(request)
         if request.prompt_id is not None:
             self._samples.setdefault(request.prompt_id, []).append(request)
 
     def release(self, request: Request) -> None:
+        if request.adapter_from:
+            self._activated.remove(request)
         if request.prompt_id is None:
             return
         samples = self._samples[request.prompt_id]
@@ -87,12 +94,24 @@ class Prefixes:
         return Prefix(pages[:length], length, window_pages[self._windows.first_page(length * PAGE_TOKENS) : length])
 
     def _from_other_sample(self, request: Request) -> Prefix:
-        """Pages that the very same step writes will do: each layer stores all keys and values before it attends."""
         if request.prompt_id not in self._samples:
             return Prefix([], 0)
         source = max(self._samples[request.prompt_id], key=lambda sample: sample.num_scheduled_tokens)
-        tokens = min(source.num_scheduled_tokens, request.prompt_length, len(request.tokens) - 1)
-        length = tokens // PAGE_TOKENS
+        tokens = min(request.prompt_length, len(request.tokens) - 1)
+        return self._from_running(source, request, tokens // PAGE_TOKENS)
+
+    def _from_other_activated(self, request: Request) -> Iterator[Prefix]:
+        """Several Activated LoRAs are often asked about one text at once, before any of it is cached."""
+        of_base = request.page_hashes[: request.adapter_from // PAGE_TOKENS]
+        for source in self._activated if of_base else ():
+            length = min(len(of_base), len(source.page_hashes))
+            # A hash covers all before it, so the pages that agree come first.
+            common = bisect_left(range(length), True, key=partial(_differ, of_base, source.page_hashes))
+            yield self._from_running(source, request, common)
+
+    def _from_running(self, source: Request, request: Request, common: int) -> Prefix:
+        """Pages that the very same step writes will do: each layer stores all keys and values before it attends."""
+        length = min(source.num_scheduled_tokens // PAGE_TOKENS, common)
         window_pages: Sequence[int] = ()
         if self._windows and source.window_pages:
             window_pages = source.window_pages[self._windows.first_page(length * PAGE_TOKENS) : length]
@@ -110,8 +129,15 @@ class Prefixes:
         return 0
 
     def _hash(self, request: Request, count: int) -> None:
+        """The pages before an Activated LoRA's invocation get the hashes that they have for the base."""
         if len(request.page_hashes) >= count:
             return
-        scope = None if self._prefix_cache else request.prompt_id
-        salt = repr((request.tenant.name, request.adapter, scope, request.rope_offset)).encode()
+        scope = (request.tenant.name, None if self._prefix_cache else request.prompt_id, request.rope_offset)
+        of_base = min(request.adapter_from // PAGE_TOKENS, count)
+        extend_hashes(request.page_hashes, repr((scope, None, 0)).encode(), request.tokens, of_base)
+        salt = repr((scope, request.adapter, request.adapter_from)).encode()
         extend_hashes(request.page_hashes, salt, request.tokens, count)
+
+
+def _differ(one: Sequence[bytes], other: Sequence[bytes], page: int) -> bool:
+    return one[page] != other[page]

@@ -28,6 +28,7 @@ class Request:
         self.id = submit.request_id
         self.tenant = tenant
         self.adapter = submit.adapter
+        self.adapter_from = submit.adapter_from
         self.sampling = submit.sampling
         self.prompt_id = submit.prompt_id
         self.tokens = list(submit.prompt)  # the prompt, then each collected token

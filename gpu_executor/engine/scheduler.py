@@ -24,13 +24,14 @@ from gpu_executor.engine.messages import (
 )
 from gpu_executor.engine.pacing import Pacing
 from gpu_executor.engine.prefixes import Prefix
+from gpu_executor.engine.prompt_chunks import next_chunk
 from gpu_executor.engine.queue import Group, Queue, Tenant, least_served_first
 from gpu_executor.engine.request import NO_ROW, Request, State
 from gpu_executor.engine.residency import Residency
 from gpu_executor.engine.results import EndReason, Results
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.engine.slots import Slot
-from gpu_executor.runtime.step import Chunk, EngineLimits, History, Result, StateMemory, Step, last_token_of
+from gpu_executor.runtime.step import Chunk, EngineLimits, Result, StateMemory, Step, last_token_of
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -220,28 +221,17 @@ class Scheduler:
                 insort(tenants, tenant, key=least_served_first)
 
     def _add_prompt_chunk(self, draft: _Draft, request: Request) -> None:
-        """After a preemption, the answer so far is part of what has to run."""
-        tokens = request.tokens
-        position = request.num_scheduled_tokens
-        end = min(len(tokens), position + draft.budget, self.kv.capacity(request))
-        if end < len(tokens):  # its tenant's other prompts wait behind it
+        limit = min(request.num_scheduled_tokens + draft.budget, self.kv.capacity(request))
+        _add(draft, request, next_chunk(request, limit))
+        # An Activated LoRA's own tokens follow the base's in the same step, in the place of a request that is not
+        # there. Scores and recurrent states go by row, so with either they wait for the next.
+        is_by_row = request.prompt_logprobs is not None or self._states is not None
+        at_invocation = request.num_scheduled_tokens == request.adapter_from < limit
+        if at_invocation and not is_by_row and len(self._free_rows) > draft.kept_rows:
+            draft.kept_rows += 1
+            _add(draft, request, next_chunk(request, limit))
+        if not request.has_drawn:  # its tenant's other prompts wait behind it
             draft.passed.add(request.tenant)
-        ids = tokens[position:end]
-        if not ids:
-            return
-        sampling = None
-        history = None
-        if end == len(tokens):
-            request.has_drawn = True
-            sampling = request.sampling
-            if sampling.penalizes:
-                history = History(tokens[: request.prompt_length], tokens[request.prompt_length :])
-        targets = () if request.prompt_logprobs is None else tokens[position + 1 : end + 1]
-        candidates = request.sampling.prompt_top_logprobs
-        slot = request.slot.index if request.slot else NO_SLOT
-        chunk = Chunk(slot, request.row, position, ids, request.pages, sampling, history, targets, candidates)
-        chunk = chunk._replace(window_pages=request.window_pages, rope_offset=request.rope_offset)
-        _add(draft, request, chunk, len(ids))
 
     def _try_to_admit(self, draft: _Draft, group: Group) -> None:
         """A request that lacks a row or pages starts to take them from a tenant that has more than its share, and
@@ -385,7 +375,10 @@ class Scheduler:
             request.page_hashes = []
 
 
-def _add(draft: _Draft, request: Request, chunk: Chunk, num_tokens: int) -> None:
+def _add(draft: _Draft, request: Request, chunk: Chunk) -> None:
+    if not (num_tokens := len(chunk.ids)):
+        return
+    request.has_drawn = chunk.sampling is not None
     draft.work.append((request, chunk))
     draft.budget -= num_tokens
     request.num_scheduled_tokens += num_tokens
@@ -398,7 +391,11 @@ def _served_after(request: Request) -> int:
 
 
 def _plan(work: list[tuple[Request, Chunk]]) -> Plan:
-    special = [slot for request, _ in work if (slot := request.slot) and (slot.extras or slot.experts)]
+    special = [
+        slot
+        for request, chunk in work
+        if (slot := request.slot) and (slot.extras or slot.experts) and chunk.slot != NO_SLOT
+    ]
     extras = any(slot.extras for slot in special)
     experts = any(slot.experts for slot in special)
     chunks = sorted([chunk for _, chunk in work], key=_by_slot_and_row)

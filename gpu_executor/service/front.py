@@ -156,6 +156,7 @@ class Front:
         status.MergeFrom(
             pb.ExecutorStatus(
                 device=ready.device,
+                ranks=ready.ranks,
                 dtype=ready.dtype,
                 self_check_passed=ready.self_check_seconds is not None,
                 max_model_len=ready.max_model_len,

@@ -57,7 +57,15 @@ class Generations:
                 generation.unsent.append(sample)
                 self._send(
                     Submit(
-                        request_id, tenant, adapter, job.prompt, sampling, cache_answer, prompt_id, structure.constraint
+                        request_id,
+                        tenant,
+                        adapter,
+                        job.prompt,
+                        sampling,
+                        cache_answer,
+                        prompt_id,
+                        structure.constraint,
+                        job.adapter_from,
                     )
                 )
             self._metrics.prompt_tokens.inc(len(job.prompt))

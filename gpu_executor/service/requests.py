@@ -11,6 +11,7 @@ from gpu_executor.service.prompts import Prompt, PromptReader
 from gpu_executor.service.structures import Structure, StructureReader, ends_by_itself
 from gpu_executor.text.answer_text import AnswerStyle
 from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.invocation import find_invocation
 from loradock.errors import InvalidArgument
 from loradock.settings import MIB
 from loradock.text.generation import RANGES
@@ -39,6 +40,7 @@ class Job:
     structure: Structure = Structure()
     echo: pb.Prompt | None = None
     continuous_usage: bool = False
+    adapter_from: int = 0
 
 
 class RequestReader:
@@ -55,6 +57,9 @@ class RequestReader:
             raise InvalidArgument("The prompt is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
         self._prompts.check_length(length)
         _check_prompt_ids(prompt.token_ids, text)
+        adapter_from = 0
+        if text.profile.invocation_tokens:
+            adapter_from = await self._prompts.run(length, find_invocation, prompt.token_ids, text)
         max_tokens = self._max_tokens(request, length)
         min_tokens = _within("min_tokens", request.min_tokens, 0, max_tokens)
         first = Sampling(max_tokens, min_length=length + min_tokens if min_tokens else 0, **options)
@@ -71,6 +76,7 @@ class RequestReader:
             structure=structure,
             echo=await self._prompts.run(length, _echo, request, prompt, first, text) if request.echo else None,
             continuous_usage=request.continuous_usage,
+            adapter_from=adapter_from,
         )
 
     def _max_tokens(self, request: pb.GenerateRequest, prompt_length: int) -> int:

@@ -297,6 +297,7 @@ class ExecutorStatus:
     store_reachable: bool
     redis_reachable: bool | None  # None without Redis
     self_check_passed: bool = False  # False if it was off
+    ranks: int = 1
 
 
 @dataclass(frozen=True)

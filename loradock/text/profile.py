@@ -9,6 +9,7 @@ from loradock.errors import DataLoss, FailedPrecondition
 from loradock.settings import MIB
 
 FORMAT_VERSION = 1
+ACTIVATED_VERSION = 2  # format 1 and `invocation_tokens`, so that a release without them names the cause
 MAX_PROFILE_SIZE = 3 * MIB  # it travels in one gRPC message
 RULES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
@@ -59,6 +60,7 @@ class TextProfile:
     trained_token_ids: tuple[int, ...] = ()  # special tokens of the base that trainable_token_indices lists
     vocab_size: int | None = None  # rows of the embedding and the head
     ids_without_rows: tuple[int, ...] = ()  # beyond the base's and within `vocab_size`, but with no embedding
+    invocation_tokens: tuple[int, ...] = ()  # an Activated LoRA applies from where a prompt last has these
 
     def __bool__(self) -> bool:
         return self != TextProfile()
@@ -70,20 +72,21 @@ class TextProfile:
         # The order of a response template's fields decides ties between them.
         if self.response_template is not None:
             fields["response_template"] = json.dumps(self.response_template)
-        return json.dumps({"version": FORMAT_VERSION, **fields}, sort_keys=True, separators=(",", ":")).encode()
+        version = ACTIVATED_VERSION if self.invocation_tokens else FORMAT_VERSION
+        return json.dumps({"version": version, **fields}, sort_keys=True, separators=(",", ":")).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "TextProfile":
         try:
             fields = json.loads(data)
             version = fields.pop("version")
-            if version != FORMAT_VERSION:
+            if version not in (FORMAT_VERSION, ACTIVATED_VERSION):
                 raise FailedPrecondition(
-                    f"The adapter's text profile has format {version!r}, and this release reads format "
-                    f"{FORMAT_VERSION}. Upgrade loradock.",
+                    f"The adapter's text profile has format {version!r}, and this release reads up to format "
+                    f"{ACTIVATED_VERSION}. Upgrade loradock.",
                     "NEWER_FORMAT",
                 )
-            for name in fields.keys() & {"end_token_ids", "trained_token_ids", "ids_without_rows"}:
+            for name in fields.keys() & {"end_token_ids", "trained_token_ids", "ids_without_rows", "invocation_tokens"}:
                 fields[name] = tuple(fields[name])
             if "response_template" in fields:
                 fields["response_template"] = json.loads(fields["response_template"])

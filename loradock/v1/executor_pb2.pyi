@@ -181,7 +181,7 @@ class Chat(_message.Message):
     add_generation_prompt: _builtins.bool
     """Whether the template opens the assistant's turn. When unset, it does unless the last message is continued."""
     separate_reasoning: _builtins.bool
-    """Reports the model's thinking in `reasoning`, and not in `text`. With tools it always is."""
+    """Reports the model's thinking in `reasoning`, and not in `text`. With tools, gpt-oss or Gemma 4 it always is."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
@@ -1026,6 +1026,7 @@ class ExecutorStatus(_message.Message):
     REDIS_REACHABLE_FIELD_NUMBER: _builtins.int
     USED_SLOTS_FIELD_NUMBER: _builtins.int
     SELF_CHECK_PASSED_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     executor_id: _builtins.str
     ready: _builtins.bool
     """False while it starts and while it drains."""
@@ -1060,6 +1061,8 @@ class ExecutorStatus(_message.Message):
     """Occupied slots of all tenants."""
     self_check_passed: _builtins.bool
     """False if the self-check was off. An executor that fails it does not start."""
+    ranks: _builtins.int
+    """How many ranks share the model. Sizes in the pool are those of all together. 0 from a release that had only one."""
     @_builtins.property
     def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotStatus]:
         """Next to be evicted first."""
@@ -1096,10 +1099,11 @@ class ExecutorStatus(_message.Message):
         redis_reachable: _builtins.bool | None = ...,
         used_slots: _builtins.int = ...,
         self_check_passed: _builtins.bool = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "redis_reachable", b"redis_reachable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "device", b"device", "dtype", b"dtype", "evictions", b"evictions", "executor_id", b"executor_id", "graph_steps", b"graph_steps", "host_cache_bytes", b"host_cache_bytes", "host_cache_hits", b"host_cache_hits", "host_cache_misses", b"host_cache_misses", "host_cache_used_bytes", b"host_cache_used_bytes", "kv_pages", b"kv_pages", "kv_used_pages", b"kv_used_pages", "max_model_len", b"max_model_len", "max_slots", b"max_slots", "model_id", b"model_id", "pool_bytes", b"pool_bytes", "pool_used_bytes", b"pool_used_bytes", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "ready", b"ready", "redis_reachable", b"redis_reachable", "running_requests", b"running_requests", "self_check_passed", b"self_check_passed", "slot_hits", b"slot_hits", "slot_loads", b"slot_loads", "slot_misses", b"slot_misses", "slots", b"slots", "steps", b"steps", "store_reachable", b"store_reachable", "used_slots", b"used_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "device", b"device", "dtype", b"dtype", "evictions", b"evictions", "executor_id", b"executor_id", "graph_steps", b"graph_steps", "host_cache_bytes", b"host_cache_bytes", "host_cache_hits", b"host_cache_hits", "host_cache_misses", b"host_cache_misses", "host_cache_used_bytes", b"host_cache_used_bytes", "kv_pages", b"kv_pages", "kv_used_pages", b"kv_used_pages", "max_model_len", b"max_model_len", "max_slots", b"max_slots", "model_id", b"model_id", "pool_bytes", b"pool_bytes", "pool_used_bytes", b"pool_used_bytes", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "ranks", b"ranks", "ready", b"ready", "redis_reachable", b"redis_reachable", "running_requests", b"running_requests", "self_check_passed", b"self_check_passed", "slot_hits", b"slot_hits", "slot_loads", b"slot_loads", "slot_misses", b"slot_misses", "slots", b"slots", "steps", b"steps", "store_reachable", b"store_reachable", "used_slots", b"used_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__redis_reachable: _TypeAlias = _typing.Literal["redis_reachable"]  # noqa: Y015
     _WhichOneofArgType__redis_reachable: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable"]  # noqa: Y015

@@ -63,6 +63,7 @@ def test_two_ranks_need_one_flag_stay_on_loopback_and_end_when_one_hangs(tiny_ll
         server.client() as client,
     ):
         assert_right_under_churn(client, tiny_llama, tiny_adapters["a"], tmp_path)
+        assert client.status().executor.ranks == 2
         sockets = [one for process in descendants(server) for one in process.net_connections()]
         assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} == {"127.0.0.1"}
         with everything_ends(client, server, f"Rank 1 hangs: it has been silent for {STEP_TIMEOUT} seconds"):

@@ -13,7 +13,7 @@ from loradock.client import AsyncClient, Generation
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from loradock.serving.keys import add_key
 from tests.support.clients import GREEDY, Gateway, loradock  # noqa: F401
-from tests.support.models import Reference, load_model, make_adapter
+from tests.support.models import PROJECTIONS, Reference, load_model, make_adapter
 from tests.support.odd_adapters import read_adapter
 from tests.support.stack import Serve, eventually
 from tests.support.store_calls import refused
@@ -54,6 +54,33 @@ def served_by(client, adapter, **options):
 
 def numbers(client, name):
     return [version.version for version in client.get(name).versions]
+
+
+def test_an_activated_lora_equals_peft_shares_the_bases_pages_and_is_exported_whole(client, tiny_llama, tmp_path):
+    invocation = [7, 8, 9]
+    config = {"alora_invocation_tokens": invocation, "task_type": "CAUSAL_LM", "lora_bias": True}
+    folder = make_adapter(tmp_path / "judge", tiny_llama, target_modules=[*PROJECTIONS, "lm_head"], **config)
+    client.upload("judge", folder)
+    text = [*range(40, 60), *invocation, *range(60, 90)]  # only the last invocation counts
+    prompt = [*text, *invocation, 5]
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    client.generate(text, **options)
+    answer = client.generate(prompt, adapter="judge", **options)
+    assert answer.usage.cached_tokens == 48
+
+    reference = Reference(tiny_llama, folder)
+    reference.assert_greedy(prompt, answer.token_ids, answer.logprobs)
+    generated = reference.model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)
+    assert (
+        tuple(generated[0, len(prompt) :].tolist()) == answer.token_ids != client.generate(prompt, **options).token_ids
+    )
+    scored = client.generate(prompt, adapter="judge", prompt_logprobs=True, **options)
+    assert scored.prompt_logprobs == pytest.approx(reference.prompt_logprobs(prompt).tolist(), abs=1e-3)
+
+    with pytest.raises(InvalidArgument, match=r"lacks its invocation, the token ids \[7, 8, 9\]"):
+        client.generate([7, 8, 5, 9], adapter="judge", **options)
+    client.export("judge", tmp_path / "exported")
+    Reference(tiny_llama, tmp_path / "exported").assert_greedy(prompt, answer.token_ids, answer.logprobs)
 
 
 def test_a_staged_version_answers_by_number_and_alias_until_it_is_promoted(

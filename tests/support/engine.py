@@ -46,11 +46,21 @@ class Driver:
         self.open = {}
         self._ids = itertools.count()
 
-    def submit(self, prompt, adapter=None, max_tokens=8, tenant="default", prompt_id=None, constraint=None, **sampling):
+    def submit(
+        self,
+        prompt,
+        adapter=None,
+        max_tokens=8,
+        tenant="default",
+        prompt_id=None,
+        constraint=None,
+        adapter_from=0,
+        **sampling,
+    ):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
         submit = messages.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
-        self.inbox.append(replace(submit, prompt_id=prompt_id, constraint=constraint))
+        self.inbox.append(replace(submit, prompt_id=prompt_id, constraint=constraint, adapter_from=adapter_from))
         self.open[answer.id] = answer
         return answer
 

@@ -17,11 +17,11 @@ VOCABULARY = 50
 BASE = -1
 
 
-def solo_answer(prompt, adapter, max_tokens, stop_token_ids=(), seed=0):
+def solo_answer(prompt, adapter, max_tokens, stop_token_ids=(), seed=0, adapter_from=0):
     state = None
     answer = []
-    for token in prompt:
-        state = _advance(state, adapter, token)
+    for position, token in enumerate(prompt):
+        state = _advance(state, adapter if position >= adapter_from else BASE, token)
     while len(answer) < max_tokens and not (answer and answer[-1] in stop_token_ids):
         answer.append((state + seed) % VOCABULARY)
         state = _advance(state, adapter, answer[-1])
@@ -114,7 +114,9 @@ class SimulatedDevice:
         assert tokens <= self.limits.max_step_tokens
         assert all(chunk.ids for chunk in step.chunks)
         assert [chunk.slot for chunk in step.chunks] == sorted(chunk.slot for chunk in step.chunks)
-        assert len({chunk.row for chunk in step.chunks}) == len(step.chunks)
+        assert len(step.chunks) <= self.limits.max_batch
+        by_row = [chunk.row for chunk in step.chunks if self.states or chunk.sampling or chunk.targets]
+        assert len(set(by_row)) == len(by_row)
         written = [place for chunk in step.chunks for place in self._store(chunk)]
         assert len(set(written)) == tokens
         for chunk in step.chunks:

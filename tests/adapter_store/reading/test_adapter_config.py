@@ -74,7 +74,6 @@ def test_unknown_key_is_accepted_only_when_unset():
 @pytest.mark.parametrize(
     "config",
     [
-        {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 1]]},
         {"use_qalora": True},
         {"use_bdlora": {"nblocks": 2}},

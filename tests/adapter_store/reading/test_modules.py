@@ -225,3 +225,34 @@ def test_a_vocabulary_cannot_outgrow_the_inputs_for_each_layer(odd):
     adapter = odd("gemma4-unsloth")
     adapter.tensors[f"{PREFIX}lm_head.weight"] = torch.ones(280, 64)
     assert "embed_tokens_per_layer" in adapter.refusal("VOCABULARY")
+
+
+@pytest.mark.parametrize(
+    ("case", "named"),
+    [
+        ("llama-embedding", "embed_tokens"),
+        ("llama-saved-head", "lm_head"),
+        ("norms", "input_layernorm"),
+        ("qwen2-lora-biases", "k_proj"),
+        ("qwen3_moe-experts", "experts.gate_proj"),
+        ("parameter-target", "target_parameters"),
+    ],
+)
+def test_an_activated_lora_may_change_nothing_that_stays_on_before_its_invocation(case, named, odd):
+    adapter = odd(case)
+    adapter.config["alora_invocation_tokens"] = [7, 8]
+    assert named in adapter.refusal("LORA_VARIANT")
+
+
+@pytest.mark.parametrize("tokens", [[272], [1] * 257, "text", [-1], [1.5]])
+def test_invocation_tokens_must_be_few_and_the_bases(tokens, plain):
+    plain.config["alora_invocation_tokens"] = tokens
+    assert "alora_invocation_tokens" in plain.refusal("BAD_CONFIG")
+
+
+def test_the_invocation_is_part_of_the_digest_even_with_the_bases_text(plain):
+    digests = {plain.pack().digest}
+    for tokens in ([7, 8], [8, 7]):
+        plain.config["alora_invocation_tokens"] = tokens
+        digests.add(plain.pack(base_text=True).digest)
+    assert len(digests) == 3

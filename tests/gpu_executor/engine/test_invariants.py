@@ -21,6 +21,7 @@ OWNERS = [["one"] * len(SIZES), ["one", "one", "two", "one", "three", "two", "on
 adapters = st.sampled_from(range(len(SIZES)))
 # Three long stems, so that prompts share prefixes.
 prompts = st.builds(lambda stem, length: [stem + n % 7 for n in range(length)], st.integers(0, 2), st.integers(1, 50))
+invocations = st.sampled_from([99, 99, 1, 2, 9])  # how many of a prompt's last tokens the adapter computes
 
 
 class SlowFront(SimulatedEngine):
@@ -87,25 +88,27 @@ class EngineMachine(RuleBasedStateMachine):
         scores=st.booleans(),
         samples=st.sampled_from([1, 1, 2, 6]),
         tenant=st.sampled_from(TENANTS),
+        invocation=invocations,
     )
-    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant):
+    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant, invocation):
+        adapter_from = max(len(prompt) - invocation, 0) if adapter is not None else 0
         if adapter is not None:
             tenant = self.owners[adapter]
         stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
-        options = {"stop_token_ids": stops, "prompt_logprobs": scores}
+        options = {"stop_token_ids": stops, "prompt_logprobs": scores, "adapter_from": adapter_from}
         if samples == 1:
             answers = [self.front.submit(prompt, adapter, length, tenant, **options)]
         else:
             answers = self.front.submit_samples(samples, prompt, adapter, length, tenant, **options)
         for seed, answer in enumerate(answers):
-            solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed)
+            solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed, adapter_from)
             self.expected.append((answer, adapter, solo, scores and seed == 0))
 
     @precondition(lambda self: len(self.front.open) < 8)
-    @rule(requests=st.lists(st.tuples(prompts, st.integers(0, 4)), min_size=2, max_size=5))
+    @rule(requests=st.lists(st.tuples(prompts, st.integers(0, 4), invocations), min_size=2, max_size=5))
     def arrive_together(self, requests):
-        for prompt, adapter in requests:
-            self.arrive(prompt, adapter, 40, stop=False, scores=False, samples=1, tenant=None)
+        for prompt, adapter, invocation in requests:
+            self.arrive(prompt, adapter, 40, stop=False, scores=False, samples=1, tenant=None, invocation=invocation)
 
     @rule(turns=st.integers(1, 25), prompt_front=st.booleans(), fast_device=st.booleans())
     def run(self, turns, prompt_front, fast_device):
