@@ -3,7 +3,7 @@
     loradock serve --model HuggingFaceTB/SmolLM2-135M-Instruct
     python examples/reinforce.py
 
-The reward is 1 for an answer that ends within 16 tokens, so the model learns to be brief. The questions are the
+The reward is the share of capitals among an answer's characters, so the model learns to shout. The questions are the
 model-written ones of questions.tsv.
 """
 
@@ -20,10 +20,10 @@ from transformers import AutoModelForCausalLM
 from loradock.client import Client, Generation
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTIONS_A_STEP = 4
+QUESTIONS_A_STEP = 2
 SAMPLES = 8  # of each question
-MAX_TOKENS = 16
-LEARNING_RATE = 2e-3
+MAX_TOKENS = 8
+LEARNING_RATE = 3e-3
 
 
 def sample(client: Client, adapter: str, question: str, seed: int) -> Generation:
@@ -32,7 +32,7 @@ def sample(client: Client, adapter: str, question: str, seed: int) -> Generation
 
 
 def rewards_of(group: Generation) -> torch.Tensor:
-    return torch.tensor([float(choice.finish_reason == "stop") for choice in group.choices])
+    return torch.tensor([sum(map(str.isupper, choice.text)) / max(len(choice.text), 1) for choice in group.choices])
 
 
 def logprobs_of(model: torch.nn.Module, group: Generation) -> torch.Tensor:
@@ -73,9 +73,8 @@ def train(client: Client, name: str, steps: int) -> None:
         )
         for group in groups:
             rewards = rewards_of(group)
-            advantages = rewards - rewards.mean()  # against the other samples of the question, as in GRPO
-            if advantages.any():
-                (-advantages * logprobs_of(model, group)).mean().backward()
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)  # within the group, as in GRPO
+            (-advantages * logprobs_of(model, group)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         adapter = push()
@@ -85,8 +84,8 @@ def train(client: Client, name: str, steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--address", default="127.0.0.1:50051")
-    parser.add_argument("--name", default="brief")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--name", default="loud")
+    parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
     with Client(arguments.address) as connected:
         train(connected, arguments.name, arguments.steps)

@@ -90,8 +90,9 @@ async def _answer(request: Request, body: GenerationBody, reply: Reply) -> Respo
     arguments = body.arguments()
     prompts = body.prompts()
     arguments.update(request_id=request_id, adapter=(await base_of(request)).adapter(body.model))
-    # A key is made up if need be, since all of a request's prompts must get one version.
-    canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user() or token_hex(8)
+    canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user()
+    if not canary_key and len(prompts) > 1:  # they must all get one version
+        canary_key = token_hex(8)
     arguments.update(canary_key=canary_key)
     parts = generate_all(client_of(request), prompts, arguments, body.stream)
     response: Response

@@ -55,7 +55,7 @@ def test_an_adapters_life(loradock, tiny_adapters):
     shown = loradock("show", "cli", "--json").json
     assert (shown["pinned"], len(shown["versions"])) == (False, 2)
     assert "--yes" in loradock("delete", "cli", code=1).err
-    assert "all its versions" in loradock("delete", "cli@1", "--yes", code=1).err
+    assert "all its versions" in loradock("pin", "cli@1", code=1).err
     loradock("delete", "cli", "--yes")
     assert "cli" not in [adapter["name"] for adapter in loradock("list", "--json").json["adapters"]]
     assert loradock("gc", "--dry-run").out.startswith("Would remove")

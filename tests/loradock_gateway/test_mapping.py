@@ -123,7 +123,8 @@ def test_a_large_reply_is_whole_and_one_over_the_limit_is_refused(executor, api)
 
 def test_labels_and_nulls_change_nothing(sent):
     labels = {"metadata": {"a": "b"}, "prompt_cache_key": "k", "safety_identifier": "s", "service_tier": "flex"}
-    assert sent(**labels, user="u", tools=None, tool_choice="auto", stream_options=None, unheard_of=None) == sent()
+    plain = sent(canary_key="s")  # the end user is only the key of a canary
+    assert sent(**labels, user="u", tools=None, tool_choice="auto", stream_options=None, unheard_of=None) == plain
 
 
 def test_tools_keep_their_order_of_keys(sent):

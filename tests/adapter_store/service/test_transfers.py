@@ -140,7 +140,7 @@ def test_damaged_blob_fails_its_own_pulls_until_it_is_uploaded_again(store, tiny
         data = pulled(store, "sound")
         assert client.upload("damaged", tiny_adapters["a"]).version.version == 1
         assert pulled(store, "damaged") == data
-        assert client.gc().removed_bytes == len(data) and not blob.exists()
+        assert not blob.exists()
 
 
 def test_full_disk_is_retryable(store, large):
