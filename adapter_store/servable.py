@@ -10,6 +10,8 @@ from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import check_base
 from loradock.model.description import Model
+from loradock.model.parts import Module
+from loradock.model.shares import share_of
 from loradock.names import quote
 from loradock.packed import DTYPES, PackedAdapter, map_packed
 from loradock.settings import format_bytes
@@ -38,16 +40,25 @@ def find_obstacle(
 
 
 def image_size(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> int:
-    """The bytes that the adapter takes in the executor's pool, and in its host cache."""
+    """The bytes that the adapter takes in the executor's pool, and in its host cache. Each rank takes as many as the first."""
+    share = share_of(shape, 0, limits.ranks)
     sizes = [limits.table_bytes]
     for name, tensor in packed.tensors.items():
-        module, _, part = name.rpartition(".")
-        is_widened = (shape.modules[module].kind, part) in _VOCABULARY_PARTS
-        width = limits.max_vocab_size if is_widened else tensor.shape[-1]
+        module_name, _, part = name.rpartition(".")
+        module = share.modules[module_name]
+        is_widened = (module.kind, part) in _VOCABULARY_PARTS
+        width = limits.max_vocab_size if is_widened else _own_width(module, part, tensor.shape[-1])
         is_kept = part in _UNCONVERTED_PARTS or (limits.fp8 and tensor.dtype == DTYPES["F8_E4M3"])
         converted_size = 4 if limits.dtype == "float32" else 2
         sizes.append(math.prod(tensor.shape[:-1]) * width * (tensor.itemsize if is_kept else converted_size))
-    return sum(math.ceil(size / limits.alignment) * limits.alignment for size in sizes)
+    return limits.ranks * sum(math.ceil(size / limits.alignment) * limits.alignment for size in sizes)
+
+
+def _own_width(module: Module, part: str, whole: int) -> int:
+    """Of a tensor's last axis, in a rank's share of the module."""
+    cuts = {"a": module.inputs, "b": module.outputs, "bias": module.outputs, "rows": module.inputs or module.outputs}
+    own = cuts.get(part)
+    return whole if own is None else len(own)
 
 
 def _check(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> None:

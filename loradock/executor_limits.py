@@ -19,3 +19,4 @@ class ExecutorLimits:
     alignment: int
     base_fingerprint: str
     accepted_bases: tuple[str, ...]
+    ranks: int = 1

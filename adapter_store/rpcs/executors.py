@@ -4,6 +4,7 @@ from adapter_store.rpcs.base import Handlers
 from adapter_store.rpcs.messages import version_message
 from loradock.errors import InvalidArgument
 from loradock.executor_limits import ExecutorLimits
+from loradock.model.shares import MAX_RANKS
 from loradock.names import check_name
 from loradock.serving.calls import Context
 from loradock.v1 import adapter_store_pb2 as pb
@@ -69,8 +70,8 @@ class ExecutorHandlers(Handlers):
 
 
 def _limits(message: pb.ExecutorLimits) -> ExecutorLimits:
-    if not message.alignment:
-        raise InvalidArgument("An executor's alignment must be at least 1.", "BAD_REQUEST")
+    if not (message.alignment and 1 <= message.ranks <= MAX_RANKS):
+        raise InvalidArgument(f"An executor has an alignment, and 1 to {MAX_RANKS} ranks.", "BAD_REQUEST")
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     fields["accepted_bases"] = tuple(message.accepted_bases)
     return ExecutorLimits(**fields)

@@ -129,6 +129,7 @@ class Executor:
             alignment=table.UNIT,
             base_fingerprint=model.fingerprint,
             accepted_bases=self._settings.accept_base,
+            ranks=ready.ranks,
         )
 
     async def wait_failed(self) -> str:

@@ -1873,6 +1873,7 @@ class ExecutorLimits(_message.Message):
     ALIGNMENT_FIELD_NUMBER: _builtins.int
     BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ACCEPTED_BASES_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     max_rank: _builtins.int
     max_vocab_size: _builtins.int
     """With the headroom for added tokens."""
@@ -1887,6 +1888,8 @@ class ExecutorLimits(_message.Message):
     alignment: _builtins.int
     base_fingerprint: _builtins.str
     """Of its base's weights; empty if it has none to go by."""
+    ranks: _builtins.int
+    """The GPUs across which it splits the model. `pool_bytes` are those of all together."""
     @_builtins.property
     def accepted_bases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1902,10 +1905,11 @@ class ExecutorLimits(_message.Message):
         alignment: _builtins.int = ...,
         base_fingerprint: _builtins.str = ...,
         accepted_bases: _abc.Iterable[_builtins.str] | None = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_bases", b"accepted_bases", "alignment", b"alignment", "base_fingerprint", b"base_fingerprint", "dtype", b"dtype", "fp8", b"fp8", "host_cache_bytes", b"host_cache_bytes", "max_rank", b"max_rank", "max_vocab_size", b"max_vocab_size", "pool_bytes", b"pool_bytes", "table_bytes", b"table_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_bases", b"accepted_bases", "alignment", b"alignment", "base_fingerprint", b"base_fingerprint", "dtype", b"dtype", "fp8", b"fp8", "host_cache_bytes", b"host_cache_bytes", "max_rank", b"max_rank", "max_vocab_size", b"max_vocab_size", "pool_bytes", b"pool_bytes", "ranks", b"ranks", "table_bytes", b"table_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from adapter_store.reading.base_model import BaseModel
 from adapter_store.servable import find_obstacle
 from adapter_store.validation import PackOptions, pack
 from gpu_executor.adapters.image import Image, ImageTarget
+from gpu_executor.adapters.rank_images import ImageMaker
 from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
 from loradock.packed import PackedAdapter, map_packed
@@ -23,8 +24,8 @@ class Trial:
         pack(adapter_files(source), str(base), self.path, PackOptions(**options))
         self.target = ImageTarget(self.shape, "bfloat16", True, 256, 320)
 
-    def image(self, **changes):
-        return Image(map_packed(self.path), replace(self.target, **changes))
+    def image(self, ranks=1, **changes):
+        return ImageMaker(replace(self.target, **changes), ranks)(map_packed(self.path))
 
     def executors_reason(self, **changes):
         try:
@@ -33,18 +34,18 @@ class Trial:
         except FailedPrecondition as error:
             return error.reason
 
-    def stores_reason(self, pool_bytes=1 << 30, host_cache_bytes=1 << 30, **changes):
+    def stores_reason(self, pool_bytes=1 << 30, host_cache_bytes=1 << 30, ranks=1, **changes):
         target = replace(self.target, **changes)
         limits = ExecutorLimits(
             *(target.max_rank, target.max_vocab_size, pool_bytes, host_cache_bytes, target.dtype, target.fp8),
-            *(Image(PackedAdapter((), {}), target).size, table.UNIT, "", ()),
+            *(Image(PackedAdapter((), {}), target).size, table.UNIT, "", (), ranks),
         )
         roomy = replace(limits, max_rank=256, pool_bytes=1 << 30)
         obstacle = find_obstacle(self.path, "a", "", self.shape, {"roomy": roomy, "other": limits})
         return obstacle and obstacle.reason
 
 
-@pytest.mark.parametrize("engine", [{}, {"dtype": "float32", "fp8": False}], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("engine", [{}, {"dtype": "float32", "fp8": False}, {"ranks": 2}], ids=["gpu", "cpu", "two"])
 @pytest.mark.parametrize("case", ["lora-bias", "tied-changed-embedding-copy", "qwen3_moe-experts", "norms"])
 def test_the_store_knows_an_adapters_size_in_an_executor_to_the_byte(case, engine, built_case, tmp_path):
     trial = Trial(*built_case(case)[:2], tmp_path, fp8=True)
