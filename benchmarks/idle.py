@@ -38,7 +38,7 @@ def idle_runtime(
         mock.patch.object(
             startup,
             "choose_ops",
-            lambda triton: SimpleNamespace(
+            lambda *args: SimpleNamespace(
                 sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None
             ),
         ),

@@ -47,8 +47,9 @@ class Assembler:
         self._ranks = ranks
         self._linears = weights.linears
         self._norms = weights.norms
+        self._layer_table = weights.layer_embedding
         self._parameters = weights.parameters
-        self._device = device = weights.embedding.device
+        self._device = device = next(iter(weights.norms.values())).weight.device
         self._products = Products(device)
         # Layers that are alike share these tables.
         self._angles = cache(lambda rotary, head_dim: angle_table(rotary, head_dim, max_positions).to(device))
@@ -70,7 +71,8 @@ class Assembler:
         )
 
     def layer_embedding(self, block: LayerEmbedding) -> LayerEmbeddingBlock:
-        table = self._parameters[block.table.name]
+        table = self._layer_table
+        assert table is not None
         return LayerEmbeddingBlock(
             table=Embedding(table, block.norm.width**0.5, len(table)),
             projection=self._linears[block.projection.name],

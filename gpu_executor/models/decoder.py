@@ -16,6 +16,7 @@ from gpu_executor.models.weights import Weights
 from loradock.model.description import Model
 from loradock.model.shares import as_slice
 from loradock_kernels.ops import Ops
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.tiles import Tiles
@@ -75,7 +76,11 @@ class Decoder:
         ops = self._ops
         if model.ranks > 1:
             hidden = hidden[:, self._own_columns].contiguous()
-        torch.mm(hidden, self._weights.head.T, out=out[:, : model.vocab_size])
+        head = self._weights.head
+        if isinstance(head, Panels):
+            ops.panel_matmul(hidden, head, None, out)
+        else:
+            torch.mm(hidden, head.T, out=out[:, : model.vocab_size])
         if tiles is not None:
             out[:, model.vocab_size :].fill_(-math.inf)
             pool = pools[model.module_indices[model.head.name]]

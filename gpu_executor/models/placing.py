@@ -17,6 +17,7 @@ from loradock_kernels.fp8 import quantize_twin
 from loradock_kernels.matmul import MIN_SPAN, Matrices, dequantize
 
 _FP8_MULTIPLE = 16  # of both widths, for FP8 tensor cores
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _PIECE_VALUES = 1 << 23  # quantising them takes a few copies of 32 MiB
 
 
@@ -27,6 +28,7 @@ class Precision:
     quantize: bool  # to FP8
     keep_four_bit: bool = False  # likewise
     nf4: bool = False  # whether to quantise to that
+    panels: bool = False  # for a CPU's kernels, which take weights in the 16 bits that they are stored in
 
 
 def placed_bytes(shape: Sequence[int], stored: Fp8 | FourBit | None, precision: Precision) -> int:
@@ -67,7 +69,7 @@ def place(parts: Sequence[Matrices | StoredCodes], count: int, precision: Precis
     keep = aligned and precision.keep_fp8 and _scaled_alike(parts)
     quantize = aligned and precision.quantize and not keep
     span = parts[0].span if keep else columns
-    dtype = torch.float8_e4m3fn if keep or quantize else precision.dtype
+    dtype = torch.float8_e4m3fn if keep or quantize else _wide_type(parts, precision)
     weight = torch.empty((total, columns), dtype=dtype, device=device)
     scales = torch.empty((total, -(-columns // span)), device=device) if keep or quantize else None
 
@@ -95,6 +97,11 @@ def reorder_rows(matrices: Matrices | FourBitMatrices, order: Tensor) -> Matrice
         zeros = None if matrices.zeros is None else matrices.zeros[:, :, order]
         return matrices._replace(scales=matrices.scales[:, :, order], zeros=zeros)
     return matrices if matrices.scales is None else matrices._replace(scales=matrices.scales[:, :, order])
+
+
+def _wide_type(parts: Sequence[Matrices | StoredCodes], precision: Precision) -> torch.dtype:
+    stored = {part.weight.dtype if isinstance(part, Matrices) else None for part in parts}
+    return next((dtype for dtype in _SIXTEEN_BITS if precision.panels and stored == {dtype}), precision.dtype)
 
 
 def _size(part: Matrices | StoredCodes) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from loradock_kernels import tuning
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.ops import Ops
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.routing import Groups
@@ -31,6 +32,10 @@ class Products:
         if tiles is None:
             return self._multiply(ops, x, linear, groups)
         pool = pools[linear.module]
+        if isinstance(linear.matrices, Panels):  # a CPU has no second stream, and pretending to takes time
+            delta = ops.expand(ops.shrink(x.wide, pool, len(linear.widths), tiles), pool, linear.widths, tiles)
+            product = ops.panel_matmul(x.wide, linear.matrices, groups)
+            return Projection(product, None, None, linear.bias, delta, tiles.slots, pool)
         main = self._streams.current_stream()
         # The fork also makes it safe for the side stream to reuse an earlier delta's memory: its reader came before.
         self._side_stream.wait_stream(main)
@@ -42,6 +47,8 @@ class Products:
         return base._replace(delta=delta, slots=tiles.slots, pool=pool)
 
     def _multiply(self, ops: Ops, x: Activations, linear: Linear, groups: Groups | None) -> Projection:
+        if isinstance(linear.matrices, Panels):
+            return Projection(ops.panel_matmul(x.wide, linear.matrices, groups), bias=linear.bias)
         if isinstance(linear.matrices, FourBitMatrices):
             product = ops.four_bit_matmul(x.wide, linear.matrices, groups, _four_bit_tuning(x, linear, groups))
             return Projection(product, bias=linear.bias)
@@ -59,6 +66,8 @@ class Products:
 
 def matmul_tuning(linear: Linear, rows: int) -> tuning.MatmulTuning:
     matrices = linear.matrices
+    if isinstance(matrices, Panels):
+        return tuning.CPU_MATMUL
     weight = matrices.codes if isinstance(matrices, FourBitMatrices) else matrices.weight
     return tuning.matmul(rows // len(weight), weight.itemsize)
 

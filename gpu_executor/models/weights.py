@@ -20,6 +20,7 @@ from loradock.model.shares import as_slice
 from loradock.model.tying import VocabularyTensors
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.matmul import Matrices
+from loradock_kernels.panels import Panels, pack_panels
 
 _QUANTIZED_KINDS = ("linear", "experts")
 
@@ -28,7 +29,7 @@ _QUANTIZED_KINDS = ("linear", "experts")
 class Linear:
     """One product, which may fuse several modules."""
 
-    matrices: Matrices | FourBitMatrices
+    matrices: Matrices | FourBitMatrices | Panels
     bias: Tensor | None  # [rows] or [experts, rows]
     module: int  # the first part's index in the slot table
     widths: tuple[int, ...]
@@ -49,15 +50,18 @@ class NormWeight:
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Tensor
-    head: Tensor
+    embedding: Tensor | Panels
+    head: Tensor | Panels
     linears: dict[str, Linear]  # by canonical name, as are the norms
     norms: dict[str, NormWeight]
     parameters: dict[str, Tensor]
+    layer_embedding: Tensor | Panels | None
 
 
 def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkpoint: Checkpoint | None = None) -> int:
     """Close to what `load_weights` will take. Only the checkpoint can tell which modules were left in 16 bits."""
+    if precision.panels and config.dtype and not (config.quantization or precision.nf4):
+        precision = replace(precision, dtype=config.dtype)
     layer_embedding = config.shape.layer_embedding
     total = math.prod(layer_embedding.table.shape) * precision.dtype.itemsize if layer_embedding else 0
     for weight in config.shape.weights.values():
@@ -104,11 +108,11 @@ def load_weights(
         elif weight.kind not in ("embedding", "head"):
             linears[name] = reader.linear(weight)
     parameters = {parameter.name: reader.parameter(parameter) for parameter in model.parameters}
+    layer_embedding = None
     if model.layer_embedding:
-        table = model.layer_embedding.table
-        parameters[table.name] = reader.table(table.weight, table.shape)
+        layer_embedding = reader.table(model.layer_embedding.table.weight, model.layer_embedding.table.shape)
     checkpoint.finish(model.left_out)
-    return Weights(embedding, head, linears, norms, parameters)
+    return Weights(embedding, head, linears, norms, parameters, layer_embedding)
 
 
 @dataclass(frozen=True)
@@ -118,16 +122,17 @@ class _Reader:
     precision: Precision
     device: torch.device
 
-    def vocabulary(self, name: str) -> Tensor:
+    def vocabulary(self, name: str) -> Tensor | Panels:
         model = self.model
         return self.table(name, (model.vocab_size, model.hidden_size), model.head.parts[0].inputs)
 
-    def table(self, name: str, shape: tuple[int, ...], columns: range | None = None) -> Tensor:
+    def table(self, name: str, shape: tuple[int, ...], columns: range | None = None) -> Tensor | Panels:
         """One with a row for each token."""
         stored = self.checkpoint.matrices(name, *shape)
         if columns is not None:
             stored = cut_columns(stored, columns, self.precision.dtype)
-        return place([stored], 1, self._unquantized, self.device).weight[0]
+        weight = place([stored], 1, self._unquantized, self.device).weight
+        return pack_panels(weight) if self.precision.panels else weight[0]
 
     def norm(self, norm: RmsNorm) -> NormWeight:
         weight = self.checkpoint.tensor(norm.weight, *norm.shape)
@@ -155,7 +160,10 @@ class _Reader:
             order = torch.arange(sum(matrix.widths), device=self.device).view(-1, len(matrix.parts)).T.flatten()
             matrices = reorder_rows(matrices, order)
             bias = None if bias is None else bias[..., order]
-        return Linear(matrices, bias, self.model.module_indices[matrix.name], matrix.widths)
+        linear = Linear(matrices, bias, self.model.module_indices[matrix.name], matrix.widths)
+        if precision.panels and isinstance(matrices, Matrices) and not linear.fp8:
+            return replace(linear, matrices=pack_panels(matrices.weight))
+        return linear
 
     def _piece(self, matrix: Matrix, name: str, shape: tuple[int, ...]) -> Piece:
         *experts, rows, columns = shape
@@ -180,7 +188,7 @@ class _Reader:
 
     @property
     def _unquantized(self) -> Precision:
-        return Precision(self.precision.dtype, keep_fp8=False, quantize=False)
+        return Precision(self.precision.dtype, keep_fp8=False, quantize=False, panels=self.precision.panels)
 
     def _layout(self, matrix: Matrix) -> tuple[CheckpointTensor, ...]:
         """The one that the checkpoint has any of, so that a missing tensor is named as this checkpoint would."""

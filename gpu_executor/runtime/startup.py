@@ -35,7 +35,7 @@ from loradock.model.shares import share_of
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock.settings import format_bytes
-from loradock_kernels.backends import choose_ops
+from loradock_kernels.backends import TritonOps, TwinOps
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sequences import LayerState
@@ -85,7 +85,7 @@ def start_runtime(
         # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
         torch.cuda.set_stream(torch.cuda.Stream())
 
-    ops = choose_ops(hardware.triton)
+    ops = choose_ops(hardware, precision)
     weights = load_weights(checkpoint, shape, vocabulary, precision, device)
     max_vocab_size = settings.max_vocab_size(shape.vocab_size)
     decoder = Decoder(shape, weights, ops, limits.max_model_len, max_vocab_size, ranks)
@@ -132,7 +132,16 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
         )
     # The twins only simulate FP8, slowly, so they do so only when asked. Four bits give the same answers widened.
     keep_fp8 = quantize or (hardware.fp8 and hardware.triton)
-    return Precision(dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4)
+    panels = not hardware.triton and dtype == torch.float32
+    return Precision(dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4, panels=panels)
+
+
+def choose_ops(hardware: Hardware, precision: Precision) -> Ops:
+    if not precision.panels:
+        return TritonOps() if hardware.triton else TwinOps()
+    from loradock_kernels.cpu.ops import CpuOps  # which compiles, or loads what was compiled
+
+    return CpuOps()
 
 
 def _new_caches(

@@ -20,6 +20,7 @@ from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm, Update
 from loradock_kernels.ops import Ops
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
@@ -45,7 +46,7 @@ class CheckedOps:
 
     def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
         arguments = (ids, sampled, embedding, pool, slots)
-        return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids, embedding.weight)
+        return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids)
 
     def add_norm(
         self, residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False
@@ -205,6 +206,12 @@ class CheckedOps:
         actual = self._ops.four_bit_matmul(x, matrices, groups, tuning)
         expected = reference.four_bit_matmul(x, matrices, groups, tuning)
         return self._compare("four_bit_matmul", actual, expected, x, matrices.codes)
+
+    def panel_matmul(self, x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
+        actual = self._ops.panel_matmul(x, panels, groups, out)
+        expected = reference.panel_matmul(x, panels, groups)
+        self._compare("panel_matmul", actual[:, : panels.rows], expected, x, panels.values)
+        return actual
 
     def route(
         self,

@@ -1,4 +1,4 @@
-"""The two implementations of `Ops` that serve: the Triton kernels, and their twins in torch."""
+"""`Ops` as Triton kernels, and as their twins in torch. cpu/ops.py has the kernels for CPUs."""
 
 from loradock_kernels import (
     activation,
@@ -14,6 +14,7 @@ from loradock_kernels import (
     masks,
     matmul,
     norm,
+    panels,
     projection,
     rope,
     routing,
@@ -21,7 +22,6 @@ from loradock_kernels import (
     shrink,
     vocabulary,
 )
-from loradock_kernels.ops import Ops
 
 
 class TritonOps:
@@ -44,6 +44,7 @@ class TritonOps:
     fp8_matmul = staticmethod(fp8.fp8_matmul)
     grouped_matmul = staticmethod(matmul.grouped_matmul)
     four_bit_matmul = staticmethod(four_bit.four_bit_matmul)
+    panel_matmul = staticmethod(panels.panel_matmul_twin)  # no GPU has panels
     route = staticmethod(routing.route)
     group = staticmethod(routing.group)
     split_by_slot = staticmethod(routing.split_by_slot)
@@ -53,7 +54,9 @@ class TritonOps:
     sample = staticmethod(sampling.sample)
 
 
-class CpuOps:
+class TwinOps:
+    """Slow, but for any type. A CPU takes them where it is asked for 16-bit activations."""
+
     embed = staticmethod(vocabulary.embed_twin)
     add_norm = staticmethod(norm.add_norm_twin)
     rope = staticmethod(rope.rope_twin)
@@ -73,6 +76,7 @@ class CpuOps:
     fp8_matmul = staticmethod(fp8.fp8_matmul_twin)
     grouped_matmul = staticmethod(matmul.grouped_matmul_twin)
     four_bit_matmul = staticmethod(four_bit.four_bit_matmul_twin)
+    panel_matmul = staticmethod(panels.panel_matmul_twin)
     route = staticmethod(routing.route_twin)
     group = staticmethod(routing.group_twin)
     split_by_slot = staticmethod(routing.split_by_slot_twin)
@@ -80,7 +84,3 @@ class CpuOps:
     mask_scores = staticmethod(masks.mask_scores_twin)
     find_thresholds = staticmethod(filters.find_thresholds_twin)
     sample = staticmethod(sampling.sample_twin)
-
-
-def choose_ops(triton: bool) -> Ops:
-    return TritonOps() if triton else CpuOps()

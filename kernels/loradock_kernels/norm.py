@@ -50,18 +50,24 @@ def _replacement(pool: Pool, slot: tl.tensor) -> tl.tensor:
     return locate(pool.wide, pool.entries + slot * pool.stride, ROWS)
 
 
-def normalize_twin(x: Tensor, norm: Norm) -> Tensor:
-    """x: fp32 [rows, width] or [rows, heads, width]."""
+def weights_twin(norm: Norm) -> Tensor:
+    """[width], or [rows, width] where an adapter replaces it."""
     weight = norm.weight
     if norm.pool is not None and norm.slots is not None:
         entries = norm.pool.entries[norm.slots, 0]
         replaced = (entries[:, table.COUNT] > 0) & (norm.slots >= 0)
         if replaced.any():
-            weight = weight.float().repeat(len(x), 1)
-            weight[replaced] = gather(norm.pool.wide, entries[replaced, table.ROWS].tolist(), x.shape[-1])
-            weight = weight if x.ndim == 2 else weight[:, None]
-    if norm.offset is not None:
-        weight = weight.float() + norm.offset
+            own = gather(norm.pool.wide, entries[replaced, table.ROWS].tolist(), len(weight))
+            weight = weight.float().repeat(len(replaced), 1)
+            weight[replaced] = own
+    return weight if norm.offset is None else weight.float() + norm.offset
+
+
+def normalize_twin(x: Tensor, norm: Norm) -> Tensor:
+    """x: fp32 [rows, width] or [rows, heads, width]."""
+    weight = weights_twin(norm)
+    if weight.ndim == 2 and x.ndim == 3:
+        weight = weight[:, None]
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
 
 

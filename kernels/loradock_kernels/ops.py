@@ -1,6 +1,6 @@
 """The operations that a model is written in. Each kernel's docstring has its equation and its shapes.
 
-There are three implementations: `TritonOps` and `CpuOps` in backends.py, and the module `reference`.
+It is implemented by `TritonOps` and `TwinOps` in backends.py, by `CpuOps` in cpu/ops.py, and by the module `reference`.
 """
 
 from typing import Protocol
@@ -15,6 +15,7 @@ from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm, Update
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
@@ -100,6 +101,8 @@ class Ops(Protocol):
     def four_bit_matmul(
         self, x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning
     ) -> Tensor: ...
+
+    def panel_matmul(self, x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor: ...
 
     def route(
         self,

@@ -19,6 +19,7 @@ from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.norm import Norm, Update
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
@@ -143,7 +144,8 @@ def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None,
     weight, multiplier, vocabulary = embedding
     hidden = weight.shape[1]
     tokens = [token if token >= 0 else int(sampled[~token]) for token in ids.tolist()]
-    x = torch.stack([weight[token] if token < len(weight) else weight.new_zeros(hidden) for token in tokens]).float()
+    nothing = torch.zeros_like(weight[0])
+    x = torch.stack([weight[token] if token < len(weight) else nothing for token in tokens]).float()
     if pool is not None:
         for slot, rows in _rows_by_slot(slots).items():
             entry = SlotEntry.of(pool, slot)
@@ -425,6 +427,18 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
             weight = weight * matrices.scales[index, :, rows][spans].T
             products.append(inputs.float() @ weight.T)
     return torch.cat(products, 1)
+
+
+def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
+    def multiply(rows: Tensor, index: int) -> Tensor:
+        pieces = panels.values[index].split(_PIECE // panels.values.shape[3])
+        return torch.cat([rows @ piece.mT.flatten(0, 1).float().T for piece in pieces], 1)[:, : panels.rows]
+
+    result = multiply(x, 0) if groups is None else _by_expert(x, groups, panels.rows, multiply)
+    if out is None:
+        return result
+    out[:, : panels.rows] = result
+    return out
 
 
 def expert_shares(logits: Projection) -> Tensor:

@@ -22,6 +22,11 @@ DELTA_COLUMNS = 32  # of one head's state, for each program that decodes: a cach
 DELTA_PROMPT_COLUMNS = 16  # and for each that scans a prompt; 32 spill on sm_120
 REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order matrix
 
+CPU_BLOCK_ROWS = 64  # of activations, which stay in a core's own cache while the weights pass by
+CPU_PREFETCH = 2048  # weights that a CPU asks for ahead of those that it multiplies
+CPU_EXPAND_COLUMNS = 512  # of a delta that one of a CPU's tasks takes
+CPU_KEYS = 64  # that attention on a CPU scores at once
+
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
 SMALL_STEP = 512
 SMALL_MATMUL = 64  # likewise, in rows for each matrix
@@ -76,6 +81,7 @@ class AttentionTuning:
     stages: int
 
 
+CPU_MATMUL = MatmulTuning(CPU_BLOCK_ROWS, 0, 0, warps=0, stages=0)  # only its rows count
 LORA_SMALL = LoraTuning(tile=16, span=1024, block_k=256, block_n=512)
 LORA_LARGE = LoraTuning(tile=64, span=None, block_k=128, block_n=128)
 

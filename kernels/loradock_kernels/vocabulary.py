@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import table, tuning
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import (
     COUNT,
     IDS,
@@ -28,7 +29,7 @@ from loradock_kernels.tiles import Tiles
 
 
 class Embedding(NamedTuple):
-    weight: Tensor  # [the base's vocabulary, hidden]
+    weight: Tensor | Panels  # [the base's vocabulary, hidden]
     multiplier: float
     max_vocab_size: int  # with the headroom for added tokens; the width of every adapter's A
 
@@ -40,6 +41,7 @@ def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None,
     The base's row of an added token is zero. Returns [tokens, hidden].
     """
     weight = embedding.weight
+    assert isinstance(weight, Tensor)
     vocabulary, hidden = weight.shape
     out = weight.new_empty((len(ids), hidden))
     grid = len(ids), triton.cdiv(hidden, tuning.ROW_BLOCK)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loradock_cli.main import run
-from loradock_kernels.backends import CpuOps
+from loradock_kernels.cpu.ops import CpuOps
 from tests.support.clients import COMMAND
 from tests.support.stack import Serve
 
@@ -17,7 +17,7 @@ SMALL = ["--device", "cpu", "--pool-size", "16MiB", "--kv-cache-size", "4MiB", "
 WRONG_SCALE = """
 import sys
 if "gpu_executor.worker" in sys.orig_argv:
-    from loradock_kernels.backends import CpuOps
+    from loradock_kernels.cpu.ops import CpuOps
     real = CpuOps.expand
     CpuOps.expand = lambda self, sums, *rest: real(sums * 2, *rest)
 """

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from loradock_kernels import reference
-from loradock_kernels.backends import CpuOps, TritonOps
+from loradock_kernels.backends import TritonOps, TwinOps
+from loradock_kernels.cpu.ops import CpuOps
 from tests.support.kernels import TARGETS
 
 
@@ -12,7 +13,11 @@ def target(request, poisoned_memory):
     return request.param
 
 
-@pytest.fixture(params=["triton", "twin", "reference"])
-def ops(request):
-    """A kernel, its twin and its reference are each held to the same independent formula."""
-    return {"triton": TritonOps(), "twin": CpuOps(), "reference": reference}[request.param]
+@pytest.fixture(params=["triton", "twin", "cpu", "reference"])
+def ops(request, target):
+    """A kernel, its twin, the CPU's kernel and the reference are each held to the same independent formula."""
+    if request.param == "cpu":
+        if target != ("cpu", torch.float32):
+            pytest.skip("the CPU's kernels compute in fp32")
+        return CpuOps()
+    return {"triton": TritonOps(), "twin": TwinOps(), "reference": reference}[request.param]

@@ -1,6 +1,6 @@
 import torch
 
-from loradock_kernels.backends import CpuOps
+from loradock_kernels.backends import TwinOps
 from loradock_kernels.sampling import Draws
 
 
@@ -27,7 +27,7 @@ def test_all_implementations_draw_the_same_tokens_from_the_scores(ops, target):
     logits = target.random(8, 5000)
     scores = logits.float().masked_fill(logits < 0, float("-inf"))
     tokens, logprobs = draw(ops, logits, 0.8, scores)
-    twins, _ = draw(CpuOps(), logits, 0.8, scores)
+    twins, _ = draw(TwinOps(), logits, 0.8, scores)
     assert tokens.tolist() == twins.tolist() != logits.argmax(1).tolist()
     assert draw(ops, logits, 0.8, thresholds=scores.new_zeros(8))[0].tolist() == tokens.tolist()
     assert (logits.gather(1, tokens[:, None]) >= 0).all()
@@ -36,7 +36,7 @@ def test_all_implementations_draw_the_same_tokens_from_the_scores(ops, target):
 
 def test_draws_follow_the_softmax():
     logits, count = torch.tensor([2.0, 1.0, 0.0, -1.0, 1.5, -3.0]), 200_000
-    tokens, _ = draw(CpuOps(), logits.repeat(count, 1), 1.3)
+    tokens, _ = draw(TwinOps(), logits.repeat(count, 1), 1.3)
     expected = (logits / 1.3).softmax(0) * count
     assert ((tokens.bincount() - expected).square() / expected).sum() < 25.7  # chi-squared, 5 degrees, p = 1e-4
 

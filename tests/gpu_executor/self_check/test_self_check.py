@@ -12,6 +12,7 @@ from gpu_executor.self_check.environment import describe_environment
 from gpu_executor.self_check.report import Mismatch, Report
 from gpu_executor.self_check.run import self_check
 from loradock_kernels import reference, table
+from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.fp8 import Activations, Quantized
 from loradock_kernels.ops import Ops
 from loradock_kernels.routing import Groups, Routes
@@ -20,8 +21,9 @@ from tests.support.models import make_adapter, make_model
 from tests.support.odd_adapters import Case
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
-# No base is both FP8 and four bits. models/test_four_bit.py has the check of the second.
-OPERATIONS = [name for name in vars(Ops) if not name.startswith("_") and name != "four_bit_matmul"]
+# These take other forms of weights. models/test_four_bit.py has the check of the first, and a test below the second's.
+OTHER_PRODUCTS = ("four_bit_matmul", "panel_matmul")
+OPERATIONS = [name for name in vars(Ops) if not name.startswith("_") and name not in OTHER_PRODUCTS]
 HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
 GEMMA_OPERATIONS = {"cap_logits"}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
@@ -324,6 +326,16 @@ def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe
     models = dict.fromkeys(HYBRID_OPERATIONS, tiny_hybrid) | dict.fromkeys(GEMMA_OPERATIONS, tiny_gemma)
     model = models.get(operation, tiny_moe)
     engine = start(model=model, dtype="bfloat16", cuda_graphs=False, **FP8)
+    real = getattr(engine.runtime.ops, operation)
+    setattr(engine.runtime.ops, operation, lambda *args: spoiled(operation, real(*args), args))
+    assert_caught(engine, rf"{operation}\b")
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("operation", [name for name in vars(CpuOps) if not name.startswith("_")])
+def test_a_fault_in_any_of_the_cpus_kernels_is_caught_and_named(operation, start, tiny_moe):
+    engine = start(model=tiny_moe)
+    assert isinstance(engine.runtime.ops, CpuOps)
     real = getattr(engine.runtime.ops, operation)
     setattr(engine.runtime.ops, operation, lambda *args: spoiled(operation, real(*args), args))
     assert_caught(engine, rf"{operation}\b")

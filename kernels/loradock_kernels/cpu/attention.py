@@ -1,0 +1,246 @@
+"""Causal attention over the paged KV cache, one block of keys at a time, with a running softmax.
+
+A prompt's queries lie side by side in a vector, so that neither product nor the softmax sums across one. A single
+token has too few for that, and takes plain dot products.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from loradock_kernels.attention import attention_twin
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
+from loradock_kernels.cpu.scalars import ONE, ZERO, exp
+from loradock_kernels.cpu.vectors import add_outer, load, store, zero_tile
+from loradock_kernels.fp8 import Activations, activations_twin
+from loradock_kernels.panels import LANES, TILE_ROWS
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.tuning import CPU_KEYS, PAGE_TOKENS
+
+_NO_SINKS = np.empty(0, np.float32)
+_FAR_BELOW = np.float32(-1e30)  # finite, so that a block with no visible key gives 0 and not NaN
+_HIDDEN = np.float32(-np.inf)
+
+
+class _Task(NamedTuple):
+    """A tile's tokens, for the query heads of one KV head."""
+
+    pages: Ints  # of its request
+    first: int
+    tokens: int
+    position: int
+    kv_head: int
+    window: int
+
+
+def attention(
+    q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
+) -> Activations:
+    """See `loradock_kernels.attention`."""
+    if cache.k_scales is not None:
+        return attention_twin(q, cache, contexts, scale, sinks, quantized)
+    queries = q.numpy()
+    out = np.zeros(queries.shape, np.float32)
+    _attention(
+        queries,
+        cache.k.numpy(),
+        cache.v.numpy(),
+        contexts.tiles.numpy(),
+        contexts.pages.numpy(),
+        _NO_SINKS if sinks is None else sinks.numpy(),
+        scale,
+        contexts.window,
+        torch.get_num_threads(),
+        out,
+    )
+    return activations_twin(torch.from_numpy(out.reshape(len(out), -1)), quantized)
+
+
+@part
+def _place(task: _Task, position: int) -> int:
+    return task.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+
+
+@part
+def _oldest(task: _Task, position: int) -> int:
+    return max(position + 1 - task.window, 0) if task.window else 0
+
+
+@part
+def _one_token(
+    q: Floats, keys: Floats, values: Floats, task: _Task, sinks: Floats, scale: np.float32, out: Floats
+) -> None:
+    group = q.shape[1] // keys.shape[1]
+    oldest = _oldest(task, task.position)
+    shares = np.empty((group, task.position + 1 - oldest), np.float32)
+    own = slice(task.kv_head * group, (task.kv_head + 1) * group)
+    queries, results = q[task.first, own], out[task.first, own]
+    for n in range(shares.shape[1]):
+        key = keys[_place(task, oldest + n), task.kv_head]
+        for head in range(group):
+            score = ZERO
+            for d in range(len(key)):
+                score += queries[head, d] * key[d]
+            shares[head, n] = score * scale
+    for head in range(group):
+        _softmax(shares[head], sinks[own][head] if len(sinks) else _HIDDEN)
+    for n in range(shares.shape[1]):
+        value = values[_place(task, oldest + n), task.kv_head]
+        for head in range(group):
+            share = shares[head, n]
+            for d in range(len(value)):
+                results[head, d] += share * value[d]
+
+
+@part
+def _softmax(scores: Floats, sink: np.float32) -> None:
+    peak = sink
+    for n in range(len(scores)):
+        peak = max(peak, scores[n])
+    mass = exp(sink - peak)
+    for n in range(len(scores)):
+        scores[n] = exp(scores[n] - peak)
+        mass += scores[n]
+    for n in range(len(scores)):
+        scores[n] /= mass
+
+
+@part
+def _score(queries: Floats, keys: Floats, task: _Task, begin: int, end: int, scores: Floats) -> None:
+    """Whole tiles of keys, which never cross a page. Those beyond `end` get any score."""
+    _, kv_heads, dim = keys.shape
+    for at in range(begin, end, TILE_ROWS):
+        start = (_place(task, at) * kv_heads + task.kv_head) * dim
+        tile = zero_tile(TILE_ROWS)
+        for d in range(dim):
+            tile = add_outer(tile, keys, start + d, kv_heads * dim, load(queries, d * LANES))
+        store(tile, scores, (at - begin) * LANES, LANES, LANES)
+
+
+@part
+def _weigh(tile: Any, values: Floats, starts: np.ndarray, shares: Floats, d: int, sums: Floats) -> None:
+    """For a tile's columns of the values, from `d` on."""
+    for n in range(len(starts)):
+        tile = add_outer(tile, values, starts[n] + d, 1, load(shares, n * LANES))
+    store(tile, sums, d * LANES, LANES, LANES)
+
+
+@part
+def _to_shares(
+    scores: Floats, at: int, positions: Ints, window: int, peak: Floats, mass: Floats, decay: Floats
+) -> None:
+    """Takes in the scores of the keys from position `at` on. `decay` is what becomes of all earlier shares."""
+    for lane in range(LANES):
+        decay[lane] = peak[lane]
+    for n in range(len(scores)):
+        for lane in range(LANES):
+            distance = np.int32(positions[lane] - (at + n))
+            score = scores[n, lane] if (distance >= 0) & (distance < window) else _HIDDEN
+            scores[n, lane] = score
+            peak[lane] = score if score > peak[lane] else peak[lane]
+    for lane in range(LANES):
+        decay[lane] = exp(decay[lane] - peak[lane])
+        mass[lane] *= decay[lane]
+    for n in range(len(scores)):
+        for lane in range(LANES):
+            scores[n, lane] = exp(scores[n, lane] - peak[lane])
+            mass[lane] += scores[n, lane]
+
+
+@part
+def _many_rows(
+    q: Floats, keys: Floats, values: Floats, task: _Task, first_row: int, sinks: Floats, scale: np.float32, out: Floats
+) -> None:
+    """A row is one query head of one token. Lanes beyond the last row repeat it."""
+    _, kv_heads, dim = keys.shape
+    group = q.shape[1] // kv_heads
+    rows = min(task.tokens * group - first_row, LANES)
+    queries = np.empty((dim, LANES), np.float32)
+    total = np.zeros((dim, LANES), np.float32)
+    sums = np.empty((dim, LANES), np.float32)
+    peak = np.empty(LANES, np.float32)
+    mass = np.empty(LANES, np.float32)
+    decay = np.empty(LANES, np.float32)
+    positions = np.empty(LANES, np.int32)
+    scores = np.empty((CPU_KEYS, LANES), np.float32)
+    starts = np.empty(CPU_KEYS, np.intp)
+    for lane in range(LANES):
+        token, member = divmod(first_row + min(lane, rows - 1), group)
+        head = task.kv_head * group + member
+        positions[lane] = task.position + token
+        peak[lane] = sinks[head] if len(sinks) else _FAR_BELOW
+        mass[lane] = ONE if len(sinks) else ZERO
+        for d in range(dim):
+            queries[d, lane] = q[task.first + token, head, d] * scale
+
+    oldest = _oldest(task, positions[0])
+    last = positions[LANES - 1]
+    for begin in range(oldest - oldest % TILE_ROWS, last + 1, CPU_KEYS):
+        start, end = max(begin, oldest), min(begin + CPU_KEYS, last + 1)
+        _score(queries, keys, task, begin, end, scores)
+        shares = scores[start - begin : end - begin]
+        _to_shares(shares, start, positions, task.window or last + 1, peak, mass, decay)
+        for n in range(len(shares)):
+            starts[n] = (_place(task, start + n) * kv_heads + task.kv_head) * dim
+        for d in range(0, dim - TILE_ROWS + 1, TILE_ROWS):
+            _weigh(zero_tile(TILE_ROWS), values, starts[: len(shares)], shares, d, sums)
+        for d in range(dim - dim % TILE_ROWS, dim):
+            _weigh(zero_tile(1), values, starts[: len(shares)], shares, d, sums)
+        for d in range(dim):
+            for lane in range(LANES):
+                total[d, lane] = total[d, lane] * decay[lane] + sums[d, lane]
+
+    for lane in range(rows):
+        token, member = divmod(first_row + lane, group)
+        for d in range(dim):
+            out[task.first + token, task.kv_head * group + member, d] = total[d, lane] / mass[lane]
+
+
+@part
+def _share(
+    q: Floats,
+    keys: Floats,
+    values: Floats,
+    tiles: Ints,
+    pages: Ints,
+    sinks: Floats,
+    scale: np.float32,
+    window: int,
+    tasks: range,
+    out: Floats,
+) -> None:
+    kv_heads = keys.shape[1]
+    for number in tasks:
+        tile, kv_head = divmod(number, kv_heads)
+        task = _Task(pages[tiles[tile, 0] :], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3], kv_head, window)
+        if task.tokens == 1:
+            _one_token(q, keys, values, task, sinks, scale, out)
+            continue
+        for first_row in range(0, task.tokens * q.shape[1] // kv_heads, LANES):
+            _many_rows(q, keys, values, task, first_row, sinks, scale, out)
+
+
+@kernel(
+    "void(f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1], i4[:, ::1], i4[::1], f4[::1], f4, i8, i8, f4[:, :, ::1])",
+    parallel=True,
+)
+def _attention(
+    q: Floats,
+    keys: Floats,
+    values: Floats,
+    tiles: Ints,
+    pages: Ints,
+    sinks: Floats,
+    scale: np.float32,
+    window: int,
+    threads: int,
+    out: Floats,
+) -> None:
+    """Threads take the tasks in turn, since a prompt's later tiles have more to read."""
+    for thread in prange(threads):
+        tasks = range(np.intp(thread), len(tiles) * keys.shape[1], threads)
+        _share(q, keys, values, tiles, pages, sinks, scale, window, tasks, out)

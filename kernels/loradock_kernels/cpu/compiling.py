@@ -1,0 +1,50 @@
+"""How the CPU kernels are compiled: for this very processor, as they are imported, and only once on a machine."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from loradock_kernels.panels import LANES
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+# Sums may be reordered and fused, which vector instructions need. NaN and infinity keep their meaning.
+_REORDERED = {"reassoc", "contract"}
+
+
+def _cache_folder() -> str:
+    """Numba notices a change only in a kernel's own file. So the folder is named for all that kernels are made of."""
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parent / "tuning.py"]
+    digest = hashlib.sha256(b"".join([b"%d" % LANES, *map(Path.read_bytes, sources)])).hexdigest()[:16]
+    caches = numba.config.CACHE_DIR or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folder = Path(caches, "loradock", digest)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # a read-only home costs the time to compile, and no more
+        return tempfile.mkdtemp()
+    return str(folder)
+
+
+numba.config.CACHE_DIR = _cache_folder()
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # torch's own threads are OpenMP's
+
+
+def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., None]], Any]:
+    """With its signatures given, no request can make it compile another."""
+    return numba.njit(
+        list(signatures), parallel=parallel, nogil=True, cache=True, fastmath=_REORDERED, error_model="numpy"
+    )
+
+
+# For the functions that kernels call.
+part = numba.njit(fastmath=_REORDERED, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+exact_part = numba.njit(fastmath={"contract"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -1,0 +1,137 @@
+"""Both halves of LoRA. Each row reads its own adapter's factors straight from the pool, so any mix costs alike."""
+
+from functools import cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from loradock_kernels import tuning
+from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
+from loradock_kernels.cpu.scalars import ZERO, widen
+from loradock_kernels.cpu.views import pool_arrays
+from loradock_kernels.pool import Pool
+from loradock_kernels.table import BIAS, HAS_BIAS, IS_FP8, RANK, RANK_BLOCK, SCALE, UNIT, A, B
+from loradock_kernels.tiles import Tiles
+
+_AT_ONCE = 4  # rows of a factor, which then share each load of the activations or of the result
+_PIECES = RANK_BLOCK // _AT_ONCE
+_FLOAT_UNIT = UNIT // 4
+_COLUMNS = tuning.CPU_EXPAND_COLUMNS
+_POOL = "i4[:, :, :], f4[::1], u1[::1]"
+
+
+def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+    """See `loradock_kernels.shrink`. There is one split."""
+    slots, experts = tiles.by_row
+    sums = np.empty((len(slots), parts, 1, tiles.max_rank), np.float32)
+    _shrink(x.numpy(), *pool_arrays(pool), slots, experts, sums)
+    return torch.from_numpy(sums)
+
+
+def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
+    """See `loradock_kernels.expand`."""
+    slots, experts = tiles.by_row
+    delta = np.empty((len(slots), sum(widths)), np.float32)
+    _expand(sums.numpy(), *pool_arrays(pool), slots, experts, _column_blocks(widths), delta)
+    return torch.from_numpy(delta)
+
+
+@cache
+def _column_blocks(widths: tuple[int, ...]) -> Ints:
+    """Each block's part, where that starts in a row, its width, and the block's first column in it."""
+    starts = accumulate(widths, initial=0)
+    parts = enumerate(zip(starts, widths, strict=False))
+    blocks = [(n, start, width, first) for n, (start, width) in parts for first in range(0, width, _COLUMNS)]
+    return np.array(blocks, np.int32)
+
+
+@part
+def _dots(x: Floats, a: np.ndarray, out: Floats) -> None:
+    """x times each of the first four rows of the flat `a`."""
+    width = len(x)
+    first, second, third, fourth = a[:width], a[width:], a[2 * width :], a[3 * width :]
+    one = two = three = four = ZERO
+    for k in range(width):
+        one += x[k] * widen(first[k])
+        two += x[k] * widen(second[k])
+        three += x[k] * widen(third[k])
+        four += x[k] * widen(fourth[k])
+    out[0], out[1], out[2], out[3] = one, two, three, four
+
+
+@part
+def _shrink_piece(
+    x: Floats, entry: Ints, floats: Floats, octets: np.ndarray, expert: int, piece: int, out: Floats
+) -> None:
+    """Four rows of each block of the rank."""
+    for row in range(piece * _AT_ONCE, entry[RANK], RANK_BLOCK):
+        skipped = (expert * entry[RANK] + row) * len(x)
+        if entry[IS_FP8]:
+            _dots(x, octets[entry[A] * UNIT + skipped :], out[row:])
+        else:
+            _dots(x, floats[entry[A] * _FLOAT_UNIT + skipped :], out[row:])
+
+
+@kernel(f"void(f4[:, ::1], {_POOL}, i4[::1], i4[::1], f4[:, :, :, ::1])", parallel=True)
+def _shrink(
+    x: Floats, table: Ints, floats: Floats, octets: np.ndarray, slots: Ints, experts: Ints, sums: Floats
+) -> None:
+    rows, parts, _, _ = sums.shape
+    for task in prange(rows * parts * _PIECES):
+        row, own = divmod(np.intp(task), parts * _PIECES)
+        index, piece = divmod(own, _PIECES)
+        if slots[row] >= 0:
+            token = x[row // (rows // len(x))]
+            _shrink_piece(token, table[slots[row], index], floats, octets, experts[row], piece, sums[row, index, 0])
+
+
+@part
+def _add_rows(out: Floats, sums: Floats, scale: Floats, b: np.ndarray, width: int) -> None:
+    """out += (sums * scale) @ B, for the columns of B with which the flat `b` begins."""
+    for row in range(0, len(scale), _AT_ONCE):
+        one, two = sums[row] * scale[row], sums[row + 1] * scale[row + 1]
+        three, four = sums[row + 2] * scale[row + 2], sums[row + 3] * scale[row + 3]
+        first = b[row * width :]
+        second, third, fourth = first[width:], first[2 * width :], first[3 * width :]
+        for n in range(len(out)):
+            out[n] += one * widen(first[n]) + two * widen(second[n]) + three * widen(third[n]) + four * widen(fourth[n])
+
+
+@part
+def _expand_block(
+    sums: Floats, entry: Ints, floats: Floats, octets: np.ndarray, expert: int, block: Ints, delta: Floats
+) -> None:
+    start, width, first = block[1], block[2], block[3]
+    out = delta[start + first : start + min(first + _COLUMNS, width)]
+    rank = entry[RANK]
+    bias = floats[entry[BIAS] * _FLOAT_UNIT + expert * width + first :]
+    for n in range(len(out)):
+        out[n] = bias[n] if entry[HAS_BIAS] else ZERO
+    scale = floats[entry[SCALE] * _FLOAT_UNIT + expert * rank :][:rank]
+    skipped = expert * rank * width + first
+    if entry[IS_FP8]:
+        _add_rows(out, sums, scale, octets[entry[B] * UNIT + skipped :], width)
+    else:
+        _add_rows(out, sums, scale, floats[entry[B] * _FLOAT_UNIT + skipped :], width)
+
+
+@kernel(f"void(f4[:, :, :, ::1], {_POOL}, i4[::1], i4[::1], i4[:, ::1], f4[:, ::1])", parallel=True)
+def _expand(
+    sums: Floats,
+    table: Ints,
+    floats: Floats,
+    octets: np.ndarray,
+    slots: Ints,
+    experts: Ints,
+    blocks: Ints,
+    delta: Floats,
+) -> None:
+    for task in prange(len(delta) * len(blocks)):
+        row, block = divmod(np.intp(task), len(blocks))
+        index = blocks[block, 0]
+        if slots[row] >= 0 and table[slots[row], index, RANK]:
+            entry = table[slots[row], index]
+            _expand_block(sums[row, index, 0], entry, floats, octets, experts[row], blocks[block], delta[row])

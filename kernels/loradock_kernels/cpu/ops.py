@@ -1,0 +1,22 @@
+"""`Ops` on a CPU, for fp32 activations. What takes a step's time has a kernel, and FP8 and the rest are the twins'."""
+
+import numba
+import torch
+
+from loradock_kernels.backends import TwinOps
+from loradock_kernels.cpu import attention, lora, products, rope, rows
+
+
+class CpuOps(TwinOps):
+    add_norm = staticmethod(rows.add_norm)
+    rope = staticmethod(rope.rope)
+    attention = staticmethod(attention.attention)
+    activate = staticmethod(rows.activate)
+    add_up = staticmethod(rows.add_up)
+    shrink = staticmethod(lora.shrink)
+    expand = staticmethod(lora.expand)
+    panel_matmul = staticmethod(products.panel_matmul)
+
+    def __init__(self) -> None:
+        """The thread that makes it runs it, on as many cores as torch has."""
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))

@@ -1,0 +1,84 @@
+"""The base model's products."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from loradock_kernels import tuning
+from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
+from loradock_kernels.cpu.vectors import add_outer, load, prefetch, store, zero_tile
+from loradock_kernels.panels import LANES, TILE_ROWS, Panels
+from loradock_kernels.routing import Groups
+
+_HALF_TILE = TILE_ROWS // 2
+_AHEAD = tuning.CPU_PREFETCH
+
+
+def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
+    """See `panel_matmul_twin`."""
+    inputs = x.numpy()
+    threads = torch.get_num_threads()
+    if groups is None:
+        result = np.empty((len(inputs), panels.rows), np.float32) if out is None else out.numpy()
+        _multiply(inputs, panels.array, _dense_tiles(len(inputs)), result, panels.rows, threads)
+        return torch.from_numpy(result) if out is None else out
+    tiles = groups.tiles.numpy()
+    order = groups.order.numpy()[: tiles[:, 2].sum()]
+    by_expert = np.empty((len(order), panels.rows), np.float32)
+    result = np.empty((len(groups.order), panels.rows), np.float32)
+    _multiply(inputs[order // (len(result) // len(inputs))], panels.array, tiles, by_expert, panels.rows, threads)
+    result[order] = by_expert
+    return torch.from_numpy(result)
+
+
+@cache
+def _dense_tiles(rows: int) -> Ints:
+    """As `Groups` has them."""
+    size = tuning.CPU_BLOCK_ROWS
+    return np.array([(0, first, min(rows - first, size), 0) for first in range(0, rows, size)], np.int32)
+
+
+@part
+def _tile(
+    tile: Any, x: Floats, row: int, weights: np.ndarray, start: int, out: Floats, column: int, width: int
+) -> None:
+    """A tile's rows of x, times the panel that begins at `start`."""
+    depth = x.shape[1]
+    for k in range(depth):
+        prefetch(weights, start + k * LANES + _AHEAD)
+        tile = add_outer(tile, x, row * depth + k, depth, load(weights, start + k * LANES))
+    store(tile, out, row * out.shape[1] + column, out.shape[1], width - column)
+
+
+@part
+def _share(x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int, thread: int, threads: int) -> None:
+    """Each thread has its own panels. A block of rows stays in its cache while those pass by."""
+    _, panels, depth, _ = weights.shape
+    for index in range(len(tiles)):
+        first = np.intp(tiles[index, 1])
+        end = first + tiles[index, 2]
+        for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
+            start = (tiles[index, 3] * panels + panel) * depth * LANES
+            row = first
+            while row + TILE_ROWS <= end:
+                _tile(zero_tile(TILE_ROWS), x, row, weights, start, out, panel * LANES, width)
+                row += TILE_ROWS
+            if row + _HALF_TILE <= end:
+                _tile(zero_tile(_HALF_TILE), x, row, weights, start, out, panel * LANES, width)
+                row += _HALF_TILE
+            while row < end:
+                _tile(zero_tile(1), x, row, weights, start, out, panel * LANES, width)
+                row += 1
+
+
+@kernel(
+    *(f"void(f4[:, ::1], {stored}[:, :, :, ::1], i4[:, ::1], f4[:, ::1], i8, i8)" for stored in ("u2", "i2", "f4")),
+    parallel=True,
+)
+def _multiply(x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int, threads: int) -> None:
+    for thread in prange(threads):
+        _share(x, weights, tiles, out, width, np.intp(thread), threads)
