@@ -1,4 +1,5 @@
-"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order.
+"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order,
+except that other commands may pass a `Submit`: see service/outbox.py.
 
 An adapter reaches a slot like this: the engine sends `Fetch`; the front answers exactly once, with `Offer` or
 `FetchFailed`; the engine answers each `Offer` exactly once with `Release`, when its copy has finished or it no longer

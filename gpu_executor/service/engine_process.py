@@ -12,6 +12,7 @@ from contextlib import suppress
 from gpu_executor.engine import wire
 from gpu_executor.engine.messages import Command, Event, Failed, Ping, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
+from gpu_executor.service.outbox import Outbox
 from loradock.errors import FailedPrecondition
 
 WORKER = "gpu_executor.worker"
@@ -25,12 +26,12 @@ class EngineProcess:
 
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
+    _outbox: Outbox
 
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
         self._messages = wire.MessageReader()
         self._early: list[Event] = []  # came in one read with Ready
-        self._outbox: list[object] = []
         self._step_seconds = math.inf
         self._silent_seconds = 0.0
         self._hung = False
@@ -47,6 +48,7 @@ class EngineProcess:
                 pass_fds=(theirs.fileno(), host_cache_fd),
                 start_new_session=True,  # Ctrl-C is for the front, which then drains
             )
+        self._outbox = Outbox(self._writer)
         self._writer.write(wire.encode([settings]))
 
     async def wait_ready(self, vocabulary: Vocabulary) -> Ready:
@@ -60,14 +62,11 @@ class EngineProcess:
         return first
 
     def send(self, command: Command) -> None:
-        """Commands of one turn of the event loop travel together."""
-        if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(command)
+        self._outbox.send(command)
 
     async def run(self, handle: Callable[[Event], None]) -> str:
         """Passes on the engine's events until it is gone, and returns why it is."""
-        watch = asyncio.create_task(self._watch())
+        helpers = [asyncio.create_task(work) for work in (self._watch(), self._outbox.keep_sending())]
         try:
             events = self._early
             while True:
@@ -78,7 +77,8 @@ class EngineProcess:
                 events = await self._receive()
                 self._silent_seconds = 0.0
         finally:
-            watch.cancel()
+            for task in helpers:
+                task.cancel()
 
     async def close(self) -> None:
         if self._process and self._process.stdin:
@@ -103,12 +103,6 @@ class EngineProcess:
         assert self._process
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-
-    def _flush(self) -> None:
-        commands = self._outbox
-        self._outbox = []
-        if not self._writer.is_closing():
-            self._writer.write(wire.encode(commands))
 
     async def _receive(self) -> list[Event]:
         """At least one event. An engine that dies without a word gets a `Failed` made up for it."""

@@ -9,22 +9,33 @@ from typing import Literal, NamedTuple
 import psutil
 
 from loradock.errors import Unavailable
+from loradock.serving.keys import add_key
 from tests.support.relay import Relay
 from tests.support.services import RedisServer, S3Server
 from tests.support.stack import Executor, Store, eventually
 
 _OUTAGE_SECONDS = 1.0  # from when the executor has noticed
-_STORE_TIMEOUT_SECONDS = 4  # keeps each hang short
+_STEP_TIMEOUT_SECONDS = 20
+_LATE_TIMEOUT_SECONDS = 5  # half of the default --store-timeout
+TENANTS = ("acme", "zeta")
 
 
 class Site:
     def __init__(self, cleanup, model, **flags):
         self.redis, self.s3 = cleanup.enter_context(RedisServer()), cleanup.enter_context(S3Server())
-        self.store = cleanup.enter_context(Store(model, self.s3))
+        keys_file = self.redis.folder / "keys.json"
+        keys = {tenant: add_key(keys_file, tenant, ["admin"])[1] for tenant in TENANTS}
+        _, executors_key = add_key(keys_file, "operator", ["executor"])
+        self.store = cleanup.enter_context(Store(model, self.s3, keys_file=keys_file))
         self.relay = cleanup.enter_context(Relay(self.store.port))
-        flags = {"redis_url": self.redis.url, "store_timeout": _STORE_TIMEOUT_SECONDS} | flags
+        flags |= {"redis_url": self.redis.url, "step_timeout": _STEP_TIMEOUT_SECONDS}
+        flags |= {"keys_file": keys_file, "store_api_key": executors_key}
         self.executor = cleanup.enter_context(Executor(model, self.relay.address, **flags))
-        self.client = cleanup.enter_context(self.executor.client(store_address=self.store.address, retries=0))
+        options = {"store_address": self.store.address, "retries": 0}
+        self.clients = {
+            tenant: cleanup.enter_context(self.executor.client(api_key=key, **options)) for tenant, key in keys.items()
+        }
+        self.client = self.clients[TENANTS[0]]
 
     def status(self):
         return self.client.status().executor
@@ -51,6 +62,7 @@ class Site:
         when it likes, which could hide a leak."""
         front, store = psutil.Process(self.executor.pid), psutil.Process(self.store.pid)
         processes = {"front": front, "engine": self.executor.engine(), "store": store}
+        processes |= {f"rank {n}": rank for n, rank in enumerate(processes["engine"].children(), 1)}
         memory = {f"{name}, MiB": private_memory(process) / 2**20 for name, process in processes.items()}
         return memory | {f"{name}, open files": process.num_fds() for name, process in processes.items()}
 
@@ -75,7 +87,7 @@ def _outage(part, how):
         finally:
             server.start() if how == "killed" else server.resume()
         # Calls that began during the outage may yet time out, and make the store look away once more.
-        time.sleep(0 if part == "redis" else 2)
+        time.sleep(0 if part == "redis" else _LATE_TIMEOUT_SECONDS)
 
     return cause
 
@@ -98,9 +110,10 @@ def _spoil_pull(how):
 def _end_executor(end, exit_code):
     def cause(site):
         engine = site.executor.engine()
+        processes = [engine, *engine.children()]
         end(site.executor)
         assert site.executor.wait() == exit_code
-        eventually(lambda: is_gone(engine))
+        eventually(lambda: all(map(is_gone, processes)))
         site.executor.start()
 
     return cause
@@ -122,6 +135,9 @@ FATAL = [
     Fault("S3 killed", "cold", _outage("s3", "killed")),
     Fault("store killed", "cold", _outage("store", "killed")),
     Fault("engine killed", "all", _end_executor(lambda executor: executor.engine().kill(), 1)),
+    Fault("engine hung", "all", _end_executor(lambda executor: executor.engine().suspend(), 1)),
+    Fault("rank killed", "all", _end_executor(lambda executor: executor.engine().children()[0].kill(), 1)),
+    Fault("rank hung", "all", _end_executor(lambda executor: executor.engine().children()[0].suspend(), 1)),
     Fault("front killed", "all", _end_executor(lambda executor: executor.process.kill(), -9)),
     Fault("SIGTERM", "all", _end_executor(Executor.terminate, 0)),
 ]
