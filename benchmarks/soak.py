@@ -201,9 +201,8 @@ def main() -> None:
         status = soak.site.status()
         servers.close()
         history = soak.history
-        print(
-            f"\n{len(history.contents)} uploads, {len(history.staged_until)} canaries, {len(history.deletions)} deletes."
-        )
+        canaries = len(history.staged_until)
+        print(f"\n{len(history.contents)} uploads, {canaries} canaries, {len(history.deletions)} deletes.")
         print(f"Since the executor's last start: {status.host_cache_misses} pulls, {status.slot_loads} slot loads.")
         tallies = {
             "Faults": Counter(fault.name for fault, _, _ in history.faults),

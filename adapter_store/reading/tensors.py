@@ -1,6 +1,7 @@
 """Reads a safetensors file in bounded memory.
 
-The safetensors library is no use here: it accepts duplicate keys and 100 MB headers, and cannot give numpy bf16.
+The safetensors library will not do for uploads. Of two tensors with one key it silently keeps one, it parses headers
+of 100 MB before any limit of ours applies, and it cannot give FP8 to numpy.
 """
 
 import json

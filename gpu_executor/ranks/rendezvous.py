@@ -89,7 +89,7 @@ def join_first(store: distributed.Store, host: str, rank: int) -> Connections:
 
 
 def find_own_hardware(choice: str, index: int, on_this_machine: int) -> Hardware:
-    """A machine's ranks take its visible GPUs in order, or share its cores."""
+    """A machine's ranks take its visible GPUs in order."""
     if choice != "cpu" and torch.cuda.is_available():
         if torch.cuda.device_count() < on_this_machine:
             raise FailedPrecondition(
@@ -97,10 +97,7 @@ def find_own_hardware(choice: str, index: int, on_this_machine: int) -> Hardware
                 "GPUs. Lower --tensor-parallel, or run some on other machines with --local-ranks."
             )
         torch.cuda.set_device(index)
-    hardware = find_hardware(choice)
-    if not hardware.gpu and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() // on_this_machine, 1))
-    return hardware
+    return find_hardware(choice)
 
 
 def require_alike(store: distributed.Store, rank: int, facts: dict[str, Any]) -> None:

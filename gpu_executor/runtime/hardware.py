@@ -87,6 +87,17 @@ def find_hardware(choice: str) -> Hardware:
     return _CPU
 
 
+def share_cores(processes: int) -> None:
+    """Unless OMP_NUM_THREADS says otherwise. torch counts the cores that it may run on, but not a container's quota."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    cores = torch.get_num_threads()
+    with suppress(OSError, ValueError):  # there is no file, or the quota is `max`
+        quota, period = map(int, (ROOT / "sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, quota // period)
+    torch.set_num_threads(max(cores // processes, 1))
+
+
 def driver_version() -> str | None:
     """The NVIDIA driver that is loaded, such as "580.65.06"."""
     try:

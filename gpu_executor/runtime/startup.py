@@ -20,7 +20,7 @@ from gpu_executor.models.placing import Precision
 from gpu_executor.models.quantization import FourBit
 from gpu_executor.models.weights import load_weights, weight_bytes
 from gpu_executor.runtime.graphs import cuda_capture
-from gpu_executor.runtime.hardware import Hardware
+from gpu_executor.runtime.hardware import Hardware, share_cores
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.runner import Runner
@@ -84,6 +84,8 @@ def start_runtime(
     if hardware.gpu:
         # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
         torch.cuda.set_stream(torch.cuda.Stream())
+    else:
+        share_cores(ranks.on_this_machine)
 
     ops = choose_ops(hardware, precision)
     weights = load_weights(checkpoint, shape, vocabulary, precision, device)

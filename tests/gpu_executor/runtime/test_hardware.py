@@ -223,3 +223,19 @@ def test_wsl_has_its_card_found_through_nvidia_smi(machine):
     machine.write("bin/nvidia-smi", "#!/bin/sh\necho 560.94\n").chmod(0o755)
     machine.write("dev/dxg")
     assert "560.94" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("quota", "processes", "threads"),
+    [("max 100000", 1, 16), ("250000 100000", 1, 2), ("max 100000", 4, 4), ("5 10", 1, 1)],
+)
+def test_a_cpu_takes_as_many_threads_as_its_containers_quota_pays_for(quota, processes, threads, tmp_path, monkeypatch):
+    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/cpu.max").write_text(quota + "\n")
+    chosen = []
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    hardware.share_cores(processes)
+    assert chosen == [threads]

@@ -1,4 +1,4 @@
-"""However many long prompts wait, the engine reads any other command, or another tenant's prompt, within a few steps."""
+"""However many long prompts wait, any other command, or another tenant's prompt, is read within a few steps."""
 
 import asyncio
 import socket
