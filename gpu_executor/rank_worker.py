@@ -12,12 +12,11 @@ from dataclasses import replace
 from typing import NoReturn
 
 from gpu_executor.ranks.addresses import Address
-from gpu_executor.ranks.frames import Kind, receive
 from gpu_executor.ranks.lifeline import Lifeline
 from gpu_executor.ranks.peers import Connections
 from gpu_executor.ranks.processes import Seat, exit_with_starter
 from gpu_executor.runtime.settings import RuntimeSettings
-from loradock.errors import FailedPrecondition, LoradockError
+from loradock.errors import LoradockError
 
 log = logging.getLogger("gpu_executor.rank_worker")
 
@@ -63,9 +62,7 @@ class _Rank:
             orders, lifeline = rendezvous.join_first(store, address.host, seat.rank)
         else:
             orders, lifeline = Connections(*(socket.socket(fileno=fd) for fd in seat.inherited[:2]))
-        if (frame := receive(lifeline)).kind is not Kind.WELCOME:
-            raise FailedPrecondition(frame.text() or "The executor stopped before all ranks had joined.")
-        welcome = frame.json()
+        welcome = rendezvous.await_welcome(lifeline, seat.join_timeout)
         settings = RuntimeSettings(**welcome["settings"])
         settings = replace(settings, model=seat.model or settings.model)
         if self._remote:
@@ -75,7 +72,7 @@ class _Rank:
         self._lifeline = Lifeline(lifeline, host_cache, welcome["patience"], self._exit)
 
         hardware = rendezvous.find_own_hardware(settings.device, seat.index, seat.on_this_machine)
-        rendezvous.require_alike(store, seat.rank, rank_facts(settings, hardware))
+        rendezvous.require_alike(store, seat.rank, rank_facts(settings, hardware, first_of_machine=seat.index == 0))
         host = lifeline.getsockname()[0] if self._remote else welcome["host"]
         ranks = Ranks(seat.rank, settings.tensor_parallel, on_this_machine=seat.on_this_machine)
         runtime = start_runtime(settings, host_cache, hardware, rendezvous.form_group(store, ranks, host, hardware))

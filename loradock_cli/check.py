@@ -2,8 +2,11 @@
 
 import mmap
 import os
+import sys
+import threading
 import traceback
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -37,16 +40,20 @@ def check(as_json: bool, **values: Any) -> None:
     It loads the model as an executor with the same flags would, and exits with 1 if anything differs.
     """
     require("executor")
-    outcome = _run(flags.settings(RuntimeSettings, values | {"self_check": True}))
-    if as_json:
-        print_json(_as_json(outcome))
-    else:
-        _print(outcome)
+
+    def show(outcome: _Outcome) -> None:
+        if as_json:
+            print_json(_as_json(outcome))
+        else:
+            _print(outcome)
+
+    outcome = _run(flags.settings(RuntimeSettings, values | {"self_check": True}), show)
+    show(outcome)
     if outcome.failure:
         raise FailedPrecondition(outcome.failure)
 
 
-def _run(settings: RuntimeSettings) -> _Outcome:
+def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcome:
     """Whatever goes wrong belongs in the report, also a kernel that fails to compile or crashes."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the engine's process
     from gpu_executor.ranks.team import Team
@@ -56,7 +63,17 @@ def _run(settings: RuntimeSettings) -> _Outcome:
     from gpu_executor.self_check.run import self_check
 
     outcome = _Outcome(Report(describe_environment(None)), {"model": settings.model})
-    team = Team(settings, _stop_with)
+    ending = threading.Lock()
+
+    def stop_with(failure: str) -> None:
+        """Another rank has failed, and this one may be waiting for it in a collective."""
+        if ending.acquire(blocking=False):
+            show(replace(outcome, failure=failure))
+            click.echo(f"Error: {clean(failure)}", err=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+    team = Team(settings, stop_with)
     try:
         host_cache_fd = os.memfd_create("loradock-check")
         os.ftruncate(host_cache_fd, _HOST_CACHE_BYTES)
@@ -82,14 +99,9 @@ def _run(settings: RuntimeSettings) -> _Outcome:
     except Exception as error:
         outcome.failure = f"The engine failed: {error!r}"
         outcome.traceback = traceback.format_exc()
+    ending.acquire()
     team.close(outcome.failure)
     return outcome
-
-
-def _stop_with(failure: str) -> None:
-    """Another rank has failed, and this one may be waiting for it in a collective."""
-    click.echo(f"Error: {clean(failure)}", err=True)
-    os._exit(1)
 
 
 def _as_json(outcome: _Outcome) -> dict[str, Any]:

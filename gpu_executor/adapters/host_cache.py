@@ -20,10 +20,11 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 class HostCache:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, beside_nccl: bool = False) -> None:
+        """NCCL needs room in /dev/shm, which is often sized for this cache alone."""
         self.size = size - size % mmap.PAGESIZE
         self.pinned = False  # once the device has registered the pages, they must never go back to the system
-        self._file = _open_shared_file(self.size)
+        self._file = _open_anonymous_file() if beside_nccl else _open_shared_file(self.size)
         try:
             self._file.truncate(self.size)
             self._memory = mmap.mmap(self.fileno(), self.size)
@@ -66,4 +67,8 @@ def _open_shared_file(size: int) -> BinaryIO:
         if shutil.disk_usage(_SHARED_MEMORY).free >= size:
             return tempfile.TemporaryFile(dir=_SHARED_MEMORY, buffering=0)
     log.info(f"{_SHARED_MEMORY} has no room for the host cache; using anonymous memory", extra={"bytes": size})
+    return _open_anonymous_file()
+
+
+def _open_anonymous_file() -> BinaryIO:
     return open(os.memfd_create("loradock-host-cache"), "r+b", buffering=0)

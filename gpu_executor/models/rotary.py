@@ -44,10 +44,11 @@ def _frequencies(rotary: Rotary, head_dim: int, length: int) -> tuple[Tensor, fl
     if rotary.kind == "default":
         return 1.0 / rotary.theta ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
     # transformers' formulas take a config, of any family, and read only these keys.
+    proportional = {"partial_rotary_factor": rotary.fraction} if rotary.kind == "proportional" else {}
     config = LlamaConfig(
-        head_dim=head_dim if rotary.kind == "proportional" else rotated,
+        head_dim=head_dim if proportional else rotated,
         max_position_embeddings=rotary.max_positions,
-        rope_parameters={"rope_type": rotary.kind, "rope_theta": rotary.theta, **rotary.scaling},
+        rope_parameters={"rope_type": rotary.kind, "rope_theta": rotary.theta, **rotary.scaling, **proportional},
     )
     frequencies, factor = ROPE_INIT_FUNCTIONS[rotary.kind](config, seq_len=length)
     return frequencies[: rotated // 2], float(factor)

@@ -31,13 +31,15 @@ class Follower:
         self._waiting: deque[_Load] = deque()  # for their images to arrive, while steps go on
         self._copies: deque[Copy] = deque()
         self._loads_finished = 0
+        self._steps: deque[Copy] = deque()  # that the device has not finished
 
     def serve(self) -> None:
-        """Ends with a ConnectionError. Signs of life come from here, so they stop if a step hangs."""
+        """Ends with a ConnectionError. Signs of life come from here, and stop while no step gets done."""
         reported_at = 0.0
         while True:
             finished = self._advance_loads()
-            if finished or time.monotonic() - reported_at >= HEARTBEAT_SECONDS:
+            is_due = time.monotonic() - reported_at >= HEARTBEAT_SECONDS
+            if finished or (is_due and self._device_advances()):
                 self._lifeline.report(self._loads_finished)
                 reported_at = time.monotonic()
             loading = self._waiting or self._copies
@@ -49,6 +51,7 @@ class Follower:
         match frame.kind:
             case Kind.STEP:
                 runner.follow(launch_in(frame))
+                self._steps.append(runner.mark())
             case Kind.LOAD:
                 self._waiting.append(_Load(*frame.numbers))
             case Kind.CLEAR:
@@ -65,6 +68,13 @@ class Follower:
                 load.offset = new_offset
                 return
         self._runner.pool.move(slot, offset, size, new_offset)
+
+    def _device_advances(self) -> bool:
+        """Asking also raises the error of a GPU that has faulted, which nothing else on this rank would read."""
+        before = len(self._steps)
+        while self._steps and self._steps[0].query():
+            self._steps.popleft()
+        return not self._steps or len(self._steps) < before
 
     def _advance_loads(self) -> bool:
         """Returns whether any has finished."""

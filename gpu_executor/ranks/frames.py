@@ -33,7 +33,7 @@ class Kind(IntEnum):
     MOVE = 7
     CLEAR_STATE = 8  # the row
     IMAGE = 9  # its place in the rank's host cache, and its size; so many bytes follow the frame
-    ALIVE = 10  # from another rank, with how many of its loads have finished
+    ALIVE = 10  # from another rank that is ready, with how many of its loads have finished
     STOP = 11  # rank 0 has ended as it should
 
 

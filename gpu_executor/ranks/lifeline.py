@@ -16,6 +16,7 @@ class Lifeline:
     ) -> None:
         """`on_end` gets None if rank 0 has ended as it should, and otherwise the reason."""
         self.images_received = 0
+        self._is_ready = False
         self._connection = connection
         self._host_cache = host_cache
         connection.settimeout(patience)
@@ -23,6 +24,7 @@ class Lifeline:
         self._listener.start()
 
     def report(self, loads_finished: int) -> None:
+        self._is_ready = True
         self._connection.sendall(Frame(Kind.ALIVE, (loads_finished,)).encode())
 
     def fail(self, reason: str) -> None:
@@ -35,7 +37,9 @@ class Lifeline:
     def _listen(self, patience: float) -> str | None:
         try:
             while (frame := receive(self._connection)).kind in (Kind.ALIVE, Kind.IMAGE):
-                if frame.kind is Kind.IMAGE:
+                if not self._is_ready:  # loading may take any time, so meanwhile this thread answers
+                    self._connection.sendall(Frame(Kind.ALIVE).encode())
+                elif frame.kind is Kind.IMAGE:
                     place, size = frame.numbers
                     read_into(self._connection, memoryview(self._host_cache)[place : place + size])
                     self.images_received += 1

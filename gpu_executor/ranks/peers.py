@@ -39,7 +39,7 @@ class Peer:
         self._sender = threading.Thread(target=self._keep_sending, daemon=True)
 
     def start(self, welcome: Frame, patience: float) -> None:
-        """Once it is ready, it may be silent for `patience` seconds."""
+        """Once it has answered, it may be silent for `patience` seconds."""
         self._outbox.put(welcome)
         self._sender.start()
         threading.Thread(target=self._listen, args=(patience,), daemon=True).start()
@@ -77,9 +77,9 @@ class Peer:
     def _listen(self, patience: float) -> None:
         try:
             while (frame := receive(self.lifeline)).kind is Kind.ALIVE:
-                (self.loads_finished,) = frame.numbers
-                if not self.ready.is_set():
-                    self.lifeline.settimeout(patience)
+                self.lifeline.settimeout(patience)
+                if frame.numbers:
+                    (self.loads_finished,) = frame.numbers
                     self.ready.set()
             reason = f"Rank {self.rank} failed: {frame.text()}"
         except TimeoutError:

@@ -88,6 +88,20 @@ def join_first(store: distributed.Store, host: str, rank: int) -> Connections:
         raise FailedPrecondition(f"The executor at {host} waits for no rank {rank}. See its --local-ranks.") from error
 
 
+def await_welcome(lifeline: socket.socket, timeout: float) -> dict[str, Any]:
+    """It comes once all ranks have joined."""
+    lifeline.settimeout(timeout)
+    try:
+        frame = receive(lifeline)
+    except TimeoutError:
+        raise FailedPrecondition(f"Not all ranks joined within {timeout:g} seconds (--join-timeout).") from None
+    except OSError:
+        frame = Frame(Kind.STOP)
+    if frame.kind is not Kind.WELCOME:
+        raise FailedPrecondition(frame.text() or "The executor stopped before all ranks had joined. Its log says why.")
+    return frame.json()
+
+
 def find_own_hardware(choice: str, index: int, on_this_machine: int) -> Hardware:
     """A machine's ranks take its visible GPUs in order."""
     if choice != "cpu" and torch.cuda.is_available():

@@ -79,7 +79,7 @@ class Team:
         settings = self._settings
         hardware = rendezvous.find_own_hardware(settings.device, 0, settings.ranks_here)
         self._store = store = rendezvous.serve_store(listener, settings.join_timeout)
-        rendezvous.require_alike(store, 0, rank_facts(settings, hardware))
+        rendezvous.require_alike(store, 0, rank_facts(settings, hardware, first_of_machine=True))
         own_host = LOOPBACK
         if elsewhere := range(settings.ranks_here, settings.tensor_parallel):
             joined = rendezvous.accept_ranks(store, address.host, elsewhere, settings.join_timeout)

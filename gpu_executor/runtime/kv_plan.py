@@ -53,9 +53,9 @@ def plan_kv(settings: RuntimeSettings, model: Model, itemsize: int, size: int, l
         return KvPlan(length, full_batches, window, window_pages, all_layers_slide=True)
 
     # Short requests need as many pages of each kind. The window's make room for one long request, but for a length
-    # that nobody has asked for, only half of them do.
+    # that nobody has asked for, only a quarter of them do.
     window_pages = min(pages, full_windows)
-    fewest = one_window if settings.max_model_len else max(window_pages // 2, one_window)
+    fewest = one_window if settings.max_model_len else max(window_pages * 3 // 4, one_window)
     beside_longest = (size - pages_for(length) * full_bytes) // window_bytes
     window_pages = max(min(window_pages, beside_longest), fewest)
     pages = (size - window_pages * window_bytes) // full_bytes

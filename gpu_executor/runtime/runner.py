@@ -182,10 +182,15 @@ class Runner:
             drawn = download(self.sampler.draw(logits, drawing, draws, filters, masks))
         wanted = self.sampler.wishes(drawing).top_counts
         top = self.sampler.likeliest(self.logits, list(wanted), max(wanted.values())) if wanted else None
-        finished = self._streams.Event()
-        finished.record()
+        finished = self.mark()
         top_counts = {drawing[n].row: count for n, count in wanted.items()}
         return LaunchedStep(replayed, finished, drawing, drawn, top_counts, top, targets)
+
+    def mark(self) -> Any:
+        """An event that follows all that has been launched."""
+        event = self._streams.Event()
+        event.record()
+        return event
 
     def _launch(self, launch: Launch, layout: Layout) -> Iterator[Tensor]:
         """The logits of each scored piece are made as they are asked for, so that only one piece's exist at once."""

@@ -69,7 +69,7 @@ class Executor:
         self._store = _connect(store, self._model_id, settings.store_timeout)
         self._recency = Recency(settings.redis_url, self._model_id, self._id) if settings.redis_url else None
         self._spill_file = SpillFile(settings.spill_dir)
-        self._cache = HostCache(settings.host_cache_size)
+        self._cache = HostCache(settings.host_cache_size, beside_nccl=settings.tensor_parallel > 1)
         self._engine = EngineProcess()
         self._tasks: list[asyncio.Task[str | None]] = []
         self._metrics = Metrics(registry)

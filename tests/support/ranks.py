@@ -66,7 +66,7 @@ class ThreadTeam:
         return self._hardware, replace(ranks, group=self.group)
 
     def lead(self, runner, host_cache):
-        assert all(peer.ready.wait(PATIENCE) for peer in self.peers)
+        assert all(peer.ready.wait(600) for peer in self.peers)
         return AllRanks(runner, self.peers, host_cache)
 
     def close(self):

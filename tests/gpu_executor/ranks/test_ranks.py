@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -163,4 +164,22 @@ def test_two_gpus_equal_peft_from_their_graphs(check, tiny_llama, tiny_adapters)
     engine.add("a", tiny_adapters["a"])
     check(engine.generate(PROMPT, "a"), tiny_adapters["a"])
     assert engine.engine.counters.graph_steps == engine.engine.counters.steps
+    engine.close()
+
+
+def test_a_rank_whose_device_finishes_no_step_falls_silent_though_its_host_is_well(tiny_llama, monkeypatch):
+    """As on a GPU, where a step is only queued."""
+    monkeypatch.setattr("tests.support.ranks.PATIENCE", 3)
+    failures = []
+
+    def never_finish(runtime):
+        runtime.runner.mark = lambda: SimpleNamespace(query=lambda: False)
+
+    engine = LocalEngine(
+        tiny_llama,
+        team=lambda settings, _: ThreadTeam(settings, failures.append, prepare=never_finish),
+        tensor_parallel=2,
+    )
+    engine.generate(PROMPT, max_tokens=1)
+    assert eventually(lambda: failures)[0].startswith("Rank 1 hangs")
     engine.close()
