@@ -9,7 +9,7 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source && cp /source/constraints.txt
 FROM python AS base
 # New volumes take their owner from these folders.
 RUN useradd --uid 10001 --create-home loradock && install -d -o loradock -g loradock /data /cache
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton NUMBA_CACHE_DIR=/cache/numba
 COPY --chmod=755 deploy/healthcheck.py /usr/local/bin/
 WORKDIR /data
 ENTRYPOINT ["loradock"]
