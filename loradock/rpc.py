@@ -1,5 +1,6 @@
 """What both ends of a gRPC connection must agree on: TLS, keepalive, and how an error travels as a status."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,14 +29,23 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.so_reuseport", 0),  # otherwise a second server binds a taken port without a word
 ]
-_CHANNEL_OPTIONS = [
+_CLIENT_OPTIONS = [
     *_KEEPALIVE,
     # gRPC's default grows to two minutes, which a restarted server would spend unused.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 800),  # plus up to 20% of jitter
-    ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit another's backoff
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # in gRPC's 30 s, a roll can replace every address
     ("grpc.max_receive_message_length", 256 << 20),  # n long answers with their top log-probabilities
 ]
+# A channel stays with one of a name's addresses, where the next read sees the last write, and watches no health.
+_CHANNEL_OPTIONS = [
+    *_CLIENT_OPTIONS,
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit another's backoff
+]
+# A detour takes any address whose health is SERVING. It carries one call that a server has turned away. As a channel
+# for all calls it would take one executor's health for a whole proxy's, and give no status of a server that starts.
+_HEALTHY_ADDRESSES = {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
+_DETOUR_OPTIONS = [*_CLIENT_OPTIONS, ("grpc.service_config", json.dumps(_HEALTHY_ADDRESSES))]
 
 # Clients may drop trailers over 8 KiB. The message travels twice, percent-encoded and again inside the details,
 # which base64 grows by a third: 2,000 + 3,600 * 4 / 3 is 6,800 bytes.
@@ -78,19 +88,23 @@ def _check_address(address: str) -> None:
         raise InvalidArgument(f"{quote(address)} is not a server's address. Give HOST:PORT.", "BAD_ADDRESS")
 
 
-def open_channel(address: str, security: ChannelSecurity | None = None) -> grpc.Channel:
+def open_channel(address: str, security: ChannelSecurity | None = None, *, detour: bool = False) -> grpc.Channel:
     """`address` is `HOST:PORT` or `unix:PATH`. The channel connects when it is first used."""
     _check_address(address)
+    options = _DETOUR_OPTIONS if detour else _CHANNEL_OPTIONS
     if credentials := security and security.credentials():
-        return grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
 
 
-def open_aio_channel(address: str, security: ChannelSecurity | None = None) -> grpc.aio.Channel:
+def open_aio_channel(
+    address: str, security: ChannelSecurity | None = None, *, detour: bool = False
+) -> grpc.aio.Channel:
     _check_address(address)
+    options = _DETOUR_OPTIONS if detour else _CHANNEL_OPTIONS
     if credentials := security and security.credentials():
-        return grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
-    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.aio.secure_channel(address, credentials, options)
+    return grpc.aio.insecure_channel(address, options)
 
 
 @dataclass(frozen=True)
@@ -150,6 +164,19 @@ def status_details(error: grpc.RpcError) -> bytes:
     """Empty when gRPC or a proxy made the error, and not a loradock server."""
     trailers: Any = error.trailing_metadata() or ()
     return next((value for key, value in trailers if key == _DETAILS_KEY), b"")
+
+
+def was_turned_away(error: grpc.RpcError) -> bool:
+    """Whether a server that is starting or stopping left the call undone, so that even a write may go to another."""
+    if status_details(error):
+        return from_rpc_error(error).reason in ("STARTING", "STOPPING")
+    # A server that closes its port ends in this way the calls that no handler has picked up.
+    return error.code() == grpc.StatusCode.CANCELLED and error.details() == "CANCELLED"
+
+
+def found_no_server(error: grpc.RpcError) -> bool:
+    """Whether a detour ended before it sent its call, because no address is healthy."""
+    return not status_details(error) and (error.details() or "").startswith("connections to all backends failing")
 
 
 def from_rpc_error(error: grpc.RpcError) -> LoradockError:

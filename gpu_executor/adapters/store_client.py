@@ -6,9 +6,9 @@ import logging
 import math
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import numpy as np
@@ -17,7 +17,14 @@ from gpu_executor.adapters.record import DeletedName, RemovedContent, ResolvedVe
 from loradock.errors import DataLoss, LoradockError, Unavailable
 from loradock.executor_limits import ExecutorLimits
 from loradock.names import REQUEST_ID_METADATA
-from loradock.rpc import ChannelSecurity, from_rpc_error, open_aio_channel
+from loradock.rpc import (
+    ChannelSecurity,
+    found_no_server,
+    from_rpc_error,
+    open_aio_channel,
+    status_details,
+    was_turned_away,
+)
 from loradock.serving import logs
 from loradock.text.profile import profile_digest
 from loradock.usage import Tally, UsageKey, usage_message
@@ -25,6 +32,8 @@ from loradock.v1 import adapter_store_pb2 as pb
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PULL_CHECK_SECONDS = 1.0  # between looks at whether a silent pull's store is away
 _SLOW_SECONDS = 30.0  # for a contended write, or for reading many records
@@ -55,6 +64,8 @@ class StoreClient:
         self.reachable = True  # false while the store is away: it refuses calls, or has stopped answering any
         self._timeout = timeout
         self._answered_at = -math.inf
+        self._address = address
+        self._security = security
         self._channel = open_aio_channel(address, security)
         self._stub: Any = AdapterStoreServiceStub(self._channel)
         self._authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
@@ -62,7 +73,7 @@ class StoreClient:
 
     async def resolve(self, tenant: str, reference: str) -> Route:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
-        answer = await self._read(self._stub.ResolveAdapter, request)
+        answer = await self._read("ResolveAdapter", request)
         canary = _version(answer.canary.version) if answer.HasField("canary") else None
         return Route(_version(answer.version), canary, answer.canary.share)
 
@@ -70,7 +81,7 @@ class StoreClient:
         request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
         if not self.reachable:
             raise store_away("it does not answer")
-        profile = (await self._call(self._stub.GetTextProfile, request, _SLOW_SECONDS)).profile
+        profile = (await self._call("GetTextProfile", request, _SLOW_SECONDS)).profile
         if profile_digest(profile) != version.profile_digest:
             raise _damaged(version)
         return profile
@@ -79,7 +90,7 @@ class StoreClient:
         request = pb.GetModelStateRequest(
             model_id=self._model_id, deletion_cursor=deletion_cursor, removal_cursor=removal_cursor
         )
-        state = await self._read(self._stub.GetModelState, request)
+        state = await self._read("GetModelState", request)
         return ModelUpdate(
             pins=[_version(pin) for pin in state.pins],
             deletion_token=state.deletion_token,
@@ -95,38 +106,43 @@ class StoreClient:
         request = pb.FindDeletedRequest(model_id=self._model_id)
         for version in versions:
             request.versions.add(tenant=version.tenant, name=version.name, digest=version.digest)
-        answer = await self._call(self._stub.FindDeleted, request, _SLOW_SECONDS)
+        answer = await self._call("FindDeleted", request, _SLOW_SECONDS)
         deleted = {(held.tenant, held.name, held.digest) for held in answer.deleted}
         return [version for version in versions if (version.tenant, version.name, version.digest) in deleted]
 
     async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
         request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
-        await self._call(self._stub.SetPin, request, _SLOW_SECONDS)
+        await self._call("SetPin", request, _SLOW_SECONDS)
 
     async def report_limits(self, executor_id: str, limits: ExecutorLimits | None) -> None:
         """None withdraws them."""
         message = pb.ExecutorLimits(**asdict(limits)) if limits else None
         request = pb.ReportLimitsRequest(model_id=self._model_id, executor_id=executor_id, limits=message)
-        await self._call(self._stub.ReportLimits, request, self._timeout)
+        await self._call("ReportLimits", request, self._timeout)
 
     async def report_usage(self, reporter: str, sequence: int, tallies: Sequence[tuple[UsageKey, Tally]]) -> None:
         records = [usage_message(key, tally) for key, tally in tallies]
         request = pb.ReportUsageRequest(model_id=self._model_id, reporter=reporter, sequence=sequence, records=records)
-        await self._call(self._stub.ReportUsage, request, _SLOW_SECONDS)
+        await self._call("ReportUsage", request, _SLOW_SECONDS)
 
     async def pull(self, version: ResolvedVersion, timeout: float) -> memoryview:
         """One attempt at the packed file, checked against its size and digest."""
-        content = await self._pull(version, timeout, accepts_path=True)
-        if content is None:  # a file that is gone or damaged: the store's own reading says which
-            content = await self._pull(version, timeout, accepts_path=False)
-        if content is None:
-            raise _damaged(version)
-        return content
+
+        async def pull_from(stub: Any, time_left: float) -> memoryview:
+            content = await self._pull(stub, version, time_left, accepts_path=True)
+            if content is None:  # a file that is gone or damaged: the store's own reading says which
+                content = await self._pull(stub, version, time_left, accepts_path=False)
+            if content is None:
+                raise _damaged(version)
+            return content
+
+        # The loader repeats, and counts, a pull that breaks off.
+        return await self._at_any_store(pull_from, timeout, was_turned_away)
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _pull(self, version: ResolvedVersion, timeout: float, accepts_path: bool) -> memoryview | None:
+    async def _pull(self, stub: Any, version: ResolvedVersion, timeout: float, accepts_path: bool) -> memoryview | None:
         """None if the store gave a path, and that does not have the version's bytes."""
         content = np.empty(version.size, np.uint8)
         digest = hashlib.sha256()
@@ -139,7 +155,7 @@ class StoreClient:
         request = pb.PullAdapterRequest(
             adapter=version.reference, model_id=self._model_id, tenant=version.tenant, accepts_path=accepts_path
         )
-        call = self._stub.PullAdapter(request, timeout=timeout, metadata=self._metadata())
+        call = stub.PullAdapter(request, timeout=timeout, metadata=self._metadata())
         taking = None  # a thread copies and hashes one chunk while the next arrives
         try:
             while (message := await self._next_message(call)) is not grpc.aio.EOF:
@@ -156,8 +172,6 @@ class StoreClient:
                 taking = asyncio.get_running_loop().run_in_executor(None, take, chunk, offset)
             if taking:
                 await taking
-        except grpc.RpcError as error:
-            raise _translate(error) from error
         finally:
             call.cancel()
         if received != version.size or f"sha256:{digest.hexdigest()}" != version.digest:
@@ -175,7 +189,7 @@ class StoreClient:
         finally:
             reading.cancel()
 
-    async def _read(self, method: Any, request: object) -> Any:
+    async def _read(self, method: str, request: object) -> Any:
         try:
             answer = await self._call(method, request, self._timeout)
         except LoradockError as error:
@@ -200,11 +214,37 @@ class StoreClient:
             log.warning("the store is away; adapters that are here keep serving", extra={"cause": failure.message})
         self.reachable = False
 
-    async def _call(self, method: Any, request: object, timeout: float) -> Any:
+    async def _call(self, method: str, request: object, timeout: float) -> Any:
+        """All of these calls are safe to repeat."""
+
+        async def call(stub: Any, time_left: float) -> Any:
+            return await getattr(stub, method)(request, timeout=time_left, metadata=self._metadata())
+
+        def another_may_answer(error: grpc.RpcError) -> bool:
+            connection_failed = error.code() == grpc.StatusCode.UNAVAILABLE and not status_details(error)
+            return was_turned_away(error) or (connection_failed and self.reachable)
+
+        return await self._at_any_store(call, timeout, another_may_answer)
+
+    async def _at_any_store(
+        self,
+        call: Callable[[Any, float], Awaitable[T]],
+        timeout: float,
+        another_may_answer: Callable[[grpc.RpcError], bool],
+    ) -> T:
+        """Calls the store that the channel is connected to, and then any healthy one behind the same name."""
+        deadline = time.monotonic() + timeout
         try:
-            return await method(request, timeout=timeout, metadata=self._metadata())
+            return await call(self._stub, timeout)
         except grpc.RpcError as error:
-            raise _translate(error) from error
+            if not another_may_answer(error):
+                raise _translate(error) from error
+            first_error = error
+        async with open_aio_channel(self._address, self._security, detour=True) as detour:
+            try:
+                return await call(AdapterStoreServiceStub(detour), max(deadline - time.monotonic(), 0))
+            except grpc.RpcError as error:
+                raise _translate(first_error if found_no_server(error) else error) from error
 
     def _metadata(self) -> list[tuple[str, str]]:
         request_id = logs.request_id.get()

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
 
 import grpc
 
-from loradock.client.base import LARGEST_PAGE, BaseClient
+from loradock.client.base import LARGEST_PAGE, Attempts, BaseClient
 from loradock.client.blocking import Client
 from loradock.client.calls import Call, streamed
 from loradock.client.declaring import Function, implement
@@ -43,7 +44,7 @@ class AsyncClient(Methods, BaseClient):
 
     async def close(self) -> None:
         """Cancels whatever is in flight."""
-        for channel in self._channels.values():
+        for channel in self._all_channels():
             await channel.close()
 
     async def __aenter__(self) -> Self:
@@ -53,26 +54,41 @@ class AsyncClient(Methods, BaseClient):
         await self.close()
 
     async def _call(self, call: Call[T]) -> T:
-        method, attempts = self._prepare(call)
+        attempts = self._prepare(call)
         while True:
             try:
-                return await _read(call, await method(call.request, **attempts.options()))
+                async with self._route(call, attempts) as method:
+                    return await _read(call, await method(attempts.request(), **attempts.options()))
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.pause_after(failure))
 
     async def _stream(self, call: Call[T]) -> AsyncGenerator[T, None]:
-        method, attempts = self._prepare(call)
+        attempts = self._prepare(call)
         while True:
-            replies = method(call.request, **attempts.options())
-            try:
-                while (reply := await replies.read()) is not grpc.aio.EOF:
-                    attempts.began()
-                    yield await _read(call, reply)
-                return
-            except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.pause_after(failure))
-            finally:
-                replies.cancel()
+            async with self._route(call, attempts) as method:
+                replies = method(attempts.request(), **attempts.options())
+                try:
+                    while (reply := await replies.read()) is not grpc.aio.EOF:
+                        attempts.began()
+                        yield await _read(call, reply)
+                    return
+                except grpc.RpcError as failure:
+                    await asyncio.sleep(attempts.pause_after(failure))
+                finally:
+                    replies.cancel()
+
+    @asynccontextmanager
+    async def _route(self, call: Call[Any], attempts: Attempts) -> AsyncIterator[Any]:
+        """The stub's method for one try."""
+        if not attempts.on_detour:
+            yield self._method(call)
+            return
+        detour = self._open_detour(call)
+        try:
+            yield self._method(call, detour)
+        finally:
+            self._detours.discard(detour)
+            await detour.close()
 
 
 async def _read(call: Call[T], reply: Any) -> T:

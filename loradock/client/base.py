@@ -11,11 +11,12 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from loradock.client.calls import Call, Metadata, header
 from loradock.errors import DeadlineExceeded, LoradockError, Unavailable, Unimplemented
-from loradock.rpc import ChannelSecurity, from_rpc_error, status_details
+from loradock.rpc import ChannelSecurity, found_no_server, from_rpc_error, status_details, was_turned_away
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
 
 LARGEST_PAGE = 1000
+_STUBS = {"executor": ExecutorServiceStub, "health": HealthStub, "store": AdapterStoreServiceStub}
 _FIRST_PAUSE = 0.25  # doubling from here, three retries outlast the channel's longest wait between reconnects
 _LONGEST_PAUSE = 2.0
 
@@ -29,8 +30,18 @@ class Attempts:
         self._metadata = metadata
         self._timeout = timeout
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._retries_left = retries if call.retry else 0
+        self._retries_left = retries
         self._pause = _FIRST_PAUSE
+        self._refusal: grpc.RpcError | None = None
+
+    @property
+    def on_detour(self) -> bool:
+        """The last try was turned away, so the next goes to whichever of the name's addresses is healthy."""
+        return self._refusal is not None
+
+    def request(self) -> Any:
+        request = self._call.request
+        return request() if callable(request) else request
 
     def options(self) -> dict[str, Any]:
         left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
@@ -42,10 +53,19 @@ class Attempts:
 
     def pause_after(self, failure: grpc.RpcError) -> float:
         """Seconds to wait before the next try. Raises the call's error when there is to be none."""
+        refusal = self._refusal
+        self._refusal = None
+        if refusal is None and was_turned_away(failure) and self._retries_left > 0:
+            self._refusal = failure
+            return 0
+        if refusal is not None and found_no_server(failure):
+            failure = refusal
+
         error = self.explain(failure)
+        may_repeat = isinstance(error, Unavailable) and (self._call.retry or was_turned_away(failure))
         pause = self._pause * random.uniform(0.8, 1.2)
         too_late = self._deadline is not None and time.monotonic() + pause >= self._deadline
-        if not isinstance(error, Unavailable) or self._retries_left <= 0 or too_late:
+        if not may_repeat or self._retries_left <= 0 or too_late:
             raise error from None
         self._retries_left -= 1
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
@@ -78,7 +98,7 @@ class Attempts:
 
 
 class BaseClient:
-    _open: ClassVar[Callable[[str, ChannelSecurity | None], Any]]
+    _open: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -92,8 +112,9 @@ class BaseClient:
     ) -> None:
         """`store_address` is for a store that runs apart from the executor.
 
-        `timeout` is the deadline of management calls, in seconds. `retries` bounds how often a read, or a generation
-        that has not begun to answer, is repeated after UNAVAILABLE.
+        `timeout` is the deadline of management calls, in seconds. `retries` bounds how often a call is repeated after
+        UNAVAILABLE: a read, a generation that has not begun to answer, or any that a server turned away because it
+        was starting or stopping.
         """
         self._addresses = {"executor": address, "health": address, "store": store_address or address}
         self._api_key = api_key
@@ -101,11 +122,8 @@ class BaseClient:
         self._timeout = timeout
         self._retries = retries
         self._channels: dict[str, Any] = {at: type(self)._open(at, security) for at in set(self._addresses.values())}
-        self._stubs = {
-            "executor": ExecutorServiceStub(self._channels[address]),
-            "health": HealthStub(self._channels[address]),
-            "store": AdapterStoreServiceStub(self._channels[store_address or address]),
-        }
+        self._stubs = {service: _STUBS[service](self._channels[at]) for service, at in self._addresses.items()}
+        self._detours: set[Any] = set()
 
     def with_api_key(self, api_key: str | None) -> Self:
         """A client that calls with another key over the same connections. Close only the original."""
@@ -113,8 +131,20 @@ class BaseClient:
         other._api_key = api_key
         return other
 
-    def _prepare(self, call: Call[Any]) -> tuple[Any, Attempts]:
+    def _prepare(self, call: Call[Any]) -> Attempts:
         timeout = self._timeout if call.timeout == "default" else call.timeout
         key = header("authorization", f"Bearer {self._api_key.strip()}", "An API key") if self._api_key else ()
-        attempts = Attempts(call, self._addresses[call.service], key + call.metadata, timeout, self._retries)
-        return getattr(self._stubs[call.service], call.method), attempts
+        return Attempts(call, self._addresses[call.service], key + call.metadata, timeout, self._retries)
+
+    def _open_detour(self, call: Call[Any]) -> Any:
+        """A new channel, so that it looks the name up anew."""
+        channel = type(self)._open(self._addresses[call.service], self._security, detour=True)
+        self._detours.add(channel)
+        return channel
+
+    def _method(self, call: Call[Any], detour: Any = None) -> Any:
+        stub = _STUBS[call.service](detour) if detour else self._stubs[call.service]
+        return getattr(stub, call.method)
+
+    def _all_channels(self) -> list[Any]:
+        return [*self._channels.values(), *self._detours]

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import grpc
 
-from loradock.client.base import LARGEST_PAGE, BaseClient
+from loradock.client.base import LARGEST_PAGE, Attempts, BaseClient
 from loradock.client.calls import Call, streamed
 from loradock.client.declaring import Function, implement
 from loradock.client.methods import Methods
@@ -39,7 +40,7 @@ class Client(Methods, BaseClient):
 
     def close(self) -> None:
         """Cancels whatever is in flight."""
-        for channel in self._channels.values():
+        for channel in self._all_channels():
             channel.close()
 
     def __enter__(self) -> Self:
@@ -49,26 +50,41 @@ class Client(Methods, BaseClient):
         self.close()
 
     def _call(self, call: Call[T]) -> T:
-        method, attempts = self._prepare(call)
+        attempts = self._prepare(call)
         while True:
             try:
-                return call.read(method(call.request, **attempts.options()))
+                with self._route(call, attempts) as method:
+                    return call.read(method(attempts.request(), **attempts.options()))
             except grpc.RpcError as failure:
                 time.sleep(attempts.pause_after(failure))
 
     def _stream(self, call: Call[T]) -> Generator[T, None, None]:
-        method, attempts = self._prepare(call)
+        attempts = self._prepare(call)
         while True:
-            replies = method(call.request, **attempts.options())
-            try:
-                for reply in replies:
-                    attempts.began()
-                    yield call.read(reply)
-                return
-            except grpc.RpcError as failure:
-                time.sleep(attempts.pause_after(failure))
-            finally:
-                replies.cancel()
+            with self._route(call, attempts) as method:
+                replies = method(attempts.request(), **attempts.options())
+                try:
+                    for reply in replies:
+                        attempts.began()
+                        yield call.read(reply)
+                    return
+                except grpc.RpcError as failure:
+                    time.sleep(attempts.pause_after(failure))
+                finally:
+                    replies.cancel()
+
+    @contextmanager
+    def _route(self, call: Call[Any], attempts: Attempts) -> Iterator[Any]:
+        """The stub's method for one try."""
+        if not attempts.on_detour:
+            yield self._method(call)
+            return
+        detour = self._open_detour(call)
+        try:
+            yield self._method(call, detour)
+        finally:
+            self._detours.discard(detour)
+            detour.close()
 
 
 def _unary(body: Function) -> Function:

@@ -19,7 +19,7 @@ Metadata: TypeAlias = tuple[tuple[str, str], ...]
 class Call(Generic[T]):
     service: Literal["store", "executor", "health"]
     method: str
-    request: Any
+    request: Any  # a message, or a function that makes a stream of them for each try
     read: Callable[[Any], T]
     retry: bool = False  # safe to repeat after UNAVAILABLE
     timeout: float | Literal["default"] | None = "default"

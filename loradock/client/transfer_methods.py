@@ -163,7 +163,7 @@ def _import(
     if release is None:
         return client._call(_upload_call("ImportAdapter", request, timeout))
     first = store.AddVersionRequest(header=store.AddVersionHeader(from_s3=request, release=release))
-    return client._call(_upload_call("AddVersion", iter([first]), timeout))
+    return client._call(_upload_call("AddVersion", partial(iter, [first]), timeout))
 
 
 def _send(
@@ -176,10 +176,10 @@ def _send(
 ) -> Upload:
     body = UploadBody(header, files, progress)
     if release is None:
-        call = _upload_call("UploadAdapter", body.messages(store.UploadAdapterRequest(header=header)), timeout)
+        call = _upload_call("UploadAdapter", partial(body.messages, store.UploadAdapterRequest(header=header)), timeout)
     else:
         first = store.AddVersionRequest(header=store.AddVersionHeader(upload=header, release=release))
-        call = _upload_call("AddVersion", body.messages(first), timeout)
+        call = _upload_call("AddVersion", partial(body.messages, first), timeout)
     with body.failures():
         return client._call(call)
 

@@ -110,7 +110,8 @@ class Loradock(Server):
     def metrics(self):
         """Each sample's value, by `name` or `name{label=value,...}` with the labels sorted."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://127.0.0.1:{self.flags['metrics_port']}/metrics", timeout=30) as reply:
+        host = self.flags.get("host", "127.0.0.1")
+        with direct.open(f"http://{host}:{self.flags['metrics_port']}/metrics", timeout=30) as reply:
             families = list(text_string_to_metric_families(reply.read().decode()))
         values = {}
         for sample in (sample for family in families for sample in family.samples):

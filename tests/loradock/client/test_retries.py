@@ -11,7 +11,8 @@ from loradock.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted
 from loradock.v1 import adapter_store_pb2, executor_pb2
 from tests.support.scripted import HANG, ScriptedExecutor
 
-AWAY = Unavailable("Starting.", "STARTING")
+AWAY = Unavailable("The store is away.", "STORE_UNAVAILABLE")
+STOPPING = Unavailable("The server is stopping.", "STOPPING")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ async def test_a_stream_that_has_begun_is_never_repeated(server, client):
 
 async def test_retries_are_bounded(server, client):
     server.play(*[[AWAY]] * 9)
-    with pytest.raises(Unavailable, match="Starting"):
+    with pytest.raises(Unavailable, match="is away"):
         await done(client.generate("x"))
     assert len(server.calls) == 3
 
@@ -68,6 +69,14 @@ async def test_writes_and_other_errors_are_not_repeated(server, client):
     with pytest.raises(ResourceExhausted):
         await done(client.generate("x"))
     assert len(server.calls) == 2
+
+
+async def test_a_write_that_was_turned_away_is_repeated_but_not_once_it_may_have_run(server, client):
+    server.play([STOPPING], [], [STOPPING], [AWAY], [])
+    await done(client.pin("a"))
+    with pytest.raises(Unavailable, match="is away"):
+        await done(client.pin("a"))
+    assert len(server.calls) == 4
 
 
 async def test_management_calls_have_a_deadline(server, client):
