@@ -50,8 +50,9 @@ class Parts:
             if client and settings.s3_url:
                 location = s3.Location.parse(settings.s3_url)
                 with closing(s3.connect(settings.s3_endpoint, max(settings.s3_timeout, _PROBE_SECONDS))) as patient:
-                    s3.S3Backend(patient, location).prepare(settings.s3_create_bucket)
-                backend = s3.S3Backend(client, location)
+                    probed = s3.S3Backend(patient, location)
+                    probed.prepare(settings.s3_create_bucket)
+                backend = s3.S3Backend(client, location, probed.bare_tags)
             else:
                 backend = FolderBackend(settings.data_dir / "adapters")
             self.catalog = Catalog(backend, settings.max_versions, settings.max_tenant_bytes, self.staging.discard)

@@ -1,11 +1,13 @@
 """Keeps everything under one prefix of an S3 bucket."""
 
 import logging
+import random
 import re
-import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
 from adapter_store.storage.backend import CHUNK_SIZE, NoSuchBlob, Stored
+from adapter_store.storage.probe import Fault, find_fault
 from loradock.errors import FailedPrecondition, InvalidArgument, Unavailable
 from loradock.names import quote
 from loradock.settings import MIB
@@ -29,6 +32,14 @@ log = logging.getLogger(__name__)
 # 409 is AWS's answer to two conditional writes at once, and NoSuchKey to If-Match on nothing.
 _CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 _TRANSFER = TransferConfig(multipart_threshold=32 * MIB, multipart_chunksize=32 * MIB, max_concurrency=4)
+# R2 takes one write a second to a key, and answers the others with 429.
+_BUSY_TRIES = 8
+_BUSY_PAUSE_SECONDS = 1.0
+_FAULTS = {
+    Fault.IGNORES_CONDITIONS: "ignores If-Match or If-None-Match on writes, so concurrent uploads would be lost",
+    Fault.REFUSES_CURRENT_TAG: "refuses If-Match with an object's own ETag, with or without its quotes",
+    Fault.SEVERAL_WINNERS: "lets racing conditional writes both win, so concurrent uploads would be lost",
+}
 
 
 @dataclass(frozen=True)
@@ -85,37 +96,67 @@ def error_code(error: ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
 
+def _status(error: ClientError) -> int:
+    return error.response["ResponseMetadata"]["HTTPStatusCode"]
+
+
+@contextmanager
+def _read_errors() -> Iterator[None]:
+    with s3_errors():
+        try:
+            yield
+        except ClientError as error:
+            if error_code(error) != "AccessDenied":
+                raise
+            log.warning("S3 denied a read", extra={"cause": str(error)})
+            raise Unavailable(
+                "S3 denies the store a read (403). Its keys need s3:GetObject, and s3:ListBucket on the bucket, "
+                "without which S3 answers 403 for a missing key.",
+                "S3_FAILED",
+            ) from None
+
+
+def _when_not_busy(write: Callable[..., object], **request: Any) -> None:
+    for _ in range(_BUSY_TRIES - 1):
+        try:
+            write(**request)
+            return
+        except ClientError as error:
+            if _status(error) != HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+        time.sleep(_BUSY_PAUSE_SECONDS * random.uniform(0.5, 1.5))
+    write(**request)
+
+
 class S3Backend:
-    def __init__(self, client: "S3Client", location: Location) -> None:
+    def __init__(self, client: "S3Client", location: Location, bare_tags: bool = False) -> None:
+        """With `bare_tags`, If-Match has the ETag without its quotes, as Ceph wants it. `prepare` finds that out."""
+        self.bare_tags = bare_tags
         self._client = client
         self._bucket = location.bucket
         self._prefix = location.prefix
 
     def prepare(self, create_bucket: bool) -> None:
         """Makes sure that the bucket exists and honours conditions. One that ignored them would lose versions."""
-        key = f"probes/{secrets.token_hex(8)}"
         where = f"s3://{self._bucket}/{self._prefix}"
         try:
             if create_bucket:
                 self._create_bucket()
-            first = self.swap(key, b"first", None) and self.read(key)
-            honoured = (
-                first
-                and not self.swap(key, b"again", None)
-                and self.swap(key, b"second", first.tag)
-                and not self.swap(key, b"stale", first.tag)
-            )
-            self.delete(key)
+            fault = find_fault(self)
+            if fault is Fault.REFUSES_CURRENT_TAG:
+                self.bare_tags = True
+                fault = find_fault(self)
         except Unavailable as error:
+            if not error.__cause__:  # it names the cause itself
+                raise Unavailable(f"Cannot use {where}. {error.message}", error.reason) from error
             raise Unavailable(
                 f"Cannot use {where}: {error.__cause__}. Check --s3-url, --s3-endpoint and the AWS keys; "
                 "--s3-create-bucket creates a missing bucket.",
                 error.reason,
             ) from error
-        if not honoured:
+        if fault:
             raise FailedPrecondition(
-                f"The server of {where} ignores If-Match or If-None-Match on writes, so concurrent uploads would be "
-                "lost. Use AWS S3, R2, MinIO, or SeaweedFS 4.18 or later."
+                f"The server of {where} {_FAULTS[fault]}. Use AWS S3, R2, MinIO, or SeaweedFS 4.18 or later."
             )
 
     def _create_bucket(self) -> None:
@@ -133,7 +174,7 @@ class S3Backend:
                         raise
 
     def read(self, key: str) -> Stored | None:
-        with s3_errors():
+        with _read_errors():
             try:
                 reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
             except self._client.exceptions.NoSuchKey:
@@ -141,25 +182,36 @@ class S3Backend:
             return Stored(reply["Body"].read(), reply["ETag"])
 
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
+        if tag and self.bare_tags:
+            tag = tag.strip('"')
         condition: Any = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
-        with s3_errors():
+        retried = False
+
+        def put() -> None:
+            nonlocal retried
             try:
                 self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, **condition)
+            except ClientError as error:
+                retried |= bool(error.response["ResponseMetadata"].get("RetryAttempts"))
+                raise
+
+        with s3_errors():
+            try:
+                _when_not_busy(put)
                 return True
             except ClientError as error:
                 if error_code(error) not in _CONFLICTS:
                     raise
-                retried = error.response["ResponseMetadata"].get("RetryAttempts")
         # If only the first attempt's reply was lost, the retry collided with our own write.
         return bool(retried and (stored := self.read(key)) and stored.data == data)
 
     def mark(self, key: str) -> None:
         with s3_errors():
-            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=b"")
+            _when_not_busy(self._client.put_object, Bucket=self._bucket, Key=self._prefix + key, Body=b"")
 
     def delete(self, key: str) -> None:
         with s3_errors():
-            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+            _when_not_busy(self._client.delete_object, Bucket=self._bucket, Key=self._prefix + key)
 
     def keys(self, prefix: str, after: str = "", limit: int = 1000) -> list[str]:
         start: Any = {"StartAfter": self._prefix + after} if after else {}
@@ -170,7 +222,7 @@ class S3Backend:
             self._client.upload_file(str(source), self._bucket, self._prefix + key, Config=_TRANSFER)
 
     def read_blob(self, key: str) -> Iterator[bytes]:
-        with s3_errors():
+        with _read_errors():
             try:
                 body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"]
             except self._client.exceptions.NoSuchKey:
@@ -189,7 +241,7 @@ class S3Backend:
 
     def _list(self, prefix: str, paging: Any, **start: Any) -> Iterator[tuple[str, int]]:
         paginator = self._client.get_paginator("list_objects_v2")
-        with s3_errors():
+        with _read_errors():
             for page in paginator.paginate(
                 Bucket=self._bucket, Prefix=self._prefix + prefix, PaginationConfig=paging, **start
             ):

@@ -1,7 +1,14 @@
+import io
+import threading
 import uuid
+from collections import Counter
+from contextlib import suppress
 
 import pytest
+from botocore.awsrequest import AWSResponse
+from urllib3 import HTTPResponse
 
+from adapter_store.storage import s3 as s3_module
 from adapter_store.storage.s3 import Location, S3Backend, connect
 from loradock.errors import FailedPrecondition, InvalidArgument, Unavailable
 from tests.support.services import free_port
@@ -25,6 +32,89 @@ def test_server_that_ignores_conditions_is_refused(s3):
     client.meta.events.register("before-parameter-build.s3.PutObject", drop_conditions)
     with pytest.raises(FailedPrecondition, match="ignores If-Match"):
         S3Backend(client, Location.parse(s3.new_url())).prepare(create_bucket=False)
+
+
+def refusal(status, code):
+    """For a `before-send` handler to answer with, in place of the server."""
+    body = f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode()
+    return AWSResponse("", status, {}, HTTPResponse(io.BytesIO(body), preload_content=False))
+
+
+@pytest.mark.parametrize("condition", ["IfNoneMatch", "IfMatch"])
+def test_server_that_checks_a_condition_apart_from_the_write_is_refused(s3, condition):
+    plain = s3.client()
+    overlaps = {}
+
+    def check_and_then_write(params, **_):
+        if condition not in params:
+            return
+        tag = "*"
+        with suppress(plain.exceptions.NoSuchKey):
+            tag = plain.get_object(Bucket=params["Bucket"], Key=params["Key"])["ETag"]
+        if tag == params[condition]:
+            del params[condition]
+            if params["Body"] not in (b"first", b"second"):  # the writes that come one at a time
+                overlaps.setdefault(params["Key"], threading.Barrier(2)).wait(60)
+
+    client = connect(s3.endpoint, 60)
+    client.meta.events.register("provide-client-params.s3.PutObject", check_and_then_write)
+    backend = S3Backend(client, Location.parse(s3.new_url()))
+    with pytest.raises(FailedPrecondition, match="racing conditional writes both win"):
+        backend.prepare(create_bucket=False)
+    assert backend.keys("") == []
+
+
+def test_server_that_wants_tags_without_quotes_gets_them_so(s3):
+    def refuse_quotes(request, **_):
+        return refusal(412, "PreconditionFailed") if b'"' in request.headers.get("If-Match", b"") else None
+
+    client = connect(s3.endpoint, 60)
+    client.meta.events.register("before-send.s3.PutObject", refuse_quotes)
+    location = Location.parse(s3.new_url())
+    probed = S3Backend(client, location)
+    probed.prepare(create_bucket=False)
+
+    backend = S3Backend(client, location, probed.bare_tags)
+    assert backend.swap("key", b"first", None)
+    tag = backend.read("key").tag
+    assert backend.swap("key", b"second", tag)
+    assert not backend.swap("key", b"stale", tag)
+
+
+def test_busy_key_is_written_once_it_is_free_and_given_up_if_it_never_is(s3, monkeypatch):
+    monkeypatch.setattr(s3_module, "_BUSY_PAUSE_SECONDS", 0)
+    tries = Counter()
+
+    def take_one_write_in_four(request, **_):
+        key = request.url.rpartition("/")[2]
+        tries[key] += 1
+        return refusal(429, "TooManyRequests") if key == "never" or tries[key] % 4 else None
+
+    client = connect(s3.endpoint, 60)
+    for operation in ("PutObject", "DeleteObject"):
+        client.meta.events.register(f"before-send.s3.{operation}", take_one_write_in_four)
+    backend = S3Backend(client, Location.parse(s3.new_url()))
+    assert backend.swap("key", b"first", None)
+    assert not backend.swap("key", b"another", None)
+    backend.mark("marker")
+    backend.delete("key")
+    assert backend.keys("") == ["marker"]
+    with pytest.raises(Unavailable, match="TooManyRequests"):
+        backend.swap("never", b"", None)
+    assert tries["never"] == 16  # boto3 makes two attempts of each try
+
+
+def test_denied_read_of_a_missing_key_names_the_permission(s3):
+    def hide_missing_keys(http_response, parsed, **_):
+        if http_response.status_code == 404:
+            parsed["Error"]["Code"] = "AccessDenied"
+
+    client = connect(s3.endpoint, 60)
+    client.meta.events.register("after-call.s3.GetObject", hide_missing_keys)
+    backend = S3Backend(client, Location.parse(s3.new_url()))
+    for call in (lambda: backend.prepare(False), lambda: backend.read("key"), lambda: next(backend.read_blob("key"))):
+        with pytest.raises(Unavailable, match="s3:ListBucket"):
+            call()
 
 
 def test_write_whose_reply_was_lost_counts_as_done(s3):
