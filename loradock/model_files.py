@@ -8,6 +8,7 @@ from typing import Any
 
 from loradock.adapter_files import CONFIG_FILE
 from loradock.errors import FailedPrecondition
+from loradock.hub_errors import denied_access
 
 CUSTOM_GENERATE = "custom_generate/generate.py"
 _WEIGHTS = "model.safetensors"
@@ -144,7 +145,7 @@ def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
         what = f"its revision {revision!r}" if revision else "it"
         raise FailedPrecondition(
-            f"{hub_id!r} is not a folder, and fetching {what} from the Hugging Face hub failed: {_first_line(error)}"
+            f"{hub_id!r} is not a folder, and fetching {what} from the Hugging Face hub failed: {_cause(error)}"
         ) from error
 
 
@@ -159,7 +160,7 @@ def _exists(hub_id: str, commit: str, name: str) -> bool:
 
 def _fetch_range(hub_id: str, commit: str | None, name: str, start: int, count: int) -> bytes:
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
     url = hf_hub_url(hub_id, name, revision=commit)
     headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
@@ -167,11 +168,14 @@ def _fetch_range(hub_id: str, commit: str | None, name: str, start: int, count: 
         with get_session().stream("GET", url, headers=headers, timeout=_HUB_TIMEOUT) as response:
             if response.status_code == HTTPStatus.PARTIAL_CONTENT:  # a 200 would bring the whole file
                 return response.read()
+            if response.is_error:
+                response.read()
+                hf_raise_for_status(response)
             cause = f"it answered with status {response.status_code}"
     except Exception as error:  # as in `_download`
-        cause = _first_line(error)
+        cause = _cause(error)
     raise FailedPrecondition(f"Reading a part of {name} of {hub_id!r} from the Hugging Face hub failed: {cause}")
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _cause(error: Exception) -> str:
+    return denied_access(error) or str(error).strip().partition("\n")[0]

@@ -14,7 +14,8 @@ from adapter_store.metrics import StoreMetrics
 from adapter_store.parts import Parts
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import StoreSettings
-from loradock.errors import FailedPrecondition, NotFound
+from loradock.client.sources.hub import download
+from loradock.errors import FailedPrecondition, LoradockError, NotFound
 from loradock.fingerprint import fingerprint
 from loradock.model.families import describe, served_families
 from loradock.model_files import ModelFiles, default_model_id
@@ -79,6 +80,42 @@ def test_bad_revision_is_refused_by_name(hub, base):
     ):
         with pytest.raises(FailedPrecondition, match=cause):
             ModelFiles.open(source)
+
+
+@pytest.mark.parametrize(
+    "denial, token, cause",
+    [
+        ((401, "GatedRepo", f"/{REPOSITORY}"), None, "is gated. Accept its terms"),
+        ((403, "GatedRepo", f"/{REPOSITORY}"), "hf_dummy", "is gated, and the token"),
+        ((401, "RepoNotFound", "/"), None, "is private, or does not exist"),
+        ((404, "RepoNotFound", "/"), "hf_dummy", "is private and the token"),
+        ((403, "", "/"), "hf_dummy", "access is denied"),
+    ],
+)
+def test_gated_or_private_repository_says_so_and_names_the_variable(hub, base, monkeypatch, denial, token, cause):
+    from huggingface_hub import constants
+
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (base / name).write_text("{}")
+    if token:
+        monkeypatch.setenv("HF_TOKEN", token)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+
+    def assert_explained(fetch, *arguments):
+        with pytest.raises(LoradockError, match=f"{cause}.*HF_TOKEN") as caught:
+            fetch(*arguments)
+        assert "hf_dummy" not in caught.value.message
+
+    hub.denial = denial
+    assert_explained(ModelFiles.open, REPOSITORY)
+    assert_explained(download, REPOSITORY)
+
+    hub.denial = None
+    files = ModelFiles.open(REPOSITORY)
+    hub.denial = denial
+    assert_explained(files.weight_files)
+    with pytest.raises(FailedPrecondition, match="HF_TOKEN"):
+        files.read_range("model.safetensors", 0, 8)
 
 
 def test_folder_may_have_an_at_sign_in_its_name(base):

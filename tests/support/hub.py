@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.serves_ranges = True
         self.downloads = []  # the name of each file that was sent whole
         self.ranges = 0
+        self.denial = None  # a status, an X-Error-Code, and the start of the paths that get them
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def find(self, revision):
@@ -37,7 +38,10 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
-        if match := re.fullmatch(rf"/{REPOSITORY}/resolve/([^/]+)/(.+)", path):
+        if self.server.denial and path.startswith(self.server.denial[2]):
+            status, code, _ = self.server.denial
+            self._send(status, headers={"X-Error-Code": code})
+        elif match := re.fullmatch(rf"/{REPOSITORY}/resolve/([^/]+)/(.+)", path):
             self._file(unquote(match[1]), unquote(match[2]))
         elif match := re.fullmatch(rf"/api/models/{REPOSITORY}(?:/(revision|tree)/([^/]+))?", path):
             self._listing(match[1], unquote(match[2] or "main"))

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from loradock.client.sources.layout import AdapterFiles, choose, refuse
 from loradock.errors import LoradockError
+from loradock.hub_errors import denied_access
 from loradock.names import quote
 
 SCHEME = "hf://"
@@ -35,7 +36,7 @@ def download(source: str) -> AdapterFiles:
     except LoradockError:
         raise
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
-        cause = " ".join(str(error).split())[:300]
+        cause = denied_access(error) or " ".join(str(error).split())[:300]
         raise refuse(
             f"{quote(source, 300)} is not a file or folder here, and fetching it from the Hugging Face hub failed: "
             f"{cause}"
