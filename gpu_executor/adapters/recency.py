@@ -14,29 +14,21 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 from urllib.parse import quote
 
-from redis import RedisError
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-
 from gpu_executor.adapters.record import ResolvedVersion
-from loradock.errors import FailedPrecondition
+from gpu_executor.adapters.redis_connection import FAILURES, RedisConnection
 
 log = logging.getLogger(__name__)
 
 _PREFIX = "{loradock}:v1"
 _EXECUTORS = f"{_PREFIX}:executors"
-_TIMEOUT_SECONDS = 1.0
 _BATCH_SECONDS = 0.2
 _HEARTBEAT_SECONDS = 1.0
 _STATUS_TTL = 5
 _ORDER_TTL = 7 * 24 * 3600
 _MAX_FLEET = 1000
 _PEERS_TO_COPY = 8
-_FAILURES = (RedisError, OSError)
 
 
 class Recency:
@@ -44,17 +36,8 @@ class Recency:
         self.reachable = True
         self._model = quote(model_id)  # leaves no colon and no brace
         self._member = f"{self._model}:{quote(executor_id, safe=':')}"
-        try:
-            self._redis: Any = Redis.from_url(
-                url,
-                socket_timeout=_TIMEOUT_SECONDS,
-                socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 0),  # the next heartbeat is the retry
-            )
-        except ValueError as error:  # the URL may hold a password, so it is not repeated
-            raise FailedPrecondition(
-                "--redis-url must look like redis://HOST:6379/0, rediss://HOST:6379/0 or unix://PATH."
-            ) from error
+        self._connection = RedisConnection(url)
+        self._redis = self._connection.client
 
     async def read_hottest(self, count: int) -> list[tuple[str, str]]:
         """(tenant, reference) pairs, hottest first: this executor's own from before, else those of the model's
@@ -62,7 +45,7 @@ class Recency:
         while True:
             try:
                 members = await self._order(self._member, count) or await self._peers_orders(count)
-            except _FAILURES as error:
+            except FAILURES as error:
                 self._note(error)
                 await asyncio.sleep(_HEARTBEAT_SECONDS)
             else:
@@ -78,7 +61,7 @@ class Recency:
             if (current != written and self.reachable) or time.monotonic() >= due:
                 try:
                     await self._write(current, status())
-                except _FAILURES as error:
+                except FAILURES as error:
                     self._note(error)
                 else:
                     self._note(None)
@@ -88,17 +71,18 @@ class Recency:
     async def read_fleet(self) -> list[bytes]:
         """The status of each other live executor; none while Redis is away."""
         if self.reachable:
-            with suppress(*_FAILURES):
+            with suppress(*FAILURES):
                 if others := sorted(await self._others()):
                     return [record for record in await self._redis.mget([_key("status", o) for o in others]) if record]
         return []
 
     async def close(self) -> None:
         """Leaves the fleet. The order stays, for the next start."""
-        with suppress(*_FAILURES):
+        with suppress(*FAILURES):
             if self.reachable:
                 await self._redis.delete(_key("status", self._member))
-            await self._redis.aclose()
+        with suppress(*FAILURES):
+            await self._connection.close()
 
     async def _write(self, order: list[ResolvedVersion], status: bytes) -> None:
         order_key = _key("order", self._member)
