@@ -113,6 +113,23 @@ def test_a_popular_adapter_spills_to_other_executors(fleet):
         fleet.check(NAMES[0], answer.result())
 
 
+def test_one_channel_has_256_streams_open_at_the_executors(fleet):
+    def open_requests():
+        return sum(executor.metrics()["loradock_open_requests"] for executor in fleet.executors)
+
+    def read(name):
+        return Generation.join(list(fleet.client.stream(PROMPT, adapter=name, max_tokens=1, temperature=0)))
+
+    names = [NAMES[n % len(NAMES)] for n in range(256)]
+    with ThreadPoolExecutor(len(names)) as threads, ExitStack() as frozen:
+        for executor in fleet.executors:
+            frozen.enter_context(executor.engine_frozen())
+        answers = threads.map(read, names)
+        eventually(lambda: open_requests() == len(names))
+    expected = {name: fleet.generate(name, tokens=1).token_ids for name in NAMES}
+    assert [answer.token_ids for answer in answers] == [expected[name] for name in names]
+
+
 def test_killing_an_executor_fails_only_its_own_open_streams(fleet):
     victim, *others = fleet.executors
     names = {executor: fleet.name_at(executor) for executor in fleet.executors}
