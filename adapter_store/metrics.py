@@ -20,7 +20,9 @@ class StoreMetrics:
         self.uploaded_bytes = counter("uploaded_bytes", "Packed bytes of new versions.")
         self.upload_seconds = histogram("upload_seconds", "From an upload's header to its end.")
         self.open_uploads = gauge("open_uploads", "Uploads in progress.")
-        self.pulls = counter("pulls", "Pulls, by whether the blob was staged, fetched or read in place.", "source")
+        self.pulls = counter(
+            "pulls", "Pulls, by whether the blob was staged, fetched, unstaged or read in place.", "source"
+        )
         self.pulled_bytes = counter("pulled_bytes", "Bytes sent to pulls.")
         self.fetch_seconds = histogram("fetch_seconds", "Staging one blob from S3 or the folder.")
         self.repairs = counter("staging_repairs", "Staged files found damaged and fetched again.")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.fleet import Fleet
@@ -12,6 +13,7 @@ from adapter_store.catalog.usage import UsageRecords
 from adapter_store.export.exports import Exports
 from adapter_store.imports import Imports
 from adapter_store.metrics import StoreMetrics
+from adapter_store.places import Places
 from adapter_store.pulls import Pulls
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import StoreSettings
@@ -22,20 +24,33 @@ from adapter_store.storage.folder import FolderBackend
 from adapter_store.uploads import Uploads
 from loradock.errors import FailedPrecondition, InvalidArgument, LoradockError, NotFound
 from loradock.names import quote
+from loradock.serving.shares import UNSHARED, FairShares
 
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 30  # a SeaweedFS that has just started holds its first conditional write for up to 20 s
 
 
+@dataclass(frozen=True)
+class StoreShares:
+    writers: FairShares = UNSHARED  # among the tenants that may upload, export and pull
+    readers: FairShares = UNSHARED  # among those too for which executors pull
+
+
 class Parts:
     """The constructor blocks: it reads the base models' configs and tries the back end."""
 
-    def __init__(self, settings: StoreSettings, metrics: StoreMetrics) -> None:
+    def __init__(self, settings: StoreSettings, metrics: StoreMetrics, shares: StoreShares | None = None) -> None:
+        shares = shares or StoreShares()
         self.models = _open_models(settings)
         with ExitStack() as stack:
             try:
-                self.staging = Staging(settings.data_dir / "staging", settings.staging_size)
+                self.staging = Staging(
+                    settings.data_dir / "staging",
+                    settings.staging_size,
+                    min_free=settings.min_free_disk,
+                    shares=shares.writers,
+                )
             except LoradockError as error:
                 raise FailedPrecondition(
                     f"Cannot use {str(settings.data_dir)!r}: {error.__cause__}. Choose another --data-dir."
@@ -58,9 +73,10 @@ class Parts:
             self.states = ModelStates(self.catalog)
             self.fleet = Fleet(self.catalog)
             self.usage = UsageRecords(self.catalog)
-            self.uploads = Uploads(settings, self.catalog, self.fleet, self.staging, metrics)
-            self.pulls = Pulls(self.catalog, self.staging, metrics)
-            self.exports = Exports(self.pulls, self.staging)
+            self.uploads = Uploads(settings, self.catalog, self.fleet, self.staging, metrics, shares.writers)
+            places = Places(settings.max_client_pulls, shares.writers, "pulls", "--max-client-pulls", "PULL_LIMIT")
+            self.pulls = Pulls(self.catalog, self.staging, metrics, places, shares.readers)
+            self.exports = Exports(self.pulls, self.staging, shares.writers)
             for part in (self.catalog, self.uploads, self.pulls, self.exports):
                 stack.callback(part.close)
             self.imports = Imports(settings, client)

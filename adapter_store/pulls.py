@@ -1,31 +1,38 @@
-"""Hands out a version's bytes from the staging disk. No damaged byte is sent."""
+"""Hands out a version's bytes from the staging disk, or without it if that has no room. No damaged byte is sent."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 
 from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.catalog.profiles import leading_profile
-from adapter_store.lanes import Lane
 from adapter_store.metrics import StoreMetrics
+from adapter_store.places import Places
 from adapter_store.staging import Staged, Staging
 from adapter_store.storage.backend import CHUNK_SIZE
-from loradock.errors import Unavailable
+from loradock.errors import ResourceExhausted, Unavailable
+from loradock.serving.lanes import Lane
+from loradock.serving.shares import FairShares
 
 log = logging.getLogger(__name__)
 
 _MAX_REPAIRS = 2
+_NO_ROOM = ("STAGING_FULL", "DISK_FULL")
 
 
 class Pulls:
-    def __init__(self, catalog: Catalog, staging: Staging, metrics: StoreMetrics) -> None:
+    def __init__(
+        self, catalog: Catalog, staging: Staging, metrics: StoreMetrics, places: Places, shares: FairShares
+    ) -> None:
         self._catalog = catalog
         self._staging = staging
         self._metrics = metrics
-        self._fetches = Lane("fetch", 16)
-        self._reads = Lane("read", 4)  # a hung S3 holds up no staged pull
+        self._places = places
+        self._fetches = Lane("store-fetch", 16, shares)
+        self._reads = Lane("store-read", 4)  # a hung S3 holds up no staged pull
         self._fetching: dict[str, asyncio.Future[Staged]] = {}
         # Sending a chunk copies it several times. By default glibc hands those buffers back to the kernel after each
         # one, and the page faults more than double a pull's cost. It keeps twice the largest block that was ever freed.
@@ -35,20 +42,31 @@ class Pulls:
         self._fetches.close()
         self._reads.close()
 
+    @contextmanager
+    def place(self, tenant: str) -> Iterator[None]:
+        """One of those for clients' pulls."""
+        self._places.take(tenant)
+        try:
+            yield
+        finally:
+            self._places.release(tenant)
+
     async def send(self, found: Found, write: Callable[[bytes], Awaitable[None]]) -> None:
-        with self._staging.hold(found.blob):
-            staged = self._staging.find(found.blob)
-            self._metrics.pulls.labels("staged" if staged else "fetched").inc()
-            staged = staged or await self._fetch(found)
-            repairs = 0
-            for chunk in staged.chunks:
-                while (data := await self._reads.start(staged.read, *chunk)) is None:
-                    repairs += 1
-                    if repairs > _MAX_REPAIRS:
-                        raise Unavailable("The store's staging disk keeps damaging files. Try again.", "DISK_FAILED")
-                    staged = await self._repair(found, staged)
-                await write(data)
-                self._metrics.pulled_bytes.inc(len(data))
+        sent = 0
+
+        async def write_and_count(chunk: bytes) -> None:
+            nonlocal sent
+            await write(chunk)
+            sent += len(chunk)
+            self._metrics.pulled_bytes.inc(len(chunk))
+
+        try:
+            return await self._send_staged(found, write_and_count)
+        except ResourceExhausted as error:
+            if error.reason not in _NO_ROOM:
+                raise
+            log.warning("pulling without staging", extra={"adapter": found.name, "cause": error.message})
+        await self._send_unstaged(found, write_and_count, sent)
 
     def hand_over(self, found: Found) -> Path | None:
         """The blob's own file, if it has one, for an executor of this process. That checks the digest itself."""
@@ -61,7 +79,7 @@ class Pulls:
     @asynccontextmanager
     async def staged_file(self, found: Found) -> AsyncIterator[Path]:
         """The packed file, checked and on the staging disk until the block ends."""
-        with self._staging.hold(found.blob):
+        with self._hold(found):
             staged = self._staging.find(found.blob)
             if staged and not await self._reads.start(staged.is_intact):
                 staged = await self._repair(found, staged)
@@ -77,6 +95,33 @@ class Pulls:
             if profile := leading_profile(chunks, digest):
                 return profile
         return self._catalog.read_profile(found)
+
+    async def _send_staged(self, found: Found, write: Callable[[bytes], Awaitable[None]]) -> None:
+        with self._hold(found):
+            staged = self._staging.find(found.blob)
+            source = "staged" if staged else "fetched"
+            staged = staged or await self._fetch(found)
+            self._metrics.pulls.labels(source).inc()
+            repairs = 0
+            for chunk in staged.chunks:
+                while (data := await self._reads.start(staged.read, *chunk)) is None:
+                    repairs += 1
+                    if repairs > _MAX_REPAIRS:
+                        raise Unavailable("The store's staging disk keeps damaging files. Try again.", "DISK_FAILED")
+                    staged = await self._repair(found, staged)
+                await write(data)
+
+    async def _send_unstaged(self, found: Found, write: Callable[[bytes], Awaitable[None]], offset: int) -> None:
+        """Reads the blob twice, since only its end shows whether its start is sound."""
+        self._metrics.pulls.labels("unstaged").inc()
+        checksums = await self._fetches.start(lambda: list(map(zlib.crc32, self._catalog.read_blob(found))))
+        chunks = self._catalog.read_blob(found)
+        for number, checksum in enumerate(checksums):
+            chunk = await self._fetches.start(next, chunks, b"")
+            if zlib.crc32(chunk) != checksum:
+                raise Unavailable("The adapter's file changed while it was read. Try again.", "BLOB_MOVED")
+            if number * CHUNK_SIZE >= offset:
+                await write(chunk)
 
     async def _repair(self, found: Found, damaged: Staged) -> Staged:
         latest = self._staging.find(found.blob)
@@ -101,5 +146,9 @@ class Pulls:
         return await asyncio.shield(self._fetching[key])
 
     def _stage(self, found: Found) -> Staged:
-        with self._metrics.fetch_seconds.time():
-            return self._staging.stage(found.blob, found.version.size_bytes, self._catalog.read_blob(found))
+        with self._metrics.fetch_seconds.time(), self._hold(found):
+            chunks = self._catalog.read_blob(found)
+            return self._staging.stage(found.blob, found.version.size_bytes, chunks, found.scope.tenant)
+
+    def _hold(self, found: Found) -> AbstractContextManager[None]:
+        return self._staging.hold(found.blob, found.version.size_bytes, found.scope.tenant)

@@ -37,7 +37,7 @@ class AdapterStore(UploadHandlers, ReadingHandlers, ReleaseHandlers, ExecutorHan
         adapter_store_pb2_grpc.add_AdapterStoreServiceServicer_to_server(servicer, server)
 
     async def start(self) -> None:
-        self._parts = await self._changes.start(Parts, self._settings, self._metrics)
+        self._parts = await self._changes.start(Parts, self._settings, self._metrics, self._shares)
 
     async def wait_failed(self) -> str:
         """Never returns: the store has no state to lose, and recovers with its back end."""

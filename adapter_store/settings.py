@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loradock.settings import GIB, MIB, Bytes, setting
+from loradock.settings import GIB, MIB, MIN_FREE_DISK, Bytes, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,9 @@ class StoreSettings(Limits):
     max_uploads: int = setting("Uploads in progress at once.", 8, minimum=1, maximum=256)
     max_versions: int = setting("Versions of one name.", 1000, minimum=1, maximum=100_000)
     max_tenant_bytes: Bytes | None = setting("Stored bytes for each tenant. Default: no limit.", None, minimum=1)
-    staging_size: Bytes = setting("Disk for uploads in progress and for staged adapters.", 32 * GIB, minimum=1)
+    staging_size: Bytes = setting("The most disk for uploads in progress and staged adapters.", 32 * GIB, minimum=1)
+    min_free_disk: Bytes = setting("What staging leaves free on the disk of --data-dir.", MIN_FREE_DISK, minimum=0)
+    max_client_pulls: int = setting("Pulls in progress at once, other than executors'.", 256, minimum=1)
     transfer_timeout: float = setting("Seconds that an upload or a pull may take for each MiB.", 60.0, minimum=0.1)
     usage_days: int = setting("Days for which gc leaves usage records.", 400, minimum=1)
     commit_deadline: float = setting(

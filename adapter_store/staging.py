@@ -1,20 +1,21 @@
 """The store's scratch disk: uploads in progress, and copies of blobs for executors to pull. It is bounded."""
 
-import fcntl
 import logging
 import os
 import shutil
-import tempfile
 import threading
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from adapter_store.staging_folder import claim_folder
 from adapter_store.storage.backend import disk_errors
 from loradock.errors import ResourceExhausted
+from loradock.names import DEFAULT_TENANT
+from loradock.serving.shares import UNSHARED, FairShares
 from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
@@ -42,55 +43,92 @@ class Staged:
         return all(self.read(*chunk) is not None for chunk in self.chunks)
 
 
+@dataclass
+class _Reservation:
+    """Room for a file or a folder that is being written."""
+
+    path: Path
+    size: int = 0
+
+    def unwritten(self) -> int:
+        written = 0
+        with suppress(OSError):  # it is not there yet, or is being removed
+            for file in self.path.rglob("*") if self.path.is_dir() else [self.path]:
+                written += file.stat().st_size if file.is_file() else 0
+        return max(self.size - written, 0)
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
 class Staging:
     """Each process has a folder of its own, which the next to start removes if its owner has died.
 
-    The lock is never held during I/O, so `hold` and `find` may run on the event loop.
+    It keeps within its capacity, and within what the disk has free at the time of each write, less `min_free`.
+    `_lock` is never held during I/O, so `hold` and `find` may run on the event loop.
     """
 
-    def __init__(self, parent: Path, capacity: int, max_files: int = MAX_FILES) -> None:
+    def __init__(
+        self,
+        parent: Path,
+        capacity: int,
+        max_files: int = MAX_FILES,
+        *,
+        min_free: int = 0,
+        shares: FairShares = UNSHARED,
+        free_bytes: Callable[[Path], int] = _free_bytes,
+    ) -> None:
         self._capacity = capacity
         self._max_files = max_files
-        self.used = self._uploading = 0
+        self._min_free = min_free
+        self._shares = shares
+        self._free_bytes = free_bytes
+        self.used = 0
         self._lock = threading.Lock()
+        self._reserving = threading.Lock()  # so that two writers never count on the same free bytes
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently pulled first
+        self._writing: dict[Path, _Reservation] = {}
         self._held: Counter[str] = Counter()
+        # Bytes by tenant.
+        self._uploading: Counter[str] = Counter()
+        self._holding: Counter[str] = Counter()
         with disk_errors():
-            self._folder, self._claim = _claim_folder(parent)
+            self._folder, self._claim = claim_folder(parent)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
         os.close(self._claim)
 
     @contextmanager
-    def upload(self) -> Iterator[tuple[Path, Callable[[int], None]]]:
+    def upload(self, tenant: str = DEFAULT_TENANT) -> Iterator[tuple[Path, Callable[[int], None]]]:
         """A temporary folder, and a function to call with the size of anything before it is written there."""
-        reserved = 0
-
-        def reserve(size: int) -> None:
-            nonlocal reserved
-            self._reserve(size, upload=True)
-            reserved += size
-
+        reservation = _Reservation(self._folder / f"upload-{os.urandom(8).hex()}")
+        reservation.path.mkdir(mode=0o700, parents=True)  # with its parent, in case a cleaner took that
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)  # in case a cleaner took it
-            with tempfile.TemporaryDirectory(prefix="upload-", dir=self._folder) as folder:
-                yield Path(folder), reserve
+            yield reservation.path, lambda size: self._reserve(reservation, size, tenant, upload=True)
         finally:
+            shutil.rmtree(reservation.path, ignore_errors=True)
             with self._lock:
-                self.used -= reserved
-                self._uploading -= reserved
+                self._writing.pop(reservation.path, None)
+                self.used -= reservation.size
+                self._uploading -= Counter({tenant: reservation.size})
 
     @contextmanager
-    def hold(self, key: str) -> Iterator[None]:
-        """Keeps the key's file, present or future, from being evicted."""
+    def hold(self, key: str, size: int = 0, tenant: str = DEFAULT_TENANT) -> Iterator[None]:
+        """Keeps the key's file, present or future, from being evicted. Meanwhile it is part of the tenant's share."""
         with self._lock:
+            if key not in self._held:
+                self._check_share(tenant, size, self._capacity, self._uploading + self._holding)
+                self._holding[tenant] += size
             self._held[key] += 1
         try:
             yield
         finally:
             with self._lock:
                 self._held -= Counter([key])
+                if key not in self._held:
+                    self._holding -= Counter({tenant: size})
 
     def find(self, key: str) -> Staged | None:
         with self._lock:
@@ -98,26 +136,29 @@ class Staging:
                 self._staged.move_to_end(key)
             return self._staged.get(key)
 
-    def stage(self, key: str, size: int, chunks: Iterable[bytes]) -> Staged:
+    def stage(self, key: str, size: int, chunks: Iterable[bytes], tenant: str = DEFAULT_TENANT) -> Staged:
         """Replaces the key's file. One call at a time for each key."""
         self.discard(key, even_if_held=True)
-        self._reserve(size, upload=False)
         path = self._folder / f"blob-{os.urandom(8).hex()}"
+        reservation = _Reservation(path)
         table = []
         end = 0
         try:
             with disk_errors():
                 self._folder.mkdir(parents=True, exist_ok=True)
+                self._reserve(reservation, size, tenant, upload=False)
                 with path.open("wb") as file:
                     for chunk in chunks:
                         table.append((end, len(chunk), zlib.crc32(chunk)))
                         end += file.write(chunk)
         except BaseException:
             with self._lock:
-                self.used -= size
+                self._writing.pop(path, None)
+                self.used -= reservation.size
             _remove(path)
             raise
         with self._lock:
+            del self._writing[path]
             self._staged[key] = staged = Staged(path, size, tuple(table))
         return staged
 
@@ -129,27 +170,77 @@ class Staging:
             self.used -= staged.size
         _remove(staged.path)
 
-    def _reserve(self, size: int, upload: bool) -> None:
+    def _reserve(self, reservation: _Reservation, size: int, tenant: str, upload: bool) -> None:
+        with self._reserving:
+            room = self._room_on_disk()
+            with self._lock:
+                victims = self._victims(size, room, upload)
+                freed = sum(self._staged[key].size for key in victims)
+                self._check_room(size, room, freed, upload)
+                self._check_shares(tenant, size, room, upload)
+                evicted = [self._staged.pop(key) for key in victims]
+                self.used += size - freed
+                if upload:
+                    self._uploading[tenant] += size
+                reservation.size += size
+                self._writing[reservation.path] = reservation
+            for staged in evicted:
+                _remove(staged.path)
+
+    def _room_on_disk(self) -> int:
         with self._lock:
-            victims: list[str] = []
-            excess = self.used + size - self._capacity
-            for key, staged in self._staged.items():
-                if excess <= 0 and (upload or len(self._staged) - len(victims) < self._max_files):
-                    break
-                if key not in self._held:
-                    victims.append(key)
-                    excess -= staged.size
-            if excess > 0 or (upload and self._uploading + size > self._capacity * _UPLOAD_SHARE):
-                raise ResourceExhausted(
-                    f"The store has no room to stage {format_bytes(size)} more: it has {format_bytes(self._capacity)}, "
-                    f"of which uploads may take {_UPLOAD_SHARE:.0%}. Try again, or raise its --staging-size.",
-                    "STAGING_FULL",
-                )
-            evicted = [self._staged.pop(key) for key in victims]
-            self.used += size - sum(staged.size for staged in evicted)
-            self._uploading += size if upload else 0
-        for staged in evicted:
-            _remove(staged.path)
+            writing = list(self._writing.values())
+        # In this order, what is written meanwhile counts twice rather than not at all.
+        unwritten = sum(reservation.unwritten() for reservation in writing)
+        return self._free_bytes(self._folder) - unwritten - self._min_free
+
+    def _victims(self, size: int, room: int, upload: bool) -> list[str]:
+        """Enough to make room, and to leave as much of the disk free as the copies then take, if there are so many."""
+        copies = self.used - self._uploading.total() + (0 if upload else size)
+        shortfall = size - room
+        excess = max(self.used + size - self._capacity, shortfall, (copies + shortfall) // 2)
+        victims: list[str] = []
+        for key, staged in self._staged.items():
+            if excess <= 0 and (upload or len(self._staged) - len(victims) < self._max_files):
+                break
+            if key not in self._held:
+                victims.append(key)
+                excess -= staged.size
+        return victims
+
+    def _check_room(self, size: int, room: int, freed: int, upload: bool) -> None:
+        uploads_are_over = upload and self._uploading.total() + size > self._capacity * _UPLOAD_SHARE
+        if uploads_are_over or self.used + size - freed > self._capacity:
+            raise ResourceExhausted(
+                f"The store has no room to stage {format_bytes(size)} more: it has {format_bytes(self._capacity)}, "
+                f"of which uploads may take {_UPLOAD_SHARE:.0%}. Try again, or raise its --staging-size.",
+                "STAGING_FULL",
+            )
+        if size > room + freed:
+            raise ResourceExhausted(
+                f"The store's disk is full: this needs {format_bytes(size)} more, and there are "
+                f"{format_bytes(max(room + freed, 0))} beyond the {format_bytes(self._min_free)} that stay free "
+                "(--min-free-disk). Try again once its --data-dir has room.",
+                "DISK_FULL",
+            )
+
+    def _check_shares(self, tenant: str, size: int, room: int, upload: bool) -> None:
+        """On a disk that has less than the capacity, the shares are of what it has."""
+        usable = min(self._capacity, self.used + room)
+        already_held = not upload
+        self._check_share(tenant, 0 if already_held else size, usable, self._uploading + self._holding)
+        if upload:
+            self._check_share(tenant, size, min(usable, int(self._capacity * _UPLOAD_SHARE)), self._uploading)
+
+    def _check_share(self, tenant: str, size: int, capacity: int, held: Counter[str]) -> None:
+        share = self._shares.limit(capacity, tenant, held)
+        is_alone = share >= capacity
+        if not is_alone and held[tenant] + size > share:
+            raise ResourceExhausted(
+                f"This tenant would stage {format_bytes(held[tenant] + size)}, and its share of the store's staging "
+                f"disk is now {format_bytes(share)}. Try again, or raise the store's --staging-size.",
+                "STAGING_FULL",
+            )
 
 
 def _remove(path: Path) -> None:
@@ -157,29 +248,3 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
     except OSError as error:
         log.warning("staged file not removed", extra={"cause": str(error)})
-
-
-def _claim_folder(parent: Path) -> tuple[Path, int]:
-    """A new folder, and a descriptor whose lock shows that its owner lives."""
-    parent.mkdir(parents=True, exist_ok=True)
-    turn = os.open(parent, os.O_RDONLY)
-    try:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        for other in parent.glob("store-*"):
-            try:
-                descriptor = os.open(other, os.O_RDONLY)
-            except OSError:  # just closed, or another user's
-                continue
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other, ignore_errors=True)
-            except BlockingIOError:
-                pass
-            finally:
-                os.close(descriptor)
-        folder = Path(tempfile.mkdtemp(prefix="store-", dir=parent))
-        claim = os.open(folder, os.O_RDONLY)
-        fcntl.flock(claim, fcntl.LOCK_EX)
-        return folder, claim
-    finally:
-        os.close(turn)

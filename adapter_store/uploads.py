@@ -14,16 +14,18 @@ from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.hashing import BackgroundHash
-from adapter_store.lanes import Lane
 from adapter_store.metrics import StoreMetrics
+from adapter_store.places import Places
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.servable import find_obstacle
 from adapter_store.settings import StoreSettings
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import disk_errors
 from adapter_store.validation import Accepted, PackOptions, Verdict, check_request
-from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, ResourceExhausted, Unavailable
+from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, Unavailable
 from loradock.names import quote
+from loradock.serving.lanes import Lane
+from loradock.serving.shares import FairShares
 
 log = logging.getLogger(__name__)
 
@@ -65,34 +67,36 @@ class Uploaded:
 
 class Uploads:
     def __init__(
-        self, settings: StoreSettings, catalog: Catalog, fleet: Fleet, staging: Staging, metrics: StoreMetrics
+        self,
+        settings: StoreSettings,
+        catalog: Catalog,
+        fleet: Fleet,
+        staging: Staging,
+        metrics: StoreMetrics,
+        shares: FairShares,
     ) -> None:
         self._settings = settings
         self._catalog = catalog
         self._fleet = fleet
         self._staging = staging
         self._metrics = metrics
-        self._lane = Lane("upload", settings.max_uploads)
-        self._open = 0
-        metrics.open_uploads.set_function(lambda: self._open)
+        self._lane = Lane("store-upload", settings.max_uploads)
+        self._places = Places(settings.max_uploads, shares, "uploads", "--max-uploads", "UPLOAD_LIMIT")
+        metrics.open_uploads.set_function(lambda: self._places.taken)
 
     def close(self) -> None:
         self._lane.close()
 
     async def run(self, upload: IncomingUpload) -> Uploaded:
-        if self._open >= self._settings.max_uploads:
-            raise ResourceExhausted(
-                f"The store is busy with {self._open} uploads, its limit (--max-uploads). Try again.", "UPLOAD_LIMIT"
-            )
+        self._places.take(upload.scope.tenant)
 
         def done(work: asyncio.Future[Uploaded]) -> None:
-            self._open -= 1
+            self._places.release(upload.scope.tenant)
             if not work.cancelled():
                 work.exception()  # the client may have left
 
         abandoned = threading.Event()
         work = self._lane.start(self._run, upload, abandoned)
-        self._open += 1
         work.add_done_callback(done)
         try:
             return await asyncio.shield(work)  # the place is taken until the thread has cleaned up
@@ -100,7 +104,8 @@ class Uploads:
             abandoned.set()
 
     def _run(self, upload: IncomingUpload, abandoned: threading.Event) -> Uploaded:
-        with self._metrics.upload_seconds.time(), disk_errors(), self._staging.upload() as (folder, reserve):
+        tenant = upload.scope.tenant
+        with self._metrics.upload_seconds.time(), disk_errors(), self._staging.upload(tenant) as (folder, reserve):
             try:
                 verdict = self._receive_and_pack(upload, folder, reserve, abandoned)
             except Exception as error:

@@ -31,6 +31,7 @@ import ml_dtypes
 import numpy as np
 
 from loradock.errors import DataLoss, FailedPrecondition
+from loradock.field_types import checked
 
 FORMAT_VERSION = 2
 PROFILE_TENSOR = "text_profile"
@@ -104,16 +105,19 @@ def read_packed(data: bytes | bytearray | memoryview) -> PackedAdapter:
                 f"{FORMAT_VERSION}. Upgrade loradock.",
                 "NEWER_FORMAT",
             )
-        tensors = {
-            name: np.frombuffer(
-                data, DTYPES[spec["dtype"]], math.prod(spec["shape"]), 8 + length + spec["data_offsets"][0]
-            ).reshape(spec["shape"])
-            for name, spec in header.items()
-        }
+        body = memoryview(data)[8 + length :]
+        tensors = {name: _tensor(body, spec) for name, spec in header.items()}
         profile = tensors.pop(PROFILE_TENSOR).tobytes() if description["version"] > 1 else b""
-        return PackedAdapter(tuple(Entry(**entry) for entry in description["entries"]), tensors, profile)
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
+        return PackedAdapter(tuple(checked(Entry(**entry)) for entry in description["entries"]), tensors, profile)
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise DataLoss(f"The file is not a packed adapter: {error!r}.") from error
+
+
+def _tensor(body: memoryview, spec: dict[str, Any]) -> np.ndarray:
+    start, end = spec["data_offsets"]
+    if not 0 <= start <= end <= len(body):
+        raise ValueError("a tensor lies outside the file")
+    return np.frombuffer(body[start:end], DTYPES[spec["dtype"]]).reshape(spec["shape"])
 
 
 def map_packed(path: Path) -> PackedAdapter:

@@ -9,6 +9,7 @@ Bytes = NewType("Bytes", int)  # given on the command line as, say, `512MiB`
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+MIN_FREE_DISK = Bytes(256 * MIB)  # what scratch files leave to databases, logs and other programs
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": KIB, "mi": MIB, "gi": GIB, "ti": 1 << 40}
 
 

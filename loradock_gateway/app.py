@@ -12,13 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from loradock.client import AsyncClient, Generation
 from loradock.errors import LoradockError, Unavailable
-from loradock.names import REQUEST_ID_METADATA, quote
+from loradock.names import quote
 from loradock_gateway import vllm_routes
 from loradock_gateway.calls import NumberedPart, generate_all
-from loradock_gateway.errors import ApiError, json_response
+from loradock_gateway.errors import REFUSAL, ApiError, json_response
 from loradock_gateway.guard import Guard
 from loradock_gateway.models import BaseCache, base_of, client_of
 from loradock_gateway.replies import ChatReply, CompletionReply, Reply, json_in_steps
+from loradock_gateway.request_log import RequestLog
 from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
 from loradock_gateway.responses.reply import ResponsesReply
 from loradock_gateway.responses.request import ResponsesBody
@@ -37,6 +38,7 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app.include_router(_routes)
     app.include_router(vllm_routes.routes)
     app.add_middleware(Guard, settings)
+    app.add_middleware(RequestLog)
     return app
 
 
@@ -86,23 +88,18 @@ async def health(request: Request) -> Response:
 
 
 async def _answer(request: Request, body: GenerationBody, reply: Reply) -> Response:
-    request_id = request.headers.get(REQUEST_ID_METADATA) or token_hex(12)
     arguments = body.arguments()
     prompts = body.prompts()
-    arguments.update(request_id=request_id, adapter=(await base_of(request)).adapter(body.model))
+    arguments.update(adapter=(await base_of(request)).adapter(body.model))
     canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user()
     if not canary_key and len(prompts) > 1:  # they must all get one version
         canary_key = token_hex(8)
     arguments.update(canary_key=canary_key)
     parts = generate_all(client_of(request), prompts, arguments, body.stream)
-    response: Response
     if body.stream:
         # A refusal comes before the first part, while it can still be an HTTP status.
-        response = _Events(parts, await anext(parts), reply)
-    else:
-        response = await _whole(parts, reply)
-    response.headers[REQUEST_ID_METADATA] = request_id
-    return response
+        return _Events(parts, await anext(parts), reply)
+    return await _whole(parts, reply)
 
 
 async def _whole(parts: AsyncGenerator[NumberedPart, None], reply: Reply) -> Response:
@@ -124,6 +121,7 @@ class _Events(StreamingResponse):
         super().__init__(self._events(first), headers={"cache-control": "no-cache"}, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope = scope
         async with aclosing(self._parts):
             await self.stream_response(send)
 
@@ -134,7 +132,9 @@ class _Events(StreamingResponse):
                 yield await self._written(number, part)
             yield "".join(self._reply.ending())
         except LoradockError as error:
-            yield "".join(self._reply.failure(ApiError.of(error)))
+            failure = ApiError.of(error)
+            self._scope[REFUSAL] = failure.code
+            yield "".join(self._reply.failure(failure))
 
     async def _written(self, number: int, part: Generation) -> str:
         return await written(size_of(part), lambda: "".join(self._reply.events(number, part)))

@@ -4,8 +4,11 @@ import json
 from typing import Any
 
 from fastapi import Response
+from starlette.types import Receive, Scope, Send
 
 from loradock.errors import LoradockError
+
+REFUSAL = "loradock.refusal"  # where a request's scope has the code of its error, for the log
 
 _STATUS = {
     "INVALID_ARGUMENT": 400,
@@ -34,6 +37,7 @@ class ApiError(Exception):
         super().__init__(message)
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.status = status
+        self.code = code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
@@ -46,4 +50,14 @@ class ApiError(Exception):
         return cls(status, message, code, "model" if status == 404 else None)
 
     def response(self) -> Response:
-        return json_response(self.body, self.status)
+        return _Refusal(self)
+
+
+class _Refusal(Response):
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(json.dumps(error.body), error.status, media_type="application/json")
+        self._code = error.code
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[REFUSAL] = self._code
+        await super().__call__(scope, receive, send)

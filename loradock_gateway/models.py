@@ -8,6 +8,7 @@ from fastapi import Request
 from loradock.client import AdapterVersion, AsyncClient
 from loradock.errors import InvalidArgument, NotFound
 from loradock.names import Reference, quote
+from loradock.serving import logs
 from loradock_gateway.parsing import Json
 
 _BASE_SECONDS = 2.0  # an executor takes longer than this to come back with another model
@@ -59,10 +60,14 @@ class BaseCache:
         return self._base
 
 
-def client_of(request: Request) -> AsyncClient:
-    """The client, with the caller's own key."""
+def key_of(request: Request) -> str | None:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return request.app.state.client.with_api_key(key if scheme.lower() == "bearer" else None)
+    return key if scheme.lower() == "bearer" else None
+
+
+def client_of(request: Request) -> AsyncClient:
+    """The client, with the caller's own key and the request's id."""
+    return request.app.state.client.with_api_key(key_of(request)).with_request_id(logs.request_id.get())
 
 
 async def base_of(request: Request) -> Base:

@@ -5,6 +5,7 @@ so there may be too many but never too few, and each is checked against the mani
 """
 
 import base64
+import contextvars
 import hashlib
 import logging
 import time
@@ -81,7 +82,8 @@ class Catalog:
 
     def each(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Many small requests side by side, since each may be a round trip to S3."""
-        return list(self._readers.map(call, items))
+        context = contextvars.copy_context()  # for the tenant and request id in their logs
+        return list(self._readers.map(lambda item: context.copy().run(call, item), items))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

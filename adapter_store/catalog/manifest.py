@@ -8,6 +8,8 @@ from adapter_store.catalog.records import StoredRecord
 from loradock.names import Reference
 
 MAX_HISTORY = 100
+_NUMBER_LIMIT = 1 << 32
+_END_OF_TIME = 253_402_300_800  # the year 10000, where timestamps end
 
 _FORMAT_1_FIELDS = ("first", "versions", "current", "fence")
 _FORMAT_2_FIELDS = ("profile_digest", "text_changes", "base_fingerprint")  # of a version
@@ -127,16 +129,30 @@ class Manifest(StoredRecord):
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         fields["versions"] = tuple(map(_read_version, fields["versions"]))
         if "last" not in fields:
-            return cls._from_older_format(**fields)
+            return cls._from_older_format(**fields)._within_range()
         fields["live_before"] = tuple(fields["live_before"])
         fields["canary"] = Canary(**fields["canary"]) if fields["canary"] else None
         fields["history"] = tuple(Event(**event) for event in fields["history"])
-        return cls(**fields)
+        return cls(**fields)._within_range()
+
+    def _within_range(self) -> Self:
+        """Raises ValueError for what the API could not send, since that would fail a whole page of names."""
+        numbers = [self.last, *self.aliases.values(), *(event.number for event in self.history)]
+        for version in self.versions:
+            numbers += (version.number, *version.ranks)
+        times = [*(version.created for version in self.versions), *(event.time for event in self.history)]
+        if max(numbers) >= _NUMBER_LIMIT or not all(0 <= time < _END_OF_TIME for time in times):
+            raise ValueError("a number or a time is out of range")
+        if len(self.history) > MAX_HISTORY:
+            raise ValueError("the history is too long")
+        return self
 
     @classmethod
     def _from_older_format(cls, first: int, versions: tuple[Version, ...], current: int, fence: str) -> Self:
         """In formats 1 and 2 each upload went live, and a rollback left no trace but `current`."""
         last = first + len(versions) - 1
+        if current and not 0 <= first <= current <= last:
+            raise ValueError("the current version is not among the versions")
         history = [Event("upload", version.number, version.created) for version in versions]
         if versions and current != last:
             history.append(Event("rollback", current, time=0.0))

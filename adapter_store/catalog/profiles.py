@@ -28,6 +28,6 @@ def leading_profile(chunks: Iterator[bytes], digest: str) -> bytes | None:
         header_end = _LENGTH.size + length
         (size,) = json.loads(first(header_end)[_LENGTH.size :])[PROFILE_TENSOR]["shape"]
         profile = bytes(first(header_end + min(size, MAX_PROFILE_SIZE))[header_end:])
-    except (struct.error, ValueError, LookupError, TypeError):
+    except (struct.error, ValueError, LookupError, TypeError, RecursionError):
         return None
     return profile if profile_digest(profile) == digest else None

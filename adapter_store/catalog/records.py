@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from loradock.errors import DataLoss, FailedPrecondition
+from loradock.field_types import checked
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,8 @@ def decode(data: bytes, kind: type[Record], key: str) -> Record:
             )
         if fields.pop("crc32") != _checksum(fields):
             raise ValueError("wrong checksum")
-        return kind.from_fields(fields)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        return checked(kind.from_fields(fields))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DataLoss(f"The stored {key} is damaged. Restore it from a backup.", "DAMAGED_RECORD") from error
 
 

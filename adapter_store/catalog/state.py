@@ -36,7 +36,7 @@ class ModelStates:
 
         return {pin: found for pin, found in zip(pins, self._catalog.each(current, pins), strict=True) if found}
 
-    def set_pin(self, scope: Scope, name: str, pinned: bool, max_pins: int) -> None:
+    def set_pin(self, scope: Scope, name: str, pinned: bool, max_pins: int, max_tenant_pins: int | None = None) -> None:
         pin = Pin(scope.tenant, name, self._catalog.get(scope, name).first)
 
         def change(state: ModelState) -> ModelState:
@@ -48,6 +48,12 @@ class ModelStates:
                     raise FailedPrecondition(
                         f"The model has reached its limit of {max_pins} pins, since pins may never take the last slot. "
                         "Unpin an adapter, or raise --max-slots.",
+                        "PIN_LIMIT",
+                    )
+                if max_tenant_pins and sum(other.tenant == pin.tenant for other in pins) >= max_tenant_pins:
+                    raise FailedPrecondition(
+                        f"This tenant has its share of the model's {max_pins} pins, which is {max_tenant_pins}. Unpin "
+                        "an adapter, or raise --max-slots.",
                         "PIN_LIMIT",
                     )
                 pins.append(pin)

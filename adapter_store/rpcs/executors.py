@@ -16,9 +16,10 @@ _MAX_LIMITS_REPORT_BYTES = 16 << 10
 class ExecutorHandlers(Handlers):
     async def SetPin(self, request: pb.SetPinRequest, context: Context) -> pb.SetPinResponse:
         async with self._calls.handle(context, "SetPin", "executor") as caller:
-            scope = self._scope(caller.acting_for(request.tenant), request.model_id)
+            scope = self._scope_for(caller, request.tenant, request.model_id)
             name = check_name(request.name)
-            await self._changes.start(self._parts.states.set_pin, scope, name, request.pinned, request.max_pins)
+            share = request.max_tenant_pins or None
+            await self._changes.start(self._parts.states.set_pin, scope, name, request.pinned, request.max_pins, share)
             return pb.SetPinResponse()
 
     async def GetModelState(self, request: pb.GetModelStateRequest, context: Context) -> pb.GetModelStateResponse:

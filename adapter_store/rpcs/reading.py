@@ -1,5 +1,7 @@
 """The RPCs that find adapters and hand them out."""
 
+from contextlib import nullcontext
+
 from adapter_store.catalog.adapters import Found
 from adapter_store.catalog.manifest import Manifest
 from adapter_store.export.exports import Export
@@ -7,6 +9,7 @@ from adapter_store.rpcs.base import Handlers
 from adapter_store.rpcs.messages import adapter_message, canary_message, event_message, version_message
 from loradock.labels import check_selectors, is_selected
 from loradock.names import Reference, check_name
+from loradock.serving.access import Caller
 from loradock.serving.calls import Context
 from loradock.v1 import adapter_store_pb2 as pb
 
@@ -19,14 +22,14 @@ _Lookup = pb.ResolveAdapterRequest | pb.PullAdapterRequest | pb.GetTextProfileRe
 class ReadingHandlers(Handlers):
     async def ResolveAdapter(self, request: pb.ResolveAdapterRequest, context: Context) -> pb.ResolveAdapterResponse:
         async with self._calls.handle(context, "ResolveAdapter") as caller:
-            found, manifest = await self._look_up(caller.acting_for(request.tenant), request, context)
+            found, manifest = await self._look_up(caller, request.tenant, request, context)
             is_bare_name = request.adapter == found.name
             canary = canary_message(found.scope, found.name, manifest) if is_bare_name else None
             return pb.ResolveAdapterResponse(version=version_message(found), canary=canary)
 
     async def PullAdapter(self, request: pb.PullAdapterRequest, context: Context) -> None:
         async with self._calls.handle(context, "PullAdapter", "upload", "executor") as caller:
-            found, _ = await self._look_up(caller.acting_for(request.tenant), request, context)
+            found, _ = await self._look_up(caller, request.tenant, request, context)
             version: pb.AdapterVersion | None = version_message(found)
             if caller.local and request.accepts_path and (path := self._parts.pulls.hand_over(found)):
                 return await context.write(pb.PullAdapterResponse(version=version, path=bytes(path)))
@@ -36,11 +39,13 @@ class ReadingHandlers(Handlers):
                 await self._write(context, pb.PullAdapterResponse(version=version, chunk=chunk), "pull")
                 version = None
 
-            await self._parts.pulls.send(found, write)
+            # Executors keep to their own --max-pulls, and a refusal would fail the requests that wait.
+            with nullcontext() if "executor" in caller.roles else self._parts.pulls.place(caller.tenant):
+                await self._parts.pulls.send(found, write)
 
     async def ExportAdapter(self, request: pb.ExportAdapterRequest, context: Context) -> None:
         async with self._calls.handle(context, "ExportAdapter", "upload") as caller:
-            found, _ = await self._look_up(caller.tenant, request, context)
+            found, _ = await self._look_up(caller, caller.tenant, request, context)
             async with self._parts.exports.open(found, self._parts.model(request.model_id)) as export:
                 await self._write(context, pb.ExportAdapterResponse(header=_export_header(found, export)), "export")
                 async for chunk in self._parts.exports.chunks(export):
@@ -48,7 +53,7 @@ class ReadingHandlers(Handlers):
 
     async def GetTextProfile(self, request: pb.GetTextProfileRequest, context: Context) -> pb.GetTextProfileResponse:
         async with self._calls.handle(context, "GetTextProfile", "upload", "executor") as caller:
-            found, _ = await self._look_up(caller.acting_for(request.tenant), request, context)
+            found, _ = await self._look_up(caller, request.tenant, request, context)
             profile = await self._read(self._lookups, context, lambda: self._parts.pulls.profile(found))
             return pb.GetTextProfileResponse(profile=profile)
 
@@ -88,8 +93,8 @@ class ReadingHandlers(Handlers):
         async with self._calls.handle(context, "ListModels"):
             return pb.ListModelsResponse(model_ids=list(self._parts.models))
 
-    async def _look_up(self, tenant: str, request: _Lookup, context: Context) -> tuple[Found, Manifest]:
-        scope = self._scope(tenant, request.model_id)
+    async def _look_up(self, caller: Caller, tenant: str, request: _Lookup, context: Context) -> tuple[Found, Manifest]:
+        scope = self._scope_for(caller, tenant, request.model_id)
         reference = Reference.parse(request.adapter)
         return await self._read(self._lookups, context, lambda: self._parts.catalog.look_up(scope, reference))
 

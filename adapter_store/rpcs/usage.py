@@ -33,7 +33,7 @@ class UsageHandlers(Handlers):
 
     async def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
         async with self._calls.handle(context, "GetUsage", "admin", "executor") as caller:
-            scope = self._scope(caller.acting_for(request.tenant), request.model_id)
+            scope = self._scope_for(caller, request.tenant, request.model_id)
             if request.all_tenants:
                 caller.require("executor")
             since, until = _period(request)

@@ -1,6 +1,7 @@
 """A line of adapters in which tenants take turns, so that one tenant's thousand pulls do not delay another's one."""
 
 from collections import OrderedDict
+from collections.abc import Container
 
 from gpu_executor.adapters.record import Record
 
@@ -27,6 +28,9 @@ class FairLine:
     def first(self) -> Record:
         line = next(iter(self._lines.values()))
         return next(iter(line))
+
+    def first_except(self, tenants: Container[str]) -> Record | None:
+        return next((next(iter(line)) for tenant, line in self._lines.items() if tenant not in tenants), None)
 
     def remove(self, record: Record) -> None:
         """If it is in the line. Its tenant has then had its turn."""

@@ -114,6 +114,7 @@ class Loader:
 
     async def _pull(self, job: jobs.Pull) -> None:
         logs.request_id.set(job.request_id)
+        logs.tenant.set(job.key.tenant)
         began = time.monotonic()
         try:
             version, content = await self._pull_any(job.versions)
@@ -130,6 +131,7 @@ class Loader:
 
     async def _write(self, job: jobs.Write, pulled: _Pulled) -> None:
         logs.request_id.set(pulled.request_id)
+        logs.tenant.set(job.key.tenant)
         image = pulled.image
         try:
             await asyncio.to_thread(lambda: image.write(self._cache.reserve(job.offset, image.size)))
@@ -164,6 +166,8 @@ class Loader:
         self._on_pulled(seconds)
         version = pulled.version
         fields = {"tenant": version.tenant, "adapter": f"{version.name}@{version.number}", "bytes": version.size}
+        if pulled.request_id:  # a Discard is reported from whichever call made the room run out
+            fields["request_id"] = pulled.request_id
         log.info("adapter pulled", extra={**fields, "seconds": round(seconds, 4)})
 
     def _fail(self, key: AdapterKey, error: Exception) -> None:

@@ -8,7 +8,7 @@ preempted request finishes on its version even if that has been deleted, or the 
 """
 
 import mmap
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -30,6 +30,7 @@ from gpu_executor.adapters.record import (
 )
 from gpu_executor.engine.messages import AdapterKey, Command, Drop, FetchFailed, Offer, Preload, SetPins
 from loradock.errors import LoradockError, NotFound
+from loradock.serving.shares import UNSHARED, FairShares
 
 # An adapter that is unused and not local is remembered this long, as the engine may be about to report its slot.
 LINGER_SECONDS = 3.0
@@ -51,6 +52,8 @@ class Capacity:
     spill_bytes: int
     max_pulls: int  # also bounds the packed files that are in memory
     widening: int = 1  # an image's expected size, over its packed file's
+    pin_shares: FairShares = UNSHARED
+    pull_shares: FairShares = UNSHARED
 
 
 @dataclass
@@ -317,7 +320,10 @@ class AdapterRegistry:
             self._drop_needless_spill(record)
 
     def _update_pins(self, repeat: bool = False) -> None:
-        chosen = choose_pins(self._pins, set(self.held_pins), self.capacity.max_slots, self.capacity.pool_bytes)
+        capacity = self.capacity
+        chosen = choose_pins(
+            self._pins, set(self.held_pins), capacity.max_slots, capacity.pool_bytes, capacity.pin_shares
+        )
         if chosen != self.held_pins or repeat:
             self.held_pins = chosen
             self._send(SetPins(chosen))
@@ -381,14 +387,22 @@ class AdapterRegistry:
 
     def _next_pull(self) -> Record | None:
         """Prefetching stops at a share of the cache, so later requests do not push out what earlier ones wait for."""
-        if self._to_pull:
-            return self._to_pull.first
-        if not self._to_prefetch:
+        if not (self._to_pull or self._to_prefetch):
             return None
-        record = next(iter(self._to_prefetch))
+        at_share = self._tenants_at_pull_share()
+        if record := self._to_pull.first_except(at_share):
+            return record
+        record = next((record for record in self._to_prefetch if record.key.tenant not in at_share), None)
+        if record is None:
+            return None
         waiting = sum(other.size for other in self._leased if other.awaits_slot and other.state in CACHED)
         coming = sum(other.latest.size for other in [record, *self._loading()]) * self.capacity.widening
         return record if waiting + coming <= self.host.size * _PREFETCH_SHARE else None
+
+    def _tenants_at_pull_share(self) -> set[str]:
+        pulls = Counter(record.key.tenant for record in self._loading())
+        limit = self.capacity.pull_shares.limit
+        return {tenant for tenant, count in pulls.items() if count >= limit(self.capacity.max_pulls, tenant, pulls)}
 
     # Room in the host cache
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from loradock.errors import FailedPrecondition
+from loradock.settings import MIN_FREE_DISK
 
 
 class SpillFile:
     """It has no name, so it is gone with the process. `write` and `read` block, and raise OSError."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, min_free: int = MIN_FREE_DISK) -> None:
+        self._min_free = min_free
         self._folder = folder
         self._file: BinaryIO | None = None
         self._opening = threading.Lock()
@@ -31,6 +33,10 @@ class SpillFile:
 
     def write(self, offset: int, image: memoryview) -> None:
         descriptor = self._open()
+        growth = offset + len(image) - os.fstat(descriptor).st_size
+        disk = os.fstatvfs(descriptor)
+        if growth > 0 and disk.f_bavail * disk.f_frsize - growth < self._min_free:
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
         done = 0
         while done < len(image):
             done += os.pwrite(descriptor, image[done:], offset + done)

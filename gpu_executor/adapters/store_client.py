@@ -99,8 +99,9 @@ class StoreClient:
         deleted = {(held.tenant, held.name, held.digest) for held in answer.deleted}
         return [version for version in versions if (version.tenant, version.name, version.digest) in deleted]
 
-    async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
+    async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int, max_tenant_pins: int) -> None:
         request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
+        request.max_tenant_pins = max_tenant_pins
         await self._call(self._stub.SetPin, request, _SLOW_SECONDS)
 
     async def report_limits(self, executor_id: str, limits: ExecutorLimits | None) -> None:

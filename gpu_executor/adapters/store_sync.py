@@ -4,10 +4,11 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
-from gpu_executor.adapters.pins import PIN_SHARE
+from gpu_executor.adapters.pins import PIN_SHARE, pin_share
 from gpu_executor.adapters.record import ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry
 from gpu_executor.adapters.resolver import Resolver
@@ -71,10 +72,21 @@ class StoreSync:
                 f"{format_bytes(capacity.pool_bytes)}. Unpin an adapter, or raise --pool-size.",
                 "PIN_LIMIT",
             )
-        await self._set_pin(tenant, name, True, max_pins)
+        shares = capacity.pin_shares
+        held: Counter[str] = Counter()
+        for key in sizes.keys() - {version.key}:
+            held[key.tenant] += sizes[key]
+        share = pin_share(shares, capacity.pool_bytes, tenant, held)
+        if (own := held[tenant] + sizes[version.key]) > share:
+            raise FailedPrecondition(
+                f"This tenant's pins would take {format_bytes(own)}, and its share of the adapter pool is "
+                f"{format_bytes(share)}. Unpin an adapter, or raise --pool-size.",
+                "PIN_LIMIT",
+            )
+        await self._set_pin(tenant, name, True, max_pins, shares.equal(max_pins, tenant))
 
     async def unpin(self, tenant: str, name: str) -> None:
-        await self._set_pin(tenant, name, False, 0)
+        await self._set_pin(tenant, name, False, 0, 0)
 
     async def preload(self, references: Sequence[tuple[str, str]]) -> None:
         """Takes (tenant, reference) pairs, hottest first. Waits for the store, and skips what it no longer has."""
@@ -188,7 +200,7 @@ class StoreSync:
                 )
         self._warned_pins = over_limit
 
-    async def _set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int) -> None:
-        await self._store.set_pin(tenant, name, pinned, max_pins)
+    async def _set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int, max_tenant_pins: int) -> None:
+        await self._store.set_pin(tenant, name, pinned, max_pins, max_tenant_pins)
         with suppress(Unavailable):  # the pin is recorded, and the next poll applies it
             await self.poll()

@@ -84,7 +84,7 @@ class Executor:
         files = await asyncio.to_thread(ModelFiles.open, self._settings.model)
         model = await self._load_model(files)
         self._front = Front(
-            self._settings, model, self._engine, self._cache, self._spill_file, self._store, self._metrics
+            self._settings, model, self._engine, self._cache, self._spill_file, self._store, self._metrics, self._calls
         )
         work = self._front.background_work() + ([self._keep_recency(self._recency)] if self._recency else [])
         self._limits = LimitsReporter(self._store, self._id, self._describe_limits(model))
@@ -219,7 +219,7 @@ class Executor:
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         async with self._calls.handle(context, "GetStatus", any_phase=True) as caller:
-            reply = pb.GetStatusResponse()
+            reply = pb.GetStatusResponse(tenant=caller.tenant)
             for record in await self._recency.read_fleet() if self._recency else ():
                 with suppress(DecodeError):
                     reply.fleet.append(_as_seen_by(caller, pb.ExecutorStatus.FromString(record)))

@@ -36,6 +36,7 @@ from loradock.errors import InvalidArgument, NotFound, Unavailable
 from loradock.fingerprint import check_base
 from loradock.names import Reference
 from loradock.serving import logs
+from loradock.serving.calls import Calls
 from loradock.usage import Tally, UsageKey
 from loradock.v1 import executor_pb2 as pb
 
@@ -57,6 +58,7 @@ class Front:
         spill_file: SpillFile,
         store: StoreClient,
         metrics: Metrics,
+        calls: Calls,
     ) -> None:
         ready = model.ready
         self.ready = ready
@@ -74,6 +76,8 @@ class Front:
             spill_bytes=settings.spill_size,
             max_pulls=settings.max_pulls,
             widening=2 if ready.dtype == "float32" else 1,
+            pin_shares=calls.shares("admin"),
+            pull_shares=calls.shares("generate"),
         )
         self._adapters = AdapterRegistry(capacity, engine.send, self._start_job)
         limits = LoadLimits(settings.max_rank, settings.pull_timeout)
@@ -84,7 +88,9 @@ class Front:
         self.store_sync = StoreSync(store, self._adapters, self._resolver, self._loader.measure)
         self._admission = Admission(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
         self._sandboxes = Sandboxes()
-        self._prompts = PromptReader(ready.max_model_len, settings.max_prompt_size, self._sandboxes)
+        self._prompts = PromptReader(
+            ready.max_model_len, settings.max_prompt_size, self._sandboxes, calls.shares("generate")
+        )
         self._reader = RequestReader(self._prompts, StructureReader(self._prompts, self._sandboxes))
         self._generations = Generations(engine.send, metrics, settings.max_backlog)
         self.usage = UsageReporter(store, settings.usage_interval)
@@ -115,7 +121,7 @@ class Front:
         with self._admission.admit(tenant, 1):
             resolution, text = await self._resolve(request.adapter, tenant, time_left, request.canary_key or None)
             tokenizer = text.need_tokenizer("text")
-            ids = (await self._prompts.read(request, tenant, text)).token_ids
+            ids = (await self._prompts.read(request, tenant, text, must_fit=False)).token_ids
             reply = pb.TokenizeResponse(token_ids=ids, max_model_len=self.ready.max_model_len)
             reply.adapter_version = resolution.version.number if resolution else 0
             if request.token_texts:

@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 from tokenizers.models import WordLevel
 
+from gpu_executor.text.counting import has_more_tokens
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.text.profile import AddedToken
@@ -31,6 +32,7 @@ _MARK = re.compile(rf"{_MARK_START}(\d{{7}})")
 _GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
 _REMOVAL = re.compile(r"""replace\(\s*['"]([^'"]{1,64})['"]\s*,\s*(?:''|"")""")
 _MAX_REMOVALS = 16
+_SEARCH_WINDOW = 65_536  # characters; a search takes over 50 times their size
 
 
 def _mark(number: int) -> str:
@@ -45,11 +47,17 @@ def unmarked(text: str) -> str:
     return _MARK.sub("", text)
 
 
+def _stripped(text: str, left: bool, right: bool) -> str:
+    text = text.lstrip() if left else text
+    return text.rstrip() if right else text
+
+
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, ids: Iterable[int], templates: str) -> None:
         self._tokenizer = tokenizer
         self._tokens = {id: tokenizer.added_tokens[id] for id in ids}
         self._texts = sorted(token.content for token in self._tokens.values())
+        self._marks = [_mark(number) for number in range(1, len(self._texts) + 1)]
         self._first_characters = {text[0] for text in self._texts}
         self._removed = tuple(dict.fromkeys(_REMOVAL.findall(templates)))[:_MAX_REMOVALS]
         self._longest = max(map(len, self._texts), default=0)
@@ -89,12 +97,39 @@ class ControlTokens:
         rehearse(plain, joined)
         return self._encode_plain(joined, [id for id, _ in genuine], add_special_tokens)
 
+    def has_more_tokens(self, chat: str, limit: int, rehearse: Rehearse) -> bool:
+        """Whether `encode` is sure to give more than `limit`."""
+        if _MARK_START not in chat:
+            return has_more_tokens(self._tokenizer.backend, chat, limit, rehearse)
+        between = []
+        position = 0
+        strip_next = False
+        for number, start, end in self._find(chat):
+            id = self._tokenizer.added_ids[self._texts[number - 1]]
+            if self._is_from_template(chat, id, start, end):
+                between.append(_stripped(chat[position:start], strip_next, self._tokens[id].lstrip))
+                position = end
+                strip_next = self._tokens[id].rstrip
+        between.append(_stripped(chat[position:], strip_next, False))
+        plain, _ = self._plain
+        return has_more_tokens(plain, unmarked(_GAP.join(between)), limit, rehearse)
+
+    def _find(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The number, start and end of each control token that the text spells."""
+        position = 0
+        while position < len(text):
+            origin = position
+            position += _SEARCH_WINDOW
+            (encoding,) = self._finder.encode_batch([text[origin : position + self._longest]])
+            for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                if number and start < _SEARCH_WINDOW:
+                    yield number, origin + start, origin + end
+                    position = max(position, origin + end)
+
     def _mark_text(self, text: str) -> str:
         if not any(character in text for character in self._first_characters):
             return text
-        (encoding,) = self._finder.encode_batch([text])
-        found = zip(encoding.ids, encoding.offsets, strict=True)
-        marks = {start: _mark(number) for number, (start, _) in found if number}
+        marks = {start: self._marks[number - 1] for number, start, _ in self._find(text)}
         marks |= dict.fromkeys([*self._unfinished_at_end(text), *self._joinable_by_removal(text)], _ANY_TOKEN_MARK)
         bounds = pairwise([0, *sorted(marks), len(text)])
         return "".join(text[start:end] + marks.get(end, "") for start, end in bounds)

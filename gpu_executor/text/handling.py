@@ -85,14 +85,27 @@ class TextHandling:
         change = self.profile.tokenizer
         if change is None or change.rules is None:
             return None
-        assert self.tokenizer and self.base and self.base.tokenizer
-        names = ("normalizer", "pre_tokenizer")
-        known = [step for name in names for step in self.base.tokenizer.steps(name)]
-        steps = [step for name in names for step in self.tokenizer.steps(name)]
+        assert self.base
+        known = self.base._encoding_steps
+        steps = self._encoding_steps
         own = [step for step in steps if step not in known]
         are_few = len(own) <= _FEW_STEPS and len(steps) <= len(known) + _FEW_STEPS
         are_bounded = all(step["type"] in _BOUNDED_STEPS for step in own)
         return None if are_few and are_bounded else change.rules
+
+    @cached_property
+    def can_count_in_pieces(self) -> bool:
+        """Not if the adapter has a pattern that removes text, since that may span any number of pieces."""
+        if self.base is None or self.unbounded_rules is None:
+            return True
+        return not any(
+            _removes_by_pattern(step) for step in self._encoding_steps if step not in self.base._encoding_steps
+        )
+
+    @cached_property
+    def _encoding_steps(self) -> list[dict[str, Any]]:
+        assert self.tokenizer
+        return [*self.tokenizer.steps("normalizer"), *self.tokenizer.steps("pre_tokenizer")]
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:
@@ -150,3 +163,7 @@ class TextHandling:
         if self.tokenizer is None or name not in self.named_tokens:
             return None
         return self.tokenizer.backend.token_to_id(self.named_tokens[name])
+
+
+def _removes_by_pattern(step: dict[str, Any]) -> bool:
+    return "Regex" in step.get("pattern", ()) and (step["type"] == "Replace" or step.get("behavior") == "Removed")

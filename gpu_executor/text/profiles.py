@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
@@ -12,6 +11,7 @@ from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import FailedPrecondition, LoradockError
 from loradock.names import quote
+from loradock.serving.lanes import Lane
 from loradock.settings import MIB
 from loradock.text.profile import TextProfile, TokenizerChange, profile_digest
 
@@ -32,7 +32,7 @@ class Profiles:
         self._stored: LRUCache[_Key, bytes] = LRUCache(_PROFILE_BYTES, len)
         self._handlings: LRUCache[_Key, TextHandling] = LRUCache(_HANDLINGS, _weight)
         self._loading: dict[tuple[_Key, str], asyncio.Task[TextHandling | LoradockError]] = {}
-        self._thread = ThreadPoolExecutor(1, "profile")
+        self._thread = Lane("profile", 1)
 
     def remember(self, tenant: str, profile: bytes) -> None:
         """From a pulled adapter, so that one that is pinned or preloaded can serve while the store is away."""
@@ -58,8 +58,7 @@ class Profiles:
         try:
             stored = self._stored.get(key) or await self._fetch(version)
             self._stored[key] = stored
-            loop = asyncio.get_running_loop()
-            handling = await loop.run_in_executor(self._thread, self._build, version.tenant, stored)
+            handling = await self._thread.start(self._build, version.tenant, stored)
         except LoradockError as error:
             return error
         self._handlings[key] = handling

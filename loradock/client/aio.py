@@ -102,7 +102,7 @@ def _transfer(body: Function) -> Function:
         # Cancelling the task closes this client, which ends the thread's call.
         addresses = self._addresses["executor"], self._addresses["store"]
         with Client(*addresses, self._api_key, self._security, timeout=self._timeout, retries=self._retries) as client:
-            return await asyncio.to_thread(body, client, *args, **kwargs)
+            return await asyncio.to_thread(body, client.with_request_id(self._request_id), *args, **kwargs)
 
     return method
 

@@ -11,6 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from loradock.client.calls import Call, Metadata, header
 from loradock.errors import DeadlineExceeded, LoradockError, Unavailable, Unimplemented
+from loradock.names import REQUEST_ID_METADATA
 from loradock.rpc import ChannelSecurity, from_rpc_error, status_details
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
@@ -97,6 +98,7 @@ class BaseClient:
         """
         self._addresses = {"executor": address, "health": address, "store": store_address or address}
         self._api_key = api_key
+        self._request_id: str | None = None
         self._security = security
         self._timeout = timeout
         self._retries = retries
@@ -113,8 +115,16 @@ class BaseClient:
         other._api_key = api_key
         return other
 
+    def with_request_id(self, request_id: str | None) -> Self:
+        """Likewise, a client whose calls the servers log under this id, unless a call is given one of its own."""
+        other = copy.copy(self)
+        other._request_id = request_id
+        return other
+
     def _prepare(self, call: Call[Any]) -> tuple[Any, Attempts]:
         timeout = self._timeout if call.timeout == "default" else call.timeout
         key = header("authorization", f"Bearer {self._api_key.strip()}", "An API key") if self._api_key else ()
+        if self._request_id and REQUEST_ID_METADATA not in dict(call.metadata):
+            key += header(REQUEST_ID_METADATA, self._request_id, "A request id")
         attempts = Attempts(call, self._addresses[call.service], key + call.metadata, timeout, self._retries)
         return getattr(self._stubs[call.service], call.method), attempts

@@ -304,6 +304,7 @@ class ExecutorStatus:
 class Status:
     executor: ExecutorStatus
     fleet: tuple[ExecutorStatus, ...]  # the other executors on the same Redis
+    tenant: str = ""  # the caller's own; an older executor does not say
 
 
 def read(cls: type[T], message: Any) -> T:

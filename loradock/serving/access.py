@@ -41,7 +41,15 @@ class Access:
         self._path = keys_file
         self._stamp = self._read_stamp()
         self._keys = self._read_keys()
+        self._tenants: dict[tuple[str, ...], frozenset[str]] = {}  # by the roles asked for
         self.local_key = new_secret()
+
+    def tenants_with(self, roles: tuple[str, ...]) -> frozenset[str]:
+        """Those that had a key with any of `roles` at the last call. Any thread may ask."""
+        known = self._tenants  # a reload replaces it, after the keys
+        if roles not in known:
+            known[roles] = frozenset(key.tenant for key in self._keys.values() if _roles_of(key).intersection(roles))
+        return known[roles]
 
     def identify(self, authorization: str, request_id: str) -> Caller:
         """`authorization` is the metadata value, or empty."""
@@ -60,8 +68,7 @@ class Access:
         key = self._keys.get(hashed)
         if key is None:
             raise Unauthenticated("The API key is unknown or was revoked.", "BAD_KEY")
-        implied = ("upload", "generate") if "admin" in key.roles else ()
-        return Caller(key.tenant, frozenset(key.roles + implied), request_id, key_id=key.id)
+        return Caller(key.tenant, _roles_of(key), request_id, key_id=key.id)
 
     def _reload(self) -> None:
         stamp = self._read_stamp()
@@ -73,6 +80,7 @@ class Access:
         except LoradockError as error:
             log.error("keys not reloaded; the earlier ones stay in force", extra={"cause": error.message})
         else:
+            self._tenants = {}
             log.info("keys reloaded", extra={"keys": len(self._keys)})
 
     def _read_keys(self) -> dict[str, Key]:
@@ -84,3 +92,8 @@ class Access:
         except OSError:
             return None
         return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat else None
+
+
+def _roles_of(key: Key) -> frozenset[str]:
+    implied = ("upload", "generate") if "admin" in key.roles else ()
+    return frozenset(key.roles + implied)

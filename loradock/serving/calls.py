@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import re
-import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Literal
 
 import grpc
@@ -17,6 +16,7 @@ from loradock.names import REQUEST_ID_METADATA
 from loradock.rpc import to_status
 from loradock.serving import logs
 from loradock.serving.access import Access, Caller
+from loradock.serving.shares import UNSHARED, FairShares
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # `leaving`: health is down, but calls are still taken.
 Phase = Literal["starting", "serving", "leaving", "stopping"]
 
-_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 # They come every few seconds, so they are logged at debug.
 _POLLS = {"GetStatus", "GetModelState", "FindDeleted", "ReportLimits", "ReportUsage"}
 _OUR_FAULT = {"UNAVAILABLE", "DATA_LOSS", "INTERNAL"}
 
 
 class Calls:
-    def __init__(self, access: Access, registry: CollectorRegistry) -> None:
+    def __init__(self, access: Access, registry: CollectorRegistry, fair_shares: bool = True) -> None:
         self.phase: Phase = "serving"
         self._access = access
+        self._fair_shares = fair_shares
         self._open = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -50,16 +50,16 @@ class Calls:
         """
         started = time.monotonic()
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-        given = metadata.get(REQUEST_ID_METADATA, "")
-        request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
-        logs.request_id.set(request_id)  # each call has a task, and so a context, of its own
+        request_id = logs.begin_call(metadata.get(REQUEST_ID_METADATA, ""))  # each call has a task of its own
         # A call that the client drops leaves by CancelledError, GeneratorExit or a failed write.
         outcome = {"method": method, "code": "CANCELLED"}
         self._open += 1
         self._idle.clear()
         try:
             caller = self._access.identify(metadata.get("authorization", ""), request_id)
-            outcome["tenant"] = caller.tenant
+            logs.tenant.set(caller.tenant)
+            if caller.key_id:
+                outcome["key_id"] = caller.key_id
             caller.require(*roles)
             if self.phase in ("starting", "stopping") and not (any_phase or caller.local):
                 raise Unavailable(f"The server is {self.phase}. Try again.", self.phase.upper())
@@ -83,6 +83,10 @@ class Calls:
             self._calls.labels(method, outcome["code"]).inc()
             level = logging.DEBUG if method in _POLLS else logging.WARNING if "cause" in outcome else logging.INFO
             log.log(level, "call", extra={**outcome, "seconds": round(time.monotonic() - started, 4)})
+
+    def shares(self, *roles: str) -> FairShares:
+        """Among the tenants that have a key with any of `roles`."""
+        return FairShares(partial(self._access.tenants_with, roles)) if self._fair_shares else UNSHARED
 
     async def wait_idle(self) -> None:
         await self._idle.wait()

@@ -95,6 +95,8 @@ def _parse_key(entry: dict[str, Any]) -> Key:
     key = Key(**{**entry, "tenant": check_name(entry["tenant"], "tenant"), "roles": _roles(entry["roles"])})
     if not re.fullmatch("[0-9a-f]{64}", key.sha256):
         raise ValueError("sha256 must be 64 hexadecimal digits")
+    if not (isinstance(key.id, str) and key.id.isprintable()):  # it goes into the history of each release
+        raise ValueError("id must be printable text")
     return key
 
 

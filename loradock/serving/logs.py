@@ -1,17 +1,30 @@
-"""One line an event on standard error, as text or JSON. Fields go in `extra=`; the call's request id joins them."""
+"""One line an event on standard error, as text or JSON. Fields go in `extra=`; the call's tenant and id join them."""
 
 import json
 import logging
 import re
+import secrets
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
+UNKNOWN_TENANT = "-"  # of a call without a valid key; no tenant can have this name
+
 request_id: ContextVar[str] = ContextVar("request_id", default="")
+tenant: ContextVar[str] = ContextVar("tenant", default="")
 
 _OURS = ("loradock", "adapter_store", "gpu_executor", "loradock_gateway", "loradock_cli", "__main__")
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _PLAIN = re.compile(r"[\w.:/@+\[\]-]+", re.ASCII)
+_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+
+
+def begin_call(given_id: str) -> str:
+    """Labels what this task logs from now on. Returns the request id: the caller's own, if that is well formed."""
+    chosen = given_id if _REQUEST_ID.fullmatch(given_id) else secrets.token_hex(8)
+    request_id.set(chosen)
+    tenant.set(UNKNOWN_TENANT)
+    return chosen
 
 
 def configure_logging(level: str, log_format: str) -> None:
@@ -51,7 +64,8 @@ def _time(record: logging.LogRecord) -> str:
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
     fields = {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS}
-    return {"request_id": request_id.get(), **fields} if request_id.get() else fields
+    labels = {label.name: label.get() for label in (request_id, tenant) if label.get()}
+    return labels | fields
 
 
 def _escape(text: str) -> str:

@@ -16,6 +16,7 @@ class ServerSettings:
     tls_key: Path | None = setting("The certificate's private key (PEM).", None)
     tls_client_ca: Path | None = setting("Require client certificates signed by this authority (PEM).", None)
     keys_file: Path | None = setting("Require API keys from this file, which `loradock keys` manages.", None)
+    fair_shares: bool = setting("Hold each tenant with a key to its share of uploads, staging, pins and pulls.", True)
     metrics_port: int | None = setting("Serve Prometheus metrics on this port.", None, minimum=0, maximum=65535)
     drain_delay: float = setting(
         "Seconds to keep taking calls after SIGTERM has turned health down, so that proxies notice.", 0.0, minimum=0

@@ -93,7 +93,7 @@ class TextProfile:
             if "tokenizer" in fields:
                 fields["tokenizer"] = _tokenizer_change(fields["tokenizer"])
             return cls(**fields)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataLoss(f"The adapter's text profile is damaged: {error!r}.") from error
 
 

@@ -1603,12 +1603,15 @@ class SetPinRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
     MAX_PINS_FIELD_NUMBER: _builtins.int
+    MAX_TENANT_PINS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model_id: _builtins.str
     tenant: _builtins.str
     pinned: _builtins.bool
     max_pins: _builtins.int
     """A pin that would bring the model's pins above this number is FAILED_PRECONDITION."""
+    max_tenant_pins: _builtins.int
+    """Likewise for the tenant's own pins. 0 is no such limit."""
     def __init__(
         self,
         *,
@@ -1617,10 +1620,11 @@ class SetPinRequest(_message.Message):
         tenant: _builtins.str = ...,
         pinned: _builtins.bool = ...,
         max_pins: _builtins.int = ...,
+        max_tenant_pins: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_pins", b"max_pins", "model_id", b"model_id", "name", b"name", "pinned", b"pinned", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_pins", b"max_pins", "max_tenant_pins", b"max_tenant_pins", "model_id", b"model_id", "name", b"name", "pinned", b"pinned", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

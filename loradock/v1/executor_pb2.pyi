@@ -1117,6 +1117,9 @@ class GetStatusResponse(_message.Message):
 
     EXECUTOR_FIELD_NUMBER: _builtins.int
     FLEET_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """The caller's own."""
     @_builtins.property
     def executor(self) -> Global___ExecutorStatus: ...
     @_builtins.property
@@ -1128,10 +1131,11 @@ class GetStatusResponse(_message.Message):
         *,
         executor: Global___ExecutorStatus | None = ...,
         fleet: _abc.Iterable[Global___ExecutorStatus] | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["executor", b"executor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["executor", b"executor", "fleet", b"fleet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executor", b"executor", "fleet", b"fleet", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

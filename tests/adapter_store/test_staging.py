@@ -2,6 +2,7 @@ import pytest
 
 from adapter_store.staging import Staging
 from loradock.errors import DataLoss, ResourceExhausted
+from loradock.serving.shares import FairShares
 
 
 def disk_use(folder):
@@ -56,3 +57,52 @@ def test_start_clears_what_dead_stores_left_and_spares_the_living(tmp_path):
     (tmp_path / "store-dead" / "spool").write_bytes(bytes(7))
     Staging(tmp_path, 40).close()
     assert living.path.exists() and disk_use(tmp_path) == 10
+
+
+def on_disk_of(size, folder, **options):
+    return Staging(folder, 10_000, free_bytes=lambda _: size - disk_use(folder), **options)
+
+
+def test_copies_leave_half_of_a_small_disk_free_and_give_way_to_uploads(tmp_path):
+    staging = on_disk_of(110, tmp_path, min_free=10)
+    for key in "abcdefghijkl":
+        staging.stage(key, 10, [bytes(10)])
+    assert disk_use(tmp_path) == 50
+    with staging.upload() as (_, reserve):
+        with pytest.raises(ResourceExhausted, match="disk is full") as refusal:
+            reserve(101)
+        assert refusal.value.reason == "DISK_FULL" and disk_use(tmp_path) == 50
+        reserve(100)
+        assert disk_use(tmp_path) == 0
+
+
+def test_room_that_is_promised_counts_once_whether_or_not_it_is_written(tmp_path):
+    staging = on_disk_of(100, tmp_path)
+    with staging.upload() as (folder, first), staging.upload() as (_, second):
+        first(60)
+        for written in 0, 30, 60:
+            (folder / "spool").write_bytes(bytes(written))
+            with pytest.raises(ResourceExhausted, match="disk is full"):
+                second(41)
+        second(40)
+
+
+@pytest.mark.parametrize("disk, share", [(100, 50), (100_000, 3750)])
+def test_a_tenants_uploads_take_only_its_share(tmp_path, disk, share):
+    staging = on_disk_of(disk, tmp_path, shares=FairShares(lambda: {"a", "b"}))
+    with staging.upload("a") as (_, first), staging.upload("a") as (_, second), staging.upload("b") as (_, other):
+        first(share)
+        with pytest.raises(ResourceExhausted, match="its share"):
+            second(1)
+        other(share)
+
+
+def test_a_tenants_slow_pulls_hold_only_its_share(tmp_path):
+    staging = Staging(tmp_path, 40, shares=FairShares(lambda: {"a", "b"}))
+    with staging.hold("one", 20, "a"), staging.hold("one", 20, "a"):
+        with pytest.raises(ResourceExhausted, match="its share"), staging.hold("two", 1, "a"):
+            pass
+        with staging.hold("other", 20, "b"):
+            staging.stage("other", 20, [bytes(20)], "b")
+    with staging.hold("two", 20, "a"):
+        staging.stage("two", 20, [bytes(20)], "a")

@@ -7,6 +7,7 @@ import pytest
 
 from loradock.client import ChannelSecurity, Client
 from loradock.errors import (
+    FailedPrecondition,
     InvalidArgument,
     NotFound,
     PermissionDenied,
@@ -49,7 +50,7 @@ def servers(files, keys, tiny_llama):
     to_store = {"store_api_key": keys["fleet"], "store_tls_ca": cert, "store_tls_cert": cert, "store_tls_key": key}
     with RedisServer() as redis:
         shared = {"tls_cert": cert, "tls_key": key, "keys_file": files / "keys.json", "redis_url": redis.url}
-        shared |= {"log_level": "debug", "max_tenant_requests": 4}
+        shared |= {"log_level": "debug", "max_tenant_requests": 4, "max_slots": 5}
         with (
             Serve(tiny_llama, tls_client_ca=cert, **shared) as first,
             Executor(tiny_llama, first.address, **to_store, **shared) as second,
@@ -174,6 +175,20 @@ def test_a_tenant_at_its_limit_holds_up_no_other(servers, acme, zeta):
             with pytest.raises(ResourceExhausted, match="--max-tenant-requests"):
                 ask(acme)
         assert [len(answer.result().choices) for answer in answers] == [4, 4]
+
+
+def test_a_tenant_pins_only_its_share_of_the_slots(acme, zeta, tiny_adapters):
+    assert (acme.status().tenant, zeta.status().tenant) == ("acme", "zeta")
+    for client in acme, zeta:
+        for name, folder in tiny_adapters.items():
+            client.upload(f"pin-{name}", folder)
+    acme.pin("pin-a")
+    acme.pin("pin-b")
+    with pytest.raises(FailedPrecondition, match="its share of the model's 4 pins, which is 2"):
+        acme.pin("pin-c")
+    for client in acme, zeta:
+        client.pin("pin-a")
+        client.pin("pin-b")
 
 
 def test_keys_and_prompts_never_reach_the_logs(servers, anonymous, keys, acme):

@@ -143,7 +143,7 @@ def test_damaged_blob_fails_its_own_pulls_until_it_is_uploaded_again(store, tiny
         assert not blob.exists()
 
 
-def test_full_disk_is_retryable(store, large):
+def test_full_disk_is_retryable_and_stops_no_pull(store, large):
     before = resource.prlimit(store.pid, resource.RLIMIT_FSIZE)
     with store.client() as client:
         client.upload("before-full", large[1])
@@ -151,12 +151,11 @@ def test_full_disk_is_retryable(store, large):
         try:
             with refused(errors.ResourceExhausted, "DISK_FULL"):
                 client.upload("full", large[1])
-            with refused(errors.ResourceExhausted, "DISK_FULL"):
-                pulled(store, "before-full")
+            unstaged = pulled(store, "before-full")
         finally:
             resource.prlimit(store.pid, resource.RLIMIT_FSIZE, before)
         assert client.upload("full", large[1]).version.version == 1
-        assert pulled(store, "full") == pulled(store, "before-full")
+        assert pulled(store, "full") == pulled(store, "before-full") == unstaged
 
 
 def test_logs_carry_the_request_id_and_metrics_no_names(store, tiny_adapters):

@@ -1,0 +1,58 @@
+"""Gives every request an id, and a line in the log with its tenant and how it ended."""
+
+import logging
+import time
+from typing import Any
+
+from fastapi import Request
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from loradock.names import REQUEST_ID_METADATA
+from loradock.serving import logs
+from loradock_gateway.errors import REFUSAL, ApiError
+from loradock_gateway.models import client_of, key_of
+from loradock_gateway.tenants import Tenants
+
+log = logging.getLogger(__name__)
+
+_MAX_PATH_LENGTH = 200
+_HUNG_UP = 499  # nginx's status for a caller who left before the reply began
+
+
+class RequestLog:
+    """ASGI middleware. It lies outside the guard, so that the guard's refusals are logged too."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._tenants = Tenants()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        request = Request(scope)
+        request_id = logs.begin_call(request.headers.get(REQUEST_ID_METADATA, ""))
+        outcome: dict[str, Any] = {"method": request.method, "path": scope["path"][:_MAX_PATH_LENGTH]}
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                outcome["status"] = message["status"]
+                MutableHeaders(scope=message)[REQUEST_ID_METADATA] = request_id
+            await send(message)
+
+        failure = None
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            failure = error
+            if "status" not in outcome:
+                message = f"The gateway failed unexpectedly. Its log has the cause, under {request_id}."
+                await ApiError(500, message, "internal").response()(scope, receive, send_with_id)
+        if scope["path"] == "/health" and not failure:  # probes come every few seconds, from no tenant
+            return
+        outcome.setdefault("status", _HUNG_UP)
+        if REFUSAL in scope:
+            outcome["reason"] = scope[REFUSAL]
+        outcome["seconds"] = round(time.monotonic() - started, 4)
+        # After the reply, which therefore never waits for it.
+        logs.tenant.set(await self._tenants.find(key_of(request), client_of(request)))
+        log.log(logging.ERROR if failure else logging.INFO, "request", extra=outcome, exc_info=failure)

@@ -1,0 +1,45 @@
+"""Whose key a request has. The gateway holds no keys file, so it asks the server, and remembers the answer."""
+
+import asyncio
+import hashlib
+
+from cachetools import TTLCache
+
+from loradock.client import AsyncClient
+from loradock.errors import LoradockError
+from loradock.serving.logs import UNKNOWN_TENANT
+
+_MAX_KEYS = 10_000
+_KEEP_SECONDS = 3600.0  # a key's tenant changes only if someone edits the keys file by hand
+_MAX_QUESTIONS = 256  # open at once
+_ANSWER_SECONDS = 2.0
+
+
+class Tenants:
+    """For logs only: the server checks the key of each call."""
+
+    def __init__(self) -> None:
+        self._known: TTLCache[bytes, str] = TTLCache(_MAX_KEYS, _KEEP_SECONDS)  # by the key's hash
+        self._questions: dict[bytes, asyncio.Task[str]] = {}
+
+    async def find(self, key: str | None, client: AsyncClient) -> str:
+        """`client` calls with that key."""
+        hashed = hashlib.sha256((key or "").encode()).digest()
+        if tenant := self._known.get(hashed):
+            return tenant
+        if hashed not in self._questions:
+            if len(self._questions) >= _MAX_QUESTIONS:
+                return UNKNOWN_TENANT
+            self._questions[hashed] = asyncio.create_task(self._ask(hashed, client))
+        return await asyncio.shield(self._questions[hashed])
+
+    async def _ask(self, hashed: bytes, client: AsyncClient) -> str:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                tenant = (await client.status()).tenant or UNKNOWN_TENANT  # an older server does not say
+        except (LoradockError, TimeoutError):
+            return UNKNOWN_TENANT
+        finally:
+            del self._questions[hashed]
+        self._known[hashed] = tenant
+        return tenant

@@ -1,0 +1,75 @@
+"""Every body that the gateway takes, up to the gRPC request that it becomes."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loradock.client.calls import Call
+from loradock.client.methods import Methods
+from loradock.errors import InvalidArgument
+from loradock_gateway.errors import ApiError
+from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
+from loradock_gateway.responses.request import ResponsesBody
+from loradock_gateway.vllm_routes import DetokenizeBody, LoadBody, TokenizeBody, UnloadBody
+from tests.support.fuzzing import changed, dumps, fuzz, json_files, result_or_refusal
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+FUNCTION = {"name": "add", "description": "Adds.", "parameters": SCHEMA, "strict": True}
+CALL = {"name": "add", "arguments": '{"a": 1}'}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Add."}], "name": "me"},
+    {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function", "function": CALL}]},
+    {"role": "tool", "content": "2", "tool_call_id": "1"},
+]
+SAMPLING = {"model": "a", "temperature": 0.5, "seed": 1, "stop": ["."], "logit_bias": {"1": 2}, "top_k": 3, "user": "u"}
+BODIES = {
+    CompletionBody: SAMPLING | {"prompt": [[1, 2], [3]], "n": 2, "logprobs": 1, "echo": True, "max_tokens": 4},
+    ChatBody: SAMPLING
+    | {
+        "messages": MESSAGES,
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "function", "function": {"name": "add"}},
+        "response_format": {"type": "json_schema", "json_schema": {"name": "sum", "schema": SCHEMA}},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "stream_options": {"include_usage": True},
+    },
+    ResponsesBody: {
+        "model": "a",
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Add."}]},
+            {"type": "function_call", "call_id": "1", **CALL},
+            {"type": "function_call_output", "call_id": "1", "output": "2"},
+        ],
+        "tools": [{"type": "function", **FUNCTION}],
+        "tool_choice": {"type": "function", "name": "add"},
+        "text": {"format": {"type": "json_schema", "name": "sum", "schema": SCHEMA}},
+        "reasoning": {"effort": "low"},
+    },
+    TokenizeBody: {"model": "a", "messages": MESSAGES, "add_special_tokens": True},
+    DetokenizeBody: {"model": "a", "tokens": [1, 2]},
+    LoadBody: {"lora_name": "a", "lora_path": "s3://bucket/a"},
+    UnloadBody: {"lora_name": "a", "lora_int_id": 1},
+}
+
+
+def read(shape, content):
+    body = shape.parse(content)
+    if isinstance(body, GenerationBody):
+        for prompt in body.prompts():
+            assert isinstance(Methods.generate.body(None, prompt, **body.arguments()), Call)
+
+
+@pytest.mark.parametrize("shape", BODIES)
+def test_the_bodies_that_are_changed_below_are_valid(shape):
+    read(shape, dumps(BODIES[shape]))
+
+
+@pytest.mark.parametrize("shape", BODIES)
+@fuzz
+@given(data=st.data())
+def test_a_body_is_refused_or_becomes_a_request(shape, data):
+    valid = BODIES[shape]
+    content = data.draw(changed(valid).map(lambda body: dumps(body, depth=100)) | json_files(valid))
+    with result_or_refusal((ApiError, InvalidArgument)):
+        read(shape, content)

@@ -1,0 +1,47 @@
+import httpx
+import pytest
+
+from loradock.errors import ResourceExhausted, Unavailable
+from tests.support.stack import eventually
+
+BODY = {"model": "a", "prompt": "a private prompt"}
+
+
+def line_of(gateway, request_id):
+    (line,) = eventually(lambda: [event for event in gateway.events() if event.get("request_id") == request_id])
+    return line
+
+
+@pytest.fixture
+def post(gateway, executor):
+    executor.status.tenant = "acme"
+    with httpx.Client(base_url=gateway.url, headers={"authorization": "Bearer logged"}, trust_env=False) as client:
+        yield client.post
+    executor.status.tenant = ""
+
+
+@pytest.mark.parametrize(
+    "path, body, script, status, reason",
+    [
+        ("/v1/completions", BODY, ["x"], 200, None),
+        ("/v1/completions", BODY, [ResourceExhausted("Full.", "QUEUE_FULL")], 429, "queue_full"),
+        ("/v1/completions", BODY | {"stream": True}, ["x", Unavailable("Gone.", "STOPPING")], 200, "stopping"),
+        ("/v1/completions", BODY | {"n": 0}, None, 400, "invalid_value"),
+        ("/v1/other", BODY, None, 404, "unknown_url"),
+    ],
+)
+def test_a_requests_line_names_its_tenant_and_the_id_that_caller_and_executor_see(
+    gateway, executor, post, path, body, script, status, reason
+):
+    executor.play(script)
+    request_id = post(path, json=body).headers["x-request-id"]
+    line = line_of(gateway, request_id)
+    assert (line["tenant"], line["status"], line.get("reason")) == ("acme", status, reason)
+    assert [metadata["x-request-id"] for _, metadata in executor.calls] == ([request_id] if script else [])
+    assert "private" not in gateway.log and "logged" not in gateway.log
+
+
+def test_a_body_that_the_guard_refuses_is_logged_under_the_callers_id(gateway, post):
+    post("/v1/completions", content=bytes(20 << 20), headers={"x-request-id": "too-much"})
+    line = line_of(gateway, "too-much")
+    assert (line["tenant"], line["status"]) == ("acme", 413)
