@@ -1,4 +1,7 @@
-import httpx
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
 import pytest
 
 from loradock.errors import ResourceExhausted, Unavailable
@@ -15,8 +18,16 @@ def line_of(gateway, request_id):
 @pytest.fixture
 def post(gateway, executor):
     executor.status.tenant = "acme"
-    with httpx.Client(base_url=gateway.url, headers={"authorization": "Bearer logged"}, trust_env=False) as client:
-        yield client.post
+
+    def post(path, body, headers=()):
+        """Returns the reply's request id."""
+        with closing(HTTPConnection(gateway.address)) as connection:
+            connection.request("POST", path, json.dumps(body), {"authorization": "Bearer logged", **dict(headers)})
+            reply = connection.getresponse()
+            reply.read()
+            return reply.headers["x-request-id"]
+
+    yield post
     executor.status.tenant = ""
 
 
@@ -34,7 +45,7 @@ def test_a_requests_line_names_its_tenant_and_the_id_that_caller_and_executor_se
     gateway, executor, post, path, body, script, status, reason
 ):
     executor.play(script)
-    request_id = post(path, json=body).headers["x-request-id"]
+    request_id = post(path, body)
     line = line_of(gateway, request_id)
     assert (line["tenant"], line["status"], line.get("reason")) == ("acme", status, reason)
     assert [metadata["x-request-id"] for _, metadata in executor.calls] == ([request_id] if script else [])
@@ -42,6 +53,6 @@ def test_a_requests_line_names_its_tenant_and_the_id_that_caller_and_executor_se
 
 
 def test_a_body_that_the_guard_refuses_is_logged_under_the_callers_id(gateway, post):
-    post("/v1/completions", content=bytes(20 << 20), headers={"x-request-id": "too-much"})
+    post("/v1/completions", BODY, {"x-request-id": "too-much", "content-length": str(20 << 20)})
     line = line_of(gateway, "too-much")
     assert (line["tenant"], line["status"]) == ("acme", 413)
