@@ -144,6 +144,7 @@ class Loader:
     async def _copy(
         self, job: jobs.Spill | jobs.Restore, copy: Callable[[Any], None], report: Callable[[AdapterKey], None]
     ) -> None:
+        logs.request_id.set("")  # it may have been another tenant's request that needed the room
         try:
             await asyncio.to_thread(copy, job)
         except Exception as error:

@@ -91,7 +91,7 @@ class PromptReader:
         conversation = await self.run(chat.ByteSize(), read_conversation, chat)
         size = self._checked_size(_size_of(chat))
         template = text.chat_template(has_tools=bool(conversation.tools))
-        variables = await self.run(size, conversation.variables, text)
+        variables = await self.run(size, conversation.variables, text, self._max_size)
         arguments = (template, variables, self._max_size + _TEMPLATE_ROOM)
         try:
             if text.profile.chat_templates:

@@ -1,9 +1,10 @@
 """From a conversation to its template's variables, and from what the template wrote to the prompt."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from gpu_executor.text.control_tokens import unguessable
+from gpu_executor.text.control_tokens import MarkBudget, unguessable
 from gpu_executor.text.dialects import in_dialect
 from gpu_executor.text.handling import ROLES, TextHandling
 from loradock.errors import InvalidArgument
@@ -22,9 +23,9 @@ class Conversation:
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def variables(self, text: TextHandling) -> dict[str, Any]:
+    def variables(self, text: TextHandling, max_size: int = 0) -> dict[str, Any]:
         """All that came from the caller is marked, except the usual roles, which templates compare."""
-        mark = text.control_tokens.mark
+        mark = partial(text.control_tokens.mark, budget=MarkBudget(max_size))
         messages = [
             {key: value if key == "role" and value in ROLES else mark(value) for key, value in message.items()}
             for message in self.messages

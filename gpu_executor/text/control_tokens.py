@@ -9,7 +9,7 @@ import secrets
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import tokenizers
@@ -18,6 +18,7 @@ from tokenizers.models import WordLevel
 from gpu_executor.text.counting import has_more_tokens
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal
 from gpu_executor.text.tokenizer import Tokenizer
+from loradock.errors import InvalidArgument
 from loradock.text.profile import AddedToken
 from loradock.text.tokenizer_change import add_tokens, with_rules
 
@@ -32,6 +33,7 @@ _MARK = re.compile(rf"{_MARK_START}(\d{{7}})")
 _GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
 _REMOVAL = re.compile(r"""replace\(\s*['"]([^'"]{1,64})['"]\s*,\s*(?:''|"")""")
 _MAX_REMOVALS = 16
+_MIN_MARKS = 262_144  # that a chat may have; they are 8 MiB of text
 _SEARCH_WINDOW = 65_536  # characters; a search takes over 50 times their size
 
 
@@ -52,6 +54,23 @@ def _stripped(text: str, left: bool, right: bool) -> str:
     return text.rstrip() if right else text
 
 
+class MarkBudget:
+    """Of one chat. A mark is far longer than what it marks, so a small chat could otherwise fill memory."""
+
+    def __init__(self, max_size: int = 0) -> None:
+        """`max_size` is that of the rendered chat. A template may leave texts out, so it only raises the limit."""
+        self._limit = max(_MIN_MARKS, max_size // len(_ANY_TOKEN_MARK))
+        self._spent = 0
+
+    def spend(self) -> None:
+        self._spent += 1
+        if self._spent > self._limit:
+            raise InvalidArgument(
+                f"The chat spells over {self._limit} of the model's control tokens, or their beginnings. Shorten it.",
+                "TOO_LONG",
+            )
+
+
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, ids: Iterable[int], templates: str) -> None:
         self._tokenizer = tokenizer
@@ -65,15 +84,15 @@ class ControlTokens:
         normalized = any(token.normalized for token in self._tokens.values())
         self._has_lookalikes = normalized and tokenizer.backend.normalizer is not None
 
-    def mark(self, value: Any) -> Any:
+    def mark(self, value: Any, budget: MarkBudget) -> Any:
         """A copy of a JSON value, with all of its strings marked."""
         match value:
             case str():
-                return self._mark_text(value)
+                return self._mark_text(value, budget)
             case list():
-                return [self.mark(item) for item in value]
+                return [self.mark(item, budget) for item in value]
             case dict():
-                return {self.mark(key): self.mark(item) for key, item in value.items()}
+                return {self.mark(key, budget): self.mark(item, budget) for key, item in value.items()}
         return value
 
     def encode(self, chat: str, add_special_tokens: bool, rehearse: Rehearse = no_rehearsal) -> list[int]:
@@ -126,11 +145,16 @@ class ControlTokens:
                     yield number, origin + start, origin + end
                     position = max(position, origin + end)
 
-    def _mark_text(self, text: str) -> str:
+    def _mark_text(self, text: str, budget: MarkBudget) -> str:
         if not any(character in text for character in self._first_characters):
             return text
-        marks = {start: self._marks[number - 1] for number, start, _ in self._find(text)}
-        marks |= dict.fromkeys([*self._unfinished_at_end(text), *self._joinable_by_removal(text)], _ANY_TOKEN_MARK)
+        spelt = ((start, self._marks[number - 1]) for number, start, _ in self._find(text))
+        begun = chain(self._unfinished_at_end(text), self._joinable_by_removal(text))
+        marks = {}
+        for start, mark in chain(spelt, ((start, _ANY_TOKEN_MARK) for start in begun)):
+            if start not in marks:
+                budget.spend()
+            marks[start] = mark
         bounds = pairwise([0, *sorted(marks), len(text)])
         return "".join(text[start:end] + marks.get(end, "") for start, end in bounds)
 

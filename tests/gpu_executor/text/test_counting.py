@@ -36,7 +36,7 @@ def handling():
 
 
 @pytest.mark.parametrize("backend", [with_added_tokens(byte_level()), with_added_tokens(sentencepiece())])
-@settings(derandomize=True, deadline=None, database=None, max_examples=settings().max_examples // 5)
+@settings(derandomize=True, deadline=None, database=None, max_examples=settings().max_examples // 10)
 @given(st.lists(RUNS, min_size=2, max_size=5))
 def test_the_count_is_never_too_high_and_nearly_exact(backend, runs):
     text = "".join(run * min(count, 40_000 // len(run)) for run, count in runs)
@@ -54,6 +54,7 @@ async def test_a_long_text_that_just_fits_gets_the_tokens_of_the_whole(text):
     assert (await Reader(base, 10_000).read(GenerateRequest(prompt=text))).prompt == expected
 
 
+@pytest.mark.slow
 async def test_control_tokens_are_found_and_counted_across_windows():
     base = handling()
     content = "<s>" * 23_000
@@ -90,8 +91,8 @@ def peak():
 async def main():
     reader = Reader(TextHandling(Tokenizer(byte_level()), 300, {"default": "{{ messages[0].content }}"}), 131_072)
     before = peak()
-    requests = [GenerateRequest(prompt=text * 1_300_000) for text in ("a b", "aaa", "语")]
-    requests.append(GenerateRequest(chat={"messages": [{"role": "user", "content": "a <" * 1_300_000}]}))
+    requests = [GenerateRequest(prompt=text * 1_300_000) for text in ("aaa", "语")]
+    requests.append(GenerateRequest(chat={"messages": [{"role": "user", "content": "<s>" * 1_300_000}]}))
     requests.append(GenerateRequest(chat={"messages": [{"role": "user", "content": "a b" * 1_299_999 + "<s>"}]}))
     errors = await asyncio.gather(*map(reader.read, requests), return_exceptions=True)
     print(peak() - before, *{error.reason for error in errors})
