@@ -7,7 +7,7 @@ import pytest
 
 os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-hypothesis.settings.register_profile("long", max_examples=2000)  # see tests/support/fuzzing.py
+hypothesis.settings.register_profile("long", max_examples=4000)  # see tests/support/fuzzing.py
 
 
 def _has_gpu():

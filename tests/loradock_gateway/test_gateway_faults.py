@@ -79,4 +79,7 @@ def test_a_taken_port_is_named(executor, gateway):
 def test_sigterm_is_a_clean_stop(gateway):
     gateway.terminate()
     assert gateway.wait() == 0
-    assert [event["message"] for event in gateway.events()] == ["ready"]  # no error was logged for any of the above
+    others = [
+        event["message"] for event in gateway.events() if (event["level"], event["message"]) != ("info", "request")
+    ]
+    assert others == ["ready"]  # no error was logged for any of the above

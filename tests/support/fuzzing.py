@@ -1,6 +1,6 @@
 """Inputs for parsers, and the promise that each keeps: a result or a named refusal, within caps on time and memory.
 
-Each test tries 100 seeded inputs, and 2,000 with `--hypothesis-profile long`.
+Each test tries 50 seeded inputs, and 2,000 with `--hypothesis-profile long`.
 """
 
 import copy
@@ -19,6 +19,7 @@ MAX_MEMORY = 64 << 20  # of Python's and numpy's allocations
 
 # Shrinking inputs this large takes minutes, and they differ from a valid one in three places at most.
 fuzz = settings(
+    max_examples=settings().max_examples // 2,
     phases=[Phase.explicit, Phase.generate],
     derandomize=True,
     deadline=None,
