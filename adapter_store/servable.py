@@ -40,7 +40,7 @@ def find_obstacle(
 
 
 def image_size(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> int:
-    """The bytes that the adapter takes in the executor's pool, and in its host cache. Each rank takes as many as the first."""
+    """The bytes that the adapter takes in the executor's pool and host cache. Each rank takes what the first does."""
     share = share_of(shape, 0, limits.ranks)
     sizes = [limits.table_bytes]
     for name, tensor in packed.tensors.items():

@@ -2,7 +2,7 @@
 
     python -m benchmarks.pushes [latency] [many]
 
-`latency` pushes 84 MB to the demo's model. `many` pushes 5,000 times to one name of a tiny model, and asks each version
+`latency` pushes 85 MB to the demo's model. `many` pushes 5,000 times to one name of a tiny model, and asks each version
 for a token. Both use a real `loradock serve` on the folder back end. Exits 1 if a target is missed.
 """
 
@@ -28,7 +28,7 @@ from tests.support.shapes import peft_key
 from tests.support.stack import Serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANK = 144  # on all projections of the first LAYERS, that is 84 MB of bf16
+RANK = 144  # on all projections of the first LAYERS, that is 85 MB of bf16
 LAYERS = 29
 TIMED_PUSHES = 15
 PUSHES = 5000
@@ -87,7 +87,7 @@ def many() -> Iterator[Row]:
         with Serve(model) as server, server.client() as client:
             _, early, *_, late = (stretch(server, client, tensors) for _ in range(PUSHES // WINDOW))
             assert [version.version for version in client.get("policy").versions] == [PUSHES - 2, PUSHES - 1, PUSHES]
-            usage = sum(path.stat().st_size for path in server.folder.glob("data/adapters/objects.sqlite"))
+            records = (server.folder / "data/adapters/objects.sqlite").stat().st_size
     for what, field, unit in (
         ("A push and its first token", "milliseconds", "ms"),
         ("Memory of the server and its engine", "memory", "MB"),
@@ -96,7 +96,7 @@ def many() -> Iterator[Row]:
         before = getattr(early, field)
         remark = f"{before:.3g} {unit} after {2 * WINDOW:,}"
         yield Row(f"{what}, after {PUSHES:,} pushes", getattr(late, field), unit, FLAT * before, remark=remark)
-    yield Row("Of that disk, manifests and usage records", usage / 1e6, "MB")
+    yield Row("Of that disk, manifests and usage records", records / 1e6, "MB")
 
 
 def stretch(server: Serve, client: Client, tensors: dict[str, torch.Tensor]) -> Footprint:
@@ -114,8 +114,11 @@ def stretch(server: Serve, client: Client, tensors: dict[str, torch.Tensor]) -> 
 def main() -> None:
     parts = {"latency": latency, "many": many}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=list(parts))
-    finish(chain.from_iterable(parts[name]() for name in parser.parse_args().parts or parts))
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    names = parser.parse_args().parts or list(parts)
+    if unknown := set(names) - parts.keys():
+        parser.error(f"there is no part {min(unknown)!r}")
+    finish(chain.from_iterable(parts[name]() for name in names))
 
 
 if __name__ == "__main__":

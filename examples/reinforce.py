@@ -3,8 +3,8 @@
     loradock serve --model HuggingFaceTB/SmolLM2-135M-Instruct
     python examples/reinforce.py
 
-The reward is the share of capitals among an answer's characters, so the model learns to shout. The questions are the
-model-written ones of questions.tsv.
+The reward is the share of an answer's words that have at most three letters, so the model learns to use short ones. The
+questions are the model-written ones of questions.tsv.
 """
 
 import argparse
@@ -23,7 +23,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS_A_STEP = 2
 SAMPLES = 8  # of each question
 MAX_TOKENS = 8
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 5e-3
 
 
 def sample(client: Client, adapter: str, question: str, seed: int) -> Generation:
@@ -31,8 +31,13 @@ def sample(client: Client, adapter: str, question: str, seed: int) -> Generation
     return client.generate(chat, adapter=adapter, n=SAMPLES, max_tokens=MAX_TOKENS, temperature=1, seed=seed, echo=True)
 
 
+def reward(text: str) -> float:
+    words = text.split()
+    return sum(word.isalpha() and len(word) <= 3 for word in words) / max(len(words), 1)
+
+
 def rewards_of(group: Generation) -> torch.Tensor:
-    return torch.tensor([sum(map(str.isupper, choice.text)) / max(len(choice.text), 1) for choice in group.choices])
+    return torch.tensor([reward(choice.text) for choice in group.choices])
 
 
 def logprobs_of(model: torch.nn.Module, group: Generation) -> torch.Tensor:
@@ -84,7 +89,7 @@ def train(client: Client, name: str, steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--address", default="127.0.0.1:50051")
-    parser.add_argument("--name", default="loud")
+    parser.add_argument("--name", default="plain")
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
     with Client(arguments.address) as connected:

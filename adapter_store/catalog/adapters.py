@@ -189,10 +189,14 @@ class Catalog:
         new = new or old.deleted()
         markers = set() if new.versions or not old.versions else {scope.name_marker(name, old.first)}
         for version in old.versions:
-            if version.number != old.first and not new.find(version.number):
-                markers.add(scope.digest_marker(version.digest, name, version.number))
-            if version.digest not in new.digests:
+            if new.find(version.number):
+                continue
+            if twin := new.find(digest=version.digest):  # if an older release stored it, it has no marker of its own
+                self.backend.mark(scope.digest_marker(twin.digest, name, twin.number))
+            else:
                 markers.add(scope.digest_marker(version.digest, name, old.first))
+            if version.number != old.first:
+                markers.add(scope.digest_marker(version.digest, name, version.number))
         blobs = [scope.blob(name, upload_id) for upload_id in old.upload_ids - new.upload_ids]
         for blob in blobs:
             self._on_blob_removed(blob)

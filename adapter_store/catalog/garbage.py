@@ -75,7 +75,4 @@ def _is_spent(marker: layout.Marker, manifest: Manifest) -> bool:
     """Whether it is sure never to be needed again. An upload may be about to commit under `first`, or above `last`."""
     if marker.number < manifest.first:
         return True
-    if not manifest.first < marker.number <= manifest.last:
-        return False
-    version = manifest.find(marker.number)
-    return version is None or version.digest != marker.digest
+    return manifest.first < marker.number <= manifest.last and marker.digest not in manifest.digests

@@ -18,6 +18,6 @@ def test_the_reward_rises_and_three_versions_stay(pytestconfig):
         command = [sys.executable, pytestconfig.rootpath / "examples/reinforce.py", "--address", server.address]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         print(output)
-        assert len(client.get("loud").versions) == 3
+        assert len(client.get("plain").versions) == 3
     rewards = [float(reward) for reward in re.findall(r"mean reward of ([0-9.]+)", output)]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3

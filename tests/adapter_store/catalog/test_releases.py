@@ -75,11 +75,12 @@ def test_pushes_with_keep_leave_nothing_behind_and_pass_the_limit_on_versions(re
 
 def test_a_deleted_version_leaves_its_twin_whole(replica):
     store = replica()
-    for content in (b"twin", b"other", b"twin"):
+    for content in (b"one", b"twin", b"other", b"twin"):
         store.upload("a", content)
-    store.releases("a").delete_version(1)
+    store.backend.delete(SCOPE.digest_marker(digest(b"twin"), "a", 4))  # an older release would have written none
+    store.releases("a").delete_version(2)
     store.gc()
-    assert (store.content("a@1"), store.content("a@3"), store.content(digest(b"twin"))) == (None, b"twin", b"twin")
+    assert (store.content("a@2"), store.content("a@4"), store.content(digest(b"twin"))) == (None, b"twin", b"twin")
     assert store.removals.since(SCOPE.model_id, 0).removed == ()
 
 
