@@ -84,7 +84,8 @@ def many() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         model = str(make_model(Path(scratch) / "model"))
         tensors = random_tensors(model, 16, 2)
-        with Serve(model) as server, server.client() as client:
+        # The prefix cache keeps pages until the KV cache is full, so that is made small enough to fill early.
+        with Serve(model, kv_cache_size="2MiB") as server, server.client() as client:
             _, early, *_, late = (stretch(server, client, tensors) for _ in range(PUSHES // WINDOW))
             assert [version.version for version in client.get("policy").versions] == [PUSHES - 2, PUSHES - 1, PUSHES]
             records = (server.folder / "data/adapters/objects.sqlite").stat().st_size

@@ -38,6 +38,11 @@ class Arena:
                 return [key for key in tried if start <= self.extents[key].start < start + size]
         return None
 
+    def gaps_within(self, extent: Extent) -> list[Extent]:
+        """The parts of it that no image takes."""
+        clipped = (Extent(max(start, extent.start), min(end, extent.end)) for start, end in self._gaps.ends.items())
+        return [gap for gap in clipped if gap.start < gap.end]
+
     def has_room(self, size: int) -> bool:
         return self._first_gap(self._aligned(size)) is not None
 

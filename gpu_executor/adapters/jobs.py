@@ -53,7 +53,7 @@ class Restore:
 
 @dataclass(frozen=True)
 class FreeMemory:
-    """These bytes of the host cache may go back to the system, before any later job starts."""
+    """These bytes of the host cache may go back to the system, for as long as the registry leaves them free."""
 
     start: int
     end: int

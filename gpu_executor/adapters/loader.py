@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpu_executor.adapters import jobs
+from gpu_executor.adapters.arena import Extent
 from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.image import Image, ImageTarget
 from gpu_executor.adapters.rank_images import ImageMaker, RankImages
@@ -67,6 +68,7 @@ class Loader:
         self._make_image = ImageMaker(target, ready.ranks)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._spare = Extent(0, 0)
         self._pulled: dict[AdapterKey, _Pulled] = {}  # between a Pull and its Write
         self._measurements: dict[AdapterKey, asyncio.Future[int | LoradockError]] = {}
 
@@ -85,7 +87,7 @@ class Loader:
             case jobs.Restore():
                 self._spawn(self._copy(job, self._restore, self._registry.restored))
             case jobs.FreeMemory():
-                self._cache.free(job.start, job.end)
+                self._free_memory(Extent(job.start, job.end))
             case jobs.FreeDisk():
                 self._spill_file.free(job.file_offset, job.file_size)
             case jobs.Measured() if job.key in self._measurements:
@@ -106,6 +108,15 @@ class Loader:
             task.cancel()
         while self._measurements:
             self._measurements.popitem()[1].set_result(error)
+
+    def _free_memory(self, extent: Extent) -> None:
+        """The last image's pages stay until the next is freed. Writing into new ones takes six times as long."""
+        for gap in self._registry.host.gaps_within(self._spare):
+            # Not those that this extent shares with the last, which an image has used again meanwhile.
+            for start, end in ((gap.start, min(gap.end, extent.start)), (max(gap.start, extent.end), gap.end)):
+                if start < end:
+                    self._cache.free(start, end)
+        self._spare = extent
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

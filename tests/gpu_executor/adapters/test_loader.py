@@ -1,17 +1,19 @@
 """The registry with its real loader, host cache and spill file. The cache has room for one image."""
 
 import asyncio
+import mmap
 import os
 
 import pytest
 
 from adapter_store.validation import pack
+from gpu_executor.adapters import jobs
 from gpu_executor.adapters import loader as loading
 from gpu_executor.adapters.host_cache import HostCache
 from gpu_executor.adapters.record import ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.adapters.spill_file import SpillFile
-from gpu_executor.engine.messages import FetchFailed, Offer, Ready
+from gpu_executor.engine.messages import AdapterKey, FetchFailed, Offer, Ready
 from loradock.errors import DataLoss, FailedPrecondition, NotFound
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
@@ -34,11 +36,11 @@ class Front:
         self.cache = HostCache(ONE_IMAGE)
         self.spill_file = SpillFile(folder)
         capacity = Capacity(2, MIB, self.cache.size, MIB, max_pulls=1)
-        self.registry = AdapterRegistry(capacity, self.sent.put_nowait, lambda job: loader.start(job))
+        self.registry = AdapterRegistry(capacity, self.sent.put_nowait, lambda job: self.loader.start(job))
         shape = describe(ModelFiles.open(str(model)).config())
         ready = Ready(shape, "cpu", "float32", True, 64, 320, MIB, 4, False)
         limits = loading.LoadLimits(256, 60)
-        loader = loading.Loader(
+        self.loader = loading.Loader(
             self.registry,
             self,
             self.cache,
@@ -130,3 +132,23 @@ async def test_a_failed_write_leaves_nothing(front, monkeypatch):
 def test_a_spill_folder_that_cannot_be_used_is_refused_at_the_start(tmp_path):
     with pytest.raises(FailedPrecondition, match="--spill-dir"):
         SpillFile(tmp_path / "absent")
+
+
+def test_only_the_last_freed_images_pages_stay_and_none_in_use_go(front):
+    page = mmap.PAGESIZE
+    keys = [AdapterKey("acme", name) for name in "abcd"]
+
+    def load(key):
+        extent = front.registry.host.allocate(key, page)
+        front.cache.reserve(extent.start, page)[:1] = key.digest.encode()
+
+    def free(key):
+        front.loader.start(jobs.FreeMemory(*front.registry.host.free(key)))
+        return b"".join(os.pread(front.cache.fileno(), 1, n * page) for n in range(3))
+
+    for key in keys[:3]:
+        load(key)
+    assert free(keys[0]) == b"abc"
+    load(keys[3])
+    assert free(keys[1]) == b"dbc"
+    assert free(keys[2]) == b"d\0c"
