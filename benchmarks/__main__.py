@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.report import machine
 
-GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks")
-CPU = ("serving", "host", "constraints", "ranks", "cpu", "accuracy", "store", "pushes", "affinity")
+GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks", "activated")
+CPU = ("serving", "host", "constraints", "ranks", "activated", "cpu", "accuracy", "store", "pushes", "affinity")
 
 
 def main() -> None:
-    known = sorted({*GPU, *CPU, "smoke", "soak"})
+    known = sorted({*GPU, *CPU, "llama_cpp", "smoke", "soak"})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = f"Default: {', '.join(GPU)} with a GPU; {', '.join(CPU)} without."
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(known)}. {usual}")

@@ -1,4 +1,5 @@
-"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order.
+"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order,
+except that other commands may pass a `Submit`: see service/outbox.py.
 
 An adapter reaches a slot like this: the engine sends `Fetch`; the front answers exactly once, with `Offer` or
 `FetchFailed`; the engine answers each `Offer` exactly once with `Release`, when its copy has finished or it no longer
@@ -46,6 +47,7 @@ class Submit:
     cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
     prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
     constraint: Constraint | None = None
+    adapter_from: int = 0  # a position in the prompt; the base alone computes the tokens before it
 
 
 @dataclass(frozen=True, slots=True)
