@@ -16,6 +16,7 @@ from gpu_executor.ranks.lifeline import Lifeline
 from gpu_executor.ranks.peers import Connections
 from gpu_executor.ranks.processes import Seat, exit_with_starter
 from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.threads import limit_spinning
 from loradock.errors import LoradockError
 
 log = logging.getLogger("gpu_executor.rank_worker")
@@ -93,5 +94,5 @@ class _Rank:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for whoever started it
     exit_with_starter(lambda: os._exit(0))
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    limit_spinning()
     _Rank(Seat(**json.loads(sys.argv[1]))).run()

@@ -19,6 +19,7 @@ from gpu_executor.engine.messages import Failed, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.ranks.processes import exit_with_starter
 from gpu_executor.ranks.team import Team
+from gpu_executor.threads import limit_spinning
 from loradock.errors import LoradockError
 
 log = logging.getLogger("gpu_executor.worker")
@@ -59,8 +60,7 @@ class _Worker:
         greetings = self._greetings()
         settings: EngineSettings = next(greetings)
         host_cache = mmap.mmap(self._host_cache_fd, 0)
-        # torch's CPU threads would otherwise spin, which slows steps severalfold once anything else wants a core.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        limit_spinning()
         self._has_ranks = settings.tensor_parallel > 1
         self._team = Team(settings, self._exit)
         # torch is imported late: it takes seconds, and the watch on the front should begin before that.

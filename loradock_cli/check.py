@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.threads import limit_spinning
 from loradock.errors import FailedPrecondition, LoradockError
 from loradock.settings import MIB, format_bytes
 from loradock_cli import flags
@@ -55,7 +56,7 @@ def check(as_json: bool, **values: Any) -> None:
 
 def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcome:
     """Whatever goes wrong belongs in the report, also a kernel that fails to compile or crashes."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the engine's process
+    limit_spinning()
     from gpu_executor.ranks.team import Team
     from gpu_executor.runtime.startup import start_runtime
     from gpu_executor.self_check.environment import describe_environment
