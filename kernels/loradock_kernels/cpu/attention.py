@@ -16,6 +16,7 @@ from loradock_kernels.contexts import Contexts
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.scalars import ONE, ZERO, exp
 from loradock_kernels.cpu.vectors import add_outer, load, store, zero_tile
+from loradock_kernels.cpu.views import array, tensor
 from loradock_kernels.fp8 import Activations, activations_twin
 from loradock_kernels.panels import LANES, TILE_ROWS
 from loradock_kernels.rope import LayerCache
@@ -43,21 +44,21 @@ def attention(
     """See `loradock_kernels.attention`."""
     if cache.k_scales is not None:
         return attention_twin(q, cache, contexts, scale, sinks, quantized)
-    queries = q.numpy()
+    queries = array(q)
     out = np.zeros(queries.shape, np.float32)
     _attention(
         queries,
-        cache.k.numpy(),
-        cache.v.numpy(),
-        contexts.tiles.numpy(),
-        contexts.pages.numpy(),
-        _NO_SINKS if sinks is None else sinks.numpy(),
+        array(cache.k),
+        array(cache.v),
+        array(contexts.tiles),
+        array(contexts.pages),
+        _NO_SINKS if sinks is None else array(sinks),
         scale,
         contexts.window,
         torch.get_num_threads(),
         out,
     )
-    return activations_twin(torch.from_numpy(out.reshape(len(out), -1)), quantized)
+    return activations_twin(tensor(out.reshape(len(out), -1)), quantized)
 
 
 @part

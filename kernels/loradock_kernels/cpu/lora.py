@@ -4,14 +4,13 @@ from functools import cache
 from itertools import accumulate
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.scalars import ZERO, widen
-from loradock_kernels.cpu.views import pool_arrays
+from loradock_kernels.cpu.views import array, pool_arrays, tensor
 from loradock_kernels.pool import Pool
 from loradock_kernels.table import BIAS, HAS_BIAS, IS_FP8, RANK, RANK_BLOCK, SCALE, UNIT, A, B
 from loradock_kernels.tiles import Tiles
@@ -27,16 +26,16 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     """See `loradock_kernels.shrink`. There is one split."""
     slots, experts = tiles.by_row
     sums = np.empty((len(slots), parts, 1, tiles.max_rank), np.float32)
-    _shrink(x.numpy(), *pool_arrays(pool), slots, experts, sums)
-    return torch.from_numpy(sums)
+    _shrink(array(x), *pool_arrays(pool), slots, experts, sums)
+    return tensor(sums)
 
 
 def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
     """See `loradock_kernels.expand`."""
     slots, experts = tiles.by_row
     delta = np.empty((len(slots), sum(widths)), np.float32)
-    _expand(sums.numpy(), *pool_arrays(pool), slots, experts, _column_blocks(widths), delta)
-    return torch.from_numpy(delta)
+    _expand(array(sums), *pool_arrays(pool), slots, experts, _column_blocks(widths), delta)
+    return tensor(delta)
 
 
 @cache

@@ -11,6 +11,7 @@ from torch import Tensor
 from loradock_kernels import tuning
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.vectors import add_outer, load, prefetch, store, zero_tile
+from loradock_kernels.cpu.views import array, tensor
 from loradock_kernels.panels import LANES, TILE_ROWS, Panels
 from loradock_kernels.routing import Groups
 
@@ -20,19 +21,19 @@ _AHEAD = tuning.CPU_PREFETCH
 
 def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
     """See `panel_matmul_twin`."""
-    inputs = x.numpy()
+    inputs = array(x)
     threads = torch.get_num_threads()
     if groups is None:
-        result = np.empty((len(inputs), panels.rows), np.float32) if out is None else out.numpy()
+        result = np.empty((len(inputs), panels.rows), np.float32) if out is None else array(out)
         _multiply(inputs, panels.array, _dense_tiles(len(inputs)), result, panels.rows, threads)
-        return torch.from_numpy(result) if out is None else out
-    tiles = groups.tiles.numpy()
-    order = groups.order.numpy()[: tiles[:, 2].sum()]
+        return tensor(result) if out is None else out
+    tiles = array(groups.tiles)
+    order = array(groups.order)[: tiles[:, 2].sum()]
     by_expert = np.empty((len(order), panels.rows), np.float32)
     result = np.empty((len(groups.order), panels.rows), np.float32)
     _multiply(inputs[order // (len(result) // len(inputs))], panels.array, tiles, by_expert, panels.rows, threads)
     result[order] = by_expert
-    return torch.from_numpy(result)
+    return tensor(result)
 
 
 @cache

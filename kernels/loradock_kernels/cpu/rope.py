@@ -6,7 +6,7 @@ from torch import Tensor
 
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.rows import normalize, read
-from loradock_kernels.cpu.views import NO_FLOATS, norm_arrays
+from loradock_kernels.cpu.views import NO_FLOATS, array, norm_arrays, tensor
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache, rope_twin
@@ -27,7 +27,7 @@ def rope(
     """See `loradock_kernels.rope`."""
     if cache.k_scales is not None:
         return rope_twin(qkv, positions, places, form, q_norm, k_norm, cache, dtype)
-    keys = cache.k.numpy()
+    keys = array(cache.k)
     _, kv_heads, dim = keys.shape
     tokens, width = qkv.product.shape
     kv_widths = (kv_heads * dim,) * form.kv_parts
@@ -36,9 +36,9 @@ def rope(
     value_norm = (NO_FLOATS, 0.0) if form.value_eps is None else (np.ones((1, dim), np.float32), form.value_eps)
     _rope(
         read(qkv, (q_width, *kv_widths)).reshape(tokens, -1, dim),
-        positions.numpy(),
-        places.numpy(),
-        form.angles.numpy(),
+        array(positions),
+        array(places),
+        array(form.angles),
         form.spread,
         form.kv_parts,
         *norm_arrays(q_norm),
@@ -46,11 +46,11 @@ def rope(
         *value_norm,
         q,
         keys,
-        cache.v.numpy(),
+        array(cache.v),
     )
     if form.query_scales is not None:
-        q *= form.query_scales.numpy()[positions.numpy(), None, None]
-    return torch.from_numpy(q)
+        q *= array(form.query_scales)[array(positions), None, None]
+    return tensor(q)
 
 
 @part

@@ -7,7 +7,7 @@ from torch import Tensor
 from loradock_kernels.activation import Gating
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.scalars import ONE, ZERO, sigmoid
-from loradock_kernels.cpu.views import NO_FLOATS, norm_arrays
+from loradock_kernels.cpu.views import NO_FLOATS, array, norm_arrays, tensor
 from loradock_kernels.fp8 import Activations, activations_twin
 from loradock_kernels.norm import Norm, Update
 from loradock_kernels.projection import Projection, read_twin
@@ -20,32 +20,32 @@ _GELU_CUBIC = np.float32(0.044715)
 def read(y: Projection, widths: tuple[int, ...] | None = None) -> Floats:
     """All of y. `widths` are those of the site's parts. The result may be the product itself."""
     if y.row_scale is not None:
-        return read_twin(y, widths).numpy()
-    value = y.product.numpy()
+        return array(read_twin(y, widths))
+    value = array(y.product)
     if y.bias is not None:
-        value = value + (y.bias.numpy() if y.experts is None else y.bias.numpy()[y.experts.numpy()])
+        value = value + (array(y.bias) if y.experts is None else array(y.bias)[array(y.experts)])
     if y.delta is None or y.slots is None or y.pool is None:
         return value
     first, second = (*(widths or value.shape[1:]), 0)[:2]
     out = np.empty(value.shape, np.float32)
-    _add_delta(value, y.delta.numpy(), y.slots.numpy(), y.pool.entries.numpy(), first, first + second, out)
+    _add_delta(value, array(y.delta), array(y.slots), array(y.pool.entries), first, first + second, out)
     return out
 
 
 def add_up(y: Projection, out: Tensor) -> None:
-    out.numpy()[:] = read(y)
+    array(out)[:] = read(y)
 
 
 def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
     """See `loradock_kernels.norm`."""
-    total = residual.numpy()
+    total = array(residual)
     out = np.empty(total.shape, np.float32)
     if update is None:
         _add_norm(total, NO_FLOATS, NO_FLOATS, 0.0, 1.0, 1.0, *norm_arrays(norm), out)
     else:
         scale = 1.0 if update.scale is None else update.scale.item()
         _add_norm(total, read(update.y), *norm_arrays(update.norm), update.multiplier, scale, *norm_arrays(norm), out)
-    return activations_twin(torch.from_numpy(out), quantized)
+    return activations_twin(tensor(out), quantized)
 
 
 def activate(
@@ -57,10 +57,10 @@ def activate(
         width //= 2
         gate_up = read(y, (width, width))
     else:
-        gate_up = np.concatenate((read(y), up.numpy()), 1)
+        gate_up = np.concatenate((read(y), array(up)), 1)
     out = np.empty((rows, width), np.float32)
     _activate(gate_up, gating.function == "gelu", gating.limit or 0.0, gating.slope, out)
-    return activations_twin(torch.from_numpy(out), quantized)
+    return activations_twin(tensor(out), quantized)
 
 
 @kernel("void(f4[:, ::1], f4[:, ::1], i4[::1], i4[:, :, :], i8, i8, f4[:, ::1])")

@@ -1,6 +1,8 @@
 """The operations' arguments as the arrays that kernels take. None of them is copied."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from loradock_kernels.cpu.compiling import Floats, Ints
 from loradock_kernels.norm import Norm, weights_twin
@@ -9,15 +11,29 @@ from loradock_kernels.pool import Pool
 NO_FLOATS = np.empty((0, 0), np.float32)
 
 
+def array(values: Tensor) -> np.ndarray:
+    """The view is kept on the tensor, since making a step's 1,700 anew takes a tenth of a small model's time."""
+    view = values.__dict__.get("array")
+    if view is None:
+        view = values.__dict__["array"] = values.numpy()
+    return view
+
+
+def tensor(values: np.ndarray) -> Tensor:
+    result = torch.from_numpy(values)
+    result.__dict__["array"] = values
+    return result
+
+
 def pool_arrays(pool: Pool) -> tuple[Ints, Floats, np.ndarray]:
     """The slot table from the pool's module on, and its memory as floats and as bytes."""
-    floats = pool.f32.numpy()
-    return pool.entries.numpy(), floats, floats.view(np.uint8)
+    floats = array(pool.f32)
+    return array(pool.entries), floats, floats.view(np.uint8)
 
 
 def norm_arrays(norm: Norm | None) -> tuple[Floats, float]:
     """Its weights, in one row for all or one for each, and its eps. For no norm there is no row."""
     if norm is None:
         return NO_FLOATS, 0.0
-    weights = weights_twin(norm).numpy()
+    weights = array(weights_twin(norm))
     return weights.reshape(-1, weights.shape[-1]), norm.eps
