@@ -4,7 +4,7 @@ import os
 
 # About 60 µs on an EPYC, which spans the Python between two kernels. Sleeping there halves one request's speed, and
 # OpenMP's own 300,000 makes a step over ten times as long once another program wants one of the cores.
-_SPINS = 3000
+_SPINS = 10_000
 
 
 def limit_spinning() -> None:

@@ -32,10 +32,9 @@ class Products:
         if tiles is None:
             return self._multiply(ops, x, linear, groups)
         pool = pools[linear.module]
-        if isinstance(linear.matrices, Panels):  # a CPU has no second stream, and pretending to takes time
-            delta = ops.expand(ops.shrink(x.wide, pool, len(linear.widths), tiles), pool, linear.widths, tiles)
-            product = ops.panel_matmul(x.wide, linear.matrices, groups)
-            return Projection(product, None, None, linear.bias, delta, tiles.slots, pool)
+        if isinstance(linear.matrices, Panels):
+            product = ops.adapted_matmul(x.wide, linear.matrices, groups, pool, linear.widths, tiles)
+            return Projection(product, bias=linear.bias)
         main = self._streams.current_stream()
         # The fork also makes it safe for the side stream to reuse an earlier delta's memory: its reader came before.
         self._side_stream.wait_stream(main)

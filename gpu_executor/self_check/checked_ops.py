@@ -213,6 +213,15 @@ class CheckedOps:
         self._compare("panel_matmul", actual[:, : panels.rows], expected, x, panels.values)
         return actual
 
+    def adapted_matmul(
+        self, x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+    ) -> Tensor:
+        # The delta is also compared by itself, since the product could hide an error in a small one.
+        self.expand(self.shrink(x, pool, len(widths), tiles), pool, widths, tiles)
+        arguments = (x, panels, groups, pool, widths, tiles)
+        actual = self._ops.adapted_matmul(*arguments)
+        return self._compare("adapted_matmul", actual, reference.adapted_matmul(*arguments), x, panels.values)
+
     def route(
         self,
         logits: Projection,

@@ -45,6 +45,7 @@ class TritonOps:
     grouped_matmul = staticmethod(matmul.grouped_matmul)
     four_bit_matmul = staticmethod(four_bit.four_bit_matmul)
     panel_matmul = staticmethod(panels.panel_matmul_twin)  # no GPU has panels
+    adapted_matmul = staticmethod(panels.adapted_matmul_twin)
     route = staticmethod(routing.route)
     group = staticmethod(routing.group)
     split_by_slot = staticmethod(routing.split_by_slot)
@@ -77,6 +78,7 @@ class TwinOps:
     grouped_matmul = staticmethod(matmul.grouped_matmul_twin)
     four_bit_matmul = staticmethod(four_bit.four_bit_matmul_twin)
     panel_matmul = staticmethod(panels.panel_matmul_twin)
+    adapted_matmul = staticmethod(panels.adapted_matmul_twin)
     route = staticmethod(routing.route_twin)
     group = staticmethod(routing.group_twin)
     split_by_slot = staticmethod(routing.split_by_slot_twin)

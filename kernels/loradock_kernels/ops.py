@@ -104,6 +104,10 @@ class Ops(Protocol):
 
     def panel_matmul(self, x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor: ...
 
+    def adapted_matmul(
+        self, x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+    ) -> Tensor: ...
+
     def route(
         self,
         logits: Projection,

@@ -10,7 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loradock_kernels.expand import expand_twin
+from loradock_kernels.pool import Pool
+from loradock_kernels.projection import Projection, read_twin
 from loradock_kernels.routing import Groups, pairs_by_expert
+from loradock_kernels.shrink import shrink_twin
+from loradock_kernels.tiles import Tiles
 
 # The rows and the lanes of the sums that a CPU keeps in registers: half of those of AVX-512, or of AVX2 or NEON.
 TILE_ROWS, LANES = (8, 32) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (4, 16)
@@ -72,3 +77,12 @@ def panel_matmul_twin(x: Tensor, panels: Panels, groups: Groups | None, out: Ten
     for expert, pairs in pairs_by_expert(groups).items():
         out[pairs] = multiply(x[pairs // (len(out) // len(x))], expert)
     return out
+
+
+def adapted_matmul_twin(
+    x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+) -> Tensor:
+    """`panel_matmul` plus the adapters' delta. A CPU has no second stream, and each call costs it time."""
+    delta = expand_twin(shrink_twin(x, pool, len(widths), tiles), pool, widths, tiles)
+    product = panel_matmul_twin(x, panels, groups)
+    return read_twin(Projection(product, delta=delta, slots=tiles.slots, pool=pool), widths)

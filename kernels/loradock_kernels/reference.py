@@ -441,6 +441,13 @@ def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor |
     return out
 
 
+def adapted_matmul(
+    x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+) -> Tensor:
+    delta = expand(shrink(x, pool, len(widths), tiles), pool, widths, tiles)
+    return _read(Projection(panel_matmul(x, panels, groups), delta=delta, slots=tiles.slots, pool=pool), widths)
+
+
 def expert_shares(logits: Projection) -> Tensor:
     return _read(logits).softmax(1)
 

@@ -23,7 +23,7 @@ DELTA_PROMPT_COLUMNS = 16  # and for each that scans a prompt; 32 spill on sm_12
 REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order matrix
 
 CPU_BLOCK_ROWS = 64  # of activations, which stay in a core's own cache while the weights pass by
-CPU_PREFETCH = 2048  # weights that a CPU asks for ahead of those that it multiplies
+CPU_PREFETCH = 1024  # weights that a CPU asks for ahead of those that it multiplies
 CPU_EXPAND_COLUMNS = 512  # of a delta that one of a CPU's tasks takes
 CPU_KEYS = 64  # that attention on a CPU scores at once
 

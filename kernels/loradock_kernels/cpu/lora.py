@@ -9,9 +9,12 @@ from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
+from loradock_kernels.cpu.products import multiply
 from loradock_kernels.cpu.scalars import ZERO, widen
 from loradock_kernels.cpu.views import array, pool_arrays, tensor
+from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
+from loradock_kernels.routing import Groups
 from loradock_kernels.table import BIAS, HAS_BIAS, IS_FP8, RANK, RANK_BLOCK, SCALE, UNIT, A, B
 from loradock_kernels.tiles import Tiles
 
@@ -33,9 +36,23 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
 def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
     """See `loradock_kernels.expand`."""
     slots, experts = tiles.by_row
-    delta = np.empty((len(slots), sum(widths)), np.float32)
+    delta = np.zeros((len(slots), sum(widths)), np.float32)
     _expand(array(sums), *pool_arrays(pool), slots, experts, _column_blocks(widths), delta)
     return tensor(delta)
+
+
+def adapted_matmul(
+    x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+) -> Tensor:
+    """See `adapted_matmul_twin`."""
+    inputs = array(x)
+    slots, experts = tiles.by_row
+    adapters = (*pool_arrays(pool), slots, experts)
+    sums = np.empty((len(slots), len(widths), 1, tiles.max_rank), np.float32)
+    _shrink(inputs, *adapters, sums)
+    product = multiply(inputs, panels, groups)
+    _expand(sums, *adapters, _column_blocks(widths), product)
+    return tensor(product)
 
 
 @cache
@@ -106,9 +123,10 @@ def _expand_block(
     start, width, first = block[1], block[2], block[3]
     out = delta[start + first : start + min(first + _COLUMNS, width)]
     rank = entry[RANK]
-    bias = floats[entry[BIAS] * _FLOAT_UNIT + expert * width + first :]
-    for n in range(len(out)):
-        out[n] = bias[n] if entry[HAS_BIAS] else ZERO
+    if entry[HAS_BIAS]:
+        bias = floats[entry[BIAS] * _FLOAT_UNIT + expert * width + first :]
+        for n in range(len(out)):
+            out[n] += bias[n]
     scale = floats[entry[SCALE] * _FLOAT_UNIT + expert * rank :][:rank]
     skipped = expert * rank * width + first
     if entry[IS_FP8]:
@@ -128,6 +146,7 @@ def _expand(
     blocks: Ints,
     delta: Floats,
 ) -> None:
+    """Adds to `delta`."""
     for task in prange(len(delta) * len(blocks)):
         row, block = divmod(np.intp(task), len(blocks))
         index = blocks[block, 0]

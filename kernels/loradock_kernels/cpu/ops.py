@@ -16,6 +16,7 @@ class CpuOps(TwinOps):
     shrink = staticmethod(lora.shrink)
     expand = staticmethod(lora.expand)
     panel_matmul = staticmethod(products.panel_matmul)
+    adapted_matmul = staticmethod(lora.adapted_matmul)
 
     def __init__(self) -> None:
         """The thread that makes it runs it, on as many cores as torch has."""

@@ -21,19 +21,23 @@ _AHEAD = tuning.CPU_PREFETCH
 
 def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
     """See `panel_matmul_twin`."""
-    inputs = array(x)
+    product = multiply(array(x), panels, groups, None if out is None else array(out))
+    return tensor(product) if out is None else out
+
+
+def multiply(inputs: Floats, panels: Panels, groups: Groups | None, out: Floats | None = None) -> Floats:
     threads = torch.get_num_threads()
     if groups is None:
-        result = np.empty((len(inputs), panels.rows), np.float32) if out is None else array(out)
+        result = np.empty((len(inputs), panels.rows), np.float32) if out is None else out
         _multiply(inputs, panels.array, _dense_tiles(len(inputs)), result, panels.rows, threads)
-        return tensor(result) if out is None else out
+        return result
     tiles = array(groups.tiles)
     order = array(groups.order)[: tiles[:, 2].sum()]
     by_expert = np.empty((len(order), panels.rows), np.float32)
     result = np.empty((len(groups.order), panels.rows), np.float32)
     _multiply(inputs[order // (len(result) // len(inputs))], panels.array, tiles, by_expert, panels.rows, threads)
     result[order] = by_expert
-    return tensor(result)
+    return result
 
 
 @cache

@@ -96,14 +96,14 @@ def store(typing: Any, tile: Any, array: Any, index: Any, stride: Any, lanes: An
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Starts to bring array[index] into the second cache. It may lie beyond the array's end."""
+    """Starts to bring array[index] into the nearest cache. It may lie beyond the array's end."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
         form = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        for_reading, second_cache, data = _I32(0), _I32(2), _I32(1)
+        for_reading, nearest_cache, data = _I32(0), _I32(3), _I32(1)
         function = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch.p0")
-        builder.call(function, [address, for_reading, second_cache, data])
+        builder.call(function, [address, for_reading, nearest_cache, data])
 
     return types.void(array, types.intp), build
 

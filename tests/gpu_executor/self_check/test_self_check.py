@@ -21,8 +21,8 @@ from tests.support.models import make_adapter, make_model
 from tests.support.odd_adapters import Case
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
-# These take other forms of weights. models/test_four_bit.py has the check of the first, and a test below the second's.
-OTHER_PRODUCTS = ("four_bit_matmul", "panel_matmul")
+# These take other forms of weights. models/test_four_bit.py has the check of the first, and a test below the others'.
+OTHER_PRODUCTS = ("four_bit_matmul", "panel_matmul", "adapted_matmul")
 OPERATIONS = [name for name in vars(Ops) if not name.startswith("_") and name not in OTHER_PRODUCTS]
 HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
 GEMMA_OPERATIONS = {"cap_logits"}
