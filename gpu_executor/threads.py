@@ -2,8 +2,8 @@
 
 import os
 
-# About 60 µs on an EPYC, which spans the Python between two kernels. Sleeping there halves one request's speed, and
-# OpenMP's own 300,000 makes a step over ten times as long once another program wants one of the cores.
+# Enough to span the Python between two kernels, where sleeping halves one request's speed. Every further spin is lost
+# while another program has one of the cores, and OpenMP's own default is thirty times as many.
 _SPINS = 10_000
 
 

@@ -71,3 +71,10 @@ def test_the_kernels_are_right_on_older_processors(chip, pytestconfig, tmp_path)
     command = [sys.executable, "-m", "pytest", "-q", "-k", "not triton and not twin and not reference", *files]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+def test_a_machine_without_openmp_is_told_what_to_install(layer, monkeypatch, caplog):
+    monkeypatch.setattr(numba, "threading_layer", lambda: layer)
+    CpuOps()
+    assert ("Install libgomp1" in caplog.text) == (layer == "workqueue")

@@ -1,10 +1,14 @@
 """`Ops` on a CPU, for fp32 activations. What takes a step's time has a kernel, and FP8 and the rest are the twins'."""
 
+import logging
+
 import numba
 import torch
 
 from loradock_kernels.backends import TwinOps
 from loradock_kernels.cpu import attention, lora, products, rope, rows
+
+log = logging.getLogger(__name__)
 
 
 class CpuOps(TwinOps):
@@ -21,3 +25,5 @@ class CpuOps(TwinOps):
     def __init__(self) -> None:
         """The thread that makes it runs it, on as many cores as torch has."""
         numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        if numba.threading_layer() == "workqueue":
+            log.warning("Numba finds no OpenMP, so a step takes several times as long. Install libgomp1 (or libgomp).")
