@@ -33,6 +33,7 @@ from loradock.packed import PackedAdapter
 from loradock.rpc import ChannelSecurity
 from loradock.serving.access import Caller
 from loradock.serving.calls import Calls, Context
+from loradock.serving.tasks import cancel_and_wait
 from loradock.settings import MIB
 from loradock.unapplied import unapplied
 from loradock.v1 import executor_pb2 as pb
@@ -146,9 +147,7 @@ class Executor:
         if not self._tasks:
             return
         self._front.close(Unavailable("The server is stopping. Try again.", "STOPPING"))
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_and_wait(self._tasks)
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(self._front.usage.flush(), self._limits.withdraw()), _REPORT_SECONDS)
         if lost := self._front.usage.unreported_requests:

@@ -22,6 +22,7 @@ from loradock.serving.access import Access
 from loradock.serving.calls import Calls
 from loradock.serving.logs import configure_logging
 from loradock.serving.settings import ServerSettings
+from loradock.serving.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -190,9 +191,7 @@ async def _first(*work: Awaitable[Any]) -> Any:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        await cancel_and_wait(tasks)
     return next(task for task in tasks if task in done).result()
 
 

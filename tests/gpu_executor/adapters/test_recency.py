@@ -9,6 +9,7 @@ import redis
 
 from gpu_executor.adapters.recency import Recency
 from gpu_executor.adapters.record import ResolvedVersion
+from loradock.serving.tasks import cancel_and_wait
 from tests.support.services import RedisServer, free_port, program
 from tests.support.stack import eventually
 
@@ -65,6 +66,20 @@ async def executors(url):
         writing.cancel()
         await writer.close()
         await reader.close()
+
+
+async def test_the_writer_ends_at_whichever_turn_of_the_loop_it_is_cancelled(start, monkeypatch):
+    monkeypatch.setattr("gpu_executor.adapters.recency._BATCH_SECONDS", 0)
+    monkeypatch.setattr("loradock.serving.tasks._REPEAT_SECONDS", 0.01)
+    recency = Recency(start().url, "model", "writer")
+    for turns in range(40):
+        writing = asyncio.create_task(recency.write_behind(list, lambda: b"status"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        async with asyncio.timeout(60):
+            await cancel_and_wait([writing])
+        assert writing.cancelled()
+    await recency.close()
 
 
 async def test_one_server_by_tls_and_by_socket(start, tmp_path):
