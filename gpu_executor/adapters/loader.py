@@ -111,6 +111,9 @@ class Loader:
 
     def _free_memory(self, extent: Extent) -> None:
         """The last image's pages stay until the next is freed. Writing into new ones takes six times as long."""
+        if not self._registry.host.extents:  # nothing is being replaced
+            self._cache.free(0, self._cache.size)
+            return
         for gap in self._registry.host.gaps_within(self._spare):
             # Not those that this extent shares with the last, which an image has used again meanwhile.
             for start, end in ((gap.start, min(gap.end, extent.start)), (max(gap.start, extent.end), gap.end)):
