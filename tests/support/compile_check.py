@@ -171,6 +171,7 @@ def main(capability, case, disassemble):
         mock.patch.object(startup, "RandomCheckpoint", CHECKPOINTS.get(case.partition("-")[2], RandomCheckpoint)),
         mock.patch("gpu_executor.runtime.runner.download", lambda tensor: tensor),
         mock.patch("gpu_executor.runtime.sampler.download", lambda tensor: tensor),
+        mock.patch("gpu_executor.runtime.scoring.download", lambda tensor: tensor),
         # Sizes between these compile nothing new, or the traffic would show it.
         mock.patch("gpu_executor.runtime.graphs._DECODE_SIZES", (1,)),
         mock.patch("gpu_executor.runtime.graphs._MIXED_SIZES", (32, 2048)),
