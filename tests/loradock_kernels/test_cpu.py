@@ -78,3 +78,14 @@ def test_a_machine_without_openmp_is_told_what_to_install(layer, monkeypatch, ca
     monkeypatch.setattr(numba, "threading_layer", lambda: layer)
     CpuOps()
     assert ("Install libgomp1" in caplog.text) == (layer == "workqueue")
+
+
+def test_the_kernels_keep_to_the_threads_that_torch_was_given():
+    program = """
+import numba, torch
+from loradock_kernels.cpu.ops import CpuOps
+CpuOps()
+print(torch.get_num_threads(), numba.get_num_threads())
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "4"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"1", b"1"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from loradock_kernels.panels import LANES
@@ -34,8 +35,16 @@ def _cache_folder() -> str:
     return str(folder)
 
 
+def _start_threads() -> None:
+    """Numba shares torch's OpenMP, and its start sets that to every core, whatever a quota or the operator allows."""
+    allowed = torch.get_num_threads()
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    numba.get_num_threads()
+    torch.set_num_threads(allowed)
+
+
 numba.config.CACHE_DIR = _cache_folder()
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # torch's own threads are OpenMP's
+_start_threads()
 
 
 def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., None]], Any]:
