@@ -1,6 +1,7 @@
 """Published models in fp32, through upload and gRPC, against transformers with PEFT."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,14 +21,20 @@ def chat(question):
     return [{"role": "user", "content": question}]
 
 
+@cache
+def tokenizer_of(model):
+    return AutoTokenizer.from_pretrained(model)
+
+
 def chat_ids(model, question):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    return tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]
+    return tokenizer_of(model).apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]
 
 
 @pytest.fixture(scope="module")
 def client():
-    with Serve(SMOLLM, dtype="float32", max_slots=2) as server, server.client() as client:
+    server = Serve(SMOLLM, dtype="float32", max_slots=2)
+    server.env["OMP_NUM_THREADS"] = "2"
+    with server, server.client() as client:
         yield client
 
 

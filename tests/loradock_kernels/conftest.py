@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -19,5 +21,7 @@ def ops(request, target):
     if request.param == "cpu":
         if target != ("cpu", torch.float32):
             pytest.skip("the CPU's kernels compute in fp32")
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(3)  # the other tests have one, and this many share the work unevenly
         return CpuOps()
     return {"triton": TritonOps(), "twin": TwinOps(), "reference": reference}[request.param]
