@@ -110,6 +110,7 @@ class Server(ABC):
     def pause(self):
         """The server still takes connections, but answers nothing."""
         self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # its threads stop one by one
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
