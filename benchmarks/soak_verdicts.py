@@ -48,6 +48,8 @@ def ending(request: Request, history: History) -> str:
         return "cancelled by its deadline" if request.how == "deadline" else "BAD: never ended"
     if isinstance(error, NotFound) and history.was_deleted_during(request):
         return "NOT_FOUND while its adapter was deleted"
+    if error.reason == "ADAPTER_CHANGED" and history.was_deleted_during(request):
+        return "ADAPTER_CHANGED while its adapter was deleted and uploaded again"
     faults = history.faults_during(request)
     needs_no_store = request.name.adapter is None or request.name == PINNED
     exposed = ("all",) if needs_no_store else ("all", "cold")
