@@ -234,6 +234,24 @@ def test_cancels_in_every_state_and_a_delete_release_everything_once(client, exe
     check(ask(client), tiny_llama)
 
 
+def test_a_request_whose_version_is_pruned_before_it_arrives_is_told_to_try_again(client, relay, fresh, tiny_llama):
+    name, _ = fresh()
+    _, newer = fresh()
+    with ThreadPoolExecutor(1) as threads:
+        relay.flowing.clear()
+        try:
+            overtaken = threads.submit(ask, client, name)
+            assert relay.holding.wait(60)
+            client.upload(name, newer, keep=1)
+            relay.faults.append("cut")
+        finally:
+            relay.flowing.set()
+    with pytest.raises(Unavailable) as caught:
+        overtaken.result()
+    assert caught.value.reason == "ADAPTER_CHANGED"
+    check(ask(client, name), tiny_llama, newer)
+
+
 def test_one_request_id_runs_through_both_services_logs(client, executor, store, fresh):
     ask(client, fresh()[0], request_id="trace-me")
 
