@@ -41,6 +41,7 @@ from tests.support.traffic import is_idle
 ROUNDS = 5
 MAX_GROWTH = 0.05
 PATIENCE = 120  # seconds after which a request counts as never ending
+LOG_TAIL = 20_000  # characters
 STAGE_SECONDS = 0.2  # for which a version is only staged, and then a canary
 
 Result = TypeVar("Result")
@@ -129,7 +130,14 @@ class Soak:
     def _strike(self, fault: Fault) -> None:
         began = time.monotonic()
         self._healthy.clear()
-        fault.strike(self.site)
+        try:
+            fault.strike(self.site)
+        except AssertionError as error:
+            logs = {"executor": self.site.executor.log, "store": self.site.store.log}
+            error.add_note(f"The fault was '{fault.name}'.")
+            for name, log in logs.items():
+                error.add_note(f"The end of the {name}'s log:\n{log[-LOG_TAIL:]}")
+            raise
         self._healthy.set()
         self.history.faults.append((fault, began, time.monotonic()))
 
