@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpu_executor.adapters.host_cache import open_anonymous_file
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.threads import limit_spinning
 from loradock.errors import FailedPrecondition, LoradockError
@@ -76,10 +77,10 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
 
     team = Team(settings, stop_with)
     try:
-        host_cache_fd = os.memfd_create("loradock-check")
-        os.ftruncate(host_cache_fd, _HOST_CACHE_BYTES)
-        host_cache = mmap.mmap(host_cache_fd, 0)
-        hardware, ranks = team.gather(host_cache_fd, len(host_cache))
+        with open_anonymous_file() as file:
+            file.truncate(_HOST_CACHE_BYTES)
+            host_cache = mmap.mmap(file.fileno(), 0)
+            hardware, ranks = team.gather(file.fileno(), len(host_cache))
         outcome.report.environment = describe_environment(hardware)
         runtime = start_runtime(settings, host_cache, hardware, ranks)
         outcome.settings |= {

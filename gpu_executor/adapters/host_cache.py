@@ -3,6 +3,7 @@
 These are only the bytes. `AdapterRegistry` knows what lies where.
 """
 
+import ctypes
 import logging
 import mmap
 import os
@@ -17,6 +18,7 @@ from loradock.settings import format_bytes
 log = logging.getLogger(__name__)
 
 _SHARED_MEMORY = "/dev/shm"
+_MFD_CLOEXEC = 1
 
 
 class HostCache:
@@ -24,7 +26,7 @@ class HostCache:
         """NCCL needs room in /dev/shm, which is often sized for this cache alone."""
         self.size = size - size % mmap.PAGESIZE
         self.pinned = False  # once the device has registered the pages, they must never go back to the system
-        self._file = _open_anonymous_file() if beside_nccl else _open_shared_file(self.size)
+        self._file = open_anonymous_file() if beside_nccl else _open_shared_file(self.size)
         try:
             self._file.truncate(self.size)
             self._memory = mmap.mmap(self.fileno(), self.size)
@@ -67,8 +69,12 @@ def _open_shared_file(size: int) -> BinaryIO:
         if shutil.disk_usage(_SHARED_MEMORY).free >= size:
             return tempfile.TemporaryFile(dir=_SHARED_MEMORY, buffering=0)
     log.info(f"{_SHARED_MEMORY} has no room for the host cache; using anonymous memory", extra={"bytes": size})
-    return _open_anonymous_file()
+    return open_anonymous_file()
 
 
-def _open_anonymous_file() -> BinaryIO:
-    return open(os.memfd_create("loradock-host-cache"), "r+b", buffering=0)
+def open_anonymous_file() -> BinaryIO:
+    """It calls libc, since a Python that was built for an old glibc, as conda's is, has no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"loradock-host-cache", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise FailedPrecondition(f"Cannot make a file in memory for the host cache: {os.strerror(ctypes.get_errno())}.")
+    return open(descriptor, "r+b", buffering=0)

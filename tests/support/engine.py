@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import mmap
-import os
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from adapter_store.validation import PackOptions, pack
+from gpu_executor.adapters.host_cache import open_anonymous_file
 from gpu_executor.adapters.rank_images import ImageMaker
 from gpu_executor.engine import messages
 from gpu_executor.engine.constraints import Constraints
@@ -152,7 +152,7 @@ class LocalEngine(Driver):
 
         self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
         self.team = team(self.settings, print)
-        with open(os.memfd_create("host cache"), "r+b") as file:
+        with open_anonymous_file() as file:
             file.truncate(host_cache_size)
             self.host_cache = mmap.mmap(file.fileno(), 0)
             found, ranks = self.team.gather(file.fileno(), host_cache_size)
