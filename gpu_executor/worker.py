@@ -82,7 +82,7 @@ class _Worker:
         vocabulary: Vocabulary = next(greetings)
         max_vocab_size = settings.max_vocab_size(runtime.shape.vocab_size)
         constraints = Constraints(vocabulary.tokenizer_json, max_vocab_size)
-        gc.freeze()  # a full collection over torch's and transformers' objects would stall the steps for 100 ms or more
+        gc.freeze()  # a full collection over torch's objects would stall the steps for 100 ms or more
         return Engine(settings, device, host_cache_bytes=len(host_cache), constraints=constraints), Ready(
             shape=runtime.whole,
             device=hardware.name,

@@ -63,6 +63,8 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
     from gpu_executor.self_check.environment import describe_environment
     from gpu_executor.self_check.report import Report
     from gpu_executor.self_check.run import self_check
+    from gpu_executor.service.config_check import check_config
+    from loradock.model_files import ModelFiles
 
     outcome = _Outcome(Report(describe_environment(None)), {"model": settings.model})
     ending = threading.Lock()
@@ -77,6 +79,7 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
 
     team = Team(settings, stop_with)
     try:
+        check_config(ModelFiles.open(settings.model))
         with open_anonymous_file() as file:
             file.truncate(_HOST_CACHE_BYTES)
             host_cache = mmap.mmap(file.fileno(), 0)

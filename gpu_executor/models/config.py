@@ -1,13 +1,14 @@
 """Reads config.json for the executor. Whatever the decoder would compute wrongly is refused here, by name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from gpu_executor.models.delta_limits import check_delta_nets
 from gpu_executor.models.quantization import FourBit, Fp8, read_quantization
-from gpu_executor.models.rotary import ROPE_TYPES, context_limit
+from gpu_executor.models.rotary import ROPE_TYPES, angle_table, context_limit
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
 from loradock.model.families import describe
@@ -33,19 +34,15 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     model = describe(written)
     mixers = model.attentions
     quantization = read_quantization(files)
-    written.pop("quantization_config", None)
     for mixer in mixers:
         _check_rotary(mixer)
-    try:
-        validated = AutoConfig.for_model(**written)
-    except Exception as error:  # transformers' validators raise classes of their own
-        raise _refusal(" ".join(str(error).split())) from error
     if model.problems:
         raise _refusal(model.problems[0])
     for layer in model.layers:
         _check_activation(layer.feed_forwards[0].activation.function)
     for mixer in mixers:
         _check_attention(mixer)
+        _check_scaling(mixer)
     check_delta_nets(model)
     # All layers read one position for each token.
     switches = {mixer.rotary.switch for mixer in mixers}
@@ -53,10 +50,20 @@ def read_config(files: ModelFiles) -> DecoderConfig:
         raise _refusal("the RoPE type 'longrope' is supported only in all layers, and without llama_4_scaling_beta.")
     return DecoderConfig(
         shape=model,
-        dtype=validated.dtype,
+        dtype=_checkpoint_dtype(written),
         quantization=quantization,
         max_positions=min(context_limit(mixer.rotary) for mixer in mixers),
     )
+
+
+def _checkpoint_dtype(written: Mapping[str, Any]) -> torch.dtype | None:
+    name = written.get("dtype") or written.get("torch_dtype")  # transformers 4 wrote the second
+    if name is None:
+        return None
+    dtype = getattr(torch, str(name), None)
+    if not isinstance(dtype, torch.dtype):
+        raise _refusal(f"dtype must be a type such as 'bfloat16', not {name!r}.")
+    return dtype
 
 
 def _check_rotary(block: Attention) -> None:
@@ -67,6 +74,15 @@ def _check_rotary(block: Attention) -> None:
         factors = block.rotary.scaling.get(key)
         if not isinstance(factors, list) or len(factors) != block.rotated_dim // 2:
             raise _refusal(f"the RoPE type 'longrope' needs a {key} of {block.rotated_dim // 2} numbers.")
+
+
+def _check_scaling(block: Attention) -> None:
+    try:
+        angle_table(block.rotary, block.head_dim, positions=1)
+        context_limit(block.rotary)
+    except Exception as error:  # whatever transformers' formulas make of a value that is missing or no number
+        cause = " ".join(str(error).split())
+        raise _refusal(f"RoPE of type {block.rotary.kind!r} fails on {dict(block.rotary.scaling)}: {cause}") from error
 
 
 def _check_activation(activation: str) -> None:

@@ -2,8 +2,6 @@
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from loradock.model.description import QueryScaling, Rotary
 
@@ -43,6 +41,10 @@ def _frequencies(rotary: Rotary, head_dim: int, length: int) -> tuple[Tensor, fl
     rotated = int(head_dim * rotary.fraction)
     if rotary.kind == "default":
         return 1.0 / rotary.theta ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
+    # These imports take seconds, and nothing else in the engine needs them.
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     # transformers' formulas take a config, of any family, and read only these keys.
     proportional = {"partial_rotary_factor": rotary.fraction} if rotary.kind == "proportional" else {}
     config = LlamaConfig(

@@ -18,12 +18,15 @@ from gpu_executor.adapters.resolver import Resolution
 from gpu_executor.adapters.spill_file import SpillFile
 from gpu_executor.adapters.store_client import StoreClient
 from gpu_executor.engine.messages import Vocabulary
+from gpu_executor.service.config_check import check_config
 from gpu_executor.service.engine_process import EngineProcess
 from gpu_executor.service.front import Front, ServedModel
 from gpu_executor.service.metrics import Metrics
 from gpu_executor.service.requests import count_samples
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
 from gpu_executor.text.base import read_base_text
+from gpu_executor.text.handling import TextHandling
+from gpu_executor.torchless import torch_hidden
 from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
 from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import fingerprint
@@ -109,12 +112,17 @@ class Executor:
     async def _load_model(self, files: ModelFiles) -> ServedModel:
         settings = self._settings
         await self._engine.start(settings.engine_settings(), self._cache.fileno())
-        text = await asyncio.to_thread(read_base_text, files, settings.exact_tokenizer, settings.response_format)
+        text = await asyncio.to_thread(self._read_with_transformers, files)
         ready = await self._engine.wait_ready(Vocabulary(text.tokenizer.backend.to_str() if text.tokenizer else None))
         for warning in await asyncio.to_thread(unapplied, files):
             log.warning("%s", warning)
         weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
         return ServedModel(ready, text, weights)
+
+    def _read_with_transformers(self, files: ModelFiles) -> TextHandling:
+        with torch_hidden():
+            check_config(files)
+            return read_base_text(files, self._settings.exact_tokenizer, self._settings.response_format)
 
     def _describe_limits(self, model: ServedModel) -> ExecutorLimits:
         ready = model.ready

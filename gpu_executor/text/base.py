@@ -2,12 +2,12 @@
 
 import logging
 import os
-import sys
 from contextlib import suppress
 from typing import Any
 
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.tokenizer import Tokenizer, rule_steps
+from gpu_executor.torchless import torch_hidden
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
@@ -37,7 +37,8 @@ def read_base_text(files: ModelFiles, exact_tokenizer: bool = False, fallback_fo
     if not any((files.folder / name).is_file() for name in _TOKENIZER_FILES):
         return TextHandling(None, **defaults)
 
-    loaded = _load_tokenizer(files, exact_tokenizer)
+    with torch_hidden():
+        loaded = _load_tokenizer(files, exact_tokenizer)
     loaded.backend_tokenizer.encode_special_tokens = False
     tokenizer = Tokenizer(loaded.backend_tokenizer)
     _warn_of_unapplied(files, tokenizer)
@@ -53,11 +54,6 @@ def read_base_text(files: ModelFiles, exact_tokenizer: bool = False, fallback_fo
 
 def _load_tokenizer(files: ModelFiles, exact: bool) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the other cores are the engine's
-    # Where transformers finds torch it imports it, which costs the front seconds and 250 MB for nothing.
-    hide_torch = "torch" not in sys.modules and "transformers" not in sys.modules
-    if hide_torch:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         import transformers.utils.chat_parsing  # now, so that no request waits for it
 
@@ -68,9 +64,6 @@ def _load_tokenizer(files: ModelFiles, exact: bool) -> Any:
     except Exception as error:  # transformers and tokenizers raise many kinds, plain Exception among them
         cause = " ".join(str(error).split())[:300]
         raise FailedPrecondition(f"Cannot load the tokenizer of {files}: {cause}") from error
-    finally:
-        if hide_torch:
-            del sys.modules["torch"]
 
 
 def _chat_templates(files: ModelFiles, loaded: str | dict[str, str] | None) -> dict[str, str]:

@@ -294,9 +294,10 @@ def test_metrics_count_what_happened_and_name_no_adapter(server, client, tmp_pat
     assert not any("counted" in name for name in after)
 
 
-def test_the_front_runs_without_torch(server, client):
+def test_the_front_runs_without_torch_and_the_engine_without_transformers(server, client):
     ask(client, prompt=[{"role": "user", "content": "Hi"}])
     assert "libtorch" not in Path(f"/proc/{server.pid}/maps").read_text()
+    assert "/regex/" not in Path(f"/proc/{server.engine().pid}/maps").read_text()  # which transformers would import
 
 
 @pytest.mark.parametrize("cycles", [200, pytest.param(1000, marks=pytest.mark.slow)])

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 from loradock_cli.main import run
 from loradock_kernels.cpu.ops import CpuOps
 from tests.support.clients import COMMAND
+from tests.support.shapes import write_config
 from tests.support.stack import Serve
 
 SMALL = ["--device", "cpu", "--pool-size", "16MiB", "--kv-cache-size", "4MiB", "--max-batch", "4"]
@@ -67,6 +70,15 @@ def test_a_model_that_cannot_be_loaded_is_reported(tmp_path, capsys):
     assert code == 1
     assert "has no config.json" in output.err
     assert output.out.splitlines()[-1] == "Failed."
+
+
+def test_a_config_that_transformers_refuses_stops_the_check_and_the_start(tiny_llama, tmp_path, capsys):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    write_config(model, json.loads((model / "config.json").read_text()) | {"mlp_bias": 0})
+    code, output = check(capsys, model)
+    assert code == 1 and "mlp_bias" in output.err
+    with pytest.raises(RuntimeError, match=r"Error: config\.json: .*mlp_bias"), closing(Serve(model)) as server:
+        server.start()
 
 
 @pytest.fixture
