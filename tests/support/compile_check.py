@@ -185,11 +185,7 @@ def main(capability, case, disassemble):
         at_start = {kernel.hash: kernel for kernel, _ in gpu.launches}
         traffic(runtime.runner, bool(runtime.shape.expert_layers))
     afterwards = {kernel.name for kernel, _ in gpu.launches if kernel.hash not in at_start}
-    print(
-        json.dumps(
-            {"at_start": [describe(kernel, disassemble) for kernel in at_start.values()], "afterwards": [*afterwards]}
-        )
-    )
+    print(json.dumps({"at_start": describe([*at_start.values()], disassemble), "afterwards": [*afterwards]}))
 
 
 if __name__ == "__main__":

@@ -31,4 +31,4 @@ def launch_all(ops):
 if __name__ == "__main__":
     with absent_gpu(int(sys.argv[1])) as gpu:
         launch_all(TritonOps())
-    print(json.dumps([describe(kernel, disassemble=True) for kernel, _ in gpu.launches]))
+    print(json.dumps(describe([kernel for kernel, _ in gpu.launches])))

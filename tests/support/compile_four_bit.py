@@ -26,4 +26,4 @@ if __name__ == "__main__":
     with absent_gpu(90) as gpu:
         launch(NF4, 64, torch.bfloat16, zero_points=False)
         launch(INT4, 128, torch.float16, zero_points=True)
-    print(json.dumps([describe(kernel, disassemble=True) for kernel, _ in gpu.launches]))
+    print(json.dumps(describe([kernel for kernel, _ in gpu.launches])))

@@ -43,4 +43,4 @@ if __name__ == "__main__":
     capability = int(sys.argv[1])
     with absent_gpu(capability) as gpu:
         launch_all(TritonOps(), Hardware.card(torch.device("meta"), "absent", divmod(capability, 10)).async_mma)
-    print(json.dumps([describe(kernel, disassemble=True) for kernel, _ in gpu.launches]))
+    print(json.dumps(describe([kernel for kernel, _ in gpu.launches])))

@@ -1,24 +1,27 @@
-"""What a compiled kernel's machine code says about its speed, read with the tools that Triton ships."""
+"""What compiled kernels' machine code says about their speed, read with the tools that Triton ships."""
 
+import io
+import itertools
 import re
 import subprocess
 import tempfile
 from collections import Counter
 
 import triton
+from elftools.elf.elffile import ELFFile
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_INSTRUCTION_BYTES = 16
 
 
-def describe(kernel, disassemble):
-    """Plain data: the kernel's name and constants, its resources, and how often each instruction stands in it."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = _output(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name)
-        code = ""
-        if disassemble:
-            code = _output(triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name)
+def describe(kernels, disassemble=True):
+    """Plain data: each kernel's name and constants, its resources, and how often each instruction stands in it."""
+    counts = _count_instructions(kernels) if disassemble else [{}] * len(kernels)
+    return [_resources(kernel) | {"instructions": count} for kernel, count in zip(kernels, counts, strict=True)]
+
+
+def _resources(kernel):
+    usage = _output(triton.knobs.nvidia.cuobjdump, kernel.asm["cubin"], "--dump-resource-usage")
     source = kernel.src
     names = source.fn.arg_names
     return {
@@ -29,9 +32,27 @@ def describe(kernel, disassemble):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "instructions": Counter(_INSTRUCTION.findall(code)),
     }
 
 
-def _output(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+def _count_instructions(kernels):
+    """nvdisasm takes a third of a second to start, so it gets the code of all kernels as one run of bytes."""
+    (chip,) = {re.search(r"\.target sm_(\w+)", kernel.asm["ptx"])[1] for kernel in kernels}
+    codes = [_code(kernel) for kernel in kernels]
+    listing = _output(triton.knobs.nvidia.nvdisasm, b"".join(codes), "--binary", f"SM{chip}", "--no-dataflow")
+    instructions = _INSTRUCTION.findall(listing)
+    lengths = [len(code) // _INSTRUCTION_BYTES for code in codes]
+    assert len(instructions) == sum(lengths)
+    remaining = iter(instructions)
+    return [Counter(itertools.islice(remaining, length)) for length in lengths]
+
+
+def _code(kernel):
+    return ELFFile(io.BytesIO(kernel.asm["cubin"])).get_section_by_name(f".text.{kernel.name}").data()
+
+
+def _output(tool, content, *flags):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        return subprocess.run([tool.path, *flags, file.name], check=True, capture_output=True, text=True).stdout
