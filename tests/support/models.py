@@ -1,6 +1,8 @@
 """Tiny random models and PEFT adapters, and what transformers with PEFT makes of them: the tests' reference."""
 
 import copy
+import functools
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -20,6 +22,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
 
+_TINY_BYTES = 16 << 20
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -76,9 +79,23 @@ def model_class(model_type):
 
 
 def load_model(folder):
-    return (
-        model_class(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, dtype=torch.float32).eval()
-    )
+    """A model of the caller's own. Copying a tiny one takes a fifth of the time that transformers takes to load it."""
+    paths = [path for path in Path(folder).glob("*") if path.is_file()]
+    if not 0 < sum(path.stat().st_size for path in paths) < _TINY_BYTES:
+        return _load(folder)
+    content = hash(frozenset((path.name, path.read_bytes()) for path in paths))
+    return copy.deepcopy(_load_once(str(folder), content))
+
+
+@functools.lru_cache(32)
+def _load_once(folder, content):
+    return _load(folder)
+
+
+def _load(folder):
+    model_type = AutoConfig.from_pretrained(folder).model_type
+    with torch.random.fork_rng([]):  # some families draw numbers, and a copy draws none
+        return model_class(model_type).from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def make_adapter(folder, base, *, seed=0, std=0.1, **config):
