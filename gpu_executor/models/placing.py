@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpu_executor.models.huge_pages import HugePages
 from gpu_executor.models.quantization import NF4_BLOCK, FourBit, Fp8
 from gpu_executor.models.stored_codes import StoredCodes, kernel_span, place_codes
 from loradock_kernels.four_bit import FourBitMatrices
@@ -49,7 +50,7 @@ def placed_bytes(shape: Sequence[int], stored: Fp8 | FourBit | None, precision: 
 
 
 def place_any(
-    parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device
+    parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device, pages: HugePages
 ) -> Matrices | FourBitMatrices:
     """In four bits if all parts are, and the kernel can take them. Otherwise as `place` does, with the same values."""
     coded = [part for part in parts if isinstance(part, StoredCodes)]
@@ -57,10 +58,12 @@ def place_any(
         rows = sum(part.rows for part in coded) // count
         if span := kernel_span(rows, coded[0].columns, [part.span for part in coded]):
             return place_codes(coded, count, span, precision.dtype, device)
-    return place(parts, count, precision, device)
+    return place(parts, count, precision, device, pages)
 
 
-def place(parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device) -> Matrices:
+def place(
+    parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device, pages: HugePages
+) -> Matrices:
     """Lays the rows of all parts end to end, as `count` matrices: in FP8 where that is wanted and possible."""
     _, columns = _size(parts[0])
     total = sum(_size(part)[0] for part in parts)
@@ -70,7 +73,8 @@ def place(parts: Sequence[Matrices | StoredCodes], count: int, precision: Precis
     quantize = aligned and precision.quantize and not keep
     span = parts[0].span if keep else columns
     dtype = torch.float8_e4m3fn if keep or quantize else _wide_type(parts, precision)
-    weight = torch.empty((total, columns), dtype=dtype, device=device)
+    shape = (total, columns)
+    weight = pages.empty(shape, dtype) if precision.panels else torch.empty(shape, dtype=dtype, device=device)
     scales = torch.empty((total, -(-columns // span)), device=device) if keep or quantize else None
 
     end = 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import DecoderConfig
 from gpu_executor.models.cutting import Piece, cut, cut_columns, own_rows
+from gpu_executor.models.huge_pages import HugePages
 from gpu_executor.models.nf4 import quantize_nf4
 from gpu_executor.models.placing import Precision, place, place_any, placed_bytes, reorder_rows
 from gpu_executor.models.quantization import FourBit, Fp8
@@ -93,7 +94,7 @@ def _stored_form(checkpoint: Checkpoint, matrix: Matrix, four_bit: FourBit) -> F
 def load_weights(
     checkpoint: Checkpoint, model: Model, vocabulary: VocabularyTensors, precision: Precision, device: torch.device
 ) -> Weights:
-    reader = _Reader(checkpoint, model, precision, device)
+    reader = _Reader(checkpoint, model, precision, device, HugePages())
     embedding = reader.vocabulary(vocabulary.embedding)
     if vocabulary.tied:
         head = embedding
@@ -121,6 +122,7 @@ class _Reader:
     model: Model
     precision: Precision
     device: torch.device
+    pages: HugePages
 
     def vocabulary(self, name: str) -> Tensor | Panels:
         model = self.model
@@ -131,7 +133,7 @@ class _Reader:
         stored = self.checkpoint.matrices(name, *shape)
         if columns is not None:
             stored = cut_columns(stored, columns, self.precision.dtype)
-        weight = place([stored], 1, self._unquantized, self.device).weight
+        weight = place([stored], 1, self._unquantized, self.device, self.pages).weight
         return pack_panels(weight) if self.precision.panels else weight[0]
 
     def norm(self, norm: RmsNorm) -> NormWeight:
@@ -154,7 +156,7 @@ class _Reader:
             if precision.nf4 and isinstance(piece, Matrices):  # before it is cut, since its scales depend on all of it
                 piece = quantize_nf4(piece.weight.flatten(0, 1), self.device)
             pieces += cut(piece, matrix, stored, precision.dtype)
-        matrices = place_any(pieces, matrix.experts or 1, precision, self.device)
+        matrices = place_any(pieces, matrix.experts or 1, precision, self.device, self.pages)
         bias = self._bias(matrix, layout)
         if matrix.interleaved and len(layout) < len(matrix.parts):
             order = torch.arange(sum(matrix.widths), device=self.device).view(-1, len(matrix.parts)).T.flatten()
