@@ -10,12 +10,12 @@ from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
-from loradock_kernels.cpu.vectors import add_outer, load, prefetch, store, zero_tile
+from loradock_kernels.cpu.vectors import add_outer, in_order, load, prefetch, store, zero_tile
 from loradock_kernels.cpu.views import array, tensor
 from loradock_kernels.panels import LANES, TILE_ROWS, Panels
 from loradock_kernels.routing import Groups
 
-_HALF_TILE = TILE_ROWS // 2
+_TALLEST = max(TILE_ROWS, 6)  # six rows and a column of weights fill the 16 registers of AVX2
 _AHEAD = tuning.CPU_PREFETCH
 
 
@@ -56,7 +56,7 @@ def _tile(
     for k in range(depth):
         prefetch(weights, start + k * LANES + _AHEAD)
         tile = add_outer(tile, x, row * depth + k, depth, load(weights, start + k * LANES))
-    store(tile, out, row * out.shape[1] + column, out.shape[1], width - column)
+    store(in_order(tile, weights), out, row * out.shape[1] + column, out.shape[1], width - column)
 
 
 @part
@@ -69,15 +69,17 @@ def _share(x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int,
         for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
             start = (tiles[index, 3] * panels + panel) * depth * LANES
             row = first
-            while row + TILE_ROWS <= end:
-                _tile(zero_tile(TILE_ROWS), x, row, weights, start, out, panel * LANES, width)
-                row += TILE_ROWS
-            if row + _HALF_TILE <= end:
-                _tile(zero_tile(_HALF_TILE), x, row, weights, start, out, panel * LANES, width)
-                row += _HALF_TILE
-            while row < end:
+            while row + _TALLEST <= end:
+                _tile(zero_tile(_TALLEST), x, row, weights, start, out, panel * LANES, width)
+                row += _TALLEST
+            if row + 4 <= end:
+                _tile(zero_tile(4), x, row, weights, start, out, panel * LANES, width)
+                row += 4
+            if row + 2 <= end:
+                _tile(zero_tile(2), x, row, weights, start, out, panel * LANES, width)
+                row += 2
+            if row < end:
                 _tile(zero_tile(1), x, row, weights, start, out, panel * LANES, width)
-                row += 1
 
 
 @kernel(

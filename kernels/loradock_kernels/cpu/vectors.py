@@ -18,6 +18,7 @@ from loradock_kernels.panels import LANES
 _I32 = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(_I32, LANES)
+_PAIRS = ir.VectorType(_I32, LANES // 2)
 _MASK = ir.VectorType(ir.IntType(1), LANES)
 _FUSED = ("contract",)
 
@@ -47,7 +48,7 @@ def zero_tile(typing: Any, rows: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """array[index : index + LANES], widened to fp32."""
+    """array[index : index + LANES], widened to fp32. Of bf16, the even lanes come first: see `in_order`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, *arguments)
@@ -57,9 +58,23 @@ def load(typing: Any, array: Any, index: Any) -> Any:
             return stored
         if array.dtype == types.int16:
             return _widen_fp16(builder, stored)
-        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _WORDS([16] * LANES)), _VECTOR)
+        return _widen_bf16(builder, stored)
 
     return _vector(array, types.intp), build
+
+
+@intrinsic
+def in_order(typing: Any, tile: Any, array: Any) -> Any:
+    """The sums of what was loaded from this array, with their lanes in the array's order."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if array.dtype != types.uint16:
+            return arguments[0]
+        order = _WORDS([lane // 2 + lane % 2 * _PAIRS.count for lane in range(LANES)])
+        rows = [builder.shuffle_vector(row, row, order) for row in cgutils.unpack_tuple(builder, arguments[0])]
+        return context.make_tuple(builder, tile, rows)
+
+    return tile(tile, array), build
 
 
 @intrinsic
@@ -115,6 +130,14 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> A
 def _spread(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, _I32(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
+
+
+def _widen_bf16(builder: Any, stored: Any) -> Any:
+    """Each value stays in the word that it shares with its neighbour, which takes half the instructions."""
+    pairs = builder.bitcast(stored, _PAIRS)
+    even = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
+    odd = builder.and_(pairs, _PAIRS([0xFFFF0000] * _PAIRS.count))
+    return builder.bitcast(builder.shuffle_vector(even, odd, _WORDS(list(range(LANES)))), _VECTOR)
 
 
 def _widen_fp16(builder: Any, stored: Any) -> Any:
