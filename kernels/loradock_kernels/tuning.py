@@ -25,6 +25,7 @@ REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order
 CPU_BLOCK_ROWS = 64  # of activations, which stay in a core's own cache while the weights pass by
 CPU_PREFETCH = 1024  # weights that a CPU asks for ahead of those that it multiplies
 CPU_EXPAND_COLUMNS = 512  # of a delta that one of a CPU's tasks takes
+CPU_KEYS_AHEAD = 4  # keys or values that a CPU asks for ahead, for one token; 8 is no faster
 CPU_KEYS = 64  # that attention on a CPU scores at once
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.

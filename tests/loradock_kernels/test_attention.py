@@ -74,6 +74,10 @@ def test_decode_over_scattered_pages(ops, target, window, spans):
     assert bool(cut.spans) == (spans > 1)
 
 
+def test_a_head_of_several_vectors_and_a_part_of_one(ops, target):
+    check(ops, target, [(37, 1), (0, 1), (5, 9)], 4, 2, 88, 0, spans=1)
+
+
 @pytest.mark.parametrize(("window", "spans"), [(0, 1), (0, 6), (20, 6)])
 def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, spans):
     cut = check(ops, target, MIXED, 6, 2, 16, window, spans, async_mma=window == 0)

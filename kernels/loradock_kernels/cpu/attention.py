@@ -15,15 +15,16 @@ from loradock_kernels.attention import attention_twin
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.scalars import ONE, ZERO, exp
-from loradock_kernels.cpu.vectors import add_outer, load, store, zero_tile
+from loradock_kernels.cpu.vectors import add_lanes, add_outer, add_product, load, prefetch, store, zero_tile
 from loradock_kernels.cpu.views import array, tensor
 from loradock_kernels.fp8 import Activations, activations_twin
 from loradock_kernels.panels import LANES, TILE_ROWS
 from loradock_kernels.rope import LayerCache
-from loradock_kernels.tuning import CPU_KEYS, PAGE_TOKENS
+from loradock_kernels.tuning import CPU_KEYS, CPU_KEYS_AHEAD, PAGE_TOKENS
 
 _NO_SINKS = np.empty(0, np.float32)
 _FAR_BELOW = np.float32(-1e30)  # finite, so that a block with no visible key gives 0 and not NaN
+_CACHE_LINE = 16  # values
 _HIDDEN = np.float32(-np.inf)
 
 
@@ -75,26 +76,62 @@ def _oldest(task: _Task, position: int) -> int:
 def _one_token(
     q: Floats, keys: Floats, values: Floats, task: _Task, sinks: Floats, scale: np.float32, out: Floats
 ) -> None:
-    group = q.shape[1] // keys.shape[1]
+    _, kv_heads, dim = keys.shape
+    group = q.shape[1] // kv_heads
     oldest = _oldest(task, task.position)
-    shares = np.empty((group, task.position + 1 - oldest), np.float32)
+    starts = np.empty(task.position + 1 - oldest, np.intp)
+    for n in range(len(starts)):
+        starts[n] = (_place(task, oldest + n) * kv_heads + task.kv_head) * dim
+    shares = np.empty((group, len(starts)), np.float32)
     own = slice(task.kv_head * group, (task.kv_head + 1) * group)
-    queries, results = q[task.first, own], out[task.first, own]
-    for n in range(shares.shape[1]):
-        key = keys[_place(task, oldest + n), task.kv_head]
-        for head in range(group):
-            score = ZERO
-            for d in range(len(key)):
-                score += queries[head, d] * key[d]
-            shares[head, n] = score * scale
+    _dots(q[task.first, own], keys.reshape(-1), starts, scale, shares)
     for head in range(group):
         _softmax(shares[head], sinks[own][head] if len(sinks) else _HIDDEN)
-    for n in range(shares.shape[1]):
-        value = values[_place(task, oldest + n), task.kv_head]
-        for head in range(group):
-            share = shares[head, n]
-            for d in range(len(value)):
-                results[head, d] += share * value[d]
+    _add_values(values.reshape(-1), starts, shares, out[task.first, own])
+
+
+@part
+def _fetch_ahead(cache: Floats, starts: np.ndarray, n: int, dim: int) -> None:
+    """A head's rows lie far apart, and their pages anywhere, which the processor cannot foresee."""
+    start = starts[min(n + CPU_KEYS_AHEAD, len(starts) - 1)]
+    for d in range(0, dim, _CACHE_LINE):
+        prefetch(cache, start + d)
+
+
+@part
+def _dots(queries: Floats, keys: Floats, starts: np.ndarray, scale: np.float32, scores: Floats) -> None:
+    heads, dim = queries.shape
+    whole = dim - dim % LANES
+    for n in range(len(starts)):
+        _fetch_ahead(keys, starts, n, dim)
+        for head in range(heads):
+            tile = zero_tile(1)
+            for d in range(0, whole, LANES):
+                tile = add_product(tile, load(queries, head * dim + d), load(keys, starts[n] + d))
+            score = add_lanes(tile)
+            for d in range(whole, dim):
+                score += queries[head, d] * keys[starts[n] + d]
+            scores[head, n] = score * scale
+
+
+@part
+def _add_values(values: Floats, starts: np.ndarray, shares: Floats, out: Floats) -> None:
+    """out += shares @ values, a few values at a time, which stay in the nearest cache for all heads."""
+    heads, dim = out.shape
+    whole = dim - dim % LANES
+    for first in range(0, len(starts), CPU_KEYS_AHEAD):
+        end = min(first + CPU_KEYS_AHEAD, len(starts))
+        for n in range(first, end):
+            _fetch_ahead(values, starts, n, dim)
+        for head in range(heads):
+            for d in range(0, whole, LANES):
+                tile = (load(out, head * dim + d),)
+                for n in range(first, end):
+                    tile = add_outer(tile, shares, head * len(starts) + n, 0, load(values, starts[n] + d))
+                store(tile, out, head * dim + d, 0, LANES)
+            for d in range(whole, dim):
+                for n in range(first, end):
+                    out[head, d] += shares[head, n] * values[starts[n] + d]
 
 
 @part
@@ -148,7 +185,12 @@ def _to_shares(
         mass[lane] *= decay[lane]
     for n in range(len(scores)):
         for lane in range(LANES):
-            scores[n, lane] = exp(scores[n, lane] - peak[lane])
+            scores[n, lane] -= peak[lane]
+    flat = scores.reshape(-1)  # a loop over as few as 16 lanes would be unrolled, and not become vector code
+    for n in range(len(flat)):
+        flat[n] = exp(flat[n])
+    for n in range(len(scores)):
+        for lane in range(LANES):
             mass[lane] += scores[n, lane]
 
 

@@ -94,6 +94,31 @@ def add_outer(typing: Any, tile: Any, array: Any, index: Any, stride: Any, vecto
 
 
 @intrinsic
+def add_product(typing: Any, tile: Any, left: Any, right: Any) -> Any:
+    """A tile of one row, with left * right added lane by lane."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (total,) = cgutils.unpack_tuple(builder, arguments[0])
+        product = builder.fmul(*arguments[1:], flags=_FUSED)
+        return context.make_tuple(builder, tile, [builder.fadd(total, product, flags=_FUSED)])
+
+    return tile(tile, left, right), build
+
+
+@intrinsic
+def add_lanes(typing: Any, tile: Any) -> Any:
+    """The sum of a tile of one row."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (row,) = cgutils.unpack_tuple(builder, arguments[0])
+        form = ir.FunctionType(_VECTOR.element, [_VECTOR.element, _VECTOR])
+        reduce = cgutils.get_or_insert_function(builder.module, form, f"llvm.vector.reduce.fadd.v{LANES}f32")
+        return builder.call(reduce, [_VECTOR.element(-0.0), row], fastmath=("reassoc",))
+
+    return types.float32(tile), build
+
+
+@intrinsic
 def store(typing: Any, tile: Any, array: Any, index: Any, stride: Any, lanes: Any) -> Any:
     """Writes the first `lanes` values of each row n at array[index + n * stride]."""
 
