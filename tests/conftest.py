@@ -1,6 +1,8 @@
 import gc
+import importlib
 import os
 import shutil
+from contextlib import suppress
 
 import hypothesis
 import pytest
@@ -25,11 +27,22 @@ def _has_gpu():
 INTERPRET = os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1") == "1"
 
 
+# A first run compiles bytecode and the CPU's kernels. Workers that all imported in one order would each compile it all.
+_FIRST_IMPORTS = {
+    "gw0": ("openai", "datasets", "loradock_kernels.cpu.attention"),
+    "gw1": ("sympy", "numba", "loradock_kernels.cpu.lora"),
+    "gw2": ("torch", "loradock_kernels.cpu.rope"),
+}
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The tests import a million objects that never die. Each full collection would walk them for a second."""
     gc.disable()
     try:
+        for name in _FIRST_IMPORTS.get(os.environ.get("PYTEST_XDIST_WORKER"), ()):
+            with suppress(ModuleNotFoundError):  # the gpu tests run on machines without the clients and trainers
+                importlib.import_module(name)
         return (yield)
     finally:
         gc.freeze()
