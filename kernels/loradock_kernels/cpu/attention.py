@@ -24,7 +24,7 @@ from loradock_kernels.tuning import CPU_KEYS, CPU_KEYS_AHEAD, PAGE_TOKENS
 
 _NO_SINKS = np.empty(0, np.float32)
 _FAR_BELOW = np.float32(-1e30)  # finite, so that a block with no visible key gives 0 and not NaN
-_CACHE_LINE = 16  # values
+_CACHE_LINE_FLOATS = 16
 _HIDDEN = np.float32(-np.inf)
 
 
@@ -63,8 +63,10 @@ def attention(
 
 
 @part
-def _place(task: _Task, position: int) -> int:
-    return task.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+def _start(task: _Task, position: int, kv_heads: int, dim: int) -> int:
+    """Of the position's key in the flat keys, and likewise of its value."""
+    place = task.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+    return (place * kv_heads + task.kv_head) * dim
 
 
 @part
@@ -81,7 +83,7 @@ def _one_token(
     oldest = _oldest(task, task.position)
     starts = np.empty(task.position + 1 - oldest, np.intp)
     for n in range(len(starts)):
-        starts[n] = (_place(task, oldest + n) * kv_heads + task.kv_head) * dim
+        starts[n] = _start(task, oldest + n, kv_heads, dim)
     shares = np.empty((group, len(starts)), np.float32)
     own = slice(task.kv_head * group, (task.kv_head + 1) * group)
     _dots(q[task.first, own], keys.reshape(-1), starts, scale, shares)
@@ -94,7 +96,7 @@ def _one_token(
 def _fetch_ahead(cache: Floats, starts: np.ndarray, n: int, dim: int) -> None:
     """A head's rows lie far apart, and their pages anywhere, which the processor cannot foresee."""
     start = starts[min(n + CPU_KEYS_AHEAD, len(starts) - 1)]
-    for d in range(0, dim, _CACHE_LINE):
+    for d in range(0, dim, _CACHE_LINE_FLOATS):
         prefetch(cache, start + d)
 
 
@@ -152,7 +154,7 @@ def _score(queries: Floats, keys: Floats, task: _Task, begin: int, end: int, sco
     """Whole tiles of keys, which never cross a page. Those beyond `end` get any score."""
     _, kv_heads, dim = keys.shape
     for at in range(begin, end, TILE_ROWS):
-        start = (_place(task, at) * kv_heads + task.kv_head) * dim
+        start = _start(task, at, kv_heads, dim)
         tile = zero_tile(TILE_ROWS)
         for d in range(dim):
             tile = add_outer(tile, keys, start + d, kv_heads * dim, load(queries, d * LANES))
@@ -228,7 +230,7 @@ def _many_rows(
         shares = scores[start - begin : end - begin]
         _to_shares(shares, start, positions, task.window or last + 1, peak, mass, decay)
         for n in range(len(shares)):
-            starts[n] = (_place(task, start + n) * kv_heads + task.kv_head) * dim
+            starts[n] = _start(task, start + n, kv_heads, dim)
         for d in range(0, dim - TILE_ROWS + 1, TILE_ROWS):
             _weigh(zero_tile(TILE_ROWS), values, starts[: len(shares)], shares, d, sums)
         for d in range(dim - dim % TILE_ROWS, dim):
