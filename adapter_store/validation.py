@@ -53,6 +53,7 @@ class Verdict:
     profile_digest: str = ""
     text_changes: tuple[str, ...] = ()
     base_fingerprint: str = ""
+    ignored: tuple[str, ...] = ()  # what the folder holds and is not applied, as `PackOptions.ignore` allowed
 
 
 def validate(
@@ -135,6 +136,7 @@ class Accepted:
         findings.raise_problems()
         assert config and file
         self._changes = weights.changes
+        self._ignored = tuple(sorted(set(options.ignore)))
         self.profile = profile
         self._encoded_profile = profile.encode() if profile else b""
         self._text_changes = text_changes(profile, base.shape.vocab_size)
@@ -173,4 +175,5 @@ class Accepted:
             profile_digest=profile_digest(self._encoded_profile) if self.profile else "",
             text_changes=self._text_changes,
             base_fingerprint=self._base_fingerprint,
+            ignored=self._ignored,
         )

@@ -15,6 +15,7 @@ class PackOptions:
     `expert_layout` is `rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say.
     `base_text` keeps the base's text handling, whatever the folder holds.
     `text_only` drops what was trained in a vision tower.
+    `ignore` names the files and settings of the folder that may be left unapplied, though they change answers.
     """
 
     fp8: bool = False
@@ -22,6 +23,7 @@ class PackOptions:
     expert_layout: str = ""
     base_text: bool = False
     text_only: bool = False
+    ignore: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
