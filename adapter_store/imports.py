@@ -13,11 +13,11 @@ from adapter_store.storage.backend import CHUNK_SIZE
 from adapter_store.storage.s3 import Location, error_code, s3_errors
 from adapter_store.uploads import Contents, DeclaredFile, Source
 from loradock.adapter_files import (
+    ANY_WEIGHTS_FILE,
     CONFIG_FILE,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     UPLOAD_FILES,
-    WEIGHTS_FILE,
     choose_text_files,
     unused_files,
 )
@@ -47,7 +47,7 @@ class Imports:
     def source(self, url: str, tenant: str) -> Source:
         location = Location.parse(url)
         parent, _, last = location.prefix.removesuffix("/").rpartition("/")
-        if last in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE):
+        if last in (CONFIG_FILE, *ANY_WEIGHTS_FILE):
             location = replace(location, prefix=parent and f"{parent}/")
         client = self._client
 
@@ -76,13 +76,14 @@ def _open(client: "S3Client", location: Location, may_read: Callable[[Location],
         if location.prefix and may_read(parent := _parent(location)):
             with suppress(PermissionDenied):
                 above = _objects(client, parent)
-    if WEIGHTS_FILE not in own and PICKLE_FILE in own:
+    weights = [name for name in ANY_WEIGHTS_FILE if name in own][:1]
+    if weights == [PICKLE_FILE]:
         raise InvalidArgument(
             f"{PICKLE_FILE}: the store never unpickles. Download the folder and upload it; the client converts it.",
             "PICKLE",
         )
     own_text, inherited = choose_text_files(own, above)
-    found = {name: own[name] for name in (CONFIG_FILE, WEIGHTS_FILE, *own_text) if name in own}
+    found = {name: own[name] for name in (CONFIG_FILE, *weights, *own_text) if name in own}
     found |= {name: above[name] for name in inherited}
 
     def chunks() -> Iterator[bytes]:

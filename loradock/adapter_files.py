@@ -11,6 +11,9 @@ from pathlib import Path
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLE_FILE = "adapter_model.bin"  # only the client reads it
+MLX_WEIGHTS_FILE = "adapters.safetensors"  # what mlx-lm saves in place of WEIGHTS_FILE
+NON_LORA_FILE = "non_lora_trainables.bin"  # a pickle of the other weights that LLaVA's scripts trained
+SWIFT_ARGS_FILE = "args.json"  # the settings of an ms-swift run, which it reads back for inference
 MODEL_CONFIG_FILE = "config.json"  # only compared with the base's
 GENERATION_FILE = "generation_config.json"
 
@@ -33,7 +36,9 @@ TOKENIZER_FILES = (
     *(TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE),
     *(TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, *_OLDER_VOCABULARY_FILES),
 )
-UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, MODEL_CONFIG_FILE, GENERATION_FILE, *TOKENIZER_FILES)
+ANY_WEIGHTS_FILE = (WEIGHTS_FILE, PICKLE_FILE, MLX_WEIGHTS_FILE)  # of several in one folder, the first is taken
+_OWN_FILES = (MODEL_CONFIG_FILE, GENERATION_FILE, SWIFT_ARGS_FILE, NON_LORA_FILE)  # taken from the adapter's folder
+UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, MLX_WEIGHTS_FILE, *_OWN_FILES, *TOKENIZER_FILES)
 
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/(\w[\w.-]{{0,63}})\.jinja", re.ASCII)
 _MAY_CHANGE_ANSWERS = re.compile(
@@ -41,7 +46,10 @@ _MAY_CHANGE_ANSWERS = re.compile(
     r"|tekken\.json|vocab\.txt|tokenizer\..*\.json|tokenizer\.model\..*",
     re.DOTALL,
 )
-_TRAINING_STATE = re.compile(r"(adapter_model\.|training_args|optimizer|scheduler|scaler|rng_state|random_states).*")
+_TRAINING_STATE = re.compile(
+    r"(adapter_model\.|training_args|optimizer|scheduler|scaler|rng_state|random_states).*"
+    r"|[0-9]+_adapters\.safetensors"  # mlx-lm's checkpoints
+)
 
 
 def template_name(file: str) -> str | None:
@@ -64,11 +72,11 @@ def text_files_in(folder: Path) -> list[str]:
 
 
 def choose_text_files(own: Collection[str], parent: Collection[str]) -> tuple[list[str], list[str]]:
-    """Those to take from the adapter's folder, and those from the one above it.
+    """Returns the files to upload beside the config and the weights: from the adapter's folder, and from its parent.
 
     A named adapter sits one level below the tokenizer that the trainer saved with it, and so may a checkpoint.
     """
-    configs = [name for name in (MODEL_CONFIG_FILE, GENERATION_FILE) if name in own]
+    configs = [name for name in _OWN_FILES if name in own]
     tokenizer = _tokenizer_files(own)
     has_tokenizer = any(name in own for name in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, *_OLDER_VOCABULARY_FILES))
     inherited = [] if has_tokenizer else _tokenizer_files(parent)
@@ -78,8 +86,12 @@ def choose_text_files(own: Collection[str], parent: Collection[str]) -> tuple[li
 
 
 def unused_files(own: Collection[str]) -> list[str]:
-    """Those of an adapter's folder that are not uploaded, though their names say that they may change the answer."""
-    names = (name for name in own if not is_upload_file(name) and not _TRAINING_STATE.fullmatch(name))
+    """Returns the files of an adapter's folder that are never applied, though they may change the answer.
+
+    Only NON_LORA_FILE is uploaded too, so that the store can look into it and keep it.
+    """
+    names = [name for name in own if name == NON_LORA_FILE or not is_upload_file(name)]
+    names = [name for name in names if not _TRAINING_STATE.fullmatch(name)]
     return sorted(name for name in names if _MAY_CHANGE_ANSWERS.fullmatch(name))[:MAX_UNUSED_FILES]
 
 

@@ -1,12 +1,19 @@
 """Turns whatever a user points at into the files of an upload."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from loradock.adapter_files import CONFIG_FILE, PICKLE_FILE, TEMPLATE_FOLDER, WEIGHTS_FILE, text_files_in
+from loradock.adapter_files import (
+    ANY_WEIGHTS_FILE,
+    CONFIG_FILE,
+    PICKLE_FILE,
+    TEMPLATE_FOLDER,
+    WEIGHTS_FILE,
+    text_files_in,
+)
 from loradock.client.sources import archives, hub, pickles
 from loradock.client.sources.layout import AdapterFiles, choose, is_junk, refuse
 from loradock.names import quote
@@ -26,7 +33,7 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
     try:
         with TemporaryDirectory(prefix="loradock-") as scratch:
             files = _find(text, Path(scratch), limit)
-            _refuse_lfs_pointer(files.get(PICKLE_FILE) or files[WEIGHTS_FILE])
+            _refuse_lfs_pointer(next(files[name] for name in ANY_WEIGHTS_FILE if name in files))
             if PICKLE_FILE in files:
                 files[WEIGHTS_FILE] = pickles.convert(files.pop(PICKLE_FILE), Path(scratch) / WEIGHTS_FILE, limit)
             yield files
@@ -40,7 +47,7 @@ def adapter_folders(top: Path) -> list[PurePosixPath]:
         paths = list(_walk(top, past_adapters=True))
     except OSError as error:
         raise refuse(f"Cannot read {quote(str(top), 300)} as a folder: {error.strerror or error}.") from error
-    return list({path.parent for path in paths if path.name in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE)})
+    return list({path.parent for path in paths if path.name in (CONFIG_FILE, *ANY_WEIGHTS_FILE)})
 
 
 def _find(source: str, scratch: Path, limit: int) -> AdapterFiles:
@@ -51,15 +58,16 @@ def _find(source: str, scratch: Path, limit: int) -> AdapterFiles:
     path = Path(os.path.expanduser(source))
     if path.is_dir():
         return _in_folder(path, source)
-    if path.is_file() and path.name in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE):
-        return _in_folder(path.parent, str(path.parent), without=WEIGHTS_FILE if path.name == PICKLE_FILE else None)
+    if path.is_file() and path.name in (CONFIG_FILE, *ANY_WEIGHTS_FILE):
+        other_weights = set() if path.name == CONFIG_FILE else set(ANY_WEIGHTS_FILE) - {path.name}
+        return _in_folder(path.parent, str(path.parent), without=other_weights)
     for archive in (path, *path.parents):  # `run.zip/checkpoint-50` chooses among an archive's adapters
         if archive.name.lower().endswith(archives.SUFFIXES) and archive.is_file():
             _refuse_lfs_pointer(archive)
             return archives.extract(archive, PurePosixPath(path.relative_to(archive)), scratch, limit)
     if path.exists():
         if path.suffix in (".safetensors", ".bin", ".pt", ".npz") and not (path.parent / WEIGHTS_FILE).exists():
-            _in_folder(path.parent, str(path.parent))  # names the cause for MLX, torchtune and full models
+            _in_folder(path.parent, str(path.parent))  # names the cause for torchtune and full models
         raise refuse(
             f"{quote(source, 300)} is not a source of an adapter. Give a folder, its {CONFIG_FILE}, {WEIGHTS_FILE} or "
             f"{PICKLE_FILE}, or a .zip or .tar.gz file."
@@ -73,9 +81,9 @@ def _find(source: str, scratch: Path, limit: int) -> AdapterFiles:
     )
 
 
-def _in_folder(folder: Path, source: str, without: str | None = None) -> AdapterFiles:
+def _in_folder(folder: Path, source: str, without: Collection[str] = ()) -> AdapterFiles:
     start = folder.resolve()
-    paths = [PurePosixPath(start) / path for path in _walk(folder) if path.name != without]
+    paths = [PurePosixPath(start) / path for path in _walk(folder) if path.name not in without]
     paths += [PurePosixPath(start.parent, name) for name in text_files_in(start.parent)]
     chosen = choose(paths, PurePosixPath(start), source)
     return AdapterFiles({name: Path(path) for name, path in chosen.paths.items()}, chosen.unused)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from loradock.adapter_files import (
+    ANY_WEIGHTS_FILE,
     CONFIG_FILE,
+    MLX_WEIGHTS_FILE,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     WEIGHTS_FILE,
@@ -50,7 +52,7 @@ def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) 
     folder = _adapter_folder(files, source)
     names = {path.name for path in files if path.parent == folder}
     place = quote(source if folder == _TOP else f"{source.rstrip('/')}/{folder}", 300)
-    weights = next((name for name in (WEIGHTS_FILE, PICKLE_FILE) if name in names), None)
+    weights = next((name for name in ANY_WEIGHTS_FILE if name in names), None)
     if weights is None:
         raise refuse(f"{place} {_why_no_weights(names)}")
     if CONFIG_FILE not in names:
@@ -75,7 +77,7 @@ def _below(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePo
 
 
 def _adapter_folder(files: Collection[PurePosixPath], source: str) -> PurePosixPath:
-    folders = {path.parent for path in files if path.name in (CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE)}
+    folders = {path.parent for path in files if path.name in (CONFIG_FILE, *ANY_WEIGHTS_FILE)}
     # A trainer leaves its final adapter above its checkpoints, and an archive may wrap both in further folders.
     outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
     if len(outermost) > 1:
@@ -94,8 +96,8 @@ def _adapter_folder(files: Collection[PurePosixPath], source: str) -> PurePosixP
 
 
 def _why_no_weights(names: Collection[str]) -> str:
-    if {"adapters.safetensors", "adapters.npz"} & set(names):
-        return "holds an MLX adapter, whose tensors and config are not PEFT's. Convert it to PEFT's format first."
+    if "adapters.npz" in names:
+        return f"holds an MLX adapter in the old format adapters.npz. Save it again as {MLX_WEIGHTS_FILE}."
     if any(map(_FULL_MODEL.fullmatch, names)):
         return (
             "holds a full model, not an adapter: it was probably saved after merge_and_unload(). Save the PEFT model "

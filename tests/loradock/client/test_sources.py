@@ -73,12 +73,19 @@ def test_a_trainers_folder_gives_its_final_adapter_and_tokenizer(save, top):
 
 def test_text_files_are_sent_and_other_weights_and_code_are_named(save):
     sent = ["tokenizer.json", "added_tokens.json", "generation_config.json", "config.json"]
-    sent += ["additional_chat_templates/tool_use.jinja"]
+    sent += ["additional_chat_templates/tool_use.jinja", "args.json", "non_lora_trainables.bin"]
     unused = ["additional_chat_templates/a b.jinja", "non_lora_trainables.bin", "tokenization_own.py"]
     harmless = ["vocab.json", "merges.txt", "optimizer.pt", "training_args.bin", "rng_state_0.pth", "train.py"]
     with open_source(save(adapter() | dict.fromkeys(sent + unused + harmless, b""))) as files:
         assert files.keys() == {CONFIG, WEIGHTS, *sent} and files.unused == unused
         assert all(path.is_file() for path in files.values())
+
+
+def test_an_mlx_folder_gives_its_final_weights_under_their_own_name(save):
+    files = {CONFIG: b"{}", "adapters.safetensors": b"final"}
+    with open_source(save(files | {"0000100_adapters.safetensors": b"earlier"})) as found:
+        assert {name: path.read_bytes() for name, path in found.items()} == files
+        assert found.unused == []
 
 
 def test_a_chosen_adapter_takes_the_tokenizer_above_it_unless_it_has_one(save):
@@ -115,7 +122,7 @@ def test_either_file_stands_for_its_folder(tmp_path, monkeypatch, name):
         ({CONFIG: b"{}", WEIGHTS: LFS}, "git lfs pull"),
         ({CONFIG: b"{}", PICKLE: LFS}, "git lfs pull"),
         ({"m/config.json": b"{}", "m/model-00001-of-00002.safetensors": b"x"}, "full model"),
-        ({CONFIG: b"{}", "adapters.safetensors": b"x"}, "MLX"),
+        ({CONFIG: b"{}", "adapters.npz": b"x"}, "MLX"),
         ({CONFIG: b"{}", "adapter_model.pt": b"x"}, "torchtune"),
     ],
 )
