@@ -108,12 +108,17 @@ async def load_lora_adapter(request: Request) -> Response:
 async def unload_lora_adapter(request: Request) -> Response:
     body = await UnloadBody.read(await _json_body(request))
     name = check_name(body.lora_name)
-    await client_of(request).delete(name, model_id=(await base_of(request)).id)
-    return PlainTextResponse(f"Success: {name} is deleted, with all its versions.")
+    client = client_of(request)
+    slots = await client.unload(name)
+    if slots.pinned_versions:
+        return PlainTextResponse(f"Success: {name} is pinned, so only its other versions are unloaded.")
+    if not slots.unloaded_versions:
+        await client.get(name, model_id=(await base_of(request)).id)  # an unknown name is 404, as in vLLM
+    return PlainTextResponse(f"Success: {name} is unloaded. Its versions stay stored, and a request loads it again.")
 
 
 async def _json_body(request: Request) -> bytes:
-    """A web page may post other types to a gateway on its reader's machine, and these routes change the store."""
+    """A web page may post other types to a gateway on its reader's machine, and these routes change what it serves."""
     media_type = request.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise ApiError(415, "Send the header Content-Type: application/json.", "unsupported_media_type")

@@ -147,6 +147,24 @@ class AdapterRegistry:
         keys = [self._note(version, now, _PRELOAD_SECONDS).key for version in versions]
         self._send(Preload(tuple(dict.fromkeys(keys))))
 
+    def unload(self, tenant: str, name: str) -> tuple[list[int], list[int]]:
+        """Frees the slots of the name's versions. Returns their numbers, and those of the pinned ones, which stay.
+
+        The images stay in the host cache, from where a request can load them even if the store is unreachable.
+        """
+        unloaded: list[int] = []
+        pinned: list[int] = []
+        for key in sorted(self._slots):
+            record = self.records.get(key)
+            if record is None or key.tenant != tenant or name not in record.versions:
+                continue
+            if key in self.held_pins:
+                pinned.append(record.versions[name].number)
+            else:
+                unloaded.append(record.versions[name].number)
+                self._send(Drop(key))
+        return sorted(unloaded), sorted(pinned)
+
     # From the engine
 
     def fetch(self, key: AdapterKey) -> None:

@@ -243,6 +243,10 @@ class Executor:
             await self._front.store_sync.unpin(caller.tenant, check_name(request.name))
             return pb.UnpinAdapterResponse()
 
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        async with self._calls.handle(context, "UnloadAdapter", "upload") as caller:
+            return self._front.unload(caller.tenant, check_name(request.name))
+
     def _status(self) -> pb.ExecutorStatus:
         status = pb.ExecutorStatus(
             executor_id=self._id,

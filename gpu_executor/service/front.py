@@ -143,6 +143,10 @@ class Front:
             ids = [id for id in request.token_ids if id not in hidden]
             return pb.DetokenizeResponse(text=await self._prompts.run(len(ids), tokenizer.decode, ids, True))
 
+    def unload(self, tenant: str, name: str) -> pb.UnloadAdapterResponse:
+        unloaded, pinned = self._adapters.unload(tenant, name)
+        return pb.UnloadAdapterResponse(unloaded_versions=unloaded, pinned_versions=pinned)
+
     def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
         """None of it ends while the executor is well."""
         return [

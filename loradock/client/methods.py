@@ -10,7 +10,7 @@ from loradock.client.calls import Call, Message, Metadata, build, header, read_n
 from loradock.client.comparing import Comparison, compare
 from loradock.client.declaring import streaming, transfer, unary
 from loradock.client.inputs import Json, chat_fields, constraint_field, input_field
-from loradock.client.results import Generation, Status, Tokenized, read
+from loradock.client.results import Generation, Status, Tokenized, Unloaded, read
 from loradock.client.store_methods import StoreMethods
 from loradock.client.transfer_methods import TransferMethods
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
@@ -189,6 +189,12 @@ class Methods(StoreMethods, TransferMethods):
     def unpin(self, name: str) -> Call[None]:
         """Lets the name be evicted again."""
         return Call("executor", "UnpinAdapter", build(executor.UnpinAdapterRequest, name=name), read_nothing)
+
+    @unary
+    def unload(self, name: str) -> Call[Unloaded]:
+        """Frees the slots that the name's versions have on one executor, unless they are pinned. It deletes nothing."""
+        request = build(executor.UnloadAdapterRequest, name=name)
+        return Call("executor", "UnloadAdapter", request, partial(read, Unloaded), retry=True, metadata=_affinity(name))
 
     @transfer
     def compare(

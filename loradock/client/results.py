@@ -13,6 +13,21 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class OriginalFile:
+    name: str
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Original:
+    """The files that a version was made from, which `export(original=True)` returns."""
+
+    source: str
+    files: tuple[OriginalFile, ...]
+
+
+@dataclass(frozen=True)
 class AdapterVersion:
     name: str
     version: int
@@ -27,6 +42,8 @@ class AdapterVersion:
     profile_digest: str = ""  # empty if it prepares text as the base does
     text_changes: tuple[str, ...] = ()
     base_fingerprint: str = ""
+    original: Original | None = None  # None if the uploaded files were not kept
+    ignored: tuple[str, ...] = ()  # what the uploader allowed to be left unapplied
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,14 @@ class Upload:
     report: UploadReport
     unchanged: bool
     removed_versions: tuple[int, ...] = ()  # by `keep`
+    is_current: bool = False  # the version is the name's current one
+    is_deleted: bool = False  # with `once`: the name had this version, which was deleted and is not stored again
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    unloaded_versions: tuple[int, ...]
+    pinned_versions: tuple[int, ...]  # these keep their slots
 
 
 @dataclass(frozen=True)
@@ -323,6 +348,8 @@ _NESTED = {
         Candidate,
         Choice,
         ExecutorStatus,
+        Original,
+        OriginalFile,
         Prompt,
         ReleaseEvent,
         SlotStatus,

@@ -75,6 +75,11 @@ class ExecutorServiceStub:
                 request_serializer=loradock_dot_v1_dot_executor__pb2.UnpinAdapterRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_executor__pb2.UnpinAdapterResponse.FromString,
                 _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/loradock.v1.ExecutorService/UnloadAdapter',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class ExecutorServiceServicer:
@@ -135,6 +140,14 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UnloadAdapter(self, request, context):
+        """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
+        keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExecutorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -172,6 +185,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.UnpinAdapter,
                     request_deserializer=loradock_dot_v1_dot_executor__pb2.UnpinAdapterRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_executor__pb2.UnpinAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -369,6 +387,33 @@ class ExecutorService:
             '/loradock.v1.ExecutorService/UnpinAdapter',
             loradock_dot_v1_dot_executor__pb2.UnpinAdapterRequest.SerializeToString,
             loradock_dot_v1_dot_executor__pb2.UnpinAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/UnloadAdapter',
+            loradock_dot_v1_dot_executor__pb2.UnloadAdapterRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,10 @@ class ExecutorServiceStub:
     """Keeps a name's current version in a slot on every executor, across restarts. Role: admin."""
     UnpinAdapter: _grpc.UnaryUnaryMultiCallable[_executor_pb2.UnpinAdapterRequest, _executor_pb2.UnpinAdapterResponse]
     """Role: admin."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_executor_pb2.UnloadAdapterRequest, _executor_pb2.UnloadAdapterResponse]
+    """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
+    keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
+    """
 
 @_typing.type_check_only
 class ExecutorServiceAsyncStub(ExecutorServiceStub):
@@ -79,6 +83,10 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """Keeps a name's current version in a slot on every executor, across restarts. Role: admin."""
     UnpinAdapter: _aio.UnaryUnaryMultiCallable[_executor_pb2.UnpinAdapterRequest, _executor_pb2.UnpinAdapterResponse]  # type: ignore[assignment]
     """Role: admin."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_executor_pb2.UnloadAdapterRequest, _executor_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
+    keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
+    """
 
 class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text from one base model and any of its adapters.
@@ -144,5 +152,15 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.UnpinAdapterResponse, _abc.Awaitable[_executor_pb2.UnpinAdapterResponse]]:
         """Role: admin."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _executor_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.UnloadAdapterResponse, _abc.Awaitable[_executor_pb2.UnloadAdapterResponse]]:
+        """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
+        keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
+        """
 
 def add_ExecutorServiceServicer_to_server(servicer: ExecutorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,8 +4,9 @@ import openai
 import pytest
 
 from tests.support.clients import GREEDY, Gateway
+from tests.support.models import make_adapter
 from tests.support.services import S3Server
-from tests.support.stack import Serve
+from tests.support.stack import Serve, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
 
@@ -67,14 +68,32 @@ def test_loading_and_unloading_need_the_upload_role(gateway, served):
                 call(other, "a")
 
 
-def test_unloading_deletes_but_not_for_a_web_pages_form(api, served, tiny_adapters):
-    served.client.upload("unloaded", tiny_adapters["a"])
+def test_unloading_frees_the_slots_that_no_pin_holds_and_keeps_every_version(api, served, tiny_llama, tmp_path):
+    client = served.client
+
+    def in_slots():
+        return sorted(slot.version for slot in client.status().executor.slots if slot.name == "unloaded")
+
+    def answer(number):
+        return client.generate("x", adapter=f"unloaded@{number}", **GREEDY).token_ids
+
+    for seed in (1, 2):
+        client.upload("unloaded", make_adapter(tmp_path / str(seed), tiny_llama, seed=seed, target_modules=["q_proj"]))
+    client.pin("unloaded")
+    answers = [answer(1), answer(2)]
+    eventually(lambda: in_slots() == [1, 2])
     with pytest.raises(openai.APIStatusError, match="Content-Type"):
         unload(api, "unloaded", headers={"Content-Type": "text/plain"})
+    assert "is pinned" in unload(api, "unloaded")
+    eventually(lambda: in_slots() == [2])
+    client.unpin("unloaded")
     assert unload(api, "unloaded").startswith("Success")
-    for call in (lambda: api.models.retrieve("unloaded"), lambda: unload(api, "unloaded")):
-        with pytest.raises(openai.NotFoundError):
-            call()
+    eventually(lambda: in_slots() == [])
+    assert unload(api, "unloaded").startswith("Success")
+    assert [answer(1), answer(2)] == answers
+    client.delete("unloaded")
+    with pytest.raises(openai.NotFoundError):
+        unload(api, "never-uploaded")
 
 
 @pytest.mark.slow

@@ -193,6 +193,19 @@ def test_a_pin_that_could_not_be_pulled_is_tried_again():
     assert front.pin(version("a"), now=PIN_RETRY_SECONDS) == [(version("a").key,)]
 
 
+def test_unloading_frees_no_slot_of_another_name_or_tenant():
+    front = Front()
+    own, other_name = version("a"), version("b")
+    other_tenant = own._replace(tenant="zeta")
+    for one in (own, other_name, other_tenant):
+        front.use(one)
+    front.registry.slots_seen([own.key, other_name.key, other_tenant.key])
+    assert front.registry.unload("acme", "a") == ([1], [])
+    assert [command for command in front.sent if isinstance(command, Drop)] == [Drop(own.key)]
+    front.registry.slots_seen([])
+    assert front.registry.can_serve(own)
+
+
 def test_an_adapter_is_forgotten_once_all_its_names_are_deleted_and_its_requests_have_ended():
     front = Front()
     registry = front.registry

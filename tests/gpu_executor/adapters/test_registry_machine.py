@@ -58,6 +58,7 @@ class RegistryMachine(RuleBasedStateMachine):
         self.offers = {}
         self.slots = set()
         self.pins = ()
+        self.unloading = False
         self.stored = {}  # by name: its versions, the current one last
         self.numbers = Counter()
         self.pinned_names = []
@@ -78,8 +79,10 @@ class RegistryMachine(RuleBasedStateMachine):
             case messages.SetPins():
                 self.pins = command.keys
             case messages.Drop():
-                assert command.key not in self.leases
-                self.slots.discard(command.key)
+                assert self.unloading or command.key not in self.leases
+                assert not (self.unloading and command.key in self.pins)
+                if command.key not in self.leases:  # the engine waits for the requests to end
+                    self.slots.discard(command.key)
 
     def begin(self, job):
         match job:
@@ -173,6 +176,12 @@ class RegistryMachine(RuleBasedStateMachine):
         if name in self.stored:
             self.measuring.add(self.stored[name][-1].key)
             self.registry.measure(self.stored[name][-1], self.now)
+
+    @rule(name=names)
+    def unload(self, name):
+        self.unloading = True
+        self.registry.unload("acme", name)
+        self.unloading = False
 
     # The engine
 
