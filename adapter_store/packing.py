@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from adapter_store import fp8
+from adapter_store.narrowing import Narrowed, is_exact, narrow
 from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, Rows
 from adapter_store.reading.tensors import TensorFile
 from loradock.model.description import Model
@@ -19,7 +19,9 @@ class Packer:
         self._entries: list[Entry] = []
         self._specs: list[TensorSpec] = []
         self._contents: list[Iterable[np.ndarray]] = []  # lazy: nothing is read until `blocks`
-        self.fp8_errors: dict[str, float] = {}  # by module, once written
+        # Of the modules that are rounded, once written: the delta's relative error, in the worst expert if any.
+        self.errors: dict[str, float] = {}
+        self.refactored: set[str] = set()
         if profile:
             self._specs.append(TensorSpec(PROFILE_TENSOR, "U8", (len(profile),)))
             self._contents.append([np.frombuffer(profile, np.uint8)])
@@ -86,24 +88,35 @@ class Packer:
         scales = np.zeros((count, rank))
         for expert, factors in lora.factors.items():
             scales[expert, : len(factors.a)] = factors.scale
-        quantized = []
-        for side, width in (("a", module.in_features), ("b", module.out_features)):
-            for expert in range(count):
-                view = getattr(lora.factors[expert], side) if expert in lora.factors else np.empty((0, width))
-                if lora.dtype == "F8_E4M3" and view.dtype != dtype:
-                    quantized.append(fp8.quantize(self._file, view))
-                    scales[expert, : len(view)] *= quantized[-1].scales
-                    yield quantized[-1].codes
-                else:
-                    for block in self._file.blocks(view):
-                        yield block if block.dtype == dtype else block.astype(np.float32, copy=False).astype(dtype)
-                yield np.zeros((rank - len(view), width), dtype)
-        if quantized:
-            self.fp8_errors[lora.module] = fp8.relative_error(*quantized)
+        rounded_b = {}  # every expert's A is written before the first B
+        for expert in range(count):
+            own = lora.factors.get(expert)
+            if own and not is_exact(own, lora.dtype):
+                narrowed = self._narrow(lora, own)
+                scales[expert, : len(own.a)] *= narrowed.scales
+                rounded_b[expert] = narrowed.b
+                yield narrowed.a
+            elif own:
+                yield from (block.astype(dtype, copy=False) for block in self._file.blocks(own.a))
+            yield np.zeros((rank - (len(own.a) if own else 0), module.in_features), dtype)
+        for expert in range(count):
+            own = lora.factors.get(expert)
+            if expert in rounded_b:
+                yield rounded_b.pop(expert)
+            elif own:
+                yield from (block.astype(dtype, copy=False) for block in self._file.blocks(own.b))
+            yield np.zeros((rank - (len(own.b) if own else 0), module.out_features), dtype)
         yield scales.astype(np.float32)
         if any(factors.bias is not None for factors in lora.factors.values()):
             for expert in range(count):
                 yield _bias(lora.factors.get(expert), module.out_features)
+
+    def _narrow(self, lora: Lora, factors: Factors) -> Narrowed:
+        narrowed = narrow(self._file, factors, lora.dtype)
+        self.errors[lora.module] = max(narrowed.error, self.errors.get(lora.module, 0.0))
+        if narrowed.refactored:
+            self.refactored.add(lora.module)
+        return narrowed
 
 
 def _bias(factors: Factors | None, width: int) -> np.ndarray:

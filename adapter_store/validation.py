@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapter_store.hashing import BackgroundHash
+from adapter_store.narrowing import ERROR_LIMITS
 from adapter_store.packing import Packer
 from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
@@ -150,7 +151,10 @@ class Accepted:
         findings.warnings += base.fingerprint_warnings
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
-        """Passes the packed file to `write`, in blocks. Call it once."""
+        """Passes the packed file to `write`, in blocks. Call it once.
+
+        It raises InvalidArgument at the end if rounding moved a delta too far, so the file is good only on return.
+        """
         with BackgroundHash() as hashed:
             for block in self._packer.blocks():
                 hashed.update(block)
@@ -158,7 +162,7 @@ class Accepted:
             digest = f"sha256:{hashed.hexdigest()}"
         loras = [change for change in self._changes if isinstance(change, Lora) and not change.only_bias]
         types = {lora.dtype for lora in loras}
-        errors = self._packer.fp8_errors
+        errors = self._judge_rounding(loras)
         worst = max(errors, key=errors.__getitem__, default="")
         modules = {change.module for change in self._changes}
         return Verdict(
@@ -177,3 +181,31 @@ class Accepted:
             base_fingerprint=self._base_fingerprint,
             ignored=self._ignored,
         )
+
+    def _judge_rounding(self, loras: Sequence[Lora]) -> dict[str, float]:
+        """Reports or refuses what rounding did to each delta, and returns the errors of the modules in FP8."""
+        findings = self._findings
+        fp8_errors: dict[str, float] = {}
+        other_errors: dict[str, float] = {}
+        for lora in loras:
+            error = self._packer.errors.get(lora.module)
+            if error is None:
+                continue
+            is_fp8 = lora.dtype == "F8_E4M3"
+            (fp8_errors if is_fp8 else other_errors)[lora.module] = error
+            if lora.module in self._packer.refactored:
+                findings.note("Refactored before rounding, because the ranks cancel each other", lora.module)
+            limit = ERROR_LIMITS[lora.dtype].refuse_above
+            if error > limit:
+                way_out = "Upload it without --fp8." if is_fp8 else "Save it in float32, from before training diverged."
+                findings.refuse(
+                    lora.module,
+                    "ROUNDING_ERROR",
+                    f"rounding its factors to {'FP8' if is_fp8 else '16 bits'} changes its delta by {error:.1%}, which "
+                    f"is over the limit of {limit:.0%}. {way_out}",
+                )
+        findings.raise_problems()
+        if any(other_errors.values()):
+            worst = max(other_errors, key=other_errors.__getitem__)
+            findings.note(f"In bfloat16, a delta is off by {other_errors[worst]:.2%} at worst", worst)
+        return fp8_errors
