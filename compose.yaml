@@ -1,6 +1,8 @@
 # GPU: docker compose up
 # CPU: docker compose -f compose.yaml -f deploy/compose.cpu.yaml up
 # docs/deployment.md has the variables and profiles.
+# The servers say --allow-anonymous because their ports are published on loopback only. Set LORADOCK_API_KEY before you
+# publish one further.
 name: loradock
 
 x-s3-keys: &s3-keys
@@ -10,6 +12,7 @@ x-s3-keys: &s3-keys
 x-server: &server
   LORADOCK_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   LORADOCK_HOST: 0.0.0.0
+  LORADOCK_API_KEY:
   HF_TOKEN:
 
 x-checks: &checks
@@ -55,7 +58,7 @@ services:
 
   store:
     build: {context: ., dockerfile: deploy/Dockerfile, target: store}
-    command: [store]
+    command: [store, --allow-anonymous]
     environment:
       <<: [*server, *s3-keys]
       AWS_DEFAULT_REGION: us-east-1
@@ -78,7 +81,7 @@ services:
 
   executor:
     build: {context: ., dockerfile: deploy/Dockerfile, target: executor}
-    command: [executor]
+    command: [executor, --allow-anonymous]
     environment:
       <<: *server
       LORADOCK_PORT: 50051
@@ -111,7 +114,7 @@ services:
   gateway:
     profiles: [gateway]
     build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
-    command: [gateway]
+    command: [gateway, --allow-anonymous, --allow-host=gateway]
     environment:
       LORADOCK_HOST: 0.0.0.0
       LORADOCK_PORT: 8000

@@ -8,6 +8,7 @@ from loradock.errors import InvalidArgument
 DEFAULT_TENANT = "default"
 ADAPTER_METADATA = "loradock-adapter"
 REQUEST_ID_METADATA = "x-request-id"
+KEY_CHECK_METADATA = "loradock-key-check"  # a server without keys refuses a call that has it
 BUILT_IN_ALIASES = ("current", "latest", "canary")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")

@@ -42,7 +42,7 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class Connection(Route):
-    api_key: str | None = setting("For a server with a keys file. Prefer the variable: others can see flags.", None)
+    api_key: str | None = setting("For a server with keys. Prefer the variable: others can see flags.", None)
 
     def client(self, **options: Any) -> "Client":
         from loradock.client import Client

@@ -15,6 +15,7 @@ from adapter_store.settings import StoreSettings
 from gpu_executor.runtime.settings import DeviceChoice
 from gpu_executor.service.settings import ExecutorSettings
 from loradock.errors import FailedPrecondition
+from loradock.serving.keys import new_secret
 from loradock.serving.settings import ServerSettings
 from loradock.settings import MIB, Bytes, format_bytes
 from loradock_cli.extras import require
@@ -83,12 +84,13 @@ async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int, dev
         kv_cache_size=small,
         host_cache_size=Bytes(32 * MIB),
     )
-    server = Server(ServerSettings(port=0))
+    key = new_secret()  # other users of the machine can reach the port
+    server = Server(ServerSettings(port=0, api_key=key))
     try:
         with progress_bar(TimeElapsedColumn()) as bar:
             bar.add_task(f"Starting and checking {MODEL}", total=None)
             await server.start(embedded(server, StoreSettings(model=(MODEL,), data_dir=data_dir), executor))
-        async with AsyncClient(server.address) as client:
+        async with AsyncClient(server.address, api_key=key) as client:
             status = (await client.status()).executor
             say(f"Serving {MODEL} on {status.device}" + ", which passed the self-check" * status.self_check_passed)
             for name in _ADAPTERS:

@@ -1,15 +1,21 @@
 """The commands that run servers. This is the only place where services are wired together."""
 
+import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from adapter_store.settings import StoreSettings
+from gpu_executor.ranks.addresses import Address
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
+from loradock.errors import FailedPrecondition
+from loradock.serving.exposure import is_loopback
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
 from loradock_cli.connection import Route
 from loradock_cli.extras import require
+from loradock_cli.security_variables import check_gateway_tls, check_server_tls, check_variables
 from loradock_gateway.settings import GatewaySettings
 
 if TYPE_CHECKING:
@@ -24,7 +30,7 @@ def serve(**values: Any) -> int:
 
     bases = {"model": (values["model"],), "model_id": (values["model_id"],) if values["model_id"] else ()}
     settings = flags.settings(StoreSettings, values | bases), flags.settings(ExecutorSettings, values)
-    return run_server(flags.settings(ServerSettings, values), lambda server: embedded(server, *settings))
+    return run_server(_server_settings(values), lambda server: embedded(server, *settings))
 
 
 def embedded(server: "Server", store: StoreSettings, executor: ExecutorSettings) -> list["Service"]:
@@ -40,7 +46,7 @@ def store(**values: Any) -> int:
     from loradock.serving.server import run_server
 
     settings = flags.settings(StoreSettings, values)
-    return run_server(flags.settings(ServerSettings, values), lambda server: [_store(server, settings)])
+    return run_server(_server_settings(values), lambda server: [_store(server, settings)])
 
 
 @click.command(params=flags.options(ExecutorSettings, RemoteStoreSettings, ServerSettings))
@@ -49,25 +55,48 @@ def executor(**values: Any) -> int:
     require("executor")
     from loradock.serving.server import run_server
 
-    settings = flags.settings(ExecutorSettings, values), flags.settings(RemoteStoreSettings, values)
-    return run_server(flags.settings(ServerSettings, values), lambda server: [_executor(server, *settings)])
+    route = flags.settings(RemoteStoreSettings, values)
+    if not (route.store_api_key or values["keys_file"]):  # one key for the whole installation
+        route = replace(route, store_api_key=values["api_key"])
+    settings = flags.settings(ExecutorSettings, values), route
+    return run_server(_server_settings(values), lambda server: [_executor(server, *settings)])
 
 
 @click.command(params=flags.options(GatewaySettings, Route))
 def gateway(**values: Any) -> None:
     """Run an OpenAI-compatible HTTP API in front of a server.
 
-    It has no API key of its own: each caller's is passed on.
+    Each caller's API key is passed on to the server.
     """
     require("gateway")
     from loradock.client import AsyncClient
     from loradock.serving.logs import configure_logging
     from loradock_gateway.server import run_gateway
 
+    _check_variables()
+    check_gateway_tls(os.environ)
     settings = flags.settings(GatewaySettings, values)
     route = flags.settings(Route, values)
     configure_logging("info", settings.log_format)
     run_gateway(settings, lambda: AsyncClient(route.address, route.store_address, security=route.security()))
+
+
+def _server_settings(values: dict[str, Any]) -> ServerSettings:
+    """Raises FailedPrecondition where the server would be less protected than it was asked to be."""
+    settings = flags.settings(ServerSettings, values)
+    _check_variables()
+    check_server_tls(os.environ, has_certificate=settings.tls_cert is not None)
+    rendezvous = values.get("rendezvous")
+    if rendezvous and not (settings.allow_anonymous or is_loopback(Address.parse(rendezvous).host)):
+        raise FailedPrecondition(
+            f"Ranks take neither keys nor TLS, so anyone who reaches --rendezvous {rendezvous} can read prompts and "
+            "adapters. Keep them on a private network, and pass --allow-anonymous. API keys then still apply to calls."
+        )
+    return settings
+
+
+def _check_variables() -> None:
+    check_variables(os.environ, click.get_current_context().command, [serve, executor, gateway])
 
 
 def _store(server: "Server", settings: StoreSettings) -> "Service":

@@ -8,14 +8,16 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from loradock.client import AsyncClient, Generation
 from loradock.errors import LoradockError, Unavailable
-from loradock.names import quote
+from loradock.names import REQUEST_ID_METADATA, quote
 from loradock_gateway import vllm_routes
 from loradock_gateway.calls import NumberedPart, generate_all
-from loradock_gateway.errors import REFUSAL, ApiError, json_response
+from loradock_gateway.errors import IF_NO_KEYS, REFUSAL, ApiError, json_response
+from loradock_gateway.gate import Entry, Gate
 from loradock_gateway.guard import Guard
 from loradock_gateway.models import BaseCache, base_of, client_of
 from loradock_gateway.replies import ChatReply, CompletionReply, Reply, json_in_steps
@@ -38,6 +40,16 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app.include_router(_routes)
     app.include_router(vllm_routes.routes)
     app.add_middleware(Guard, settings)
+    entry = Entry.of(settings)
+    app.add_middleware(Gate, entry)
+    if entry.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=sorted(entry.origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID_METADATA],
+        )
     app.add_middleware(RequestLog)
     return app
 
@@ -145,4 +157,6 @@ async def _refuse(request: Request, error: Any) -> Response:
         served = "POST /v1/completions, POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
         message = f"{request.method} {quote(request.url.path)} is not supported. Of OpenAI's API, there are {served}."
         return ApiError(error.status_code, message, "unknown_url").response()
+    if isinstance(error, LoradockError) and error.reason == "NO_KEYS":
+        error = request.scope.get(IF_NO_KEYS, error)
     return (ApiError.of(error) if isinstance(error, LoradockError) else error).response()

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from loradock.errors import LoradockError
 
 REFUSAL = "loradock.refusal"  # where a request's scope has the code of its error, for the log
+IF_NO_KEYS = "loradock.if_no_keys"  # where it has its answer from a server without keys, if that may not serve it
 
 _STATUS = {
     "INVALID_ARGUMENT": 400,

@@ -9,6 +9,7 @@ from loradock.client import AdapterVersion, AsyncClient
 from loradock.errors import InvalidArgument, NotFound
 from loradock.names import Reference, quote
 from loradock.serving import logs
+from loradock_gateway.errors import IF_NO_KEYS
 from loradock_gateway.parsing import Json
 
 _BASE_SECONDS = 2.0  # an executor takes longer than this to come back with another model
@@ -67,7 +68,8 @@ def key_of(request: Request) -> str | None:
 
 def client_of(request: Request) -> AsyncClient:
     """The client, with the caller's own key and the request's id."""
-    return request.app.state.client.with_api_key(key_of(request)).with_request_id(logs.request_id.get())
+    client = request.app.state.client.with_api_key(key_of(request)).with_request_id(logs.request_id.get())
+    return client.with_key_check(IF_NO_KEYS in request.scope)
 
 
 async def base_of(request: Request) -> Base:

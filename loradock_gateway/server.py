@@ -1,7 +1,6 @@
 """Runs the gateway under uvicorn."""
 
 import asyncio
-import ipaddress
 import logging
 import resource
 import signal
@@ -12,12 +11,16 @@ from contextlib import suppress
 import uvicorn
 
 from loradock.client import AsyncClient
-from loradock.errors import FailedPrecondition
+from loradock.errors import DeadlineExceeded, FailedPrecondition, Unauthenticated, Unavailable
+from loradock.serving.exposure import is_loopback
 from loradock_gateway.app import make_app
 from loradock_gateway.connections import http_protocol
+from loradock_gateway.gate import Entry
 from loradock_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
+
+_SERVER_SECONDS = 30.0  # a server answers as soon as its process is up, long before its model is loaded
 
 
 def run_gateway(settings: GatewaySettings, connect: Callable[[], AsyncClient]) -> None:
@@ -26,8 +29,34 @@ def run_gateway(settings: GatewaySettings, connect: Callable[[], AsyncClient]) -
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if closed := Entry.of(settings).closed:
+        if is_loopback(settings.host):
+            log.info("the server checks the keys of --keys-file; no request is served unless it has keys")
+        elif not asyncio.run(_server_has_keys(connect)):
+            raise FailedPrecondition(closed)
     with _listen(settings.host.strip("[]"), settings.port) as listener:
         asyncio.run(_serve(settings, connect, listener))
+
+
+async def _server_has_keys(connect: Callable[[], AsyncClient]) -> bool:
+    """Waits for the server, and finds out whether it turns down a call without a key."""
+    cause = "The server does not answer."
+    log.info("asking whether the server has keys, before listening beyond loopback")
+    with suppress(TimeoutError):
+        async with connect() as client, asyncio.timeout(_SERVER_SECONDS):
+            while True:
+                try:
+                    await client.status()
+                except Unauthenticated:
+                    return True
+                except (Unavailable, DeadlineExceeded) as error:  # the client has paused between its own tries
+                    cause = error.message
+                else:
+                    return False
+    raise FailedPrecondition(
+        f"The gateway listens beyond loopback only before a server with keys. {cause} Start the server first, or set "
+        "LORADOCK_API_KEY."
+    )
 
 
 async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], listener: socket.socket) -> None:
@@ -46,8 +75,10 @@ async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], 
             # uvicorn raises the signal again after its drain, which would turn a clean stop into a death by signal.
             signal.signal(number, server.handle_exit)
         host, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(host).is_loopback:
-            log.warning("open to the network without TLS: anyone can generate unless the server behind it has keys")
+        if not is_loopback(host):
+            log.warning("listening beyond loopback without TLS: keys and prompts travel in the clear")
+        if settings.api_key:
+            log.info("--api-key is required, unless the server has keys of its own, which then decide")
         log.info("ready", extra={"address": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"})
         await server.serve([listener])
 

@@ -1,6 +1,7 @@
 """What the gateway is started with."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from loradock.settings import MIB, Bytes, setting
@@ -10,6 +11,17 @@ from loradock.settings import MIB, Bytes, setting
 class GatewaySettings:
     host: str = setting("The address to listen on; 0.0.0.0 opens the gateway to the network.", "127.0.0.1")
     port: int = setting("The HTTP port; 0 takes a free one.", 8000, minimum=0, maximum=65535)
+    api_key: str | None = setting(
+        "Require this API key where the server has no keys of its own. Prefer the variable to the flag.", None
+    )
+    keys_file: Path | None = setting("The server's keys file. If given, a server without keys serves no request.", None)
+    allow_anonymous: bool = setting("Listen beyond loopback even without keys.", False)
+    allow_origin: tuple[str, ...] = setting(
+        "Let web pages of this origin call, as in http://localhost:3000, or of any with *. Repeatable.", ()
+    )
+    allow_host: tuple[str, ...] = setting(
+        "Without keys, also answer under this host name, or under any with *. Repeatable.", ()
+    )
     served_model_name: tuple[str, ...] = setting(
         "A name for the base model, which /v1/models lists in place of its id. Repeatable.", ()
     )

@@ -27,6 +27,8 @@ spec:
             - --redis-url=redis://redis:6379/0
             - --host-cache-size=16GiB # counts towards the memory below
             - --spill-dir=/cache
+          env:
+            - {name: LORADOCK_API_KEY, valueFrom: {secretKeyRef: {name: api-key, key: LORADOCK_API_KEY}}}
           envFrom:
             - configMapRef: {name: servers}
             - secretRef: {name: huggingface, optional: true}

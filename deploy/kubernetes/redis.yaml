@@ -30,3 +30,14 @@ metadata:
 spec:
   selector: {app: redis}
   ports: [{name: redis, port: 6379}]
+---
+# Redis has no password, and holds the names of every tenant's adapters.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: redis
+spec:
+  podSelector:
+    matchLabels: {app: redis}
+  ingress:
+    - from: [{podSelector: {matchLabels: {app: executor}}}]

@@ -20,6 +20,8 @@ spec:
         - name: store
           image: loradock-store
           args: [store, --data-dir=/data, --staging-size=32GiB]
+          env:
+            - {name: LORADOCK_API_KEY, valueFrom: {secretKeyRef: {name: api-key, key: LORADOCK_API_KEY}}}
           envFrom:
             - configMapRef: {name: servers}
             - secretRef: {name: s3} # LORADOCK_S3_URL, and the AWS variables unless the pod has a role

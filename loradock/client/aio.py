@@ -118,7 +118,8 @@ def _transfer(body: Function) -> Function:
         # Cancelling the task closes this client, which ends the thread's call.
         addresses = self._addresses["executor"], self._addresses["store"]
         with Client(*addresses, self._api_key, self._security, timeout=self._timeout, retries=self._retries) as client:
-            return await asyncio.to_thread(body, client.with_request_id(self._request_id), *args, **kwargs)
+            alike = client.with_request_id(self._request_id).with_key_check(self._key_check)
+            return await asyncio.to_thread(body, alike, *args, **kwargs)
 
     return method
 

@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from loradock.client.calls import Call, Metadata, header
 from loradock.errors import DeadlineExceeded, LoradockError, Unavailable, Unimplemented
-from loradock.names import REQUEST_ID_METADATA
+from loradock.names import KEY_CHECK_METADATA, REQUEST_ID_METADATA
 from loradock.rpc import ChannelSecurity, found_no_server, from_rpc_error, status_details, was_turned_away
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
@@ -120,6 +120,7 @@ class BaseClient:
         self._addresses = {"executor": address, "health": address, "store": store_address or address}
         self._api_key = api_key
         self._request_id: str | None = None
+        self._key_check = False
         self._security = security
         self._timeout = timeout
         self._retries = retries
@@ -139,11 +140,19 @@ class BaseClient:
         other._request_id = request_id
         return other
 
+    def with_key_check(self, required: bool = True) -> Self:
+        """Likewise, a client whose calls a server without keys refuses, for a proxy that passes on strangers' keys."""
+        other = copy.copy(self)
+        other._key_check = required
+        return other
+
     def _prepare(self, call: Call[Any]) -> Attempts:
         timeout = self._timeout if call.timeout == "default" else call.timeout
         key = header("authorization", f"Bearer {self._api_key.strip()}", "An API key") if self._api_key else ()
         if self._request_id and REQUEST_ID_METADATA not in dict(call.metadata):
             key += header(REQUEST_ID_METADATA, self._request_id, "A request id")
+        if self._key_check:
+            key += ((KEY_CHECK_METADATA, "1"),)
         return Attempts(call, self._addresses[call.service], key + call.metadata, timeout, self._retries)
 
     def _open_detour(self, call: Call[Any]) -> Any:

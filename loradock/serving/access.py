@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from loradock.errors import LoradockError, PermissionDenied, Unauthenticated
+from loradock.errors import FailedPrecondition, LoradockError, PermissionDenied, Unauthenticated
 from loradock.names import DEFAULT_TENANT, check_name
-from loradock.serving.keys import ROLES, Key, hash_secret, list_keys, new_secret
+from loradock.serving.keys import ROLES, Key, check_secret, hash_secret, list_keys, new_secret
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +34,24 @@ class Caller:
 
 
 class Access:
-    """Without a keys file, everyone is the default tenant with all roles. With one, a change counts from the next
-    call; if the file breaks or vanishes, the keys last read stay in force."""
+    """Identifies callers by the keys in a file, or else by one API key, which is the default tenant's with all roles.
 
-    def __init__(self, keys_file: Path | None = None) -> None:
+    With neither, everyone is that tenant. A change to the file counts from the next call. If the file breaks or
+    vanishes, the keys last read stay in force.
+    """
+
+    def __init__(self, keys_file: Path | None = None, api_key: str | None = None) -> None:
         self._path = keys_file
         self._stamp = self._read_stamp()
         self._keys = self._read_keys()
         self._tenants: dict[tuple[str, ...], frozenset[str]] = {}  # by the roles asked for
         self.local_key = new_secret()
+        if api_key is not None:
+            self._require(hash_secret(check_secret(api_key)))
+
+    @property
+    def has_keys(self) -> bool:
+        return self._path is not None or bool(self._keys)
 
     def tenants_with(self, roles: tuple[str, ...]) -> frozenset[str]:
         """Those that had a key with any of `roles` at the last call. Any thread may ask."""
@@ -58,7 +67,7 @@ class Access:
         hashed = hash_secret(secret.strip()) if scheme.lower() == "bearer" else ""
         if hashed == hash_secret(self.local_key):
             return Caller(DEFAULT_TENANT, frozenset({"executor"}), request_id, local=True)
-        if self._path is None:
+        if not self.has_keys:
             return Caller(DEFAULT_TENANT, frozenset(ROLES), request_id)
         if not hashed:
             raise Unauthenticated(
@@ -69,6 +78,15 @@ class Access:
         if key is None:
             raise Unauthenticated("The API key is unknown or was revoked.", "BAD_KEY")
         return Caller(key.tenant, _roles_of(key), request_id, key_id=key.id)
+
+    def _require(self, hashed: str) -> None:
+        if self._path is None:
+            self._keys = {hashed: Key("", hashed, DEFAULT_TENANT, ROLES)}
+        elif hashed not in self._keys:
+            raise FailedPrecondition(
+                f"--api-key (LORADOCK_API_KEY) is none of the keys in {self._path}, and a server with a keys file "
+                "takes only those. Unset it, or use one that `loradock keys add` has printed."
+            )
 
     def _reload(self) -> None:
         stamp = self._read_stamp()

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import grpc
 from prometheus_client import CollectorRegistry, Counter
 
-from loradock.errors import Internal, LoradockError, Unavailable
-from loradock.names import REQUEST_ID_METADATA
+from loradock.errors import Internal, LoradockError, PermissionDenied, Unavailable
+from loradock.names import KEY_CHECK_METADATA, REQUEST_ID_METADATA
 from loradock.rpc import to_status
 from loradock.serving import logs
 from loradock.serving.access import Access, Caller
@@ -56,6 +56,8 @@ class Calls:
         self._open += 1
         self._idle.clear()
         try:
+            if KEY_CHECK_METADATA in metadata and not self._access.has_keys:
+                raise PermissionDenied("The call asks for its key to be checked, and this server has none.", "NO_KEYS")
             caller = self._access.identify(metadata.get("authorization", ""), request_id)
             logs.tenant.set(caller.tenant)
             if caller.key_id:

@@ -22,6 +22,7 @@ from loradock.names import check_name, quote
 
 FORMAT_VERSION = 1
 ROLES = ("generate", "upload", "admin", "executor")
+MAX_SECRET_LENGTH = 1000  # with its scheme, it fits what a client sends as one header
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ def new_secret() -> str:
 
 def hash_secret(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def check_secret(secret: str) -> str:
+    """Returns a key that an operator chose, without the white space around it. The error never quotes it."""
+    secret = secret.strip()
+    if not (0 < len(secret) <= MAX_SECRET_LENGTH and secret.isascii() and secret.isprintable()):
+        raise FailedPrecondition(
+            f"--api-key (LORADOCK_API_KEY) must be 1 to {MAX_SECRET_LENGTH:,} printable ASCII characters. "
+            "`openssl rand -hex 32` makes one."
+        )
+    return secret
 
 
 def list_keys(path: Path) -> list[Key]:

@@ -20,6 +20,7 @@ from loradock.errors import FailedPrecondition
 from loradock.rpc import SERVER_OPTIONS
 from loradock.serving.access import Access
 from loradock.serving.calls import Calls
+from loradock.serving.exposure import ANONYMOUS_ADVICE
 from loradock.serving.logs import configure_logging
 from loradock.serving.settings import ServerSettings
 from loradock.serving.tasks import cancel_and_wait
@@ -59,8 +60,13 @@ class Server:
     """Make it inside the event loop. It takes its port at once, so that a clash shows before any model is read."""
 
     def __init__(self, settings: ServerSettings) -> None:
+        if settings.open_to_anyone and not settings.allow_anonymous:
+            raise FailedPrecondition(
+                f"--host {settings.host} would let anyone on the network use, replace and delete adapters. Set "
+                f"LORADOCK_API_KEY, or give --keys-file or --tls-client-ca. {ANONYMOUS_ADVICE}"
+            )
         self._settings = settings
-        self._access = Access(settings.keys_file)
+        self._access = Access(settings.keys_file, settings.api_key)
         self.registry = CollectorRegistry()
         self.calls = Calls(self._access, self.registry, settings.fair_shares)
         self.calls.phase = "starting"
@@ -93,9 +99,9 @@ class Server:
             await self._health.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
         self._serve_metrics()
         await self._grpc.start()
-        log.info("listening", extra={"address": self.address})
+        log.info("listening", extra={"address": self.address, "keys": self._access.has_keys})
         if self._settings.open_to_anyone:
-            log.warning("open to the network without keys: anyone can use, replace or delete adapters; see --keys-file")
+            log.warning("--allow-anonymous: anyone who reaches this address can use, replace or delete adapters")
         for service in services:
             self._services.append(service)
             await service.start()
@@ -152,7 +158,8 @@ class Server:
             ) from error
         self._cleanup.callback(http.server_close)
         self._cleanup.callback(http.shutdown)
-        log.info("serving metrics", extra={"url": f"http://{_join(self._host, http.server_port)}/metrics"})
+        url = f"http://{_join(self._host, http.server_port)}/metrics"
+        log.info("serving metrics, which name no tenant or adapter, without keys or TLS", extra={"url": url})
 
 
 def run_server(settings: ServerSettings, build: Callable[[Server], Sequence[Service]]) -> int:

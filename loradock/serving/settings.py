@@ -1,10 +1,10 @@
 """What every server is started with, whichever services it carries."""
 
-import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from loradock.serving.exposure import is_loopback
 from loradock.settings import setting
 
 
@@ -16,6 +16,10 @@ class ServerSettings:
     tls_key: Path | None = setting("The certificate's private key (PEM).", None)
     tls_client_ca: Path | None = setting("Require client certificates signed by this authority (PEM).", None)
     keys_file: Path | None = setting("Require API keys from this file, which `loradock keys` manages.", None)
+    api_key: str | None = setting(
+        "Require this API key; with --keys-file it must be one of the file's. Prefer the variable to the flag.", None
+    )
+    allow_anonymous: bool = setting("Listen beyond loopback even without keys or client certificates.", False)
     fair_shares: bool = setting("Hold each tenant with a key to its share of uploads, staging, pins and pulls.", True)
     metrics_port: int | None = setting("Serve Prometheus metrics on this port.", None, minimum=0, maximum=65535)
     drain_delay: float = setting(
@@ -27,8 +31,4 @@ class ServerSettings:
 
     @property
     def open_to_anyone(self) -> bool:
-        try:
-            loopback = ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            loopback = self.host == "localhost"
-        return not (loopback or self.keys_file or self.tls_client_ca)
+        return not (is_loopback(self.host) or self.keys_file or self.api_key or self.tls_client_ca)

@@ -15,6 +15,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from loradock.client import Client
+from loradock.errors import Unauthenticated
 from loradock.settings import parse_bytes
 from tests.support.models import Reference
 from tests.support.services import Server, free_port, program, remove_weed_sockets, weed_loopback_flags
@@ -22,6 +23,7 @@ from tests.support.services import Server, free_port, program, remove_weed_socke
 ROOT = Path(__file__).parents[2]
 CPU = ("-f", "deploy/compose.cpu.yaml")
 PROFILES = ("--profile", "gateway", "--profile", "monitoring")
+KEY = "one key for the store, the executor and their clients"
 OURS = {"loradock": Path(sys.executable).with_name("loradock"), "healthcheck.py": ROOT / "deploy/healthcheck.py"}
 
 
@@ -51,6 +53,13 @@ def test_services_are_pinned_checked_and_on_loopback():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
         assert all(need["condition"] == "service_healthy" for need in service.get("depends_on", {}).values())
         assert all(Path(one["source"]).is_file() for one in service.get("volumes", []) if one["type"] == "bind")
+
+
+def test_our_servers_listen_without_keys_only_because_they_say_so():
+    for service in config(*PROFILES).values():
+        if "build" in service:
+            assert "--allow-anonymous" in service["command"]
+            assert not service["environment"].get("LORADOCK_API_KEY")
 
 
 @pytest.mark.parametrize("variables", [{}, {"HOST_CACHE_GIB": "24"}])
@@ -107,7 +116,7 @@ class Container(Server):
 
 @pytest.fixture(scope="module")
 def stack(tiny_llama):
-    services = config(*CPU, "--profile", "gateway", MODEL=str(tiny_llama), HOST_CACHE_GIB="1")
+    services = config(*CPU, "--profile", "gateway", MODEL=str(tiny_llama), HOST_CACHE_GIB="1", LORADOCK_API_KEY=KEY)
     network, running = Network(services), {}
     with ExitStack() as cleanup:
 
@@ -127,7 +136,7 @@ def stack(tiny_llama):
 @pytest.fixture(scope="module")
 def answer(stack, tiny_adapters):
     _, running = stack
-    with Client(running["executor"].published[0], running["store"].published[0]) as client:
+    with Client(running["executor"].published[0], running["store"].published[0], KEY) as client:
         client.upload("a", tiny_adapters["a"])
         assert client.status().executor.redis_reachable
         return client.generate([5, 6, 7], adapter="a", max_tokens=8, temperature=0, ignore_eos=True)
@@ -138,9 +147,16 @@ def test_the_stack_serves_an_upload(answer, tiny_llama, tiny_adapters):
 
 
 def test_the_gateway_reaches_both_services(stack, answer):
-    with openai.OpenAI(base_url=f"http://{stack[1]['gateway'].published[0]}/v1", api_key="none") as gateway:
+    with openai.OpenAI(base_url=f"http://{stack[1]['gateway'].published[0]}/v1", api_key=KEY) as gateway:
         assert "a" in [model.id for model in gateway.models.list()]
         assert gateway.completions.create(model="a", prompt="Hello", max_tokens=2).usage.completion_tokens > 0
+
+
+def test_both_services_require_the_key_that_compose_was_given(stack):
+    with Client(stack[1]["executor"].published[0], stack[1]["store"].published[0]) as client:
+        for call in (client.status, client.models):
+            with pytest.raises(Unauthenticated):
+                call()
 
 
 def test_the_health_check_fails_without_a_server():

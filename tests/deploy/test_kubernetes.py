@@ -70,6 +70,14 @@ def test_servers_get_real_settings_probes_and_time_to_drain(objects, name):
         assert pod(objects, name)["containers"][0][probe]["grpc"]["port"] == int(given["port"])
 
 
+@pytest.mark.parametrize("name", SETTINGS)
+def test_no_server_starts_without_the_key(objects, name):
+    (variable,) = pod(objects, name)["containers"][0]["env"]
+    secret = {"secretKeyRef": {"name": "api-key", "key": "LORADOCK_API_KEY"}}
+    assert variable == {"name": "LORADOCK_API_KEY", "valueFrom": secret}
+    assert "allow_anonymous" not in settings(objects, name)
+
+
 def test_executors_have_a_gpu_and_memory_for_the_host_cache(objects):
     executor = pod(objects, "executor")
     limits = executor["containers"][0]["resources"]["limits"]
@@ -85,7 +93,10 @@ def test_the_pods_of_one_split_model_agree_on_its_ranks_and_find_each_other():
     assert not any(kind == "HorizontalPodAutoscaler" for kind, _ in objects)
     first, others = (pod(objects, name)["containers"][0] for name in ("executor", "ranks"))
     given = {variable["name"].removeprefix("LORADOCK_").lower(): variable.get("value") for variable in first["env"]}
-    assert given.keys() - {"pod_ip"} <= {field.name for field in fields(ExecutorSettings)}
+    assert given.keys() - {"pod_ip"} <= {
+        field.name for cls in (ExecutorSettings, ServerSettings) for field in fields(cls)
+    }
+    assert {"api_key", "allow_anonymous"} <= given.keys()
     joining = rank.make_context("rank", others["args"][1:]).params
     gpus = [container["resources"]["limits"]["nvidia.com/gpu"] for container in (first, others)]
     assert gpus == [int(given["local_ranks"]), joining["local_ranks"]] and joining["rank"] == gpus[0]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.clients import Gateway, served  # noqa: F401
+from tests.support.clients import Gateway, loradock, served  # noqa: F401
 from tests.support.scripted import ScriptedExecutor
 
 

@@ -62,6 +62,24 @@ def test_without_a_file_everyone_is_the_default_tenant():
     assert (caller.tenant, caller.roles) == ("default", set(ROLES))
 
 
+def test_one_api_key_is_the_default_tenants_with_all_roles():
+    caller = identify(Access(api_key="secret\n"), "secret")
+    assert (caller.tenant, caller.roles) == ("default", set(ROLES))
+    with pytest.raises(FailedPrecondition, match="LORADOCK_API_KEY"):
+        Access(api_key="")
+
+
+def test_beside_a_file_the_api_key_must_be_in_it_and_gains_nothing(path):
+    key, secret = add_key(path, "acme", ["generate"])
+    with pytest.raises(FailedPrecondition, match="none of the keys"):
+        Access(path, "another")
+    access = Access(path, secret)
+    assert identify(access, secret).roles == {"generate"}
+    revoke_key(path, key.id)
+    with pytest.raises(Unauthenticated):
+        identify(access, secret)
+
+
 def test_edits_count_from_the_next_call(path):
     first, first_secret = add_key(path, "acme", ["generate"])
     access = Access(path)

@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from loradock.client import AsyncClient, Client
-from loradock.errors import FailedPrecondition, Internal, Unavailable
+from loradock.errors import FailedPrecondition, Internal, Unauthenticated, Unavailable
 from loradock.serving.logs import JsonFormatter, TextFormatter
 from loradock.serving.server import Server
 from loradock.serving.settings import ServerSettings
@@ -145,12 +145,15 @@ async def test_bad_tls_files_are_refused_rather_than_served_in_the_clear(tmp_pat
             Server(replace(SETTINGS, **files))
 
 
-@pytest.mark.parametrize(
-    ("host", "keys", "warned"),
-    [("0.0.0.0", None, True), ("::", None, True), ("0.0.0.0", "keys.json", False), ("127.0.0.1", None, False)],
-)
-def test_an_open_address_without_keys_is_what_gets_the_warning(host, keys, warned):
-    assert ServerSettings(host=host, keys_file=keys).open_to_anyone == warned
+@pytest.mark.parametrize("running", [{"api_key": "secret", "allow_anonymous": True}], indirect=True)
+async def test_a_server_with_one_api_key_requires_it_of_everyone(running):
+    _, service, client = running
+    service.may_answer.set()
+    for key in (None, "wrong"):
+        with pytest.raises(Unauthenticated):
+            await client.with_api_key(key).pin("a")
+    assert not service.called.is_set()
+    await client.with_api_key("secret").with_key_check().pin("a")
 
 
 def test_what_a_user_sent_cannot_forge_a_log_line():
