@@ -27,13 +27,22 @@ def promote(
 @click.option("--to", "version", type=click.IntRange(1), metavar="VERSION", help="The same as NAME@VERSION.")
 @model_option
 def rollback(connection: Connection, name: str, version: int | None, model_id: str | None, as_json: bool) -> None:
-    """Return a name to the version that was live before, or to the one given. It ends a canary."""
+    """Undo a name's last release.
+
+    If NAME has a canary, that ends and the current version stays. Otherwise the version that was live before becomes
+    current. With a VERSION, that one becomes current, and a canary ends too.
+    """
     reference = Reference.parse(name)
     if not reference.name or reference.digest or reference.alias or (version and reference.version):
         raise click.UsageError("Give NAME, NAME@VERSION or NAME --to VERSION.")
     with connection.client() as client:
+        before = client.get(reference.name, model_id=model_id)
         current = client.rollback(reference.name, version or reference.version, model_id=model_id)
-    done(as_json, f"{current.name} is now version {current.version} ({short_digest(current.digest)}).", version=current)
+    verb = "stays at" if current.version == before.current.version else "is now"
+    message = f"{current.name} {verb} version {current.version} ({short_digest(current.digest)})."
+    if before.canary:
+        message = f"Ended the canary of version {before.canary.version.version}. {message}"
+    done(as_json, message, version=current)
 
 
 @client_command("alias")
@@ -61,7 +70,9 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
     except ValueError:
         share = math.nan
     if not 0 <= share <= 1:
-        raise click.BadParameter(f"give a percentage such as 10%, or a number from 0 to 1, not {quote(text)}")
+        raise click.BadParameter(f"give a percentage such as 10%, or a fraction such as 0.1, not {quote(text)}")
+    if share == 1 and not text.endswith("%"):
+        raise click.BadParameter(f"{quote(text)} could mean 1% or 100%. Write one of those")
     return share
 
 

@@ -12,15 +12,15 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from adapter_store.catalog import layout, transitions
+from adapter_store.catalog.changes import Changes
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Manifest, Version
 from adapter_store.catalog.profiles import leading_profile
-from adapter_store.catalog.removals import Removals
 from adapter_store.catalog.table import Table
 from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.storage.backend import Backend, NoSuchBlob
@@ -73,7 +73,7 @@ class Catalog:
         on_blob_removed: Callable[[str], None] = lambda key: None,
     ) -> None:
         self.backend = backend
-        self.removals = Removals(backend)
+        self.changes = Changes(backend)
         self._on_blob_removed = on_blob_removed
         self.manifests = Table(backend, Manifest)
         self._max_versions = max_versions
@@ -171,19 +171,17 @@ class Catalog:
 
     def change(self, scope: Scope, name: str, change: Callable[[Manifest], Manifest]) -> tuple[Manifest, Manifest]:
         """Commits a change, and then frees what it let go of. Returns the manifest before and after."""
-        old, new = self.manifests.update(scope.manifest(name), lambda m: transitions.fenced(m, change(m)))
-        for tidy in (self.removals.announce, self.remove_leftovers):
-            try:
-                tidy(scope, name, old, new)
-            except LoradockError as error:  # executors' audits and gc make up for it
-                log.warning("cleaning up after a change failed", extra={"cause": error.message})
+        old, new = self._update(scope, name, change)
+        try:
+            self.remove_leftovers(scope, name, old, new)
+        except LoradockError as error:  # gc makes up for it
+            log.warning("cleaning up after a change failed", extra={"cause": error.message})
         return old, new
 
-    def delete(self, scope: Scope, name: str, before: Callable[[int], None] = lambda first: None) -> Manifest:
-        """Returns what was deleted, for `remove_leftovers`. `before` gets the first number that is about to go."""
+    def delete(self, scope: Scope, name: str) -> Manifest:
+        """Deletes the name with all its versions. Returns what was deleted, for `remove_leftovers`."""
         first = self.get(scope, name).first
-        before(first)
-        old, _ = self.manifests.update(scope.manifest(name), lambda m: m.deleted() if m.first == first else m)
+        old, _ = self._update(scope, name, lambda m: m.deleted() if m.first == first else m)
         return old if old.first == first else Manifest(first)  # someone else was quicker
 
     def remove_leftovers(self, scope: Scope, name: str, old: Manifest, new: Manifest | None = None) -> None:
@@ -229,6 +227,19 @@ class Catalog:
         if profile is None:
             raise self._unreadable(found, "is damaged")
         return profile
+
+    def _update(self, scope: Scope, name: str, change: Callable[[Manifest], Manifest]) -> tuple[Manifest, Manifest]:
+        """Writes the changed manifest. If a reference is to mean something else, executors are told first."""
+
+        def announced(old: Manifest) -> Manifest:
+            new = transitions.fenced(old, change(old))
+            if new.resolves_like(old):
+                return new
+            if old.versions:  # a name without versions has given no answer that this change could outdate
+                self.changes.announce(scope, name, old.revision + 1)
+            return replace(new, revision=old.revision + 1)
+
+        return self.manifests.update(scope.manifest(name), announced)
 
     def _commit(self, new: Found, manifest: Manifest, options: ReleaseOptions) -> Manifest:
         """Writes the markers that the changed manifest needs."""

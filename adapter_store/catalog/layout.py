@@ -65,12 +65,8 @@ def model_state(model_id: str) -> str:
     return f"models/{_model_folder(model_id)}/state.json"
 
 
-def deletion_log(model_id: str) -> str:
-    return f"models/{_model_folder(model_id)}/deletions.json"
-
-
-def removal_log(model_id: str) -> str:
-    return f"models/{_model_folder(model_id)}/removals.json"
+def change_log(model_id: str) -> str:
+    return f"models/{_model_folder(model_id)}/changes.json"
 
 
 def executors(model_id: str) -> str:

@@ -1,6 +1,6 @@
 """A name's manifest: its versions and which of them answer. `transitions.py` has the ways in which it changes."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
@@ -8,11 +8,31 @@ from adapter_store.catalog.records import StoredRecord
 from loradock.names import Reference
 
 MAX_HISTORY = 100
+MAX_RECEIPTS = 1000  # as many as a name has versions by default, so those of any one `upload --each` fit
 _NUMBER_LIMIT = 1 << 32
 _END_OF_TIME = 253_402_300_800  # the year 10000, where timestamps end
 
-_FORMAT_1_FIELDS = ("first", "versions", "current", "fence")
-_FORMAT_2_FIELDS = ("profile_digest", "text_changes", "base_fingerprint")  # of a version
+_LEFT_OUT_IF_EMPTY = ("profile_digest", "text_changes", "base_fingerprint", "original", "ignored")  # of a version
+
+
+@dataclass(frozen=True)
+class OriginalFile:
+    name: str
+    size_bytes: int
+    sha256: str
+    upload_id: str  # names its blob
+
+
+@dataclass(frozen=True)
+class Original:
+    """The files that a version was made from, as they were uploaded."""
+
+    source: str
+    files: tuple[OriginalFile, ...]
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {file.name: file.sha256 for file in self.files}
 
 
 @dataclass(frozen=True)
@@ -24,10 +44,17 @@ class Version:
     ranks: tuple[int, ...]
     modules: tuple[str, ...]
     created: float  # seconds since 1970
-    upload_id: str  # names the blob
+    upload_id: str  # names the packed file's blob
     profile_digest: str = ""
     text_changes: tuple[str, ...] = ()
     base_fingerprint: str = ""
+    original: Original | None = None
+    ignored: tuple[str, ...] = ()  # what the uploader allowed to be left unapplied
+
+    @property
+    def upload_ids(self) -> list[str]:
+        """The ids of all its blobs."""
+        return [self.upload_id, *(file.upload_id for file in (self.original.files if self.original else ()))]
 
     def has_content(self, digest: str, base_fingerprint: str) -> bool:
         """The same file for other base weights is other content. Weights that are not known count as the same."""
@@ -54,10 +81,19 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Receipt:
+    """Records an upload that is to happen only once. It outlasts its version, so that a repeat adds none."""
+
+    content: str  # a hash of the digest and the base's fingerprint
+    options: str  # a hash of how it was released; empty if it was only staged
+    number: int
+
+
+@dataclass(frozen=True)
 class Manifest(StoredRecord):
     """A deleted name keeps its manifest, without versions, so that numbers are never reused."""
 
-    NEWEST_FORMAT: ClassVar[int] = 3
+    NEWEST_FORMAT: ClassVar[int] = 4
 
     first: int = 1  # the first number given since the name was last deleted
     versions: tuple[Version, ...] = ()  # ascending
@@ -70,6 +106,8 @@ class Manifest(StoredRecord):
     canary: Canary | None = None
     labels: dict[str, str] = field(default_factory=dict)
     history: tuple[Event, ...] = ()  # oldest first
+    revision: int = 0  # counts the changes to what the name's references mean
+    receipts: tuple[Receipt, ...] = ()  # oldest first
 
     def find(self, number: int | None = None, digest: str | None = None) -> Version | None:
         """With neither argument, the current version. Of several with one digest, the current or else the newest."""
@@ -89,17 +127,26 @@ class Manifest(StoredRecord):
                 return self.find(self.canary.number) if self.canary else None
         return self.find(self.aliases.get(reference.alias, 0))
 
+    def resolves_like(self, other: "Manifest") -> bool:
+        """Whether every reference means the same version, for the same base weights, in both."""
+
+        def meaning(manifest: Manifest) -> tuple[object, ...]:
+            versions = [(version.number, version.base_fingerprint) for version in manifest.versions]
+            return versions, manifest.current, manifest.aliases, manifest.canary
+
+        return meaning(self) == meaning(other)
+
     @cached_property
     def _by_number(self) -> dict[int, Version]:
         return {version.number: version for version in self.versions}
 
     @cached_property
-    def digests(self) -> set[str]:
-        return {version.digest for version in self.versions}
+    def upload_ids(self) -> set[str]:
+        return {upload_id for version in self.versions for upload_id in version.upload_ids}
 
     @cached_property
-    def upload_ids(self) -> set[str]:
-        return {version.upload_id for version in self.versions}
+    def digests(self) -> set[str]:
+        return {version.digest for version in self.versions}
 
     def refers_to(self, upload_id: str) -> bool:
         return upload_id in self.upload_ids
@@ -108,22 +155,17 @@ class Manifest(StoredRecord):
         return tuple(version.number for version in self.versions if not other.find(version.number))
 
     def deleted(self) -> "Manifest":
-        return Manifest(first=self.last + 1, last=self.last, fence=max([self.fence, *self.upload_ids]))
+        fence = max([self.fence, *self.upload_ids])
+        return Manifest(first=self.last + 1, last=self.last, fence=fence, revision=self.revision)
 
     def to_fields(self) -> tuple[int, dict[str, Any]]:
-        """In the oldest format that loses nothing. Older releases refuse a newer one, and so cannot drop its fields."""
-        fields = asdict(self)
-        format = 1
-        for version in fields["versions"]:
-            for name in _FORMAT_2_FIELDS:
-                if version[name]:
-                    format = 2
-                else:
-                    del version[name]
-        has_gaps = len(self.versions) != self.last - self.first + 1
-        if has_gaps or self != self._from_older_format(self.first, self.versions, self.current, self.fence):
-            return 3, fields
-        return format, {name: fields[name] for name in _FORMAT_1_FIELDS}
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if not name.isupper()}
+        return self.NEWEST_FORMAT, fields | {
+            "versions": [_version_fields(version) for version in self.versions],
+            "canary": self.canary and vars(self.canary),
+            "history": [vars(event) for event in self.history],
+            "receipts": [vars(receipt) for receipt in self.receipts],
+        }
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -133,11 +175,13 @@ class Manifest(StoredRecord):
         fields["live_before"] = tuple(fields["live_before"])
         fields["canary"] = Canary(**fields["canary"]) if fields["canary"] else None
         fields["history"] = tuple(Event(**event) for event in fields["history"])
+        fields["receipts"] = tuple(Receipt(**receipt) for receipt in fields.get("receipts", ()))
         return cls(**fields)._within_range()
 
     def _within_range(self) -> Self:
         """Raises ValueError for what the API could not send, since that would fail a whole page of names."""
         numbers = [self.last, *self.aliases.values(), *(event.number for event in self.history)]
+        numbers += (receipt.number for receipt in self.receipts)
         for version in self.versions:
             numbers += (version.number, *version.ranks)
         times = [*(version.created for version in self.versions), *(event.time for event in self.history)]
@@ -167,6 +211,16 @@ class Manifest(StoredRecord):
         )
 
 
+def _version_fields(version: Version) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(version).items() if value or name not in _LEFT_OUT_IF_EMPTY}
+    if original := version.original:
+        fields["original"] = {"source": original.source, "files": [vars(file) for file in original.files]}
+    return fields
+
+
 def _read_version(fields: dict[str, Any]) -> Version:
-    lists: dict[str, Any] = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-    return Version(**fields | lists)
+    read: dict[str, Any] = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    if original := fields.get("original"):
+        files = tuple(OriginalFile(**file) for file in original["files"])
+        read["original"] = Original(**original | {"files": files})
+    return Version(**fields | read)

@@ -1,9 +1,8 @@
-"""How a record is stored, and the records of a base model's state and its deletion log."""
+"""How a record is stored, and the record of a base model's pins."""
 
 import json
 import zlib
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
 from loradock.errors import DataLoss, FailedPrecondition
@@ -35,54 +34,12 @@ class Pin:
 @dataclass(frozen=True)
 class ModelState(StoredRecord):
     pins: tuple[Pin, ...] = ()  # oldest first
-    deletion_token: str = ""
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
+        fields.pop("deletion_token", None)  # earlier releases wrote it
         pins = tuple(Pin(**pin) for pin in fields.pop("pins"))
         return cls(pins=pins, **fields)
-
-
-@dataclass(frozen=True)
-class PendingDeletion:
-    tenant: str
-    name: str
-    first: int  # as in the manifest before the delete
-    began: float  # seconds since 1970
-
-
-@dataclass(frozen=True)
-class Deletion:
-    tenant: str
-    name: str
-    last_number: int  # of the versions that are gone
-
-    def settles(self, pending: PendingDeletion) -> bool:
-        return (pending.tenant, pending.name) == (self.tenant, self.name) and pending.first <= self.last_number
-
-
-@dataclass(frozen=True)
-class DeletionLog(StoredRecord):
-    """Apart from ModelState, because replicas of a release without it refuse a record with unknown fields."""
-
-    count: int = 0  # of all deletions that have ever finished
-    finished: tuple[Deletion, ...] = ()  # the newest of them, oldest first
-    pending: tuple[PendingDeletion, ...] = ()
-
-    def extended(self, deletions: Iterable[Deletion], keep: int) -> "DeletionLog":
-        new = [deletion for deletion in dict.fromkeys(deletions) if deletion not in self.finished]
-        return replace(self, count=self.count + len(new), finished=(*self.finished, *new)[-keep:])
-
-    def after(self, seen: int) -> tuple[Deletion, ...] | None:
-        """All but the first `seen` deletions. None if the log does not have them all."""
-        dropped = self.count - len(self.finished)
-        return self.finished[seen - dropped :] if dropped <= seen <= self.count else None
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        finished = tuple(Deletion(**one) for one in fields.pop("finished"))
-        pending = tuple(PendingDeletion(**one) for one in fields.pop("pending"))
-        return cls(finished=finished, pending=pending, **fields)
 
 
 Record = TypeVar("Record", bound=StoredRecord)

@@ -3,12 +3,18 @@
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from adapter_store.catalog import transitions
 from adapter_store.catalog.adapters import Catalog, Found, not_found
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Event, Manifest
 from loradock.names import Reference
+
+
+class RollbackTarget(NamedTuple):
+    found: Found
+    is_current: bool  # so the rollback only ends a canary
 
 
 @dataclass(frozen=True)
@@ -24,13 +30,13 @@ class Releases:
         event = Event("promote", number, time.time(), self.key_id)
         return self._change(lambda manifest: transitions.promote(manifest, event, expected))
 
-    def rollback_target(self, number: int | None = None) -> Found:
-        """Chosen before the write, so that rollbacks that race step back once."""
+    def rollback_target(self, number: int | None = None) -> RollbackTarget:
+        """Chooses the version before the write, so that rollbacks that race step back once."""
         manifest = self.catalog.get(self.scope, self.name)
         version = manifest.find(number or transitions.rollback_target(manifest))
         if version is None:
             raise not_found(self.scope, Reference(self.name, number))
-        return Found(self.scope, self.name, version)
+        return RollbackTarget(Found(self.scope, self.name, version), version.number == manifest.current)
 
     def roll_back(self, number: int) -> Manifest:
         event = Event("rollback", number, time.time(), self.key_id)

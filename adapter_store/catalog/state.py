@@ -1,12 +1,10 @@
-"""What executors poll for a base model: its pins, and what was deleted."""
+"""A base model's pins, which executors poll."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog, Found
-from adapter_store.catalog.deletions import Deletions, next_token
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Manifest
 from adapter_store.catalog.records import ModelState, Pin
@@ -20,7 +18,6 @@ class ModelStates:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._states = Table(catalog.backend, ModelState)
-        self.deletions = Deletions(catalog, self._states)
 
     def read(self, model_id: str) -> ModelState:
         return self._states.cached(layout.model_state(model_id))
@@ -57,42 +54,26 @@ class ModelStates:
                         "PIN_LIMIT",
                     )
                 pins.append(pin)
-            return replace(state, pins=tuple(pins))
+            return ModelState(tuple(pins))
 
         self._states.update(layout.model_state(scope.model_id), change)
 
     def delete(self, scope: Scope, name: str) -> Manifest:
-        """Deletes the name and tells executors. Returns what was deleted, for `Catalog.remove_leftovers`."""
-        deleted = self._catalog.delete(scope, name, lambda first: self.deletions.begin(scope, name, first))
-        # The delete is committed, and its pending entry tells executors whatever fails from here on.
-        for announce in (
-            lambda: self.deletions.finish(scope, name),
-            lambda: self._unpin_and_change_token(Pin(scope.tenant, name, deleted.first), scope.model_id),
-        ):
-            try:
-                announce()
-            except LoradockError as error:
-                log.warning("announcing a delete failed", extra={"cause": error.message})
+        """Deletes the name and its pin. Returns what was deleted, for `Catalog.remove_leftovers`."""
+        deleted = self._catalog.delete(scope, name)
+        gone = Pin(scope.tenant, name, deleted.first)
+
+        def unpin(state: ModelState) -> ModelState:
+            return ModelState(tuple(pin for pin in state.pins if pin != gone))
+
+        try:
+            self._states.update(layout.model_state(scope.model_id), unpin)
+        except LoradockError as error:  # the delete is committed, and a deleted name's pin counts for nothing
+            log.warning("removing a deleted name's pin failed", extra={"cause": error.message})
         return deleted
 
     def _not_deleted(self, model_id: str, pins: Sequence[Pin]) -> list[Pin]:
-        """A manifest that cannot be read, such as a newer release's, is no reason to drop its pin."""
+        """A manifest that cannot be read is no reason to drop its pin."""
         manifests = self._catalog.each(lambda pin: self._catalog.readable(Scope(pin.tenant, model_id), pin.name), pins)
         both = zip(pins, manifests, strict=True)
         return [pin for pin, manifest in both if manifest is None or manifest.first == pin.first]
-
-    def _unpin_and_change_token(self, gone: Pin, model_id: str) -> None:
-        def change(state: ModelState) -> ModelState:
-            pins = tuple(pin for pin in state.pins if pin != gone)
-            return ModelState(pins, next_token(state.deletion_token))
-
-        self._states.update(layout.model_state(model_id), change)
-
-    def are_deleted(self, versions: Sequence[tuple[Scope, str, str]]) -> list[bool]:
-        """For each (scope, name, digest). Not from the cache, which may be older than the token that prompted this."""
-        names = list({(scope, name) for scope, name, _ in versions})
-        manifests = dict(zip(names, self._catalog.each(lambda key: self._catalog.readable(*key), names), strict=True))
-        return [
-            (manifest := manifests[scope, name]) is not None and not manifest.find(digest=digest)
-            for scope, name, digest in versions
-        ]

@@ -85,6 +85,9 @@ def promote(manifest: Manifest, event: Event, expected: int | None = None) -> Ma
 
 
 def rollback_target(manifest: Manifest) -> int:
+    """Returns the version that a plain rollback leads to. During a canary that is the current one."""
+    if manifest.canary:
+        return manifest.current
     if not manifest.current:
         raise FailedPrecondition("No version is current yet, so there is nothing to roll back.", "OLDEST_VERSION")
     if not manifest.live_before:

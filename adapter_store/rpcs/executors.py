@@ -1,15 +1,16 @@
 """The RPCs by which executors keep in step with the store."""
 
+from adapter_store.catalog.layout import Scope
 from adapter_store.rpcs.base import Handlers
-from adapter_store.rpcs.messages import version_message
+from adapter_store.rpcs.messages import resolve_message, version_message
 from loradock.errors import InvalidArgument
 from loradock.executor_limits import ExecutorLimits
 from loradock.model.shares import MAX_RANKS
-from loradock.names import check_name
+from loradock.names import Reference, check_name
 from loradock.serving.calls import Context
 from loradock.v1 import adapter_store_pb2 as pb
 
-_MAX_HELD_VERSIONS = 1000
+_MAX_REFERENCES = 1000
 _MAX_LIMITS_REPORT_BYTES = 16 << 10
 
 
@@ -25,18 +26,21 @@ class ExecutorHandlers(Handlers):
     async def GetModelState(self, request: pb.GetModelStateRequest, context: Context) -> pb.GetModelStateResponse:
         async with self._calls.handle(context, "GetModelState", "executor"):
             model_id = self._parts.model(request.model_id).id
-            return await self._read(self._polls, context, lambda: self._model_state(model_id, request))
+            return await self._read(self._polls, context, lambda: self._model_state(model_id, request.cursor))
 
-    async def FindDeleted(self, request: pb.FindDeletedRequest, context: Context) -> pb.FindDeletedResponse:
-        async with self._calls.handle(context, "FindDeleted", "executor") as caller:
-            if len(request.versions) > _MAX_HELD_VERSIONS:
-                raise InvalidArgument(f"Ask about at most {_MAX_HELD_VERSIONS} versions at once.", "TOO_MANY_VERSIONS")
-            versions = [
-                (self._scope(caller.acting_for(held.tenant), request.model_id), check_name(held.name), held.digest)
-                for held in request.versions
-            ]
-            gone = await self._read(self._polls, context, lambda: self._parts.states.are_deleted(versions))
-            return pb.FindDeletedResponse(deleted=[held for n, held in enumerate(request.versions) if gone[n]])
+    async def ResolveAdapters(self, request: pb.ResolveAdaptersRequest, context: Context) -> pb.ResolveAdaptersResponse:
+        async with self._calls.handle(context, "ResolveAdapters", "executor") as caller:
+            if len(request.references) > _MAX_REFERENCES:
+                raise InvalidArgument(f"Ask about at most {_MAX_REFERENCES} references at once.", "TOO_MANY_REFERENCES")
+            by_name: dict[tuple[Scope, str], list[pb.HeldReference]] = {}
+            for held in request.references:
+                name = Reference.parse(held.adapter).name
+                if name is None:
+                    raise InvalidArgument("Put the name before each digest, as in NAME@sha256:….", "BAD_NAME")
+                by_name.setdefault((self._scope(caller.acting_for(held.tenant), request.model_id), name), []).append(
+                    held
+                )
+            return await self._read(self._polls, context, lambda: self._resolve_all(by_name))
 
     async def ReportLimits(self, request: pb.ReportLimitsRequest, context: Context) -> pb.ReportLimitsResponse:
         async with self._calls.handle(context, "ReportLimits", "executor"):
@@ -50,23 +54,27 @@ class ExecutorHandlers(Handlers):
                 await self._reports.start(fleet.withdraw, model_id, request.executor_id)
             return pb.ReportLimitsResponse()
 
-    def _model_state(self, model_id: str, request: pb.GetModelStateRequest) -> pb.GetModelStateResponse:
+    def _model_state(self, model_id: str, cursor: int) -> pb.GetModelStateResponse:
         states = self._parts.states
-        state = states.read(model_id)
-        pins = [version_message(found) for found in states.pinned_versions(model_id, state.pins).values()]
-        reply = pb.GetModelStateResponse(pins=pins, deletion_token=state.deletion_token)
-        if request.HasField("deletion_cursor"):
-            deletions = states.deletions.since(model_id, request.deletion_cursor)
-            reply.deletion_cursor = deletions.cursor
-            reply.missed_deletions = deletions.missed
-            for one in deletions.deleted:
-                reply.deleted.add(tenant=one.tenant, name=one.name, last_version=one.last_number)
-        if request.HasField("removal_cursor"):
-            removals = self._parts.catalog.removals.since(model_id, request.removal_cursor)
-            reply.removal_cursor = removals.cursor
-            reply.missed_removals = removals.missed
-            for gone in removals.removed:
-                reply.removed.add(tenant=gone.tenant, name=gone.name, digest=gone.digest, last_version=gone.last_number)
+        pins = states.pinned_versions(model_id, states.read(model_id).pins).values()
+        recent = self._parts.catalog.changes.since(model_id, cursor)
+        reply = pb.GetModelStateResponse(
+            pins=map(version_message, pins), cursor=recent.cursor, missed_changes=recent.missed
+        )
+        for change in recent.changes:
+            reply.changed.add(tenant=change.tenant, name=change.name, revision=change.revision)
+        return reply
+
+    def _resolve_all(self, by_name: dict[tuple[Scope, str], list[pb.HeldReference]]) -> pb.ResolveAdaptersResponse:
+        catalog = self._parts.catalog
+        manifests = catalog.each(lambda key: catalog.readable(*key), by_name)
+        reply = pb.ResolveAdaptersResponse()
+        for ((scope, name), references), manifest in zip(by_name.items(), manifests, strict=True):
+            if manifest is None:
+                continue
+            for held in references:
+                answer = resolve_message(scope, name, manifest, Reference.parse(held.adapter))
+                reply.resolved.add(reference=held, answer=answer)
         return reply
 
 

@@ -6,6 +6,7 @@ from adapter_store.catalog.adapters import Found
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Event, Manifest
 from adapter_store.catalog.records import ModelState, Pin
+from loradock.names import Reference
 from loradock.v1 import adapter_store_pb2 as pb
 
 
@@ -34,6 +35,16 @@ def canary_message(scope: Scope, name: str, manifest: Manifest) -> pb.Canary | N
     if canary and (version := manifest.find(canary.number)):
         return pb.Canary(version=version_message(Found(scope, name, version)), share=canary.share)
     return None
+
+
+def resolve_message(scope: Scope, name: str, manifest: Manifest, reference: Reference) -> pb.ResolveAdapterResponse:
+    """Returns what the reference means in the manifest. It has no version if the reference means none."""
+    version = manifest.look_up(reference)
+    return pb.ResolveAdapterResponse(
+        version=version_message(Found(scope, name, version)) if version else None,
+        canary=canary_message(scope, name, manifest) if reference.is_bare else None,
+        revision=manifest.revision,
+    )
 
 
 def adapter_message(scope: Scope, name: str, manifest: Manifest, state: ModelState) -> pb.Adapter:

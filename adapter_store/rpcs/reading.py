@@ -6,7 +6,7 @@ from adapter_store.catalog.adapters import Found
 from adapter_store.catalog.manifest import Manifest
 from adapter_store.export.exports import Export
 from adapter_store.rpcs.base import Handlers
-from adapter_store.rpcs.messages import adapter_message, canary_message, event_message, version_message
+from adapter_store.rpcs.messages import adapter_message, event_message, resolve_message, version_message
 from loradock.labels import check_selectors, is_selected
 from loradock.names import Reference, check_name
 from loradock.serving.access import Caller
@@ -23,9 +23,7 @@ class ReadingHandlers(Handlers):
     async def ResolveAdapter(self, request: pb.ResolveAdapterRequest, context: Context) -> pb.ResolveAdapterResponse:
         async with self._calls.handle(context, "ResolveAdapter") as caller:
             found, manifest = await self._look_up(caller, request.tenant, request, context)
-            is_bare_name = request.adapter == found.name
-            canary = canary_message(found.scope, found.name, manifest) if is_bare_name else None
-            return pb.ResolveAdapterResponse(version=version_message(found), canary=canary)
+            return resolve_message(found.scope, found.name, manifest, Reference.parse(request.adapter))
 
     async def PullAdapter(self, request: pb.PullAdapterRequest, context: Context) -> None:
         async with self._calls.handle(context, "PullAdapter", "upload", "executor") as caller:

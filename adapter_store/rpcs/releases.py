@@ -30,8 +30,9 @@ class ReleaseHandlers(Handlers):
     async def RollbackAdapter(self, request: pb.RollbackAdapterRequest, context: Context) -> pb.RollbackAdapterResponse:
         async with self._calls.handle(context, "RollbackAdapter", "upload") as caller:
             releases = self._releases(caller, request.model_id, request.name)
-            found = await self._changes.start(releases.rollback_target, request.version or None)
-            await self._check_servable(found)
+            found, is_current = await self._changes.start(releases.rollback_target, request.version or None)
+            if not is_current:  # nothing may stand in the way of ending a canary
+                await self._check_servable(found)
             await self._changes.start(releases.roll_back, found.version.number)
             log.info("adapter rolled back", extra={"adapter": f"{found.name}@{found.version.number}"})
             return pb.RollbackAdapterResponse(version=version_message(found))

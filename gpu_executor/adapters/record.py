@@ -34,6 +34,7 @@ class Route(NamedTuple):
     version: ResolvedVersion
     canary: ResolvedVersion | None = None
     share: float = 0.0
+    revision: int = 0  # of the name; it grows with each change to what the name's references mean
 
     def choices(self, canary_key: str | None) -> list[ResolvedVersion]:
         """The version that a request is to get, and then any that may stand in while the store is away."""
@@ -43,21 +44,18 @@ class Route(NamedTuple):
         return [self.version]
 
 
-class RemovedContent(NamedTuple):
-    """The name's versions with this digest, up to `last_number`, are gone."""
+class Gone(NamedTuple):
+    """The store's answer to a reference that means no version."""
+
+    revision: int
+
+
+class ChangedName(NamedTuple):
+    """An entry of the store's change log. Answers of a lower revision may be out of date."""
 
     tenant: str
     name: str
-    digest: str
-    last_number: int
-
-
-class DeletedName(NamedTuple):
-    """Every version up to `last_number` is gone. Higher ones were uploaded after the delete."""
-
-    tenant: str
-    name: str
-    last_number: int
+    revision: int
 
 
 class ImageInfo(NamedTuple):
@@ -118,7 +116,6 @@ class Record:
     offers: int = 0  # not yet released
     measuring: bool = False  # it is pulled whether or not the engine asks, and `Measured` follows
     offered_before: bool = False  # since it was written; only then is finding it in the cache a hit
-    noted_at: float = 0.0
     kept_until: float = 0.0  # even if it is nowhere but in the store
     request_id: str = ""  # of the last request, which a pull is logged under
 

@@ -8,7 +8,7 @@ preempted request finishes on its version even if that has been deleted, or the 
 """
 
 import mmap
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,10 +22,8 @@ from gpu_executor.adapters.record import (
     LOADING,
     TRANSITIONS,
     AdapterState,
-    DeletedName,
     ImageInfo,
     Record,
-    RemovedContent,
     ResolvedVersion,
 )
 from gpu_executor.engine.messages import AdapterKey, Command, Drop, FetchFailed, Offer, Preload, SetPins
@@ -39,9 +37,6 @@ _PRELOAD_SECONDS = 600.0  # preloads are pulled when the engine gets to them, wi
 _MAX_NAMES = 1000  # of one adapter; the least recently used go first
 _PREFETCH_SHARE = 0.5  # of the host cache; the rest keeps what was used lately
 _QUEUED_SPILL_SHARE = 0.5  # of the spill file; the rest is for streams that may be halfway
-# A look-up that began before a delete may be answered after the word of it.
-_TOMBSTONE_SECONDS = 120.0
-_MAX_TOMBSTONES = 4096
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,6 @@ class AdapterRegistry:
         self._pins: list[Record] = []  # oldest first
         self._pins_tried_at = 0.0
         self._slots: set[AdapterKey] = set()  # may name adapters that are forgotten
-        self._tombstones: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()  # last number, expiry
         # Indexes and queues of the records.
         self._in_state: dict[AdapterState, set[Record]] = {state: set() for state in AdapterState}
         self._leased: set[Record] = set()
@@ -97,10 +91,9 @@ class AdapterRegistry:
         """Without the store."""
         return self.knows(version) and self.records[version.key].is_local
 
-    def versions(self, noted_since: float = 0.0) -> list[ResolvedVersion]:
-        """Those in slots first."""
-        records = [record for record in self.records.values() if record.noted_at >= noted_since]
-        records.sort(key=lambda record: not record.resident)
+    def versions(self) -> list[ResolvedVersion]:
+        """Returns every version that is held, those in slots first."""
+        records = sorted(self.records.values(), key=lambda record: not record.resident)
         return [version for record in records for version in record.versions.values()]
 
     def pins_over_limit(self) -> list[ResolvedVersion]:
@@ -199,8 +192,7 @@ class AdapterRegistry:
 
     def set_pins(self, versions: Sequence[ResolvedVersion], now: float) -> None:
         """The current version of every pinned name, oldest pin first. Repeating it retries those that failed."""
-        noted = dict.fromkeys(self._note(version, now) for version in versions)
-        pins = [record for record in noted if not record.retired]
+        pins = list(dict.fromkeys(self._note(version, now) for version in versions))
         retry = now - self._pins_tried_at >= PIN_RETRY_SECONDS
         if retry:
             self._pins_tried_at = now
@@ -214,24 +206,6 @@ class AdapterRegistry:
         self._pins = pins
         self._update_pins(repeat=retry and not self._slots.issuperset(self.held_pins))
         self._advance()
-
-    def names_deleted(self, names: Sequence[DeletedName], now: float) -> None:
-        if not names:
-            return
-        for deleted in names:
-            name = (deleted.tenant, deleted.name)
-            last_number, _ = self._tombstones.pop(name, (0, 0.0))
-            self._tombstones[name] = (max(last_number, deleted.last_number), now + _TOMBSTONE_SECONDS)
-        self.versions_deleted([version for version in self.versions() if self._is_deleted(version)])
-        while len(self._tombstones) > _MAX_TOMBSTONES:
-            self._tombstones.popitem(last=False)
-
-    def content_removed(self, removals: Iterable[RemovedContent]) -> None:
-        for removal in removals:
-            record = self.records.get(AdapterKey(removal.tenant, removal.digest))
-            version = record.versions.get(removal.name) if record else None
-            if version and version.number <= removal.last_number:
-                self.versions_deleted([version])
 
     def versions_deleted(self, versions: Iterable[ResolvedVersion]) -> None:
         """Spares the same content if it has been uploaded again since: that has a new number."""
@@ -251,8 +225,6 @@ class AdapterRegistry:
             del self.records[record.key]
         for key in sorted({record.key for record in gone} | (self._slots - self.records.keys())):
             self._send(Drop(key))
-        for name in [name for name, (_, expiry) in self._tombstones.items() if expiry < now]:
-            del self._tombstones[name]
         self._advance()
 
     # From the loader
@@ -310,19 +282,13 @@ class AdapterRegistry:
             record = Record(version.key, version, resident=version.key in self._slots)
             self.records[record.key] = record
             self._in_state[record.state].add(record)
-        record.noted_at = now
         record.kept_until = max(record.kept_until, now + linger)
-        if not self._is_deleted(version):
-            record.latest = version
-            record.versions.pop(version.name, None)
-            record.versions[version.name] = version
+        record.latest = version
+        record.versions.pop(version.name, None)
+        record.versions[version.name] = version
         if len(record.versions) > _MAX_NAMES:
             del record.versions[next(iter(record.versions))]
         return record
-
-    def _is_deleted(self, version: ResolvedVersion) -> bool:
-        last_number, _ = self._tombstones.get((version.tenant, version.name), (0, 0.0))
-        return version.number <= last_number
 
     def _move(self, record: Record, state: AdapterState) -> None:
         assert state in TRANSITIONS[record.state], f"{record.state} cannot become {state}"

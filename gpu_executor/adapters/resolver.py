@@ -1,23 +1,26 @@
 """Turns a reference into a version. The store is asked every time, and a slow one is waited for.
 
-Only while the store is away does its last answer serve, marked as stale.
+Only while the store is unreachable does its last answer serve, marked as stale. `ChangeFollower` keeps those answers up
+to date in between requests.
 """
 
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from gpu_executor.adapters.record import ResolvedVersion, Route
+from gpu_executor.adapters.record import Gone, ResolvedVersion, Route
 from gpu_executor.adapters.store_client import StoreClient, StoreSlow, store_away, store_slow
 from loradock.errors import LoradockError, NotFound, Unavailable
+from loradock.names import Reference
 
 _MAX_ANSWERS = 65536
 _DEADLINE_SHARE = 0.75  # the rest is for telling the caller that it is the store that is slow
 _PROBE_SECONDS = 0.05  # while the store is away: enough for one that is back to answer
 _PATIENCE_SECONDS = 0.25  # between looks at whether a store that has not answered now counts as away
 _MIN_WAIT_SECONDS = 0.25  # a tighter deadline is no fault of the store's, and ends the request as DEADLINE_EXCEEDED
+_CACHE_SECONDS = 2.0  # the longest that a store's answer lags behind a change made through another replica
 
 _Question = tuple[str, str]  # tenant and reference
 _Call = asyncio.Task[Route | LoradockError]
@@ -31,6 +34,23 @@ class Resolution(NamedTuple):
 class _Answer(NamedTuple):
     route: Route
     asked: float
+
+    def is_outdated_by(self, revision: int, asked: float) -> bool:
+        """A lower revision comes from a replica's cache, unless it lasts: then the storage was restored."""
+        return (revision, asked) > (self.route.revision, self.asked) or asked > self.asked + _CACHE_SECONDS
+
+
+class Remembered(NamedTuple):
+    """The last answer to a tenant's reference."""
+
+    tenant: str
+    reference: str
+    route: Route
+
+    @property
+    def named_reference(self) -> str:
+        """The reference, with the name that answered before it if it is a bare digest."""
+        return self.route.version.reference if self.reference == self.route.version.digest else self.reference
 
 
 class Resolver:
@@ -63,10 +83,33 @@ class Resolver:
         return Resolution(answer.choices(canary_key)[0])
 
     def remember_pin(self, version: ResolvedVersion, asked: float) -> None:
-        """A pin says which version is current, and nothing of the canary beside it."""
+        """Lets a pinned name serve in an outage though it has had no request lately.
+
+        A pin has no revision and says nothing of a canary, so it never replaces another answer.
+        """
         question = (version.tenant, version.name)
         last = self._answers.get(question)
-        self._remember(question, last.route if last and last.route.version == version else Route(version), asked)
+        if last is None or last.route.version == version:
+            self._remember(question, last.route if last else Route(version), asked)
+
+    def remembered(self, names: Container[tuple[str, str]] | None = None) -> list[Remembered]:
+        """Returns the last answers: all of them, or those from these (tenant, name) pairs."""
+        return [
+            Remembered(tenant, reference, route)
+            for (tenant, reference), (route, _) in self._answers.items()
+            if names is None or (tenant, route.version.name) in names
+        ]
+
+    def correct(self, remembered: Remembered, new: Route | Gone, asked: float) -> None:
+        """Takes the store's new answer to a remembered reference, unless a request has got a newer one meanwhile."""
+        question = (remembered.tenant, remembered.reference)
+        last = self._answers.get(question)
+        if last is None or not last.is_outdated_by(new.revision, asked):
+            return
+        if isinstance(new, Gone):
+            del self._answers[question]
+        else:
+            self._answers[question] = _Answer(new, asked)
 
     def retain(self, keep: Callable[[ResolvedVersion], bool]) -> None:
         def is_kept(route: Route) -> bool:
@@ -76,7 +119,7 @@ class Resolver:
             del self._answers[question]
 
     def _remember(self, question: _Question, route: Route, asked: float) -> None:
-        if question not in self._answers or self._answers[question].asked < asked:
+        if question not in self._answers or self._answers[question].is_outdated_by(route.revision, asked):
             self._answers[question] = _Answer(route, asked)
         self._answers.move_to_end(question)
         if len(self._answers) > _MAX_ANSWERS:
@@ -108,8 +151,10 @@ class Resolver:
         return route
 
     def _purge(self, question: _Question) -> None:
-        if question in self._answers:
-            gone = self._answers[question].route.version
+        """Forgets the answer to a reference that is gone. If it is a bare name, all its versions have gone with it."""
+        last = self._answers.pop(question, None)
+        if last and Reference.parse(question[1]).is_bare:
+            gone = last.route.version
             self.retain(lambda version: (version.tenant, version.name) != (gone.tenant, gone.name))
 
     def _last_answer(self, question: _Question, canary_key: str | None) -> ResolvedVersion | None:

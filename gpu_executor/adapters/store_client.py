@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from gpu_executor.adapters.record import DeletedName, RemovedContent, ResolvedVersion, Route
+from gpu_executor.adapters.record import ChangedName, Gone, ResolvedVersion, Route
 from loradock.errors import DataLoss, LoradockError, Unavailable
 from loradock.executor_limits import ExecutorLimits
 from loradock.names import REQUEST_ID_METADATA
@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _PULL_CHECK_SECONDS = 1.0  # between looks at whether a silent pull's store is away
 _SLOW_SECONDS = 30.0  # for a contended write, or for reading many records
+_MAX_REFERENCES = 1000  # in one call, as the store has it
 _ANSWERS = ("NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS")  # the rest say: no answer now
 
 
@@ -47,13 +48,9 @@ class StoreSlow(Unavailable):
 @dataclass(frozen=True)
 class ModelUpdate:
     pins: list[ResolvedVersion]
-    deletion_token: str  # changes with each delete
-    deletion_cursor: str  # empty from a store that does not say what was deleted
-    deleted: list[DeletedName]
-    missed_deletions: bool
-    removal_cursor: int | None = None  # None from a store that never removes single versions
-    removed: Sequence[RemovedContent] = ()
-    missed_removals: bool = False
+    changed: list[ChangedName]
+    cursor: int
+    missed_changes: bool  # more names may have changed than those in `changed`
 
 
 class StoreClient:
@@ -73,9 +70,7 @@ class StoreClient:
 
     async def resolve(self, tenant: str, reference: str) -> Route:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
-        answer = await self._read("ResolveAdapter", request)
-        canary = _version(answer.canary.version) if answer.HasField("canary") else None
-        return Route(_version(answer.version), canary, answer.canary.share)
+        return _route(await self._read("ResolveAdapter", request))
 
     async def text_profile(self, version: ResolvedVersion) -> bytes:
         request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
@@ -86,29 +81,26 @@ class StoreClient:
             raise _damaged(version)
         return profile
 
-    async def model_update(self, deletion_cursor: str, removal_cursor: int) -> ModelUpdate:
-        request = pb.GetModelStateRequest(
-            model_id=self._model_id, deletion_cursor=deletion_cursor, removal_cursor=removal_cursor
-        )
-        state = await self._read("GetModelState", request)
+    async def model_update(self, cursor: int) -> ModelUpdate:
+        state = await self._read("GetModelState", pb.GetModelStateRequest(model_id=self._model_id, cursor=cursor))
         return ModelUpdate(
             pins=[_version(pin) for pin in state.pins],
-            deletion_token=state.deletion_token,
-            deletion_cursor=state.deletion_cursor,
-            deleted=[DeletedName(one.tenant, one.name, one.last_version) for one in state.deleted],
-            missed_deletions=state.missed_deletions,
-            removal_cursor=state.removal_cursor if state.HasField("removal_cursor") else None,
-            removed=[RemovedContent(one.tenant, one.name, one.digest, one.last_version) for one in state.removed],
-            missed_removals=state.missed_removals,
+            changed=[ChangedName(one.tenant, one.name, one.revision) for one in state.changed],
+            cursor=state.cursor,
+            missed_changes=state.missed_changes,
         )
 
-    async def find_deleted(self, versions: Sequence[ResolvedVersion]) -> list[ResolvedVersion]:
-        request = pb.FindDeletedRequest(model_id=self._model_id)
-        for version in versions:
-            request.versions.add(tenant=version.tenant, name=version.name, digest=version.digest)
-        answer = await self._call("FindDeleted", request, _SLOW_SECONDS)
-        deleted = {(held.tenant, held.name, held.digest) for held in answer.deleted}
-        return [version for version in versions if (version.tenant, version.name, version.digest) in deleted]
+    async def resolve_all(self, references: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Route | Gone]:
+        """Returns what each (tenant, reference) means now. It leaves out those whose manifest is damaged."""
+        answers: dict[tuple[str, str], Route | Gone] = {}
+        for start in range(0, len(references), _MAX_REFERENCES):
+            request = pb.ResolveAdaptersRequest(model_id=self._model_id)
+            for tenant, reference in references[start : start + _MAX_REFERENCES]:
+                request.references.add(tenant=tenant, adapter=reference)
+            for one in (await self._read("ResolveAdapters", request)).resolved:
+                answer = _route(one.answer) if one.answer.HasField("version") else Gone(one.answer.revision)
+                answers[one.reference.tenant, one.reference.adapter] = answer
+        return answers
 
     async def set_pin(self, tenant: str, name: str, pinned: bool, max_pins: int, max_tenant_pins: int) -> None:
         request = pb.SetPinRequest(name=name, model_id=self._model_id, tenant=tenant, pinned=pinned, max_pins=max_pins)
@@ -294,6 +286,11 @@ def _translate(rpc_error: grpc.RpcError) -> LoradockError:
     if error.reason == "STORAGE_TIMEOUT":
         return store_slow(error.message)
     return store_away(error.message)
+
+
+def _route(answer: pb.ResolveAdapterResponse) -> Route:
+    canary = _version(answer.canary.version) if answer.HasField("canary") else None
+    return Route(_version(answer.version), canary, answer.canary.share, answer.revision)
 
 
 def _version(version: pb.AdapterVersion) -> ResolvedVersion:

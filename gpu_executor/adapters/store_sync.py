@@ -1,31 +1,24 @@
-"""Keeps the registry in step with the store's pins and deletions."""
+"""Keeps the registry in step with the store's pins, and polls the store's change log."""
 
 import asyncio
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
+from gpu_executor.adapters.change_follower import ChangeFollower
 from gpu_executor.adapters.pins import PIN_SHARE, pin_share
 from gpu_executor.adapters.record import ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry
 from gpu_executor.adapters.resolver import Resolver
-from gpu_executor.adapters.store_client import ModelUpdate, StoreClient
+from gpu_executor.adapters.store_client import StoreClient
 from loradock.errors import FailedPrecondition, LoradockError, Unavailable
 from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-# An audit asks the store about every name that is held. It stands in where the store cannot say what was deleted.
-_REAUDIT_SECONDS = 3.0  # for the requests that were resolving during one
-_AUDIT_SECONDS_WITHOUT_LOG = 60.0  # such a store may die between a delete and its token
-_AUDIT_SECONDS = 3600.0  # so may one among its replicas, or a backup may be restored
-# Each name in an audit costs the store a read from S3, and hundreds at once hold up its look-ups.
-_AUDIT_BATCH = 4
-_AUDIT_PAUSE_SECONDS = 0.08  # at most 50 names a second
 
 
 class StoreSync:
@@ -43,13 +36,8 @@ class StoreSync:
         self._polling = asyncio.Lock()  # so that an older answer never overwrites a newer one
         self._polled = asyncio.Event()
         self._warned_pins: list[ResolvedVersion] = []
-        self._deletion_cursor = ""
-        self._deletion_token = ""
-        self._removal_cursor = 0
-        self._store_has_log = False
-        self._missed_deletions = False
-        self._audited_at = -math.inf
-        self._reaudit_at = math.inf
+        self._cursor = 0
+        self._follower = ChangeFollower(store, registry, resolver)
 
     async def pin(self, tenant: str, name: str) -> None:
         """Refuses what is over the limits now. The registry keeps to them as versions and other pins change."""
@@ -125,62 +113,22 @@ class StoreSync:
             self._sweep()
             if self._store.reachable:
                 with suppress(LoradockError):
-                    await self.audit_if_due(time.monotonic())
+                    await self._follower.audit_if_due(time.monotonic())
 
     async def poll(self) -> list[ResolvedVersion]:
-        """Returns the store's pins."""
+        """Applies the store's pins and changes. Returns the pins."""
         async with self._polling:
             asked = time.monotonic()
-            update = await self._store.model_update(self._deletion_cursor, self._removal_cursor)
-        self._follow_deletions(update)
-        self._follow_removals(update)
+            update = await self._store.model_update(self._cursor)
+        self._cursor = update.cursor
+        self._follower.hear(update.changed, update.missed_changes, time.monotonic())
         self._registry.set_pins(update.pins, time.monotonic())
         for pin in update.pins:
             self._resolver.remember_pin(pin, asked)
-        if update.deleted or update.removed:
-            self._sweep()
         self._warn_of_pins()
         self._polled.set()
+        await self._follower.catch_up(time.monotonic())
         return update.pins
-
-    async def audit_if_due(self, now: float) -> None:
-        period = _AUDIT_SECONDS if self._store_has_log else _AUDIT_SECONDS_WITHOUT_LOG
-        missed = self._missed_deletions
-        if missed or now >= self._audited_at + period:
-            self._missed_deletions = False
-            try:
-                await self._audit(self._registry.versions())
-            except LoradockError:
-                self._missed_deletions |= missed
-                raise
-            self._audited_at = now
-            self._reaudit_at = now + _REAUDIT_SECONDS if missed else math.inf
-        elif now >= self._reaudit_at:
-            await self._audit(self._registry.versions(noted_since=self._audited_at))
-            self._reaudit_at = math.inf
-
-    def _follow_deletions(self, update: ModelUpdate) -> None:
-        self._store_has_log = bool(update.deletion_cursor)
-        if self._store_has_log:
-            self._deletion_cursor = update.deletion_cursor
-            self._missed_deletions |= update.missed_deletions
-            self._registry.names_deleted(update.deleted, time.monotonic())
-        elif update.deletion_token != self._deletion_token:
-            self._missed_deletions = True
-        self._deletion_token = update.deletion_token
-
-    def _follow_removals(self, update: ModelUpdate) -> None:
-        if update.removal_cursor is not None:
-            self._removal_cursor = update.removal_cursor
-            self._missed_deletions |= update.missed_removals
-            self._registry.content_removed(update.removed)
-
-    async def _audit(self, versions: list[ResolvedVersion]) -> None:
-        for start in range(0, len(versions), _AUDIT_BATCH):
-            if deleted := await self._store.find_deleted(versions[start : start + _AUDIT_BATCH]):
-                self._registry.versions_deleted(deleted)
-                self._sweep()
-            await asyncio.sleep(_AUDIT_PAUSE_SECONDS)
 
     def _sweep(self) -> None:
         self._registry.sweep(time.monotonic())

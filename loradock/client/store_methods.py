@@ -72,7 +72,11 @@ class StoreMethods:
 
     @unary
     def rollback(self, name: str, version: int | None = None, *, model_id: str | None = None) -> Call[AdapterVersion]:
-        """Points the name at `version`, or at the one that was live before the current one. It ends a canary."""
+        """Undoes the name's last release, and returns the version that now gets all its requests.
+
+        If the name has a canary, that ends and the current version stays. Otherwise the version that was live before
+        becomes current. With `version`, that one becomes current, and a canary ends too.
+        """
         if version is not None and version < 1:  # on the wire, 0 would mean "the one before"
             raise InvalidArgument(f"There is no version {version}: versions count from 1.", "BAD_REQUEST")
         request = build(store.RollbackAdapterRequest, name=name, version=version, model_id=model_id)

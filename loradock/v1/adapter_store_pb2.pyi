@@ -702,6 +702,9 @@ class ResolveAdapterResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     CANARY_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    revision: _builtins.int
+    """It grows with each change to the name's versions, current version, aliases or canary."""
     @_builtins.property
     def version(self) -> Global___AdapterVersion: ...
     @_builtins.property
@@ -713,10 +716,11 @@ class ResolveAdapterResponse(_message.Message):
         *,
         version: Global___AdapterVersion | None = ...,
         canary: Global___Canary | None = ...,
+        revision: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "revision", b"revision", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -939,7 +943,7 @@ class RollbackAdapterRequest(_message.Message):
     name: _builtins.str
     model_id: _builtins.str
     version: _builtins.int
-    """When unset, the version that was live before the current one."""
+    """If it is set, this version becomes current, and a canary ends too."""
     def __init__(
         self,
         *,
@@ -961,7 +965,9 @@ class RollbackAdapterResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def version(self) -> Global___AdapterVersion: ...
+    def version(self) -> Global___AdapterVersion:
+        """The version that now gets all requests for the name."""
+
     def __init__(
         self,
         *,
@@ -1650,216 +1656,183 @@ class GetModelStateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_ID_FIELD_NUMBER: _builtins.int
-    DELETION_CURSOR_FIELD_NUMBER: _builtins.int
-    REMOVAL_CURSOR_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
-    deletion_cursor: _builtins.str
-    """From the last reply that had one, or empty at first. When unset, the reply has only pins and the token."""
-    removal_cursor: _builtins.int
-    """From the last reply, or 0 at first. When unset, the reply says nothing of single versions."""
+    cursor: _builtins.int
+    """From the last reply, or 0 at first."""
     def __init__(
         self,
         *,
         model_id: _builtins.str = ...,
-        deletion_cursor: _builtins.str | None = ...,
-        removal_cursor: _builtins.int | None = ...,
+        cursor: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deletion_cursor", b"_deletion_cursor", "_removal_cursor", b"_removal_cursor", "deletion_cursor", b"deletion_cursor", "removal_cursor", b"removal_cursor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deletion_cursor", b"_deletion_cursor", "_removal_cursor", b"_removal_cursor", "deletion_cursor", b"deletion_cursor", "model_id", b"model_id", "removal_cursor", b"removal_cursor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "model_id", b"model_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__deletion_cursor: _TypeAlias = _typing.Literal["deletion_cursor"]  # noqa: Y015
-    _WhichOneofArgType__deletion_cursor: _TypeAlias = _typing.Literal["_deletion_cursor", b"_deletion_cursor"]  # noqa: Y015
-    _WhichOneofReturnType__removal_cursor: _TypeAlias = _typing.Literal["removal_cursor"]  # noqa: Y015
-    _WhichOneofArgType__removal_cursor: _TypeAlias = _typing.Literal["_removal_cursor", b"_removal_cursor"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__deletion_cursor) -> _WhichOneofReturnType__deletion_cursor | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__removal_cursor) -> _WhichOneofReturnType__removal_cursor | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelStateRequest: _TypeAlias = GetModelStateRequest  # noqa: Y015
 
 @_typing.final
-class DeletedAdapter(_message.Message):
-    """A name's versions up to `last_version` are gone. Higher ones were uploaded after the delete."""
+class ChangedAdapter(_message.Message):
+    """A name whose versions, current version, aliases or canary have changed, or are about to."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TENANT_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
-    LAST_VERSION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     name: _builtins.str
-    last_version: _builtins.int
+    revision: _builtins.int
+    """An answer to ResolveAdapter with a lower revision does not show the change. If the change fails, none ever does."""
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         name: _builtins.str = ...,
-        last_version: _builtins.int = ...,
+        revision: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_version", b"last_version", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "revision", b"revision", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DeletedAdapter: _TypeAlias = DeletedAdapter  # noqa: Y015
-
-@_typing.final
-class RemovedContent(_message.Message):
-    """The name's versions with this digest, up to `last_version`, are gone."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TENANT_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    DIGEST_FIELD_NUMBER: _builtins.int
-    LAST_VERSION_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    name: _builtins.str
-    digest: _builtins.str
-    last_version: _builtins.int
-    def __init__(
-        self,
-        *,
-        tenant: _builtins.str = ...,
-        name: _builtins.str = ...,
-        digest: _builtins.str = ...,
-        last_version: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "last_version", b"last_version", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RemovedContent: _TypeAlias = RemovedContent  # noqa: Y015
+Global___ChangedAdapter: _TypeAlias = ChangedAdapter  # noqa: Y015
 
 @_typing.final
 class GetModelStateResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PINS_FIELD_NUMBER: _builtins.int
-    DELETION_TOKEN_FIELD_NUMBER: _builtins.int
-    DELETION_CURSOR_FIELD_NUMBER: _builtins.int
-    DELETED_FIELD_NUMBER: _builtins.int
-    MISSED_DELETIONS_FIELD_NUMBER: _builtins.int
-    REMOVED_FIELD_NUMBER: _builtins.int
-    REMOVAL_CURSOR_FIELD_NUMBER: _builtins.int
-    MISSED_REMOVALS_FIELD_NUMBER: _builtins.int
-    deletion_token: _builtins.str
-    """Changes whenever an adapter of this model is deleted."""
-    deletion_cursor: _builtins.str
-    """Valid at every replica. Empty if this one cannot say what was deleted: go by `deletion_token` then."""
-    missed_deletions: _builtins.bool
-    """`deleted` may be incomplete, as when the cursor is too old. Ask FindDeleted about every version that is held."""
-    removal_cursor: _builtins.int
-    missed_removals: _builtins.bool
-    """Like `missed_deletions`."""
+    CHANGED_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    MISSED_CHANGES_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.int
+    """It is valid at every replica."""
+    missed_changes: _builtins.bool
+    """More names may have changed, as when the cursor is too old. Resolve every reference that is held again."""
     @_builtins.property
     def pins(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterVersion]:
         """The current version of each pinned name, of all tenants, oldest pin first."""
 
     @_builtins.property
-    def deleted(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeletedAdapter]:
-        """Since the request's cursor. One may be reported more than once."""
-
-    @_builtins.property
-    def removed(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemovedContent]:
-        """Since the request's `removal_cursor`, by DeleteVersion or by pruning."""
+    def changed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChangedAdapter]:
+        """The names that have changed since the request's cursor; at most 256."""
 
     def __init__(
         self,
         *,
         pins: _abc.Iterable[Global___AdapterVersion] | None = ...,
-        deletion_token: _builtins.str = ...,
-        deletion_cursor: _builtins.str = ...,
-        deleted: _abc.Iterable[Global___DeletedAdapter] | None = ...,
-        missed_deletions: _builtins.bool = ...,
-        removed: _abc.Iterable[Global___RemovedContent] | None = ...,
-        removal_cursor: _builtins.int | None = ...,
-        missed_removals: _builtins.bool = ...,
+        changed: _abc.Iterable[Global___ChangedAdapter] | None = ...,
+        cursor: _builtins.int = ...,
+        missed_changes: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_removal_cursor", b"_removal_cursor", "removal_cursor", b"removal_cursor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_removal_cursor", b"_removal_cursor", "deleted", b"deleted", "deletion_cursor", b"deletion_cursor", "deletion_token", b"deletion_token", "missed_deletions", b"missed_deletions", "missed_removals", b"missed_removals", "pins", b"pins", "removal_cursor", b"removal_cursor", "removed", b"removed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "cursor", b"cursor", "missed_changes", b"missed_changes", "pins", b"pins"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__removal_cursor: _TypeAlias = _typing.Literal["removal_cursor"]  # noqa: Y015
-    _WhichOneofArgType__removal_cursor: _TypeAlias = _typing.Literal["_removal_cursor", b"_removal_cursor"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__removal_cursor) -> _WhichOneofReturnType__removal_cursor | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelStateResponse: _TypeAlias = GetModelStateResponse  # noqa: Y015
 
 @_typing.final
-class HeldVersion(_message.Message):
+class HeldReference(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TENANT_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    DIGEST_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
-    name: _builtins.str
-    digest: _builtins.str
+    adapter: _builtins.str
+    """A reference that has a name, so any but a bare digest."""
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
-        name: _builtins.str = ...,
-        digest: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HeldVersion: _TypeAlias = HeldVersion  # noqa: Y015
+Global___HeldReference: _TypeAlias = HeldReference  # noqa: Y015
 
 @_typing.final
-class FindDeletedRequest(_message.Message):
+class ResolveAdaptersRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_ID_FIELD_NUMBER: _builtins.int
-    VERSIONS_FIELD_NUMBER: _builtins.int
+    REFERENCES_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     @_builtins.property
-    def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldVersion]:
+    def references(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldReference]:
         """At most 1,000."""
 
     def __init__(
         self,
         *,
         model_id: _builtins.str = ...,
-        versions: _abc.Iterable[Global___HeldVersion] | None = ...,
+        references: _abc.Iterable[Global___HeldReference] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_id", b"model_id", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_id", b"model_id", "references", b"references"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FindDeletedRequest: _TypeAlias = FindDeletedRequest  # noqa: Y015
+Global___ResolveAdaptersRequest: _TypeAlias = ResolveAdaptersRequest  # noqa: Y015
 
 @_typing.final
-class FindDeletedResponse(_message.Message):
+class ResolvedReference(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    DELETED_FIELD_NUMBER: _builtins.int
+    REFERENCE_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def deleted(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldVersion]: ...
+    def reference(self) -> Global___HeldReference: ...
+    @_builtins.property
+    def answer(self) -> Global___ResolveAdapterResponse:
+        """Its `version` is unset if the reference means none."""
+
     def __init__(
         self,
         *,
-        deleted: _abc.Iterable[Global___HeldVersion] | None = ...,
+        reference: Global___HeldReference | None = ...,
+        answer: Global___ResolveAdapterResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "reference", b"reference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "reference", b"reference"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FindDeletedResponse: _TypeAlias = FindDeletedResponse  # noqa: Y015
+Global___ResolvedReference: _TypeAlias = ResolvedReference  # noqa: Y015
+
+@_typing.final
+class ResolveAdaptersResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESOLVED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resolved(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResolvedReference]:
+        """It leaves out the references to a name whose manifest is damaged."""
+
+    def __init__(
+        self,
+        *,
+        resolved: _abc.Iterable[Global___ResolvedReference] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resolved", b"resolved"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolveAdaptersResponse: _TypeAlias = ResolveAdaptersResponse  # noqa: Y015
 
 @_typing.final
 class ExecutorLimits(_message.Message):

@@ -156,10 +156,10 @@ class AdapterStoreServiceStub:
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetModelStateRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetModelStateResponse.FromString,
                 _registered_method=True)
-        self.FindDeleted = channel.unary_unary(
-                '/loradock.v1.AdapterStoreService/FindDeleted',
-                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedRequest.SerializeToString,
-                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedResponse.FromString,
+        self.ResolveAdapters = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/ResolveAdapters',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.ResolveAdaptersRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ResolveAdaptersResponse.FromString,
                 _registered_method=True)
         self.ReportLimits = channel.unary_unary(
                 '/loradock.v1.AdapterStoreService/ReportLimits',
@@ -203,8 +203,7 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AddVersion(self, request_iterator, context):
-        """An upload or an import that also says how the version is released. It is a call of its own so that an older store
-        refuses it, where it would ignore a new field. Role: upload.
+        """An upload or an import that also says how the version is released. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,7 +245,8 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RollbackAdapter(self, request, context):
-        """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload.
+        """Undoes a name's last release. If it has a canary, that ends and the current version stays. Otherwise the version
+        that was live before becomes current. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -337,14 +337,14 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetModelState(self, request, context):
-        """What executors poll: the pins, and what was deleted. Role: executor.
+        """What executors poll: the pins, and which names have changed. Role: executor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def FindDeleted(self, request, context):
-        """Says which of the given versions no longer exist. Role: executor.
+    def ResolveAdapters(self, request, context):
+        """Says what each of many references means now, from storage and never from a cache. Role: executor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -477,10 +477,10 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetModelStateRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetModelStateResponse.SerializeToString,
             ),
-            'FindDeleted': grpc.unary_unary_rpc_method_handler(
-                    servicer.FindDeleted,
-                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedRequest.FromString,
-                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.FindDeletedResponse.SerializeToString,
+            'ResolveAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResolveAdapters,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.ResolveAdaptersRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.ResolveAdaptersResponse.SerializeToString,
             ),
             'ReportLimits': grpc.unary_unary_rpc_method_handler(
                     servicer.ReportLimits,
@@ -1110,7 +1110,7 @@ class AdapterStoreService:
             _registered_method=True)
 
     @staticmethod
-    def FindDeleted(request,
+    def ResolveAdapters(request,
             target,
             options=(),
             channel_credentials=None,
@@ -1123,9 +1123,9 @@ class AdapterStoreService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/loradock.v1.AdapterStoreService/FindDeleted',
-            loradock_dot_v1_dot_adapter__store__pb2.FindDeletedRequest.SerializeToString,
-            loradock_dot_v1_dot_adapter__store__pb2.FindDeletedResponse.FromString,
+            '/loradock.v1.AdapterStoreService/ResolveAdapters',
+            loradock_dot_v1_dot_adapter__store__pb2.ResolveAdaptersRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.ResolveAdaptersResponse.FromString,
             options,
             channel_credentials,
             insecure,

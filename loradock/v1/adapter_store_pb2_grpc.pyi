@@ -50,9 +50,7 @@ class AdapterStoreServiceStub:
     ImportAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ImportAdapterRequest, _adapter_store_pb2.ImportAdapterResponse]
     """Like UploadAdapter, but the store reads the files from an S3 prefix that its operator allowed. Role: upload."""
     AddVersion: _grpc.StreamUnaryMultiCallable[_adapter_store_pb2.AddVersionRequest, _adapter_store_pb2.AddVersionResponse]
-    """An upload or an import that also says how the version is released. It is a call of its own so that an older store
-    refuses it, where it would ignore a new field. Role: upload.
-    """
+    """An upload or an import that also says how the version is released. Role: upload."""
     ResolveAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ResolveAdapterRequest, _adapter_store_pb2.ResolveAdapterResponse]
     """Turns a reference into one version. Any role."""
     PullAdapter: _grpc.UnaryStreamMultiCallable[_adapter_store_pb2.PullAdapterRequest, _adapter_store_pb2.PullAdapterResponse]
@@ -64,7 +62,9 @@ class AdapterStoreServiceStub:
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ListAdaptersRequest, _adapter_store_pb2.ListAdaptersResponse]
     """Lists names, a page at a time. Any role."""
     RollbackAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.RollbackAdapterRequest, _adapter_store_pb2.RollbackAdapterResponse]
-    """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload."""
+    """Undoes a name's last release. If it has a canary, that ends and the current version stays. Otherwise the version
+    that was live before becomes current. Role: upload.
+    """
     DeleteAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteAdapterRequest, _adapter_store_pb2.DeleteAdapterResponse]
     """Removes a name with all its versions, and its pin. Running requests finish. Role: upload."""
     PromoteVersion: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.PromoteVersionRequest, _adapter_store_pb2.PromoteVersionResponse]
@@ -90,9 +90,9 @@ class AdapterStoreServiceStub:
     SetPin: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetPinRequest, _adapter_store_pb2.SetPinResponse]
     """Records or removes a pin. People call ExecutorService.PinAdapter, which checks for room first. Role: executor."""
     GetModelState: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetModelStateRequest, _adapter_store_pb2.GetModelStateResponse]
-    """What executors poll: the pins, and what was deleted. Role: executor."""
-    FindDeleted: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.FindDeletedRequest, _adapter_store_pb2.FindDeletedResponse]
-    """Says which of the given versions no longer exist. Role: executor."""
+    """What executors poll: the pins, and which names have changed. Role: executor."""
+    ResolveAdapters: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ResolveAdaptersRequest, _adapter_store_pb2.ResolveAdaptersResponse]
+    """Says what each of many references means now, from storage and never from a cache. Role: executor."""
     ReportLimits: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportLimitsRequest, _adapter_store_pb2.ReportLimitsResponse]
     """Says what an executor can serve. It counts for a minute, so executors repeat it. Role: executor."""
     ReportUsage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportUsageRequest, _adapter_store_pb2.ReportUsageResponse]
@@ -120,9 +120,7 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     ImportAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ImportAdapterRequest, _adapter_store_pb2.ImportAdapterResponse]  # type: ignore[assignment]
     """Like UploadAdapter, but the store reads the files from an S3 prefix that its operator allowed. Role: upload."""
     AddVersion: _aio.StreamUnaryMultiCallable[_adapter_store_pb2.AddVersionRequest, _adapter_store_pb2.AddVersionResponse]  # type: ignore[assignment]
-    """An upload or an import that also says how the version is released. It is a call of its own so that an older store
-    refuses it, where it would ignore a new field. Role: upload.
-    """
+    """An upload or an import that also says how the version is released. Role: upload."""
     ResolveAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ResolveAdapterRequest, _adapter_store_pb2.ResolveAdapterResponse]  # type: ignore[assignment]
     """Turns a reference into one version. Any role."""
     PullAdapter: _aio.UnaryStreamMultiCallable[_adapter_store_pb2.PullAdapterRequest, _adapter_store_pb2.PullAdapterResponse]  # type: ignore[assignment]
@@ -134,7 +132,9 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     ListAdapters: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ListAdaptersRequest, _adapter_store_pb2.ListAdaptersResponse]  # type: ignore[assignment]
     """Lists names, a page at a time. Any role."""
     RollbackAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.RollbackAdapterRequest, _adapter_store_pb2.RollbackAdapterResponse]  # type: ignore[assignment]
-    """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload."""
+    """Undoes a name's last release. If it has a canary, that ends and the current version stays. Otherwise the version
+    that was live before becomes current. Role: upload.
+    """
     DeleteAdapter: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteAdapterRequest, _adapter_store_pb2.DeleteAdapterResponse]  # type: ignore[assignment]
     """Removes a name with all its versions, and its pin. Running requests finish. Role: upload."""
     PromoteVersion: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.PromoteVersionRequest, _adapter_store_pb2.PromoteVersionResponse]  # type: ignore[assignment]
@@ -160,9 +160,9 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     SetPin: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetPinRequest, _adapter_store_pb2.SetPinResponse]  # type: ignore[assignment]
     """Records or removes a pin. People call ExecutorService.PinAdapter, which checks for room first. Role: executor."""
     GetModelState: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetModelStateRequest, _adapter_store_pb2.GetModelStateResponse]  # type: ignore[assignment]
-    """What executors poll: the pins, and what was deleted. Role: executor."""
-    FindDeleted: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.FindDeletedRequest, _adapter_store_pb2.FindDeletedResponse]  # type: ignore[assignment]
-    """Says which of the given versions no longer exist. Role: executor."""
+    """What executors poll: the pins, and which names have changed. Role: executor."""
+    ResolveAdapters: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ResolveAdaptersRequest, _adapter_store_pb2.ResolveAdaptersResponse]  # type: ignore[assignment]
+    """Says what each of many references means now, from storage and never from a cache. Role: executor."""
     ReportLimits: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportLimitsRequest, _adapter_store_pb2.ReportLimitsResponse]  # type: ignore[assignment]
     """Says what an executor can serve. It counts for a minute, so executors repeat it. Role: executor."""
     ReportUsage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ReportUsageRequest, _adapter_store_pb2.ReportUsageResponse]  # type: ignore[assignment]
@@ -205,9 +205,7 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_adapter_store_pb2.AddVersionRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.AddVersionResponse, _abc.Awaitable[_adapter_store_pb2.AddVersionResponse]]:
-        """An upload or an import that also says how the version is released. It is a call of its own so that an older store
-        refuses it, where it would ignore a new field. Role: upload.
-        """
+        """An upload or an import that also says how the version is released. Role: upload."""
 
     @_abc_1.abstractmethod
     def ResolveAdapter(
@@ -255,7 +253,9 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.RollbackAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.RollbackAdapterResponse, _abc.Awaitable[_adapter_store_pb2.RollbackAdapterResponse]]:
-        """Returns a name to the version that was live before, or to the one given. It ends a canary. Role: upload."""
+        """Undoes a name's last release. If it has a canary, that ends and the current version stays. Otherwise the version
+        that was live before becomes current. Role: upload.
+        """
 
     @_abc_1.abstractmethod
     def DeleteAdapter(
@@ -359,15 +359,15 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.GetModelStateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.GetModelStateResponse, _abc.Awaitable[_adapter_store_pb2.GetModelStateResponse]]:
-        """What executors poll: the pins, and what was deleted. Role: executor."""
+        """What executors poll: the pins, and which names have changed. Role: executor."""
 
     @_abc_1.abstractmethod
-    def FindDeleted(
+    def ResolveAdapters(
         self,
-        request: _adapter_store_pb2.FindDeletedRequest,
+        request: _adapter_store_pb2.ResolveAdaptersRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_adapter_store_pb2.FindDeletedResponse, _abc.Awaitable[_adapter_store_pb2.FindDeletedResponse]]:
-        """Says which of the given versions no longer exist. Role: executor."""
+    ) -> _typing.Union[_adapter_store_pb2.ResolveAdaptersResponse, _abc.Awaitable[_adapter_store_pb2.ResolveAdaptersResponse]]:
+        """Says what each of many references means now, from storage and never from a cache. Role: executor."""
 
     @_abc_1.abstractmethod
     def ReportLimits(

@@ -15,7 +15,6 @@ from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.fleet import ExecutorReport
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Canary
-from adapter_store.catalog.records import encode
 from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
 from adapter_store.catalog.table import Table
@@ -61,19 +60,19 @@ def test_first_releases_data_still_opens(catalog):
         assert tensors["embed_tokens.ids"].tolist() == [7] and (tensors["embed_tokens.rows"] == 3).all()
 
 
-def test_a_name_in_format_1_opens_with_what_it_shows_of_its_history_and_keeps_all_in_format_3(catalog, tmp_path):
-    stored = catalog.backend.read(SCOPE.manifest("Kept")).data
+def test_a_name_in_format_1_opens_with_what_it_shows_of_its_history_and_keeps_all_in_the_newest_format(
+    catalog, tmp_path
+):
     old = catalog.get(SCOPE, "Kept")
-    assert encode(old) == stored
     assert [(event.action, event.number) for event in old.history] == [("upload", 1), ("upload", 2), ("rollback", 1)]
     (tmp_path / "new").write_bytes(b"new")
     verdict = Verdict("sha256:00", 3, "bfloat16", (8,), (), 1, (), (), None, "", base_fingerprint="weights")
     added = catalog.add(SCOPE, "Kept", tmp_path / "new", verdict)
     new = catalog.get(SCOPE, "Kept")
-    assert json.loads(catalog.backend.read(SCOPE.manifest("Kept")).data)["format"] == 3
+    assert json.loads(catalog.backend.read(SCOPE.manifest("Kept")).data)["format"] == 4
     assert new.versions == (*old.versions, added.found.version)
     assert new.history[:-1] == old.history
-    assert Releases(catalog, SCOPE, "Kept").rollback_target().version.number == 1
+    assert Releases(catalog, SCOPE, "Kept").rollback_target().found.version.number == 1
 
 
 @pytest.mark.parametrize("catalog", ["sample_v2"], indirect=True)
@@ -112,7 +111,6 @@ def test_data_with_releases_and_usage_still_opens(catalog):
     staged = catalog.resolve(SCOPE, Reference.parse("team/Kept@staging"))
     assert b"".join(catalog.read_blob(staged)) == b"four"
     assert catalog.resolve(SCOPE, Reference(None, digest=staged.version.digest)) == staged
-    assert [removal.name for removal in catalog.removals.since(SCOPE.model_id, 0).removed] == ["team/Kept"]
     totals = UsageRecords(catalog).totals([SCOPE], 0, 2e9)
     assert totals == {UsageKey("default", "team/Kept", 3): Tally(2, 30, 20, 10, 1_798_000_000)}
     report = Table(catalog.backend, ExecutorReport).fresh(layout.executor(SCOPE.model_id, "gpu-1:50051"))

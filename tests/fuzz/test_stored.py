@@ -3,18 +3,19 @@
 import json
 import struct
 import zlib
+from dataclasses import replace
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from adapter_store.catalog import records
+from adapter_store.catalog.changes import Change, ChangeLog
 from adapter_store.catalog.fleet import ExecutorReport
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Canary, Event, Manifest, Version
+from adapter_store.catalog.manifest import Canary, Event, Manifest, Original, OriginalFile, Receipt, Version
 from adapter_store.catalog.profiles import leading_profile
-from adapter_store.catalog.records import Deletion, DeletionLog, ModelState, PendingDeletion, Pin
-from adapter_store.catalog.removals import Removal, RemovalLog
+from adapter_store.catalog.records import ModelState, Pin
 from adapter_store.catalog.usage import UsageHour
 from adapter_store.rpcs.messages import adapter_message, event_message
 from loradock.executor_limits import ExecutorLimits
@@ -26,12 +27,14 @@ from tests.support.fuzzing import changed, damaged, dumps, fuzz, json_files, res
 DIGEST = "sha256:" + "ab" * 32
 VERSIONS = tuple(Version(n, DIGEST, 4580, "bfloat16", (2,), ("q_proj",), 1.8e9, f"{n:019}-{n:016}") for n in (1, 2))
 UPLOADS = tuple(Event("upload", version.number, version.created) for version in VERSIONS)
+ORIGINAL = Original("/runs/bot", (OriginalFile("adapter_config.json", 90, "cd" * 32, f"{3:019}-{3:016}"),))
+KEPT = (VERSIONS[0], replace(VERSIONS[1], original=ORIGINAL, ignored=("args.json",)))
+RECEIPTS = (Receipt("ef" * 16, "", 2),)
 RECORDS = {
     "manifest 1": Manifest(1, VERSIONS, 2, "", 2, (1,), history=UPLOADS),
-    "manifest 3": Manifest(1, VERSIONS, 1, "", 3, (), {"next": 2}, Canary(2, 0.1), {"team": "search"}, UPLOADS[:1]),
-    "pins": ModelState((Pin("acme", "bot", 1),), "token"),
-    "deletions": DeletionLog(1, (Deletion("acme", "bot", 2),), (PendingDeletion("acme", "old", 1, 1.8e9),)),
-    "removals": RemovalLog(1, (Removal("acme", "bot", DIGEST, 2),)),
+    "manifest 4": Manifest(1, KEPT, 1, "", 3, (), {"next": 2}, Canary(2, 0.1), {"a": "b"}, UPLOADS[:1], 4, RECEIPTS),
+    "pins": ModelState((Pin("acme", "bot", 1),)),
+    "changes": ChangeLog(2, 1, (Change(2, "acme", "bot", 4),)),
     "usage": UsageHour({("bot", 1): Tally(1, 2, 3, 0, 1_800_000_000)}, {"reporter": 4}),
     "executor": ExecutorReport("one", 1.8e9, ExecutorLimits(64, 300, 1, 1, "bfloat16", True, 1, 256, "", ("base",))),
 }
@@ -56,15 +59,17 @@ def with_checksum(fields):
     return dumps(fields | {"crc32": checksum})
 
 
-def fields_of(record):
-    return json.loads(records.encode(record))
+STORED = {name: json.loads(records.encode(record)) for name, record in RECORDS.items()}
+STORED["manifest 1"] = {"format": 1} | {
+    name: STORED["manifest 1"][name] for name in ("first", "versions", "current", "fence")
+}
 
 
 @pytest.mark.parametrize("name", RECORDS)
 @fuzz
 @given(data=st.data())
 def test_a_record_is_refused_or_can_be_stored_again(name, data):
-    fields = fields_of(RECORDS[name])
+    fields = STORED[name]
     content = data.draw(changed(fields).map(with_checksum) | json_files(fields))
     kind = type(RECORDS[name])
     with result_or_refusal():
@@ -73,8 +78,8 @@ def test_a_record_is_refused_or_can_be_stored_again(name, data):
 
 
 @fuzz
-@given(changed(fields_of(RECORDS["manifest 1"])) | changed(fields_of(RECORDS["manifest 3"])))
-@example(fields_of(RECORDS["manifest 1"]) | {"current": 10**8})
+@given(changed(STORED["manifest 1"]) | changed(STORED["manifest 4"]))
+@example(STORED["manifest 1"] | {"current": 10**8})
 def test_a_manifest_is_refused_or_can_be_listed(fields):
     """A page of names has many manifests, and one that could not be sent would fail them all."""
     content = with_checksum(fields)

@@ -307,17 +307,24 @@ def test_a_version_that_is_too_large_to_pin_serves_unpinned(client, store, tmp_p
         eventually(lambda: not pinned() and name not in resident(client))
 
 
-def test_a_delete_makes_the_executor_ask_about_no_name(client, store, fresh):
-    def questions():
-        return store.metrics().get("loradock_calls_total{code=OK,method=FindDeleted}", 0)
+def test_an_outage_brings_back_nothing_that_was_withdrawn_before_it(client, store, fresh):
+    def served_by(reference):
+        return ask(client, reference, max_tokens=1).adapter_version
 
-    name, _ = fresh()
-    use(client, ["a", name])
-    eventually(lambda: name in resident(client))
-    before = questions()
-    client.delete(name)
-    eventually(lambda: name not in resident(client))
-    assert questions() == before
+    (rolled, _), (tried, _), (last, _), (_, folder) = fresh(), fresh(), fresh(), fresh()
+    for name in (rolled, tried):
+        served_by(name)
+        client.upload(name, folder, promote=name == rolled)
+    client.set_canary(f"{tried}@2", 1)
+    assert [served_by(rolled), served_by(tried), served_by(last)] == [2, 2, 1]
+    eventually(lambda: last in resident(client))
+    client.rollback(rolled)
+    client.rollback(tried)
+    client.delete(last)
+    eventually(lambda: last not in resident(client))  # so the executor has heard of the earlier changes too
+    store.kill()
+    eventually(lambda: not client.status().executor.store_reachable)
+    assert [served_by(rolled), served_by(tried)] == [1, 1]
 
 
 def test_a_new_executor_copies_the_fleets_hottest_and_a_delete_frees_both(client, store, redis, fresh, tiny_llama):

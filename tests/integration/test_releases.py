@@ -151,6 +151,10 @@ def test_a_canary_takes_its_share_by_key_in_grpc_and_the_gateway(client, command
     with refused(InvalidArgument, "OUT_OF_RANGE"):
         client.set_canary("split@2", float("nan"))
     command("canary", "split@2", "10", code=2)
+    assert "1% or 100%" in command("canary", "split@2", "1", code=2).err
+    assert "Ended the canary of version 2. split stays at version 1" in command("rollback", "split").out
+    assert {served_by(client, "split", canary_key=user) for user in USERS} == {1}
+    assert "100% of the requests" in command("canary", "split@2", "100%").out
     command("canary", "split", "--end")
     assert {served_by(client, "split", canary_key=user) for user in USERS} == {1}
 

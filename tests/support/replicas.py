@@ -60,7 +60,7 @@ class Replica(Catalog):
 
     def rollback(self, scope, name, number):
         releases = Releases(self, scope, name)
-        found = releases.rollback_target(number)
+        found = releases.rollback_target(number).found
         releases.roll_back(found.version.number)
         return found
 
@@ -71,8 +71,8 @@ class Replica(Catalog):
     def remove(self, name):
         self.remove_leftovers(SCOPE, name, self.states.delete(SCOPE, name))
 
-    def deleted_since(self, cursor):
-        return self.states.deletions.since(SCOPE.model_id, cursor)
+    def changed_since(self, cursor):
+        return self.changes.since(SCOPE.model_id, cursor)
 
     def names(self, scope=SCOPE, size=100):
         names, token = [], ""

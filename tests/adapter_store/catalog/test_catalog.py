@@ -1,16 +1,14 @@
 """Versions, pins and gc, on both back ends, with replicas that race and die."""
 
 import itertools
-import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from adapter_store.catalog import deletions, garbage, table
-from adapter_store.catalog.layout import Scope, deletion_log, model_state, tenant_blobs
-from adapter_store.catalog.records import Deletion, ModelState
+from adapter_store.catalog import garbage
+from adapter_store.catalog.layout import Scope, tenant_blobs
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from loradock.names import Reference
 from tests.support.replicas import SCOPE, WRITES, Killed, die, digest
@@ -153,94 +151,6 @@ def test_gc_finishes_a_delete_that_died(replica):
     store.states.set_pin(SCOPE, "b", True, 1)
 
 
-@pytest.fixture
-def uncached(monkeypatch):
-    monkeypatch.setattr(table, "CACHE_SECONDS", 0)
-
-
-def test_any_replica_says_what_was_deleted_since_a_cursor_without_reading_a_manifest(replica, uncached):
-    one, other = replica(), replica()
-    for name, content in ("a", b"one"), ("a", b"two"), ("b", b"one"):
-        one.upload(name, content)
-    start = one.deleted_since("")
-    assert start.missed
-    one.remove("a")
-    other.remove("b")
-    one.upload("a", b"one")
-    calls = []
-    other.backend.before = calls.append
-    recent = other.deleted_since(start.cursor)
-    assert recent.deleted == (Deletion("tenant", "a", 2), Deletion("tenant", "b", 1))
-    assert not recent.missed and calls == ["read", "read"]
-    assert one.deleted_since(recent.cursor) == deletions.RecentDeletions(cursor=recent.cursor)
-
-
-def test_a_cursor_from_a_replica_with_a_newer_cache_has_missed_nothing(replica):
-    one, other = replica(), replica()
-    one.upload("a", b"one")
-    other.deleted_since("")
-    one.remove("a")
-    assert not other.deleted_since(one.deleted_since("").cursor).missed
-
-
-def test_death_after_any_write_of_a_delete_reports_it_if_and_only_if_it_happened(replica, uncached):
-    dying, survivor = replica(), replica()
-    for point in range(4):
-        name = f"a{point}"
-        survivor.upload(name, b"one")
-        cursor = survivor.deleted_since("").cursor
-        writes = itertools.count()
-        dying.backend.after = lambda method, n=writes, point=point: method in WRITES and next(n) == point and die()
-        with pytest.raises(Killed):
-            dying.remove(name)
-        recent = survivor.deleted_since(cursor)
-        committed = point > 0  # after the log's entry and the manifest
-        assert (survivor.content(name) is None) == committed
-        assert (Deletion("tenant", name, 1) in recent.deleted) == committed
-        assert not recent.missed
-
-
-def test_the_log_stays_bounded_and_says_who_has_fallen_behind(replica, uncached, monkeypatch):
-    monkeypatch.setattr(deletions, "MAX_FINISHED", 2)
-    monkeypatch.setattr(deletions, "MAX_PENDING", 1)
-    store = replica()
-    cursors = []
-    for name in "abcd":
-        store.upload(name, b"one")
-        cursors.append(store.deleted_since("").cursor)
-        store.delete(SCOPE, name, lambda first, name=name: store.states.deletions.begin(SCOPE, name, first))
-    assert store.deleted_since(cursors[1]).missed
-    recent = store.deleted_since(cursors[2])
-    assert [deletion.name for deletion in recent.deleted] == ["b", "c", "d"] and not recent.missed
-    stored = json.loads(store.backend.read(deletion_log(SCOPE.model_id)).data)
-    assert (len(stored["finished"]), len(stored["pending"])) == (2, 1)
-    assert all(store.deleted_since(cursor).missed for cursor in (":99", ":-1", ":²", "nonsense"))
-
-
-def test_replicas_without_the_log_can_read_the_state_and_their_deletes_are_not_lost(replica, uncached):
-    store = replica()
-    store.upload("a", b"one"), store.upload("b", b"one")
-    cursor = store.deleted_since("").cursor
-    store.delete(SCOPE, "a")  # all that such a replica writes, with the token below
-    key = model_state(SCOPE.model_id)
-    table.Table(store.backend, ModelState).update(key, lambda state: ModelState(state.pins, "0123456789abcdef"))
-    store.remove("b")
-    recent = store.deleted_since(cursor)
-    assert recent.missed and not store.deleted_since(recent.cursor).missed
-    stored = json.loads(store.backend.read(key).data)
-    assert stored.keys() == {"format", "crc32", "pins", "deletion_token"} and stored["format"] == 1
-    assert stored["deletion_token"] != "0123456789abcdef"
-
-
-def test_a_damaged_log_stops_no_delete_and_sends_executors_to_the_token(replica):
-    store = replica()
-    store.upload("a", b"one")
-    store.backend.swap(deletion_log(SCOPE.model_id), b"damaged", None)
-    store.remove("a")
-    assert store.content("a") is None
-    assert store.deleted_since(":0").cursor == "" and store.states.read(SCOPE.model_id).deletion_token
-
-
 def test_gc_spares_a_blob_that_is_about_to_be_committed(replica):
     store, other, collected = replica(), replica(), []
     store.once("before", "swap", lambda: collected.append(other.gc(900)))
@@ -297,7 +207,7 @@ def test_damaged_blob_is_data_loss_until_it_is_uploaded_again(damage, replica, t
 
 @pytest.mark.parametrize(
     ("old", "new", "error"),
-    [(b'"current":1', b'"current":2', DataLoss), (b'"format":1', b'"format":4', FailedPrecondition)],
+    [(b'"current":1', b'"current":2', DataLoss), (b'"format":4', b'"format":5', FailedPrecondition)],
 )
 def test_unreadable_manifest_affects_its_name_alone_and_keeps_its_blobs(old, new, error, replica):
     store = replica()
@@ -307,7 +217,6 @@ def test_unreadable_manifest_affects_its_name_alone_and_keeps_its_blobs(old, new
     with pytest.raises(error):
         store.content("a")
     assert store.names() == ["b"] and store.gc().removed_blobs == 0
-    assert store.states.are_deleted([(SCOPE, "a", digest(b"one"))]) == [False]
 
 
 def test_version_limit_stores_nothing(replica):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from adapter_store.catalog import fleet, layout, removals
+from adapter_store.catalog import fleet, layout
 from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.usage import UsageRecords
@@ -35,6 +35,17 @@ def test_a_rollback_never_lands_on_a_version_that_was_rejected_or_only_staged(re
     store.upload("a", b"staged", promote=False)
     store.upload("a", b"four")
     assert store.rollback(SCOPE, "a", None).version.number == 1
+
+
+@pytest.mark.parametrize("live", [1, 2])
+def test_a_rollback_during_a_canary_ends_it_and_leaves_the_current_version(replica, live):
+    store = replica()
+    for number in range(1, live + 2):
+        store.upload("a", bytes([number]), promote=number <= live)
+    store.releases("a").set_canary(live + 1, 0.9)
+    assert store.rollback(SCOPE, "a", None).version.number == live
+    manifest = store.get(SCOPE, "a")
+    assert (manifest.current, manifest.canary, manifest.live_before) == (live, None, tuple(range(1, live)))
 
 
 def test_of_two_promotions_that_expect_one_version_only_one_happens(replica):
@@ -81,7 +92,6 @@ def test_a_deleted_version_leaves_its_twin_whole(replica):
     store.releases("a").delete_version(2)
     store.gc()
     assert (store.content("a@2"), store.content("a@4"), store.content(digest(b"twin"))) == (None, b"twin", b"twin")
-    assert store.removals.since(SCOPE.model_id, 0).removed == ()
 
 
 def test_a_name_goes_with_its_last_staged_version_and_keeps_its_numbers(replica):
@@ -95,7 +105,7 @@ def test_a_name_goes_with_its_last_staged_version_and_keeps_its_numbers(replica)
 
 def test_death_after_any_write_of_a_push_leaves_all_of_it_or_none_and_gc_takes_the_rest(replica):
     dying, survivor = replica(), replica()
-    for point in range(6):  # the blob, its marker, the manifest, the log, and the old marker and blob
+    for point in range(6):  # the blob, its marker, the log, the manifest, and the old marker and blob
         name = f"a{point}"
         survivor.upload(name, b"one")
         dies_after(dying, point)
@@ -104,19 +114,8 @@ def test_death_after_any_write_of_a_push_leaves_all_of_it_or_none_and_gc_takes_t
         survivor.gc()
         manifest = survivor.get(SCOPE, name)
         found = (numbers(survivor, name), manifest.aliases, manifest.labels, survivor.content(name))
-        assert found == (([2], {"new": 2}, {"step": "2"}, b"two") if point >= 2 else ([1], {}, {}, b"one"))
+        assert found == (([2], {"new": 2}, {"step": "2"}, b"two") if point >= 3 else ([1], {}, {}, b"one"))
         assert survivor.blob_count() == point + 1
-
-
-def test_the_removal_log_stays_bounded_and_says_who_has_fallen_behind(replica, monkeypatch):
-    monkeypatch.setattr(removals, "MAX_REMOVALS", 2)
-    store, other = replica(), replica()
-    other.removals.since(SCOPE.model_id, 0)
-    for content in (b"one", b"two", b"three", b"four"):
-        store.upload("a", content, keep=1)
-    recent = other.removals.since(SCOPE.model_id, 2)
-    assert recent == removals.RecentRemovals((removals.Removal("tenant", "a", digest(b"three"), 4),), 3, missed=False)
-    assert other.removals.since(SCOPE.model_id, 0).missed
 
 
 def test_a_pin_outlasts_a_manifest_that_this_release_cannot_read(replica):
@@ -125,7 +124,7 @@ def test_a_pin_outlasts_a_manifest_that_this_release_cannot_read(replica):
     store.upload("b", b"two")
     store.states.set_pin(SCOPE, "a", True, 2)
     stored = store.backend.read(SCOPE.manifest("a"))
-    store.backend.swap(SCOPE.manifest("a"), stored.data.replace(b'"format":1', b'"format":9'), stored.tag)
+    store.backend.swap(SCOPE.manifest("a"), stored.data.replace(b'"format":4', b'"format":9'), stored.tag)
     store.states.set_pin(SCOPE, "b", True, 2)
     assert [pin.name for pin in store.states.read(SCOPE.model_id).pins] == ["a", "b"]
 

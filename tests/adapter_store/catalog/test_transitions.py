@@ -88,13 +88,14 @@ class Name(RuleBasedStateMachine):
 
     @rule()
     def roll_back(self):
-        if len(self.live) < 2:
+        if len(self.live) < 2 and not self.canary:
             with pytest.raises(FailedPrecondition):
                 transitions.rollback_target(self.manifest)
             return
         event = self.event("rollback", transitions.rollback_target(self.manifest))
         self.apply(lambda manifest: transitions.roll_back(manifest, event))
-        self.live.pop()
+        if not self.canary:
+            self.live.pop()
         self.canary = None
 
     @rule(alias=ALIASES, number=st.integers(0, 6))
@@ -148,14 +149,6 @@ def uploaded(count, **options):
     for n in range(1, count + 1):
         manifest = transitions.commit(manifest, version(f"{n:05}", 1e9 + n), ReleaseOptions(**options), 10)
     return manifest
-
-
-@pytest.mark.parametrize(
-    "options", [{"promote": False}, {"keep": 1}, {"alias": "a"}, {"labels": {"a": "b"}}, {"key_id": "a"}], ids=str
-)
-def test_only_a_manifest_that_needs_format_3_is_closed_to_older_releases(options):
-    assert json.loads(encode(uploaded(2)))["format"] == 1
-    assert json.loads(encode(uploaded(2, **options)))["format"] == 3
 
 
 def test_a_pruned_manifest_stops_growing():

@@ -89,7 +89,7 @@ def test_each_call_needs_its_role(shared):
     service = stub(shared)
     writes = ["ImportAdapter", "PullAdapter", "RollbackAdapter", "DeleteAdapter", "CollectGarbage"]
     writes += ["PromoteVersion", "SetAlias", "SetCanary", "SetLabels", "DeleteVersion", "PruneVersions"]
-    executors = ["SetPin", "GetModelState", "FindDeleted", "ReportLimits", "ReportUsage"]
+    executors = ["SetPin", "GetModelState", "ResolveAdapters", "ReportLimits", "ReportUsage"]
     for who, methods in (
         ("reader", [*writes, "ExportAdapter", "GetUsage"]),
         ("acme", executors),
@@ -113,11 +113,11 @@ def test_executors_learn_of_pins_and_deletes(shared, tiny_adapters):
 
     def state():
         reply = service.GetModelState(pb.GetModelStateRequest(**model), **fleet)
-        return [(version.tenant, version.name, version.version) for version in reply.pins], reply.deletion_token
+        return [(version.tenant, version.name, version.version) for version in reply.pins], reply.cursor
 
     with shared.user("acme") as acme, shared.user("zeta") as zeta:
         held = [
-            pb.HeldVersion(tenant=version.tenant, name=version.name, digest=version.digest)
+            pb.HeldReference(tenant=version.tenant, adapter=f"{version.name}@{version.digest}")
             for user, name in ((zeta, "p"), (acme, "p"), (acme, "q"))
             for version in [user.upload(name, tiny_adapters["a"], **model).version]
         ]
@@ -127,12 +127,16 @@ def test_executors_learn_of_pins_and_deletes(shared, tiny_adapters):
         with refused(errors.NotFound):
             pin("zeta", "q")
         acme.upload("p", tiny_adapters["b"], **model)
-        pins, token = state()
+        pins, cursor = state()
         assert pins == [("zeta", "p", 1), ("acme", "p", 2)]
         assert [adapter.name for adapter in acme.adapters(**model) if adapter.pinned] == ["p"]
         zeta.delete("p", **model)
-        assert state()[0] == [("acme", "p", 2)] and state()[1] != token
-        assert list(service.FindDeleted(pb.FindDeletedRequest(versions=held, **model), **fleet).deleted) == held[:1]
+        assert state()[0] == [("acme", "p", 2)]
+        changed = service.GetModelState(pb.GetModelStateRequest(cursor=cursor, **model), **fleet).changed
+        assert list(changed) == [pb.ChangedAdapter(tenant="zeta", name="p", revision=2)]
+        resolved = service.ResolveAdapters(pb.ResolveAdaptersRequest(references=held, **model), **fleet).resolved
+        assert [one.reference for one in resolved] == held
+        assert [(one.answer.version.version, one.answer.revision) for one in resolved] == [(0, 2), (1, 2), (1, 1)]
         pin("acme", "q"), pin("acme", "p", pinned=False)
         assert acme.get("q", **model).pinned and not acme.get("p", **model).pinned
 

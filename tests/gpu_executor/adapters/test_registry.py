@@ -5,11 +5,9 @@ import mmap
 import random
 from collections import deque
 
-import pytest
-
 from gpu_executor.adapters import jobs
 from gpu_executor.adapters.arena import Arena
-from gpu_executor.adapters.record import CACHED, AdapterState, DeletedName, ImageInfo, ResolvedVersion
+from gpu_executor.adapters.record import CACHED, AdapterState, ImageInfo, ResolvedVersion
 from gpu_executor.adapters.registry import LINGER_SECONDS, PIN_RETRY_SECONDS, AdapterRegistry, Capacity
 from gpu_executor.engine.messages import Drop, SetPins
 from loradock.errors import Unavailable
@@ -212,11 +210,11 @@ def test_an_adapter_is_forgotten_once_all_its_names_are_deleted_and_its_requests
     first = version("a")
     front.use(first)
     front.use(first._replace(name="twin"))
-    registry.names_deleted([DeletedName("acme", "twin", 1), DeletedName("zeta", "a", 1)], 0)
+    registry.versions_deleted([first._replace(name="twin"), first._replace(tenant="zeta")])
     registry.sweep(0)
     assert registry.records[first.key].latest == first
     registry.acquire(first, 0)
-    registry.names_deleted([DeletedName("acme", "a", 1)], 0)
+    registry.versions_deleted([first])
     registry.sweep(0)
     assert registry.records[first.key].retired and Drop(first.key) not in front.sent
     registry.release(first.key)
@@ -224,25 +222,13 @@ def test_an_adapter_is_forgotten_once_all_its_names_are_deleted_and_its_requests
     assert not registry.records and front.sent[-1] == Drop(first.key)
 
 
-@pytest.mark.parametrize("told_by", ["log", "audit"])
-def test_a_late_word_of_a_deletion_spares_the_same_content_uploaded_again(told_by):
+def test_a_late_word_of_a_deletion_spares_the_same_content_uploaded_again():
     front = Front()
     again = version("a", number=2)
     front.use(again)
-    if told_by == "log":
-        front.registry.names_deleted([DeletedName("acme", "a", 1)], 0)
-    else:
-        front.registry.versions_deleted([version("a")])
+    front.registry.versions_deleted([version("a")])
     front.registry.sweep(LINGER_SECONDS + 1)
     assert front.registry.can_serve(again)
-
-
-def test_a_look_up_that_was_answered_after_the_word_of_a_delete_does_not_bring_the_name_back():
-    front = Front()
-    front.registry.names_deleted([DeletedName("acme", "a", 1)], 0)
-    front.use(version("a"))
-    front.registry.sweep(0)
-    assert not front.registry.records
 
 
 def test_an_adapter_that_is_only_in_the_store_is_forgotten_after_a_while():

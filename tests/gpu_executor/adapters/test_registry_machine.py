@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpu_executor.adapters import jobs
-from gpu_executor.adapters.record import AdapterState, DeletedName, ImageInfo, ResolvedVersion
+from gpu_executor.adapters.record import AdapterState, ImageInfo, ResolvedVersion
 from gpu_executor.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.engine import messages
 from loradock.errors import NotFound, Unavailable
@@ -230,8 +230,8 @@ class RegistryMachine(RuleBasedStateMachine):
 
     @rule(name=names)
     def delete(self, name):
-        if self.stored.pop(name, None):
-            self.unheard_deletes.append(DeletedName("acme", name, self.numbers[name]))
+        if versions := self.stored.pop(name, None):
+            self.unheard_deletes += versions
             self.pinned_names = [other for other in self.pinned_names if other != name]
 
     @rule(chosen=st.lists(names, unique=True))
@@ -242,7 +242,7 @@ class RegistryMachine(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0, 1, 20]))
     def poll(self, seconds):
         self.now += seconds
-        self.registry.names_deleted(self.unheard_deletes, self.now)
+        self.registry.versions_deleted(self.unheard_deletes)
         self.unheard_deletes = []
         self.registry.set_pins([self.stored[name][-1] for name in self.pinned_names], self.now)
         self.registry.sweep(self.now)

@@ -118,3 +118,14 @@ async def test_in_an_outage_the_current_version_stands_in_for_a_canary_that_is_n
     resolver = Resolver(store, 60, lambda version: version == OLD)
     assert await resolve(resolver, store, Route(OLD, NEW, 1), canary_key="user") == Resolution(NEW)
     assert await resolve(resolver, store, Unavailable("away"), canary_key="user") == Resolution(OLD, stale=True)
+
+
+async def test_a_request_for_a_removed_alias_does_not_cost_the_name_its_last_answer(store):
+    resolver = Resolver(store, 60, lambda version: True)
+    await resolve(resolver, store, NEW)
+    await resolve(resolver, store, OLD, "a@old")
+    with pytest.raises(NotFound):
+        await resolve(resolver, store, NotFound("gone"), "a@old")
+    assert await resolve(resolver, store, Unavailable("away")) == Resolution(NEW, stale=True)
+    with pytest.raises(Unavailable):
+        await resolve(resolver, store, Unavailable("away"), "a@old")
