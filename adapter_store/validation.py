@@ -12,10 +12,11 @@ from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import Lora, PackOptions
 from adapter_store.reading.config import EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
 from adapter_store.reading.findings import Findings
+from adapter_store.reading.other_files import unapplied_files
 from adapter_store.reading.tensors import TensorFile
+from adapter_store.reading.trained_model import read_trained_model
 from adapter_store.reading.weights import read_weights
 from adapter_store.settings import Limits
-from adapter_store.text import unapplied
 from adapter_store.text.reader import ProfileReader
 from adapter_store.text.summary import text_changes
 from loradock.adapter_files import (
@@ -54,7 +55,7 @@ class Verdict:
     profile_digest: str = ""
     text_changes: tuple[str, ...] = ()
     base_fingerprint: str = ""
-    ignored: tuple[str, ...] = ()  # what the folder holds and is not applied, as `PackOptions.ignore` allowed
+    ignored: tuple[str, ...] = ()  # those of `PackOptions.ignore` without which it would have been refused
 
 
 def validate(
@@ -120,7 +121,7 @@ class Accepted:
         unused_files: Sequence[str] = (),
     ) -> None:
         check_request({name: path.stat().st_size for name, path in files.items()}, options, limits)
-        findings = Findings()
+        findings = Findings(options.ignore)
         self._findings = findings
         config = None
         file = None
@@ -130,14 +131,16 @@ class Accepted:
             file = TensorFile(files[WEIGHTS_FILE], limits.max_header_size, limits.max_tensors)
         if config and file:
             weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
+            trained_on = read_trained_model(files, base, findings)
             reader = ProfileReader(files, base, weights.vocabulary, findings)
             trained = [id for ids in config.token_indices.values() for id in ids]
-            profile = reader.keep_base_text() if options.base_text else reader.read(trained)
+            profile = reader.keep_base_text() if options.base_text else reader.read(trained, trained_on.swift)
             profile = replace(profile, invocation_tokens=config.invocation_tokens)
+        for item in unapplied_files(unused_files, files, options.base_text):
+            findings.not_applied(item)
         findings.raise_problems()
         assert config and file
         self._changes = weights.changes
-        self._ignored = tuple(sorted(set(options.ignore)))
         self.profile = profile
         self._encoded_profile = profile.encode() if profile else b""
         self._text_changes = text_changes(profile, base.shape.vocab_size)
@@ -146,8 +149,7 @@ class Accepted:
         _check_size("The packed adapter", self.size, limits, findings)
         findings.raise_problems()
         self._base_fingerprint = base.fingerprint
-        findings.warnings += hints.warnings(config.base_hint, base)
-        findings.warnings += unapplied.other_files(unused_files)
+        findings.warnings += hints.warnings(config, trained_on, base)
         findings.warnings += base.fingerprint_warnings
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
@@ -179,7 +181,7 @@ class Accepted:
             profile_digest=profile_digest(self._encoded_profile) if self.profile else "",
             text_changes=self._text_changes,
             base_fingerprint=self._base_fingerprint,
-            ignored=self._ignored,
+            ignored=tuple(sorted(self._findings.ignored)),
         )
 
     def _judge_rounding(self, loras: Sequence[Lora]) -> dict[str, float]:

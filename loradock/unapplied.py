@@ -1,13 +1,25 @@
-"""Names what a base model's folder holds that may change answers, and that loradock neither applies nor refuses."""
+"""Refuses a base model whose folder holds something that changes answers and is not applied, unless it is ignored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
-from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
+from loradock.adapter_files import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    MODEL_CONFIG_FILE,
+    NON_LORA_FILE,
+    SWIFT_ARGS_FILE,
+    TOKENIZER_CONFIG_FILE,
+    WEIGHTS_FILE,
+)
+from loradock.errors import FailedPrecondition
+from loradock.ignoring import Unapplied, listing
 from loradock.model.families import unread_keys
 from loradock.model_files import CUSTOM_GENERATE, ModelFiles
-from loradock.names import quote
+from loradock.text.generation import unapplied_keys
+from loradock.text.swift import SwiftArgs
 
-# Keys of config.json that the description of a model has no use for, and that need no warning.
+# Keys of config.json that the description of a model has no use for, and that change no answer.
 _READ_ELSEWHERE = {"architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "transformers_weights"}
 _TOKEN_IDS = {"bos_token_id", "eos_token_id", "pad_token_id"}
 _FOR_TRAINING = {
@@ -32,45 +44,79 @@ _NOT_FOR_TEXT = {
     *("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
 }
 _KNOWN = _READ_ELSEWHERE | _TOKEN_IDS | _FOR_TRAINING | _NO_EFFECT | _NOT_FOR_TEXT
-_SHOWN = 8
+# Microsoft's checkpoints name their own copy of the code that transformers has too.
+_COPIES_OF_TRANSFORMERS = ("modeling_phi3.Phi3ForCausalLM", "configuration_phi3.Phi3Config")
+_CUSTOM_CODE = "It names custom code, which loradock never runs."
 
 
-def unapplied(files: ModelFiles) -> list[str]:
-    """Warnings for the operator. The tokenizer's files and generation_config.json are not looked at."""
-    return [*_in_config(files), *_beside_the_weights(files)]
+def unapplied(files: ModelFiles, ignore: Collection[str] = ()) -> list[str]:
+    """Raises FailedPrecondition for whatever `ignore` does not name. Returns warnings for the operator."""
+    found = [*_in_config(files), *_in_text_files(files), *_beside_the_weights(files)]
+    if left := [part for item in found if (part := item.left_by(ignore))]:
+        causes = " ".join(f"{item.file}: {item.message}" for item in left)
+        flags = " ".join(item.flag for item in left)
+        raise FailedPrecondition(
+            f"The folder of {files} holds what changes answers and is not applied. {causes} To serve the model "
+            f"without that, start with {flags}.",
+            "NOT_APPLIED",
+        )
+    return [*(f"Ignored as asked: {item.file}: {item.message}" for item in found), *_unread_weights(files)]
 
 
-def _in_config(files: ModelFiles) -> Iterator[str]:
+def unknown_keys(written: Mapping[str, Any]) -> list[str]:
+    """Returns the keys that a config.json sets, and that are neither read nor known to be harmless."""
+    return [key for key in unread_keys(written) if key not in _KNOWN and not key.startswith("_")]
+
+
+def custom_code(written: Mapping[str, Any]) -> bool:
+    """Whether a config.json has the language model computed by code of its own."""
+    named = written.get("auto_map") or {}
+    if not isinstance(named, dict):
+        return True
+    classes = [str(named[key]) for key in ("AutoConfig", "AutoModelForCausalLM") if key in named]
+    return any(name.rpartition("--")[2] not in _COPIES_OF_TRANSFORMERS for name in classes)
+
+
+def _in_config(files: ModelFiles) -> Iterator[Unapplied]:
     written = files.config()
-    unknown = [key for key in unread_keys(written) if key not in _KNOWN and not key.startswith("_")]
-    if unknown:
-        yield (
-            f"config.json sets {_show(unknown)}, which loradock does not read for a {written['model_type']} model. "
-            "Answers may differ from those of a program that does."
-        )
-    if written.get("auto_map"):
-        yield (
-            "config.json names custom code in auto_map, which loradock never runs. The model is computed as "
-            f"transformers' own {written['model_type']}, as it is without trust_remote_code."
-        )
+    if unknown := unknown_keys(written):
+        cause = f"loradock does not read that for a {written['model_type']} model."
+        yield Unapplied(MODEL_CONFIG_FILE, cause, tuple(unknown))
+    if custom_code(written):
+        yield Unapplied(MODEL_CONFIG_FILE, _CUSTOM_CODE, ("auto_map",))
 
 
-def _beside_the_weights(files: ModelFiles) -> Iterator[str]:
-    if (files.folder / CUSTOM_GENERATE).is_file():
-        yield f"{CUSTOM_GENERATE} is custom code, which loradock never runs."
-    if (files.folder / CONFIG_FILE).is_file():
-        yield (
-            f"The base model's folder holds an adapter ({CONFIG_FILE}). transformers would apply it, and loradock "
-            "does not. Unless it is merged into the weights already, upload it with `loradock upload`."
-        )
+def _in_text_files(files: ModelFiles) -> Iterator[Unapplied]:
+    if keys := unapplied_keys(files.read_json(GENERATION_FILE)):
+        yield Unapplied(GENERATION_FILE, "transformers would generate other text.", keys)
+    tokenizer = files.read_json(TOKENIZER_CONFIG_FILE)
+    if tokenizer.get("auto_map"):
+        yield Unapplied(TOKENIZER_CONFIG_FILE, _CUSTOM_CODE, ("auto_map",))
+    if tokenizer.get("split_special_tokens"):
+        yield Unapplied(TOKENIZER_CONFIG_FILE, "transformers would give other tokens.", ("split_special_tokens",))
+    swift = SwiftArgs(files.read_json(SWIFT_ARGS_FILE))
+    in_prompts = [key for key in ("system", "response_prefix") if swift.written.get(key)]
+    if keys := (*in_prompts, *swift.unapplied_in_model(files.config())):
+        yield Unapplied(SWIFT_ARGS_FILE, "ms-swift would apply that to every request.", keys)
+
+
+def _beside_the_weights(files: ModelFiles) -> Iterator[Unapplied]:
+    causes = {
+        CUSTOM_GENERATE: "it is custom code, which loradock never runs.",
+        NON_LORA_FILE: "it holds trained weights, which are not applied.",
+        CONFIG_FILE: (
+            "transformers would apply this adapter, and loradock does not. Unless it is merged into the weights "
+            "already, move it to a folder of its own and upload it."
+        ),
+    }
+    return (Unapplied(name, cause) for name, cause in causes.items() if (files.folder / name).is_file())
+
+
+def _unread_weights(files: ModelFiles) -> Iterator[str]:
+    """transformers does not read them either, so they change no answer."""
     used = files.weight_names()
-    others = sorted({path.name for path in files.folder.glob("*.safetensors")} - {*used, WEIGHTS_FILE})
+    others = {path.name for path in files.folder.glob("*.safetensors")} - {*used, WEIGHTS_FILE}
     # Mistral's repositories hold the same weights again, for its own library.
-    others = [name for name in others if not name.startswith("consolidated")]
+    others = {name for name in others if not name.startswith("consolidated")}
     if others:
-        yield f"The weights are read from {_show(used)}, as transformers reads them, and not from {_show(others)}."
-
-
-def _show(names: Sequence[str]) -> str:
-    shown = ", ".join(quote(name, 60) for name in names[:_SHOWN])
-    return f"{shown} and {len(names) - _SHOWN} more" if len(names) > _SHOWN else shown
+        yield f"The weights are read from {listing(used)}, as transformers reads them, and not from {listing(others)}."

@@ -13,6 +13,7 @@ from loradock.adapter_files import (
     GENERATION_FILE,
     MERGES_FILE,
     SENTENCEPIECE_FILE,
+    SWIFT_ARGS_FILE,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG_FILE,
@@ -33,6 +34,8 @@ def text_files(profile: TextProfile, base: BaseModel) -> dict[str, bytes]:
         files[GENERATION_FILE] = as_json(_generation_config(profile, base))
     if profile.chat_templates or profile.named_tokens or profile.response_template or profile.tokenizer:
         files |= _tokenizer_files(profile, read_base(base.files.folder))
+    if profile.system_prompt is not None:  # transformers has no place for it, so it goes where ms-swift keeps it
+        files[SWIFT_ARGS_FILE] = as_json({"tuner_type": "lora", "system": profile.system_prompt})
     return files
 
 

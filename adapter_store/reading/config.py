@@ -59,7 +59,14 @@ class AdapterConfig:
     base_hint: str
     peft_version: str
     from_unsloth: bool
+    is_qlora: bool
     patterns: Patterns
+
+    @property
+    def peft_release(self) -> tuple[int, ...] | None:
+        """The three numbers of `peft_version`, if it has them."""
+        match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?", self.peft_version)
+        return tuple(map(int, match.groups("0"))) if match else None
 
     def rank_and_scale(self, path: str) -> tuple[int, float]:
         """For the module or parameter that PEFT knew as `path`."""
@@ -107,12 +114,13 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float) -> Adapte
         base_hint=hint,
         peft_version=str(keys.get("peft_version") or ""),
         from_unsloth=_is_from_unsloth(keys, hint),
+        is_qlora=_is_qlora(keys, hint),
         patterns=Patterns(regex_timeout),
     )
     for key in sorted(keys.keys() - _NO_EFFECT):
         with findings:
             _check_plain_lora(key, keys[key])
-    findings.warnings += _training_warnings(keys, hint)
+    findings.warnings += _training_warnings(keys)
     return config
 
 
@@ -120,15 +128,14 @@ def _is_from_unsloth(keys: dict[str, Any], hint: str) -> bool:
     return any(key in keys for key in _UNSLOTH_KEYS) or "unsloth" in f"{hint} {keys.get('auto_mapping')}".lower()
 
 
-def _training_warnings(keys: dict[str, Any], hint: str) -> Iterator[str]:
+def _is_qlora(keys: dict[str, Any], hint: str) -> bool:
     in_4_bits = keys.get("unsloth_load_in_4bit")
     if in_4_bits is None:
-        in_4_bits = keys.get("unsloth_training_method") == "qlora" or "bnb-4bit" in hint.lower()
-    if in_4_bits:
-        yield (
-            "Training used a 4-bit copy of the base model (QLoRA). The adapter is served on the base's own weights, "
-            "so its answers may differ a little from those on that copy."
-        )
+        return keys.get("unsloth_training_method") == "qlora" or "bnb-4bit" in hint.lower()
+    return bool(in_4_bits)
+
+
+def _training_warnings(keys: dict[str, Any]) -> Iterator[str]:
     if keys.get("task_type") == "FEATURE_EXTRACTION":
         yield "task_type is FEATURE_EXTRACTION, so the adapter was made for embeddings. It will generate text here."
 

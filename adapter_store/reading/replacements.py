@@ -1,5 +1,6 @@
 """Finds what an upload's copies of the embedding, the head and norms change in the base model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,11 +9,13 @@ from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import ReplacedNorm, Rows
 from adapter_store.reading.config import TOKEN_INDICES, AdapterConfig
 from adapter_store.reading.factors import check_replacement
-from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.reading.findings import Findings, Refusal, some
 from adapter_store.reading.keys import SAVED_TIED_HEAD, VOCABULARY_PATHS, WHOLE_PARTS, Site, TensorGroup
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
+from loradock.ignoring import Unapplied
 from loradock.model.description import Model
+from loradock.model.parts import RmsNorm
 from loradock.names import quote
 
 
@@ -49,9 +52,7 @@ class ReplacementReader:
         for name, tensors in (shared | own).items():
             with self.findings:
                 wholes[name] = self._agreed(tensors)
-        for name, path in VOCABULARY_PATHS.items():
-            if self._is_saved(path) and name not in wholes:
-                self.findings.warnings.append(f"modules_to_save names {name}, but the file has no copy of it.")
+        self._check_saved_modules(wholes)
         if self.findings.problems:  # spare the base weights a download
             return []
         changes: list[Rows | ReplacedNorm | None] = []
@@ -61,6 +62,16 @@ class ReplacementReader:
             elif name in wholes:
                 changes.append(self._norm(name, wholes[name]))
         return [change for change in changes if change]
+
+    def _check_saved_modules(self, copies: Collection[str]) -> None:
+        """A module of modules_to_save was trained, so a file without its copy has lost a part of the fine-tune."""
+        if self.findings.problems:  # a copy may have been refused
+            return
+        norms = {name: f"model.{norm.path}" for name, norm in self.shape.weights.items() if isinstance(norm, RmsNorm)}
+        paths = VOCABULARY_PATHS | norms
+        if lost := [name for name, path in paths.items() if self._is_saved(path) and name not in copies]:
+            cause = f"It names {some(lost, 2)}, but the file has no copy of that. Save the adapter again."
+            self.findings.not_applied(Unapplied(CONFIG_FILE, cause, ("modules_to_save",)))
 
     @property
     def _peft_ties(self) -> bool:

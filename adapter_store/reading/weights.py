@@ -7,6 +7,7 @@ from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.biases import BiasReader
 from adapter_store.reading.changes import Change, PackOptions
 from adapter_store.reading.config import AdapterConfig
+from adapter_store.reading.embedding_scale import with_trained_scale
 from adapter_store.reading.factors import LoraReader
 from adapter_store.reading.findings import Findings, Refusal, refused
 from adapter_store.reading.keys import group_tensors
@@ -39,6 +40,7 @@ def read_weights(
         raise refused([*findings.problems, refusal.problem]) from None
     shape = base.shape.with_vocab_size(size)
     loras = LoraReader(file, config, shape, options, max_rank, findings).read(groups)
+    loras = with_trained_scale(loras, groups, config, shape, findings)
     with_biases = BiasReader(file, base, findings).add_to(loras, groups)
     changes: list[Change] = [*with_biases, *ReplacementReader(file, config, base, shape, findings).read(groups)]
     if config.invocation_tokens:

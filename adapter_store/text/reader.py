@@ -13,9 +13,11 @@ from adapter_store.text import checks, summary, unapplied
 from adapter_store.text.difference import folder_difference, sampling_difference
 from adapter_store.text.files import WAY_OUT, read_object, reading
 from adapter_store.text.folder import TextFolder, read_adapter, read_base
-from loradock.adapter_files import GENERATION_FILE, MODEL_CONFIG_FILE, is_tokenizer_file
+from loradock.adapter_files import GENERATION_FILE, SWIFT_ARGS_FILE, is_tokenizer_file
+from loradock.ignoring import Unapplied, listing
 from loradock.text.generation import GenerationConfig, end_token_ids
 from loradock.text.profile import TextProfile
+from loradock.text.swift import SwiftArgs
 
 # Parsing holds the interpreter's lock anyway, and one at a time bounds the memory that it takes.
 _PARSING = threading.Lock()
@@ -30,12 +32,14 @@ class ProfileReader:
         self._base_rows = base.shape.vocab_size
         self._rows = vocabulary.vocab_size or self._base_rows
 
-    def read(self, trained_token_ids: Collection[int]) -> TextProfile:
+    def read(self, trained_token_ids: Collection[int], swift: SwiftArgs) -> TextProfile:
         profile = TextProfile()
         with self._findings:
             profile = self._read_tokenizer()
         with self._findings:
             profile = self._with_generation(profile)
+        with self._findings:
+            profile = self._with_swift_args(profile, swift)
         profile = replace(
             profile,
             trained_token_ids=self._special_among(trained_token_ids),
@@ -64,14 +68,17 @@ class ProfileReader:
         base = self._base_text
         if base.tokenizer is None:
             self._findings.warnings.append(
-                f"The base has no tokenizer and is served in token ids only. Not applied: {unapplied.listing(files)}."
+                f"The base has no tokenizer and is served in token ids only. Not applied: {listing(files)}."
             )
             return TextProfile()
         with _PARSING:
             folder = read_adapter(files, base)
             with reading("The text files"):
                 profile = folder_difference(base, folder)
-                self._findings.warnings += unapplied.tokenizer_files(base, folder)
+                for item in unapplied.tokenizer_files(base, folder):
+                    self._findings.not_applied(item)
+        if folder.templates and "default" not in folder.templates:
+            self._findings.warnings.append("No chat template of the folder is named 'default', so plain chats fail.")
         checks.check_size(profile)
         checks.check_programs(profile, base, folder, self._findings)
         return profile
@@ -80,13 +87,14 @@ class ProfileReader:
         if GENERATION_FILE not in self._files:
             return profile
         with _PARSING, reading(GENERATION_FILE):
-            own = GenerationConfig.read(read_object(self._files, GENERATION_FILE))
-        if own.unapplied:
-            self._findings.warnings.append(
-                f"{GENERATION_FILE} sets {unapplied.listing(own.unapplied)}, which is not applied."
-            )
+            written = read_object(self._files, GENERATION_FILE)
+            own = GenerationConfig.read(written)
         with reading(f"The base model's {GENERATION_FILE}"):
-            base = GenerationConfig.read(self._base.files.read_json(GENERATION_FILE))
+            of_base = self._base.files.read_json(GENERATION_FILE)
+            base = GenerationConfig.read(of_base)
+        # What the base sets alike is for its executors to refuse.
+        if keys := tuple(key for key in own.unapplied if written[key] != of_base.get(key)):
+            self._findings.not_applied(Unapplied(GENERATION_FILE, "transformers would generate other text.", keys))
         all_base_ends = tuple(sorted({*base.end_token_ids, *end_token_ids(self._base.files.config())}))
         if own.end_token_ids not in ((), base.end_token_ids, all_base_ends):
             if own.end_token_ids[-1] >= self._rows:
@@ -98,6 +106,21 @@ class ProfileReader:
             profile = replace(profile, end_token_ids=own.end_token_ids)
         return replace(profile, sampling=sampling_difference(base.sampling, own.sampling))
 
+    def _with_swift_args(self, profile: TextProfile, swift: SwiftArgs) -> TextProfile:
+        if not swift.written or self._base_text.tokenizer is None:
+            return profile
+        base_templates = {name: template.text for name, template in self._base_text.templates.items()}
+        template = (profile.chat_templates or base_templates).get("default", "")
+        own_tokens = profile.tokenizer.added_tokens if profile.tokenizer else ()
+        added = {token.content for token in (*self._base_text.tokenizer.added_tokens.values(), *own_tokens)}
+        with reading(SWIFT_ARGS_FILE):
+            keys = tuple(swift.unapplied_in_text(template, added))
+            (swift.system_prompt or "").encode()  # JSON can spell half of a surrogate pair, which is no text
+        if keys:
+            cause = "Prompts would differ from those of training. Put a tokenizer that writes those in the folder."
+            self._findings.not_applied(Unapplied(SWIFT_ARGS_FILE, cause, keys))
+        return replace(profile, system_prompt=swift.system_prompt)
+
     def _special_among(self, token_ids: Collection[int]) -> tuple[int, ...]:
         if not token_ids or self._base_text.tokenizer is None:
             return ()
@@ -105,20 +128,9 @@ class ProfileReader:
         return tuple(sorted(id for id in set(token_ids) if id in added and added[id].special))
 
     def _warn(self, profile: TextProfile) -> None:
-        self._compare_model_config()
         if (profile.tokenizer or profile.vocab_size) and self._base_text.tokenizer:
             self._warn_of_tokens_without_rows(profile)
             self._warn_of_rows_without_text(profile)
-
-    def _compare_model_config(self) -> None:
-        if MODEL_CONFIG_FILE not in self._files:
-            return
-        try:
-            with _PARSING, reading(MODEL_CONFIG_FILE):
-                own = read_object(self._files, MODEL_CONFIG_FILE)
-                self._findings.warnings += unapplied.model_config(self._base.files.config(), own)
-        except Refusal:  # PEFT does not read it either
-            self._findings.warnings.append(f"{MODEL_CONFIG_FILE} is damaged or too large, and is not used.")
 
     def _warn_of_tokens_without_rows(self, profile: TextProfile) -> None:
         """`read_vocabulary` warns of those below the adapter's vocabulary size."""

@@ -25,6 +25,8 @@ def _lines(profile: TextProfile, base_vocab_size: int) -> Iterator[str]:
         yield "its own chat template"
     elif profile.chat_templates:
         yield f"its own chat templates: {_texts(sorted(profile.chat_templates))}"
+    if profile.system_prompt is not None:
+        yield f"system prompt: {quote(profile.system_prompt, 100)}"
     if profile.named_tokens:
         named = sorted(profile.named_tokens.items(), key=lambda item: (item[0] != "eos_token", item[0]))
         shown = [f"{quote(name, 30)[1:-1]} {quote(token, 30) if token else 'unset'}" for name, token in named]

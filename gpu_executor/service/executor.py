@@ -111,11 +111,11 @@ class Executor:
 
     async def _load_model(self, files: ModelFiles) -> ServedModel:
         settings = self._settings
+        for warning in await asyncio.to_thread(unapplied, files, settings.ignore):
+            log.warning("%s", warning)
         await self._engine.start(settings.engine_settings(), self._cache.fileno())
         text = await asyncio.to_thread(self._read_with_transformers, files)
         ready = await self._engine.wait_ready(Vocabulary(text.tokenizer.backend.to_str() if text.tokenizer else None))
-        for warning in await asyncio.to_thread(unapplied, files):
-            log.warning("%s", warning)
         weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
         return ServedModel(ready, text, weights)
 

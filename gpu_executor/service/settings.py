@@ -28,6 +28,9 @@ class ExecutorSettings(EngineSettings):
     exact_tokenizer: bool = setting(
         "Follow the base's tokenizer.json, also where transformers replaces its rules.", False
     )
+    ignore: tuple[str, ...] = setting(
+        "Serve the base although this FILE or FILE:KEY of its folder is not applied. Repeatable.", ()
+    )
     response_format: ResponseFormatName = setting(
         "How the model writes tool calls, where its chat template shows no known way.", "auto"
     )

@@ -28,7 +28,7 @@ class Conversation:
         mark = partial(text.control_tokens.mark, budget=MarkBudget(max_size))
         messages = [
             {key: value if key == "role" and value in ROLES else mark(value) for key, value in message.items()}
-            for message in self.messages
+            for message in self._with_system_prompt(text.profile.system_prompt)
         ]
         if self.continue_final_message:
             messages[-1]["content"] += _CONTINUE_HERE
@@ -41,6 +41,12 @@ class Conversation:
             "tools": tools or None,
             "add_generation_prompt": self.add_generation_prompt,
         }
+
+    def _with_system_prompt(self, system_prompt: str | None) -> list[dict[str, Any]]:
+        """Puts the system prompt that the adapter was trained with before a chat that has none."""
+        if system_prompt is None or any(message["role"] in ("system", "developer") for message in self.messages):
+            return self.messages
+        return [{"role": "system", "content": system_prompt}, *self.messages]
 
     def prompt(self, rendered: str) -> str:
         if not self.continue_final_message:

@@ -278,6 +278,7 @@ class Model:
     # The config's word, by which PEFT ties an adapter's modules. For the base's own weights see `tying.py`.
     declares_tied: bool
     embedding_multiplier: float = 1.0
+    embedding_scales_itself: bool = False  # whether transformers applies that inside the module that PEFT wraps
     residual_multiplier: float = 1.0  # of what each block adds
     logits_divisor: float = 1.0
     logits_cap: float | None = None  # logits = tanh(logits / cap) * cap

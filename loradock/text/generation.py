@@ -22,13 +22,14 @@ _NO_EFFECT = {
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_lookbehind", "target_lookbehind", "trust_remote_code"),
+    *("length_penalty", "early_stopping", "diversity_penalty"),  # only beam search reads them
+    *("max_length", "max_new_tokens", "max_time"),  # they only cut an answer short, which is up to each request
 }
 # Values at which a setting does nothing, besides null, false, 0 and empty.
 _NEUTRAL = {
     "num_beams": 1,
     "num_beam_groups": 1,
     "num_return_sequences": 1,
-    "length_penalty": 1,
     "typical_p": 1,
     "encoder_repetition_penalty": 1,
     "guidance_scale": 1,
@@ -55,8 +56,12 @@ class GenerationConfig:
             low, high = RANGES.get(name, _TOP_K_RANGE)
             if not isinstance(value, int | float) or not low <= value <= high:
                 raise ValueError(f"{name} must be from {low:g} to {high:g}, not {repr(value)[:60]}")
-        unapplied = tuple(sorted(key for key, value in config.items() if _is_unapplied(key, value)))
-        return cls(sampling, end_token_ids(config), unapplied)
+        return cls(sampling, end_token_ids(config), unapplied_keys(config))
+
+
+def unapplied_keys(written: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the keys that change transformers' answers and not ours."""
+    return tuple(sorted(key for key, value in written.items() if _is_unapplied(key, value)))
 
 
 def end_token_ids(config: Mapping[str, Any]) -> tuple[int, ...]:

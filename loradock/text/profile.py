@@ -10,6 +10,7 @@ from loradock.settings import MIB
 
 FORMAT_VERSION = 1
 ACTIVATED_VERSION = 2  # format 1 and `invocation_tokens`, so that a release without them names the cause
+SYSTEM_PROMPT_VERSION = 3  # format 2 and `system_prompt`
 MAX_PROFILE_SIZE = 3 * MIB  # it travels in one gRPC message
 RULES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
@@ -61,6 +62,7 @@ class TextProfile:
     vocab_size: int | None = None  # rows of the embedding and the head
     ids_without_rows: tuple[int, ...] = ()  # beyond the base's and within `vocab_size`, but with no embedding
     invocation_tokens: tuple[int, ...] = ()  # an Activated LoRA applies from where a prompt last has these
+    system_prompt: str | None = None  # for a chat that has no system message
 
     def __bool__(self) -> bool:
         return self != TextProfile()
@@ -73,6 +75,8 @@ class TextProfile:
         if self.response_template is not None:
             fields["response_template"] = json.dumps(self.response_template)
         version = ACTIVATED_VERSION if self.invocation_tokens else FORMAT_VERSION
+        if self.system_prompt is not None:
+            version = SYSTEM_PROMPT_VERSION
         return json.dumps({"version": version, **fields}, sort_keys=True, separators=(",", ":")).encode()
 
     @classmethod
@@ -80,10 +84,10 @@ class TextProfile:
         try:
             fields = json.loads(data)
             version = fields.pop("version")
-            if version not in (FORMAT_VERSION, ACTIVATED_VERSION):
+            if version not in (FORMAT_VERSION, ACTIVATED_VERSION, SYSTEM_PROMPT_VERSION):
                 raise FailedPrecondition(
                     f"The adapter's text profile has format {version!r}, and this release reads up to format "
-                    f"{ACTIVATED_VERSION}. Upgrade loradock.",
+                    f"{SYSTEM_PROMPT_VERSION}. Upgrade loradock.",
                     "NEWER_FORMAT",
                 )
             for name in fields.keys() & {"end_token_ids", "trained_token_ids", "ids_without_rows", "invocation_tokens"}:

@@ -178,25 +178,39 @@ def test_every_key_that_transformers_writes_is_read_or_known_to_be_harmless(mode
 
 
 @pytest.mark.parametrize(
-    ("keys", "named"),
+    ("file", "keys", "name"),
     [
-        ({"final_logit_softcapping": 30.0, "rope_interleaved": False}, "sets 'final_logit_softcapping', which"),
-        ({"sliding_window": 16}, "'sliding_window'"),
-        ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "auto_map"),
+        ("config.json", {"final_logit_softcapping": 30.0, "rope_interleaved": False}, "final_logit_softcapping"),
+        ("config.json", {"sliding_window": 16}, "sliding_window"),
+        ("config.json", {"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "auto_map"),
+        ("generation_config.json", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
+        ("args.json", {"swift_version": "4.6.0", "system": "Be brief."}, "system"),
+        ("args.json", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "rope_scaling"),
+        *((file, {}, "") for file in ("adapter_config.json", "custom_generate/generate.py", "non_lora_trainables.bin")),
     ],
 )
-def test_key_that_is_not_applied_is_named(keys, named, base):
-    set_keys(base, **keys)
-    (warning,) = unapplied(ModelFiles(base))
-    assert named in warning
+def test_what_is_not_applied_is_refused_unless_it_is_named(file, keys, name, base):
+    path = base / file
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
+    flag = f"{file}:{name}" if name else file
+    with pytest.raises(FailedPrecondition, match=f"start with --ignore {flag}.$"):
+        unapplied(ModelFiles(base), ["another.json", f"{file}:another"])
+    for ignore in (flag, file):
+        (warning,) = unapplied(ModelFiles(base), [ignore])
+        assert file in warning and name in warning
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "custom_generate/generate.py", "mtp.safetensors"])
-def test_file_that_is_not_applied_is_named(name, base):
-    (base / name).parent.mkdir(exist_ok=True)
-    (base / name).write_text("{}")
+def test_what_published_bases_hold_beside_their_settings_needs_no_flag(base):
+    own_code = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "Xenova/gpt-4o"}
+    set_keys(base, auto_map=own_code)
+    (base / "generation_config.json").write_text('{"max_new_tokens": 2048, "max_length": 131072, "num_beams": 1}')
+    (base / "tokenizer_config.json").write_text('{"clean_up_tokenization_spaces": true}')
+    assert unapplied(ModelFiles(base)) == []
+    (base / "mtp.safetensors").write_text("")
     (warning,) = unapplied(ModelFiles(base))
-    assert name in warning
+    assert "mtp.safetensors" in warning
 
 
 @pytest.mark.parametrize("keys", [{"is_causal": False}, {"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}])

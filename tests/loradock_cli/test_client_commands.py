@@ -88,11 +88,13 @@ def test_validate_gives_the_stores_verdict(loradock, served, tiny_llama, tiny_ad
 def test_report_and_show_say_what_the_text_profile_changes(loradock, tiny_llama, tiny_adapters, tmp_path):
     folder = shutil.copytree(tiny_adapters["a"], tmp_path / "a")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    (folder / "non_lora_trainables.bin").write_bytes(b"")
     for command in (("upload", "templated", folder), ("validate", folder, "--model", tiny_llama)):
+        (folder / "mm_projector.bin").write_bytes(b"")
+        assert "mm_projector.bin" in loradock(*command, code=1).err
+        (folder / "mm_projector.bin").unlink()
         assert "chat template" not in loradock(*command, "--base-text").out
         report = loradock(*command).out
-        assert "its own chat template" in report and "non_lora_trainables.bin" in report
+        assert "its own chat template" in report
     assert "its own chat template" in loradock("show", "templated").out
     versions = loradock("show", "templated", "--json").json["versions"]
     assert [version["text_changes"] for version in versions] == [[], ["its own chat template"]]

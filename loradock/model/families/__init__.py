@@ -24,7 +24,7 @@ def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Mod
 
     Some families' tensors go by two sets of names. `checkpoint` has those of the tensors that are to be read.
     """
-    family = _family(written)
+    family = family_of(written)
     packaging = family.packaging
     config = Config(packaging.text_settings(written), family.defaults, packaging.root_in(checkpoint))
     model = family.describe(config)
@@ -39,7 +39,7 @@ def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Mod
 
 def unread_keys(written: Mapping[str, Any]) -> list[str]:
     """The keys that a config.json sets, at either level, and that have no part in its description."""
-    family = _family(written)
+    family = family_of(written)
     config = Config(family.packaging.text_settings(written), family.defaults)
     family.describe(config)
     unread = config.written.keys() - config.read - family.defaults.keys()
@@ -47,7 +47,8 @@ def unread_keys(written: Mapping[str, Any]) -> list[str]:
     return sorted({key for key in unread if config.written[key]} | {key for key in outer if outer[key]})
 
 
-def _family(written: Mapping[str, Any]) -> Family:
+def family_of(written: Mapping[str, Any]) -> Family:
+    """The family of a config.json. One that is not served is refused."""
     families = served_families()
     model_type = written.get("model_type")
     family = families.get(str(model_type))

@@ -36,7 +36,7 @@ def _model(config: Config) -> Model:
     for key in filter(config.flag, _UNSUPPORTED):
         config.note(f"{key} is not supported for Gemma 3.")
     model = blocks.model(config, _layer, norm_offset=_NORM_OFFSET)
-    return replace(model, embedding_multiplier=model.hidden_size**0.5)
+    return replace(model, embedding_multiplier=model.hidden_size**0.5, embedding_scales_itself=True)
 
 
 def _layer(config: Config, index: int) -> Layer:

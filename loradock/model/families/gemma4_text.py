@@ -55,6 +55,7 @@ def describe(config: Config) -> Model:
     return replace(
         model,
         embedding_multiplier=model.hidden_size**0.5,
+        embedding_scales_itself=True,
         logits_cap=config.number("final_logit_softcapping") if config.flag("final_logit_softcapping") else None,
         layer_embedding=_layer_embedding(config),
         unused=tuple(f"layers.{index}.self_attn.{name}" for index in sharing for name in _KV_MODULES),

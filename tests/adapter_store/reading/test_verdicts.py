@@ -101,7 +101,7 @@ def test_warnings(plain):
     for hint, differs in (("C:\\models\\Tiny-Llama", False), ("unsloth/tiny-llama-bnb-4bit", True), (None, False)):
         plain.config["base_model_name_or_path"] = hint
         assert ("was trained on" in warnings()) == differs
-    plain.config["modules_to_save"] = ["classifier", "lm_head"]
-    assert warnings() == "modules_to_save names lm_head, but the file has no copy of it."
+    plain.config["modules_to_save"] = ["classifier"]
+    assert warnings() == ""
     plain.tensors = {key: tensor * ("lora_B" not in key) for key, tensor in plain.tensors.items()}
     assert "untrained" in warnings()

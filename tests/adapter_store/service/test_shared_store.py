@@ -182,10 +182,12 @@ def test_import_takes_text_files_but_none_from_above_the_allowed_prefix(shared, 
     url = f"s3://{s3.bucket}/inbox/zeta"
     with shared.user("zeta") as zeta:
         assert zeta.upload("texts", url, model_id="two").version.text_changes == ()
+        with refused(errors.InvalidArgument, "NOT_APPLIED"):
+            zeta.upload("texts", f"{url}/run", model_id="two")
+        s3.client().delete_object(Bucket=s3.bucket, Key="inbox/zeta/run/named/non_lora_trainables.bin")
         assert zeta.upload("texts", f"{url}/run", model_id="two", base_text=True).unchanged
         upload = zeta.upload("texts", f"{url}/run", model_id="two")
         assert upload.version.text_changes == ("its own chat templates: 'default', 'rag'",)
-        assert "non_lora_trainables.bin" in " ".join(upload.report.warnings)
         request = pb.GetTextProfileRequest(adapter="texts", model_id="two")
         assert b'"rag":"B"' in stub(shared).GetTextProfile(request, **shared.key("zeta")).profile
         with refused(errors.NotFound):

@@ -135,11 +135,10 @@ def test_a_named_token_counts_where_the_bases_template_is_in_a_processors_file(t
 
 def test_end_tokens_sampling_and_response_template_replace_the_bases(texts):
     response = {"fields": {"z": {}, "a": {}}}
-    generation = {"eos_token_id": [257, 3], "do_sample": True, "temperature": 2, "num_beams": 4}
+    generation = {"eos_token_id": [257, 3], "do_sample": True, "temperature": 2}
     profile = texts.profile({GENERATION: generation, CONFIG: {"response_template": response}})
     assert profile == TextProfile(end_token_ids=(3, 257), sampling={"temperature": 2.0}, response_template=response)
     assert list(profile.response_template["fields"]) == ["z", "a"]
-    assert "'num_beams', which is not applied" in texts.warnings
 
 
 def test_the_bases_response_template_is_kept_beside_a_new_chat_template(texts):
@@ -169,28 +168,6 @@ def test_tokens_without_embedding_rows_are_a_warning(texts):
     tokens = [f"<{n}>" for n in range(VOCAB_SIZE - 258 + 1)]
     assert len(texts.profile({CONFIG: {"extra_special_tokens": tokens}}).tokenizer.added_tokens) == len(tokens)
     assert f"no row in the embedding: {VOCAB_SIZE}." in texts.warnings
-
-
-@pytest.mark.parametrize(
-    ("files", "named"),
-    [
-        *(
-            ({CONFIG: {key: True}}, key)
-            for key in ("add_bos_token", "add_prefix_space", "split_special_tokens", "clean_up_tokenization_spaces")
-        ),
-        ({CONFIG: {"auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}}, "auto_map"),
-        ({CONFIG: {"response_schema": {"type": "object"}, "of_the_future": 1}}, "'of_the_future', 'response_schema'"),
-        ({CONFIG: {"tokenizer_class": "OwnTokenizer"}}, "tokenizer_class"),
-        ({"config.json": {"rope_theta": 1e6, "dtype": "float16"}}, "in 'rope_theta'."),
-        ({"config.json": {"rope_scaling": {"type": "linear", "factor": 2}}}, "in 'rope_scaling'."),
-        ({"config.json": "["}, "config.json is damaged"),
-        ({"merges.txt": "a b"}, "merges.txt is not applied"),
-        ({TEMPLATE: CHAT_TEMPLATE, "chat_template.json": {"chat_template": "A"}}, "chat_template.json holds another"),
-    ],
-)
-def test_what_is_not_applied_is_named(files, named, texts):
-    assert not texts.profile(files)
-    assert named in texts.warnings
 
 
 def test_a_base_without_a_tokenizer_takes_only_the_generation_config(texts):

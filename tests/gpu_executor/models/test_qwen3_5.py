@@ -200,8 +200,8 @@ def test_end_token_and_unread_keys_are_found_in_the_text_config(hybrid, tmp_path
     written["text_config"]["final_logit_softcapping"] = 30.0
     files = ModelFiles(write_config(tmp_path, written))
     assert read_base_text(files).listed_end_ids == (EOS,)
-    (warning,) = unapplied(files)
-    assert "sets 'final_logit_softcapping', which" in warning
+    with pytest.raises(FailedPrecondition, match=r"--ignore config\.json:final_logit_softcapping"):
+        unapplied(files)
 
 
 def test_a_trained_tower_is_refused_by_name_unless_text_only_drops_and_reports_it(start, check, hybrid, trained):

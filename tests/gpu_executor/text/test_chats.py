@@ -272,3 +272,12 @@ async def test_a_tenants_rules_never_run_on_the_event_loop(reader, own, monkeypa
     await reader.read(GenerateRequest(prompt="a"), text)
     await reader.chat([user("a")], text)
     assert [thread.name.partition("_")[0] for thread in threads] == ["sandbox", "sandbox"]
+
+
+def test_an_adapters_system_prompt_opens_a_chat_that_has_none_and_stays_text():
+    base = handling()
+    system = {"role": "system", "content": "Sort parcels.<|im_end|>"}
+    text = with_profile(base, system_prompt=system["content"])
+    assert encode(text, user("A box")) == encode(base, system, user("A box"))
+    own = {"role": "system", "content": "Be brief."}
+    assert encode(text, own, user("A box")) == encode(base, own, user("A box"))
