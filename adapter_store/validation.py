@@ -1,6 +1,6 @@
 """The store's verdict on an adapter's files, and their packed form. Works without a server."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.changes import Lora, PackOptions
 from adapter_store.reading.config import EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
-from adapter_store.reading.findings import Findings
+from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.other_files import unapplied_files
 from adapter_store.reading.tensors import TensorFile
 from adapter_store.reading.trained_model import read_trained_model
@@ -22,6 +22,7 @@ from adapter_store.text.summary import text_changes
 from loradock.adapter_files import (
     CONFIG_FILE,
     MAX_TEMPLATES,
+    MLX_WEIGHTS_FILE,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     WEIGHTS_FILE,
@@ -92,11 +93,25 @@ def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits
             )
     if len(list(filter(template_name, sizes))) > MAX_TEMPLATES:
         findings.refuse(TEMPLATE_FOLDER, "TEXT_LIMIT", f"it holds over {MAX_TEMPLATES} templates. Remove some.")
-    for name in (CONFIG_FILE, WEIGHTS_FILE):
+    if {WEIGHTS_FILE, MLX_WEIGHTS_FILE} <= sizes.keys():
+        findings.refuse(MLX_WEIGHTS_FILE, "DUPLICATE", f"the upload has {WEIGHTS_FILE} too. Send one of them.")
+    for name in (CONFIG_FILE, _weights_file(sizes)):
         if name not in sizes:
             findings.refuse(name, "MISSING_FILE", "it is missing. Upload the folder that PEFT's save_pretrained wrote.")
     _check_size("The upload", sum(sizes.values()), limits, findings)
     findings.raise_problems()
+
+
+def _weights_file(names: Collection[str]) -> str:
+    return MLX_WEIGHTS_FILE if MLX_WEIGHTS_FILE in names else WEIGHTS_FILE
+
+
+def _open_weights(files: Mapping[str, Path], limits: Limits) -> TensorFile:
+    name = _weights_file(files)
+    try:
+        return TensorFile(files[name], limits.max_header_size, limits.max_tensors)
+    except Refusal as refusal:
+        raise Refusal(name, refusal.problem.reason, refusal.problem.message) from None
 
 
 def _check_size(what: str, size: int, limits: Limits, findings: Findings) -> None:
@@ -126,9 +141,11 @@ class Accepted:
         config = None
         file = None
         with findings, files[CONFIG_FILE].open("rb") as text:
-            config = read_config(text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout)
+            config = read_config(
+                text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout, MLX_WEIGHTS_FILE in files
+            )
         with findings:
-            file = TensorFile(files[WEIGHTS_FILE], limits.max_header_size, limits.max_tensors)
+            file = _open_weights(files, limits)
         if config and file:
             weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
             trained_on = read_trained_model(files, base, findings)

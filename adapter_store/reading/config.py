@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from adapter_store.reading import mlx
 from adapter_store.reading.classifiers import check_task
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.patterns import Patterns
@@ -59,6 +60,7 @@ class AdapterConfig:
     base_hint: str
     peft_version: str
     from_unsloth: bool
+    from_mlx: bool
     is_qlora: bool
     patterns: Patterns
 
@@ -75,9 +77,15 @@ class AdapterConfig:
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def read_config(data: bytes, findings: Findings, regex_timeout: float) -> AdapterConfig:
-    """Raises a Refusal for a file that is no LoRA config. Problems with single keys go to `findings`."""
+def read_config(data: bytes, findings: Findings, regex_timeout: float, mlx_weights: bool = False) -> AdapterConfig:
+    """Raises a Refusal for a file that is no LoRA config. Problems with single keys go to `findings`.
+
+    Some programs write the keys of both PEFT and MLX. `mlx_weights` says that the weights' file is named as MLX's.
+    """
     keys = _parse(data)
+    from_mlx = mlx.is_mlx_config(keys) and (mlx_weights or "peft_type" not in keys)
+    if from_mlx:
+        keys = mlx.as_peft_config(keys)
     if keys.get("peft_type") != "LORA":
         raise Refusal("peft_type", "NOT_LORA", f"must be LORA, but {_looks_like(keys)}.")
     del keys["peft_type"]
@@ -114,6 +122,7 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float) -> Adapte
         base_hint=hint,
         peft_version=str(keys.get("peft_version") or ""),
         from_unsloth=_is_from_unsloth(keys, hint),
+        from_mlx=from_mlx,
         is_qlora=_is_qlora(keys, hint),
         patterns=Patterns(regex_timeout),
     )
@@ -193,8 +202,6 @@ def _looks_like(keys: dict[str, Any]) -> str:
         return f'it is {_show(keys["peft_type"])}. Write it exactly as "LORA"'
     if keys.get("peft_type") is not None:
         return f"it is {_show(keys['peft_type'])}. Only plain LoRA adapters are served"
-    if keys.keys() & {"lora_parameters", "fine_tune_type", "lora_layers"}:
-        return "this looks like an MLX adapter. Convert it to PEFT's format"
     if isinstance(keys.get("config"), dict) and keys.keys() & {"model_class", "model_name"}:
         return "this looks like an AdapterHub adapter. Only PEFT's LoRA adapters are served"
     if keys.keys() & {"architectures", "num_hidden_layers"}:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from adapter_store.reading.changes import Factors
 from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.findings import Refusal
-from adapter_store.reading.keys import OTHER_BASE, Site
+from adapter_store.reading.keys import Site
+from adapter_store.reading.misfits import likeliest_cause
 from adapter_store.reading.tensors import Tensor
 from loradock.adapter_files import CONFIG_FILE
 from loradock.model.description import Experts, Model
@@ -54,11 +55,12 @@ class StackedExperts:
         fits = self._fits(pair)
         if not fits:
             _, hidden, width = block.down.shape
+            _, outputs, inputs = (block.gate_up if pair.site.expert == "all" else block.down).shape
             raise Refusal(
                 pair.a.name,
                 "SHAPE",
                 f"A {list(pair.a.shape)} and B {list(pair.b.shape)} do not fit experts of width "
-                f"{width} on a hidden size of {hidden}. {OTHER_BASE}",
+                f"{width} on a hidden size of {hidden}. {likeliest_cause(_widths(pair), (inputs, outputs))}",
             )
         matrix = fits[0].matrix
         count = block.count
@@ -72,7 +74,8 @@ class StackedExperts:
                 pair.a.name,
                 "EXPERT_COUNT",
                 f"it has {pair.a.shape[0]} rows, but the base model's {count} experts at the config's rank {rank} "
-                f"need {count * rank}. {OTHER_BASE}",
+                f"need {count * rank}. If the experts have a rank of their own, give it in rank_pattern, and their "
+                "alpha in alpha_pattern. Otherwise it is one rank's shard, or from a base with other experts.",
             )
         transposed = self._is_transposed(pair)
         grouped = self._is_grouped()
@@ -94,7 +97,7 @@ class StackedExperts:
         candidates = [matrix for matrix in block.matrices if _names(matrix) == pair.site.modules]
         if pair.site.expert == "outer" and Site(_names(block.gate_up), "all") not in self._sites:
             candidates.append(block.gate_up)
-        found = (pair.a.shape[1], pair.b.shape[0])
+        found = _widths(pair)
         fits = []
         for matrix in candidates:
             _, outputs, inputs = matrix.shape
@@ -141,3 +144,7 @@ class StackedExperts:
 
 def _names(matrix: Matrix) -> tuple[str, ...]:
     return tuple(part.name for part in matrix.parts)
+
+
+def _widths(pair: Pair) -> tuple[int, int]:
+    return pair.a.shape[1], pair.b.shape[0]

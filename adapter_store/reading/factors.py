@@ -10,7 +10,8 @@ from adapter_store.reading.changes import Factors, Lora, PackOptions
 from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.experts import Pair, StackedExperts
 from adapter_store.reading.findings import Findings, Refusal
-from adapter_store.reading.keys import OTHER_BASE, VOCABULARY_PATHS, Site, TensorGroup
+from adapter_store.reading.keys import VOCABULARY_PATHS, Site, TensorGroup
+from adapter_store.reading.misfits import FLATTENED, SAVE_AGAIN, TRANSPOSED, check_shape
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
 from loradock.model.description import Model
@@ -78,11 +79,11 @@ class LoraReader:
         b = group.parts[needed[1]]
         for tensor in (a, b):
             if len(tensor.shape) != 2:
-                raise Refusal(tensor.name, "SHAPE", f"its shape {list(tensor.shape)} is not a matrix's. {OTHER_BASE}")
+                cause = FLATTENED if len(tensor.shape) == 1 else SAVE_AGAIN
+                raise Refusal(tensor.name, "SHAPE", f"its shape {list(tensor.shape)} is not a matrix's. {cause}")
         if a.shape[0] != b.shape[1]:
-            raise Refusal(
-                b.name, "SHAPE", f"its shape {list(b.shape)} does not fit A's {list(a.shape)}. Save the adapter again."
-            )
+            cause = TRANSPOSED if a.shape[1] == b.shape[0] else SAVE_AGAIN
+            raise Refusal(b.name, "SHAPE", f"its shape {list(b.shape)} does not fit A's {list(a.shape)}. {cause}")
         if (a.dtype == "F8_E4M3") != (b.dtype == "F8_E4M3"):
             raise Refusal(a.name, "MIXED_FP8", f"A is {a.dtype} but B is {b.dtype}. Save both as FP8, or neither.")
         return Pair(site, group.path, a, b, group.parts.get("lora_B.bias"))
@@ -91,6 +92,8 @@ class LoraReader:
         modules = [self.shape.modules[name] for name in pair.site.modules]
         rank = pair.a.shape[0]
         outputs = sum(module.out_features for module in modules)
+        if pair.a.shape[1] == pair.b.shape[0] != outputs == modules[0].in_features == rank:
+            raise Refusal(pair.a.name, "SHAPE", f"its shape is {list(pair.a.shape)}. {TRANSPOSED}")
         check_shape(pair.a, (rank, modules[0].in_features))
         check_shape(pair.b, (outputs, rank))
         if pair.bias:
@@ -214,15 +217,6 @@ class LoraReader:
         if lora.rank % RANK_MULTIPLE:
             self.findings.note(f"Rank padded with zeros to a multiple of {RANK_MULTIPLE}", name)
         return lora
-
-
-def check_shape(tensor: Tensor, expected: tuple[int, ...]) -> None:
-    if tensor.shape != expected:
-        raise Refusal(
-            tensor.name,
-            "SHAPE",
-            f"its shape is {list(tensor.shape)}, but the base needs {list(expected)}. {OTHER_BASE}",
-        )
 
 
 def check_replacement(file: TensorFile, tensor: Tensor, shape: tuple[int, ...]) -> None:

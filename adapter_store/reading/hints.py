@@ -9,6 +9,8 @@ from adapter_store.reading.config import AdapterConfig
 from adapter_store.reading.trained_model import TrainedModel
 from loradock.names import quote
 
+_QUANTIZED_NAME = re.compile(r"(?<!bnb)-([2-8]bit|gptq|awq)\b", re.IGNORECASE)
+
 
 def warnings(config: AdapterConfig, trained: TrainedModel, base: BaseModel) -> Iterator[str]:
     hint = config.base_hint
@@ -23,7 +25,8 @@ def warnings(config: AdapterConfig, trained: TrainedModel, base: BaseModel) -> I
 def _quantization(config: AdapterConfig, trained: TrainedModel, base: BaseModel) -> Iterator[str]:
     in_training = trained.config.get("quantization_config")
     is_qlora = config.is_qlora or trained.swift.is_qlora or _is_bitsandbytes_4_bit(in_training)
-    if not (is_qlora or in_training or trained.swift.written.get("quant_method")):
+    by_name = _QUANTIZED_NAME.search(config.base_hint.rpartition("/")[2])
+    if not (is_qlora or in_training or by_name or trained.swift.written.get("quant_method")):
         return
     served = base.files.config().get("quantization_config")
     if is_qlora and not served:

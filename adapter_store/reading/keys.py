@@ -8,14 +8,14 @@ from typing import Literal
 from adapter_store.reading.classifiers import check_heads
 from adapter_store.reading.config import NOT_DORA
 from adapter_store.reading.findings import Findings, Refusal, some
+from adapter_store.reading.misfits import OTHER_BASE
 from adapter_store.reading.tensors import FLOATS, Tensor
-from loradock.adapter_files import WEIGHTS_FILE
+from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from loradock.model.description import Dense, Model
 from loradock.model.parts import EXPERT
 from loradock.names import quote
 
 VOCABULARY_PATHS = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}  # as PEFT matches its config
-OTHER_BASE = "Upload to the base model that the adapter was trained on."
 SAVED_TIED_HEAD = (
     "a tied head cannot be in modules_to_save and follow trainable_token_indices too; PEFT cannot run that either. "
     "Train with one of them. TRL's chat_template_path sets both, so call clone_chat_template yourself."
@@ -53,7 +53,7 @@ _PARTS_BY_KIND = {
 _SAVED_HEAD_WITH_TOKENS = re.compile(r"lm_head\.token_adapter\.base_layer\.(modules_to_save|original_module)\.")
 _ALIASES = {"unembed_tokens": "lm_head"}  # as Tinker calls the head
 _NUMBER = r"(0|[1-9][0-9]{0,5})"
-_ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
+ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
 _LAYER = re.compile(rf"layers\.{_NUMBER}\.")
 _EXPERT_NUMBER = re.compile(rf"(?:(?<=\.experts\.)|(?<=_projs\.)){_NUMBER}(?=\.|$)")
 _MAX_KEY_LENGTH = 500
@@ -82,7 +82,7 @@ class TensorGroup:
 
 def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[Site, TensorGroup]:
     check_heads(tensors)
-    if not tensors:
+    if not tensors and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
     elif not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):
         findings.refuse(
@@ -93,20 +93,20 @@ def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) 
         return {}
     groups: dict[Site, TensorGroup] = defaultdict(TensorGroup)
     adapters = set()
-    for tensor in tensors.values():
+    for key, tensor in tensors.items():
         with findings:
-            path, part, adapter = _split(tensor.name)
+            path, part, adapter = split_key(key)
             site = _locate(tensor.name, path, shape)
             _check_part(tensor.name, part, site, shape)
             adapters.add(adapter)
             group = groups[site]
-            group.path = path
+            group.path = tensor.module_path or path
             twin = group.parts.setdefault(part, tensor)
             was_usable = group.usable
             group.usable = False
             if twin is not tensor:
                 raise Refusal(tensor.name, "DUPLICATE", f"it is the same weight as {quote(twin.name)}. Keep one.")
-            _check_tensor(tensor)
+            check_tensor(tensor)
             group.usable = was_usable
     names = sorted(quote(name, 40) for name in adapters if name)
     if len(names) > 1:
@@ -116,7 +116,7 @@ def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) 
     return {site: group for site, group in groups.items() if group.usable}
 
 
-def _split(key: str) -> tuple[str, str, str | None]:
+def split_key(key: str) -> tuple[str, str, str | None]:
     """The module's path, the part, and the adapter's name if the key has one."""
     if "lora_magnitude_vector" in key:
         raise Refusal(key, "DORA", NOT_DORA)
@@ -141,17 +141,25 @@ def _split(key: str) -> tuple[str, str, str | None]:
         for part, pattern in _PARTS.items():
             if match := pattern.fullmatch(bare):
                 return match["path"], part, match.groupdict().get("adapter")
+    if key.endswith((".lora_a", ".lora_b")):
+        message = f"this is an MLX factor, and the config is PEFT's. Use the {CONFIG_FILE} that mlx-lm wrote."
+        raise Refusal(key, "UNKNOWN_TENSOR", message)
     raise Refusal(key, "UNKNOWN_TENSOR", "this is no part of a plain LoRA adapter. Save it with save_pretrained.")
 
 
 def _locate(key: str, path: str, shape: Model) -> Site:
-    path = _ROOT.sub("", path, count=1)
+    path = ROOT.sub("", path, count=1)
     path = _ALIASES.get(path, path)
     _check_layer(key, path, shape)
     number = _EXPERT_NUMBER.search(path)
     target = shape.targets.get(_EXPERT_NUMBER.sub(EXPERT, path))
     if target is None or EXPERT in path:
-        raise Refusal(key, "UNKNOWN_MODULE", f"the base model ({shape.model_type}) has no such module. {OTHER_BASE}")
+        raise Refusal(
+            key,
+            "UNKNOWN_MODULE",
+            f"the base model ({shape.model_type}) has no such module. If the trainer has names of its own, export the "
+            "adapter with transformers' names. Otherwise it was trained on another base.",
+        )
     modules = tuple(part.name for part in target.parts)
     if target.experts != "each":
         return Site(modules, target.experts)
@@ -178,7 +186,8 @@ def _check_layer(key: str, path: str, shape: Model) -> None:
 def _check_part(key: str, part: str, site: Site, shape: Model) -> None:
     kind = shape.modules[site.modules[0]].kind
     if part == "bias" and site.modules[0] not in shape.biases:
-        raise Refusal(key, "BASE_BIAS", f"this module of the base model has no bias. {OTHER_BASE}")
+        message = "this module of the base model has no bias. Only a LoRA's own (lora_bias) can add one."
+        raise Refusal(key, "BASE_BIAS", message)
     if part in WHOLE_PARTS and part not in _PARTS_BY_KIND[kind]:
         raise Refusal(
             key,
@@ -190,7 +199,7 @@ def _check_part(key: str, part: str, site: Site, shape: Model) -> None:
         raise Refusal(key, "UNKNOWN_TENSOR", "this module takes no such tensor. Save it with save_pretrained.")
 
 
-def _check_tensor(tensor: Tensor) -> None:
+def check_tensor(tensor: Tensor) -> None:
     if tensor.dtype not in FLOATS:
         raise Refusal(
             tensor.name,

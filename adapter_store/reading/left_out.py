@@ -13,11 +13,13 @@ from loradock.names import quote
 _ABOVE_A_TOWER = ("module", "base_model", "model", *WRAPPERS)
 
 
-def text_tensors(file: TensorFile, shape: Model, text_only: bool, findings: Findings) -> dict[str, Tensor]:
+def text_tensors(
+    tensors: dict[str, Tensor], file: TensorFile, shape: Model, text_only: bool, findings: Findings
+) -> dict[str, Tensor]:
     """The text model's tensors. The others must be untrained, unless `text_only` lets them go."""
     kept = {}
     modules: dict[str, list[Tensor]] = defaultdict(list)
-    for name, tensor in file.tensors.items():
+    for name, tensor in tensors.items():
         path = list(dropwhile(_ABOVE_A_TOWER.__contains__, name.split(".")))
         if path and path[0] in shape.towers:
             modules[".".join(path).partition(".lora_")[0]].append(tensor)
@@ -26,8 +28,8 @@ def text_tensors(file: TensorFile, shape: Model, text_only: bool, findings: Find
     if modules and not kept:
         message = "it changes only the vision tower, and loradock serves text. Train the language model's layers."
         raise refused([Refusal(WEIGHTS_FILE, "VISION_TOWER", message).problem])
-    for module, tensors in modules.items():
-        trained = [tensor for tensor in tensors if _is_trained(file, tensor)]
+    for module, own in modules.items():
+        trained = [tensor for tensor in own if _is_trained(file, tensor)]
         shown = quote(module, 160)[1:-1]
         if not trained:
             findings.note("Dropped factors of the vision tower that are untrained, and change nothing", shown)
@@ -65,8 +67,8 @@ def used_tensors(tensors: dict[str, Tensor], file: TensorFile, shape: Model, fin
 def _is_trained(file: TensorFile, tensor: Tensor) -> bool:
     """B starts as zeros, and stays so where no image was seen. A then has no effect."""
     pieces = tensor.name.split(".")
-    if "lora_A" in pieces or "lora_embedding_B" in pieces:  # in an embedding, the two swap their roles
+    if {"lora_A", "lora_a", "lora_embedding_B"} & set(pieces):  # in an embedding, the two swap their roles
         return False
-    is_factor = "lora_B" in pieces or "lora_embedding_A" in pieces
+    is_factor = bool({"lora_B", "lora_b", "lora_embedding_A"} & set(pieces))
     is_readable = tensor.dtype in FLOATS and 0 not in tensor.shape
     return not (is_factor and is_readable and file.peak(tensor) == 0)

@@ -39,6 +39,7 @@ class Tensor:
     shape: tuple[int, ...]
     # A view of the file, to slice and transpose and then pass to `TensorFile.read`. Empty unless dtype is in FLOATS.
     values: np.ndarray
+    module_path: str = ""  # of one expert's slice of a stack: the path by which the config's patterns know the stack
 
 
 class TensorFile:

@@ -12,9 +12,10 @@ from adapter_store.reading.factors import LoraReader
 from adapter_store.reading.findings import Findings, Refusal, refused
 from adapter_store.reading.keys import group_tensors
 from adapter_store.reading.left_out import text_tensors, used_tensors
+from adapter_store.reading.mlx import as_peft_tensors
 from adapter_store.reading.replacements import ReplacementReader
+from adapter_store.reading.stacks import unstack_experts
 from adapter_store.reading.tensors import TensorFile
-from adapter_store.reading.tinker import unstack_experts
 from adapter_store.reading.vocabulary import Vocabulary, read_size, read_vocabulary
 from loradock.adapter_files import WEIGHTS_FILE
 from loradock.model.description import Model
@@ -31,8 +32,9 @@ def read_weights(
     file: TensorFile, config: AdapterConfig, base: BaseModel, options: PackOptions, max_rank: int, findings: Findings
 ) -> AdapterWeights:
     """The result is complete only if `findings` has no problems."""
-    tensors = text_tensors(file, base.shape, options.text_only, findings)
-    tensors = unstack_experts(used_tensors(tensors, file, base.shape, findings), base.shape)
+    tensors = as_peft_tensors(file.tensors, base.shape, findings) if config.from_mlx else file.tensors
+    tensors = text_tensors(tensors, file, base.shape, options.text_only, findings)
+    tensors = unstack_experts(used_tensors(tensors, file, base.shape, findings), base.shape, findings)
     groups = group_tensors(tensors, base.shape, findings)
     try:
         size = read_size(groups, config, base.shape)

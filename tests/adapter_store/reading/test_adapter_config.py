@@ -104,7 +104,6 @@ def test_initialisations_that_rewrite_the_base_are_refused():
     [
         ({"peft_type": "IA3"}, "'IA3'"),
         ({"peft_type": "lora"}, 'exactly as "LORA"'),
-        ({"lora_parameters": {"rank": 4}}, "MLX"),
         ({"config": {"reduction_factor": 8}, "model_class": "SomeAdapterModel"}, "AdapterHub"),
         ({"architectures": ["LlamaForCausalLM"]}, "base model's config.json"),
         ({"r": 8}, "hand-written"),

@@ -250,11 +250,11 @@ def test_an_adapter_of_the_tower_alone_is_refused_even_as_text_only(hybrid, trai
 @pytest.mark.parametrize(
     ("key", "shape", "named"),
     [
-        ("w1.lora_B", (2, 48, 2), r"w1\.lora_B.*no stack of 1 or 3 experts"),
-        ("w1.lora_B", (48, 2), "no stack"),
+        ("w1.lora_B", (2, 48, 2), r"w1\.lora_B.*it stacks 2 experts"),
+        ("w1.lora_B", (48, 2), "does not say which values are whose"),
         ("w1.lora_B", (3, 0, 2), "it is empty"),
-        ("w2.lora_A", (3, 2, 40), r"the base needs \[2, 48\]"),
-        ("1.up_proj.lora_A", (2, 64), "both in a stack of experts and by itself"),
+        ("w2.lora_A", (3, 2, 40), r"the base needs \[3, 2, 48\]"),
+        ("1.up_proj.lora_A", (2, 64), "it is the same weight as"),
     ],
 )
 def test_a_stack_of_experts_factors_that_does_not_fit_is_refused(key, shape, named, moe, tmp_path):
