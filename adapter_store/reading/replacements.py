@@ -69,7 +69,10 @@ class ReplacementReader:
             return
         norms = {name: f"model.{norm.path}" for name, norm in self.shape.weights.items() if isinstance(norm, RmsNorm)}
         paths = VOCABULARY_PATHS | norms
-        if lost := [name for name, path in paths.items() if self._is_saved(path) and name not in copies]:
+        endings = {name: _endings(path) for name, path in paths.items()}
+        in_file = {ending for name in copies for ending in endings.get(name, ())}
+        missing = set(self.config.modules_to_save) - in_file
+        if lost := [name for name in paths if name not in copies and missing & endings[name]]:
             cause = f"It names {some(lost, 2)}, but the file has no copy of that. Save the adapter again."
             self.findings.not_applied(Unapplied(CONFIG_FILE, cause, ("modules_to_save",)))
 
@@ -195,6 +198,12 @@ class ReplacementReader:
                 return None
         self.findings.note("Replaces a norm's weight", name)
         return ReplacedNorm(name, values)
+
+
+def _endings(path: str) -> set[str]:
+    """The names by which modules_to_save can mean the module at `path`."""
+    pieces = path.split(".")
+    return {".".join(pieces[start:]) for start in range(len(pieces))}
 
 
 def _vocabulary_copies(copies: dict[str, list[Tensor]]) -> list[Tensor]:

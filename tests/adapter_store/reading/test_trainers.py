@@ -56,7 +56,7 @@ def test_qlora_on_its_own_4_bit_base_is_no_warning(plain, tmp_path):
     assert plain.pack().warnings == ()
 
 
-@pytest.mark.parametrize(("case", "lost"), [("llama-saved-both", "lm_head"), ("norms", "1.input_layernorm")])
+@pytest.mark.parametrize(("case", "lost"), [("llama-saved-both", "lm_head"), ("norms", "input_layernorm")])
 def test_trained_module_that_the_file_lacks_is_refused(case, lost, odd):
     adapter = odd(case)
     adapter.tensors = {key: tensor for key, tensor in adapter.tensors.items() if lost not in key}
