@@ -29,6 +29,7 @@ class Precision:
     quantize: bool  # to FP8
     keep_four_bit: bool = False  # likewise
     nf4: bool = False  # whether to quantise to that
+    nf4_experts: bool = False  # and the experts too, which transformers leaves in 16 bits
     panels: bool = False  # for a CPU's kernels, which take weights in the 16 bits that they are stored in
 
 

@@ -76,8 +76,19 @@ def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkp
             stored = _stored_form(checkpoint, weight, stored)
         if isinstance(stored, FourBit) and stored.act_order and weight.parts[0].inputs:
             stored = None
-        total += placed_bytes(weight.shape, stored, precision)
+        total += placed_bytes(weight.shape, stored, _precision_of(weight, precision))
     return total
+
+
+def _precision_of(matrix: Matrix, precision: Precision) -> Precision:
+    """NF4 goes where transformers with bitsandbytes puts it: on every linear layer but the head."""
+    if matrix.kind not in _QUANTIZED_KINDS:
+        return replace(_unquantized(precision), nf4=precision.nf4 and matrix.linear_router)
+    return replace(precision, nf4=precision.nf4_experts) if matrix.kind == "experts" else precision
+
+
+def _unquantized(precision: Precision) -> Precision:
+    return Precision(precision.dtype, keep_fp8=False, quantize=False, panels=precision.panels)
 
 
 def _stored_form(checkpoint: Checkpoint, matrix: Matrix, four_bit: FourBit) -> FourBit | Fp8 | None:
@@ -133,7 +144,7 @@ class _Reader:
         stored = self.checkpoint.matrices(name, *shape)
         if columns is not None:
             stored = cut_columns(stored, columns, self.precision.dtype)
-        weight = place([stored], 1, self._unquantized, self.device, self.pages).weight
+        weight = place([stored], 1, _unquantized(self.precision), self.device, self.pages).weight
         return pack_panels(weight) if self.precision.panels else weight[0]
 
     def norm(self, norm: RmsNorm) -> NormWeight:
@@ -149,7 +160,7 @@ class _Reader:
 
     def linear(self, matrix: Matrix) -> Linear:
         layout = self._layout(matrix)
-        precision = self.precision if matrix.kind in _QUANTIZED_KINDS else self._unquantized
+        precision = _precision_of(matrix, self.precision)
         pieces: list[Piece] = []
         for (name, shape), stored in zip(_tensors(matrix, layout).items(), cycle(layout)):
             piece = self._piece(matrix, name, shape)
@@ -187,10 +198,6 @@ class _Reader:
         if matrix.parts[0].inputs and self.model.rank:  # the ranks' results are summed, and it counts once
             return None
         return torch.cat(pieces).view(matrix.shape[:-1]).to(self.device, self.precision.dtype)
-
-    @property
-    def _unquantized(self) -> Precision:
-        return Precision(self.precision.dtype, keep_fp8=False, quantize=False, panels=self.precision.panels)
 
     def _layout(self, matrix: Matrix) -> tuple[CheckpointTensor, ...]:
         """The one that the checkpoint has any of, so that a missing tensor is named as this checkpoint would."""

@@ -60,6 +60,7 @@ class Matrix:
     split: Literal["rows", "columns"] | None  # between ranks, by outputs or by inputs; with None, each has all of it
     interleaved: bool = False  # where a file holds several parts in one tensor, their outputs alternate
     transposed: bool = False  # an unquantised tensor of all experts is [experts, columns, rows]
+    linear_router: bool = False  # a router that is a linear layer in transformers, so that QLoRA quantises it
 
     @property
     def name(self) -> str:

@@ -167,12 +167,12 @@ def set_quantization(folder, quantization):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def loaded_weights(folder, keep_four_bit=True, nf4=False, keep_fp8=False, rank=0, ranks=1):
+def loaded_weights(folder, keep_four_bit=True, keep_fp8=False, rank=0, ranks=1, **nf4):
     """Each product's weights [matrices, in, out] as the executor computes with them, and which are quantised."""
     files = ModelFiles(folder)
     config = read_config(files)
     checkpoint = open_checkpoint(files, config)
-    precision = Precision(torch.float32, keep_fp8=keep_fp8, quantize=False, keep_four_bit=keep_four_bit, nf4=nf4)
+    precision = Precision(torch.float32, keep_fp8=keep_fp8, quantize=False, keep_four_bit=keep_four_bit, **nf4)
     vocabulary = vocabulary_tensors(config.shape, checkpoint)
     weights = load_weights(checkpoint, share_of(config.shape, rank, ranks), vocabulary, precision, torch.device("cpu"))
     values = {"lm_head": weights.head}

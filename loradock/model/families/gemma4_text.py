@@ -148,7 +148,7 @@ def _with_experts(config: Config, index: int, dense: Dense) -> DenseAndExperts:
         dense=dense,
         dense_output_norm=blocks.layer_norm(config, index, "post_feedforward_layernorm_1"),
         experts_norm=blocks.layer_norm(config, index, "pre_feedforward_layernorm_2"),
-        experts=routed,
+        experts=replace(routed, router=replace(routed.router, linear_router=True)),
         experts_output_norm=blocks.layer_norm(config, index, "post_feedforward_layernorm_2"),
         router_scale=router.parameter("scale", config.size("hidden_size")),
         expert_scales=router.parameter("per_expert_scale", routed.count),

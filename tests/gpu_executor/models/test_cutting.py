@@ -47,7 +47,7 @@ def test_four_bit_shares_have_the_wholes_values_and_stay_in_four_bits(form, moe,
 
 
 def test_nf4_at_load_is_the_same_base_on_any_number_of_ranks(moe):
-    assert len(assert_shares_equal_the_whole(moe, nf4=True)) == 4
+    assert len(assert_shares_equal_the_whole(moe, nf4=True, nf4_experts=True)) == 4
 
 
 @pytest.mark.parametrize("form", FP8_FORMS)

@@ -37,7 +37,7 @@ from tests.support.four_bit import (
     save_pair,
     set_quantization,
 )
-from tests.support.models import PROJECTIONS, VOCAB_SIZE, make_adapter, make_model
+from tests.support.models import PROJECTIONS, VOCAB_SIZE, load_model, make_adapter, make_model
 from tests.support.shapes import TINY, write_config
 
 PROMPT = [n % 251 for n in range(0, 140, 7)]
@@ -221,6 +221,34 @@ def test_nf4_at_load_equals_peft_on_the_quantised_weights(kept, dense, adapter, 
         tensors[name] = torch.cat([*quantize_nf4(tensors[name], CPU).widened(CPU)])
     save_file(tensors, wide / "model.safetensors", {"format": "pt"})
     check(start({"a": adapter}, dense, quantization="nf4").generate(PROMPT, "a"), adapter, wide)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma4_text"])
+def test_nf4_quantises_what_transformers_hands_to_bitsandbytes(model_type, start, check, tmp_path):
+    """That is every nn.Linear but the head. Experts are none, and of these routers only Gemma's is."""
+    source = make_model(tmp_path / "source", model_type)
+    model = load_model(source)
+    for module in model.model.modules():
+        if type(module) is torch.nn.Linear:
+            module.weight.data = torch.cat([*quantize_nf4(module.weight.data, CPU).widened(CPU)])
+    wide = shutil.copytree(source, tmp_path / "wide")
+    model.save_pretrained(wide)
+    adapter = make_adapter(tmp_path / "adapter", wide, target_modules=["q_proj"])
+    check(start({"a": adapter}, source, quantization="nf4").generate(PROMPT, "a", max_tokens=3), adapter, wide)
+
+
+def test_nf4_experts_quantises_the_experts_too_and_plans_for_it(moe, tmp_path):
+    wide = shutil.copytree(moe, tmp_path / "wide")
+    tensors = load_file(wide / "model.safetensors")
+    for name in filter(is_projection, tensors):
+        tensors[name] = torch.cat([*quantize_nf4(tensors[name], CPU).widened(CPU)])
+    save_file(tensors, wide / "model.safetensors", {"format": "pt"})
+    torch.testing.assert_close(loaded_weights(moe, nf4=True, nf4_experts=True)[0], loaded_weights(wide)[0])
+    config = read_config(ModelFiles(moe))
+    nf4 = Precision(torch.bfloat16, keep_fp8=False, quantize=False, keep_four_bit=True, nf4=True)
+    values = sum(tensor.numel() for name, tensor in tensors.items() if ".experts." in name)
+    saved = weight_bytes(config, nf4, tied=False) - weight_bytes(config, replace(nf4, nf4_experts=True), tied=False)
+    assert 1.4 * values < saved < 1.5 * values
 
 
 @pytest.mark.parametrize("form", ["gptq", "awq", "w4a16", "modelopt", "nf4"])
