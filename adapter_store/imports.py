@@ -9,15 +9,17 @@ from botocore.exceptions import ClientError
 
 from adapter_store.reading.findings import some
 from adapter_store.settings import StoreSettings
+from adapter_store.spool import DeclaredFile
 from adapter_store.storage.backend import CHUNK_SIZE
 from adapter_store.storage.s3 import Location, error_code, s3_errors
-from adapter_store.uploads import Contents, DeclaredFile, Source
+from adapter_store.uploads import Contents, Source
 from loradock.adapter_files import (
     ANY_WEIGHTS_FILE,
     CONFIG_FILE,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     UPLOAD_FILES,
+    as_source,
     choose_text_files,
     unused_files,
 )
@@ -93,7 +95,8 @@ def _open(client: "S3Client", location: Location, may_read: Callable[[Location],
                 with closing(body):
                     yield from body.iter_chunks(CHUNK_SIZE)
 
-    return Contents([DeclaredFile(name, one.size, None) for name, one in found.items()], chunks(), unused_files(own))
+    files = [DeclaredFile(name, one.size, None) for name, one in found.items()]
+    return Contents(files, chunks(), unused_files(own), as_source(f"s3://{location.bucket}/{location.prefix}"))
 
 
 def _parent(location: Location) -> Location:

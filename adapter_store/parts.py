@@ -77,7 +77,7 @@ class Parts:
             self.uploads = Uploads(settings, self.catalog, self.fleet, self.staging, metrics, shares.writers)
             places = Places(settings.max_client_pulls, shares.writers, "pulls", "--max-client-pulls", "PULL_LIMIT")
             self.pulls = Pulls(self.catalog, self.staging, metrics, places, shares.readers)
-            self.exports = Exports(self.pulls, self.staging, shares.writers)
+            self.exports = Exports(self.catalog, self.pulls, self.staging, shares.writers)
             for part in (self.catalog, self.uploads, self.pulls, self.exports):
                 stack.callback(part.close)
             self.imports = Imports(settings, client)

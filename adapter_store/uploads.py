@@ -2,30 +2,32 @@
 
 import asyncio
 import logging
-import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from adapter_store.catalog.adapters import Added, Catalog
+from adapter_store.catalog.adapters import Added, Catalog, LocalOriginal
 from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.transitions import ReleaseOptions
-from adapter_store.hashing import BackgroundHash
+from adapter_store.fingerprints import fingerprint_of_executors
 from adapter_store.metrics import StoreMetrics
 from adapter_store.places import Places
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.servable import find_obstacle
 from adapter_store.settings import StoreSettings
+from adapter_store.spool import DeclaredFile, check_declared, spool
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import disk_errors
 from adapter_store.validation import Accepted, PackOptions, Verdict, check_request
+from loradock.adapter_files import PICKLE_FILE, WEIGHTS_FILE
 from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, Unavailable
-from loradock.names import quote
 from loradock.serving.lanes import Lane
 from loradock.serving.shares import FairShares
+from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +35,11 @@ _COMMIT_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
-class DeclaredFile:
-    name: str
-    size: int
-    sha256: str | None  # None only where the store reads the file itself
-
-
-@dataclass(frozen=True)
 class Contents:
     files: Sequence[DeclaredFile]
     chunks: Iterator[bytes]  # the files' bytes, one after the other; it blocks
     unused_files: Sequence[str]  # the names of those that were left behind
+    source: str = ""  # where the files came from, for people
 
 
 Source = Callable[[], Contents]  # it blocks
@@ -57,6 +53,7 @@ class IncomingUpload:
     options: PackOptions
     source: Source
     release: ReleaseOptions
+    keeps_original: bool = True
 
 
 @dataclass(frozen=True)
@@ -105,14 +102,19 @@ class Uploads:
 
     def _run(self, upload: IncomingUpload, abandoned: threading.Event) -> Uploaded:
         tenant = upload.scope.tenant
+        model_id = upload.scope.model_id
         with self._metrics.upload_seconds.time(), disk_errors(), self._staging.upload(tenant) as (folder, reserve):
+            fingerprint = upload.base.fingerprint or fingerprint_of_executors(model_id, self._fleet.running(model_id))
             try:
-                verdict = self._receive_and_pack(upload, folder, reserve, abandoned)
+                verdict, original = self._receive_and_pack(upload, folder, reserve, abandoned)
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they map the spooled file, which keeps its disk space
                 raise
-            verdict = self._hold_to_executors(upload, folder / "packed", verdict)
-            added = self._commit(upload, folder / "packed", verdict)
+            verdict = self._hold_to_executors(
+                upload, folder / "packed", _with_fingerprint(verdict, upload, fingerprint)
+            )
+            added = self._commit(upload, folder / "packed", verdict, original)
+        verdict = replace(verdict, notes=(*verdict.notes, *_notes_on_original(added, original)))
         result = "unchanged" if added.unchanged else "stored"
         self._metrics.uploads.labels(result).inc()
         self._metrics.uploaded_bytes.inc(0 if added.unchanged else verdict.size_bytes)
@@ -130,30 +132,34 @@ class Uploads:
             raise FailedPrecondition(f"{obstacle.message} {way_out}", obstacle.reason)
         return replace(verdict, warnings=(*verdict.warnings, obstacle.message))
 
-    def _commit(self, upload: IncomingUpload, packed: Path, verdict: Verdict) -> Added:
-        """Uploads that prune a name overtake its slower ones. Those still have their file, and store it anew."""
+    def _commit(self, upload: IncomingUpload, packed: Path, verdict: Verdict, original: LocalOriginal | None) -> Added:
+        """Uploads that prune a name overtake its slower ones. Those still have their files, and store them anew."""
+        add = partial(self._catalog.add, upload.scope, upload.name, packed, verdict, upload.release, original)
         for _ in range(_COMMIT_ATTEMPTS - 1):
             try:
-                return self._catalog.add(upload.scope, upload.name, packed, verdict, upload.release)
+                return add()
             except Unavailable as error:
                 if error.reason != "COMMIT_OVERTAKEN":
                     raise
-        return self._catalog.add(upload.scope, upload.name, packed, verdict, upload.release)
+        return add()
 
     def _receive_and_pack(
         self, upload: IncomingUpload, folder: Path, reserve: Callable[[int], None], abandoned: threading.Event
-    ) -> Verdict:
+    ) -> tuple[Verdict, LocalOriginal | None]:
+        """Writes the packed file into the folder, beside the uploaded files."""
+
         def carry_on() -> None:
             if abandoned.is_set():
                 raise Cancelled("The client left before the upload was committed.")
 
         contents = upload.source()
         files = contents.files
-        _check_declared(files)
-        check_request({file.name: file.size for file in files}, upload.options, self._settings)
+        check_declared(files)
+        to_read = _files_to_read(files, self._settings.max_upload_size)
+        check_request({file.name: file.size for file in to_read}, upload.options, self._settings)
         reserve(sum(file.size for file in files))
-        _spool(files, contents.chunks, folder, carry_on)
-        paths = {file.name: folder / file.name for file in files}
+        spooled = spool(files, contents.chunks, folder, carry_on)
+        paths = {file.name: spooled[file.name].path for file in to_read}
         accepted = Accepted(paths, upload.base, upload.options, self._settings, contents.unused_files)
         reserve(accepted.size)
         with (folder / "packed").open("wb") as packed:
@@ -162,42 +168,41 @@ class Uploads:
                 carry_on()
                 packed.write(block)
 
-            return accepted.pack(write)
+            verdict = accepted.pack(write)
+        kept = {file.name: spooled[file.name] for file in files if not file.converted}
+        return verdict, LocalOriginal(contents.source, kept) if upload.keeps_original else None
 
 
-def _check_declared(files: Sequence[DeclaredFile]) -> None:
-    if len({file.name for file in files}) < len(files):
-        raise InvalidArgument("The header lists a file twice. List each once.", "BAD_UPLOAD")
-    for file in files:
-        if file.sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", file.sha256):
-            raise InvalidArgument(f"The sha256 of {quote(file.name)} must be 64 hexadecimal digits.", "BAD_UPLOAD")
+def _files_to_read(files: Sequence[DeclaredFile], max_size: int) -> Sequence[DeclaredFile]:
+    """Returns all files but a pickle that the client has converted, which is only kept."""
+    converted = [file.name for file in files if file.converted]
+    if not converted:
+        return files
+    pickle = next((file for file in files if file.name == PICKLE_FILE), None)
+    if converted != [WEIGHTS_FILE] or pickle is None:
+        raise InvalidArgument(f"Only a {WEIGHTS_FILE} that is sent with its {PICKLE_FILE} is converted.", "BAD_UPLOAD")
+    if pickle.size > max_size:
+        raise InvalidArgument(
+            f"{PICKLE_FILE} has {format_bytes(pickle.size)}, over the limit of {format_bytes(max_size)} (the store's "
+            "--max-upload-size). Upload with --no-original, which does not send it.",
+            "SIZE_LIMIT",
+        )
+    return [file for file in files if file is not pickle]
 
 
-def _spool(files: Sequence[DeclaredFile], chunks: Iterator[bytes], folder: Path, carry_on: Callable[[], None]) -> None:
-    """A cancelled stream looks like a finished one, so only the declared sizes and hashes show that all is here."""
-    rest = memoryview(b"")
-    for file in files:
-        missing = file.size
-        (folder / file.name).parent.mkdir(exist_ok=True)
-        with (folder / file.name).open("wb") as spooled, BackgroundHash() as hashed:
-            while missing:
-                if not rest:
-                    chunk = next(chunks, b"")
-                    rest = memoryview(chunk)
-                carry_on()
-                if not rest:
-                    raise InvalidArgument(
-                        f"The upload ended {missing} bytes before the end of {file.name}. Upload again.", "CUT_UPLOAD"
-                    )
-                piece = rest[:missing]
-                rest = rest[missing:]
-                hashed.update(piece)
-                missing -= spooled.write(piece)
-            digest = hashed.hexdigest()
-        if file.sha256 is not None and digest != file.sha256.lower():
-            raise InvalidArgument(
-                f"{file.name} does not match its declared SHA-256. If it changed while it was sent, upload again.",
-                "WRONG_HASH",
-            )
-    if len(rest) or any(chunks):
-        raise InvalidArgument("The upload is longer than its header declared. Upload again.", "BAD_UPLOAD")
+def _with_fingerprint(verdict: Verdict, upload: IncomingUpload, fingerprint: str) -> Verdict:
+    if verdict.base_fingerprint:
+        return verdict
+    note = f"The store cannot read the base's weights, so it records the fingerprint of its executors': {fingerprint}"
+    warnings = tuple(warning for warning in verdict.warnings if warning not in upload.base.fingerprint_warnings)
+    return replace(verdict, base_fingerprint=fingerprint, notes=(*verdict.notes, note), warnings=warnings)
+
+
+def _notes_on_original(added: Added, original: LocalOriginal | None) -> list[str]:
+    kept = added.found.version.original
+    if original is None or kept is None:
+        return []
+    others = [name for name, file in original.files.items() if kept.hashes.get(name) != file.sha256]
+    if not others:
+        return []
+    return [f"The version keeps the files of its first upload, which pack alike but differ in {', '.join(others)}"]

@@ -30,6 +30,7 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 
 MAX_TEMPLATES = 16
 MAX_UNUSED_FILES = 100  # that an upload names
+MAX_SOURCE_BYTES = 1024  # of the text that says where an upload came from
 
 _OLDER_VOCABULARY_FILES = (VOCAB_FILE, MERGES_FILE, SENTENCEPIECE_FILE)  # tokenizer.json takes their place
 TOKENIZER_FILES = (
@@ -93,6 +94,13 @@ def unused_files(own: Collection[str]) -> list[str]:
     names = [name for name in own if name == NON_LORA_FILE or not is_upload_file(name)]
     names = [name for name in names if not _TRAINING_STATE.fullmatch(name)]
     return sorted(name for name in names if _MAY_CHANGE_ANSWERS.fullmatch(name))[:MAX_UNUSED_FILES]
+
+
+def as_source(place: str) -> str:
+    """Returns a path or an address as an upload's source: printable, and cut at its start if it is too long."""
+    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in place)
+    encoded = text.encode()
+    return text if len(encoded) <= MAX_SOURCE_BYTES else "…" + encoded[3 - MAX_SOURCE_BYTES :].decode(errors="ignore")
 
 
 def _tokenizer_files(names: Collection[str]) -> list[str]:

@@ -64,19 +64,27 @@ def _name_remarks(adapter: Adapter) -> list[str]:
 
 
 @client_command("show")
-@click.argument("name")
+@click.argument("name", metavar="NAME[@VERSION]")
 @model_option
 def show(connection: Connection, name: str, model_id: str | None, as_json: bool) -> None:
-    """Show an adapter, all its versions, and what went live when."""
+    """Show an adapter, all its versions, and what went live when. With a VERSION, show all about that one."""
     with connection.client() as client:
+        if not Reference.parse(name).is_bare:
+            return _show_version(client.resolve(name, model_id=model_id), as_json)
         adapter = client.get(name, model_id=model_id)
     if as_json:
         return print_json(adapter)
     console().print(table(["", ""], _facts(adapter)), "")
-    print_rows(_COLUMNS, (_cells(version, _version_remarks(adapter, version.version)) for version in adapter.versions))
+    print_rows(_COLUMNS, (_cells(version, _version_remarks(adapter, version)) for version in adapter.versions))
     if adapter.history:
         say("")
         print_rows(["When", "Change", "Key"], map(_event_cells, adapter.history))
+
+
+def _show_version(version: AdapterVersion, as_json: bool) -> None:
+    if as_json:
+        return print_json({"version": version})
+    console().print(table(["", ""], [("Adapter", f"{version.name}@{version.version}"), *_version_facts(version)]))
 
 
 def _facts(adapter: Adapter) -> list[tuple[str, str]]:
@@ -84,21 +92,32 @@ def _facts(adapter: Adapter) -> list[tuple[str, str]]:
     labels = [("Label", label) for label in _labels(adapter)]
     if not current.version:
         return [("Adapter", f"{adapter.name}, with no current version"), ("Base model", current.model_id), *labels]
-    return [
-        ("Adapter", f"{adapter.name}@{current.version}" + " (pinned)" * adapter.pinned),
-        ("Base model", current.model_id),
-        ("Digest", current.digest),
-        ("Modules", ", ".join(current.modules)),
-        *(("Text", change) for change in current.text_changes or ["as the base model"]),
-        *labels,
+    title = f"{adapter.name}@{current.version}" + " (pinned)" * adapter.pinned
+    return [("Adapter", title), *_version_facts(current), *labels]
+
+
+def _version_facts(version: AdapterVersion) -> list[tuple[str, str]]:
+    facts = [
+        ("Base model", version.model_id),
+        ("Base weights", version.base_fingerprint or "not recorded, so it runs on any. Upload it again to mend that."),
+        ("Digest", version.digest),
+        ("Modules", ", ".join(version.modules)),
+        *(("Text", change) for change in version.text_changes or ["as the base model"]),
+        *(("Ignored", name) for name in version.ignored),
     ]
+    if version.original is None:
+        return [*facts, ("Original", "not kept")]
+    files = [f"{file.sha256}  {file.name} ({format_bytes(file.size_bytes)})" for file in version.original.files]
+    return [*facts, ("Source", version.original.source or "not known"), *(("Original", file) for file in files)]
 
 
-def _version_remarks(adapter: Adapter, number: int) -> list[str]:
+def _version_remarks(adapter: Adapter, version: AdapterVersion) -> list[str]:
+    number = version.version
     remarks = ["current"] if number == adapter.current.version else []
     if adapter.canary and number == adapter.canary.version.version:
         remarks.append(f"canary for {_percent(adapter.canary.share)}")
-    return remarks + [f"@{alias}" for alias, aliased in adapter.aliases.items() if aliased == number]
+    remarks += [f"@{alias}" for alias, aliased in adapter.aliases.items() if aliased == number]
+    return remarks + [f"ignores {name}" for name in version.ignored]
 
 
 def _event_cells(event: ReleaseEvent) -> list[str]:
@@ -146,11 +165,14 @@ def label(
 @client_command("export")
 @click.argument("adapter", metavar="NAME[@VERSION]")
 @click.argument("folder")
+@click.option("--original", is_flag=True, help="Write the files that were uploaded, byte for byte.")
 @model_option
-def export(connection: Connection, adapter: str, folder: str, model_id: str | None, as_json: bool) -> None:
+def export(
+    connection: Connection, adapter: str, folder: str, original: bool, model_id: str | None, as_json: bool
+) -> None:
     """Write a version to a new folder that PEFT loads, with its tokenizer and template."""
     with connection.client() as client:
-        exported = client.export(adapter, folder, model_id=model_id)
+        exported = client.export(adapter, folder, model_id=model_id, original=original)
     if as_json:
         return print_json(exported)
     say(f"Exported {exported.version.name}@{exported.version.version} to {folder}", bold=True)

@@ -32,6 +32,12 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
             help="Keep the base's tokenizer, chat template, end tokens and sampling defaults.",
         ),
         click.option("--text-only", is_flag=True, help="Drop what the adapter trained in a vision tower."),
+        click.option(
+            "--ignore",
+            multiple=True,
+            metavar="NAME",
+            help="Leave this file or setting unapplied, though it changes answers. A refusal gives NAME. Repeatable.",
+        ),
         click.option("--max-expanded-size", type=Size(), help="What an archive may expand to; 16GiB by default."),
     ]
     for option in reversed(options):
@@ -48,6 +54,7 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--alias", help="Point this alias at the version.")
 @click.option("--label", "-l", "labels", multiple=True, metavar="KEY=VALUE", callback=read_labels, help="Repeatable.")
 @click.option("--keep", type=click.IntRange(1), metavar="N", help="Then delete older versions, as `prune` does.")
+@click.option("--original/--no-original", default=True, help="Keep the uploaded files, for `export --original`.")
 @click.option("--each", is_flag=True, help="Upload every adapter and checkpoint in and below the folder SOURCE.")
 @model_option
 def upload(connection: Connection, name: str, source: str, each: bool, as_json: bool, **options: Any) -> int | None:
@@ -57,7 +64,8 @@ def upload(connection: Connection, name: str, source: str, each: bool, as_json: 
     a Hugging Face id (OWNER/NAME[@REVISION][/SUBFOLDER]), or s3://BUCKET/PREFIX.
 
     With --each, the adapter in SOURCE/SUB is named NAME/SUB, or SUB if NAME is a dot. Checkpoints become versions of
-    one name, and all but the last are only staged.
+    one name, and all but the last are only staged. Repeating it changes nothing, and after more training it adds only
+    the new checkpoints.
     """
     if each:
         return _upload_each(connection, name, source, as_json, options)
@@ -90,7 +98,8 @@ def _upload_each(connection: Connection, name: str, source: str, as_json: bool, 
         print_json({"uploads": results})
     else:
         console().print(table(["Folder", "Version", "Result"], map(_result_cells, results)))
-        say(f"{len(results) - failed} of {counted(len(results), 'adapter')} stored.", bold=True)
+        stored = sum(not result.upload.is_deleted for result in results if result.upload)
+        say(f"{stored} of {counted(len(results), 'adapter')} stored.", bold=True)
     if failed:
         say(f"Error: {counted(failed, 'upload')} failed.", err=True)
     return 1 if failed else 0
@@ -100,8 +109,10 @@ def _result_cells(result: "FolderUpload") -> tuple[Any, ...]:
     upload = result.upload
     if upload is None:
         return result.folder, result.name, text(f"failed: {result.error}", "red")
-    state = "current" if result.is_promoted else "staged"
-    lines = ["unchanged" if upload.unchanged else state]
+    state = "current" if result.is_promoted else "not current" if upload.unchanged else "staged"
+    lines = [f"unchanged, {state}" if upload.unchanged else state]
+    if upload.is_deleted:
+        lines = ["deleted since its upload, and not stored again"]
     if upload.removed_versions:
         lines.append(f"Deleted {counted(len(upload.removed_versions), 'older version')}.")
     lines += [f"Warning: {warning}" for warning in upload.report.warnings]
@@ -121,6 +132,7 @@ def validate(
     expert_layout: str | None,
     base_text: bool,
     text_only: bool,
+    ignore: tuple[str, ...],
     max_expanded_size: int | None,
     as_json: bool,
 ) -> None:
@@ -131,7 +143,7 @@ def validate(
 
     with open_source(source, max_expanded_size) as files:
         options = validation.PackOptions(
-            fp8=fp8, pad=pad, expert_layout=expert_layout or "", base_text=base_text, text_only=text_only
+            fp8=fp8, pad=pad, expert_layout=expert_layout or "", base_text=base_text, text_only=text_only, ignore=ignore
         )
         verdict = validation.validate(files, model, options, files.unused)
     if as_json:
@@ -165,6 +177,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["fp8_error"] is not None:
         rows.append(("FP8 error", f"{report['fp8_error']:.2%} at worst, in {report['fp8_error_module']}"))
     rows += [("Text", change) for change in report["text_changes"]]
+    rows += [("Ignored", name) for name in report["ignored"]]
     rows += [("Note", note) for note in report["notes"]]
     rows += [(text("Warning", "yellow"), text(warning, "yellow")) for warning in report["warnings"]]
     console().print(table(["", ""], rows))

@@ -6,10 +6,9 @@ so there may be too many but never too few, and each is checked against the mani
 
 import base64
 import contextvars
-import hashlib
 import logging
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,13 +16,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from adapter_store.catalog import layout, transitions
+from adapter_store.catalog.blobs import Blobs, Unreadable
 from adapter_store.catalog.changes import Changes
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Manifest, Version
+from adapter_store.catalog.manifest import Manifest, Original, OriginalFile, Version
 from adapter_store.catalog.profiles import leading_profile
 from adapter_store.catalog.table import Table
 from adapter_store.catalog.transitions import ReleaseOptions
-from adapter_store.storage.backend import Backend, NoSuchBlob
+from adapter_store.storage.backend import Backend
 from adapter_store.validation import Verdict
 from loradock.errors import (
     DataLoss,
@@ -31,11 +31,9 @@ from loradock.errors import (
     InvalidArgument,
     LoradockError,
     NotFound,
-    ResourceExhausted,
     Unavailable,
 )
 from loradock.names import Reference, quote
-from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +51,34 @@ class Found:
 
     @property
     def blob(self) -> str:
+        """The key of its packed file."""
         return self.scope.blob(self.name, self.version.upload_id)
+
+    @property
+    def blobs(self) -> list[str]:
+        """The keys of its packed file, and then of its original files."""
+        return [self.scope.blob(self.name, upload_id) for upload_id in self.version.upload_ids]
+
+
+class LocalFile(NamedTuple):
+    path: Path
+    size: int
+    sha256: str
+
+
+class LocalOriginal(NamedTuple):
+    """The uploaded files that a version is to keep, by name."""
+
+    source: str
+    files: Mapping[str, LocalFile]
 
 
 class Added(NamedTuple):
     found: Found
-    unchanged: bool  # the name had this content already
-    removed: tuple[int, ...]  # by `keep`
+    unchanged: bool  # the name had this content already, and its current version is the same
+    removed: tuple[int, ...] = ()  # by `keep`
+    is_current: bool = False
+    is_deleted: bool = False  # the upload repeats one whose version has been deleted, so nothing was stored
 
 
 class Catalog:
@@ -77,7 +96,7 @@ class Catalog:
         self._on_blob_removed = on_blob_removed
         self.manifests = Table(backend, Manifest)
         self._max_versions = max_versions
-        self._max_tenant_bytes = max_tenant_bytes
+        self._blobs = Blobs(backend, max_tenant_bytes)
         self._readers = ThreadPoolExecutor(16, "store-fan-out")
 
     def each(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -150,24 +169,32 @@ class Catalog:
         return list(filter(None, self.each(listed, keys[:size]))), base64.urlsafe_b64encode(last.encode()).decode()
 
     def add(
-        self, scope: Scope, name: str, packed: Path, verdict: Verdict, options: ReleaseOptions | None = None
+        self,
+        scope: Scope,
+        name: str,
+        packed: Path,
+        verdict: Verdict,
+        options: ReleaseOptions | None = None,
+        original: LocalOriginal | None = None,
     ) -> Added:
         """Stores the packed file as a version of the name. Unless the options say otherwise, it becomes current."""
         options = options or ReleaseOptions()
         manifest = self.manifests.fresh(scope.manifest(name))
-        new = _new_version(verdict, layout.new_upload_id(manifest.fence))
-        transitions.commit(manifest, new, options, self._max_versions)  # what it refuses need not be stored first
-        copy = transitions.existing_copy(manifest, new, options)
-        if copy and self._is_intact(Found(scope, name, copy)):
-            old, changed = self.change(scope, name, lambda m: transitions.reuse(m, copy, options, new.created))
-            if transitions.existing_copy(changed, new, options) == copy:
-                return Added(Found(scope, name, copy), True, old.numbers_not_in(changed))
-        self._put_blob(Found(scope, name, new), packed)
-        old, changed = self.change(scope, name, lambda m: self._commit(Found(scope, name, new), m, options))
-        own = [version for version in changed.versions if version.created == new.created]
-        stored = own[0] if own else changed.find(digest=new.digest)
-        assert stored
-        return Added(Found(scope, name, stored), not own, old.numbers_not_in(changed))
+        new = Found(scope, name, _new_version(verdict, original, manifest.fence))
+        transitions.commit(manifest, new.version, options, self._max_versions)  # what it refuses need not be stored
+        if transitions.deleted_copy(manifest, new.version, options):
+            return _added(new, options, manifest, manifest)
+        copy = transitions.existing_copy(manifest, new.version, options)
+        if copy and self._needs_no_blob(Found(scope, name, copy), new.version):
+            without_blobs = replace(new.version, original=None)
+            old, changed = self.change(scope, name, lambda m: transitions.reuse(m, without_blobs, options))
+            if changed.find(copy.number) and transitions.existing_copy(changed, new.version, options):
+                return _added(new, options, old, changed)
+        paths = [packed, *(file.path for file in original.files.values())] if original else [packed]
+        self._blobs.put(scope, dict(zip(new.blobs, paths, strict=True)))
+        old, changed = self.change(scope, name, lambda m: self._commit(new, m, options))
+        self._blobs.abandon(scope.blob(name, one) for one in new.version.upload_ids if not changed.refers_to(one))
+        return _added(new, options, old, changed)
 
     def change(self, scope: Scope, name: str, change: Callable[[Manifest], Manifest]) -> tuple[Manifest, Manifest]:
         """Commits a change, and then frees what it let go of. Returns the manifest before and after."""
@@ -204,28 +231,26 @@ class Catalog:
         self.each(self.backend.delete_blob, blobs)
 
     def read_blob(self, found: Found) -> Generator[bytes, None, None]:
-        """The blob's chunks. Trust them only if the iterator ends without an error."""
-        digest = hashlib.sha256()
-        size = 0
-        cause = "is damaged"
+        """Yields the packed file's chunks. Trust them only if the iterator ends without an error."""
+        version = found.version
         try:
-            for chunk in self.backend.read_blob(found.blob):
-                digest.update(chunk)
-                size += len(chunk)
-                if size > found.version.size_bytes:
-                    break
-                yield chunk
-        except NoSuchBlob:
-            cause = "has vanished"
-        if f"sha256:{digest.hexdigest()}" != found.version.digest:
-            raise self._unreadable(found, cause)
+            yield from self._blobs.read(found.blob, version.size_bytes, version.digest.removeprefix("sha256:"))
+        except Unreadable as cause:
+            raise self._unreadable(found, "stored file", str(cause)) from None
+
+    def read_original(self, found: Found, file: OriginalFile) -> Generator[bytes, None, None]:
+        """Like `read_blob`, for one of the uploaded files that the version keeps."""
+        try:
+            yield from self._blobs.read(found.scope.blob(found.name, file.upload_id), file.size_bytes, file.sha256)
+        except Unreadable as cause:
+            raise self._unreadable(found, f"original {file.name}", str(cause)) from None
 
     def read_profile(self, found: Found) -> bytes:
         """Of a version that has one. Only the start of the blob is read."""
         with closing(self.read_blob(found)) as chunks:
             profile = leading_profile(chunks, found.version.profile_digest)
         if profile is None:
-            raise self._unreadable(found, "is damaged")
+            raise self._unreadable(found, "stored file", "is damaged")
         return profile
 
     def _update(self, scope: Scope, name: str, change: Callable[[Manifest], Manifest]) -> tuple[Manifest, Manifest]:
@@ -246,7 +271,7 @@ class Catalog:
         try:
             committed = transitions.commit(manifest, new.version, options, self._max_versions)
         except LoradockError:
-            self._abandon_blob(new)
+            self._blobs.abandon(new.blobs)
             raise
         if not manifest.versions:
             self.backend.mark(new.scope.name_marker(new.name, manifest.first))
@@ -254,56 +279,34 @@ class Catalog:
             self.backend.mark(new.scope.digest_marker(new.version.digest, new.name, committed.last))
         return committed
 
-    def _unreadable(self, found: Found, cause: str) -> LoradockError:
+    def _unreadable(self, found: Found, file: str, cause: str) -> LoradockError:
         latest = self.manifests.fresh(found.scope.manifest(found.name)).find(found.version.number)
         if latest is None:  # deleted meanwhile
             return not_found(found.scope, Reference(found.name, found.version.number))
-        if latest != found.version:
+        if latest.upload_ids != found.version.upload_ids:
             return Unavailable("The adapter's file has just been replaced. Try again.", "BLOB_MOVED")
         return DataLoss(
-            f"The stored file of {found.name}@{found.version.number} {cause}. Upload the adapter again to mend it.",
+            f"The {file} of {found.name}@{found.version.number} {cause}. Upload the adapter again to mend it.",
             "DAMAGED_BLOB",
         )
 
-    def _is_intact(self, found: Found) -> bool:
-        try:
-            for _ in self.read_blob(found):
-                pass
-        except (DataLoss, NotFound):
-            return False
-        return True
-
-    def _put_blob(self, found: Found, packed: Path) -> None:
-        self._check_quota(found, found.version.size_bytes)
-        try:
-            self.backend.put_blob(found.blob, packed)
-            # Again, now that uploads through other replicas can see this blob and we can see theirs.
-            self._check_quota(found, 0)
-        except ResourceExhausted:
-            self._abandon_blob(found)
-            raise
-
-    def _abandon_blob(self, found: Found) -> None:
-        try:
-            self.backend.delete_blob(found.blob)
-        except LoradockError as error:
-            log.warning("blob left for gc", extra={"cause": error.message})
-
-    def _check_quota(self, found: Found, adding: int) -> None:
-        if self._max_tenant_bytes is None:
-            return
-        total = adding + sum(size for _, size in self.backend.blobs(layout.tenant_blobs(found.scope.tenant)))
-        if total > self._max_tenant_bytes:
-            raise ResourceExhausted(
-                f"With this adapter's {format_bytes(found.version.size_bytes)} the tenant would store "
-                f"{format_bytes(total)}, over its limit of {format_bytes(self._max_tenant_bytes)}. Delete adapters, "
-                "run gc, or raise the store's --max-tenant-bytes.",
-                "STORAGE_LIMIT",
-            )
+    def _needs_no_blob(self, copy: Found, new: Version) -> bool:
+        """Whether the stored version has, undamaged, all that it could take from an upload of its content."""
+        version = copy.version
+        blobs = [(version.upload_id, version.size_bytes, version.digest.removeprefix("sha256:"))]
+        if transitions.takes_original(version, new):
+            if version.original is None:
+                return False
+            blobs += [(file.upload_id, file.size_bytes, file.sha256) for file in version.original.files]
+        return all(self._blobs.is_intact(copy.scope.blob(copy.name, one), size, sha256) for one, size, sha256 in blobs)
 
 
-def _new_version(verdict: Verdict, upload_id: str) -> Version:
-    """Its commit gives it a number."""
+def _new_version(verdict: Verdict, original: LocalOriginal | None, fence: str) -> Version:
+    """Describes an upload as a version, whose blobs get ids above the fence. Its commit gives it a number."""
+    files = tuple(
+        OriginalFile(name, file.size, file.sha256, layout.new_upload_id(fence))
+        for name, file in (original.files.items() if original else ())
+    )
     return Version(
         number=0,
         digest=verdict.digest,
@@ -312,11 +315,25 @@ def _new_version(verdict: Verdict, upload_id: str) -> Version:
         ranks=verdict.ranks,
         modules=verdict.modules,
         created=time.time(),
-        upload_id=upload_id,
+        upload_id=layout.new_upload_id(fence),
         profile_digest=verdict.profile_digest,
         text_changes=verdict.text_changes,
         base_fingerprint=verdict.base_fingerprint,
+        original=Original(original.source, files) if original else None,
+        ignored=verdict.ignored,
     )
+
+
+def _added(new: Found, options: ReleaseOptions, old: Manifest, changed: Manifest) -> Added:
+    """Says what became of an upload, from the manifest before and after its commit."""
+    if number := transitions.deleted_copy(changed, new.version, options):
+        gone = replace(new.version, number=number, original=None)
+        return Added(replace(new, version=gone), unchanged=True, is_deleted=True)
+    own = next((version for version in changed.versions if version.created == new.version.created), None)
+    stored = own or transitions.existing_copy(changed, new.version, options) or changed.find(digest=new.version.digest)
+    assert stored
+    unchanged = not own and old.current == changed.current
+    return Added(replace(new, version=stored), unchanged, old.numbers_not_in(changed), stored.number == changed.current)
 
 
 def not_found(scope: Scope, reference: Reference) -> NotFound:

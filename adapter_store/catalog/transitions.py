@@ -3,10 +3,12 @@
 A write whose reply was lost is tried again on its own result, so each of these may be applied twice.
 """
 
+import hashlib
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from adapter_store.catalog.manifest import MAX_HISTORY, Canary, Event, Manifest, Version
+from adapter_store.catalog.manifest import MAX_HISTORY, MAX_RECEIPTS, Canary, Event, Manifest, Receipt, Version
 from loradock.errors import FailedPrecondition, NotFound, Unavailable
 from loradock.labels import MAX_LABELS
 from loradock.names import quote
@@ -24,6 +26,7 @@ class ReleaseOptions:
     alias: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     key_id: str = ""  # the uploader's
+    once: bool = False  # a repeat of this upload changes nothing, whatever has happened in between
 
     @property
     def takes_requests(self) -> bool:
@@ -31,24 +34,27 @@ class ReleaseOptions:
 
 
 def commit(manifest: Manifest, new: Version, options: ReleaseOptions, max_versions: int) -> Manifest:
-    """Adds `new` under the next number, unless there is an `existing_copy`."""
-    if manifest.refers_to(new.upload_id):  # an earlier attempt did succeed
+    """Adds `new` under the next number, unless there is an `existing_copy` or a `deleted_copy`."""
+    if any(map(manifest.refers_to, new.upload_ids)):  # an earlier attempt did succeed
         return manifest
-    if new.upload_id <= manifest.fence:
+    if min(new.upload_ids) <= manifest.fence:
         raise Unavailable(
             "A delete or gc overtook the upload before it was committed. Upload again.", "COMMIT_OVERTAKEN"
         )
-    _check_expected(manifest, options.expected)
+    if deleted_copy(manifest, new, options):
+        return manifest
     # Versions with this content move to the new blob, which mends them if theirs was damaged.
     moved = tuple(replace(v, upload_id=new.upload_id) if v.digest == new.digest else v for v in manifest.versions)
     manifest = replace(manifest, versions=moved)
-    if copy := existing_copy(manifest, new, options):
-        return _apply_options(manifest, copy.number, options, new.created)
+    if existing_copy(manifest, new, options):
+        return reuse(manifest, new, options)
+    _check_expected(manifest, options.expected)
+    manifest = _completed(manifest, new, None)
     number = manifest.last + 1
-    manifest = replace(manifest, versions=(*moved, replace(new, number=number)), last=number)
+    manifest = replace(manifest, versions=(*manifest.versions, replace(new, number=number)), last=number)
     if options.promote:
         manifest = promote(manifest, Event("upload", number, new.created, options.key_id))
-    manifest = _apply_options(manifest, number, options, new.created)
+    manifest = _apply_options(manifest, number, new, options)
     if len(manifest.versions) > max_versions:
         raise FailedPrecondition(
             f"The name has reached the limit of {max_versions} versions (the store's --max-versions). "
@@ -59,17 +65,35 @@ def commit(manifest: Manifest, new: Version, options: ReleaseOptions, max_versio
 
 
 def existing_copy(manifest: Manifest, new: Version, options: ReleaseOptions) -> Version | None:
-    """The version that makes `new` needless: the current one, or for staging any, if it has that content."""
-    version = manifest.find() if options.promote else manifest.find(digest=new.digest)
-    return version if version and version.has_content(new.digest, new.base_fingerprint) else None
+    """Returns the version that makes `new` needless by having its content. For a plain upload it must be current."""
+    others = () if options.promote and not options.once else reversed(manifest.versions)
+    return next((v for v in (manifest.find(), *others) if v and v.has_content(new.digest, new.base_fingerprint)), None)
 
 
-def reuse(manifest: Manifest, copy: Version, options: ReleaseOptions, time: float) -> Manifest:
-    """The commit of an upload whose content is stored already. No change if `copy` does not stand for it any more."""
-    if existing_copy(manifest, copy, options) != copy:
+def deleted_copy(manifest: Manifest, new: Version, options: ReleaseOptions) -> int:
+    """Returns the number of the deleted version that an earlier upload with `once` made of this content, or 0."""
+    receipt = _receipt(manifest, new, options)
+    return receipt.number if receipt and not existing_copy(manifest, new, options) else 0
+
+
+def takes_original(copy: Version, new: Version) -> bool:
+    """Whether a stored version takes the files of an upload of its content: it keeps none, or the very same."""
+    return new.original is not None and (copy.original is None or copy.original.hashes == new.original.hashes)
+
+
+def reuse(manifest: Manifest, new: Version, options: ReleaseOptions) -> Manifest:
+    """Commits an upload whose content is stored already. It changes nothing if there is no `existing_copy` any more."""
+    copy = existing_copy(manifest, new, options)
+    if copy is None:
+        return manifest
+    manifest = _completed(manifest, new, copy)
+    receipt = _receipt(manifest, new, options)
+    if receipt and _options_hash(options) in ("", receipt.options):
         return manifest
     _check_expected(manifest, options.expected)
-    return _apply_options(manifest, copy.number, options, time)
+    if options.promote and not _has_been_live(manifest, new):
+        manifest = promote(manifest, Event("upload", copy.number, new.created, options.key_id))
+    return _apply_options(manifest, copy.number, new, options)
 
 
 def promote(manifest: Manifest, event: Event, expected: int | None = None) -> Manifest:
@@ -162,11 +186,54 @@ def fenced(old: Manifest, new: Manifest) -> Manifest:
     return replace(new, fence=max(new.fence, *dropped)) if dropped else new
 
 
-def _apply_options(manifest: Manifest, number: int, options: ReleaseOptions, time: float) -> Manifest:
+def _apply_options(manifest: Manifest, number: int, new: Version, options: ReleaseOptions) -> Manifest:
     manifest = set_labels(manifest, options.labels)
     if options.alias:
-        manifest = set_alias(manifest, Event("alias", number, time, options.key_id, alias=options.alias))
+        manifest = set_alias(manifest, Event("alias", number, new.created, options.key_id, alias=options.alias))
+    if options.once:
+        receipt = Receipt(_content_hash(new), _options_hash(options), number)
+        others = [other for other in manifest.receipts if other.content != receipt.content]
+        manifest = replace(manifest, receipts=(*others, receipt)[-MAX_RECEIPTS:])
     return prune(manifest, options.keep, spared=number) if options.keep else manifest
+
+
+def _completed(manifest: Manifest, new: Version, copy: Version | None) -> Manifest:
+    """Gives the versions with the upload's content the fingerprint that they lack, and `copy` the upload's files."""
+
+    def completed(version: Version) -> Version:
+        if not version.has_content(new.digest, new.base_fingerprint):
+            return version
+        version = replace(version, base_fingerprint=version.base_fingerprint or new.base_fingerprint)
+        if copy is None or version.number != copy.number:
+            return version
+        original = new.original if takes_original(version, new) else version.original
+        return replace(version, original=original, ignored=version.ignored or new.ignored)
+
+    return replace(manifest, versions=tuple(map(completed, manifest.versions)))
+
+
+def _has_been_live(manifest: Manifest, new: Version) -> bool:
+    """Whether a version with this content has had requests for the bare name, as far as the manifest remembers."""
+    live = {manifest.current, *manifest.live_before}
+    live |= {event.number for event in manifest.history if event.action != "alias"}
+    return any(v.number in live and v.has_content(new.digest, new.base_fingerprint) for v in manifest.versions)
+
+
+def _receipt(manifest: Manifest, new: Version, options: ReleaseOptions) -> Receipt | None:
+    if not options.once:
+        return None
+    content = _content_hash(new)
+    return next((receipt for receipt in manifest.receipts if receipt.content == content), None)
+
+
+def _content_hash(version: Version) -> str:
+    return hashlib.sha256(f"{version.digest} {version.base_fingerprint}".encode()).hexdigest()[:32]
+
+
+def _options_hash(options: ReleaseOptions) -> str:
+    """Empty for an upload that only stages its version."""
+    asked = [options.promote, options.alias, options.keep, sorted(options.labels.items())]
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16] if any(asked) else ""
 
 
 def _uses(manifest: Manifest) -> dict[int, str]:

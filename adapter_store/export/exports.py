@@ -1,19 +1,20 @@
-"""Exports in progress: each is written to the staging disk, sent, and removed."""
+"""Exports in progress. A folder for PEFT is written to the staging disk, sent, and removed."""
 
-import asyncio
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from adapter_store.catalog.adapters import Found
+from adapter_store.catalog.adapters import Catalog, Found
 from adapter_store.export.folder import write_folder
 from adapter_store.places import Places
 from adapter_store.pulls import Pulls
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import CHUNK_SIZE, disk_errors
+from loradock.errors import FailedPrecondition
 from loradock.packed import map_packed
 from loradock.serving.lanes import Lane
 from loradock.serving.shares import FairShares
@@ -24,9 +25,9 @@ MAX_EXPORTS = 4  # at once. One at a time is in memory, and the others are on di
 @dataclass(frozen=True)
 class ExportedFile:
     name: str
-    path: Path
     size: int
     sha256: str
+    read: Callable[[], Iterator[bytes]]  # each chunk blocks
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,17 @@ class Export:
 
 
 class Exports:
-    def __init__(self, pulls: Pulls, staging: Staging, shares: FairShares) -> None:
+    def __init__(self, catalog: Catalog, pulls: Pulls, staging: Staging, shares: FairShares) -> None:
+        self._catalog = catalog
         self._pulls = pulls
         self._staging = staging
         self._writer = Lane("store-export", 1)
+        self._readers = Lane("store-export-read", MAX_EXPORTS)
         self._places = Places(MAX_EXPORTS, shares, "exports", "", "EXPORT_LIMIT")
 
     def close(self) -> None:
         self._writer.close()
+        self._readers.close()
 
     @asynccontextmanager
     async def open(self, found: Found, base: BaseModel) -> AsyncIterator[Export]:
@@ -58,10 +62,31 @@ class Exports:
             # In the lane's one thread, so that it comes after the writing even if the caller has left before that.
             self._writer.start(cleanup.close).add_done_callback(lambda _: self._places.release(tenant))
 
+    @asynccontextmanager
+    async def open_original(self, found: Found) -> AsyncIterator[Export]:
+        """Offers the files that the version was made from. They are sent from storage, and take no staging disk."""
+        original = found.version.original
+        if original is None:
+            raise FailedPrecondition(
+                f"{found.name}@{found.version.number} does not keep its uploaded files: it came from upload_tensors, "
+                "--no-original or an earlier release. Without --original, export writes what the server applies.",
+                "NO_ORIGINAL",
+            )
+        files = [
+            ExportedFile(file.name, file.size_bytes, file.sha256, partial(self._catalog.read_original, found, file))
+            for file in original.files
+        ]
+        self._places.take(found.scope.tenant)
+        try:
+            yield Export(files, [])
+        finally:
+            self._places.release(found.scope.tenant)
+
     async def chunks(self, export: Export) -> AsyncIterator[bytes]:
         for file in export.files:
-            for offset in range(0, file.size, CHUNK_SIZE):
-                yield await asyncio.to_thread(_read_chunk, file.path, offset)
+            chunks = file.read()
+            while chunk := await self._readers.start(next, chunks, b""):
+                yield chunk
 
     def _write(self, tenant: str, packed: Path, base: BaseModel, cleanup: ExitStack) -> Export:
         with disk_errors():
@@ -74,10 +99,10 @@ class Exports:
 def _describe(path: Path, folder: Path) -> ExportedFile:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-        return ExportedFile(path.relative_to(folder).as_posix(), path, file.tell(), digest.hexdigest())
+        name = path.relative_to(folder).as_posix()
+        return ExportedFile(name, file.tell(), digest.hexdigest(), partial(_read_chunks, path))
 
 
-def _read_chunk(path: Path, offset: int) -> bytes:
+def _read_chunks(path: Path) -> Iterator[bytes]:
     with disk_errors(), path.open("rb") as file:
-        file.seek(offset)
-        return file.read(CHUNK_SIZE)
+        yield from iter(partial(file.read, CHUNK_SIZE), b"")

@@ -25,7 +25,12 @@ def version_message(found: Found) -> pb.AdapterVersion:
         profile_digest=version.profile_digest,
         text_changes=version.text_changes,
         base_fingerprint=version.base_fingerprint,
+        ignored=version.ignored,
     )
+    if version.original:
+        message.original.source = version.original.source
+        for file in version.original.files:
+            message.original.files.add(name=file.name, size_bytes=file.size_bytes, sha256=file.sha256)
     message.create_time.FromMicroseconds(round(version.created * 1e6))
     return message
 

@@ -44,9 +44,11 @@ class ReadingHandlers(Handlers):
     async def ExportAdapter(self, request: pb.ExportAdapterRequest, context: Context) -> None:
         async with self._calls.handle(context, "ExportAdapter", "upload") as caller:
             found, _ = await self._look_up(caller, caller.tenant, request, context)
-            async with self._parts.exports.open(found, self._parts.model(request.model_id)) as export:
+            exports = self._parts.exports
+            base = self._parts.model(request.model_id)
+            async with exports.open_original(found) if request.original else exports.open(found, base) as export:
                 await self._write(context, pb.ExportAdapterResponse(header=_export_header(found, export)), "export")
-                async for chunk in self._parts.exports.chunks(export):
+                async for chunk in exports.chunks(export):
                     await self._write(context, pb.ExportAdapterResponse(chunk=chunk), "export")
 
     async def GetTextProfile(self, request: pb.GetTextProfileRequest, context: Context) -> pb.GetTextProfileResponse:

@@ -12,18 +12,22 @@ from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.rpcs.base import Handlers, too_slow
 from adapter_store.rpcs.messages import version_message
 from adapter_store.rpcs.releases import check_keep
-from adapter_store.uploads import Contents, DeclaredFile, IncomingUpload, Source, Uploaded
+from adapter_store.spool import DeclaredFile
+from adapter_store.uploads import Contents, IncomingUpload, Source, Uploaded
 from adapter_store.validation import PackOptions
-from loradock.adapter_files import MAX_UNUSED_FILES
+from loradock.adapter_files import MAX_SOURCE_BYTES, MAX_UNUSED_FILES
 from loradock.errors import Cancelled, InvalidArgument
 from loradock.labels import check_labels
-from loradock.names import check_alias, check_name
+from loradock.names import check_alias, check_name, quote
 from loradock.serving.access import Caller
 from loradock.serving.calls import Context
 from loradock.settings import MIB
 from loradock.v1 import adapter_store_pb2 as pb
 
 Request = TypeVar("Request", pb.UploadAdapterRequest, pb.AddVersionRequest)
+
+_MAX_IGNORED = MAX_UNUSED_FILES
+_MAX_IGNORED_BYTES = 255  # of one name, as of a file's
 
 
 class UploadHandlers(Handlers):
@@ -52,7 +56,13 @@ class UploadHandlers(Handlers):
             else:
                 source = self._streamed(header.upload, requests)
                 uploaded = await self._upload(caller, header.upload, source, header.release)
-            return pb.AddVersionResponse(**_reply_fields(uploaded), removed_versions=uploaded.added.removed)
+            added = uploaded.added
+            return pb.AddVersionResponse(
+                **_reply_fields(uploaded),
+                removed_versions=added.removed,
+                is_current=added.is_current,
+                is_deleted=added.is_deleted,
+            )
 
     async def _first(self, requests: AsyncIterator[Request]) -> Request:
         first = await _receive(requests, self._settings.transfer_timeout)
@@ -61,9 +71,10 @@ class UploadHandlers(Handlers):
         return first
 
     def _streamed(self, header: pb.UploadHeader, requests: AsyncIterator[Request]) -> Source:
-        files = [DeclaredFile(file.name, file.size_bytes, file.sha256) for file in header.files]
+        files = [DeclaredFile(file.name, file.size_bytes, file.sha256, file.converted) for file in header.files]
         chunks = _chunks(requests, asyncio.get_running_loop(), self._settings.transfer_timeout)
-        contents = Contents(files, chunks, header.unused_files[:MAX_UNUSED_FILES])
+        _check_text("An upload's source", header.source, MAX_SOURCE_BYTES)
+        contents = Contents(files, chunks, header.unused_files[:MAX_UNUSED_FILES], header.source)
         return lambda: contents
 
     async def _upload(
@@ -74,16 +85,38 @@ class UploadHandlers(Handlers):
         release: pb.ReleaseOptions,
     ) -> Uploaded:
         base = self._parts.model(header.model_id)
-        asked = header.options
         upload = IncomingUpload(
             scope=Scope(caller.tenant, base.id),
             name=check_name(header.name),
             base=base,
-            options=PackOptions(asked.fp8, asked.pad, asked.expert_layout, asked.base_text, asked.text_only),
+            options=_pack_options(header.options),
             source=source,
             release=_release_options(release, caller),
+            keeps_original=not header.options.no_original,
         )
         return await self._parts.uploads.run(upload)
+
+
+def _pack_options(asked: pb.PackOptions) -> PackOptions:
+    if len(asked.ignore) > _MAX_IGNORED:
+        raise InvalidArgument(f"An upload ignores at most {_MAX_IGNORED} names, not {len(asked.ignore)}.", "BAD_OPTION")
+    for name in asked.ignore:
+        _check_text("A name to ignore", name, _MAX_IGNORED_BYTES)
+    return PackOptions(
+        fp8=asked.fp8,
+        pad=asked.pad,
+        expert_layout=asked.expert_layout,
+        base_text=asked.base_text,
+        text_only=asked.text_only,
+        ignore=tuple(asked.ignore),
+    )
+
+
+def _check_text(what: str, text: str, max_bytes: int) -> None:
+    if len(text.encode()) > max_bytes or not text.isprintable():
+        raise InvalidArgument(
+            f"{what} is printable text of at most {max_bytes} bytes, not {quote(text)}.", "BAD_OPTION"
+        )
 
 
 def _release_options(asked: pb.ReleaseOptions, caller: Caller) -> ReleaseOptions:
@@ -94,6 +127,7 @@ def _release_options(asked: pb.ReleaseOptions, caller: Caller) -> ReleaseOptions
         alias=check_alias(asked.alias) if asked.alias else "",
         labels=check_labels(asked.labels),
         key_id=caller.key_id,
+        once=asked.once,
     )
 
 

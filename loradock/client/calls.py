@@ -1,6 +1,6 @@
 """An RPC as data: what to send, how to read the reply, whether to try again."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
@@ -68,3 +68,8 @@ def read_adapter(reply: Any) -> Adapter:
 
 def read_nothing(reply: Any) -> None:
     return None
+
+
+def as_list(texts: Sequence[str]) -> list[str]:
+    """Takes a single string as a list of one, and not as its characters."""
+    return [texts] if isinstance(texts, str) else list(texts)

@@ -15,6 +15,8 @@ from loradock.names import check_name, quote
 NO_PREFIX = "."
 # As transformers, verl, torchtune and others name them.
 _CHECKPOINT = re.compile(r"(?:checkpoint|ckpt|global_step|step|epoch|iter)[-_]?([0-9]{1,18})")
+# TRL's DPO trainer saves its frozen copy of the starting adapter under this name, inside the trained one's folder.
+_REFERENCE_FOLDER = "ref"
 _AFTER_ALL_STEPS = float("inf")  # a trainer leaves its final adapter above its checkpoints
 
 
@@ -25,7 +27,7 @@ class FolderUpload:
     name: str
     folder: str  # below the one that was given
     upload: Upload | None = None
-    is_promoted: bool = False
+    is_promoted: bool = False  # its version is the name's current one
     error: str = ""
     reason: str = ""  # the error's
 
@@ -46,7 +48,8 @@ def upload_each(
             try:
                 if stopped_by:
                     raise LoradockError("Not tried, after the failure above.", stopped_by.reason)
-                result = FolderUpload(name, str(folder), upload(name, top / folder, **own), own.get("promote", True))
+                uploaded = upload(name, top / folder, **{"once": True, **own})
+                result = FolderUpload(name, str(folder), uploaded, uploaded.is_current)
             except LoradockError as error:
                 result = FolderUpload(name, str(folder), error=error.message, reason=error.reason)
                 if not isinstance(error, InvalidArgument | FailedPrecondition):  # the others would fail alike
@@ -58,14 +61,15 @@ def upload_each(
 
 
 def _staging_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """For a checkpoint before the last. Nothing is removed until that one has been accepted."""
-    return {**options, "promote": False, "alias": None, "keep": None}
+    """Returns the options for a checkpoint before the last. Nothing is removed until that one has been accepted."""
+    return {**options, "promote": False, "alias": None, "keep": None, "labels": None}
 
 
 def _by_name(prefix: str, top: Path) -> dict[str, list[PurePosixPath]]:
     """Each name's folders, in the order of training."""
     start = [] if prefix == NO_PREFIX else [check_name(prefix)]
-    folders = adapter_folders(top)
+    found = set(adapter_folders(top))
+    folders = [folder for folder in found if not (folder.name == _REFERENCE_FOLDER and folder.parent in found)]
     if not folders:
         raise refuse(f"{quote(str(top), 300)} holds no adapter. Give a folder with adapters or checkpoints in it.")
     by_name: dict[str, list[PurePosixPath]] = {}

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from loradock.client.calls import Call, build, read_adapter, read_nothing, read_version
+from loradock.client.calls import Call, as_list, build, read_adapter, read_nothing, read_version
 from loradock.client.declaring import unary
 from loradock.client.results import Adapter, AdapterPage, AdapterVersion, Garbage, UsageReport, read
 from loradock.errors import InvalidArgument
@@ -44,7 +44,7 @@ class StoreMethods:
         """
         if isinstance(labels, Mapping):
             raise InvalidArgument("labels is a list, as in ['team=search'].", "BAD_REQUEST")
-        selectors = _as_list(labels)
+        selectors = as_list(labels)
         request = build(
             store.ListAdaptersRequest,
             model_id=model_id,
@@ -116,7 +116,7 @@ class StoreMethods:
         model_id: str | None = None,
     ) -> Call[Adapter]:
         """Sets these labels of the name, removes those with the keys in `remove`, and leaves the others."""
-        request = build(store.SetLabelsRequest, name=name, labels=labels, remove=_as_list(remove), model_id=model_id)
+        request = build(store.SetLabelsRequest, name=name, labels=labels, remove=as_list(remove), model_id=model_id)
         return Call("store", "SetLabels", request, read_adapter)
 
     @unary
@@ -172,7 +172,3 @@ class StoreMethods:
     def models(self) -> Call[tuple[str, ...]]:
         """The ids of the store's base models."""
         return Call("store", "ListModels", store.ListModelsRequest(), lambda reply: tuple(reply.model_ids), retry=True)
-
-
-def _as_list(texts: Sequence[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)

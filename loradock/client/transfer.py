@@ -9,7 +9,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any, TypeAlias
 
-from loradock.adapter_files import is_upload_file
+from loradock.adapter_files import PICKLE_FILE, WEIGHTS_FILE, is_upload_file
 from loradock.errors import DataLoss, FailedPrecondition, LoradockError
 from loradock.names import quote
 from loradock.settings import MIB
@@ -35,7 +35,8 @@ class UploadBody:
             for piece in _pieces(content):
                 digest.update(piece)
                 size += len(piece)
-            header.files.add(name=name, sha256=digest.hexdigest(), size_bytes=size)
+            converted = name == WEIGHTS_FILE and PICKLE_FILE in files
+            header.files.add(name=name, sha256=digest.hexdigest(), size_bytes=size, converted=converted)
         self._total = sum(file.size_bytes for file in header.files)
 
     def messages(self, first: Any) -> Iterator[Any]:
@@ -132,7 +133,7 @@ def save_folder(replies: Iterator[store.ExportAdapterResponse], destination: Pat
 
 
 def _receive_file(declared: store.UploadFile, replies: Iterator[store.ExportAdapterResponse], folder: Path) -> None:
-    if not is_upload_file(declared.name):
+    if not (is_upload_file(declared.name) or declared.name == PICKLE_FILE):
         raise FailedPrecondition(
             f"The store sent {quote(declared.name)}, which is no adapter's file. Upgrade loradock."
         )

@@ -38,6 +38,8 @@ class AdapterVersion(_message.Message):
     PROFILE_DIGEST_FIELD_NUMBER: _builtins.int
     TEXT_CHANGES_FIELD_NUMBER: _builtins.int
     BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ORIGINAL_FIELD_NUMBER: _builtins.int
+    IGNORED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     """Counts from 1. A name never reuses a number, even after a delete."""
@@ -52,7 +54,7 @@ class AdapterVersion(_message.Message):
     profile_digest: _builtins.str
     """`sha256:` and the hash of its text profile. Empty if it prepares text as the base does."""
     base_fingerprint: _builtins.str
-    """Of the base's weights when it was uploaded. Empty if they were not known."""
+    """Of the base's weights when it was uploaded. Only a version from an earlier release may have none."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The distinct true ranks, ascending."""
@@ -66,6 +68,14 @@ class AdapterVersion(_message.Message):
     @_builtins.property
     def text_changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What that profile changes, a line each, for people."""
+
+    @_builtins.property
+    def original(self) -> Global___Original:
+        """Unset if the uploaded files were not kept."""
+
+    @_builtins.property
+    def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its folder held that changes answers and is not applied, as named in `PackOptions.ignore`."""
 
     def __init__(
         self,
@@ -83,14 +93,68 @@ class AdapterVersion(_message.Message):
         profile_digest: _builtins.str = ...,
         text_changes: _abc.Iterable[_builtins.str] | None = ...,
         base_fingerprint: _builtins.str = ...,
+        original: Global___Original | None = ...,
+        ignored: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "original", b"original"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "create_time", b"create_time", "digest", b"digest", "dtype", b"dtype", "model_id", b"model_id", "modules", b"modules", "name", b"name", "profile_digest", b"profile_digest", "ranks", b"ranks", "size_bytes", b"size_bytes", "tenant", b"tenant", "text_changes", b"text_changes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "create_time", b"create_time", "digest", b"digest", "dtype", b"dtype", "ignored", b"ignored", "model_id", b"model_id", "modules", b"modules", "name", b"name", "original", b"original", "profile_digest", b"profile_digest", "ranks", b"ranks", "size_bytes", b"size_bytes", "tenant", b"tenant", "text_changes", b"text_changes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AdapterVersion: _TypeAlias = AdapterVersion  # noqa: Y015
+
+@_typing.final
+class Original(_message.Message):
+    """The files that a version was made from. ExportAdapter returns them byte for byte."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """Where they came from: a path, a Hugging Face id with its commit, or an S3 prefix."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___OriginalFile]: ...
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        files: _abc.Iterable[Global___OriginalFile] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Original: _TypeAlias = Original  # noqa: Y015
+
+@_typing.final
+class OriginalFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    size_bytes: _builtins.int
+    sha256: _builtins.str
+    """64 hexadecimal digits."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        sha256: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OriginalFile: _TypeAlias = OriginalFile  # noqa: Y015
 
 @_typing.final
 class Adapter(_message.Message):
@@ -265,6 +329,8 @@ class PackOptions(_message.Message):
     EXPERT_LAYOUT_FIELD_NUMBER: _builtins.int
     BASE_TEXT_FIELD_NUMBER: _builtins.int
     TEXT_ONLY_FIELD_NUMBER: _builtins.int
+    IGNORE_FIELD_NUMBER: _builtins.int
+    NO_ORIGINAL_FIELD_NUMBER: _builtins.int
     fp8: _builtins.bool
     """Quantise the factors to scaled E4M3."""
     pad: _builtins.bool
@@ -275,6 +341,14 @@ class PackOptions(_message.Message):
     """Keep the base's tokenizer, chat template, end tokens and sampling defaults, whatever the folder holds."""
     text_only: _builtins.bool
     """Drop what the adapter trained in a vision tower. Without this, such an adapter is refused."""
+    no_original: _builtins.bool
+    """Do not keep the uploaded files with the version."""
+    @_builtins.property
+    def ignore(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Files and settings of the folder that may be left unapplied, though they change answers. A refusal gives the
+        names. At most 100, each of up to 255 bytes of printable text.
+        """
+
     def __init__(
         self,
         *,
@@ -283,10 +357,12 @@ class PackOptions(_message.Message):
         expert_layout: _builtins.str = ...,
         base_text: _builtins.bool = ...,
         text_only: _builtins.bool = ...,
+        ignore: _abc.Iterable[_builtins.str] | None = ...,
+        no_original: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "expert_layout", b"expert_layout", "fp8", b"fp8", "pad", b"pad", "text_only", b"text_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "expert_layout", b"expert_layout", "fp8", b"fp8", "ignore", b"ignore", "no_original", b"no_original", "pad", b"pad", "text_only", b"text_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,8 +418,10 @@ class UploadFile(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
+    CONVERTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """`adapter_config.json`, `adapter_model.safetensors`, or a text file under the name that transformers gives it:
+    """`adapter_config.json`, `adapter_model.safetensors` or MLX's `adapters.safetensors`, ms-swift's `args.json`,
+    `non_lora_trainables.bin`, or a text file under the name that transformers gives it:
     `tokenizer.json`, `tokenizer_config.json`, `special_tokens_map.json`, `added_tokens.json`, `vocab.json`,
     `merges.txt`, `tokenizer.model`, `chat_template.jinja`, `chat_template.json`,
     `additional_chat_templates/NAME.jinja`, `generation_config.json` or `config.json`.
@@ -351,16 +429,21 @@ class UploadFile(_message.Message):
     size_bytes: _builtins.int
     sha256: _builtins.str
     """64 hexadecimal digits. Nothing is stored unless size and hash match."""
+    converted: _builtins.bool
+    """Only for an `adapter_model.safetensors` that the client made from `adapter_model.bin`. That file is then sent too.
+    The store never reads it, and keeps it as the original in place of the converted one.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
         sha256: _builtins.str = ...,
+        converted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["converted", b"converted", "name", b"name", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -375,15 +458,20 @@ class UploadHeader(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     UNUSED_FILES_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model_id: _builtins.str
+    source: _builtins.str
+    """Where the files came from, for people. At most 1,024 bytes of printable text."""
     @_builtins.property
     def options(self) -> Global___PackOptions: ...
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___UploadFile]: ...
     @_builtins.property
     def unused_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The folder's other files that may hold weights, code or text handling. The report warns of them."""
+        """The folder's other files that may hold weights, code or text handling. They are not applied, so the upload is
+        refused unless `PackOptions.ignore` names them.
+        """
 
     def __init__(
         self,
@@ -393,10 +481,11 @@ class UploadHeader(_message.Message):
         options: Global___PackOptions | None = ...,
         files: _abc.Iterable[Global___UploadFile] | None = ...,
         unused_files: _abc.Iterable[_builtins.str] | None = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model_id", b"model_id", "name", b"name", "options", b"options", "unused_files", b"unused_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model_id", b"model_id", "name", b"name", "options", b"options", "source", b"source", "unused_files", b"unused_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -544,6 +633,7 @@ class ReleaseOptions(_message.Message):
     KEEP_FIELD_NUMBER: _builtins.int
     ALIAS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    ONCE_FIELD_NUMBER: _builtins.int
     no_promote: _builtins.bool
     """Only stage the version. If the name has one with this content, none is added."""
     expected_version: _builtins.int
@@ -552,6 +642,11 @@ class ReleaseOptions(_message.Message):
     """Afterwards remove versions, as PruneVersions does."""
     alias: _builtins.str
     """Point this alias at the version."""
+    once: _builtins.bool
+    """Makes the call safe to repeat at any later time. No version is added if the name has one with this content, or had
+    one from such a call. That version becomes current only if it has never been current or the canary. If the other
+    options are those of the earlier call, nothing changes at all. A name remembers its last 1,000 such calls.
+    """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Set on the name."""
@@ -564,10 +659,11 @@ class ReleaseOptions(_message.Message):
         keep: _builtins.int | None = ...,
         alias: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        once: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_keep", b"_keep", "expected_version", b"expected_version", "keep", b"keep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_keep", b"_keep", "alias", b"alias", "expected_version", b"expected_version", "keep", b"keep", "labels", b"labels", "no_promote", b"no_promote"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_keep", b"_keep", "alias", b"alias", "expected_version", b"expected_version", "keep", b"keep", "labels", b"labels", "no_promote", b"no_promote", "once", b"once"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expected_version: _TypeAlias = _typing.Literal["expected_version"]  # noqa: Y015
     _WhichOneofArgType__expected_version: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version"]  # noqa: Y015
@@ -645,7 +741,13 @@ class AddVersionResponse(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     UNCHANGED_FIELD_NUMBER: _builtins.int
     REMOVED_VERSIONS_FIELD_NUMBER: _builtins.int
+    IS_CURRENT_FIELD_NUMBER: _builtins.int
+    IS_DELETED_FIELD_NUMBER: _builtins.int
     unchanged: _builtins.bool
+    is_current: _builtins.bool
+    """Whether the version is the name's current one."""
+    is_deleted: _builtins.bool
+    """With `once`: the name had this version, which was deleted and is not stored again."""
     @_builtins.property
     def version(self) -> Global___AdapterVersion: ...
     @_builtins.property
@@ -661,10 +763,12 @@ class AddVersionResponse(_message.Message):
         report: Global___UploadReport | None = ...,
         unchanged: _builtins.bool = ...,
         removed_versions: _abc.Iterable[_builtins.int] | None = ...,
+        is_current: _builtins.bool = ...,
+        is_deleted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["removed_versions", b"removed_versions", "report", b"report", "unchanged", b"unchanged", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_current", b"is_current", "is_deleted", b"is_deleted", "removed_versions", b"removed_versions", "report", b"report", "unchanged", b"unchanged", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1331,17 +1435,21 @@ class ExportAdapterRequest(_message.Message):
 
     ADAPTER_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    ORIGINAL_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     model_id: _builtins.str
+    original: _builtins.bool
+    """Send the files as they were uploaded. It is FAILED_PRECONDITION if the version does not keep them."""
     def __init__(
         self,
         *,
         adapter: _builtins.str = ...,
         model_id: _builtins.str = ...,
+        original: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "model_id", b"model_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "model_id", b"model_id", "original", b"original"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

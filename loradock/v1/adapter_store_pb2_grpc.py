@@ -302,7 +302,7 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExportAdapter(self, request, context):
-        """Streams a version as a folder that PEFT loads. Role: upload.
+        """Streams a version as a folder that PEFT loads, or as the files that were uploaded. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

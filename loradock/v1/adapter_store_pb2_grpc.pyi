@@ -80,7 +80,7 @@ class AdapterStoreServiceStub:
     PruneVersions: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.PruneVersionsRequest, _adapter_store_pb2.PruneVersionsResponse]
     """Removes all but a name's newest versions and those in use. Role: upload."""
     ExportAdapter: _grpc.UnaryStreamMultiCallable[_adapter_store_pb2.ExportAdapterRequest, _adapter_store_pb2.ExportAdapterResponse]
-    """Streams a version as a folder that PEFT loads. Role: upload."""
+    """Streams a version as a folder that PEFT loads, or as the files that were uploaded. Role: upload."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetUsageRequest, _adapter_store_pb2.GetUsageResponse]
     """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
     CollectGarbage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.CollectGarbageRequest, _adapter_store_pb2.CollectGarbageResponse]
@@ -150,7 +150,7 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     PruneVersions: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.PruneVersionsRequest, _adapter_store_pb2.PruneVersionsResponse]  # type: ignore[assignment]
     """Removes all but a name's newest versions and those in use. Role: upload."""
     ExportAdapter: _aio.UnaryStreamMultiCallable[_adapter_store_pb2.ExportAdapterRequest, _adapter_store_pb2.ExportAdapterResponse]  # type: ignore[assignment]
-    """Streams a version as a folder that PEFT loads. Role: upload."""
+    """Streams a version as a folder that PEFT loads, or as the files that were uploaded. Role: upload."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetUsageRequest, _adapter_store_pb2.GetUsageResponse]  # type: ignore[assignment]
     """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
     CollectGarbage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.CollectGarbageRequest, _adapter_store_pb2.CollectGarbageResponse]  # type: ignore[assignment]
@@ -319,7 +319,7 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.ExportAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_adapter_store_pb2.ExportAdapterResponse], _abc.AsyncIterator[_adapter_store_pb2.ExportAdapterResponse]]:
-        """Streams a version as a folder that PEFT loads. Role: upload."""
+        """Streams a version as a folder that PEFT loads, or as the files that were uploaded. Role: upload."""
 
     @_abc_1.abstractmethod
     def GetUsage(

@@ -190,7 +190,8 @@ def test_a_lost_blob_fails_only_its_own_requests(client, store, s3, fresh, strea
     name, folder = fresh()
     bucket = s3.client()
     blobs = [entry for entry in bucket.list_objects_v2(Bucket=s3.bucket)["Contents"] if "/blobs/" in entry["Key"]]
-    (blob,) = (blob for blob in blobs if f"/{name}." in blob["Key"])
+    size = client.resolve(name).size_bytes
+    (blob,) = (blob for blob in blobs if f"/{name}." in blob["Key"] and blob["Size"] == size)
     if fault == "vanished":
         bucket.delete_object(Bucket=s3.bucket, Key=blob["Key"])
     else:

@@ -1,6 +1,8 @@
 """A team's way from a staged version to a live one, through the client, the command and the gateway."""
 
+import hashlib
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import save_file
 
 from loradock.client import AsyncClient, Generation
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
@@ -17,6 +20,7 @@ from tests.support.models import PROJECTIONS, Reference, load_model, make_adapte
 from tests.support.odd_adapters import read_adapter
 from tests.support.stack import Serve, eventually
 from tests.support.store_calls import refused
+from tests.support.traffic import variant
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
 
@@ -179,7 +183,7 @@ def test_a_version_that_the_executor_cannot_serve_never_takes_requests(client, t
 
 def test_a_damaged_version_is_neither_served_nor_promoted(client, server, tiny_llama, tiny_adapters, tmp_path):
     client.upload("damaged", tiny_adapters["a"])
-    client.upload("damaged", make_adapter(tmp_path / "other", tiny_llama, seed=5), promote=False)
+    client.upload("damaged", make_adapter(tmp_path / "other", tiny_llama, seed=5), promote=False, original=False)
     blob = max(server.folder.glob("data/adapters/tenants/*/blobs/*/damaged.*"))
     blob.write_bytes(blob.read_bytes()[:-2] + b"\x01\x01")
     with refused(DataLoss, "DAMAGED_BLOB"):
@@ -291,6 +295,76 @@ def test_each_names_adapters_by_folder_and_stages_checkpoints_in_order(client, c
     assert [one["upload"]["unchanged"] for one in again] == [True] * 3
     assert [one.name for one in client.upload_each(".", tmp_path / "more")] == ["sql"]
     assert "Cannot read" in command("upload", "all", tmp_path / "missing", "--each", code=1).err
+
+
+def test_repeating_each_changes_nothing_and_more_training_adds_only_what_is_new(
+    client, command, tiny_adapters, tmp_path
+):
+    def train(folder, step):
+        variant(tiny_adapters["a"], tmp_path / folder, step)
+        shutil.copytree(tiny_adapters["b"], tmp_path / folder / "ref")  # as DPO leaves it
+
+    def repeat():
+        before = client.get("dpo")
+        report = command("upload", "dpo", tmp_path, "--each", "--keep", 2).out
+        assert client.get("dpo") == before
+        return report
+
+    for step in (100, 200, 300):
+        train(f"checkpoint-{step}", step)
+    for path in (tmp_path / "checkpoint-300").glob("adapter_*"):  # a trainer's final adapter is its last checkpoint
+        shutil.copy(path, tmp_path)
+    uploads = client.upload_each("dpo", tmp_path, keep=2)
+    assert [(one.name, one.upload.version.version) for one in uploads] == [("dpo", n) for n in (1, 2, 3, 3)]
+    assert (numbers(client, "dpo"), served_by(client, "dpo")) == ([2, 3], 3)
+    assert "deleted since its upload" in repeat()
+    client.rollback("dpo", 2)
+    repeat()
+    client.delete("dpo@3")
+    repeat()
+    train("checkpoint-400", 400)
+    for path in tmp_path.glob("adapter_*"):
+        path.unlink()
+    client.upload_each("dpo", tmp_path, keep=2)
+    assert (numbers(client, "dpo"), served_by(client, "dpo")) == ([2, 4], 4)
+
+
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_the_uploaded_files_come_back_byte_for_byte(client, command, server, tiny_adapters, tmp_path, weights):
+    name, source = f"kept-{weights}", tmp_path / "run \x1b[2J"
+    tensors, config = read_adapter(tiny_adapters["a"])
+    source.mkdir()
+    (source / "adapter_config.json").write_text(json.dumps(config, indent=3))
+    (source / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    save = torch.save if weights.endswith(".bin") else save_file
+    save({key: torch.randn_like(tensor, dtype=torch.float32) for key, tensor in tensors.items()}, source / weights)
+    files = {path.name: path.read_bytes() for path in source.iterdir()}
+    command("upload", name, source, "--fp8", "--no-original")
+    assert "does not keep its uploaded files" in command("export", name, tmp_path / "out", "--original", code=1).err
+    assert "Unchanged" in command("upload", name, source, "--fp8").out
+    client.upload_tensors(name, tensors, config)
+    assert [version.original is None for version in client.get(name).versions] == [False, True]
+
+    command("export", f"{name}@1", tmp_path / "out", "--original")
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == files
+    shown = command("show", f"{name}@1").out
+    assert f"{tmp_path}/run \\x1b[2J" in shown
+    assert all(f"{hashlib.sha256(content).hexdigest()}  {file}" in shown for file, content in files.items())
+    client.delete(f"{name}@1")
+    assert len(list(server.folder.glob(f"data/adapters/tenants/*/blobs/*/{name}.*"))) == 1
+
+
+def test_a_version_keeps_what_its_uploader_let_be_ignored(client, command, tiny_llama, tiny_adapters, tmp_path):
+    source = shutil.copytree(tiny_adapters["a"], tmp_path / "source")
+    (source / "projector.bin").write_bytes(b"trained")
+    flag = ["--ignore", "projector.bin"]
+    assert command("validate", source, "--model", tiny_llama, *flag, "--json").json["ignored"] == ["projector.bin"]
+    command("upload", "partial", source, *flag)
+    assert client.resolve("partial").ignored == ("projector.bin",)
+    assert re.search(r"Ignored +projector.bin", command("show", "partial").out)
+    for names in (["a\nb"], ["a" * 256], ["a"] * 101):
+        with refused(InvalidArgument, "BAD_OPTION"):
+            client.upload("partial", source, ignore=names)
 
 
 def test_peft_answers_from_an_export_as_the_server_does(client, command, server, tiny_llama, tiny_adapters, tmp_path):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from adapter_store.catalog import garbage
-from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.adapters import Catalog, LocalFile, LocalOriginal
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
@@ -46,14 +46,24 @@ class Replica(Catalog):
         super().__init__(Watched(backend), max_versions, max_tenant_bytes)
         self.folder, self.states = folder, ModelStates(self)
 
-    def upload(self, name, content, scope=SCOPE, base_fingerprint="", **release):
-        """The version's number, and whether the name was unchanged."""
-        path = self.folder / f"{threading.get_ident()}-{time.monotonic_ns()}"
-        path.write_bytes(content)
+    def upload(self, name, content, scope=SCOPE, base_fingerprint="", files=None, **release):
+        """The version's number, and whether the name was unchanged. `files` has the original files' contents."""
         verdict = Verdict(digest(content), len(content), "bfloat16", (8,), ("q_proj",), 1, (), (), None, "")
         verdict = replace(verdict, base_fingerprint=base_fingerprint)
-        added = self.add(scope, name, path, verdict, ReleaseOptions(**release))
+        original = files and LocalOriginal("/runs/a", {file: self._spool(data) for file, data in files.items()})
+        added = self.add(scope, name, self._spool(content).path, verdict, ReleaseOptions(**release), original)
         return added.found.version.number, added.unchanged
+
+    def _spool(self, content):
+        path = self.folder / f"{threading.get_ident()}-{time.monotonic_ns()}"
+        path.write_bytes(content)
+        return LocalFile(path, len(content), hashlib.sha256(content).hexdigest())
+
+    def original(self, reference):
+        """The contents of the version's original files by name, or None if it keeps none."""
+        found, _ = self.look_up(SCOPE, Reference.parse(reference), fresh=True)
+        original = found.version.original
+        return original and {file.name: b"".join(self.read_original(found, file)) for file in original.files}
 
     def releases(self, name):
         return Releases(self, SCOPE, name)

@@ -35,7 +35,8 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
             files = _find(text, Path(scratch), limit)
             _refuse_lfs_pointer(next(files[name] for name in ANY_WEIGHTS_FILE if name in files))
             if PICKLE_FILE in files:
-                files[WEIGHTS_FILE] = pickles.convert(files.pop(PICKLE_FILE), Path(scratch) / WEIGHTS_FILE, limit)
+                files.pickle = files.pop(PICKLE_FILE)
+                files[WEIGHTS_FILE] = pickles.convert(files.pickle, Path(scratch) / WEIGHTS_FILE, limit)
             yield files
     except OSError as error:
         raise refuse(f"Cannot read {quote(str(error.filename or text), 300)}: {error.strerror or error}.") from error
@@ -86,7 +87,7 @@ def _in_folder(folder: Path, source: str, without: Collection[str] = ()) -> Adap
     paths = [PurePosixPath(start) / path for path in _walk(folder) if path.name not in without]
     paths += [PurePosixPath(start.parent, name) for name in text_files_in(start.parent)]
     chosen = choose(paths, PurePosixPath(start), source)
-    return AdapterFiles({name: Path(path) for name, path in chosen.paths.items()}, chosen.unused)
+    return AdapterFiles({name: Path(path) for name, path in chosen.paths.items()}, chosen.unused, str(chosen.folder))
 
 
 def _walk(top: Path, past_adapters: bool = False) -> Iterator[PurePosixPath]:

@@ -53,7 +53,9 @@ def extract(archive: Path, folder: PurePosixPath, scratch: Path, limit: int) -> 
                     shutil.copyfileobj(content, file, MIB)
     except (*_DAMAGE, ValueError) as error:
         raise refuse(f"Cannot unpack {shown}: {error}. Download or pack it again, without a password.") from error
-    return AdapterFiles({name: scratch / name for name in chosen.paths}, chosen.unused)
+    return AdapterFiles(
+        {name: scratch / name for name in chosen.paths}, chosen.unused, str(archive.resolve() / chosen.folder)
+    )
 
 
 def _index(listing: Iterator[_Member], shown: str, limit: int) -> dict[PurePosixPath, _Member]:

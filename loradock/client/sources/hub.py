@@ -32,7 +32,8 @@ def download(source: str) -> AdapterFiles:
         chosen = choose([PurePosixPath(file.rfilename) for file in info.siblings or ()], folder, source)
         # All from one commit, so that a push in between cannot pair a config with other weights.
         files = {name: Path(hf_hub_download(repo, str(path), revision=info.sha)) for name, path in chosen.paths.items()}
-        return AdapterFiles(files, chosen.unused)
+        commit = PurePosixPath(f"{repo}@{info.sha}")
+        return AdapterFiles(files, chosen.unused, f"{SCHEME}{commit / chosen.folder}")
     except LoradockError:
         raise
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError

@@ -12,6 +12,7 @@ from loradock.adapter_files import (
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     WEIGHTS_FILE,
+    as_source,
     choose_text_files,
     unused_files,
 )
@@ -27,14 +28,17 @@ _FULL_MODEL = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-
 class Choice:
     paths: dict[str, PurePosixPath]  # by their names in an upload: the config, one weights file and any text files
     unused: list[str]
+    folder: PurePosixPath  # the adapter's own
 
 
 class AdapterFiles(dict[str, Path]):
-    """By their names in an upload. `unused` names the folder's other files that may change the answer."""
+    """An adapter's files, by their names in an upload."""
 
-    def __init__(self, files: Mapping[str, Path], unused: list[str]) -> None:
+    def __init__(self, files: Mapping[str, Path], unused: list[str], source: str) -> None:
         super().__init__(files)
-        self.unused = unused
+        self.unused = unused  # the folder's files that are not applied, and may change the answer
+        self.source = as_source(source)
+        self.pickle: Path | None = None  # the file from which the weights were converted
 
 
 def refuse(message: str) -> InvalidArgument:
@@ -64,7 +68,7 @@ def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) 
     own = _names_in(paths, home)
     own_text, inherited = choose_text_files(own, _names_in(paths, home.parent) if home.name else ())
     chosen = {name: home / name for name in (CONFIG_FILE, weights, *own_text)}
-    return Choice(chosen | {name: home.parent / name for name in inherited}, unused_files(own))
+    return Choice(chosen | {name: home.parent / name for name in inherited}, unused_files(own), home)
 
 
 def _names_in(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> set[str]:

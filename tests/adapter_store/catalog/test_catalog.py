@@ -21,8 +21,15 @@ def test_the_same_file_for_other_base_weights_is_a_new_version(replica):
     assert [version.base_fingerprint for version in store.get(SCOPE, "a").versions] == ["old", "new"]
     assert store.resolve(SCOPE, Reference.parse(digest(b"same"))).version.base_fingerprint == "new"
     assert store.content("a@1") == b"same"
-    store.upload("unknown", b"same")
-    assert store.upload("unknown", b"same", base_fingerprint="new") == (1, True)
+
+
+def test_uploading_again_gives_older_versions_the_fingerprint_that_they_lack(replica):
+    store = replica()
+    for content in (b"one", b"two", b"three"):
+        store.upload("a", content)
+    assert store.upload("a", b"three", base_fingerprint="new") == (3, True)
+    assert store.upload("a", b"one", base_fingerprint="new") == (4, False)
+    assert [version.base_fingerprint for version in store.get(SCOPE, "a").versions] == ["new", "", "new", "new"]
 
 
 def test_versions_are_numbered_and_immutable(replica):

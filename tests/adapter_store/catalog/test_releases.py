@@ -157,3 +157,24 @@ def test_a_usage_report_that_died_halfway_counts_once_when_it_is_repeated(replic
     usage.expire(SCOPE, NOON)
     assert survivor.backend.keys(layout.tenant_usage(SCOPE)) == [layout.usage_hour(SCOPE, NOON)]
     assert len(survivor.backend.keys(layout.tenant_usage(Scope("Tenant", SCOPE.model_id)))) == 2
+
+
+@pytest.mark.parametrize("rejected_as", ["current", "canary"])
+def test_an_upload_with_once_never_promotes_what_was_rejected_though_no_such_upload_stored_it(replica, rejected_as):
+    store = replica()
+    store.upload("a", b"good")
+    store.upload("a", b"bad", promote=rejected_as == "current")
+    if rejected_as == "canary":
+        store.releases("a").set_canary(2, 0.1)
+    store.rollback(SCOPE, "a", None)
+    assert store.upload("a", b"bad", once=True) == (2, True)
+    assert store.content("a") == b"good"
+
+
+def test_an_upload_with_once_promotes_a_version_that_was_only_staged_and_forgets_with_the_name(replica):
+    store = replica()
+    store.upload("a", b"one", promote=False, once=True)
+    assert [store.upload("a", b"one", once=True, expected=0) for _ in range(2)] == [(1, False), (1, True)]
+    assert store.content("a") == b"one"
+    store.remove("a")
+    assert store.upload("a", b"one", once=True) == (2, False)

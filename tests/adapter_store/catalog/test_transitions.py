@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from adapter_store.catalog import transitions
-from adapter_store.catalog.manifest import MAX_HISTORY, Event, Manifest, Version
+from adapter_store.catalog.manifest import MAX_HISTORY, MAX_RECEIPTS, Event, Manifest, Version
 from adapter_store.catalog.records import decode, encode
 from adapter_store.catalog.transitions import ReleaseOptions
 from loradock.errors import FailedPrecondition, NotFound
@@ -31,6 +31,7 @@ class Name(RuleBasedStateMachine):
         self.live = []  # what went live and was not rejected since; the current version is last
         self.aliases = {}
         self.canary = None
+        self.repeatable = []  # the uploads with `once` since the name last had no version
 
     def apply(self, change):
         """Twice, as after a lost reply."""
@@ -56,6 +57,7 @@ class Name(RuleBasedStateMachine):
     def forget(self, numbers):
         self.contents = {number: content for number, content in self.contents.items() if number not in numbers}
         self.live = [number for number in self.live if number not in numbers]
+        self.repeatable = self.repeatable if self.contents else []
 
     @rule(content=st.sampled_from("abcd"), promote=st.booleans(), keep=st.none() | st.integers(1, 3))
     def upload(self, content, promote, keep):
@@ -75,6 +77,27 @@ class Name(RuleBasedStateMachine):
             self.go_live(number)
         if keep:
             self.forget(set(list(self.contents)[:-keep]) - self.in_use - {number})
+
+    @rule(promote=st.booleans(), keep=st.none() | st.integers(1, 3))
+    def upload_a_new_checkpoint(self, promote, keep):
+        self.time += 1
+        new, options = version(f"step {self.time}", self.time), ReleaseOptions(promote, keep=keep, once=True)
+        self.apply(lambda manifest: transitions.commit(manifest, new, options, 100))
+        self.repeatable.append((new.digest, options))
+        self.given += 1
+        self.contents[self.given] = new.digest
+        if promote:
+            self.go_live(self.given)
+        if keep:
+            self.forget(set(list(self.contents)[:-keep]) - self.in_use - {self.given})
+
+    @invariant()
+    def repeating_an_upload_with_once_changes_nothing(self):
+        for content, options in self.repeatable:
+            for repeat in (options, ReleaseOptions(promote=False, once=True)):
+                repeated = transitions.commit(self.manifest, version(content, self.time + 1), repeat, 100)
+                assert repeated.resolves_like(self.manifest)
+                assert (repeated.history, repeated.receipts) == (self.manifest.history, self.manifest.receipts)
 
     @rule(number=NUMBERS, expected=st.none() | st.integers(0, 6))
     def promote(self, number, expected):
@@ -155,6 +178,7 @@ def test_a_pruned_manifest_stops_growing():
     assert len(uploaded(200, keep=2).history) == MAX_HISTORY
     early, late = (json.dumps(uploaded(count, keep=2).to_fields()) for count in (200, 400))
     assert len(early) == len(late)
+    assert len(uploaded(MAX_RECEIPTS + 1, keep=2, once=True).receipts) == MAX_RECEIPTS
 
 
 def test_aliases_and_labels_have_limits():

@@ -78,7 +78,8 @@ def test_a_full_disk_refuses_uploads_and_pulls_go_on(store, keys, tiny_adapters)
         client.upload("more", tiny_adapters["c"])
     assert pulled(store, "first", **as_acme) == expected and not staged_files(store)
 
-    (blob,) = (store.folder / "data/adapters/tenants/acme!").rglob("first.*")
+    blobs = (store.folder / "data/adapters/tenants/acme!").rglob("first.*")
+    (blob,) = (blob for blob in blobs if blob.read_bytes() == expected)
     blob.write_bytes(expected[:-1] + bytes([expected[-1] ^ 1]))
     with refused(errors.DataLoss, "DAMAGED_BLOB"):
         next(stub(store).PullAdapter(pb.PullAdapterRequest(adapter="first"), **as_acme))

@@ -132,7 +132,7 @@ def test_damaged_staged_file_is_fetched_again_within_the_pull(store, large):
 def test_damaged_blob_fails_its_own_pulls_until_it_is_uploaded_again(store, tiny_adapters):
     with store.client() as client:
         for name in ("damaged", "sound"):
-            client.upload(name, tiny_adapters["a"])
+            client.upload(name, tiny_adapters["a"], original=False)
         (blob,) = (store.folder / "data/adapters").rglob("damaged.*")
         blob.write_bytes(blob.read_bytes()[::-1])
         with refused(errors.DataLoss, "DAMAGED_BLOB"):
@@ -175,7 +175,7 @@ def test_a_profile_comes_from_the_start_of_the_blob_and_is_never_damaged(store, 
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/default.jinja").write_text("mine")
     with store.client() as client:
-        version = client.upload("profiled", folder).version
+        version = client.upload("profiled", folder, original=False).version
         (blob,) = (store.folder / "data/adapters").rglob("profiled.*")
         whole = blob.read_bytes()
         expected = read_packed(whole).profile
