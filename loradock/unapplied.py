@@ -1,5 +1,6 @@
 """Refuses a base model whose folder holds something that changes answers and is not applied, unless it is ignored."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -44,6 +45,11 @@ _NOT_FOR_TEXT = {
     *("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
 }
 _KNOWN = _READ_ELSEWHERE | _TOKEN_IDS | _FOR_TRAINING | _NO_EFFECT | _NOT_FOR_TEXT
+# transformers' caches, masks and RoPE read such keys for any family, and other servers read more of them. Any other
+# unknown key is a leftover that only custom code could read, and that is refused by itself.
+_NAMES_MATHS = re.compile(
+    r"window|chunk|softcap|rope|rotary|scal(e|ing)|multiplier|qk_norm|clip|alibi|layer_types|kv_shar"
+)
 # Microsoft's checkpoints name their own copy of the code that transformers has too.
 _COPIES_OF_TRANSFORMERS = ("modeling_phi3.Phi3ForCausalLM", "configuration_phi3.Phi3Config")
 _CUSTOM_CODE = "It names custom code, which loradock never runs."
@@ -60,11 +66,15 @@ def unapplied(files: ModelFiles, ignore: Collection[str] = ()) -> list[str]:
             f"without that, start with {flags}.",
             "NOT_APPLIED",
         )
-    return [*(f"Ignored as asked: {item.file}: {item.message}" for item in found), *_unread_weights(files)]
+    return [*(f"Ignored as asked: {item.file}: {item.message}" for item in found), *_leftovers(files)]
 
 
-def unknown_keys(written: Mapping[str, Any]) -> list[str]:
-    """Returns the keys that a config.json sets, and that are neither read nor known to be harmless."""
+def unread_maths(written: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of a config.json that set maths which loradock does not have for that family."""
+    return [key for key in _unknown_keys(written) if _NAMES_MATHS.search(key)]
+
+
+def _unknown_keys(written: Mapping[str, Any]) -> list[str]:
     return [key for key in unread_keys(written) if key not in _KNOWN and not key.startswith("_")]
 
 
@@ -79,7 +89,7 @@ def custom_code(written: Mapping[str, Any]) -> bool:
 
 def _in_config(files: ModelFiles) -> Iterator[Unapplied]:
     written = files.config()
-    if unknown := unknown_keys(written):
+    if unknown := unread_maths(written):
         cause = f"loradock does not read that for a {written['model_type']} model."
         yield Unapplied(MODEL_CONFIG_FILE, cause, tuple(unknown))
     if custom_code(written):
@@ -112,8 +122,11 @@ def _beside_the_weights(files: ModelFiles) -> Iterator[Unapplied]:
     return (Unapplied(name, cause) for name, cause in causes.items() if (files.folder / name).is_file())
 
 
-def _unread_weights(files: ModelFiles) -> Iterator[str]:
-    """transformers does not read them either, so they change no answer."""
+def _leftovers(files: ModelFiles) -> Iterator[str]:
+    """Names what transformers does not read either, and what therefore changes no answer."""
+    written = files.config()
+    if keys := {*_unknown_keys(written)} - {*unread_maths(written)}:
+        yield f"{MODEL_CONFIG_FILE} sets {listing(keys)}, which a {written['model_type']} model has no use for."
     used = files.weight_names()
     others = {path.name for path in files.folder.glob("*.safetensors")} - {*used, WEIGHTS_FILE}
     # Mistral's repositories hold the same weights again, for its own library.

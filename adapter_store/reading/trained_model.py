@@ -13,7 +13,7 @@ from loradock.ignoring import Unapplied
 from loradock.model.comparing import ROPE_KEYS, differing_keys, text_settings
 from loradock.settings import format_bytes
 from loradock.text.swift import SwiftArgs
-from loradock.unapplied import custom_code, unknown_keys
+from loradock.unapplied import custom_code, unread_maths
 
 _MAX_SIZE = 512 << 10  # many times that of any real one
 _OTHER_MODEL = "The adapter was trained on a model with other settings. Serve a base that has them."
@@ -53,7 +53,7 @@ def _differing(base: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[str, ..
     changed = {key: value for key, value in changed.items() if key not in ("model_type", *ROPE_KEYS)}
     with_changes = {"text_config": ours | changed} if "text_config" in base else changed
     if not keys:
-        keys += [key for key in unknown_keys({**base, **with_changes}) if key in changed]
+        keys += [key for key in unread_maths({**base, **with_changes}) if key in changed]
     if custom_code(own) and own["auto_map"] != base.get("auto_map"):
         keys.append("auto_map")
     return tuple(keys)

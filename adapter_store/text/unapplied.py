@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 from adapter_store.text.folder import TextFolder, processor_templates, same_file
 from adapter_store.text.rules import Rule, added_ends, steps
-from adapter_store.text.tokens import EXTRA_TOKEN_KEYS, names_a_token
 from loradock.adapter_files import (
     MERGES_FILE,
     PROCESSOR_TEMPLATE_FILE,
@@ -15,27 +14,28 @@ from loradock.adapter_files import (
 )
 from loradock.ignoring import Unapplied
 
-_APPLIED = {"added_tokens_decoder", "chat_template", "response_template", *EXTRA_TOKEN_KEYS}
-_NO_EFFECT = {
-    # They concern padding, truncation, offsets, or where the files came from.
-    *("model_max_length", "max_len", "max_length", "stride", "truncation_side", "truncation_strategy", "truncation"),
-    *("padding", "padding_side", "pad_to_multiple_of", "pad_token_type_id", "model_input_names", "trim_offsets"),
-    *("backend", "is_local", "local_files_only", "name_or_path", "from_slow", "use_fast", "trust_remote_code"),
-    *("tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file", "vocab_size", "processor_class"),
-    *("errors", "use_default_system_prompt"),
-    # transformers saves whatever a script passed to `from_pretrained`, also where only a model or a call reads it.
-    *("device_map", "dtype", "torch_dtype", "cache_dir", "revision", "attn_implementation", "max_seq_length"),
-    *("return_tensors", "return_token_type_ids", "return_attention_mask", "add_special_tokens", "verbose"),
-    # They tidy or parse an answer that is complete. transformers 5 does not clean up the text of a BPE tokenizer.
-    *("clean_up_tokenization_spaces", "spaces_between_special_tokens", "response_schema", "tool_parser_type"),
-}
 _BUILD_RULES = {"add_prefix_space", "legacy", "do_lower_case", "tokenizer_class", "fix_mistral_regex"}
+# The options by which transformers' tokenizers change ids or text. It also saves whatever else a script passed to
+# `from_pretrained`, which concerns padding, images or nothing. It does not clean up the text of a BPE tokenizer.
+_OPTIONS = {
+    *_BUILD_RULES,
+    *(
+        "add_bos_token",
+        "add_eos_token",
+        "split_special_tokens",
+        "auto_map",
+        "sp_model_kwargs",
+        "add_dummy_prefix_space",
+    ),
+    *("strip_accents", "keep_accents", "remove_space", "split_by_punct", "tokenize_chinese_chars", "never_split"),
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+}
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # they take tokenizer.json as it is
 _SAVE_AGAIN = f"Load and save the tokenizer with transformers 5, which writes a {TOKENIZER_FILE}."
 
 
 def tokenizer_files(base: TextFolder, folder: TextFolder) -> Iterator[Unapplied]:
-    if keys := tuple(key for key in folder.config if _is_unapplied(key, base, folder)):
+    if keys := tuple(key for key in sorted(_OPTIONS & folder.config.keys()) if _is_unapplied(key, base, folder)):
         yield Unapplied(TOKENIZER_CONFIG_FILE, "The tokenizer would not work as it did in training.", keys)
     files = folder.files
     known = [*folder.templates.values(), *processor_templates(base.files).values()]
@@ -55,8 +55,6 @@ def tokenizer_files(base: TextFolder, folder: TextFolder) -> Iterator[Unapplied]
 def _is_unapplied(key: str, base: TextFolder, folder: TextFolder) -> bool:
     value = folder.config[key]
     ours = base.config.get(key)
-    if key in _APPLIED or key in _NO_EFFECT or key.startswith("_") or names_a_token(key, value):
-        return False
     if value is None or value == ours:
         return False
     rules = folder.tokenizer.rules if folder.tokenizer else None

@@ -209,8 +209,9 @@ def test_what_published_bases_hold_beside_their_settings_needs_no_flag(base):
     (base / "tokenizer_config.json").write_text('{"clean_up_tokenization_spaces": true}')
     assert unapplied(ModelFiles(base)) == []
     (base / "mtp.safetensors").write_text("")
-    (warning,) = unapplied(ModelFiles(base))
-    assert "mtp.safetensors" in warning
+    set_keys(base, moe_intermediate_size=32)
+    in_config, in_weights = unapplied(ModelFiles(base))
+    assert "moe_intermediate_size" in in_config and "mtp.safetensors" in in_weights
 
 
 @pytest.mark.parametrize("keys", [{"is_causal": False}, {"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}])

@@ -39,7 +39,7 @@ def pickled(tensors):
     [
         *(
             ({TOKENIZER: {key: True}}, f"{TOKENIZER}:{key}")
-            for key in ("add_bos_token", "add_prefix_space", "split_special_tokens", "of_the_future")
+            for key in ("add_bos_token", "add_prefix_space", "split_special_tokens", "do_lower_case")
         ),
         ({TOKENIZER: {"auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}}, f"{TOKENIZER}:auto_map"),
         ({TOKENIZER: {"tokenizer_class": "OwnTokenizer"}}, f"{TOKENIZER}:tokenizer_class"),
@@ -92,11 +92,11 @@ def test_what_ordinary_trainers_save_needs_no_flag(texts):
     older = {key: value for key, value in config.items() if key != "rope_parameters"}
     for files in (
         {"config.json": config | {"use_cache": False, "eos_token_id": 3, "max_position_embeddings": 1 << 20}},
-        {"config.json": older | {"rope_theta": 10000, "rope_scaling": None, "unsloth_version": "2026.1"}},
+        {"config.json": older | {"rope_theta": 10000, "rope_scaling": None, "model_name": "tiny"}},
         {"config.json": {"learning_rate": 1e-4, "epochs": 3}, ARGS: {"learning_rate": 1e-4, "template": "alpaca"}},
         {ARGS: SWIFT | {"template": "granite", "model_type": "granite", "new_special_tokens": ["<s>"]}},
         {GENERATION: {"suppress_tokens": [7], "max_new_tokens": 64, "max_length": 4096}},
-        {TOKENIZER: {"response_schema": {"type": "object"}, "clean_up_tokenization_spaces": True, "dtype": "auto"}},
+        {TOKENIZER: {"response_schema": {"type": "object"}, "clean_up_tokenization_spaces": True, "max_pixels": 9}},
         {TOKENIZER: {"legacy": True, "tokenizer_class": "Qwen2Tokenizer"}, "tokenizer.json": texts.tokenizer},
         {"non_lora_trainables.bin": pickled({})},
     ):
