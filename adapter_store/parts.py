@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
 from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.fan_out import WIDTH
 from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.state import ModelStates
@@ -16,11 +18,13 @@ from adapter_store.metrics import StoreMetrics
 from adapter_store.places import Places
 from adapter_store.pulls import Pulls
 from adapter_store.reading.base_model import BaseModel
+from adapter_store.rpcs.listings import Listings
 from adapter_store.settings import StoreSettings
 from adapter_store.staging import Staging
 from adapter_store.storage import s3
 from adapter_store.storage.backend import Backend
 from adapter_store.storage.folder import FolderBackend
+from adapter_store.storage.reserve import Reserve
 from adapter_store.uploads import Uploads
 from loradock.errors import FailedPrecondition, InvalidArgument, LoradockError, NotFound
 from loradock.names import quote
@@ -44,13 +48,16 @@ class Parts:
         shares = shares or StoreShares()
         self.models = _open_models(settings)
         with ExitStack() as stack:
+            folder = settings.data_dir / "adapters"
+            staging = partial(
+                Staging,
+                settings.data_dir / "staging",
+                settings.staging_size,
+                min_free=settings.min_free_disk,
+                shares=shares.writers,
+            )
             try:
-                self.staging = Staging(
-                    settings.data_dir / "staging",
-                    settings.staging_size,
-                    min_free=settings.min_free_disk,
-                    shares=shares.writers,
-                )
+                self.staging = Reserve(folder).spend_on(staging)  # so that a store starts on a full disk
             except LoradockError as error:
                 raise FailedPrecondition(
                     f"Cannot use {str(settings.data_dir)!r}: {error.__cause__}. Choose another --data-dir."
@@ -69,8 +76,11 @@ class Parts:
                     probed.prepare(settings.s3_create_bucket)
                 backend = s3.S3Backend(client, location, probed.bare_tags)
             else:
-                backend = FolderBackend(settings.data_dir / "adapters")
-            self.catalog = Catalog(backend, settings.max_versions, settings.max_tenant_bytes, self.staging.discard)
+                backend = FolderBackend(folder)
+            fan_out = WIDTH if settings.s3_url else 1  # SQLite takes one request at a time
+            self.catalog = Catalog(
+                backend, settings.max_versions, settings.max_tenant_bytes, self.staging.discard, fan_out
+            )
             self.states = ModelStates(self.catalog)
             self.fleet = Fleet(self.catalog)
             self.usage = UsageRecords(self.catalog)
@@ -78,7 +88,8 @@ class Parts:
             places = Places(settings.max_client_pulls, shares.writers, "pulls", "--max-client-pulls", "PULL_LIMIT")
             self.pulls = Pulls(self.catalog, self.staging, metrics, places, shares.readers)
             self.exports = Exports(self.catalog, self.pulls, self.staging, shares.writers)
-            for part in (self.catalog, self.uploads, self.pulls, self.exports):
+            self.listings = Listings(self.catalog, self.states, shares.readers)
+            for part in (self.catalog, self.uploads, self.pulls, self.exports, self.listings):
                 stack.callback(part.close)
             self.imports = Imports(settings, client)
             self.close: Callable[[], None] = stack.pop_all().close

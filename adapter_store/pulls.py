@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import zlib
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
-from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.found import Found
 from adapter_store.catalog.profiles import leading_profile
 from adapter_store.metrics import StoreMetrics
 from adapter_store.places import Places
@@ -34,6 +36,7 @@ class Pulls:
         self._fetches = Lane("store-fetch", 16, shares)
         self._reads = Lane("store-read", 4)  # a hung S3 holds up no staged pull
         self._fetching: dict[str, asyncio.Future[Staged]] = {}
+        self._in_memory = asyncio.Lock()
         # Sending a chunk copies it several times. By default glibc hands those buffers back to the kernel after each
         # one, and the page faults more than double a pull's cost. It keeps twice the largest block that was ever freed.
         bytes(8 * CHUNK_SIZE)
@@ -84,6 +87,27 @@ class Pulls:
             if staged and not await self._reads.start(staged.is_intact):
                 staged = await self._repair(found, staged)
             yield (staged or await self._fetch(found)).path
+
+    @asynccontextmanager
+    async def checked_content(self, found: Found) -> AsyncIterator[Path | bytearray]:
+        """Like `staged_file`, which spares the executors' first pull a wait, but it works on a full disk too.
+
+        There a blob that is a file is checked in place. One from S3 is read into memory, one at a time.
+        """
+        async with AsyncExitStack() as stack:
+            content: Path | bytearray
+            try:
+                content = await stack.enter_async_context(self.staged_file(found))
+            except ResourceExhausted as error:
+                if error.reason not in _NO_ROOM:
+                    raise
+                if path := self._catalog.backend.blob_path(found.blob):
+                    await self._fetches.start(deque, self._catalog.read_blob(found), 0)
+                    content = path
+                else:
+                    await stack.enter_async_context(self._in_memory)
+                    content = await self._fetches.start(self._read_whole, found)
+            yield content
 
     def profile(self, found: Found) -> bytes:
         """The version's text profile; empty if it has none. It blocks."""
@@ -149,6 +173,12 @@ class Pulls:
         with self._metrics.fetch_seconds.time(), self._hold(found):
             chunks = self._catalog.read_blob(found)
             return self._staging.stage(found.blob, found.version.size_bytes, chunks, found.scope.tenant)
+
+    def _read_whole(self, found: Found) -> bytearray:
+        content = bytearray()
+        for chunk in self._catalog.read_blob(found):
+            content += chunk
+        return content
 
     def _hold(self, found: Found) -> AbstractContextManager[None]:
         return self._staging.hold(found.blob, found.version.size_bytes, found.scope.tenant)

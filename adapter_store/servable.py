@@ -13,7 +13,7 @@ from loradock.model.description import Model
 from loradock.model.parts import Module
 from loradock.model.shares import share_of
 from loradock.names import quote
-from loradock.packed import DTYPES, PackedAdapter, map_packed
+from loradock.packed import DTYPES, PackedAdapter, map_packed, read_packed
 from loradock.settings import format_bytes
 from loradock.text.profile import TextProfile
 
@@ -23,12 +23,12 @@ _FLOAT16_OVERFLOW = 65520.0  # the smallest value that rounds to infinity
 
 
 def find_obstacle(
-    path: Path, name: str, base_fingerprint: str, shape: Model, executors: Mapping[str, ExecutorLimits]
+    content: Path | bytearray, name: str, base_fingerprint: str, shape: Model, executors: Mapping[str, ExecutorLimits]
 ) -> FailedPrecondition | None:
-    """Why one of the executors would refuse the packed file at `path`. It blocks."""
+    """Why one of the executors would refuse the packed file, given by its path or its bytes. It blocks."""
     if not executors:
         return None
-    packed = map_packed(path)
+    packed = map_packed(content) if isinstance(content, Path) else read_packed(content)
     for limits, executor_id in {limits: executor_id for executor_id, limits in executors.items()}.items():
         try:
             check_base(base_fingerprint, limits.base_fingerprint, limits.accepted_bases, name)

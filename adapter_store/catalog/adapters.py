@@ -5,20 +5,20 @@ so there may be too many but never too few, and each is checked against the mani
 """
 
 import base64
-import contextvars
 import logging
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from adapter_store.catalog import layout, transitions
 from adapter_store.catalog.blobs import Blobs, Unreadable
 from adapter_store.catalog.changes import Changes
-from adapter_store.catalog.layout import Scope
+from adapter_store.catalog.fan_out import WIDTH, FanOut
+from adapter_store.catalog.found import Found
+from adapter_store.catalog.layout import Marker, Scope
 from adapter_store.catalog.manifest import Manifest, Original, OriginalFile, Version
 from adapter_store.catalog.profiles import leading_profile
 from adapter_store.catalog.table import Table
@@ -36,28 +36,6 @@ from loradock.errors import (
 from loradock.names import Reference, quote
 
 log = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Found:
-    """A version, and whose it is."""
-
-    scope: Scope
-    name: str
-    version: Version
-
-    @property
-    def blob(self) -> str:
-        """The key of its packed file."""
-        return self.scope.blob(self.name, self.version.upload_id)
-
-    @property
-    def blobs(self) -> list[str]:
-        """The keys of its packed file, and then of its original files."""
-        return [self.scope.blob(self.name, upload_id) for upload_id in self.version.upload_ids]
 
 
 class LocalFile(NamedTuple):
@@ -90,6 +68,7 @@ class Catalog:
         max_versions: int,
         max_tenant_bytes: int | None,
         on_blob_removed: Callable[[str], None] = lambda key: None,
+        fan_out: int = WIDTH,
     ) -> None:
         self.backend = backend
         self.changes = Changes(backend)
@@ -97,15 +76,11 @@ class Catalog:
         self.manifests = Table(backend, Manifest)
         self._max_versions = max_versions
         self._blobs = Blobs(backend, max_tenant_bytes)
-        self._readers = ThreadPoolExecutor(16, "store-fan-out")
-
-    def each(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Many small requests side by side, since each may be a round trip to S3."""
-        context = contextvars.copy_context()  # for the tenant and request id in their logs
-        return list(self._readers.map(lambda item: context.copy().run(call, item), items))
+        self._fan_out = FanOut(fan_out)
+        self.each = self._fan_out.each
 
     def close(self) -> None:
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._fan_out.close()
         self.backend.close()
 
     def resolve(self, scope: Scope, reference: Reference) -> Found:
@@ -148,8 +123,8 @@ class Catalog:
             log.error("manifest skipped", extra={"cause": error.message})
             return None
 
-    def page(self, scope: Scope, size: int, token: str) -> tuple[list[tuple[str, Manifest]], str]:
-        """Names with their manifests, and the next page's token."""
+    def page(self, scope: Scope, size: int, token: str) -> tuple[list[Marker], str]:
+        """Returns a page of names' markers, and the next page's token. Only its manifest says if a name is stored."""
         try:
             after = scope.names + base64.b64decode(token, b"-_", validate=True).decode("ascii") if token else ""
             if token and not layout.parse_marker(after):
@@ -157,16 +132,10 @@ class Catalog:
         except ValueError:
             raise InvalidArgument("The page token is not from an earlier page. Start without.", "BAD_TOKEN") from None
 
-        def listed(key: str) -> tuple[str, Manifest] | None:
-            marker = layout.parse_marker(key)
-            manifest = self.readable(scope, marker.name) if marker else None
-            if marker and manifest and manifest.first == marker.number and manifest.versions:
-                return marker.name, manifest
-            return None
-
         keys = self.backend.keys(scope.names, after, size + 1)
         last = keys[size - 1].removeprefix(scope.names) if len(keys) > size else ""
-        return list(filter(None, self.each(listed, keys[:size]))), base64.urlsafe_b64encode(last.encode()).decode()
+        markers = list(filter(None, map(layout.parse_marker, keys[:size])))
+        return markers, base64.urlsafe_b64encode(last.encode()).decode()
 
     def add(
         self,

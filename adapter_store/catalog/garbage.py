@@ -10,7 +10,7 @@ from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Manifest
 
-_BATCH = 256  # names at a time, so that listings and polls get their turn at the catalog's threads
+_BATCH = 256  # names at a time, so that others' calls get their turn at the catalog's helper threads
 
 
 @dataclass

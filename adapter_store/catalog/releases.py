@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from adapter_store.catalog import transitions
-from adapter_store.catalog.adapters import Catalog, Found, not_found
+from adapter_store.catalog.adapters import Catalog, not_found
+from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Event, Manifest
 from loradock.names import Reference

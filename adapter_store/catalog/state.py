@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from adapter_store.catalog import layout
-from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Manifest
 from adapter_store.catalog.records import ModelState, Pin

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from adapter_store.catalog.adapters import Catalog, Found
+from adapter_store.catalog.adapters import Catalog
+from adapter_store.catalog.found import Found
 from adapter_store.export.folder import write_folder
 from adapter_store.places import Places
 from adapter_store.pulls import Pulls

@@ -2,7 +2,7 @@
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from adapter_store.catalog.adapters import Found
+from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.manifest import Event, Manifest
 from adapter_store.catalog.records import ModelState, Pin

@@ -2,12 +2,12 @@
 
 from contextlib import nullcontext
 
-from adapter_store.catalog.adapters import Found
+from adapter_store.catalog.found import Found
 from adapter_store.catalog.manifest import Manifest
 from adapter_store.export.exports import Export
 from adapter_store.rpcs.base import Handlers
 from adapter_store.rpcs.messages import adapter_message, event_message, resolve_message, version_message
-from loradock.labels import check_selectors, is_selected
+from loradock.labels import check_selectors
 from loradock.names import Reference, check_name
 from loradock.serving.access import Caller
 from loradock.serving.calls import Context
@@ -75,19 +75,8 @@ class ReadingHandlers(Handlers):
         async with self._calls.handle(context, "ListAdapters") as caller:
             scope = self._scope(caller.tenant, request.model_id)
             selectors = check_selectors(request.labels)
-
-            def list_page() -> pb.ListAdaptersResponse:
-                size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
-                page, token = self._parts.catalog.page(scope, size, request.page_token)
-                state = self._parts.states.read(scope.model_id)
-                adapters = [
-                    adapter_message(scope, name, manifest, state)
-                    for name, manifest in page
-                    if (manifest.current or request.include_staged) and is_selected(manifest.labels, selectors)
-                ]
-                return pb.ListAdaptersResponse(adapters=adapters, next_page_token=token)
-
-            return await self._changes.start(list_page)
+            size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
+            return await self._parts.listings.page(scope, size, request.page_token, selectors, request.include_staged)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with self._calls.handle(context, "ListModels"):

@@ -2,7 +2,7 @@
 
 import logging
 
-from adapter_store.catalog.adapters import Found
+from adapter_store.catalog.found import Found
 from adapter_store.catalog.manifest import Manifest
 from adapter_store.catalog.releases import Releases
 from adapter_store.rpcs.base import Handlers
@@ -100,12 +100,12 @@ class ReleaseHandlers(Handlers):
         return releases, found
 
     async def _check_servable(self, found: Found) -> None:
-        """Staging the blob shows that it is whole, and spares the executors' first pull that wait."""
+        """Refuses a version that is damaged, or that a running executor could not serve. It needs no room on a disk."""
         base = self._parts.model(found.scope.model_id)
         executors = await self._changes.start(self._parts.fleet.running, base.id)
-        async with self._parts.pulls.staged_file(found) as path:
+        async with self._parts.pulls.checked_content(found) as content:
             fingerprint = found.version.base_fingerprint
-            obstacle = await self._changes.start(find_obstacle, path, found.name, fingerprint, base.shape, executors)
+            obstacle = await self._changes.start(find_obstacle, content, found.name, fingerprint, base.shape, executors)
         if obstacle:
             raise FailedPrecondition(f"{obstacle.message} Nothing was changed.", obstacle.reason)
 

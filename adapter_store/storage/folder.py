@@ -12,8 +12,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from adapter_store.storage.backend import CHUNK_SIZE, NoSuchBlob, Stored, disk_errors, disk_full
+from adapter_store.storage.reserve import Reserve
 from loradock.errors import Unavailable
 
 
@@ -24,42 +26,40 @@ class FolderBackend:
             self._folder.mkdir(parents=True, exist_ok=True)
             # Two connections, so that a read never waits for a write's fsync.
             self._writer, self._reader = (_Connection(self._folder / "objects.sqlite") for _ in range(2))
-            with self._writer.use() as database:
-                database.execute("PRAGMA journal_mode = WAL")
-                database.execute("PRAGMA synchronous = FULL")
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS objects (key TEXT PRIMARY KEY, data BLOB, tag TEXT) WITHOUT ROWID"
-                )
+            self._reserve = Reserve(self._folder)
+            self._run(self._writer, "PRAGMA journal_mode = WAL")
+            self._run(self._writer, "PRAGMA synchronous = FULL")
+            columns = "key TEXT PRIMARY KEY, data BLOB, tag TEXT"
+            self._run(self._writer, f"CREATE TABLE IF NOT EXISTS objects ({columns}) WITHOUT ROWID")
+            self._reserve.refill()
             for path in (self._folder, *self._folder.parents[:2]):  # all that may be new
                 with suppress(PermissionError):
                     _fsync(path)
 
     def read(self, key: str) -> Stored | None:
-        with self._reader.use() as database:
-            rows = database.execute("SELECT data, tag FROM objects WHERE key = ?", (key,)).fetchall()
+        rows = self._run(self._reader, "SELECT data, tag FROM objects WHERE key = ?", (key,)).rows
         return Stored(*rows[0]) if rows else None
 
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         values = {"key": key, "data": data, "tag": hashlib.sha256(data).hexdigest()[:32], "old": tag}
         create = "INSERT OR IGNORE INTO objects VALUES (:key, :data, :tag)"
         update = "UPDATE objects SET data = :data, tag = :tag WHERE key = :key AND tag = :old"
-        with self._writer.use() as database:
-            return database.execute(create if tag is None else update, values).rowcount == 1
+        return self._run(self._writer, create if tag is None else update, values).changed == 1
 
     def mark(self, key: str) -> None:
         self.swap(key, b"", None)
 
     def delete(self, key: str) -> None:
-        with self._writer.use() as database:
-            database.execute("DELETE FROM objects WHERE key = ?", (key,))
+        self._run(self._writer, "DELETE FROM objects WHERE key = ?", (key,))
 
     def keys(self, prefix: str, after: str = "", limit: int = 1000) -> list[str]:
         query = "SELECT key FROM objects WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
-        with self._reader.use() as database:  # keys are printable ASCII
-            return [key for (key,) in database.execute(query, (max(prefix, after + " "), prefix + "\x7f", limit))]
+        bounds = max(prefix, after + " "), prefix + "\x7f"  # keys are printable ASCII
+        return [key for (key,) in self._run(self._reader, query, (*bounds, limit)).rows]
 
     def put_blob(self, key: str, source: Path) -> None:
         path = self._folder / key
+        self._reserve.refill()
         with disk_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -83,6 +83,7 @@ class FolderBackend:
     def delete_blob(self, key: str) -> None:
         with disk_errors():
             (self._folder / key).unlink(missing_ok=True)
+        self._reserve.refill()
 
     def blobs(self, prefix: str) -> Iterator[tuple[str, int]]:
         with disk_errors():
@@ -96,6 +97,21 @@ class FolderBackend:
         for connection in (self._reader, self._writer):
             with connection.use() as database:
                 database.close()
+
+    def _run(self, connection: "_Connection", statement: str, values: Any = ()) -> "_Outcome":
+        """Runs one statement. Even a read may need room on the disk, for the index of SQLite's log."""
+
+        def run() -> _Outcome:
+            with connection.use() as database:
+                cursor = database.execute(statement, values)
+                return _Outcome(cursor.fetchall(), cursor.rowcount)
+
+        return self._reserve.spend_on(run)
+
+
+class _Outcome(NamedTuple):
+    rows: list[Any]
+    changed: int
 
 
 class _Connection:
@@ -113,9 +129,17 @@ class _Connection:
                 )
                 yield self._database
         except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            if self._found_disk_full(error):
                 raise disk_full() from error
             raise Unavailable(f"The store's {self._path.name} failed ({error}). Try again.", "DISK_FAILED") from error
+
+    def _found_disk_full(self, error: sqlite3.Error) -> bool:
+        """SQLite says so only of a failed write. It has other words for a file that it could not make or grow."""
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
+            with suppress(OSError):
+                return shutil.disk_usage(self._path.parent).free < CHUNK_SIZE
+        return code == sqlite3.SQLITE_FULL
 
 
 def _fsync(path: Path) -> None:

@@ -42,7 +42,7 @@ def catalog(request, connect, tmp_path):
 
 
 def test_first_releases_data_still_opens(catalog):
-    ((name, _),), _ = catalog.page(SCOPE, 10, "")
+    ((name, _, _),), _ = catalog.page(SCOPE, 10, "")
     found = catalog.resolve(SCOPE, Reference(name))
     assert (found.name, found.version.number, found.version.dtype, found.version.ranks) == ("Kept", 1, "bfloat16", (2,))
     assert catalog.resolve(SCOPE, Reference(None, digest=found.version.digest)) == found
@@ -102,7 +102,8 @@ def test_data_with_a_text_profile_still_opens(catalog):
 
 @pytest.mark.parametrize("catalog", ["sample_v3"], indirect=True)
 def test_data_with_releases_and_usage_still_opens(catalog):
-    ((name, manifest),), _ = catalog.page(SCOPE, 10, "")
+    ((name, _, _),), _ = catalog.page(SCOPE, 10, "")
+    manifest = catalog.get(SCOPE, name)
     assert (name, [version.number for version in manifest.versions]) == ("team/Kept", [2, 3, 4])
     assert (manifest.current, manifest.live_before, manifest.canary) == (3, (2,), Canary(4, 0.25))
     assert (manifest.aliases, manifest.labels) == ({"staging": 4}, {"owner": "zoë"})

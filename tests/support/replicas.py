@@ -1,5 +1,6 @@
 """A store's catalog on a real back end, with hooks by which tests make it race or die."""
 
+import asyncio
 import hashlib
 import threading
 import time
@@ -12,9 +13,11 @@ from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
 from adapter_store.catalog.transitions import ReleaseOptions
+from adapter_store.rpcs.listings import Listings
 from adapter_store.validation import Verdict
 from loradock.errors import NotFound
 from loradock.names import Reference
+from loradock.serving.shares import UNSHARED
 
 SCOPE = Scope("tenant", "org/model")
 WRITES = ("put_blob", "mark", "swap", "delete", "delete_blob")
@@ -85,11 +88,12 @@ class Replica(Catalog):
         return self.changes.since(SCOPE.model_id, cursor)
 
     def names(self, scope=SCOPE, size=100):
-        names, token = [], ""
+        names, token, listings = [], "", Listings(self, self.states, UNSHARED)
         while True:
-            page, token = self.page(scope, size, token)
-            names += [name for name, _ in page]
-            if not token:
+            page = asyncio.run(listings.page(scope, size, token, (), include_staged=True))
+            names += [adapter.name for adapter in page.adapters]
+            if not (token := page.next_page_token):
+                listings.close()
                 return names
 
     def gc(self, commit_deadline=0, dry_run=False):

@@ -1,16 +1,20 @@
 """Versions, pins and gc, on both back ends, with replicas that race and die."""
 
+import asyncio
 import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from adapter_store.catalog import garbage
 from adapter_store.catalog.layout import Scope, tenant_blobs
+from adapter_store.rpcs.listings import Listings
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from loradock.names import Reference
+from loradock.serving.shares import UNSHARED
 from tests.support.replicas import SCOPE, WRITES, Killed, die, digest
 
 
@@ -96,9 +100,10 @@ def test_cost_of_resolving_and_listing_ignores_other_names(replica):
         store.remove(f"a{n}")
     store = replica()
     store.backend.before = calls.append
-    assert len(store.page(SCOPE, 2, "")[0]) == 2
+    with closing(Listings(store, store.states, UNSHARED)) as listings:
+        assert len(asyncio.run(listings.page(SCOPE, 2, "", (), False)).adapters) == 2
     store.resolve(SCOPE, Reference("a7")), store.resolve(SCOPE, Reference(None, digest=digest(bytes([6]))))
-    assert calls == ["keys", "read", "read", "read", "keys", "read"]
+    assert calls == ["keys", "read", "read", "read", "read", "keys", "read"]
 
 
 def test_concurrent_uploads_through_replicas_get_distinct_versions(replica):

@@ -64,8 +64,11 @@ def test_every_line_about_a_call_names_its_tenant_and_request_id(store, keys, ti
     assert [event["tenant"] for event in store.events() if event.get("adapter") == "logged@1"] == ["zeta"]
 
 
-def test_a_full_disk_refuses_uploads_and_pulls_go_on(store, keys, tiny_adapters):
+def test_a_full_disk_refuses_uploads_and_pulls_and_rollbacks_go_on(store, keys, tiny_adapters, tmp_path):
     as_acme = {"metadata": bearer(keys["acme"])}
+    with store.client(api_key=keys["acme"]) as client:
+        for name in "ab":
+            client.upload("released", tiny_adapters[name])
     expected = pulled(store, "first", **as_acme)
     store.terminate()
     store.wait()
@@ -77,12 +80,17 @@ def test_a_full_disk_refuses_uploads_and_pulls_go_on(store, keys, tiny_adapters)
     ):
         client.upload("more", tiny_adapters["c"])
     assert pulled(store, "first", **as_acme) == expected and not staged_files(store)
+    with store.client(api_key=keys["acme"]) as client:
+        assert client.rollback("released").version == 1
+        assert client.export("released", tmp_path / "out", original=True).files
 
     blobs = (store.folder / "data/adapters/tenants/acme!").rglob("first.*")
     (blob,) = (blob for blob in blobs if blob.read_bytes() == expected)
     blob.write_bytes(expected[:-1] + bytes([expected[-1] ^ 1]))
     with refused(errors.DataLoss, "DAMAGED_BLOB"):
         next(stub(store).PullAdapter(pb.PullAdapterRequest(adapter="first"), **as_acme))
+    with store.client(api_key=keys["acme"]) as client, refused(errors.DataLoss, "DAMAGED_BLOB"):
+        client.set_alias("first@current", "damaged")
 
 
 @pytest.mark.slow
