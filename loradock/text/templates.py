@@ -14,6 +14,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from loradock.text.finished_loops import break_finished_loops
+
 _COMPILED_TEMPLATES = 128
 
 
@@ -68,4 +70,4 @@ _ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(fo
 
 @lru_cache(_COMPILED_TEMPLATES)
 def _compile(template: str) -> Template:
-    return _ENVIRONMENT.from_string(template)
+    return _ENVIRONMENT.from_string(break_finished_loops(_ENVIRONMENT.parse(template)))
