@@ -10,7 +10,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,9 +30,12 @@ class LimitReached(Exception):
 class Sandbox:
     """For one thread at a time. The process starts with the first call, and again after it has reached a limit."""
 
-    def __init__(self, seconds: float = MAX_SECONDS, memory: int = MAX_MEMORY) -> None:
+    def __init__(self, seconds: float = MAX_SECONDS, memory: int = MAX_MEMORY, files: Sequence[int] = ()) -> None:
+        """The process inherits the descriptors `files`."""
+        self.aborted = False
         self._seconds = seconds
         self._memory = memory
+        self._files = files
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Sandbox":
@@ -41,14 +44,17 @@ class Sandbox:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """`function` must be at the top of its module."""
+    def call(self, function: Callable[..., Any], *arguments: object, seconds: float | None = None) -> Any:
+        """`function` must be at the top of its module. `seconds` replaces the sandbox's limit for this call."""
+        seconds = seconds or self._seconds
         if self._process is None or self._process.poll() is not None:
-            self.close()
-            self._process = _start(self._seconds, self._memory)
+            self._end_process()
+            self._process = _start(self._memory, self._files)
         process = self._process
+        if self.aborted:
+            raise LimitReached("was stopped")
         assert process.stdin and process.stdout
-        request = json.dumps([f"{function.__module__}:{function.__name__}", arguments])
+        request = json.dumps([f"{function.__module__}:{function.__name__}", arguments, seconds])
         with suppress(BrokenPipeError):
             process.stdin.write(request.encode() + b"\n")
             process.stdin.flush()
@@ -56,39 +62,52 @@ class Sandbox:
         if not line.endswith(b"\n"):
             process.kill()
             if process.wait() == -signal.SIGPROF:
-                raise LimitReached(f"takes over {self._seconds:g} s")
+                raise LimitReached(f"takes over {seconds:g} s")
+            if self.aborted:
+                raise LimitReached("was stopped")
             raise LimitReached(f"needs over {self._memory >> 20} MiB of memory, or is nested too deeply")
         succeeded, result = json.loads(line)
         if not succeeded:
             raise ProgramFailed(result)
         return result
 
+    def abort(self) -> None:
+        """Makes the call in progress fail, and every later one until `close`. Any thread may call it."""
+        self.aborted = True
+        if process := self._process:
+            process.kill()
+
     def close(self) -> None:
+        self._end_process()
+        self.aborted = False
+
+    def _end_process(self) -> None:
         if self._process is not None:
             with suppress(BrokenPipeError), self._process:
                 self._process.kill()
             self._process = None
 
 
-def _start(seconds: float, memory: int) -> "subprocess.Popen[bytes]":
+def _start(memory: int, files: Sequence[int]) -> "subprocess.Popen[bytes]":
     # It inherits no keys. Templates may print the date.
     inherited = {name: os.environ[name] for name in ("TZ", "LD_LIBRARY_PATH") if name in os.environ}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "loradock.sandbox", str(seconds), str(memory)],
+        [sys.executable, "-P", "-m", "loradock.sandbox", str(memory)],
         env=inherited | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
+        pass_fds=files,
         start_new_session=True,  # Ctrl-C is for the server, which then drains
     )
 
 
-def _serve(seconds: float, memory: int) -> None:
+def _serve(memory: int) -> None:
     """Until standard input closes, as it does when the server dies."""
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for line in sys.stdin.buffer:
-        name, arguments = json.loads(line)
+        name, arguments, seconds = json.loads(line)
         function = pkgutil.resolve_name(name)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills, even in the middle of native code
         try:
@@ -102,4 +121,4 @@ def _serve(seconds: float, memory: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(float(sys.argv[1]), int(sys.argv[2]))
+    _serve(int(sys.argv[1]))

@@ -2,34 +2,38 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import tokenizers
 
 from gpu_executor.service.conversations import read_conversation
 from gpu_executor.text.chat import Conversation
-from gpu_executor.text.control_tokens import unmarked
-from gpu_executor.text.counting import has_more_tokens
+from gpu_executor.text.control_tokens import ControlTokens, unmarked
+from gpu_executor.text.encoding import PromptText, encode_prompt
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal, rehearse_in
+from gpu_executor.text.remote_tokenizers import RemoteTokenizer
 from gpu_executor.text.sandboxes import Sandboxes
-from gpu_executor.text.tokenizer import Tokenizer
-from loradock.errors import InvalidArgument
+from loradock.errors import Cancelled, InvalidArgument
 from loradock.names import quote
-from loradock.sandbox import LimitReached
+from loradock.sandbox import MAX_SECONDS, LimitReached, Sandbox
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import UNSHARED, FairShares
+from loradock.serving.shares import ONE_EACH, UNSHARED, FairShares
 from loradock.text import templates
 from loradock.v1 import executor_pb2 as pb
 
 Result = TypeVar("Result")
-_Encode = Callable[[Rehearse], list[int]]
-_Overflows = Callable[[int, Rehearse], bool]  # whether the text is sure to have more than so many tokens
 
 PROMPT_BYTES_PER_TOKEN = 32  # ordinary text has about four
 _INLINE_BYTES = 1024  # tokenising more would hold up the streams for longer than a hop to a thread takes
-_LONG_BYTES = 256 << 10  # tokenising takes some 230 times a text's size, so longer ones go one at a time
+_LONG_BYTES = 256 << 10  # tokenising takes some 230 times a text's size, so only a few longer ones go at once
 _TEMPLATE_ROOM = 64 << 10  # for what a template adds to a chat that is as large as allowed
+_BYTES_PER_MESSAGE = 32  # reading a message takes as long as tokenising so many
+_SIMPLE_MESSAGES = 16
+_SIMPLE_BYTES = 16 << 10
+_SECONDS_PER_MESSAGE = 0.01  # four times what gpt-oss's template, which is quadratic, takes with 4,096 messages
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,8 @@ class PromptReader:
         self._max_size = max_prompt_size or PROMPT_BYTES_PER_TOKEN * max_model_len
         self._sandboxes = sandboxes
         # Threads of its own, so that prompts never delay a pull, and long ones no short ones.
-        self._short = Lane("tokenise", 2, shares)
-        self._long = Lane("tokenise-long", 1)
-        self._tokenizing_long = threading.Lock()  # the sandboxes' threads take it too
+        self._short = Lane("tokenise", 8, replace(shares, most=2))
+        self._long = Lane("tokenise-long", 3, ONE_EACH)
 
     async def read(
         self, request: pb.GenerateRequest | pb.TokenizeRequest, tenant: str, text: TextHandling, must_fit: bool = True
@@ -60,11 +63,10 @@ class PromptReader:
             self.check_length(len(request.prompt_ids.ids))
             return Prompt(list(request.prompt_ids.ids))
         if prompt := request.prompt:
-            tokenizer = text.need_tokenizer("text")
+            text.need_tokenizer("text")
             size = self._checked_size(len(prompt.encode()))
-            encode = partial(_encode_raw, tokenizer, prompt, add_special_tokens is not False)
-            overflows = partial(has_more_tokens, tokenizer.backend, prompt) if must_fit else None
-            return Prompt(await self._tokenize(tenant, text, size, encode, overflows), prompt)
+            raw = PromptText(prompt, add_special_tokens is not False, self._count_up_to(size, text, must_fit))
+            return Prompt(await self._tokenize(tenant, text, size, raw, None), prompt)
         if request.chat.messages:
             return await self._read_chat(request.chat, tenant, text, bool(add_special_tokens), must_fit)
         return Prompt()
@@ -84,22 +86,30 @@ class PromptReader:
         lane = self._long if size > _LONG_BYTES else self._short
         return await lane.start(work, *arguments)
 
+    async def run_beside(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """Runs work of unknown length beside the event loop, in the tenant's turn."""
+        return await self._short.start(work, *arguments)
+
     async def _read_chat(
         self, chat: pb.Chat, tenant: str, text: TextHandling, add_special_tokens: bool, must_fit: bool
     ) -> Prompt:
         text.need_tokenizer("chat")
-        conversation = await self.run(chat.ByteSize(), read_conversation, chat)
-        size = self._checked_size(_size_of(chat))
+        # Reading a chat takes little memory, so even a long one need not wait for other long texts.
+        effort = chat.ByteSize() + _BYTES_PER_MESSAGE * len(chat.messages) + len(text.profile.system_prompt or "")
+        conversation, variables = await self.run(min(effort, _LONG_BYTES), self._prepare_chat, chat, text)
         template = text.chat_template(has_tools=bool(conversation.tools))
-        variables = await self.run(size, conversation.variables, text, self._max_size)
         arguments = (template, variables, self._max_size + _TEMPLATE_ROOM)
         try:
-            if text.profile.chat_templates:
-                rendered = await self._sandboxes.call(tenant, templates.render, *arguments)
+            if text.profile.chat_templates or not _is_simple(chat):
+                seconds = MAX_SECONDS + _SECONDS_PER_MESSAGE * (len(chat.messages) - 1)
+                rendered = await self._sandboxes.run(
+                    tenant, lambda sandbox: sandbox.call(templates.render, *arguments, seconds=seconds)
+                )
             else:
-                rendered = await self.run(size, templates.render, *arguments)
+                rendered = await self.run(chat.ByteSize(), templates.render, *arguments)
         except LimitReached as error:
-            raise InvalidArgument(f"On these messages, the adapter's chat template {error}.", "BAD_TEMPLATE") from error
+            owner = "adapter" if text.profile.chat_templates else "model"
+            raise InvalidArgument(f"On these messages, the {owner}'s chat template {error}.", "BAD_TEMPLATE") from error
         except Exception as error:  # a template is a program, and may raise anything
             cause = quote(unmarked(str(error)), 300)
             raise InvalidArgument(f"The model's chat template refuses these messages: {cause}.", "BAD_CHAT") from error
@@ -110,30 +120,51 @@ class PromptReader:
             size = len(marked.encode())
         except UnicodeError as error:
             raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
-        encode = partial(text.control_tokens.encode, marked, add_special_tokens)
-        overflows = partial(text.control_tokens.has_more_tokens, marked) if must_fit else None
-        return Prompt(await self._tokenize(tenant, text, size, encode, overflows), unmarked(marked), conversation)
+        prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, text, must_fit))
+        ids = await self._tokenize(tenant, text, size, prompt, text.control_tokens)
+        return Prompt(ids, unmarked(marked), conversation)
+
+    def _prepare_chat(self, chat: pb.Chat, text: TextHandling) -> tuple[Conversation, dict[str, Any]]:
+        conversation = read_conversation(chat)
+        self._checked_size(_size_of(chat))
+        return conversation, conversation.variables(text, self._max_size)
+
+    def _count_up_to(self, size: int, text: TextHandling, must_fit: bool) -> int | None:
+        return self.max_model_len if must_fit and size > _LONG_BYTES and text.can_count_in_pieces else None
 
     async def _tokenize(
-        self, tenant: str, text: TextHandling, size: int, encode: _Encode, overflows: _Overflows | None
+        self, tenant: str, text: TextHandling, size: int, prompt: PromptText, chat: ControlTokens | None
     ) -> list[int]:
-        if size > _LONG_BYTES:
-            encode = partial(self._encode_long, encode, overflows if text.can_count_in_pieces else None)
+        tokenizer = text.need_tokenizer("text")
         rules = text.unbounded_rules
+        if isinstance(tokenizer, RemoteTokenizer):
+            return await tokenizer.workers.encode(tokenizer, prompt, chat, rehearses=rules is not None)
+        encode = partial(encode_prompt, prompt, tokenizer, chat)
+        if size > _LONG_BYTES:
+            return await self._tokenize_long(encode, rules)
         if rules is None:
             return await self.run(size, encode, no_rehearsal)
         # Rules that pass may still take seconds, so they use the tenant's turn and not the loop or a shared thread.
         return await self._sandboxes.run(tenant, lambda sandbox: encode(partial(rehearse_in, sandbox, rules)))
 
-    def _encode_long(self, encode: _Encode, overflows: _Overflows | None, rehearse: Rehearse) -> list[int]:
-        if overflows and overflows(self.max_model_len, rehearse):
-            raise InvalidArgument(
-                f"The prompt has more tokens than the context of {self.max_model_len} tokens, which must hold the "
-                "answer too. Shorten it.",
-                "TOO_LONG",
-            )
-        with self._tokenizing_long:
-            return encode(rehearse)
+    async def _tokenize_long(self, encode: Callable[[Rehearse], list[int]], rules: dict[str, Any] | None) -> list[int]:
+        """If the caller leaves, the work stops before its next piece."""
+        has_left = threading.Event()
+
+        def rehearse(sandbox: Sandbox, tokenizer: tokenizers.Tokenizer, piece: str) -> None:
+            if has_left.is_set():
+                raise Cancelled("The caller has left.")
+            if rules is not None:
+                rehearse_in(sandbox, rules, tokenizer, piece)
+
+        def work() -> list[int]:
+            with Sandbox() as sandbox:
+                return encode(partial(rehearse, sandbox))
+
+        try:
+            return await self._long.start(work)
+        finally:
+            has_left.set()
 
     def _checked_size(self, size: int) -> int:
         if size > self._max_size:
@@ -148,9 +179,11 @@ class PromptReader:
         )
 
 
-def _encode_raw(tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, rehearse: Rehearse) -> list[int]:
-    rehearse(tokenizer.backend, prompt)
-    return tokenizer.encode(prompt, add_special_tokens)
+def _is_simple(chat: pb.Chat) -> bool:
+    """Whether any published template renders the chat in about a millisecond. Some are quadratic in its messages."""
+    if len(chat.messages) > _SIMPLE_MESSAGES or chat.ByteSize() > _SIMPLE_BYTES:
+        return False
+    return not chat.tools and not any(message.tool_calls for message in chat.messages)
 
 
 def _size_of(chat: pb.Chat) -> int:

@@ -1,6 +1,5 @@
 """Works out what structure a request's answers must have, and how they are taken apart."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +39,7 @@ class StructureReader:
         effort = prompt.conversation.template_kwargs.get("reasoning_effort") if prompt.conversation else None
         if not (needs_grammar or parses or effort):
             return Structure()
-        format = await _response_format(text, bool(tools)) if prompt.conversation else None
+        format = await self._response_format(text, bool(tools)) if prompt.conversation else None
         if format and tools:
             formats.check_tools(format)
         if format and effort:
@@ -68,11 +67,10 @@ class StructureReader:
         )
         return Structure(constraint, parser, format.markers)
 
-
-async def _response_format(text: TextHandling, has_tools: bool) -> ResponseFormat:
-    if text.profile.chat_templates or text.profile.response_template:  # a tenant's may take long to read
-        return await asyncio.to_thread(text.response_format, has_tools)
-    return text.response_format(has_tools)
+    async def _response_format(self, text: TextHandling, has_tools: bool) -> ResponseFormat:
+        if text.profile.chat_templates or text.profile.response_template:  # a tenant's may take long to read
+            return await self._prompts.run_beside(text.response_format, has_tools)
+        return text.response_format(has_tools)
 
 
 def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat | None, text: TextHandling) -> str:

@@ -28,8 +28,8 @@ def unguessable() -> str:
     return str(10**24 + secrets.randbelow(10**24))
 
 
-_MARK_START = unguessable()
-_MARK = re.compile(rf"{_MARK_START}(\d{{7}})")
+MARK_START = unguessable()
+_MARK = re.compile(rf"{MARK_START}(\d{{7}})")
 _GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
 _REMOVAL = re.compile(r"""replace\(\s*['"]([^'"]{1,64})['"]\s*,\s*(?:''|"")""")
 _MAX_REMOVALS = 16
@@ -39,7 +39,7 @@ _SEARCH_WINDOW = 65_536  # characters; a search takes over 50 times their size
 
 def _mark(number: int) -> str:
     """It names its token, since a template that cuts a text at that token leaves the mark in front of another."""
-    return f"{_MARK_START}{number:07}"
+    return f"{MARK_START}{number:07}"
 
 
 _ANY_TOKEN_MARK = _mark(0)
@@ -74,7 +74,8 @@ class MarkBudget:
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, ids: Iterable[int], templates: str) -> None:
         self._tokenizer = tokenizer
-        self._tokens = {id: tokenizer.added_tokens[id] for id in ids}
+        self.ids = sorted(ids)
+        self._tokens = {id: tokenizer.added_tokens[id] for id in self.ids}
         self._texts = sorted(token.content for token in self._tokens.values())
         self._marks = [_mark(number) for number in range(1, len(self._texts) + 1)]
         self._first_characters = {text[0] for text in self._texts}
@@ -82,7 +83,7 @@ class ControlTokens:
         self._longest = max(map(len, self._texts), default=0)
         # A normaliser can make such a token out of other characters, as NFKC does with full-width ones.
         normalized = any(token.normalized for token in self._tokens.values())
-        self._has_lookalikes = normalized and tokenizer.backend.normalizer is not None
+        self._has_lookalikes = normalized and tokenizer.rules.normalizer is not None
 
     def mark(self, value: Any, budget: MarkBudget) -> Any:
         """A copy of a JSON value, with all of its strings marked."""
@@ -98,12 +99,12 @@ class ControlTokens:
     def encode(self, chat: str, add_special_tokens: bool, rehearse: Rehearse = no_rehearsal) -> list[int]:
         """`chat` was rendered from marked values."""
         rehearse(self._tokenizer.backend, chat)
-        if _MARK_START not in chat and not self._has_lookalikes:
+        if MARK_START not in chat and not self._has_lookalikes:
             return self._tokenizer.encode(chat, add_special_tokens)
         (encoding,) = self._tokenizer.backend.encode_batch([chat], add_special_tokens=False)
         found = [(id, span) for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id in self._tokens]
         genuine = [(id, span) for id, span in found if self._is_from_template(chat, id, *span)]
-        if _MARK_START not in chat and genuine == found:
+        if MARK_START not in chat and genuine == found:
             return self._tokenizer.encode(chat, add_special_tokens)
         between = []
         position = 0
@@ -118,7 +119,7 @@ class ControlTokens:
 
     def has_more_tokens(self, chat: str, limit: int, rehearse: Rehearse) -> bool:
         """Whether `encode` is sure to give more than `limit`."""
-        if _MARK_START not in chat:
+        if MARK_START not in chat:
             return has_more_tokens(self._tokenizer.backend, chat, limit, rehearse)
         between = []
         position = 0

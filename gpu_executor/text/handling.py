@@ -162,7 +162,7 @@ class TextHandling:
     def _named_id(self, name: str) -> int | None:
         if self.tokenizer is None or name not in self.named_tokens:
             return None
-        return self.tokenizer.backend.token_to_id(self.named_tokens[name])
+        return self.tokenizer.token_to_id(self.named_tokens[name])
 
 
 def _removes_by_pattern(step: dict[str, Any]) -> bool:

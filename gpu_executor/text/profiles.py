@@ -2,25 +2,32 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
-
-from cachetools import LRUCache
 
 from gpu_executor.adapters.record import ResolvedVersion
 from gpu_executor.text.handling import TextHandling
-from gpu_executor.text.tokenizer import Tokenizer
-from loradock.errors import FailedPrecondition, LoradockError
-from loradock.names import quote
+from gpu_executor.text.remote_tokenizers import RemoteTokenizer, TokenizerWorkers, is_large
+from gpu_executor.text.tenant_cache import TenantCache
+from gpu_executor.text.tokenizer import BYTES_PER_ADDED_TOKEN, Tokenizer, mismatch
+from loradock.errors import LoradockError
 from loradock.serving.lanes import Lane
-from loradock.settings import MIB
+from loradock.serving.shares import ONE_EACH
+from loradock.settings import KIB, MIB
 from loradock.text.profile import TextProfile, TokenizerChange, profile_digest
 
-_PROFILE_BYTES = 64 * MIB  # as stored; a usual one has a few KiB
-_HANDLINGS = 256
-_OWN_MODEL_WEIGHT = 64  # one with a vocabulary and merges of its own counts as so many
-_ADDED_TOKENS_PER_WEIGHT = 500  # 25,000, which fill a profile, were measured to take 29 MiB
+_STORED_BYTES = 64 * MIB  # a usual profile has a few KiB
+_READY_BYTES = 512 * MIB
+_BYTES_PER_HANDLING = 128 * KIB  # an allowance; one with SmolLM2's 17 control tokens was measured at 6 KiB
+_BYTES_PER_OWN_TOKEN = 300  # its id and its text, in a set and two dictionaries
 
 _Key = tuple[str, str]  # tenant and digest
+
+
+@dataclass
+class _Load:
+    task: asyncio.Task[TextHandling | LoradockError]
+    waiting: int = 0
 
 
 class Profiles:
@@ -29,66 +36,92 @@ class Profiles:
         self.tokenizers: WeakValueDictionary[_Key, Tokenizer] = WeakValueDictionary()  # by the change's digest
         self._without_profile = base.with_profile(TextProfile(), base.tokenizer)
         self._fetch = fetch
-        self._stored: LRUCache[_Key, bytes] = LRUCache(_PROFILE_BYTES, len)
-        self._handlings: LRUCache[_Key, TextHandling] = LRUCache(_HANDLINGS, _weight)
-        self._loading: dict[tuple[_Key, str], asyncio.Task[TextHandling | LoradockError]] = {}
-        self._thread = Lane("profile", 1)
+        self._stored: TenantCache[bytes] = TenantCache(_STORED_BYTES)
+        self._ready: TenantCache[TextHandling] = TenantCache(_READY_BYTES)
+        self._loading: dict[tuple[str, str, str], _Load] = {}
+        self._threads = Lane("profile", 4, ONE_EACH)
+        self._workers = TokenizerWorkers(base.tokenizer) if base.tokenizer else None
 
     def remember(self, tenant: str, profile: bytes) -> None:
         """From a pulled adapter, so that one that is pinned or preloaded can serve while the store is away."""
-        self._stored[tenant, profile_digest(profile)] = profile
+        self._stored.put(tenant, profile_digest(profile), profile, len(profile))
 
     async def find(self, version: ResolvedVersion) -> TextHandling:
+        """Requests share one load, which is dropped when the last of them has left."""
         if not version.profile_digest:
             return self._without_profile
-        key = (version.tenant, version.profile_digest)
-        if key in self._handlings:
-            return self._handlings[key]
-        # By name too, so that one name's delete fails no other's request.
-        load = (key, version.name)
-        if load not in self._loading:
-            self._loading[load] = asyncio.create_task(self._load(key, version))
-            self._loading[load].add_done_callback(lambda _: self._loading.pop(load))
-        outcome = await asyncio.shield(self._loading[load])
+        if handling := self._ready.get(version.tenant, version.profile_digest):
+            return handling
+        key = (version.tenant, version.profile_digest, version.name)  # one name's delete fails no other's request
+        if key not in self._loading:
+            self._loading[key] = _Load(asyncio.create_task(self._load(version)))
+        load = self._loading[key]
+        load.waiting += 1
+        try:
+            outcome = await asyncio.shield(load.task)
+        finally:
+            load.waiting -= 1
+            if not load.waiting:
+                del self._loading[key]
+                load.task.cancel()
         if isinstance(outcome, LoradockError):
             raise type(outcome)(outcome.message, outcome.reason)
         return outcome
 
-    async def _load(self, key: _Key, version: ResolvedVersion) -> TextHandling | LoradockError:
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    async def _load(self, version: ResolvedVersion) -> TextHandling | LoradockError:
+        tenant = version.tenant
         try:
-            stored = self._stored.get(key) or await self._fetch(version)
-            self._stored[key] = stored
-            handling = await self._thread.start(self._build, version.tenant, stored)
+            stored = self._stored.get(tenant, version.profile_digest) or await self._fetch(version)
+            self._stored.put(tenant, version.profile_digest, stored, len(stored))
+            profile = await self._threads.start(TextProfile.decode, stored)
+            tokenizer = await self._tokenizer(tenant, profile.tokenizer, stored)
+            handling = await self._threads.start(self._handling, profile, tokenizer)
         except LoradockError as error:
             return error
-        self._handlings[key] = handling
+        self._ready.put(tenant, version.profile_digest, handling, _size(handling, stored))
         return handling
 
-    def _build(self, tenant: str, stored: bytes) -> TextHandling:
-        profile = TextProfile.decode(stored)
-        tokenizer = self._tokenizer(tenant, profile.tokenizer) if profile.tokenizer else self.base.tokenizer
+    def _handling(self, profile: TextProfile, tokenizer: Tokenizer | None) -> TextHandling:
+        if profile.tokenizer:  # a vocabulary and its merges take tens of MiB as lists, and are in the tokenizer now
+            profile = replace(profile, tokenizer=replace(profile.tokenizer, model=None))
         handling = self.base.with_profile(profile, tokenizer)
         _ = handling.hidden_ids  # it searches the templates, which should not happen on the event loop
         return handling
 
-    def _tokenizer(self, tenant: str, change: TokenizerChange) -> Tokenizer:
+    async def _tokenizer(self, tenant: str, change: TokenizerChange | None, stored: bytes) -> Tokenizer | None:
+        base = self.base.tokenizer
+        if change is None:
+            return base
+        if base is None or self._workers is None:
+            raise mismatch(ValueError("its base has no tokenizer"))
+        if not is_large(change):
+            return await self._threads.start(self._local_tokenizer, tenant, base, change)
+        built = await self._workers.build(tenant, stored)
+        key = (tenant, built[0])
+        tokenizer = self.tokenizers.get(key)
+        if tokenizer is None:
+            tokenizer = await self._threads.start(RemoteTokenizer, base, change, self._workers, tenant, stored, built)
+            self.tokenizers[key] = tokenizer
+        return tokenizer
+
+    def _local_tokenizer(self, tenant: str, base: Tokenizer, change: TokenizerChange) -> Tokenizer:
         key = (tenant, profile_digest(TextProfile(tokenizer=change).encode()))
         tokenizer = self.tokenizers.get(key)
         if tokenizer is None:
             try:
-                tokenizer = self.base.need_tokenizer("another").changed(change)
+                tokenizer = self.tokenizers[key] = base.changed(change)
             except Exception as error:  # tokenizers raises plain Exception
-                raise FailedPrecondition(
-                    f"The adapter's tokenizer does not fit this executor's: {quote(str(error), 300)}. Give the store "
-                    "and the executor the same --model.",
-                    "MODEL_MISMATCH",
-                ) from error
-            self.tokenizers[key] = tokenizer
+                raise mismatch(error) from error
         return tokenizer
 
 
-def _weight(handling: TextHandling) -> int:
-    change = handling.profile.tokenizer
-    if change is None:
-        return 1
-    return (_OWN_MODEL_WEIGHT if change.model else 1) + len(change.added_tokens) // _ADDED_TOKENS_PER_WEIGHT
+def _size(handling: TextHandling, stored: bytes) -> int:
+    """Estimates the memory that a handling takes. A tokenizer counts for each handling that shares it."""
+    size = _BYTES_PER_HANDLING + 2 * len(stored)
+    if handling.profile.tokenizer and (tokenizer := handling.tokenizer):
+        size += BYTES_PER_ADDED_TOKEN * len(tokenizer.added_tokens) + _BYTES_PER_OWN_TOKEN * len(tokenizer.own_ids)
+    return size

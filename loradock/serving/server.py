@@ -21,6 +21,7 @@ from loradock.rpc import SERVER_OPTIONS
 from loradock.serving.access import Access
 from loradock.serving.calls import Calls
 from loradock.serving.exposure import ANONYMOUS_ADVICE
+from loradock.serving.interpreter import switch_threads_quickly
 from loradock.serving.logs import configure_logging
 from loradock.serving.settings import ServerSettings
 from loradock.serving.tasks import cancel_and_wait
@@ -168,6 +169,7 @@ def run_server(settings: ServerSettings, build: Callable[[Server], Sequence[Serv
     A second signal cuts the drain short. Raises LoradockError if the server cannot start.
     """
     configure_logging(settings.log_level, settings.log_format)
+    switch_threads_quickly()
     return asyncio.run(_run(settings, build))
 
 

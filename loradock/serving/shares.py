@@ -9,6 +9,7 @@ class FairShares:
     """`tenants` gives those that have a key to ask for it. A tenant that is the only one may hold everything."""
 
     tenants: Callable[[], Collection[str]] = frozenset
+    most: int | None = None  # what `limit` allows one tenant even when it is alone
 
     def equal(self, capacity: int, tenant: str) -> int:
         """For what is held for good. It is at least one."""
@@ -22,7 +23,9 @@ class FairShares:
         So a thousand idle tenants do not shrink a busy one's share to nothing, and it still leaves room for them.
         """
         held_by_others = sum(held.values()) - held.get(tenant, 0)
-        return max(self.equal(capacity, tenant), (capacity - held_by_others) // 2)
+        share = max(self.equal(capacity, tenant), (capacity - held_by_others) // 2)
+        return share if self.most is None else min(share, self.most)
 
 
 UNSHARED = FairShares()
+ONE_EACH = FairShares(most=1)

@@ -26,7 +26,7 @@ def apply(base: tokenizers.Tokenizer, change: TokenizerChange) -> tokenizers.Tok
     Raises ValueError if an added token would not get its id.
     """
     model = _changed_model(base, change.model) if change.model else base.model
-    tokenizer = with_rules(model, base if change.rules is None else _holder(change.rules))
+    tokenizer = with_rules(model, base if change.rules is None else holder(change.rules))
     tokens = added_tokens(base)
     for id in change.removed_token_ids:
         tokens.pop(id, None)
@@ -52,7 +52,7 @@ def add_tokens(tokenizer: tokenizers.Tokenizer, tokens: Iterable[AddedToken]) ->
     tokenizer.add_tokens([tokenizers.AddedToken(**one) for one in options])
 
 
-def _holder(parts: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def holder(parts: Mapping[str, Any]) -> tokenizers.Tokenizer:
     """The library reads rules and models from JSON only as parts of a whole tokenizer."""
     empty_model = {"type": "BPE", "vocab": {}, "merges": []}
     return tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", "model": empty_model, **parts}))
@@ -71,4 +71,4 @@ def _changed_model(base: tokenizers.Tokenizer, change: ModelChange) -> Model:
         changed["vocab"] = {entries[id][0]: id for id in ids}
     if changed["type"] == "BPE":
         changed["merges"] = model.get("merges", [])[: change.kept_merges] + change.merges
-    return _holder({"model": changed}).model
+    return holder({"model": changed}).model

@@ -4,6 +4,7 @@ from gpu_executor.service.prompts import PromptReader
 from gpu_executor.service.requests import RequestReader
 from gpu_executor.service.structures import StructureReader
 from gpu_executor.text.sandboxes import Sandboxes
+from loradock.serving import logs
 from loradock.v1.executor_pb2 import GenerateRequest
 
 
@@ -15,6 +16,7 @@ class Reader:
         self._requests = RequestReader(prompts, StructureReader(prompts, self.sandboxes))
 
     async def read(self, request, text=None, tenant="default"):
+        logs.tenant.set(tenant)
         return await self._requests.read(request, tenant, text or self.text)
 
     async def chat(self, messages, text=None, tenant="default", **fields):

@@ -40,7 +40,9 @@ def store():
 
 @pytest.fixture
 def profiles(store):
-    return Profiles(BASE, store.fetch)
+    profiles = Profiles(BASE, store.fetch)
+    yield profiles
+    profiles.close()
 
 
 def adding(text):
@@ -62,24 +64,42 @@ async def test_profiles_that_change_the_tokenizer_alike_or_not_at_all_share_one(
     assert len(tokenizers) == 2
 
 
-async def test_a_thousand_vocabularies_are_not_all_kept(store, profiles):
-    for number in range(1000):
-        text = await profiles.find(store.add(str(number), tokenizer=adding(f"<{number}>")))
-        assert text.tokenizer.encode(f"<{number}>") == [268]
-        assert text.tokenizer.piece(268) == f"<{number}>"
-    gc.collect()
-    assert len(profiles.tokenizers) <= 256
-    assert BASE.tokenizer.piece(268) == ""
-
-
-async def test_few_tokenizers_with_thousands_of_added_tokens_are_kept(store, monkeypatch):
-    monkeypatch.setattr("gpu_executor.text.profiles._HANDLINGS", 8)
+@pytest.mark.parametrize("tokens, kept", [(1, 14), (1000, 1)])
+async def test_one_tenants_tokenizers_neither_fill_memory_nor_push_out_anothers(store, monkeypatch, tokens, kept):
+    monkeypatch.setattr("gpu_executor.text.profiles._READY_BYTES", 2 << 20)
     profiles = Profiles(BASE, store.fetch)
-    for number in range(4):
-        tokens = tuple(AddedToken(268 + n, f"<{number}-{n}>") for n in range(1500))
-        await profiles.find(store.add(str(number), tokenizer=TokenizerChange(tokens)))
+    theirs = store.add("theirs", "other", tokenizer=adding("<theirs>"))
+    their_text = await profiles.find(theirs)
+    for number in range(kept + 3):
+        added = tuple(AddedToken(268 + n, f"<{number}-{n}>") for n in range(tokens))
+        text = await profiles.find(store.add(str(number), tokenizer=TokenizerChange(added)))
+        assert text.tokenizer.encode(f"<{number}-0>") == [268]
+        assert text.tokenizer.piece(268) == f"<{number}-0>"
     gc.collect()
-    assert len(profiles.tokenizers) == 2
+    assert len(profiles.tokenizers) == kept + 1
+    assert await profiles.find(theirs) is their_text
+    assert BASE.tokenizer.piece(268) == ""
+    profiles.close()
+
+
+async def test_a_load_ends_with_the_last_request_that_waits_for_it(store):
+    fetches = []
+
+    async def fetch(version):
+        fetches.append(asyncio.get_running_loop().create_future())
+        return await fetches[-1]
+
+    profiles = Profiles(BASE, fetch)
+    version = store.add("a", end_token_ids=(5,))
+    requests = [asyncio.create_task(profiles.find(version)) for _ in range(2)]
+    while not fetches:
+        await asyncio.sleep(0)
+    for request in requests:
+        assert not fetches[0].done()
+        request.cancel()
+        await asyncio.wait([request])
+    assert fetches[0].cancelled()
+    profiles.close()
 
 
 async def test_requests_share_one_fetch_and_a_deleted_name_fails_only_its_own(store, profiles):
