@@ -41,7 +41,6 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app.include_router(vllm_routes.routes)
     app.add_middleware(Guard, settings)
     entry = Entry.of(settings)
-    app.add_middleware(Gate, entry)
     if entry.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -51,6 +50,7 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
             expose_headers=[REQUEST_ID_METADATA],
         )
     app.add_middleware(RequestLog)
+    app.add_middleware(Gate, entry)  # the outermost, so that every call for a request has its mark
     return app
 
 

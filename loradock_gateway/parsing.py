@@ -5,10 +5,8 @@ shape: a list is an `Items`, which stops at its first bad item; a union has a di
 alternative is tried; and a dictionary is an `Entries`, or is passed on unread.
 """
 
-import asyncio
 import json
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -17,6 +15,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag, Validat
 from pydantic_core import PydanticCustomError
 
 from loradock.names import quote
+from loradock.serving.lanes import Lane
+from loradock.serving.shares import ONE_EACH
 from loradock_gateway.errors import ApiError
 
 MAX_ITEMS = 4096  # as many as the executor takes messages
@@ -24,7 +24,7 @@ MAX_CONTAINERS = 32_768  # eight for each of those messages
 MAX_DEPTH = 128  # well within what Python's own JSON writer can nest
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _INLINE_BYTES = 64 * 1024  # up to a few milliseconds of work
-_parser = ThreadPoolExecutor(1, "parse")  # one, since each busy thread takes its share of the interpreter from streams
+_parser = Lane("parse", 2, ONE_EACH)  # few, since each busy thread takes its share of the interpreter from streams
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -62,7 +62,7 @@ class Shape(BaseModel):
     async def read(cls, content: bytes) -> Self:
         if len(content) <= _INLINE_BYTES:
             return cls.parse(content)
-        return await asyncio.get_running_loop().run_in_executor(_parser, cls.parse, content)
+        return await _parser.start(cls.parse, content)
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

@@ -32,6 +32,9 @@ class RequestLog:
         request = Request(scope)
         request_id = logs.begin_call(request.headers.get(REQUEST_ID_METADATA, ""))
         outcome: dict[str, Any] = {"method": request.method, "path": scope["path"][:_MAX_PATH_LENGTH]}
+        is_probe = scope["path"] == "/health"  # probes come every few seconds, from no tenant
+        if not is_probe:  # tenants take turns by this label; the few requests with a key that is new share one
+            logs.tenant.set(self._tenants.recall(key_of(request), client_of(request)))
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -47,7 +50,7 @@ class RequestLog:
             if "status" not in outcome:
                 message = f"The gateway failed unexpectedly. Its log has the cause, under {request_id}."
                 await ApiError(500, message, "internal").response()(scope, receive, send_with_id)
-        if scope["path"] == "/health" and not failure:  # probes come every few seconds, from no tenant
+        if is_probe and not failure:
             return
         outcome.setdefault("status", _HUNG_UP)
         if REFUSAL in scope:

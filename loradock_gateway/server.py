@@ -13,6 +13,7 @@ import uvicorn
 from loradock.client import AsyncClient
 from loradock.errors import DeadlineExceeded, FailedPrecondition, Unauthenticated, Unavailable
 from loradock.serving.exposure import is_loopback
+from loradock.serving.interpreter import switch_threads_quickly
 from loradock_gateway.app import make_app
 from loradock_gateway.connections import http_protocol
 from loradock_gateway.gate import Entry
@@ -35,6 +36,7 @@ def run_gateway(settings: GatewaySettings, connect: Callable[[], AsyncClient]) -
         elif not asyncio.run(_server_has_keys(connect)):
             raise FailedPrecondition(closed)
     with _listen(settings.host.strip("[]"), settings.port) as listener:
+        switch_threads_quickly()
         asyncio.run(_serve(settings, connect, listener))
 
 

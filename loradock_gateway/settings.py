@@ -30,6 +30,8 @@ class GatewaySettings:
         "Seconds that a connection may take to send a request's line and headers.", 10.0, minimum=0.1
     )
     body_timeout: float = setting("Seconds that a request's body may take to arrive.", 60.0, minimum=0.1)
-    max_connections: int = setting("Connections with a request in progress; beyond them, 503.", 2048, minimum=2)
+    max_connections: int = setting(
+        "Connections with a request in progress; beyond them, 503 for tenants over their share.", 2048, minimum=2
+    )
     grace: int = setting("Seconds that open requests get to finish after SIGTERM.", 30, minimum=0)
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")

@@ -4,16 +4,16 @@ A reply's size is the number of tokens and candidates that it lists one by one. 
 so a small request can ask for very many.
 """
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from loradock.client import Choice, Generation, Prompt
+from loradock.serving.lanes import Lane
+from loradock.serving.shares import ONE_EACH
 from loradock_gateway.errors import ApiError
 
 MAX_REPLY_SIZE = 2_000_000  # 250 prompts of 4,000 tokens with one candidate each, as an evaluation sends them
 _INLINE_SIZE = 2000  # up to a few milliseconds of work
-_writer = ThreadPoolExecutor(1, "write")  # one, since each busy thread takes its share of the interpreter from streams
+_writer = Lane("write", 2, ONE_EACH)  # few, since each busy thread takes its share of the interpreter from streams
 
 
 def size_of(part: Generation) -> int:
@@ -30,7 +30,7 @@ def check_size(size: int) -> None:
 async def written(size: int, write: Callable[[], str]) -> str:
     if size <= _INLINE_SIZE:
         return write()
-    return await asyncio.get_running_loop().run_in_executor(_writer, write)
+    return await _writer.start(write)
 
 
 def _count_candidates(tokens: Choice | Prompt) -> int:

@@ -16,22 +16,26 @@ _ANSWER_SECONDS = 2.0
 
 
 class Tenants:
-    """For logs only: the server checks the key of each call."""
+    """For logs and for taking turns only: the server checks the key of each call."""
 
     def __init__(self) -> None:
         self._known: TTLCache[bytes, str] = TTLCache(_MAX_KEYS, _KEEP_SECONDS)  # by the key's hash
         self._questions: dict[bytes, asyncio.Task[str]] = {}
 
-    async def find(self, key: str | None, client: AsyncClient) -> str:
-        """`client` calls with that key."""
-        hashed = hashlib.sha256((key or "").encode()).digest()
+    def recall(self, key: str | None, client: AsyncClient) -> str:
+        """Returns what is known now. If that is nothing, it asks the server through `client`, which has that key."""
+        hashed = _hash(key)
         if tenant := self._known.get(hashed):
             return tenant
-        if hashed not in self._questions:
-            if len(self._questions) >= _MAX_QUESTIONS:
-                return UNKNOWN_TENANT
+        if hashed not in self._questions and len(self._questions) < _MAX_QUESTIONS:
             self._questions[hashed] = asyncio.create_task(self._ask(hashed, client))
-        return await asyncio.shield(self._questions[hashed])
+        return UNKNOWN_TENANT
+
+    async def find(self, key: str | None, client: AsyncClient) -> str:
+        """Like `recall`, but waits for the server's answer."""
+        tenant = self.recall(key, client)
+        question = self._questions.get(_hash(key))
+        return await asyncio.shield(question) if question else tenant
 
     async def _ask(self, hashed: bytes, client: AsyncClient) -> str:
         try:
@@ -43,3 +47,7 @@ class Tenants:
             del self._questions[hashed]
         self._known[hashed] = tenant
         return tenant
+
+
+def _hash(key: str | None) -> bytes:
+    return hashlib.sha256((key or "").encode()).digest()

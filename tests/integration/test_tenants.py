@@ -16,6 +16,7 @@ from loradock.errors import (
     Unavailable,
 )
 from loradock.serving.keys import add_key, revoke_key
+from tests.support.clients import Gateway
 from tests.support.services import RedisServer
 from tests.support.stack import Executor, Serve, eventually
 from tests.support.traffic import ask, check, resident, variant
@@ -175,6 +176,18 @@ def test_a_tenant_at_its_limit_holds_up_no_other(servers, acme, zeta):
             with pytest.raises(ResourceExhausted, match="--max-tenant-requests"):
                 ask(acme)
         assert [len(answer.result().choices) for answer in answers] == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
+def test_a_list_of_more_prompts_than_a_tenant_may_have_open_is_answered(servers, files, keys):
+    with Gateway(servers[1].address, tls_ca=files / "trusted.pem") as gateway, gateway.openai(keys["zeta"]) as api:
+        request = {"model": "tiny-llama", "prompt": [[n] for n in range(17)], "max_tokens": 20, "temperature": 0}
+        whole = api.completions.create(**request)
+        assert [choice.index for choice in whole.choices] == list(range(17))
+        streamed = [""] * 34
+        for chunk in api.completions.create(**request, n=2, stream=True):
+            streamed[chunk.choices[0].index] += chunk.choices[0].text
+        assert streamed[::2] == streamed[1::2] == [choice.text for choice in whole.choices]
 
 
 def test_a_tenant_pins_only_its_share_of_the_slots(acme, zeta, tiny_adapters):
