@@ -1,5 +1,6 @@
 """Turns one sample's tokens into text as they come, never giving out half a character or part of a stop string."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from gpu_executor.text.tokenizer import BROKEN, Tokenizer
@@ -25,7 +26,8 @@ class AnswerText:
         self._tokenizer = style.tokenizer
         self._hidden_ids = style.hidden_ids
         self._fallback_byte_ids = style.tokenizer.fallback_byte_ids
-        self._stops = style.stops
+        self._stops = sorted(style.stops)
+        self._first_characters = {stop[0] for stop in style.stops}
         self._tokens_until_stops = style.min_tokens
         self._at_start = style.at_start
         self._open: list[int] = []  # the tokens whose text may yet change
@@ -90,14 +92,19 @@ class AnswerText:
             self.stopped = True
             self._withheld = ""
             return text[: min(text.find(stop) for stop in self._stops if stop in text)]
-        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = self._partial_match(text)
         self._withheld = text[safe:]
         return text[:safe]
 
+    def _partial_match(self, text: str) -> int:
+        """Returns where the longest end of `text` begins that a longer stop string starts with, or else its length.
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that `stop` starts with; the length of `text` if there is none."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+        A position that fails is given out and never tried again, so the cost does not grow with the stop strings.
+        """
+        for at, character in enumerate(text):
+            if character in self._first_characters:
+                end = text[at:]
+                after = bisect_right(self._stops, end)
+                if after < len(self._stops) and self._stops[after].startswith(end):
+                    return at
+        return len(text)
