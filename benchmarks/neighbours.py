@@ -37,8 +37,8 @@ NAMES = 300
 VERSIONS = 100
 CHAT = [{"role": "assistant" if n % 2 else "user", "content": "Go on, please. " * 20} for n in range(1001)]
 ROUNDS = 3
-CALLS = 30  # of each kind, in each stretch
-PERIOD = 0.1  # seconds between two calls of one kind
+CALLS = 20  # of each kind, in each stretch
+PERIOD = 0.2  # seconds between two calls of one kind
 TARGET = 2
 
 
