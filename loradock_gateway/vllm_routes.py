@@ -37,7 +37,7 @@ class DetokenizeBody(Shape):
 class LoadBody(Shape):
     lora_name: str
     lora_path: str
-    load_inplace: bool = True
+    load_inplace: bool | None = None
 
 
 class UnloadBody(Shape):
@@ -95,11 +95,20 @@ async def load_lora_adapter(request: Request) -> Response:
     base = await base_of(request)
     if base.is_named(name):
         raise invalid("lora_name", f"{quote(name)} names the base model. Choose another lora_name.")
-    if not body.load_inplace:
+    if body.load_inplace is False:
         with suppress(NotFound):
             await client.resolve(name, model_id=base.id)
-            raise invalid("lora_name", f"{quote(name)} is already loaded. Set load_inplace to add a version.")
-    upload = await client.upload(name, body.lora_path, model_id=base.id)
+            raise invalid(
+                "lora_name", f"{quote(name)} is already loaded, or stored. Set load_inplace to add a version."
+            )
+    # Controllers repeat a load unasked, which must not undo a rollback.
+    upload = await client.upload(name, body.lora_path, model_id=base.id, once=not body.load_inplace)
+    if not upload.is_current:
+        raise invalid(
+            "lora_name",
+            f"{quote(name)} has already been loaded from these files, as version {upload.version.version}, which has "
+            "since been replaced or rolled back. Set load_inplace to make them current again.",
+        )
     warnings = [f"Warning: {warning}" for warning in upload.report.warnings]
     return PlainTextResponse("\n".join([f"Success: {name} is at version {upload.version.version}.", *warnings]))
 

@@ -1,7 +1,6 @@
 """Turns stored manifests into the entries of a listing. It runs in a helper process, so it imports little."""
 
 import base64
-import os
 from typing import Any
 
 from adapter_store.catalog.layout import Scope
@@ -11,8 +10,6 @@ from adapter_store.rpcs.messages import adapter_message
 from loradock.errors import DataLoss, FailedPrecondition
 from loradock.labels import is_selected
 from loradock.v1 import adapter_store_pb2 as pb
-
-_NICENESS = 10
 
 
 def list_entries(query: dict[str, Any], names: list[list[Any]]) -> tuple[str, list[str]]:
@@ -38,9 +35,3 @@ def list_entries(query: dict[str, Any], names: list[list[Any]]) -> tuple[str, li
             state = ModelState((Pin(scope.tenant, name, first),) if is_pinned else ())
             reply.adapters.append(adapter_message(scope, name, manifest, state))
     return base64.b64encode(reply.SerializeToString()).decode(), problems
-
-
-def list_entries_in_background(query: dict[str, Any], names: list[list[Any]]) -> tuple[str, list[str]]:
-    """Like `list_entries`, for a helper process, which then yields its core to whatever else wants it."""
-    os.setpriority(os.PRIO_PROCESS, 0, max(os.getpriority(os.PRIO_PROCESS, 0), _NICENESS))
-    return list_entries(query, names)

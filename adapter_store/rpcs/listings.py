@@ -15,7 +15,7 @@ from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.layout import Marker, Scope
 from adapter_store.catalog.records import Pin
 from adapter_store.catalog.state import ModelStates
-from adapter_store.rpcs.list_entries import list_entries, list_entries_in_background
+from adapter_store.rpcs.list_entries import list_entries
 from loradock.errors import ResourceExhausted
 from loradock.sandbox import LimitReached, Sandbox
 from loradock.serving.lanes import Lane
@@ -92,7 +92,7 @@ class Listings:
     def _in_helper(self, query: dict[str, Any], names: list[list[Any]]) -> tuple[str, list[str]]:
         helper = self._idle.get()
         try:
-            entries, problems = helper.call(list_entries_in_background, query, names)
+            entries, problems = helper.call(list_entries, query, names)
         except LimitReached as error:
             raise ResourceExhausted(f"Listing the names up to {names[-1][0]} {error}.", "LISTING_LIMIT") from None
         finally:

@@ -18,6 +18,7 @@ from adapter_store.catalog.manifest import Canary
 from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
 from adapter_store.catalog.table import Table
+from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.catalog.usage import UsageRecords
 from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import Verdict
@@ -25,6 +26,7 @@ from loradock.names import Reference
 from loradock.packed import read_packed
 from loradock.text.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
 from loradock.usage import Tally, UsageKey
+from tests.support.replicas import digest
 
 SCOPE = Scope("default", "example/Sample")
 
@@ -116,3 +118,21 @@ def test_data_with_releases_and_usage_still_opens(catalog):
     assert totals == {UsageKey("default", "team/Kept", 3): Tally(2, 30, 20, 10, 1_798_000_000)}
     report = Table(catalog.backend, ExecutorReport).fresh(layout.executor(SCOPE.model_id, "gpu-1:50051"))
     assert (report.limits.max_rank, report.limits.accepted_bases) == (32, ("other",))
+
+
+@pytest.mark.parametrize("catalog", ["sample_v4"], indirect=True)
+def test_data_with_original_files_and_a_change_log_still_opens(catalog, tmp_path):
+    manifest = catalog.get(SCOPE, "team/Kept")
+    found = catalog.resolve(SCOPE, Reference("team/Kept"))
+    assert ([version.number for version in manifest.versions], manifest.revision) == ([2], 2)
+    assert (found.version.ignored, found.version.original.source) == (("args.json:rope_scaling",), "/runs/zoë")
+    files = {file.name: b"".join(catalog.read_original(found, file)) for file in found.version.original.files}
+    assert files == {"adapter_config.json": b"{}", "adapter_model.safetensors": b"two in fp32"}
+    changes = catalog.changes.since(SCOPE.model_id, 0).changes
+    assert [(change.name, change.revision) for change in changes] == [("team/Kept", 2)]
+    for number, content in enumerate([b"one", b"two"], 1):  # the receipts' hashes still match
+        (tmp_path / "again").write_bytes(content)
+        verdict = Verdict(digest(content), 3, "bfloat16", (8,), (), 1, (), (), None, "", base_fingerprint="weights")
+        options = ReleaseOptions(keep=1, labels={"team": "search"}, once=True, expected=0)
+        assert catalog.add(SCOPE, "team/Kept", tmp_path / "again", verdict, options).found.version.number == number
+    assert catalog.get(SCOPE, "team/Kept") == manifest

@@ -97,13 +97,21 @@ def test_unloading_frees_the_slots_that_no_pin_holds_and_keeps_every_version(api
 
 
 @pytest.mark.slow
-def test_an_adapter_loaded_from_a_bucket_answers(tiny_llama, tiny_adapters, served):
+def test_an_adapter_loaded_from_a_bucket_answers_and_a_repeated_load_undoes_no_rollback(
+    tiny_llama, tiny_adapters, served
+):
     with S3Server() as s3:
-        for path in tiny_adapters["a"].iterdir():
-            s3.client().upload_file(str(path), s3.bucket, f"inbox/a/{path.name}")
+        for name in "ab":
+            for path in tiny_adapters[name].iterdir():
+                s3.client().upload_file(str(path), s3.bucket, f"inbox/{name}/{path.name}")
         server = Serve(tiny_llama, s3_url=s3.new_url(), s3_endpoint=s3.endpoint, import_prefix=INBOX)
         server.env |= s3.env
-        with server, Gateway(server.address) as gateway, gateway.openai("none") as api:
+        with server, server.client() as client, Gateway(server.address) as gateway, gateway.openai("none") as api:
             assert load(api, "sql", load_inplace=False).startswith("Success")
+            assert [load(api, "sql", f"{INBOX}/b") for _ in range(2)] == ["Success: sql is at version 2."] * 2
+            assert client.rollback("sql").original.source == f"{INBOX}/a/"
+            with pytest.raises(openai.BadRequestError, match="rolled back"):
+                load(api, "sql", f"{INBOX}/b")
             reply = api.completions.create(model="sql", prompt="x", max_tokens=1)
+            assert load(api, "sql", f"{INBOX}/b", load_inplace=True) == "Success: sql is at version 3."
     assert reply.system_fingerprint == served.client.resolve("a").digest

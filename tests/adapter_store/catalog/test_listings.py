@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from adapter_store.catalog.fan_out import FanOut
-from adapter_store.rpcs import listings
+from adapter_store.rpcs import list_entries, listings
 from loradock.serving.shares import UNSHARED
 from tests.support.replicas import SCOPE
 
@@ -25,7 +25,7 @@ def test_a_large_page_is_decoded_in_another_process_and_equals_a_small_one(repli
         small = asyncio.run(lister.page(SCOPE, 10, "", ["team=zoë"], include_staged=True))
         monkeypatch.setattr(listings, "_SMALL_BYTES", -1)
         monkeypatch.setattr(listings, "_BATCH_BYTES", 1000)
-        monkeypatch.setattr(listings, "list_entries", None)
+        monkeypatch.setattr(list_entries, "decode", None)  # in this process only
         assert asyncio.run(lister.page(SCOPE, 10, "", ["team=zoë"], include_staged=True)) == small
     assert [(adapter.name, adapter.pinned) for adapter in small.adapters] == [("pinned", True), ("staged", False)]
     assert caplog.messages == ["manifest skipped"] * 2
