@@ -77,7 +77,7 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
 @seeded
 @given(st.text("abc", max_size=12), st.lists(st.text("abc", min_size=2, max_size=5), min_size=1, max_size=6))
 def test_among_many_stop_strings_the_longest_beginning_is_held_back(text, stops):
-    parts, rest = stream(BYTE_LEVEL, [BYTE_LEVEL.token_to_id(letter) for letter in text], stops)
+    _, rest = stream(BYTE_LEVEL, [BYTE_LEVEL.token_to_id(letter) for letter in text], stops)
     ends = (text[at:] for at in range(len(text) + 1))
     held = next(end for end in ends if any(stop.startswith(end) for stop in stops))
     assert rest == ("" if any(stop in text for stop in stops) else held)
