@@ -46,8 +46,8 @@ class BaseModel:
         if self.fingerprint:
             return []
         return [
-            "The store cannot read the base model's weights, so this version records no fingerprint of them, and "
-            "executors will run it on whatever weights they serve under this id. The store's log has the cause."
+            "The store cannot read the base model's weights, so it has no fingerprint of them. An upload takes that of "
+            "the running executors, and fails if there are none."
         ]
 
     @cached_property

@@ -24,7 +24,7 @@ def warnings(config: AdapterConfig, trained: TrainedModel, base: BaseModel) -> I
 
 def _quantization(config: AdapterConfig, trained: TrainedModel, base: BaseModel) -> Iterator[str]:
     in_training = trained.config.get("quantization_config")
-    is_qlora = config.is_qlora or trained.swift.is_qlora or _is_bitsandbytes_4_bit(in_training)
+    is_qlora = config.is_qlora or trained.swift.is_qlora or _is_nf4(in_training)
     by_name = _QUANTIZED_NAME.search(config.base_hint.rpartition("/")[2])
     if not (is_qlora or in_training or by_name or trained.swift.written.get("quant_method")):
         return
@@ -34,12 +34,16 @@ def _quantization(config: AdapterConfig, trained: TrainedModel, base: BaseModel)
             "Training used a 4-bit copy of the base model (QLoRA), so answers on the 16-bit base may differ a little. "
             "An executor that is started with --quantization nf4 serves that copy."
         )
-    elif not (_is_bitsandbytes_4_bit(served) if is_qlora else served and in_training in (None, served)):
+    elif not (_is_nf4(served) if is_qlora else served and in_training in (None, served)):
         yield (
             "Training used a quantised copy of the base model, and the adapter is served on other weights, so its "
             "answers may differ a little. Serve that copy's checkpoint to get exactly those of training."
         )
 
 
-def _is_bitsandbytes_4_bit(settings: Any) -> bool:
-    return isinstance(settings, dict) and bool(settings.get("load_in_4bit") or settings.get("_load_in_4bit"))
+def _is_nf4(settings: Any) -> bool:
+    return (
+        isinstance(settings, dict)
+        and bool(settings.get("load_in_4bit"))
+        and settings.get("bnb_4bit_quant_type") == "nf4"
+    )

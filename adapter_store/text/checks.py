@@ -41,7 +41,7 @@ def check_size(profile: TextProfile) -> None:
 
 def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, findings: Findings) -> None:
     known = {template.text for template in base.templates.values()}
-    named_tokens = {name: token for name, token in (base.named_tokens | profile.named_tokens).items() if token}
+    named_tokens = _named_tokens(profile, base)
     with Sandbox() as sandbox:
         if profile.response_template is not None:
             findings.warnings += _check_response_template(sandbox, profile.response_template)
@@ -52,6 +52,19 @@ def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, f
             _check_rules(sandbox, profile.tokenizer.rules, base, folder)
     if profile.tokenizer:
         _check_tokenizer(profile.tokenizer, base, folder)
+
+
+def takes_system_prompt(template: str, profile: TextProfile, base: TextFolder) -> bool:
+    """Some templates refuse a system message, and some leave it out."""
+    try:
+        with Sandbox() as sandbox:
+            return bool(sandbox.call(probes.shows_system_message, template, _named_tokens(profile, base)))
+    except (ProgramFailed, LimitReached):
+        return False
+
+
+def _named_tokens(profile: TextProfile, base: TextFolder) -> dict[str, str]:
+    return {name: token for name, token in (base.named_tokens | profile.named_tokens).items() if token}
 
 
 def _check_response_template(sandbox: Sandbox, template: object) -> list[str]:

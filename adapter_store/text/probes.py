@@ -14,6 +14,7 @@ from loradock.text.response_template import check_tenant_template
 MAX_RENDERED_LENGTH = 1_000_000
 MAX_GROWTH = 32  # tokens for each byte of a text, and characters for each token's own
 
+_SYSTEM = {"role": "system", "content": "Be brief."}
 _QUESTION = {"role": "user", "content": "What is 12 + 30?"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"a": 12, "b": 30}}}
 _TOOL = {
@@ -22,7 +23,7 @@ _TOOL = {
 }
 _CHATS: list[dict[str, Any]] = [
     {"messages": [_QUESTION]},
-    {"messages": [{"role": "system", "content": "Be brief."}, _QUESTION]},
+    {"messages": [_SYSTEM, _QUESTION]},
     {"messages": [_QUESTION, {"role": "assistant", "content": "42"}], "add_generation_prompt": False},
     {
         "messages": [
@@ -59,6 +60,15 @@ def try_template(template: str, named_tokens: Mapping[str, str]) -> tuple[bool, 
         except Exception as error:
             errors.append(str(error)[:200] or type(error).__name__)
     return True, errors[0] if len(errors) == len(_CHATS) else ""
+
+
+def shows_system_message(template: str, named_tokens: Mapping[str, str]) -> bool:
+    """Whether the template takes a system message, and writes its text."""
+    from loradock.text.templates import render
+
+    variables = {**named_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+    text = render(template, variables | {"messages": [_SYSTEM, _QUESTION]}, MAX_RENDERED_LENGTH)
+    return _SYSTEM["content"] in (text or "")
 
 
 def try_response_template(template: Mapping[str, Any]) -> None:

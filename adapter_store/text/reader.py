@@ -113,13 +113,17 @@ class ProfileReader:
         template = (profile.chat_templates or base_templates).get("default", "")
         own_tokens = profile.tokenizer.added_tokens if profile.tokenizer else ()
         added = {token.content for token in (*self._base_text.tokenizer.added_tokens.values(), *own_tokens)}
+        system_prompt = swift.system_prompt
         with reading(SWIFT_ARGS_FILE):
             keys = tuple(swift.unapplied_in_text(template, added))
-            (swift.system_prompt or "").encode()  # JSON can spell half of a surrogate pair, which is no text
+            (system_prompt or "").encode()  # JSON can spell half of a surrogate pair, which is no text
+        if system_prompt and template and not checks.takes_system_prompt(template, profile, self._base_text):
+            keys += ("system",)
+            system_prompt = None
         if keys:
             cause = "Prompts would differ from those of training. Put a tokenizer that writes those in the folder."
             self._findings.not_applied(Unapplied(SWIFT_ARGS_FILE, cause, keys))
-        return replace(profile, system_prompt=swift.system_prompt)
+        return replace(profile, system_prompt=system_prompt)
 
     def _special_among(self, token_ids: Collection[int]) -> tuple[int, ...]:
         if not token_ids or self._base_text.tokenizer is None:

@@ -41,7 +41,9 @@ class SwiftArgs:
 
     @property
     def is_qlora(self) -> bool:
-        return self.written.get("quant_method") == "bnb" and self.written.get("quant_bits") == 4
+        """Whether the run's base was quantised to NF4, which is ms-swift's default for four bits."""
+        is_4_bit = self.written.get("quant_method") == "bnb" and self.written.get("quant_bits") == 4
+        return is_4_bit and self.written.get("bnb_4bit_quant_type") in (None, "nf4")
 
     def unapplied_in_model(self, config: Mapping[str, Any]) -> Iterator[str]:
         """Yields the keys that make the run's model another than the one that `config` describes."""

@@ -39,6 +39,7 @@ BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_
     [
         ("config.json", {"quantization_config": BITSANDBYTES}, "--quantization nf4"),
         ("args.json", {"swift_version": "4.6.0", "quant_method": "bnb", "quant_bits": 4}, "--quantization nf4"),
+        ("config.json", {"quantization_config": BITSANDBYTES | {"bnb_4bit_quant_type": "fp4"}}, "that copy's"),
         ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "that copy's checkpoint"),
     ],
 )

@@ -129,6 +129,14 @@ def test_swifts_system_prompt_is_kept_and_exported(texts, tmp_path):
     assert validate(exported, str(texts.base)).digest == texts.verdict.digest
 
 
+@pytest.mark.parametrize("template", ["{{ messages[-1].content }}", "{{ raise_exception('No system role.') }}"])
+def test_swifts_system_prompt_is_refused_where_the_template_would_not_show_it(template, texts):
+    texts.change_base({"chat_template.jinja": template})
+    files = {ARGS: SWIFT | {"system": "Sort parcels."}}
+    assert f"--ignore {ARGS}:system" in texts.refusal(files, "NOT_APPLIED")
+    assert not texts.profile(files, ignore=(f"{ARGS}:system",))
+
+
 @pytest.mark.parametrize("model_type", served_families())
 def test_a_config_that_transformers_saved_again_describes_the_same_model(model_type):
     is_nested = served_families()[model_type].packaging.nested
