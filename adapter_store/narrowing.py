@@ -23,6 +23,7 @@ class ErrorLimits(NamedTuple):
 # Rounding independent random factors costs 0.24% in bf16 and 3.7% in E4M3. The first limits leave such pairs alone.
 _SIXTEEN_BITS = ErrorLimits(0.005, 0.01)
 ERROR_LIMITS = {"BF16": _SIXTEEN_BITS, "F16": _SIXTEEN_BITS, "F8_E4M3": ErrorLimits(0.06, 0.10)}
+_SAMPLED_COLUMNS = 128
 _SAFE_SQUARES = (1e-20, 1e30)  # fp32 sums a row's squares, and those of its errors, well within this range
 # Where ranks cancel to less than this fraction of their own squared norms, fp32's sums cannot tell the error.
 _MEASURABLE = 1e-4
@@ -56,11 +57,26 @@ def narrow(file: TensorFile, factors: Factors, dtype: str) -> Narrowed:
     """Rounds the pair as it is, or refactors it first if its ranks cancel each other too much for that."""
     pair = Factor(file, factors.a), Factor(file, factors.b)
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):  # an overflow shows as an infinite error
+        if dtype == "F16":  # the store rounds none of it, so a sample is enough to find that the ranks do not cancel
+            a, b = file.read(factors.a), file.read(factors.b)
+            error = _sampled_error(a, b)
+            if error <= ERROR_LIMITS[dtype].refactor_above:
+                return Narrowed(a, b, np.ones(len(a)), error)
         direct = _narrow(*pair, dtype)
         if direct.error <= ERROR_LIMITS[dtype].refactor_above:
             return direct
         refactored = replace(_narrow(*refactor(*pair), dtype), refactored=True)
     return refactored if refactored.error < direct.error else direct
+
+
+def _sampled_error(a: np.ndarray, b: np.ndarray) -> float:
+    """What bf16 does to evenly spaced rows and columns of the delta."""
+    samples = [widen(factor[:, :: math.ceil(factor.shape[1] / _SAMPLED_COLUMNS)]) for factor in (a, b)]
+    rounded = [sample.astype(DTYPES["BF16"]).astype(np.float32) for sample in samples]
+    exact = samples[1].T @ samples[0]
+    error = float(np.linalg.norm(rounded[1].T @ rounded[0] - exact))
+    norm = float(np.linalg.norm(exact))
+    return error / norm if norm else math.inf
 
 
 def _narrow(a: Factor, b: Factor, dtype: str) -> Narrowed:
@@ -77,7 +93,7 @@ def _round(factor: Factor, dtype: str, sum_type: type = np.float32) -> _Rounded:
     if is_fp8:
         scales = fp8.row_scales(np.max([np.abs(widen(piece)).max(1) for _, piece in factor.pieces()], axis=0))
     values = np.empty(factor.view.shape, DTYPES[dtype])
-    gram = np.zeros((2 * rank, 2 * rank))
+    gram = np.zeros((2 * rank, 2 * rank), sum_type)
     for columns, piece in factor.pieces():
         both = np.empty((2 * rank, piece.shape[1]), np.float32)
         exact = both[:rank]
@@ -99,7 +115,7 @@ def _round(factor: Factor, dtype: str, sum_type: type = np.float32) -> _Rounded:
     if sum_type is np.float32 and not _SAFE_SQUARES[0] < squares.min() <= squares.max() < _SAFE_SQUARES[1]:
         return _round(factor, dtype, np.float64)
     twice = np.tile(scales.astype(np.float64), 2)
-    return _Rounded(values, twice[:rank], gram * np.outer(twice, twice))
+    return _Rounded(values, twice[:rank], gram * np.outer(twice, twice) if is_fp8 else gram.astype(np.float64))
 
 
 def _relative_error(a: np.ndarray, b: np.ndarray) -> float:

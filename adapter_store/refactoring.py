@@ -12,6 +12,7 @@ import numpy as np
 from adapter_store.reading.tensors import TensorFile
 
 _PIECE_VALUES = 1 << 16  # keeps the temporaries in the processor's cache
+_MIN_COLUMNS = 2048  # at a high rank, narrower pieces would cost less than adding up their Gram matrices
 _NOISE = 1e-12  # singular values below this fraction of what cancelled are fp64's rounding errors
 _FROM_FP16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # faster than numpy's cast
 
@@ -27,7 +28,7 @@ class Factor:
     def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yields a few columns at a time, with their values in the file's type, or in fp32 if they are mixed."""
         rank, width = self.view.shape
-        step = max(1, _PIECE_VALUES // rank)
+        step = max(_MIN_COLUMNS, _PIECE_VALUES // rank)
         for start in range(0, width, step):
             columns = slice(start, start + step)
             values = self.file.read(self.view[:, columns])
