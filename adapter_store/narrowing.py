@@ -93,7 +93,7 @@ def _round(factor: Factor, dtype: str, sum_type: type = np.float32) -> _Rounded:
     if is_fp8:
         scales = fp8.row_scales(np.max([np.abs(widen(piece)).max(1) for _, piece in factor.pieces()], axis=0))
     values = np.empty(factor.view.shape, DTYPES[dtype])
-    gram = np.zeros((2 * rank, 2 * rank), sum_type)
+    gram: np.ndarray = np.zeros((2 * rank, 2 * rank), sum_type)
     for columns, piece in factor.pieces():
         both = np.empty((2 * rank, piece.shape[1]), np.float32)
         exact = both[:rank]
