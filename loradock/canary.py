@@ -1,4 +1,4 @@
-"""Which requests go to a canary. Executors of different releases must agree on it, so it never changes."""
+"""Which requests go to a canary. It never changes, so that each key keeps its version across an upgrade."""
 
 import hashlib
 

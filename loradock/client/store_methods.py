@@ -1,16 +1,13 @@
 """Declares the clients' calls to the store that carry no files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from loradock.client.calls import Call, as_list, build, read_adapter, read_nothing, read_version
 from loradock.client.declaring import unary
 from loradock.client.results import Adapter, AdapterPage, AdapterVersion, Garbage, UsageReport, read
 from loradock.errors import InvalidArgument
-from loradock.labels import is_selected
 from loradock.names import Reference
 from loradock.v1 import adapter_store_pb2 as store
 
@@ -44,21 +41,15 @@ class StoreMethods:
         """
         if isinstance(labels, Mapping):
             raise InvalidArgument("labels is a list, as in ['team=search'].", "BAD_REQUEST")
-        selectors = as_list(labels)
         request = build(
             store.ListAdaptersRequest,
             model_id=model_id,
             page_size=page_size,
             page_token=page_token,
-            labels=selectors,
+            labels=as_list(labels),
             include_staged=include_staged,
         )
-
-        def read_page(reply: Any) -> AdapterPage:
-            page = read(AdapterPage, reply)  # an older store ignores the selectors
-            return replace(page, adapters=tuple(one for one in page.adapters if is_selected(one.labels, selectors)))
-
-        return Call("store", "ListAdapters", request, read_page, retry=True)
+        return Call("store", "ListAdapters", request, partial(read, AdapterPage), retry=True)
 
     @unary
     def promote(
