@@ -6,49 +6,40 @@
 import mmap
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
-from gpu_executor.models.collectives import Ranks
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.runner import ForwardedStep, Runner
+from gpu_executor.runtime.runtime import Runtime
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.step import Launched, Masks, Result, Step
 
 _start_runtime = startup.start_runtime
 
 
-def idle_runtime(
-    settings: RuntimeSettings, host_cache: mmap.mmap, hardware: startup.Hardware, ranks: Ranks
-) -> startup.Runtime:
+def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any) -> Runtime:
     """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
     drawn = torch.zeros((settings.max_batch, 2))
     decoder = SimpleNamespace(forward=lambda batch, logits: None)
 
     def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
-        drawn[:, 0].add_(1).remainder_(vocab_size)
+        drawn[:, 0].add_(1).remainder_(runtime.shape.vocab_size)
         return drawn[: len(logits)].clone()
 
+    ops = SimpleNamespace(sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None)
     with (
-        mock.patch.object(startup, "Decoder", lambda *args: decoder),
-        mock.patch.object(
-            startup,
-            "choose_ops",
-            lambda *args: SimpleNamespace(
-                sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None
-            ),
-        ),
+        mock.patch("gpu_executor.runtime.runtime.Decoder", lambda *args: decoder),
+        mock.patch.object(startup, "choose_ops", lambda *args: ops),
     ):
-        runtime = _start_runtime(settings, host_cache, hardware, ranks)
-    runner = runtime.runner
-    vocab_size = runtime.shape.vocab_size
-    runner.prepare(lambda forward: lambda: None)
+        runtime = _start_runtime(settings, host_cache, *args)
+        runner = runtime.runner
+    runner.capture_on_first_use(lambda forward: lambda: None)
     runner.logits = runner.logits[:, :1].clone()  # passes over the logits are the device's work
-    runner._draw_inputs.cache_clear()
     return runtime
 
 
@@ -91,9 +82,10 @@ class Paced:
         return _PacedStep(launched, self._busy_until)
 
 
-def paced_runtime(*args: Any) -> startup.Runtime:
+def paced_runtime(*args: Any) -> Runtime:
     runtime = idle_runtime(*args)
-    return replace(runtime, runner=Paced(runtime.runner))
+    vars(runtime)["runner"] = Paced(runtime.runner)
+    return runtime
 
 
 if __name__ == "__main__" and sys.argv[1].isdigit():

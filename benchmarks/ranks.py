@@ -60,7 +60,7 @@ def planned_row(folder: Path, ranks: int) -> Row:
     share = share_of(config.shape, 0, ranks)
     size = weight_bytes(replace(config, shape=share), Precision(torch.bfloat16, False, False), tied=False)
     needs = ModelNeeds(share, config.max_positions, 2, size)
-    limits, pool = plan_memory(RuntimeSettings(model="70B"), needs, gpu=True, free=H100_FREE)
+    limits, pool = plan_memory(RuntimeSettings(model="70B"), needs, gpu=True, free=H100_FREE, overhead=GIB)
     target = ImageTarget(config.shape, "bfloat16", True, 16, config.shape.vocab_size)
     adapter = ImageMaker(target, ranks)(random_adapter(config.shape, 0)).size // ranks
     read = size - 2 * math.prod(share.embedding.shape)

@@ -78,7 +78,7 @@ class _Rank:
         ranks = Ranks(seat.rank, settings.tensor_parallel, on_this_machine=seat.on_this_machine)
         runtime = start_runtime(settings, host_cache, hardware, rendezvous.form_group(store, ranks, host, hardware))
         if settings.wants_self_check(hardware.gpu):
-            run_self_check(runtime, host_cache)
+            runtime, _ = run_self_check(runtime, host_cache)
         gc.freeze()
         if self._remote:
             print(f"Rank {seat.rank} of {settings.tensor_parallel} is ready on {hardware.name}.", file=sys.stderr)

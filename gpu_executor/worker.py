@@ -19,6 +19,7 @@ from gpu_executor.engine.messages import Failed, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
 from gpu_executor.ranks.processes import exit_with_starter
 from gpu_executor.ranks.team import Team
+from gpu_executor.runtime.stages import Stage
 from gpu_executor.threads import limit_spinning
 from loradock.errors import LoradockError
 
@@ -44,7 +45,7 @@ class _Worker:
         except wire.FrontGone:
             self._exit(None)
         except LoradockError as error:
-            self._exit(str(error))
+            self._exit(str(error), refusal=True)
         except Exception as error:
             # After a fault the device's state is unknown, so nothing is retried: the front ends every stream and exits.
             time.sleep(_LAST_WORD_SECONDS if self._has_ranks else 0)
@@ -70,15 +71,16 @@ class _Worker:
 
         gc.freeze()
         gc.enable()
-        runtime = start_runtime(settings, host_cache, hardware, ranks)
+        runtime = start_runtime(settings, host_cache, hardware, ranks, lambda stage: self._link.send([stage]))
         report = None
         if settings.wants_self_check(hardware.gpu):
             from gpu_executor.self_check.run import run_self_check
 
-            report = run_self_check(runtime, host_cache)
+            runtime, report = run_self_check(runtime, host_cache)
         for part in report.left_out if report else ():
             log.warning("The self-check left out %s.", part)
         device = self._team.lead(runtime.runner, host_cache)
+        self._link.send([Stage.WAITING])
         vocabulary: Vocabulary = next(greetings)
         max_vocab_size = settings.max_vocab_size(runtime.shape.vocab_size)
         constraints = Constraints(vocabulary.tokenizer_json, max_vocab_size)
@@ -87,23 +89,25 @@ class _Worker:
             shape=runtime.whole,
             device=hardware.name,
             dtype=runtime.dtype,
-            fp8=hardware.fp8,
+            fp8=runtime.kernels.fp8_adapters,
             max_model_len=device.limits.max_model_len,
             max_vocab_size=max_vocab_size,
             pool_bytes=device.pool.size,
             kv_pages=device.limits.real_pages,
-            host_cache_pinned=hardware.gpu,
+            host_cache_pinned=runtime.host_cache_pinned,
             self_check_seconds=report.seconds if report else None,
             ranks=ranks.size,
             step_seconds=settings.step_seconds(hardware.gpu),
+            replacements=runtime.kernels.replacements,
+            tuning_file="" if runtime.kernels.tuned is None else str(runtime.tuning_file.path),
         )
 
-    def _exit(self, failure: str | None) -> NoReturn:
+    def _exit(self, failure: str | None, refusal: bool = False) -> NoReturn:
         """From any thread. The first to call it gives the reason."""
         self._ending.acquire()
         if failure is not None:
             with suppress(OSError):
-                self._link.send_last(Failed(failure))
+                self._link.send_last(Failed(failure, refusal))
         if self._team is not None:
             self._team.close(failure)
         os._exit(0 if failure is None else 1)  # an orderly exit would call into a device that may be broken

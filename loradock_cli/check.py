@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpu_executor.adapters.host_cache import open_anonymous_file
+from gpu_executor.runtime.faults import ALL_KERNELS, Fault, Replacement
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.threads import limit_spinning
 from loradock.errors import FailedPrecondition, LoradockError
@@ -30,6 +31,7 @@ _HOST_CACHE_BYTES = 512 * MIB  # holds one made-up adapter at a time; those for 
 class _Outcome:
     report: "Report"
     settings: dict[str, Any]
+    replacements: tuple[Replacement, ...] = ()
     failure: str | None = None
     traceback: str | None = None
 
@@ -39,7 +41,8 @@ class _Outcome:
 def check(as_json: bool, **values: Any) -> None:
     """Hold the kernels and graphs to a plain reference, on this machine.
 
-    It loads the model as an executor with the same flags would, and exits with 1 if anything differs.
+    It loads the model as an executor with the same flags would, and exits with 1 if any kernel fails. It reports every
+    one that does, and what `--kernels auto` would run in its place.
     """
     require("executor")
 
@@ -49,7 +52,8 @@ def check(as_json: bool, **values: Any) -> None:
         else:
             _print(outcome)
 
-    outcome = _run(flags.settings(RuntimeSettings, values | {"self_check": True}), show)
+    kernels = "torch" if values["kernels"] == "torch" else "auto"  # `triton` would stop before the later faults
+    outcome = _run(flags.settings(RuntimeSettings, values | {"self_check": True, "kernels": kernels}), show)
     show(outcome)
     if outcome.failure:
         raise FailedPrecondition(outcome.failure)
@@ -62,7 +66,7 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
     from gpu_executor.runtime.startup import start_runtime
     from gpu_executor.self_check.environment import describe_environment
     from gpu_executor.self_check.report import Report
-    from gpu_executor.self_check.run import self_check
+    from gpu_executor.self_check.run import run_self_check
     from gpu_executor.service.config_check import check_config
     from loradock.model_files import ModelFiles
 
@@ -86,6 +90,7 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
             hardware, ranks = team.gather(file.fileno(), len(host_cache))
         outcome.report.environment = describe_environment(hardware)
         runtime = start_runtime(settings, host_cache, hardware, ranks)
+        outcome.report.faults += _faults_behind(runtime.kernels.replacements, settings)
         outcome.settings |= {
             "model_type": runtime.shape.model_type,
             "dtype": runtime.dtype,
@@ -93,12 +98,17 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
             "kv_cache_dtype": settings.kv_cache_dtype,
             "cuda_graphs": settings.cuda_graphs and hardware.gpu,
             "tensor_parallel": ranks.size,
+            "tuning_file": "none" if runtime.kernels.tuned is None else str(runtime.tuning_file.path),
             "max_rank": settings.max_rank,
             "pool_size": format_bytes(runtime.runner.pool.size),
             **asdict(runtime.runner.limits),
         }
-        self_check(runtime, host_cache, outcome.report)
+        runtime, _ = run_self_check(runtime, host_cache, outcome.report)
         team.lead(runtime.runner, host_cache)  # which waits until the other ranks have passed too
+        outcome.replacements = runtime.kernels.replacements
+        if _faults_behind(outcome.replacements, settings):
+            names = ", ".join(one.kernel for one in outcome.replacements)
+            outcome.failure = f"These failed the self-check: {names}. With --kernels auto, an executor replaces them."
     except LoradockError as error:
         outcome.failure = str(error)
     except Exception as error:
@@ -107,6 +117,11 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
     ending.acquire()
     team.close(outcome.failure)
     return outcome
+
+
+def _faults_behind(replacements: tuple[Replacement, ...], settings: RuntimeSettings) -> list[Fault]:
+    asked_for = ALL_KERNELS if settings.kernels == "torch" else None
+    return [Fault(one.kernel, one.reason) for one in replacements if one.kernel != asked_for]
 
 
 def _as_json(outcome: _Outcome) -> dict[str, Any]:
@@ -118,6 +133,8 @@ def _as_json(outcome: _Outcome) -> dict[str, Any]:
         "environment": report.environment,
         "settings": outcome.settings,
         "comparisons": [asdict(comparison) for comparison in report.comparisons.values()],
+        "mismatches": [fault.finding for fault in report.faults],
+        "replaced": [one._asdict() for one in outcome.replacements],
         "left_out": report.left_out,
         "seconds": report.seconds,
     }
@@ -136,6 +153,10 @@ def _print(outcome: _Outcome) -> None:
         ]
         print_rows(["Checked", ">Times", ">Worst error", ">Limit", "At"], rows)
     say("")
+    for fault in report.faults:
+        say(f"Mismatch: {fault.finding}.")
+    for one in outcome.replacements:
+        say(f"Replaced {one.kernel} by {one.by}, and then the check passed.")
     for part in report.left_out:
         say(f"Left out: {part}.")
     if outcome.traceback:

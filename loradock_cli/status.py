@@ -80,6 +80,8 @@ def render(found: Status) -> "RenderableType":
     devices = f"{here.ranks} ranks of {here.device}" if here.ranks > 1 else here.device
     title.append(text(f"  {here.dtype} on {devices}, context {here.max_model_len:,}, {here.executor_id}", "dim"))
     parts: list[RenderableType] = [title, "", _gauges(here), "", table(["", ""], _counts(here).items())]
+    for one in here.replaced_kernels:
+        parts += ["", text(f"Replaced {one.kernel} by {one.by}: {one.reason}.", "yellow")]
     if found.fleet:  # above the slots, whose list may run off the screen
         headers = ["Executor", "State", ">Slots", ">Running", ">Queued", ">Slot hits", "Adapters"]
         parts += ["", table(headers, map(_fleet_row, sorted([here, *found.fleet], key=lambda one: one.executor_id)))]
@@ -120,8 +122,14 @@ def _counts(here: ExecutorStatus) -> dict[str, Any]:
         "Host hits": _share(here.host_cache_hits, here.host_cache_misses),
         "Graph steps": _share(here.graph_steps, here.steps - here.graph_steps),
         "Self-check": "passed" if here.self_check_passed else "not run",
+        "Kernels": _kernels(here),
         "Connections ": links,  # as wide as the gauges' longest name
     }
+
+
+def _kernels(here: ExecutorStatus) -> Any:
+    replaced = f", {len(here.replaced_kernels)} replaced" if here.replaced_kernels else ""
+    return text(("tuned" if here.tuned else "not tuned") + replaced, "yellow" if replaced else "")
 
 
 def _share(hits: int, misses: int) -> str:

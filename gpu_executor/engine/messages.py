@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpu_executor.runtime.faults import Replacement
+from gpu_executor.runtime.stages import Stage
 from gpu_executor.runtime.step import Candidates, Sampling
 from loradock.errors import LoradockError
 from loradock.model.description import Model
@@ -108,7 +110,7 @@ Command = Submit | Cancel | Offer | FetchFailed | SetPins | Preload | Drop | Pin
 
 @dataclass(frozen=True, slots=True)
 class Ready:
-    """The engine's first message, unless it is `Failed`."""
+    """Ends the engine's start. Only a `Stage` or a `Failed` comes before it."""
 
     shape: Model
     device: str
@@ -122,6 +124,8 @@ class Ready:
     self_check_seconds: float | None = None  # None if it was off; an engine that fails it is never ready
     ranks: int = 1  # `shape` is the whole model, and `pool_bytes` are those of all ranks together
     step_seconds: float = math.inf  # for which the engine may be silent
+    replacements: tuple[Replacement, ...] = ()
+    tuning_file: str = ""  # the path of the one that it uses
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +133,7 @@ class Failed:
     """The engine's last message before it exits."""
 
     reason: str
+    refusal: bool = False  # it has stopped on purpose, and has not crashed
 
 
 class Fetch(NamedTuple):
@@ -214,4 +219,4 @@ class Snapshot:
     counters: Counters = field(default_factory=Counters)
 
 
-Event = Ready | Failed | Fetch | Release | Started | PromptLogprobs | Tokens | Ended | Loaded | Snapshot
+Event = Stage | Ready | Failed | Fetch | Release | Started | PromptLogprobs | Tokens | Ended | Loaded | Snapshot

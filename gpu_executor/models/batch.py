@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from loradock.model.description import AttentionKind
+from loradock_kernels.choices import Choices
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.pool import Pool
 from loradock_kernels.rope import LayerCache
@@ -46,3 +47,4 @@ class Batch:
     adapters: int  # at most this many different slots
     extras: bool  # whether any adapter changes the vocabulary or a norm
     experts: bool  # whether any adapter changes a router or an expert
+    choices: Choices  # which kernel and which launch settings each operation takes

@@ -7,16 +7,14 @@ from torch import Tensor
 
 from gpu_executor.models.batch import Batch, TokenRows
 from gpu_executor.models.collectives import Ranks
-from gpu_executor.models.products import Products, matmul_tuning
+from gpu_executor.models.products import Products, expert_tile
 from gpu_executor.models.weights import Linear, NormWeight
 from loradock.model.description import Attention, Experts
-from loradock_kernels import tuning
 from loradock_kernels.activation import Gating
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.norm import Norm, Update
 from loradock_kernels.ops import Ops
-from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
@@ -46,7 +44,7 @@ class AttentionBlock:
         assert isinstance(cache, LayerCache)
         attention = self.attention
         rows = batch.tokens
-        qkv = self.products.project(ops, x, self.qkv, batch.pools, rows.tiles)
+        qkv = self.products.project(ops, x, self.qkv, batch, rows.tiles)
         q_norm = optional_norm(self.q_norm, rows, batch)
         k_norm = optional_norm(self.k_norm, rows, batch)
         inputs = batch.attention[attention.kind]
@@ -57,7 +55,7 @@ class AttentionBlock:
         return ops.gate_attention(attended.view(q.shape), qkv, quantized)
 
     def project(self, ops: Ops, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
-        return self.products.project(ops, mixed, self.output, batch.pools, rows.tiles)
+        return self.products.project(ops, mixed, self.output, batch, rows.tiles)
 
 
 @dataclass(frozen=True)
@@ -81,15 +79,15 @@ class DeltaNetBlock:
         """Advances each request's state. Returns the input of the output projection."""
         assert isinstance(state, LayerState) and batch.sequences is not None
         rows = batch.tokens
-        qkv = self.products.project(ops, _input_of(self.qkv, x), self.qkv, batch.pools, rows.tiles)
-        gate = self.products.project(ops, _input_of(self.gate, x), self.gate, batch.pools, rows.tiles)
-        rates = self.products.project(ops, _input_of(self.rates, x), self.rates, batch.pools, rows.tiles)
+        qkv = self.products.project(ops, _input_of(self.qkv, x), self.qkv, batch, rows.tiles)
+        gate = self.products.project(ops, _input_of(self.gate, x), self.gate, batch, rows.tiles)
+        rates = self.products.project(ops, _input_of(self.rates, x), self.rates, batch, rows.tiles)
         convolved = ops.convolve(qkv, self.qkv.widths, self.convolution, state.inputs, batch.sequences, x.wide.dtype)
         recalled = ops.delta_rule(convolved, rates, self.decay, state.memory, batch.sequences)
         return ops.gated_norm(recalled, gate, step_norm(self.norm, rows, batch), quantized)
 
     def project(self, ops: Ops, mixed: Activations, rows: TokenRows, batch: Batch) -> Projection:
-        return self.products.project(ops, mixed, self.output, batch.pools, rows.tiles)
+        return self.products.project(ops, mixed, self.output, batch, rows.tiles)
 
 
 @dataclass(frozen=True)
@@ -104,19 +102,19 @@ class DenseBlock:
         return self.gate_up.fp8
 
     def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
-        return self.multiply(ops, x, batch.pools, rows.tiles)
+        return self.multiply(ops, x, batch, rows.tiles)
 
     def multiply(
         self,
         ops: Ops,
         x: Activations,
-        pools: list[Pool],
+        batch: Batch,
         tiles: Tiles | None,
         groups: Groups | None = None,
         experts: Tensor | None = None,
     ) -> Projection:
         def project(x: Activations, linear: Linear) -> Projection:
-            y = self.products.project(ops, x, linear, pools, tiles, groups)
+            y = self.products.project(ops, x, linear, batch, tiles, groups)
             return y if linear.bias is None else y._replace(experts=experts)
 
         gate_up = project(x, self.gate_up)
@@ -140,14 +138,14 @@ class ExpertsBlock:
 
     def route(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Routes:
         experts = self.experts
-        logits = self.products.project(ops, x, self.router, batch.pools, rows.tiles if batch.experts else None)
+        logits = self.products.project(ops, x, self.router, batch, rows.tiles if batch.experts else None)
         return ops.route(logits, rows.places, rows.slots, experts.per_token, experts.renormalize, self.scales)
 
     def run(self, ops: Ops, x: Activations, routes: Routes, rows: TokenRows, batch: Batch) -> Projection:
-        tile = matmul_tuning(self.stacked.down, len(routes.experts)).block_m
+        tile = expert_tile(self.stacked.down, len(routes.experts), batch.choices)
         groups = ops.group(routes.experts, self.experts.count, tile)
         tiles = self._tiles(ops, routes, groups, tile, rows, batch)
-        outputs = self.stacked.multiply(ops, x, batch.pools, tiles, groups, routes.experts)
+        outputs = self.stacked.multiply(ops, x, batch, tiles, groups, routes.experts)
         return Projection(ops.combine(outputs, routes.weights))
 
     def _tiles(
@@ -157,8 +155,8 @@ class ExpertsBlock:
         if rows.tiles is None or not batch.experts:
             return None
         max_rank = rows.tiles.max_rank
-        settings = tuning.expert_lora(tile)
-        if not rows.prompts:
+        settings = batch.choices.expert_lora(tile)
+        if not rows.prompts and batch.choices.vector_kernels_work:
             return Tiles(None, routes.slots, max_rank, settings, experts=routes.experts)
         table = ops.split_by_slot(groups, routes.slots, self.experts.count, batch.adapters, tile)
         return Tiles(table, routes.slots, max_rank, settings, order=groups.order)
@@ -180,7 +178,7 @@ class SharedExpertBlock:
     def forward(self, ops: Ops, x: Activations, rows: TokenRows, batch: Batch) -> Projection:
         routed = self.routed.forward(ops, _input_of(self.routed.stacked.gate_up, x), rows, batch)
         shared = self.shared.forward(ops, _input_of(self.shared.gate_up, x), rows, batch)
-        gate = self.products.project(ops, _input_of(self.gate, x), self.gate, batch.pools, rows.tiles)
+        gate = self.products.project(ops, _input_of(self.gate, x), self.gate, batch, rows.tiles)
         return Projection(ops.add_gated(routed.product, shared, gate))
 
 

@@ -1,6 +1,8 @@
 """What the ranks of one model compute together. Every rank must make the same calls in the same order."""
 
+import json
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +53,17 @@ class Ranks:
 
     def most(self, value: int, device: torch.device) -> int:
         return -self.least(-value, device)
+
+    def all_gather(self, value: Any, device: torch.device) -> list[Any]:
+        """Returns every rank's value, which must be JSON. The host waits for it, so it is not for steps."""
+        if self.group is None:
+            return [value]
+        text = json.dumps(value).encode()
+        length = self.most(len(text), device)
+        texts = torch.zeros((self.size, length), dtype=torch.int32, device=device)
+        texts[self.rank] = torch.tensor(list(text.ljust(length)), device=device)
+        self.add(texts)
+        return [json.loads(bytes(row)) for row in texts.tolist()]
 
 
 ALONE = Ranks()

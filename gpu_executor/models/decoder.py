@@ -15,6 +15,7 @@ from gpu_executor.models.collectives import Ranks
 from gpu_executor.models.weights import Weights
 from loradock.model.description import Model
 from loradock.model.shares import as_slice
+from loradock_kernels.choices import Choices
 from loradock_kernels.ops import Ops
 from loradock_kernels.panels import Panels
 from loradock_kernels.pool import Pool
@@ -67,10 +68,10 @@ class Decoder:
         norm = step_norm(self._weights.norms[model.norm.name], rows, batch)
         hidden = self._ops.add_norm(residual, update, norm).wide
         drawn = hidden if drops_tokens else hidden.index_select(0, batch.drawn_indices)
-        self.logits(drawn, batch.pools, batch.drawn.tiles if batch.extras else None, logits)
+        self.logits(drawn, batch.pools, batch.drawn.tiles if batch.extras else None, batch.choices, logits)
         return hidden
 
-    def logits(self, hidden: Tensor, pools: list[Pool], tiles: Tiles | None, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, pools: list[Pool], tiles: Tiles | None, choices: Choices, out: Tensor) -> None:
         """out = head(hidden). `out` has the headroom for added tokens, which is written only if there are tiles."""
         model = self._model
         ops = self._ops
@@ -78,7 +79,7 @@ class Decoder:
             hidden = hidden[:, self._own_columns].contiguous()
         head = self._weights.head
         if isinstance(head, Panels):
-            ops.panel_matmul(hidden, head, None, out)
+            ops.panel_matmul(hidden, head, None, choices.panels(len(hidden)), out)
         else:
             torch.mm(hidden, head.T, out=out[:, : model.vocab_size])
         if tiles is not None:

@@ -30,7 +30,7 @@ class LayerEmbeddingBlock:
         tokens, hidden = embedded.shape
         width = len(self.norm.weight)
         x = Activations(embedded, ops.quantize(embedded) if self.projection.fp8 else None)
-        projection = self.products.project(ops, x, self.projection, batch.pools, rows.tiles)
+        projection = self.products.project(ops, x, self.projection, batch, rows.tiles)
         inputs = ops.embed(batch.ids, batch.sampled, self.table, None, rows.slots)
         projected = inputs.new_empty(inputs.shape)
         ops.add_up(projection, projected)
@@ -52,7 +52,7 @@ class LayerInputBlock:
     products: Products
 
     def forward(self, ops: Ops, x: Activations, own_input: Tensor, rows: TokenRows, batch: Batch) -> Update:
-        gate = self.products.project(ops, x, self.gate, batch.pools, rows.tiles)
+        gate = self.products.project(ops, x, self.gate, batch, rows.tiles)
         gated = ops.activate(gate, self.gating, x.wide.dtype, self.output.fp8, own_input)
-        y = self.products.project(ops, gated, self.output, batch.pools, rows.tiles)
+        y = self.products.project(ops, gated, self.output, batch, rows.tiles)
         return Update(y, norm=step_norm(self.norm, rows, batch))

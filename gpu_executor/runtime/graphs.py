@@ -7,7 +7,7 @@ import torch
 
 from gpu_executor.runtime.shapes import StepShape, Variant
 from gpu_executor.runtime.step import EngineLimits
-from loradock_kernels import tuning
+from loradock_kernels.tuning import VectorTuning
 
 Replay = Callable[[], object]
 Capture = Callable[[Callable[[], object]], Replay]
@@ -22,7 +22,8 @@ _EXPERT_ADAPTERS = (2, 8)
 
 
 class GraphShapes:
-    def __init__(self, limits: EngineLimits, has_experts: bool) -> None:
+    def __init__(self, limits: EngineLimits, has_experts: bool, vectors: VectorTuning) -> None:
+        self._vectors = vectors
         self._limits = limits
         self._has_experts = has_experts
         self._sizes = {
@@ -37,6 +38,10 @@ class GraphShapes:
         """Largest first, so that the others fit in the memory that it leaves behind."""
         return sorted((shape for shapes in self._shapes.values() for shape in shapes), reverse=True)
 
+    def largest(self) -> list[StepShape]:
+        """Returns every variant of the largest step with prompts and of the largest decode step."""
+        return [shape for decode in (False, True) for shape in reversed(self._shapes[self._sizes[decode][-1], decode])]
+
     def padded(self, shape: StepShape) -> StepShape | None:
         sizes = self._sizes[shape.decode]
         index = bisect_left(sizes, shape.tokens)
@@ -49,8 +54,8 @@ class GraphShapes:
         draws = min(tokens, self._limits.max_batch)
         most = min(draws, self._limits.max_slots)
         plain = [Variant(most)]
-        if decode and most >= tuning.MIN_VECTOR_ADAPTERS:
-            most_tiled = max(tuning.MIN_VECTOR_ADAPTERS - 1, int(tuning.MAX_TILED_SHARE * tokens))
+        if decode and most >= self._vectors.min_adapters:
+            most_tiled = max(self._vectors.min_adapters - 1, int(self._vectors.max_tiled_fraction * tokens))
             plain = [Variant(min(most, most_tiled)), Variant(most, vectors=True)]
         variants = [Variant()]
         if (few := int(most * _FEW_ADAPTERS)) > 1:

@@ -6,13 +6,15 @@ import re
 import subprocess
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from gpu_executor.runtime.launcher import launcher_problem
 from loradock.errors import FailedPrecondition
+from loradock_kernels.choices import Chip
+from loradock_kernels.names import CUDNN_ATTENTION, GROUPED_MM, SCALED_MM
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,8 @@ ROOT = Path("/")  # of /sys, /proc and /dev
 _CPU_FLAG = "--device cpu (LORADOCK_DEVICE=cpu)"
 _MIN_CAPABILITY = (8, 0)
 _FP8_CAPABILITY = (8, 9)
-_ASYNC_MMA_MAJORS = (9, 10)  # Hopper, and the Blackwell of data centres
+_GROUPED_MM_MAJORS = (9, 10)  # elsewhere torch loops over the experts on the host
+_BLOCK_SCALES_CUDA = (12, 9)  # from here on cuBLAS takes block scales, on Hopper alone
 # By CUDA's major version, from NVIDIA's table of minor version compatibility.
 _MIN_DRIVER = {12: 525, 13: 580}
 
@@ -38,12 +41,24 @@ class Hardware:
     name: str
     triton: bool  # otherwise the kernels' twins
     fp8: bool  # whether its kernels can read E4M3
-    async_mma: bool = False  # whether its tensor cores read from shared memory
+    capability: tuple[int, int] = (0, 0)
+    libraries: frozenset[str] = frozenset()  # the names of the library kernels that this torch has for it
+    launcher_problem: str | None = None  # why Triton can launch nothing here
 
     @classmethod
     def card(cls, device: torch.device, name: str, capability: tuple[int, int]) -> "Hardware":
-        fp8 = capability >= _FP8_CAPABILITY
-        return cls(device, name, triton=True, fp8=fp8, async_mma=capability[0] in _ASYNC_MMA_MAJORS)
+        cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+        libraries = {
+            CUDNN_ATTENTION: torch.backends.cudnn.is_available(),
+            GROUPED_MM: capability[0] in _GROUPED_MM_MAJORS,
+            SCALED_MM: capability[0] == 9 and cuda >= _BLOCK_SCALES_CUDA,
+        }
+        found = frozenset(name for name, present in libraries.items() if present)
+        return cls(device, name, True, capability >= _FP8_CAPABILITY, capability, found)
+
+    @property
+    def chip(self) -> Chip:
+        return Chip(self.triton, self.fp8, self.capability, self.libraries)
 
     @property
     def gpu(self) -> bool:
@@ -131,13 +146,11 @@ def _gpu() -> Hardware:
                 f"{has}, and torch {torch.__version__} has kernels only for {', '.join(built_for)}: "
                 "install a torch built for this card"
             )
-        if problem := launcher_problem():
-            raise _refusal(problem)
 
     hardware = Hardware.card(torch.device("cuda", torch.cuda.current_device()), name, capability)
     if not hardware.fp8:
         log.warning("The %s cannot compute in FP8, so FP8 adapters and checkpoints are widened as they load.", name)
-    return hardware
+    return replace(hardware, launcher_problem=launcher_problem()) if torch.version.cuda else hardware
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, compress
 from typing import NamedTuple
 
@@ -14,10 +14,14 @@ from gpu_executor.runtime.spans import cut_contexts
 from gpu_executor.runtime.step import Chunk, EngineLimits
 from loradock.model.description import AttentionKind
 from loradock_kernels import tuning
+from loradock_kernels.choices import Choices
+from loradock_kernels.contexts import Prefix
+from loradock_kernels.prefixes import find_prefixes
 from loradock_kernels.table import NO_SLOT
-from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
+from loradock_kernels.tuning import CUDNN_QUERIES, PAGE_TOKENS, AttentionTuning
 
 NO_PLACE = -1
+_CUDNN_CONTEXT = 4 * CUDNN_QUERIES  # in a shorter one, cuDNN would get too little of the work
 # 2^64 over the golden ratio: it changes both halves of a key, which the kernel then mixes.
 _KEY_STEP = np.uint64(0x9E3779B97F4A7C15)
 _FORMATS = {"temperatures": "f", "filters": "f"}  # for `struct`; all others are int32
@@ -64,19 +68,22 @@ class Layout:
         self,
         shape: StepShape,
         limits: EngineLimits,
-        attention: Mapping[AttentionKind, AttentionTuning],
+        choices: Choices,
+        kinds: Sequence[AttentionKind],
         recurrent: bool = False,
     ) -> None:
         self.recurrent = recurrent
         self.shape = shape
-        self.attention = {
-            kind: AttentionTables(
-                kind.window, settings, limits.slides(kind.window), f"contexts {n}", f"spans {n}", f"cuts {n}"
-            )
-            for n, (kind, settings) in enumerate(attention.items())
-        }
+        self.attention = {}
+        for n, kind in enumerate(kinds):
+            settings = choices.attention(shape.decode, kind.heads, kind.kv_heads, kind.head_dim, kind.window)
+            names = (f"contexts {n}", f"spans {n}", f"cuts {n}")
+            self.attention[kind] = AttentionTables(kind.window, settings, limits.slides(kind.window), *names)
         self._limits = limits
-        self.lora = tuning.lora(shape.tokens)
+        self.lora = choices.lora(shape.tokens)
+        # Such a step has no graph, so its launches may depend on its requests.
+        is_long = shape.tokens > CUDNN_QUERIES and limits.max_model_len >= _CUDNN_CONTEXT
+        self.cudnn_kinds = [kind for kind, tables in self.attention.items() if is_long and tables.tuning.library]
         variant = shape.variant
         self.tiled = variant.adapters > 0 and not variant.vectors
         # The drawn tokens meet adapters at the head, and in the last layer of a step with prompts.
@@ -122,6 +129,15 @@ class Layout:
         if not chunks:
             return bytearray(self._blank)
         return self._pack_decoding(chunks) if self.shape.decode else self._pack_prompts(chunks)
+
+    def prefixes(self, packed: bytearray) -> dict[AttentionKind, list[Prefix]]:
+        """Returns what cuDNN is to attend to. It is read from the packed step, which every rank has."""
+        found = {}
+        for kind in self.cudnn_kinds:
+            tables = self.attention[kind]
+            tiles = np.frombuffer(packed, np.int32)[self.sections[tables.contexts]].reshape(-1, 4)
+            found[kind] = find_prefixes(tiles.tolist(), tables.tuning.tile)
+        return found
 
     def _pack_prompts(self, chunks: Sequence[Chunk]) -> bytearray:
         tokens = _describe_prompts(chunks)

@@ -10,9 +10,9 @@ from loradock.errors import FailedPrecondition
 from loradock.model.description import DeltaNet, Dense, Experts, Layer, Model
 from loradock.settings import GIB, format_bytes
 from loradock_kernels import table
+from loradock_kernels.tuning import WIDENED_VALUES
 
 _CPU_SHARE = 2 * GIB  # for the pool and for the KV cache; pages that are never touched cost nothing
-_GPU_OVERHEAD = GIB  # graphs, kernels and cuBLAS workspaces
 _LARGEST_POOL = (2**31 - 1) * table.UNIT
 _FP32_BYTES = 4
 _LOGIT_COPIES = 10  # about so many of the vocabulary, in fp32, for each request's logits and penalties
@@ -30,8 +30,13 @@ class ModelNeeds:
     weight_bytes: int
 
 
-def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: int) -> tuple[EngineLimits, int]:
-    """The engine's limits and the pool's size, or a refusal with the figures and the flag to change."""
+def plan_memory(
+    settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: int, overhead: int = 0
+) -> tuple[EngineLimits, int]:
+    """Returns the engine's limits and the pool's size, or refuses with the figures and the flag to change.
+
+    `overhead` is what graphs, loaded kernels and the libraries' workspaces take, once that has been measured.
+    """
     if (settings.max_model_len or 0) > model.max_positions:
         raise FailedPrecondition(
             f"--max-model-len {settings.max_model_len} is beyond the model's limit of {model.max_positions} tokens."
@@ -41,7 +46,8 @@ def plan_memory(settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: i
     step_tokens = settings.max_step_tokens or _CPU_STEP_TOKENS
     if gpu and settings.max_step_tokens is None:
         step_tokens = _gpu_step_tokens(settings, model, usable - model.weight_bytes - states)
-    working = _activation_bytes(settings, model, step_tokens) + (_GPU_OVERHEAD if gpu else 0)
+    scratch = WIDENED_VALUES * model.itemsize if gpu else 0  # for a widened matrix, or the keys that cuDNN reads
+    working = _activation_bytes(settings, model, step_tokens) + scratch + overhead
     left = usable - model.weight_bytes - states - working
     pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_SHARE))
     kv = settings.kv_cache_size or (left - pool if gpu else min(left - pool, _CPU_SHARE))
@@ -101,7 +107,7 @@ def _token_bytes(settings: RuntimeSettings, layer: Layer, model: ModelNeeds) -> 
     mixer = sum(layer.mixer.qkv.widths)
     if isinstance(layer.mixer, DeltaNet):
         mixer += sum(layer.mixer.gate.widths)
-    values = 7 * mlp + 4 * mixer + (4 + 2 * fanout) * model.shape.hidden_size
+    values = 7 * mlp + 4 * mixer + (4 + 3 * fanout) * model.shape.hidden_size
     if model.shape.layer_embedding:
         values += 5 * model.shape.layer_embedding.table.shape[1]
     adapter_sums = 3 * fanout * settings.max_rank

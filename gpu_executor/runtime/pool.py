@@ -27,6 +27,10 @@ class AdapterPool:
         self._copy_stream = self._streams.Stream()
         self._copy_stream.wait_stream(self._streams.current_stream())
 
+    def read_fp8(self, fp8: bool) -> None:
+        """Says whether kernels are to be compiled with their code for FP8 adapters. The pool must be empty."""
+        self.views = pool_views(self.memory, self.table, self.views[0].wide.dtype, fp8)
+
     def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy:
         image = self.memory[offset : offset + size]
         row = self.table[slot]

@@ -1,7 +1,7 @@
 """Runs a step on the device: copies its inputs, replays or launches the forward pass, and draws. It never waits."""
 
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from gpu_executor.models.batch import AttentionInputs, Batch, TokenRows
 from gpu_executor.models.decoder import Decoder
+from gpu_executor.runtime.faults import GRAPHS, Fault, KernelFailure, crash_of
 from gpu_executor.runtime.graphs import Capture, GraphShapes, Replay
 from gpu_executor.runtime.inputs import Layout, tile_table
+from gpu_executor.runtime.kernels import Kernels, WatchedOps
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.scoring import Scores, score_targets, scored_pieces
@@ -22,14 +24,16 @@ from gpu_executor.runtime.shapes import Launch, Scored, StepShape
 from gpu_executor.runtime.states import StatePool
 from gpu_executor.runtime.step import Candidates, Chunk, EngineLimits, Masks, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
-from loradock.model.description import Model
+from loradock.model.description import AttentionKind, Model
 from loradock_kernels import tuning
-from loradock_kernels.contexts import Contexts
+from loradock_kernels.compiling import compile_only
+from loradock_kernels.contexts import Contexts, Prefix
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import LayerState, Sequences
 from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import CUDNN_KEYS, CUDNN_QUERIES
 
 _targets = attrgetter("targets")
 
@@ -83,6 +87,10 @@ def _candidates(ids: Tensor, logprobs: Tensor) -> list[Candidates]:
     return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), logprobs.tolist(), strict=True)]
 
 
+def _without_graph(forward: Replay) -> Replay:
+    return forward
+
+
 class Runner:
     def __init__(
         self,
@@ -94,7 +102,7 @@ class Runner:
         model: Model,
         limits: EngineLimits,
         max_rank: int,
-        async_mma: bool,
+        kernels: Kernels,
     ) -> None:
         self.pool = pool
         self.limits = limits
@@ -103,14 +111,19 @@ class Runner:
         self.sampler = sampler
         self.max_rank = max_rank
         self.announce: Callable[[Launch], None] | None = None  # to the other ranks
-        self._async_mma = async_mma
+        self._kernels = kernels
+        self._choices = kernels.choices
+        self._vectors = self._choices.vectors()
         self._decoder = decoder
         self._model = model
         self._attention_kinds = list(dict.fromkeys(mixer.kind for mixer in model.attentions))
         self._device = pool.memory.device
         self._streams = torch.get_device_module(self._device)
-        self._graph_shapes = GraphShapes(limits, bool(model.expert_layers))
-        self._graphs: dict[StepShape, tuple[Layout, Replay]] = {}
+        self._graph_shapes = GraphShapes(limits, bool(model.expert_layers), self._vectors)
+        self._on_torch: set[StepShape] = set()  # these call a torch fallback, and so can have no graph
+        self._graph_layouts: dict[StepShape, Layout] = {}  # of the shapes that have a graph, or get one when used
+        self._graphs: dict[StepShape, Replay] = {}
+        self._capture: Capture = _without_graph
         self._largest = self._graph_shapes.variants(limits.max_step_tokens, decode=False)
         longest = max(self._layout(shape).pages_start for shape in (*self._largest, *self._graph_shapes.all()))
         pages = limits.max_batch * pages_for(limits.max_model_len) * (2 if limits.window else 1)
@@ -123,42 +136,93 @@ class Runner:
 
     @torch.inference_mode()
     def prepare(self, capture: Capture | None) -> None:
-        """Compiles every kernel that a step can launch, and captures the graphs, on steps that are all padding."""
-        for shape in reversed(self._largest):
-            layout = self._layout(shape)
-            self._copy_in(layout.pack([]))
-            self._forward(layout, scoring=True)  # which takes the most memory
-        for shape in self._graph_shapes.all():
-            layout = self._layout(shape)
-            self._copy_in(layout.pack([]))
-            self._forward(layout)
-            if capture is not None:
-                self._graphs[shape] = layout, capture(partial(self._forward, layout))
-        self.sampler.prepare(*self._draw_inputs(layout, 1))
+        """Compiles and launches every kernel that a step can use, on steps that are all padding, and captures graphs.
+
+        Raises `KernelFailure`, with all kernels that failed.
+        """
+        if self._kernels.compiles:
+            # Failures are ignored here, since they come again below. No fallback should read this pass's garbage.
+            with compile_only():
+                self._watched(self._kernels.primary, {})._warm_up()
+        faults: dict[str, Fault] = {}
+        self._on_torch = self._watched(self._kernels.ops, faults)._warm_up()
         self._streams.synchronize()
+        if faults:
+            raise KernelFailure.of([*faults.values()])
+        if capture is not None:
+            self.capture_graphs(capture)
+
+    @torch.inference_mode()
+    def capture_graphs(self, capture: Capture) -> None:
+        """Follows `prepare`. A rare variant waits for its first use, except at the sizes that take the most memory."""
+        self.capture_on_first_use(capture)
+        largest = self._graph_shapes.largest()
+        for shape, layout in self._graph_layouts.items():
+            if shape in largest or not shape.variant.rare:
+                self._copy_in(layout.pack([]))
+                self._graph(shape)
+
+    def capture_on_first_use(self, capture: Capture) -> None:
+        """From now on steps are padded and replayed. Their kernels must have been launched once."""
+        self.drop_graphs()
+        self._capture = capture
+        self._graph_layouts = {shape: self._layout(shape) for shape in self._graph_shapes.all()}
+        for shape in self._on_torch:
+            self._graph_layouts.pop(shape, None)
+
+    @torch.inference_mode()
+    def measure_graphs(self, capture: Capture, free_memory: Callable[[], int]) -> int:
+        """Follows `prepare`. Returns the device memory that all graphs will take, the rare ones included.
+
+        The largest are captured twice. The first time fills the buffers that all graphs share, and the second shows
+        what one more graph costs in the driver, which depends on its number of launches and not on its size.
+        """
+        layouts = [self._layout(shape) for shape in self._graph_shapes.largest() if shape not in self._on_torch]
+        free = [free_memory()]
+        graphs = []
+        for _ in range(2):
+            for layout in layouts:
+                self._copy_in(layout.pack([]))
+                graphs.append(self._captured(layout, capture))
+            free.append(free_memory())
+        further = len(set(self._graph_shapes.all()) - self._on_torch) - len(layouts)
+        return max(free[0] - free[1], 0) + further * max(free[1] - free[2], 0) // max(len(layouts), 1)
+
+    def drop_graphs(self) -> None:
+        self._graph_layouts = {}
+        self._graphs = {}
+        self._capture = _without_graph
 
     @property
     def has_graphs(self) -> bool:
-        return bool(self._graphs)
+        return bool(self._graph_layouts)
+
+    @property
+    def uses_cudnn(self) -> bool:
+        return bool(self._layout(self._largest[0]).cudnn_kinds)
+
+    def with_settings_of(self, kernels: Kernels) -> "Runner":
+        """Returns a runner on the same model and memory, with other launch settings and no graphs."""
+        memory = (self.pool, self.caches, self.states)
+        return Runner(self._decoder, self.sampler, *memory, self._model, self.limits, self.max_rank, kernels)
 
     def eager(self, ops: Ops, layers: Container[int]) -> "Runner":
         """A runner on the same memory that pads steps alike, and launches each kernel itself: see `Decoder.using`."""
         other = copy(self)
         other._decoder = self._decoder.using(ops, layers)
         other.sampler = self.sampler.using(ops)
-        other._graphs = {
-            shape: (layout, partial(other._forward, layout)) for shape, (layout, _) in self._graphs.items()
-        }
+        other._graphs = {}
+        other._capture = _without_graph
         return other
 
     @torch.inference_mode()
     def forward(self, step: Step) -> ForwardedStep:
-        shape = StepShape.of(step)
+        shape = StepShape.of(step, self._vectors)
         padded = self._graph_shapes.padded(shape)
         # A graph keeps only the logits that are drawn from, so prompt log-probabilities run outside of one.
         scored = scored_pieces(step) if any(map(_targets, step.chunks)) else []
-        replayed = padded in self._graphs and not scored
-        layout = self._graphs[padded][0] if padded and replayed else self._layout(shape)
+        replayed = padded in self._graph_layouts and not scored
+        layout = self._graph_layouts[padded] if padded and replayed else self._layout(shape)
         launch = Launch(layout.shape, replayed, scored, layout.pack(step.chunks))
         if self.announce is not None:
             self.announce(launch)
@@ -168,7 +232,7 @@ class Runner:
     @torch.inference_mode()
     def follow(self, launch: Launch) -> None:
         """Does what the first rank's `forward` announced."""
-        layout = self._graphs[launch.shape][0] if launch.replayed else self._layout(launch.shape)
+        layout = self._graph_layouts[launch.shape] if launch.replayed else self._layout(launch.shape)
         for _ in self._launch(launch, layout):
             pass
 
@@ -201,24 +265,59 @@ class Runner:
         self._headroom_written = extras
         self._copy_in(launch.inputs)
         if launch.replayed:
-            self._graphs[launch.shape][1]()
+            self._graph(launch.shape)()
             return iter(())
-        hidden = self._forward(layout, scoring=bool(launch.scored))
+        hidden = self._forward(layout, bool(launch.scored), layout.prefixes(launch.inputs))
         return (self._all_logits(hidden, piece, extras) for piece in launch.scored)
 
+    def _watched(self, ops: Ops, faults: dict[str, Fault]) -> "Runner":
+        return self.eager(WatchedOps(ops, self._device, faults), range(len(self._model.layers)))
+
+    def _warm_up(self) -> set[StepShape]:
+        """Returns the shapes whose steps call a torch fallback."""
+        for shape in reversed(self._largest):
+            layout = self._layout(shape)
+            self._copy_in(layout.pack([]))
+            self._forward(layout, scoring=True)  # which takes the most memory
+        if layout.cudnn_kinds:
+            sizes = [keys for keys in CUDNN_KEYS if keys < self.limits.max_model_len]
+            prefixes = [Prefix(0, 0, CUDNN_QUERIES, keys) for keys in sizes]
+            self._copy_in(layout.pack([]) + bytes(4 * pages_for(sizes[0])))
+            self._forward(layout, prefixes=dict.fromkeys(layout.cudnn_kinds, prefixes))
+        on_torch = set()
+        for shape in self._graph_shapes.all():
+            layout = self._layout(shape)
+            self._copy_in(layout.pack([]))
+            before = self._kernels.torch_calls
+            self._forward(layout)
+            if self._kernels.torch_calls > before:
+                on_torch.add(shape)
+        self.sampler.prepare(*self._draw_inputs(layout, 1))
+        return on_torch
+
+    def _graph(self, shape: StepShape) -> Replay:
+        if shape not in self._graphs:
+            self._graphs[shape] = self._captured(self._graph_layouts[shape], self._capture)
+        return self._graphs[shape]
+
+    def _captured(self, layout: Layout, capture: Capture) -> Replay:
+        try:
+            return capture(partial(self._forward, layout))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise KernelFailure.of([Fault(GRAPHS, crash_of("capturing a graph", error))]) from error
+
     def _layout(self, shape: StepShape) -> Layout:
-        itemsize = self.pool.views[0].wide.itemsize
-        attention = {
-            kind: tuning.attention(shape.decode, kind.heads, kind.kv_heads, kind.head_dim * itemsize, self._async_mma)
-            for kind in self._attention_kinds
-        }
-        return Layout(shape, self.limits, attention, self.states is not None)
+        return Layout(shape, self.limits, self._choices, self._attention_kinds, self.states is not None)
 
     def _copy_in(self, packed: bytearray) -> None:
         source = pinned(torch.frombuffer(packed, dtype=torch.int32), self._device)
         self._inputs[: len(packed) // 4].copy_(source, non_blocking=True)
 
-    def _forward(self, layout: Layout, scoring: bool = False) -> Tensor:
+    def _forward(
+        self, layout: Layout, scoring: bool = False, prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None = None
+    ) -> Tensor:
         """Leaves the logits in their buffer, and returns the hidden states. This is what a graph holds."""
         inputs = {name: self._inputs[section] for name, section in layout.sections.items()}
         variant = layout.shape.variant
@@ -234,12 +333,13 @@ class Runner:
                 pages=self._inputs[layout.pages_start :],
                 tuning=names.tuning,
                 window=kind.window,
+                prefixes=prefixes.get(kind, ()) if prefixes else (),
             )
             attention[kind] = AttentionInputs(inputs["window_places" if names.slides else "places"], contexts)
         sequences = None
         if layout.recurrent:
             tables = (inputs["sequences"].view(-1, 4), inputs["sequence_tiles"].view(-1, 4))
-            sequences = Sequences(*tables, prompts=not layout.shape.decode)
+            sequences = Sequences(*tables, prompts=not layout.shape.decode, warps=self._choices.delta_warps())
         batch = Batch(
             ids=inputs["ids"],
             positions=inputs["positions"],
@@ -255,11 +355,12 @@ class Runner:
             adapters=variant.adapters,
             extras=variant.extras,
             experts=variant.experts,
+            choices=self._choices,
         )
         return self._decoder.forward(batch, self.logits[: layout.shape.draws])
 
     def _small_tiles(self, table: Tensor, slots: Tensor) -> Tiles:
-        return Tiles(table.view(-1, 4), slots, self.max_rank, tuning.LORA_SMALL)
+        return Tiles(table.view(-1, 4), slots, self.max_rank, self._choices.lora(tokens=1))
 
     def _make_draw_inputs(self, layout: Layout, count: int) -> _DrawInputs:
         def section(name: str, width: int) -> Tensor:
@@ -278,5 +379,5 @@ class Runner:
             tiles = self._small_tiles(on_device(table), on_device(slots))
         rows = hidden[piece.first : piece.first + piece.tokens].clone()  # for its alignment
         logits = hidden.new_full((piece.tokens, self.sampler.max_vocab_size), -math.inf)
-        self._decoder.logits(rows, self.pool.views, tiles, logits)
+        self._decoder.logits(rows, self.pool.views, tiles, self._choices, logits)
         return logits[:, : self._model.vocab_size] if tiles is None else logits

@@ -19,7 +19,7 @@ class RuntimeSettings:
     model: str = setting("The base model: a folder, a Hugging Face id or ID@REVISION.")
     device: DeviceChoice = setting("auto takes the GPU if there is one, and stops if that needs repair.", "auto")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
-        "auto is the checkpoint's 16-bit type on a GPU, and float32 on a CPU.", "auto"
+        "auto is the checkpoint's 16-bit type on a GPU (for Gemma always bfloat16), and float32 on a CPU.", "auto"
     )
     quantization: Literal["none", "fp8", "nf4"] = setting(
         "Quantises a 16-bit checkpoint as it loads. nf4 makes the base that QLoRA trains against.", "none"
@@ -49,6 +49,12 @@ class RuntimeSettings:
         "Device memory for keys and values. Default: what is left on a GPU, 2GiB on a CPU.", None, minimum=1
     )
     gpu_memory_fraction: float = setting("The share of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
+    kernels: Literal["auto", "triton", "torch"] = setting(
+        "auto replaces a kernel that fails at start, triton stops then, and torch uses none of our kernels.", "auto"
+    )
+    tuning_dir: str | None = setting(
+        "The folder of the files that `loradock tune` writes. Default: ~/.cache/loradock/tuning.", None
+    )
     cuda_graphs: bool = setting("Replay steps from CUDA graphs.", True)
     self_check: bool | None = setting(
         "Hold the kernels and graphs to a plain reference before serving. Default: on with a GPU.", None

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from gpu_executor.runtime.step import Step
-from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
+from loradock_kernels.tuning import VectorTuning
 
 
 class Variant(NamedTuple):
@@ -14,6 +14,11 @@ class Variant(NamedTuple):
     vectors: bool = False  # the vector kernels, in place of the tile kernels
     extras: bool = False
     experts: bool = False
+
+    @property
+    def rare(self) -> bool:
+        """Whether most executors never see such a step."""
+        return self.extras or self.experts
 
     def covers(self, other: "Variant") -> bool:
         has_kernels = self.vectors == other.vectors and self.extras >= other.extras and self.experts >= other.experts
@@ -35,7 +40,7 @@ class StepShape(NamedTuple):
     variant: Variant
 
     @classmethod
-    def of(cls, step: Step) -> "StepShape":
+    def of(cls, step: Step, tuning: VectorTuning) -> "StepShape":
         slots, _, _, ids, _, samplings, *_ = zip(*step.chunks, strict=True)
         tokens = sum(map(len, ids))
         draws = sum(map(bool, samplings))

@@ -1,11 +1,12 @@
 """From settings to a runner that is ready for its first step."""
 
 import gc
-import math
+import logging
 import mmap
-import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,20 +15,22 @@ from torch import Tensor
 from gpu_executor.models.checkpoint import Checkpoint, RandomCheckpoint
 from gpu_executor.models.collectives import ALONE, Ranks
 from gpu_executor.models.config import DecoderConfig, read_config
-from gpu_executor.models.decoder import Decoder
 from gpu_executor.models.four_bit_checkpoint import FourBitCheckpoint
 from gpu_executor.models.placing import Precision
 from gpu_executor.models.quantization import FourBit
 from gpu_executor.models.weights import load_weights, weight_bytes
+from gpu_executor.runtime.faults import ALL_KERNELS, Fault, KernelFailure, crash_of
 from gpu_executor.runtime.graphs import cuda_capture
 from gpu_executor.runtime.hardware import Hardware, share_cores
+from gpu_executor.runtime.kernels import Kernels
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
 from gpu_executor.runtime.pool import AdapterPool
-from gpu_executor.runtime.runner import Runner
-from gpu_executor.runtime.sampler import Sampler
+from gpu_executor.runtime.runtime import Runtime
 from gpu_executor.runtime.settings import RuntimeSettings
+from gpu_executor.runtime.stages import Stage
 from gpu_executor.runtime.states import StatePool, state_bytes
 from gpu_executor.runtime.step import EngineLimits
+from gpu_executor.runtime.tuning_file import Tuned, TuningFile
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, Model
 from loradock.model.families import describe
@@ -39,24 +42,21 @@ from loradock_kernels.backends import TritonOps, TwinOps
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sequences import LayerState
-from loradock_kernels.table import RANK_BLOCK
+from loradock_kernels.table import UNIT
 from loradock_kernels.tuning import PAGE_TOKENS
 
-
-@dataclass(frozen=True)
-class Runtime:
-    runner: Runner
-    hardware: Hardware
-    ops: Ops
-    shape: Model  # this rank's share
-    dtype: str
-    whole: Model
-    ranks: Ranks = ALONE
+log = logging.getLogger(__name__)
 
 
 def start_runtime(
-    settings: RuntimeSettings, host_cache: mmap.mmap, hardware: Hardware, ranks: Ranks = ALONE
+    settings: RuntimeSettings,
+    host_cache: mmap.mmap,
+    hardware: Hardware,
+    ranks: Ranks = ALONE,
+    on_stage: Callable[[Stage], None] = lambda stage: None,
+    tuned: bool = True,
 ) -> Runtime:
+    """`tuned`: whether to take the settings that `loradock tune` has found."""
     files = ModelFiles.open(settings.model)
     config = read_config(files)
     whole = config.shape
@@ -64,48 +64,84 @@ def start_runtime(
     precision = _precision(settings, config, hardware)
     dtype = precision.dtype
     # All ranks make the same plan: for the largest share, in the least memory.
-    free = ranks.least(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
+    own_free = _free_memory(hardware)
+    free = ranks.least(own_free // (1 if hardware.gpu else ranks.on_this_machine), device)
 
-    def plan(tied: bool, checkpoint: Checkpoint | None = None) -> tuple[EngineLimits, int]:
+    def needs_of(tied: bool, checkpoint: Checkpoint | None = None) -> ModelNeeds:
         largest = share_of(whole, 0, ranks.size)
         size = weight_bytes(replace(config, shape=largest), precision, tied, checkpoint)
-        needs = ModelNeeds(largest, config.max_positions, dtype.itemsize, size)
-        return plan_memory(settings, needs, hardware.gpu, free)
+        return ModelNeeds(largest, config.max_positions, dtype.itemsize, size)
 
-    plan(whole.declares_tied)  # refuses a model that cannot fit before its weights are downloaded
-    checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)
-    whole = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
-    shape = share_of(whole, ranks.rank, ranks.size)
-    vocabulary = vocabulary_tensors(whole, checkpoint)
-    limits, pool_bytes = plan(vocabulary.tied, checkpoint)
-
-    if hardware.triton:
-        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 stops fusing multiply-adds by default
+    # This refuses a model that cannot fit before its weights are downloaded.
+    plan_memory(settings, needs_of(whole.declares_tied), hardware.gpu, free)
     if hardware.gpu:
         # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
         torch.cuda.set_stream(torch.cuda.Stream())
     else:
         share_cores(ranks.on_this_machine)
+    tuning_file = TuningFile.of(settings, hardware, config, dtype)
+    kernels = _first_kernels(
+        settings, hardware, precision, tuning_file.read() if tuned and not ranks.rank else None, ranks
+    )
 
-    ops = choose_ops(hardware, precision)
+    on_stage(Stage.LOADING)
+    checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)
+    whole = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
+    shape = share_of(whole, ranks.rank, ranks.size)
+    vocabulary = vocabulary_tensors(whole, checkpoint)
+    needs = needs_of(vocabulary.tied, checkpoint)
+    limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, free)
     weights = load_weights(checkpoint, shape, vocabulary, precision, device)
-    max_vocab_size = settings.max_vocab_size(shape.vocab_size)
-    decoder = Decoder(shape, weights, ops, limits.max_model_len, max_vocab_size, ranks)
-    if hardware.gpu:
-        torch.cuda.empty_cache()
-
     host = torch.frombuffer(host_cache, dtype=torch.uint8)
+    pinned = hardware.gpu and _pin(host, device)
+    states_size = limits.max_batch * state_bytes(shape.delta_nets)
+    states = StatePool(shape.delta_nets, limits.max_batch, _zeros(states_size, device)) if states_size else None
+
+    def allocate(limits: EngineLimits, pool_bytes: int, kernels: Kernels) -> Runtime:
+        pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
+        kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
+        caches = _new_caches(shape, limits, kv_dtype, states, device)
+        parts = (weights, limits, pool, caches, states, kernels)
+        return Runtime(settings, hardware, ranks, whole, shape, *parts, tuning_file, pinned, on_stage)
+
     if hardware.gpu:
-        _pin(host)
-    pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
-    kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
-    caches, states = _new_caches(shape, limits, kv_dtype, device)
-    sampler = Sampler(ops, limits.max_batch, max_vocab_size, device)
-    max_rank = math.ceil(settings.max_rank / RANK_BLOCK) * RANK_BLOCK
-    runner = Runner(decoder, sampler, pool, caches, states, shape, limits, max_rank, hardware.async_mma)
-    if hardware.gpu:
-        runner.prepare(cuda_capture() if settings.cuda_graphs else None)
-    return Runtime(runner, hardware, ops, shape, str(dtype).removeprefix("torch."), whole, ranks)
+        # Graphs hold the KV cache's addresses, so they are measured on a cache of one page before it is sized.
+        one_page = replace(limits, kv_pages=1, window_pages=min(limits.window_pages, 1))
+        kernels, graph_bytes = _rehearse(allocate(one_page, UNIT, kernels))
+        loaded = max(own_free - _free_memory(hardware) - needs.weight_bytes - states_size, 0)
+        limits, pool_bytes = plan_memory(settings, needs, True, free, ranks.most(graph_bytes + loaded, device))
+    return allocate(limits, pool_bytes, kernels).prepared()
+
+
+def _rehearse(runtime: Runtime) -> tuple[Kernels, int]:
+    """Returns the kernels that compile, and the memory that their graphs will take."""
+    sizes = [0]
+
+    def measure(runtime: Runtime) -> None:
+        _free_memory(runtime.hardware)
+        sizes.append(runtime.runner.measure_graphs(cuda_capture(), lambda: torch.cuda.mem_get_info()[0]))
+
+    runtime.on_stage(Stage.COMPILING)
+    return runtime.prepared(Stage.MEASURING, measure).kernels, sizes[-1]
+
+
+def _first_kernels(
+    settings: RuntimeSettings, hardware: Hardware, precision: Precision, tuned: Tuned | None, ranks: Ranks
+) -> Kernels:
+    """All ranks take rank 0's tuned settings, since those shape the inputs that it sends them."""
+    ops: Ops = TritonOps() if hardware.triton else TwinOps()
+    problem = "--kernels torch asks for it" if settings.kernels == "torch" else hardware.launcher_problem
+    if not problem:
+        try:
+            ops = choose_ops(hardware, precision)
+        except Exception as error:  # Numba's errors share no other class
+            problem = crash_of("compiling the CPU's kernels", error)
+    gathered = ranks.all_gather([problem, tuned], hardware.device)
+    problem = next((problem for problem, _ in gathered if problem), None)
+    if problem and settings.kernels == "triton":
+        raise KernelFailure.of([Fault(ALL_KERNELS, problem)])
+    kernels = Kernels(ops, hardware.chip, precision.dtype, tuned=gathered[0][1])
+    return kernels.on_torch(problem) if problem else kernels
 
 
 def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
@@ -119,7 +155,9 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
     elif hardware.gpu:
-        dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+        # Gemma's activations overflow float16, whatever a converted checkpoint says.
+        half = config.dtype == torch.float16 and not config.shape.model_type.startswith("gemma")
+        dtype = torch.float16 if half else torch.bfloat16
     else:
         dtype = torch.float32  # most CPUs only emulate the 16-bit types
     quantize = settings.quantization == "fp8"
@@ -147,11 +185,8 @@ def choose_ops(hardware: Hardware, precision: Precision) -> Ops:
 
 
 def _new_caches(
-    shape: Model, limits: EngineLimits, kv_dtype: torch.dtype, device: torch.device
-) -> tuple[list[LayerCache | LayerState], StatePool | None]:
-    states = None
-    if blocks := shape.delta_nets:
-        states = StatePool(blocks, limits.max_batch, _zeros(limits.max_batch * state_bytes(blocks), device))
+    shape: Model, limits: EngineLimits, kv_dtype: torch.dtype, states: StatePool | None, device: torch.device
+) -> list[LayerCache | LayerState]:
     layer_states = iter(states.layers if states else ())
     caches: list[LayerCache | LayerState] = []
     for layer in shape.layers:
@@ -163,7 +198,7 @@ def _new_caches(
         else:
             pages = limits.window_pages if limits.slides(mixer.window) else limits.kv_pages
             caches.append(_new_cache(mixer, pages, kv_dtype, device))
-    return caches, states
+    return caches
 
 
 def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
@@ -192,8 +227,12 @@ def _zeros(size: int, device: torch.device) -> Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=device)
 
 
-def _pin(host: Tensor) -> None:
-    if error := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0)):
-        raise FailedPrecondition(
-            f"CUDA could not pin the host cache of {format_bytes(len(host))} (error {error}). Lower --host-cache-size."
-        )
+def _pin(host: Tensor, device: torch.device) -> bool:
+    """Returns whether CUDA took the host cache. Docker on WSL2, for one, refuses."""
+    error = int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0))
+    if error:
+        with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it after the next launch
+            torch.ones(1, device=device)
+        message = "CUDA could not pin the host cache of %s (error %d), so adapters load more slowly and hold up steps."
+        log.warning(message, format_bytes(len(host)), error)
+    return not error

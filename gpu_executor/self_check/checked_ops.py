@@ -27,9 +27,9 @@ from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
-from loradock_kernels.table import NO_SLOT, B
+from loradock_kernels.table import IS_FP8, NO_SLOT, B
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning
+from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning, PanelTuning
 from loradock_kernels.vocabulary import Embedding
 
 _FP32_LIMIT = LIMITS[torch.float32]
@@ -46,7 +46,9 @@ class CheckedOps:
 
     def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
         arguments = (ids, sampled, embedding, pool, slots)
-        return self._compare("embed", self._ops.embed(*arguments), reference.embed(*arguments), ids)
+        return self._compare_by_type(
+            "embed", self._ops.embed(*arguments), reference.embed(*arguments), pool, slots, ids
+        )
 
     def add_norm(
         self, residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False
@@ -85,7 +87,8 @@ class CheckedOps:
         # Two ways to quantise can round a tie apart, so the reference takes the one that the kernel took.
         narrow = self.quantize(x) if tiles.tuning.fp8_inputs and pool.fp8 is not None else None
         expected = reference.shrink(x, pool, parts, tiles, narrow)
-        self._compare(_lora_name("shrink", tiles), actual.sum(2, keepdim=True), expected, x, actual)
+        total = actual.sum(2, keepdim=True)
+        self._compare_by_type(_lora_name("shrink", tiles), total, expected, pool, tiles.slots, x, actual)
         return actual.masked_fill_(expected.isnan(), math.nan)
 
     def expand(self, sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
@@ -93,10 +96,11 @@ class CheckedOps:
         expected = reference.expand(sums, pool, widths, tiles)
         name = _lora_name("expand", tiles)
         if widths != (1,) or tiles.order is not None or tiles.experts is not None:
-            return self._compare(name, actual, expected, sums, actual)
+            return self._compare_by_type(name, actual, expected, pool, tiles.slots, sums, actual)
         # A row of one value is a sum that can cancel, so it is measured beside its terms.
         size = _size_of_terms(sums, pool, tiles)
-        self._compare(name, torch.cat((actual, size), 1), torch.cat((expected, size), 1), sums, actual)
+        both = (torch.cat((actual, size), 1), torch.cat((expected, size), 1))
+        self._compare_by_type(name, *both, pool, tiles.slots, sums, actual)
         return actual.masked_fill_(expected.isnan(), math.nan)
 
     def replace_logits(self, x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
@@ -207,18 +211,27 @@ class CheckedOps:
         expected = reference.four_bit_matmul(x, matrices, groups, tuning)
         return self._compare("four_bit_matmul", actual, expected, x, matrices.codes)
 
-    def panel_matmul(self, x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
-        actual = self._ops.panel_matmul(x, panels, groups, out)
-        expected = reference.panel_matmul(x, panels, groups)
+    def panel_matmul(
+        self, x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
+    ) -> Tensor:
+        actual = self._ops.panel_matmul(x, panels, groups, tuning, out)
+        expected = reference.panel_matmul(x, panels, groups, tuning)
         self._compare("panel_matmul", actual[:, : panels.rows], expected, x, panels.values)
         return actual
 
     def adapted_matmul(
-        self, x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+        self,
+        x: Tensor,
+        panels: Panels,
+        groups: Groups | None,
+        pool: Pool,
+        widths: tuple[int, ...],
+        tiles: Tiles,
+        tuning: PanelTuning,
     ) -> Tensor:
         # The delta is also compared by itself, since the product could hide an error in a small one.
         self.expand(self.shrink(x, pool, len(widths), tiles), pool, widths, tiles)
-        arguments = (x, panels, groups, pool, widths, tiles)
+        arguments = (x, panels, groups, pool, widths, tiles, tuning)
         actual = self._ops.adapted_matmul(*arguments)
         return self._compare("adapted_matmul", actual, reference.adapted_matmul(*arguments), x, panels.values)
 
@@ -313,6 +326,20 @@ class CheckedOps:
         self, name: str, actual: Tensor, expected: Tensor, *inputs: Tensor, limit: float | None = None
     ) -> Tensor:
         self._report.record(name, describe(*inputs), relative_error(actual, expected), limit or self._limit)
+        return actual.masked_fill_(expected.isnan(), math.nan)
+
+    def _compare_by_type(
+        self, name: str, actual: Tensor, expected: Tensor, pool: Pool | None, slots: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        """Like `_compare`, but says if only the rows of FP8 adapters are wrong, which widening those would mend."""
+        if pool is None:
+            return self._compare(name, actual, expected, *inputs)
+        error = relative_error(actual, expected)
+        only_fp8 = False
+        if not error <= self._limit:
+            others = ~pool.entries[slots, 0, IS_FP8].bool() | (slots < 0)
+            only_fp8 = relative_error(actual[others], expected[others]) <= self._limit
+        self._report.record(name, describe(*inputs), error, self._limit, fp8_adapters=only_fp8)
         return actual.masked_fill_(expected.isnan(), math.nan)
 
     def _compare_state(self, name: str, state: Tensor, expected: Tensor, sequences: Sequences) -> None:

@@ -4,6 +4,7 @@ import platform
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from gpu_executor.runtime.hardware import Hardware, driver_version
 from loradock import __version__
@@ -15,7 +16,9 @@ def describe_environment(hardware: Hardware | None) -> dict[str, str]:
     if hardware is not None:
         found["device"] = hardware.name
     if hardware is not None and hardware.gpu:
-        found["compute capability"] = "{}.{}".format(*torch.cuda.get_device_capability())
+        found["compute capability"] = "{}.{}".format(*hardware.capability)
+        found["assembler"] = f"ptxas {get_ptxas(10 * hardware.capability[0]).version}"
+        found["cuDNN"] = str(torch.backends.cudnn.version())
     if driver := driver_version():
         found["driver"] = driver
     if torch.version.cuda:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpu_executor.adapters.image import Image, ImageTarget
-from gpu_executor.runtime.startup import Runtime
+from gpu_executor.runtime.runtime import Runtime
 from gpu_executor.self_check.errors import LIMITS, describe, relative_error
 from gpu_executor.self_check.report import Report
 from loradock.packed import PackedAdapter
@@ -29,7 +29,7 @@ class MadeUpAdapter(NamedTuple):
 def image_target(runtime: Runtime) -> ImageTarget:
     runner = runtime.runner
     return ImageTarget(
-        runtime.shape, runtime.dtype, runtime.hardware.fp8, runner.max_rank, runner.sampler.max_vocab_size
+        runtime.shape, runtime.dtype, runtime.kernels.fp8_adapters, runner.max_rank, runner.sampler.max_vocab_size
     )
 
 

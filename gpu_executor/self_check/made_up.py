@@ -1,13 +1,14 @@
 """Random adapters of every kind that a model can take.
 
-They change only the layers that are checked, so that they are small and quick to make for a model of any size.
+They change only some layers, so that the self-check's are small and quick to make for a model of any size.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from gpu_executor.models.weights import Weights
 from loradock.model.description import Attention, Model
 from loradock.model.parts import Module
 from loradock.packed import DTYPES, E4M3_MAX, Entry, PackedAdapter, padded_rank
@@ -21,12 +22,19 @@ _EMBEDDING_SIZE = 0.02
 _NARROW_MODULES = ("k_proj", "o_proj", "up_proj", "in_proj_k", "in_proj_a")
 
 
-def checked_layers(shape: Model) -> set[int]:
-    """The others launch the same kernels on the same shapes as one of these."""
+def checked_layers(shape: Model, weights: Weights) -> set[int]:
+    """Returns the layers to check. The others launch the same kernels on the same shapes as one of these."""
+
+    def stored_form(name: str) -> object:
+        """A checkpoint may have quantised only some layers."""
+        linear = weights.linears.get(name)
+        return linear and (type(linear.matrices), linear.fp8, getattr(linear.matrices, "span", None))
+
     first_of_kind: dict[object, int] = {}
     for index, layer in enumerate(shape.layers):
         attention = layer.mixer.kind if isinstance(layer.mixer, Attention) else None
-        first_of_kind.setdefault((attention, *(weight.shape for weight in layer.weights)), index)
+        forms = ((weight.shape, stored_form(weight.name)) for weight in layer.weights)
+        first_of_kind.setdefault((attention, *forms), index)
     return {*first_of_kind.values(), len(shape.layers) - 1}
 
 
@@ -35,7 +43,8 @@ def replaced_tokens(vocab_size: int) -> list[int]:
 
 
 class MadeUp:
-    def __init__(self, shape: Model, max_rank: int) -> None:
+    def __init__(self, shape: Model, max_rank: int, layers: Collection[int]) -> None:
+        self._layers = layers
         self._shape = shape
         self._max_rank = max_rank
         self._random = np.random.default_rng(0)
@@ -50,6 +59,10 @@ class MadeUp:
 
     def fp8(self) -> PackedAdapter:
         return _join([self._lora(module, 32, "F8_E4M3") for module in self._projections()])
+
+    def usual(self, dtype: str) -> PackedAdapter:
+        """Rank 16 on all projections, as most trainers make them."""
+        return _join([self._lora(module, 16, dtype) for module in self._projections()])
 
     def narrow(self) -> PackedAdapter:
         modules = [module for module in self._projections() if module.name.endswith(_NARROW_MODULES)]
@@ -69,7 +82,7 @@ class MadeUp:
         return _join([self._lora(module, 16, "BF16", bias=True) for module in modules])
 
     def _modules(self) -> Iterator[tuple[str, Module]]:
-        prefixes = tuple(f"layers.{layer}." for layer in checked_layers(self._shape))
+        prefixes = tuple(f"layers.{layer}." for layer in self._layers)
         for name, module in self._shape.modules.items():
             if name.startswith(prefixes) or not name.startswith("layers."):
                 yield name, module

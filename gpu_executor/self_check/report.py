@@ -1,11 +1,13 @@
 """What a self-check found, and where it ran."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loradock.errors import FailedPrecondition
+from gpu_executor.runtime.faults import Fault, KernelFailure
+from gpu_executor.runtime.kernels import WrongResult
 
 
-class Mismatch(FailedPrecondition):
+class Mismatch(KernelFailure):
     """The device computed something other than the reference."""
 
 
@@ -22,13 +24,16 @@ class Comparison:
 
 @dataclass
 class Report:
+    """It gathers all runs of the check, where kernels were replaced between them."""
+
     environment: dict[str, str]
     comparisons: dict[str, Comparison] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # what the executor's limits left no room for
     seconds: float = 0.0
 
-    def record(self, name: str, shapes: str, error: float, limit: float) -> None:
-        """Raises `Mismatch` if the error is above the limit or NaN."""
+    def record(self, name: str, shapes: str, error: float, limit: float, fp8_adapters: bool = False) -> None:
+        """Raises `WrongResult` if the error is above the limit or NaN. `fp8_adapters`: only their rows are compared."""
         found = self.comparisons.setdefault(name, Comparison(name))
         found.count += 1
         passed = error <= limit
@@ -37,18 +42,22 @@ class Report:
             found.limit = limit
             found.shapes = shapes
         if not passed:
-            raise self.mismatch(f"{name} is off by {error:.3g} where {limit:.3g} is allowed, for {shapes}")
+            what = f"FP8 adapters and {shapes}" if fp8_adapters else shapes
+            finding = f"{name} is off by {error:.3g} where {limit:.3g} is allowed, for {what}"
+            raise WrongResult(name, finding, fp8_adapters)
 
     def require(self, name: str, shapes: str, holds: bool, fault: str) -> None:
         """For what is either right or wrong."""
         if not holds:
-            raise self.mismatch(f"{name} {fault}, for {shapes}")
+            raise WrongResult(name, f"{name} {fault}, for {shapes}")
         self.record(name, shapes, 0.0, 0.0)
 
-    def mismatch(self, finding: str) -> Mismatch:
+    def mismatch(self, faults: Sequence[Fault]) -> Mismatch:
+        findings = "; ".join(fault.finding for fault in faults)
         where = "; ".join(f"{name} {value}" for name, value in self.environment.items())
         return Mismatch(
-            f"The self-check failed: {finding} ({where}). Answers could be wrong here. Please report this with the "
-            "output of `loradock check` under the same flags. --no-self-check serves regardless.",
+            f"The self-check failed: {findings} ({where}). Answers could be wrong here. Please report this with the "
+            "output of `loradock check` under the same flags. --kernels auto replaces the kernels that it can.",
+            faults,
             "SELF_CHECK_FAILED",
         )

@@ -4,100 +4,129 @@ import math
 import mmap
 import random
 import time
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_executor.runtime.faults import ALL_KERNELS, GRAPHS, NO_KERNEL, Fault
+from gpu_executor.runtime.kernels import WatchedOps, WrongResult
 from gpu_executor.runtime.runner import Runner
-from gpu_executor.runtime.startup import Runtime
-from gpu_executor.runtime.step import (
-    NO_PAGE,
-    Chunk,
-    History,
-    Masks,
-    Sampling,
-    Step,
-    first_page_in,
-    mask_words,
-    pages_for,
-)
+from gpu_executor.runtime.runtime import Runtime
+from gpu_executor.runtime.stages import Stage
+from gpu_executor.runtime.step import Chunk, Masks, Step, mask_words
 from gpu_executor.self_check.checked_ops import CheckedOps
 from gpu_executor.self_check.environment import describe_environment
 from gpu_executor.self_check.errors import LIMITS, describe, is_usable, relative_error
 from gpu_executor.self_check.loading import Loading, MadeUpAdapter
-from gpu_executor.self_check.made_up import MadeUp, checked_layers, replaced_tokens
-from gpu_executor.self_check.report import Report
+from gpu_executor.self_check.made_up import MadeUp, checked_layers
+from gpu_executor.self_check.report import Mismatch, Report
+from gpu_executor.self_check.requests import Requests
 from loradock.packed import PackedAdapter
 from loradock_kernels import tuning
-from loradock_kernels.rope import LayerCache
+from loradock_kernels.ops import OPERATIONS
 from loradock_kernels.table import NO_SLOT
-from loradock_kernels.tuning import PAGE_TOKENS
 
 _SHORT_PROMPTS = (19, 1, 3, 2)  # more than a tile and a page, one token, and a few
 _LONG_PROMPT = 80  # without Triton; long enough for its context to be cut
-_SAMPLINGS = (
-    Sampling(2),
-    Sampling(2, temperature=0.8, top_k=50, top_p=0.9, min_p=0.01, seed=1),
-    Sampling(2, temperature=1.0, seed=2),
-    Sampling(2, temperature=0.7, top_p=0.8, repetition_penalty=1.2, seed=3),
-)
+_LAST_TOKENS = 70  # of the context. No other step has from 65 to 256 rows, for which products have their own settings
+_STAND_IN_PAGES = 64  # for the earlier tokens of that context. They are copied aside, so they must be few
+_REPEATS = 3
 
 
-def run_self_check(runtime: Runtime, host_cache: mmap.mmap) -> Report:
-    report = Report(describe_environment(runtime.hardware))
-    self_check(runtime, host_cache, report)
-    return report
+def run_self_check(runtime: Runtime, host_cache: mmap.mmap, report: Report | None = None) -> tuple[Runtime, Report]:
+    """Replaces what fails and checks again, until all passes. Returns the runtime that did, or raises `Mismatch`."""
+    report = report or Report(describe_environment(runtime.hardware))
+    while True:
+        runtime.on_stage(Stage.CHECKING)
+        try:
+            self_check(runtime, host_cache, report)
+        except Mismatch as mismatch:
+            mended = runtime.without(mismatch.faults)
+            if mended is None:
+                raise
+        else:
+            return runtime, report
+        runtime = mended.prepared()
 
 
 @torch.inference_mode()
 def self_check(runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
-    """Fills in `report`, and raises `Mismatch` at the first fault. No slot or byte of the host cache may be in use."""
+    """Fills in `report`, and raises `Mismatch` with all faults. No slot or byte of the host cache may be in use."""
     start = time.perf_counter()
-    _Steps(runtime, host_cache, report).run()
+    report.left_out.clear()
+    faults: dict[str, Fault] = {}
+    try:
+        _Steps(runtime, host_cache, report, faults).run()
+        faults |= {fault.kernel: fault for fault in runtime.on_any_rank([*faults.values()])}
+    except WrongResult as wrong:  # in the pool or a collective. The other ranks are not asked, since all must stop.
+        faults[NO_KERNEL] = Fault(NO_KERNEL, str(wrong))
+    finally:  # also after a crash, so that the report has what was found before it
+        report.faults += faults.values()
+        report.seconds += time.perf_counter() - start
     if runtime.hardware.gpu:
         torch.cuda.empty_cache()
-    report.seconds = time.perf_counter() - start
+    if faults:
+        raise report.mismatch([*faults.values()])
+
+
+def checked_runner(
+    runtime: Runtime,
+    runner: Runner,
+    layers: Container[int],
+    report: Report,
+    faults: dict[str, Fault],
+    wanted: Callable[[str], bool] = lambda operation: True,
+) -> Runner:
+    """Returns a runner that holds the wanted operations of these layers to the reference, and notes those that fail."""
+    device = runtime.hardware.device
+    checked = CheckedOps(runtime.ops, runtime.kernels.dtype, report)
+    for operation in OPERATIONS:
+        if not wanted(operation):
+            setattr(checked, operation, getattr(runtime.ops, operation))
+    watched = runner.eager(WatchedOps(runtime.ops, device, faults), range(len(runtime.shape.layers)))
+    return watched.eager(WatchedOps(checked, device, faults), layers)
 
 
 class _Steps:
-    def __init__(self, runtime: Runtime, host_cache: mmap.mmap, report: Report) -> None:
+    def __init__(self, runtime: Runtime, host_cache: mmap.mmap, report: Report, faults: dict[str, Fault]) -> None:
         self._runtime = runtime
         self._runner = runtime.runner
         self._report = report
+        self._faults = faults
         self._loading = Loading(runtime, host_cache, report)
-        self._random = random.Random(0)
-        self._samplings = cycle(_SAMPLINGS)
-        checked = CheckedOps(runtime.ops, self._runner.logits.dtype, report)
-        self._checked_runner = self._runner.eager(checked, checked_layers(runtime.shape))
+        self._requests = Requests(runtime)
+        self._layers = checked_layers(runtime.shape, runtime.weights)
+        self._checked_runner = checked_runner(runtime, self._runner, self._layers, report, faults)
         self._eager_runner = self._runner.eager(runtime.ops, ())
-        limits = self._runner.limits
-        self._most_pages = min(limits.kv_pages, limits.window_pages or limits.kv_pages)
-        self._most_requests = min(limits.max_batch, limits.max_step_tokens, self._most_pages)
-        self._most_adapters = min(self._most_requests, limits.max_slots)
+        self._most_adapters = min(self._requests.most, runtime.limits.max_slots)
 
     def run(self) -> None:
-        if self._runtime.ranks.size > 1:
+        runtime = self._runtime
+        if runtime.ranks.size > 1:
             self._check_collectives()
-        made_up = MadeUp(self._runtime.shape, self._runner.max_rank)
-        experts = {"experts": made_up.experts()} if self._runtime.shape.expert_layers else {}
+        made_up = MadeUp(runtime.shape, self._runner.max_rank, self._layers)
+        experts = {"experts": made_up.experts()} if runtime.shape.expert_layers else {}
         vocabulary = {
             "vocabulary": made_up.vocabulary("BF16", self._runner.sampler.max_vocab_size),
-            "FP8 vocabulary": made_up.vocabulary("F8_E4M3", self._runtime.shape.vocab_size * 7 // 8),
+            "FP8 vocabulary": made_up.vocabulary("F8_E4M3", runtime.shape.vocab_size * 7 // 8),
         }
         self._serve({}, _SHORT_PROMPTS[:1])
-        self._serve({"wide": made_up.wide(), "FP8": made_up.fp8()} | experts, self._long_prompts(2 + len(experts)))
+        usual = {"wide": made_up.wide(), "FP8": made_up.fp8()}
+        self._serve(usual | experts, self._long_prompts(2 + len(experts)), repeat=True)
         # The narrow one takes the slot and the bytes that the wide one had.
         self._serve({"narrow": made_up.narrow(), "FP8": made_up.fp8(), "wide": made_up.wide()}, _SHORT_PROMPTS)
         self._serve(vocabulary | experts, _SHORT_PROMPTS[::-1])
         # With fewer slots or requests, no step of this executor takes the vector kernels.
-        if self._most_adapters >= tuning.MIN_VECTOR_ADAPTERS:
-            many = {f"narrow {n}": made_up.narrow() for n in range(tuning.MIN_VECTOR_ADAPTERS - 2)}
-            self._serve({"wide": made_up.wide(), "FP8": made_up.fp8()} | many, (1,))
+        vectors = runtime.kernels.choices.vectors().min_adapters
+        many = max(vectors, tuning.VECTORS.min_adapters)
+        if self._most_adapters >= vectors:
+            self._serve(usual | {f"narrow {n}": made_up.narrow() for n in range(many - 2)}, (1,))
+        self._reach_the_end(_LAST_TOKENS)
+        if self._runner.uses_cudnn:
+            self._reach_the_end(tuning.CUDNN_QUERIES + 1)
 
     def _check_collectives(self) -> None:
         """On whole numbers, whose sums every type holds exactly."""
@@ -121,83 +150,90 @@ class _Steps:
             length = max(tuning.SMALL_STEP + 1, math.ceil((tuning.SMALL_MATMUL + 1) * tokens_per_row))
         return [*_SHORT_PROMPTS[: adapters - 1], length, _SHORT_PROMPTS[-1]]
 
-    def _serve(self, adapters: dict[str, PackedAdapter], lengths: Sequence[int]) -> None:
-        """A request for each adapter and one for the base model: a step with their prompts, and one that decodes."""
+    def _serve(self, adapters: dict[str, PackedAdapter], lengths: Sequence[int], repeat: bool = False) -> None:
+        """Runs a request for each adapter and one for the base model."""
         for group in self._loading.rounds(adapters, self._most_adapters):
             with self._loading.loaded(group) as slots:
-                vocab_sizes = {slot: adapter.image.vocab_size for slot, adapter in zip(slots, group, strict=True)}
-                prompts = self._prompts(vocab_sizes | {NO_SLOT: self._runtime.shape.vocab_size}, lengths)
-                with self._preserved(prompts):
-                    self._poison_pages(prompts)
-                    self._compare_step(prompts, group)
-                    self._compare_step([self._next_token(chunk) for chunk in prompts], group)
-                    self._release_states(prompts)
+                vocab_sizes = [*(adapter.image.vocab_size for adapter in group), self._runtime.shape.vocab_size]
+                prompts = self._requests.prompts([*slots, NO_SLOT], vocab_sizes, lengths)
+                with self._requests.preserved(prompts):
+                    self._requests.poison_pages(prompts)
+                    self._prefill_and_decode(prompts, group, repeat)
 
-    def _prompts(self, vocab_sizes: dict[int, int], lengths: Sequence[int]) -> list[Chunk]:
-        """Each is cut to what the limits leave. Their pages are the last of the cache, in no order."""
-        limits = self._runner.limits
-        slots = list(vocab_sizes)[: self._most_requests]
-        vocab_size = self._runtime.shape.vocab_size
-        chunks = []
-        tokens_left = limits.max_step_tokens
-        pages_left = self._most_pages
-        for row, (slot, length) in enumerate(zip(slots, cycle(lengths))):
-            later = len(slots) - 1 - row
-            context = min((pages_left - later) * PAGE_TOKENS, limits.max_model_len)
-            length = min(length, tokens_left - later, context - 1)
-            rope_offset = limits.rope_switch if row % 2 or length >= limits.rope_switch else 0
-            count = pages_for(length + 1)
-            pages = self._pages(limits.kv_pages, pages_left, count)
-            window_pages = self._pages(limits.window_pages, pages_left, count) if limits.window else None
-            ids = self._random.choices(range(vocab_size), k=length)
-            ids[-1] = self._random.choice(replaced_tokens(vocab_sizes[slot]))
-            chunk = Chunk(slot, row, 0, ids, pages, next(self._samplings), History(ids, []))
-            chunks.append(chunk._replace(window_pages=window_pages, rope_offset=rope_offset))
-            tokens_left -= length
-            pages_left -= count
-        return sorted(chunks)
+    def _reach_the_end(self, tokens: int) -> None:
+        """Runs the last tokens that a context can hold, where positions and page tables are at their largest."""
+        prompts = self._requests.ending_at([NO_SLOT], tokens, self._runtime.limits.max_model_len, _STAND_IN_PAGES)
+        with self._requests.preserved(prompts):
+            self._requests.fill_pages(prompts)
+            self._prefill_and_decode(prompts, (), repeat=False)
 
-    def _pages(self, pool: int, pages_left: int, count: int) -> "array[int]":
-        end = pool - (self._most_pages - pages_left)
-        return array("i", self._random.sample(range(end - count, end), count))
+    def _prefill_and_decode(self, prompts: list[Chunk], adapters: Sequence[MadeUpAdapter], repeat: bool) -> None:
+        self._compare_step(prompts, adapters, repeat)
+        self._compare_step([self._requests.next_token(chunk) for chunk in prompts], adapters, repeat)
+        if states := self._runtime.states:
+            for chunk in prompts:
+                states.clear(chunk.row)
+            left = any(tensor.any() for tensor in self._requests.states(prompts))
+            self._report.require("zeroing a state", f"{len(prompts)} requests", not left, "leaves values behind")
 
-    def _next_token(self, prompt: Chunk) -> Chunk:
-        position = len(prompt.ids)
-        window_pages = prompt.window_pages
-        if window_pages is not None:
-            first = first_page_in(self._runner.limits.window, position)
-            window_pages = array("i", [NO_PAGE]) * first + window_pages[first:]
-        return prompt._replace(position=position, ids=[~prompt.row], window_pages=window_pages)
-
-    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter]) -> None:
+    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter], repeat: bool) -> None:
         extras = any(adapter.image.extras for adapter in adapters)
         experts = any(adapter.image.experts for adapter in adapters)
         step = Step(chunks, extras, experts)
-        logits = self._runner.logits[: len(chunks)]
         tokens = sum(len(chunk.ids) for chunk in chunks)
-        shapes = f"{tokens} tokens, {len(adapters)} adapters, logits {describe(logits)}"
-        with self._preserved(chunks):
+        end = max(chunk.position + len(chunk.ids) for chunk in chunks)
+        shapes = f"{tokens} tokens up to position {end - 1}, {len(adapters)} adapters"
+        with self._requests.preserved(chunks):
+            expected, _ = self._run(self._checked_runner, step)
+        # After a fault, steps at full speed would launch the faulty kernel. They wait for the next run of the check.
+        if self._runtime.on_any_rank([*self._faults.values()]):
             self._run(self._checked_runner, step)
-        expected = logits.clone()
-        self._require_finite(expected, shapes)
+            return
+        with self._blaming(ALL_KERNELS):
+            self._require_finite(expected, shapes)
 
-        def compare(name: str) -> None:
-            self._report.record(name, shapes, relative_error(logits, expected, scores=True), LIMITS[logits.dtype])
+        def compare(logits: Tensor, replayed: bool) -> None:
+            name, suspect = ("graph replay", GRAPHS) if replayed else ("a step without a graph", ALL_KERNELS)
+            with self._blaming(suspect):
+                self._report.record(name, shapes, relative_error(logits, expected, scores=True), LIMITS[logits.dtype])
 
-        # The checked run waits after each kernel, which would hide a race between the streams. These two do not.
+        # The checked run waits after each kernel, which would hide a race between the streams. The others do not.
         if self._runner.has_graphs:
-            with self._preserved(chunks):
-                self._run(self._eager_runner, step)
-            compare("a step without a graph")
-        replayed = self._run(self._runner, step)
-        compare("graph replay" if replayed else "a step without a graph")
+            with self._requests.preserved(chunks):
+                compare(self._run(self._eager_runner, step)[0], replayed=False)
+        if repeat:
+            self._require_repeatable(step, shapes)
+        compare(*self._run(self._runner, step))
 
-    def _run(self, runner: Runner, step: Step) -> bool:
-        """Returns whether it came from a graph."""
+    def _require_repeatable(self, step: Step, shapes: str) -> None:
+        """A race may need other work to show, and its error may be within every limit. No kernel's bits should vary."""
+        results = [self._run_beside_other_work(self._runner, step).view(torch.uint8) for _ in range(_REPEATS)]
+        same = all(torch.equal(result, results[0]) for result in results)
+        if self._runtime.ranks.least(same, self._runtime.hardware.device):
+            return self._report.record("a repeated step", shapes, 0.0, 0.0)
+        layers = range(len(self._runtime.shape.layers))
+        fully_checked = checked_runner(self._runtime, self._runner, layers, self._report, self._faults)
+        for _ in range(_REPEATS):  # to find the kernel, so that it alone is replaced
+            self._run_beside_other_work(fully_checked, step)
+        if not self._runtime.on_any_rank([*self._faults.values()]):
+            with self._blaming(ALL_KERNELS):
+                self._report.require("a repeated step", shapes, False, "gives other bits from one run to the next")
+
+    def _run_beside_other_work(self, runner: Runner, step: Step) -> Tensor:
+        """Another stream reads the whole KV cache meanwhile, and takes multiprocessors and bandwidth from the step."""
+        with self._requests.preserved(step.chunks):
+            if self._runtime.hardware.gpu:
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    for tensor in self._requests.cache_tensors():
+                        tensor.view(torch.uint8).amax()
+            return self._run(runner, step)[0]
+
+    def _run(self, runner: Runner, step: Step) -> tuple[Tensor, bool]:
+        """Returns the logits, and whether they came from a graph."""
         runner.logits[:, : self._runtime.shape.vocab_size] = math.nan
         launched = runner.draw(runner.forward(step), self._masks(step))
         launched.result()
-        return launched.replayed
+        return runner.logits[: len(step.chunks)].clone(), launched.replayed
 
     def _masks(self, step: Step) -> Masks | None:
         """The last request of a step that decodes may draw a random half of the tokens."""
@@ -217,35 +253,11 @@ class _Steps:
         if not finite.all():
             self._report.left_out.append(f"{int((~finite).sum())} requests that are not finite in float16, of {shapes}")
 
-    def _page_bytes(self, chunks: list[Chunk]) -> list[Tensor]:
-        places = sum(len(chunk.pages) for chunk in chunks) * PAGE_TOKENS
-        caches = [cache for cache in self._runner.caches if isinstance(cache, LayerCache)]
-        tensors = [tensor for cache in caches for tensor in cache if tensor is not None]
-        return [tensor[-places:].view(torch.uint8) for tensor in tensors]
-
-    def _states(self, chunks: list[Chunk]) -> list[Tensor]:
-        states = self._runner.states
-        return [tensor for chunk in chunks for tensor in states.of_row(chunk.row)] if states else []
-
-    def _release_states(self, chunks: list[Chunk]) -> None:
-        if self._runner.states is None:
-            return
-        for chunk in chunks:
-            self._runner.states.clear(chunk.row)
-        left = any(tensor.any() for tensor in self._states(chunks))
-        self._report.require("zeroing a state", f"{len(chunks)} requests", not left, "leaves values behind")
-
-    def _poison_pages(self, chunks: list[Chunk]) -> None:
-        for pages in self._page_bytes(chunks):
-            pages.fill_(0xFF)  # NaN in every type, like the remains of a request that failed
-
     @contextmanager
-    def _preserved(self, chunks: list[Chunk]) -> Iterator[None]:
-        """Puts back all that steps of these requests hand on to the next: their pages, latest tokens and states."""
-        tensors = [*self._page_bytes(chunks), self._runner.sampler.sampled]
-        saved = [(tensor, tensor.clone()) for tensor in tensors]
-        # States take gigabytes, for which the device has no room.
-        saved += [(state, state.to("cpu", copy=True)) for state in self._states(chunks)]
-        yield
-        for tensor, before in saved:
-            tensor.copy_(before)
+    def _blaming(self, suspect: str) -> Iterator[None]:
+        """Notes a wrong result of a whole step, unless a fault that is known already may explain it."""
+        try:
+            yield
+        except WrongResult as wrong:
+            if not self._faults:
+                self._faults[suspect] = Fault(suspect, str(wrong))

@@ -1,6 +1,7 @@
 """The engine's process, and the front's end of the socket to it."""
 
 import asyncio
+import logging
 import math
 import os
 import signal
@@ -8,12 +9,17 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from gpu_executor.engine import wire
 from gpu_executor.engine.messages import Command, Event, Failed, Ping, Ready, Vocabulary
 from gpu_executor.engine.settings import EngineSettings
+from gpu_executor.runtime.faults import ALL_KERNELS, shortened
+from gpu_executor.runtime.stages import Stage
 from gpu_executor.service.outbox import Outbox
 from loradock.errors import FailedPrecondition
+
+log = logging.getLogger(__name__)
 
 WORKER = "gpu_executor.worker"
 _EXIT_SECONDS = 5.0
@@ -27,10 +33,12 @@ class EngineProcess:
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
     _outbox: Outbox
+    _messages: wire.MessageReader
+    _settings: EngineSettings
+    _host_cache_fd: int
 
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
-        self._messages = wire.MessageReader()
         self._early: list[Event] = []  # came in one read with Ready
         self._step_seconds = math.inf
         self._silent_seconds = 0.0
@@ -38,6 +46,9 @@ class EngineProcess:
 
     async def start(self, settings: EngineSettings, host_cache_fd: int) -> None:
         """It loads the model while the front loads the tokenizer. `wait_ready` follows."""
+        self._settings = settings
+        self._host_cache_fd = host_cache_fd
+        self._messages = wire.MessageReader()
         ours, theirs = socket.socketpair()
         with theirs:
             self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
@@ -52,14 +63,38 @@ class EngineProcess:
         self._writer.write(wire.encode([settings]))
 
     async def wait_ready(self, vocabulary: Vocabulary) -> Ready:
+        """With --kernels auto, an engine that crashes in a kernel is started once more, on torch.
+
+        That takes a new process, since a fault such as an illegal address leaves CUDA unusable in the old one.
+        """
         if not self._writer.is_closing():
             self._writer.write(wire.encode([vocabulary]))
-        first, *self._early = await self._receive()
-        if isinstance(first, Failed):
-            raise FailedPrecondition(first.reason)
-        assert isinstance(first, Ready)
-        self._step_seconds = first.step_seconds
-        return first
+        stage, outcome = await self._follow_start()
+        if isinstance(outcome, Ready):
+            self._step_seconds = outcome.step_seconds
+            return outcome
+        if outcome.refusal or not stage.runs_kernels or self._settings.kernels != "auto":
+            raise FailedPrecondition(outcome.reason)
+        reason = f"the engine crashed while {stage}: {shortened(outcome.reason)}"
+        log.error("starting the engine again, on torch", extra={"reason": reason})
+        await self.close()
+        await self.start(replace(self._settings, kernels="torch"), self._host_cache_fd)
+        ready = await self.wait_ready(vocabulary)
+        replacements = (one._replace(reason=reason) if one.kernel == ALL_KERNELS else one for one in ready.replacements)
+        return replace(ready, replacements=tuple(replacements))
+
+    async def _follow_start(self) -> tuple[Stage, Ready | Failed]:
+        """Logs each stage, and returns the last with the message that ends the start."""
+        stage = Stage.LOADING
+        events: list[Event] = []
+        while True:
+            event, *events = events or await self._receive()
+            if isinstance(event, Ready | Failed):
+                self._early = events
+                return stage, event
+            assert isinstance(event, Stage)
+            stage = event
+            log.info(stage.value)
 
     def send(self, command: Command) -> None:
         self._outbox.send(command)

@@ -106,6 +106,12 @@ class Executor:
                 "fingerprint": model.fingerprint,
             },
         )
+        for replacement in ready.replacements:
+            log.warning("a kernel is replaced", extra=replacement._asdict())
+        if ready.tuning_file:
+            log.info("using tuned settings", extra={"file": ready.tuning_file})
+        else:
+            log.info("using default settings; `loradock tune` with the same flags may find faster ones")
         if ready.self_check_seconds is not None:
             log.info("self-check passed", extra={"seconds": round(ready.self_check_seconds, 1)})
 

@@ -169,6 +169,8 @@ class Front:
                 ranks=ready.ranks,
                 dtype=ready.dtype,
                 self_check_passed=ready.self_check_seconds is not None,
+                replaced_kernels=[pb.ReplacedKernel(**one._asdict()) for one in ready.replacements],
+                tuned=bool(ready.tuning_file),
                 max_model_len=ready.max_model_len,
                 slots=[self._slot_status(slot) for slot in snapshot.slots],
                 used_slots=len(snapshot.slots),

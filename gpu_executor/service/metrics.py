@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from loradock.v1 import executor_pb2 as pb
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_REASON_CHARACTERS = 120  # in a label
 
 # Fields of ExecutorStatus, each exported as loradock_FIELD.
 _GAUGES = {
@@ -25,6 +26,7 @@ _GAUGES = {
     "host_cache_used_bytes": "Host memory that adapters take.",
     "kv_pages": "KV pages.",
     "kv_used_pages": "KV pages that requests hold.",
+    "tuned": "1 if a file of `loradock tune` is in use.",
     "store_reachable": "1 while the store answers.",
     "redis_reachable": "1 while Redis answers; absent without Redis.",
 }
@@ -79,6 +81,11 @@ def _status_metrics(status: pb.ExecutorStatus) -> Iterator[Metric]:
             yield GaugeMetricFamily(f"loradock_{name}", text, getattr(status, name))
     for name, text in _COUNTERS.items():
         yield CounterMetricFamily(f"loradock_{name}", text, getattr(status, name))
+    text = "1 for each kernel that was replaced at start. The log and the status give the reason in full."
+    replaced = GaugeMetricFamily("loradock_kernel_replaced", text, labels=["kernel", "by", "reason"])
+    for one in status.replaced_kernels:
+        replaced.add_metric([one.kernel, one.by, one.reason[:_REASON_CHARACTERS]], 1)
+    yield replaced
 
 
 class _Scraped(Collector):

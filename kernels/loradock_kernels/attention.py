@@ -12,12 +12,15 @@ from loradock_kernels import tuning
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, store_quantized
 from loradock_kernels.pool import read_tile, widen
+from loradock_kernels.prefixes import Earlier, attend_to_prefixes
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import PAGE_TOKENS
 
 # A value's scale is its peak over 448. Times this it is about the peak again, which fp16 holds without underflow.
 _VALUE_GAIN = tl.constexpr(256.0)
 _UNROLLED_ROW = tl.constexpr(8192)  # four wider rows at once would not fit in registers
+_MERGED_AT_ONCE = 512  # values: 16 bytes for each thread of four warps
+_TWIN_SCORES = 1 << 25  # that exist at once: 128 MiB
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -46,6 +49,7 @@ def attention(
         q.new_empty((most, heads, dim), dtype=torch.float32), q.new_empty((most, heads), dtype=torch.float32)
     )
     block_d = max(16, triton.next_power_of_2(dim))
+    earlier = attend_to_prefixes(q, cache, contexts, scale, sinks) if contexts.prefixes else None
     _attend[kv_heads, settings.spans + len(contexts.tiles)](
         q,
         cache,
@@ -53,7 +57,8 @@ def attention(
         contexts.spans,
         contexts.cuts,
         contexts.pages,
-        sinks,
+        None if earlier else sinks,
+        earlier,
         out.wide,
         partials,
         scale * _LOG2_E.value,
@@ -73,7 +78,7 @@ def attention(
     # A scale comes from the whole row. With prompts most tokens have nothing to merge, and few programs skip them best.
     block_h = triton.next_power_of_2(heads)
     if settings.tile == 1 and not quantized:
-        block_h = min(block_h, 4)
+        block_h = min(block_h, max(_MERGED_AT_ONCE // block_d, 4))
     warps = max(tuning.row_warps(block_h * block_d), 4)
     grid = (tokens, triton.cdiv(heads, block_h))
     registers = tuning.MERGE_REGISTERS if block_h * block_d > _UNROLLED_ROW.value else None
@@ -90,6 +95,7 @@ def _attend(
     cuts: tl.tensor,
     pages: tl.tensor,
     sinks: tl.tensor,
+    earlier: Earlier,
     out: tl.tensor,
     partials: _Partials,
     scale: float,
@@ -131,6 +137,8 @@ def _attend(
     if WINDOW > 0:
         oldest = tl.maximum(position - WINDOW + 1, 0)
         begin = oldest // BLOCK_N * BLOCK_N
+    if earlier is not None:
+        begin = tl.load(earlier.keys + first)
     length = tl.cdiv(position + count - begin, tl.maximum(num_spans, 1) * BLOCK_N) * BLOCK_N
     begin += span * length
     end = tl.minimum(position + count, begin + length)
@@ -141,25 +149,40 @@ def _attend(
     if sinks is not None:
         peak = tl.where(span == 0, tl.load(sinks + head) * _LOG2_E, peak)
         mass = tl.where(span == 0, mass + 1, mass)
+    if earlier is not None:
+        peak = tl.load(earlier.weights + rows, mask=(token < count) & (span == 0), other=-1e30)
+        mass = tl.where(peak == -1e30, 0.0, 1.0)
+        total = tl.load(earlier.means + rows[:, None] * DIM + dims, mask=live & (span == 0), other=0.0)
+        if cache.v_scales is not None:
+            total *= _VALUE_GAIN
+    # Each turn loads the next one's page numbers. If the keys waited for a load of their own turn, Triton would spend
+    # half of the pipeline's stages on that.
+    pages += start
+    at = begin + tl.arange(0, BLOCK_N)
+    next_pages = tl.load(pages + at // PAGE, mask=at < end, other=0)
     for block in range(begin, end, BLOCK_N):
         at = block + tl.arange(0, BLOCK_N)
         held = at < end
         if WINDOW > 0:  # older pages may be another request's by now
             held &= at >= oldest
-        place = tl.load(pages + start + at // PAGE, mask=held, other=0).to(tl.int64) * PAGE + at % PAGE
-        stored = place * KV_HEADS + kv_head
+        stored = (next_pages.to(tl.int64) * PAGE + at % PAGE) * KV_HEADS + kv_head
+        next_pages = tl.load(pages + (at + BLOCK_N) // PAGE, mask=at + BLOCK_N < end, other=0)
         written = held[:, None] & (dims < DIM)
         keys = tl.load(cache.k + stored[:, None] * DIM + dims, mask=written, other=0.0).to(queries.dtype)
         values = tl.load(cache.v + stored[:, None] * DIM + dims, mask=written, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if cache.k_scales is not None:
             scores *= tl.load(cache.k_scales + stored, mask=held, other=0.0)[None, :]
-        # Keys count from the block's start, so that they are constants and take no registers.
-        own = (position - block + token)[:, None]
-        visible = tl.arange(0, BLOCK_N)[None, :] <= own
+        hides_keys = block + BLOCK_N - 1 > position
         if WINDOW > 0:
-            visible &= tl.arange(0, BLOCK_N)[None, :] > own - WINDOW
-        scores = tl.where(visible, scores, float("-inf"))
+            hides_keys |= block < position + count - WINDOW
+        if hides_keys:  # most blocks of a long context lie wholly below the diagonal
+            # Keys count from the block's start, so that they are constants and take no registers.
+            own = (position - block + token)[:, None]
+            visible = tl.arange(0, BLOCK_N)[None, :] <= own
+            if WINDOW > 0:
+                visible &= tl.arange(0, BLOCK_N)[None, :] > own - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)
         shares = tl.exp2(scores - new_peak[:, None])
@@ -227,21 +250,23 @@ def attention_twin(
     q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
     tokens, heads, dim = q.shape
+    kv_heads = cache.k.shape[1]
     out = q.new_zeros((tokens, heads * dim))
     for block in contexts.blocks:
-        requests, _, count, length = block.visible.shape
-        queries = q.index_select(0, block.tokens).view(requests, count, heads, dim).transpose(1, 2).float()
-        keys = _read_twin(cache.k, cache.k_scales, block.places).view(requests, length, -1, dim).transpose(1, 2)
+        requests, length = block.key_positions.shape
+        keys = _read_twin(cache.k, cache.k_scales, block.places).view(requests, length, -1, dim).permute(0, 2, 3, 1)
         values = _read_twin(cache.v, cache.v_scales, block.places).view(requests, length, -1, dim).transpose(1, 2)
-        mask = block.visible
-        if sinks is not None:  # as one more key and value of zeros, whose score the mask gives
-            keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
-            scores = torch.where(mask, 0.0, -math.inf).expand(-1, heads, -1, -1)
-            mask = torch.cat((scores, sinks[:, None, None].expand(requests, -1, count, 1)), 3)
-        result = torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, scale=scale, enable_gqa=True
-        )
-        out.index_copy_(0, block.tokens, result.transpose(1, 2).reshape(-1, heads * dim).to(out.dtype))
+        at_once = max(_TWIN_SCORES // (requests * heads * length), 1)
+        for rows, positions in zip(block.tokens.split(at_once, 1), block.positions.split(at_once, 1), strict=True):
+            # The heads that share a KV head count as further queries of it, so that no key is copied for each.
+            queries = q[rows].float().transpose(1, 2).reshape(requests, kv_heads, -1, dim) * scale
+            scores = (queries @ keys).view(requests, heads, -1, length)
+            distances = positions[:, None, :, None] - block.key_positions[:, None, None]
+            scores.masked_fill_((distances < 0) | (distances >= (contexts.window or length)), -math.inf)
+            if sinks is not None:
+                scores = torch.cat((scores, sinks[:, None, None].expand(*scores.shape[:3], 1)), 3)
+            result = scores.softmax(3)[..., :length].reshape(requests, kv_heads, -1, length) @ values
+            out[rows] = result.view(requests, heads, -1, dim).transpose(1, 2).flatten(2).to(out.dtype)
     return activations_twin(out, quantized)
 
 

@@ -1,5 +1,6 @@
 """How a step's attention is shared out among programs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
+
+_BLOCK_KEYS = 1 << 16  # the twin gathers this many at once, or one request's
 
 
 class _Request(NamedTuple):
@@ -22,9 +25,19 @@ class _Request(NamedTuple):
 class _Block(NamedTuple):
     """For the twin: requests with equally many new tokens, their contexts padded to the longest."""
 
-    tokens: Tensor  # [requests * new tokens]
+    tokens: Tensor  # [requests, new tokens]
+    positions: Tensor  # likewise
     places: Tensor  # [requests * context]
-    visible: Tensor  # bool [requests, 1, new tokens, context]
+    key_positions: Tensor  # [requests, context]
+
+
+class Prefix(NamedTuple):
+    """Consecutive tokens of one request, and the first keys of their context, which each of them sees in full."""
+
+    pages_start: int
+    first: int
+    tokens: int
+    keys: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Contexts:
     pages: Tensor  # int32: the requests' page numbers, one list after another
     tuning: AttentionTuning
     window: int = 0  # a token sees this many, itself included, and older pages are not read; 0 for all
+    prefixes: Sequence[Prefix] = ()  # that cuDNN attends to; each covers whole tiles
 
     @cached_property
     def blocks(self) -> list[_Block]:
@@ -54,7 +68,11 @@ class Contexts:
         for request in requests.values():
             length_class = (request.position + request.tokens - self.oldest(request.position)).bit_length()
             alike.setdefault((request.tokens, length_class), []).append(request)
-        return [self._block(members, count) for (count, _), members in alike.items()]
+        blocks = []
+        for (count, length_class), members in alike.items():
+            most = max(_BLOCK_KEYS >> length_class, 1)
+            blocks += [self._block(members[start : start + most], count) for start in range(0, len(members), most)]
+        return blocks
 
     def oldest(self, position: int) -> int:
         """The first position that a token at this one sees."""
@@ -69,6 +87,4 @@ class Contexts:
         # Padding repeats the request's own last key: another's could be NaN, which no mask cancels.
         own = torch.minimum(keys, positions + count - 1)
         places = self.pages[starts + own // PAGE_TOKENS] * PAGE_TOKENS + own % PAGE_TOKENS
-        distances = (positions + new)[:, None, :, None] - keys[:, None, None]
-        visible = (distances >= 0) & (distances < (self.window or keys.shape[1]))
-        return _Block((firsts + new).flatten(), places.flatten(), visible)
+        return _Block(firsts + new, positions + new, places.flatten(), keys)

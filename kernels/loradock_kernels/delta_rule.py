@@ -73,7 +73,7 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
     _delta_solve[len(sequences.tiles), heads](qkv, rates, decay, sequences.tiles, solved, **sizes, LEVELS=levels)
     columns = tuning.DELTA_PROMPT_COLUMNS
     sizes |= {"BLOCK_V": columns, "TILE": tile, "num_stages": 2, "maxnreg": tuning.MAX_REGISTERS}
-    _delta_tiles[grid(columns)](qkv, solved, memory, sequences.table, out, **sizes)
+    _delta_tiles[grid(columns)](qkv, solved, memory, sequences.table, out, **sizes, num_warps=sequences.warps)
     return out
 
 

@@ -10,13 +10,22 @@ from torch import Tensor
 from loradock_kernels.code_tables import CodeTable, lookup_ptx
 from loradock_kernels.pool import read_tile
 from loradock_kernels.routing import Groups, pairs_by_expert
-from loradock_kernels.tuning import MAX_REGISTERS, REORDER_BLOCK, FourBitTuning
+from loradock_kernels.tuning import (
+    MAX_REGISTERS,
+    REORDER_BLOCK,
+    TWIN_ROWS,
+    WIDEN_COLUMNS,
+    WIDEN_ROWS,
+    WIDENED_VALUES,
+    FourBitTuning,
+)
 
 # A run of this many columns lies in 16 bytes: its first half in their low bits, and its second half in their high
 # bits. Each half then goes to the tensor cores as it is looked up, with no interleaving.
 RUN = 32
 SPANS = (128, 64, 32, 16)  # the numbers of columns that may share a scale
 _HALF_RUN = tl.constexpr(RUN // 2)
+_CUBLAS_TILE = 256  # a piece of a widened matrix is a multiple of this many rows
 
 
 class Section(NamedTuple):
@@ -50,6 +59,8 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
     x: [tokens, in] or [pairs, in], with `in` a multiple of RUN and `out` even. `groups` has tiles of tuning.block_m
     pairs. Returns [pairs, out] in the model's type, with padding undefined.
     """
+    if tuning.library:
+        return _widen_and_multiply(x, matrices)
     width = matrices.codes.shape[1]
     depth = x.shape[1]
     rows = len(groups.order) if groups else len(x)
@@ -87,6 +98,68 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
             maxnreg=MAX_REGISTERS,
         )
     return out
+
+
+def _widen_and_multiply(x: Tensor, matrices: FourBitMatrices) -> Tensor:
+    """Looks each code up once for all of a long prompt's tokens, and leaves the product to cuBLAS."""
+    _, width, _ = matrices.codes.shape
+    rows, depth = x.shape
+    out = x.new_empty((rows, width))
+    height = max(WIDENED_VALUES // depth // _CUBLAS_TILE, 1) * _CUBLAS_TILE
+    scratch = x.new_empty((min(height, width), depth))
+    for section in matrices.sections:
+        inputs = x if section.columns is None else x.index_select(1, section.columns[0])
+        for first in range(section.first, section.first + section.rows, height):
+            end = min(first + height, section.first + section.rows)
+            _widen[triton.cdiv(depth, WIDEN_COLUMNS), triton.cdiv(end - first, WIDEN_ROWS)](
+                matrices.codes,
+                matrices.scales,
+                matrices.zeros,
+                scratch,
+                first,
+                end,
+                TABLE=matrices.table,
+                LOOKUP=lookup_ptx(matrices.table, x.dtype) if x.itemsize == 2 else None,
+                N=width,
+                K=depth,
+                SPAN=matrices.span,
+                BLOCK_N=WIDEN_ROWS,
+                BLOCK_K=WIDEN_COLUMNS,
+            )
+            torch.mm(inputs, scratch[: end - first].T, out=out[:, first:end])
+    return out
+
+
+@triton.jit(do_not_specialize=["first", "end"])
+def _widen(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    first: int,
+    end: int,
+    TABLE: tl.constexpr,
+    LOOKUP: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """out = weight[first:end], in the type of `out`. Tensors are [row, run, byte]."""
+    n = (first + tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None, None]
+    start = (tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K // (2 * _HALF_RUN)) * (2 * _HALF_RUN))[None, :, None]
+    byte = tl.arange(0, _HALF_RUN)[None, None, :]
+    inside = (n < end) & (start < K)
+    packed = tl.load(codes + n.to(tl.int64) * (K // 2) + start // 2 + byte, mask=inside, other=0)
+    halves = _look_up(packed, TABLE, LOOKUP, out)
+    for half in tl.static_range(2):
+        k = start + half * _HALF_RUN
+        weights = halves[half]
+        if zeros is not None:
+            weights -= tl.load(zeros + k // SPAN * N + n, mask=inside, other=0.0)
+        weights *= tl.load(scales + k // SPAN * N + n, mask=inside, other=0.0)
+        tl.store(out + (n - first) * K + k + byte, weights, mask=inside)
 
 
 @triton.jit
@@ -206,6 +279,10 @@ def _four_bit_matmul(
             k = start + half * _HALF_RUN + low_columns[:, None]
             right = tl.load(inputs + k, mask=live[None, :] & (k < K), other=0.0)
             total = tl.dot(weights, right, total, input_precision="ieee")
+        if SLICES == 1 and LOOKUP is not None:
+            # On Hopper the dots would run on into the next turn, whose weights the assembler writes over theirs: see
+            # hazards.py. Using the sum makes Triton wait for them here.
+            (total,) = tl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [total], (tl.float32,), False, 1)
     if SLICES > 1:
         total = tl.sum(total, 0)
     tl.store(out + rows[None, :] * N + outputs[:, None], total, mask=live[None, :] & (outputs < END)[:, None])
@@ -266,15 +343,17 @@ def four_bit_matmul_twin(x: Tensor, matrices: FourBitMatrices, groups: Groups | 
 
 
 def _multiply_twin(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
-    runs = matrices.codes[index].unflatten(1, (-1, RUN // 2))
-    codes = torch.stack((runs & 15, runs >> 4), 2).flatten(1)
-    zeros = None if matrices.zeros is None else matrices.zeros[index].T
-    weight = decode(codes, matrices.table, matrices.scales[index].T, zeros, matrices.span)
     products = []
     for first, rows, columns in matrices.sections:
-        inputs = x if columns is None else x[:, columns[index]]
-        products.append(inputs.float() @ weight[first : first + rows].T)
-    return torch.cat(products, 1).to(x.dtype)
+        inputs = (x if columns is None else x[:, columns[index]]).float()
+        for start in range(first, first + rows, TWIN_ROWS):
+            piece = slice(start, min(start + TWIN_ROWS, first + rows))
+            runs = matrices.codes[index, piece].unflatten(1, (-1, RUN // 2))
+            codes = torch.stack((runs & 15, runs >> 4), 2).flatten(1)
+            zeros = None if matrices.zeros is None else matrices.zeros[index].T[piece]
+            weight = decode(codes, matrices.table, matrices.scales[index].T[piece], zeros, matrices.span)
+            products.append((inputs @ weight.T).to(x.dtype))
+    return torch.cat(products, 1)
 
 
 def decode(codes: Tensor, table: CodeTable, scales: Tensor, zeros: Tensor | None, span: int) -> Tensor:

@@ -120,4 +120,5 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
 
 
 def fp8_matmul_twin(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
-    return (widen(x) @ widen(weight).T * one).bfloat16()
+    inputs = widen(x)
+    return torch.cat([(inputs @ widen(piece).T * one).bfloat16() for piece in weight.split(tuning.TWIN_ROWS)], 1)

@@ -1,4 +1,4 @@
-"""The base model's products that cuBLAS cannot do: one matrix for each expert, and FP8 weights with block scales."""
+"""The base model's products with one matrix for each expert, or with FP8 weights that have block scales."""
 
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from loradock_kernels.fp8 import Activations
 from loradock_kernels.pool import read_tile, widen
 from loradock_kernels.routing import Groups, pairs_by_expert
 from loradock_kernels.tiles import tile_rows
-from loradock_kernels.tuning import MatmulTuning
+from loradock_kernels.tuning import TWIN_ROWS, MatmulTuning
 
 MIN_SPAN = 32  # the shortest FP8 dot
+CUBLAS_SPAN = 128  # the only one that `scaled_mm` takes
+_CUBLAS_ROWS = 4  # with block scales, it takes only multiples of this
 
 
 class Matrices(NamedTuple):
@@ -38,6 +40,8 @@ def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tu
     x: [tokens, in] or [pairs, in], quantised if the weights are. `groups` has tiles of tuning.block_m pairs.
     Returns [pairs, out] in the model's type, with padding undefined.
     """
+    if tuning.library:
+        return _with_scaled_mm(x, matrices) if groups is None else _with_grouped_mm(x.wide, matrices.weight, groups)
     _, width, depth = matrices.weight.shape
     rows = len(groups.order) if groups else len(x.wide)
     out = x.wide.new_empty((rows, width))
@@ -62,6 +66,31 @@ def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tu
         num_warps=tuning.warps,
     )
     return out
+
+
+def _with_scaled_mm(x: Activations, matrices: Matrices) -> Tensor:
+    """cuBLAS takes a scale for each row and each 128 columns of both sides, with a span's scales side by side."""
+    assert x.narrow is not None and matrices.scales is not None
+    data, row_scales = x.narrow
+    rows = len(data)
+    if padding := -rows % _CUBLAS_ROWS:
+        data = torch.nn.functional.pad(data.view(torch.uint8), (0, 0, 0, padding)).view(data.dtype)
+        row_scales = torch.nn.functional.pad(row_scales, (0, padding))
+    scales = matrices.scales[0]
+    row_scales = row_scales.repeat(len(scales), 1).T
+    return torch._scaled_mm(data, matrices.weight[0].T, row_scales, scales, out_dtype=x.wide.dtype)[:rows]
+
+
+def _with_grouped_mm(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+    """torch takes the pairs sorted by expert. The padding joins the last expert, and its results go to a spare row."""
+    pairs = len(groups.order)
+    counts = groups.tiles.new_zeros(len(weight)).index_add_(0, groups.tiles[:, 3], groups.tiles[:, 2])
+    ends = counts.cumsum(0, dtype=torch.int32)
+    order = torch.where(torch.arange(pairs, device=x.device) < ends[-1:], groups.order, pairs).long()
+    ends[-1:].fill_(pairs)
+    inputs = x.index_select(0, order % pairs // (pairs // len(x)))
+    products = torch.nn.functional.grouped_mm(inputs, weight.mT, offs=ends)
+    return x.new_empty((pairs + 1, weight.shape[1])).index_copy_(0, order, products)[:pairs]
 
 
 @triton.jit(do_not_specialize=["total_rows"])
@@ -125,9 +154,19 @@ def _grouped_matmul(
 def grouped_matmul_twin(x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
     inputs = widen(x.narrow.data) * x.narrow.scales[:, None] if x.narrow else x.wide.float()
     if groups is None:
-        return (inputs @ dequantize(matrices, 0).T).to(x.wide.dtype)
+        return _multiply_twin(inputs, matrices, 0, x.wide.dtype)
     out = x.wide.new_zeros((len(groups.order), matrices.weight.shape[1]))
     fanout = len(out) // len(inputs)
     for expert, pairs in pairs_by_expert(groups).items():
-        out[pairs] = torch.mm(inputs[pairs // fanout], dequantize(matrices, expert).T).to(out.dtype)
+        out[pairs] = _multiply_twin(inputs[pairs // fanout], matrices, expert, out.dtype)
     return out
+
+
+def _multiply_twin(x: Tensor, matrices: Matrices, index: int, dtype: torch.dtype) -> Tensor:
+    weight, scales, span = matrices
+    products = []
+    for start in range(0, weight.shape[1], TWIN_ROWS):
+        rows = slice(start, start + TWIN_ROWS)
+        piece = Matrices(weight[:, rows], None if scales is None else scales[:, :, rows], span)
+        products.append((x @ dequantize(piece, index).T).to(dtype))
+    return torch.cat(products, 1)

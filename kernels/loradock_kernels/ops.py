@@ -23,7 +23,7 @@ from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import FourBitTuning, MatmulTuning
+from loradock_kernels.tuning import FourBitTuning, MatmulTuning, PanelTuning
 from loradock_kernels.vocabulary import Embedding
 
 
@@ -102,10 +102,19 @@ class Ops(Protocol):
         self, x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning
     ) -> Tensor: ...
 
-    def panel_matmul(self, x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor: ...
+    def panel_matmul(
+        self, x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
+    ) -> Tensor: ...
 
     def adapted_matmul(
-        self, x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+        self,
+        x: Tensor,
+        panels: Panels,
+        groups: Groups | None,
+        pool: Pool,
+        widths: tuple[int, ...],
+        tiles: Tiles,
+        tuning: PanelTuning,
     ) -> Tensor: ...
 
     def route(
@@ -131,3 +140,6 @@ class Ops(Protocol):
     def sample(
         self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor
     ) -> Tensor: ...
+
+
+OPERATIONS = tuple(name for name in vars(Ops) if not name.startswith("_"))

@@ -16,6 +16,7 @@ from loradock_kernels.projection import Projection, read_twin
 from loradock_kernels.routing import Groups, pairs_by_expert
 from loradock_kernels.shrink import shrink_twin
 from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import PanelTuning
 
 # The rows and the lanes of the sums that a CPU keeps in registers: half of those of AVX-512, or of AVX2 or NEON.
 TILE_ROWS, LANES = (8, 32) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (4, 16)
@@ -59,7 +60,9 @@ def pack_panels(weight: Tensor) -> Panels:
     return Panels(weight.view(count, -1, columns, LANES), rows)
 
 
-def panel_matmul_twin(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
+def panel_matmul_twin(
+    x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
+) -> Tensor:
     """out[p] = x[p // fanout] @ panels[expert(p)].T for each pair p; without groups, x @ panels[0].T.
 
     x: fp32 [tokens, in] or [pairs, in]. `out`, which is given only without groups, may have further columns, which
@@ -80,9 +83,15 @@ def panel_matmul_twin(x: Tensor, panels: Panels, groups: Groups | None, out: Ten
 
 
 def adapted_matmul_twin(
-    x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+    x: Tensor,
+    panels: Panels,
+    groups: Groups | None,
+    pool: Pool,
+    widths: tuple[int, ...],
+    tiles: Tiles,
+    tuning: PanelTuning,
 ) -> Tensor:
     """`panel_matmul` plus the adapters' delta. A CPU has no second stream, and each call costs it time."""
     delta = expand_twin(shrink_twin(x, pool, len(widths), tiles), pool, widths, tiles)
-    product = panel_matmul_twin(x, panels, groups)
+    product = panel_matmul_twin(x, panels, groups, tuning)
     return read_twin(Projection(product, delta=delta, slots=tiles.slots, pool=pool), widths)

@@ -27,7 +27,7 @@ from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning
+from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning, PanelTuning
 from loradock_kernels.vocabulary import Embedding
 
 _PIECE = 4096  # rows of a weight that are widened at once
@@ -280,6 +280,15 @@ def read_cache(stored: Tensor, scales: Tensor | None, places: Tensor) -> Tensor:
     return stored.view(torch.uint8)[places].view(stored.dtype).float() * scales[places][:, :, None]
 
 
+def read_head(cache: LayerCache, kv_head: int, places: Tensor) -> list[Tensor]:
+    """Keys and values of one head: [places, head_dim] each."""
+    own = slice(kv_head, kv_head + 1)
+    sides = ((cache.k, cache.k_scales), (cache.v, cache.v_scales))
+    return [
+        read_cache(data[:, own], None if scales is None else scales[:, own], places)[:, 0] for data, scales in sides
+    ]
+
+
 def context_places(contexts: Contexts, start: int, position: int, count: int) -> Tensor:
     """Of all keys that these tokens see."""
     oldest = max(position + 1 - contexts.window, 0) if contexts.window else 0
@@ -297,17 +306,18 @@ def attention(
         if count == 0:
             continue
         places = context_places(contexts, start, position, count)
-        keys = read_cache(cache.k, cache.k_scales, places).repeat_interleave(group, 1)
-        values = read_cache(cache.v, cache.v_scales, places).repeat_interleave(group, 1)
-        scores = torch.einsum("thd,khd->htk", q[first : first + count].float(), keys) * scale
         at = torch.arange(len(places), device=q.device)
         distance = at[-count:, None] - at[None, :]
         hidden = (distance < 0) | (distance >= (contexts.window or len(at)))
-        scores = scores.masked_fill(hidden, -math.inf)
-        if sinks is not None:
-            scores = torch.cat((scores, sinks[:, None, None].expand(heads, count, 1)), 2)
-        shares = scores.softmax(2)[:, :, : len(at)]
-        out[first : first + count] = torch.einsum("htk,khd->thd", shares, values)
+        for kv_head in range(heads // group):  # one at a time, since a full context of all takes gigabytes
+            own = slice(kv_head * group, (kv_head + 1) * group)
+            keys, values = read_head(cache, kv_head, places)
+            scores = q[first : first + count, own].float().transpose(0, 1) @ keys.T * scale
+            scores = scores.masked_fill(hidden, -math.inf)
+            if sinks is not None:
+                scores = torch.cat((scores, sinks[own, None, None].expand(group, count, 1)), 2)
+            shares = scores.softmax(2)[:, :, : len(at)]
+            out[first : first + count, own] = (shares @ values).transpose(0, 1)
     return _activations(out.flatten(1), quantized)
 
 
@@ -429,7 +439,9 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     return torch.cat(products, 1)
 
 
-def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor | None = None) -> Tensor:
+def panel_matmul(
+    x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
+) -> Tensor:
     def multiply(rows: Tensor, index: int) -> Tensor:
         pieces = panels.values[index].split(_PIECE // panels.values.shape[3])
         return torch.cat([rows @ piece.mT.flatten(0, 1).float().T for piece in pieces], 1)[:, : panels.rows]
@@ -442,10 +454,16 @@ def panel_matmul(x: Tensor, panels: Panels, groups: Groups | None, out: Tensor |
 
 
 def adapted_matmul(
-    x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+    x: Tensor,
+    panels: Panels,
+    groups: Groups | None,
+    pool: Pool,
+    widths: tuple[int, ...],
+    tiles: Tiles,
+    tuning: PanelTuning,
 ) -> Tensor:
     delta = expand(shrink(x, pool, len(widths), tiles), pool, widths, tiles)
-    return _read(Projection(panel_matmul(x, panels, groups), delta=delta, slots=tiles.slots, pool=pool), widths)
+    return _read(Projection(panel_matmul(x, panels, groups, tuning), delta=delta, slots=tiles.slots, pool=pool), widths)
 
 
 def expert_shares(logits: Projection) -> Tensor:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from loradock_kernels.tuning import DELTA_WARPS
+
 
 class LayerState(NamedTuple):
     """One DeltaNet's state, for each request row. A request starts from zeros."""
@@ -22,6 +24,7 @@ class Sequences:
     # Each sequence again, once for every SEQUENCE_TILE of its tokens. The last column is where the tile starts.
     tiles: Tensor
     prompts: bool  # whether a sequence may have several tokens
+    warps: int = DELTA_WARPS  # of the kernel that scans a prompt
 
     @cached_property
     def live(self) -> list[tuple[int, slice]]:

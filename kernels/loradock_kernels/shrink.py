@@ -26,7 +26,9 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
         sums = x.new_empty((rows, parts, 1, tiles.max_rank), dtype=torch.float32)
         block = min(tuning.ROW_BLOCK, padded_width)
         grid = (rows * parts, table.RANK_BLOCK // 2)
-        _shrink_vectors[grid](x, pool, tiles.slots, tiles.experts, sums, parts, BLOCK=block, **sizes)
+        _shrink_vectors[grid](
+            x, pool, tiles.slots, tiles.experts, sums, parts, BLOCK=block, **sizes, maxnreg=tuning.VECTOR_REGISTERS
+        )
         return sums
 
     settings = tiles.tuning
@@ -36,6 +38,7 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     narrow = quantize(x) if settings.fp8_inputs and pool.fp8 is not None else None
     block = min(settings.block_k * 2 // x.itemsize, padded_width)
     sizes |= {"SPLITS": splits, "TILE": settings.tile, "SPAN": span, "BLOCK": block}
+    sizes["maxnreg"] = tuning.TILE_REGISTERS
     _shrink_tiles[len(tiles.table) * parts, splits](x, narrow, pool, tiles.table, tiles.order, sums, parts, **sizes)
     return sums
 

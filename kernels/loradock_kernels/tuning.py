@@ -1,8 +1,7 @@
-"""Every launch setting. They are fixed here rather than tuned at start, so that start-up is short and repeatable.
+"""The launch settings that each kernel takes until `loradock tune` has found better ones. See choices.py.
 
 The adapter settings are those of the fastest prototypes on an H200. The others are the usual choices for such kernels,
-cut to fit the 99 KiB of shared memory of the smallest supported cards. `benchmarks/kernels.py` judges a change on a
-card, and `tests/loradock_kernels/test_compile.py` without one.
+cut to fit the shared memory of the cards that take them.
 """
 
 from dataclasses import dataclass
@@ -13,6 +12,9 @@ MAX_FUSED_ROW = 16384  # the activation spills if it also quantises a wider row,
 VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
 THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
 MAX_REGISTERS = 255  # given no limit, the assembler spills a few in some kernels to reach a round number
+# A multiprocessor has 65,536 registers. These leave room for six and for three programs of the shrink.
+VECTOR_REGISTERS = 80
+TILE_REGISTERS = 168
 MERGE_REGISTERS = 96  # for a row of 32 heads of 512, which would otherwise take a few more than any other
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 REPLACE_BLOCK_N = 64  # of those rows at once
@@ -21,9 +23,16 @@ SEQUENCE_TILE = 16  # tokens that a DeltaNet's kernels take at once: the smalles
 DELTA_COLUMNS = 32  # of one head's state, for each program that decodes: a cache line of each row
 DELTA_PROMPT_COLUMNS = 16  # and for each that scans a prompt; 32 spill on sm_120
 REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order matrix
+DELTA_WARPS = 4
+BLACKWELL_DELTA_WARPS = 2  # with 4, such a scan is reported to vary from run to run on sm_100 (Triton's issue 9871)
+WIDENED_VALUES = 1 << 26  # of a 4-bit matrix at once, for cuBLAS: an 8B model's largest takes two pieces
+WIDEN_ROWS = 16  # that one program widens
+WIDEN_COLUMNS = 256
+TWIN_ROWS = 2048  # of a quantised matrix that a torch fallback widens at once
+# cuDNN builds a plan for each shape, in tens of milliseconds. So it gets only these, which the start has prepared.
+CUDNN_QUERIES = 2048
+CUDNN_KEYS = (16384, 8192, 4096, 2048)
 
-CPU_BLOCK_ROWS = 64  # of activations, which stay in a core's own cache while the weights pass by
-CPU_PREFETCH = 1024  # weights that a CPU asks for ahead of those that it multiplies
 CPU_EXPAND_COLUMNS = 512  # of a delta that one of a CPU's tasks takes
 CPU_KEYS_AHEAD = 4  # keys or values that a CPU asks for ahead, for one token; 8 is no faster
 CPU_KEYS = 64  # that attention on a CPU scores at once
@@ -32,11 +41,7 @@ CPU_KEYS = 64  # that attention on a CPU scores at once
 SMALL_STEP = 512
 SMALL_MATMUL = 64  # likewise, in rows for each matrix
 FOUR_BIT_FEW_ROWS = 8  # the fewest that tensor cores take
-FOUR_BIT_SMALL_ROWS = 256  # up to here, tiles of 128 by 128 would leave half of an H100 idle on a matrix of 4,096
-
-# Vectors beat tiles with 32 adapters on 32 rows, and lost with 8 on 32 and with 1 on 1. These lie in between.
-MIN_VECTOR_ADAPTERS = 16
-MAX_TILED_SHARE = 0.75  # adapters for each row
+MEDIUM_MATMUL = 256  # up to here, tiles of 128 by 128 would leave half of an H100 idle on a matrix of 4,096
 
 # Contexts are cut into about this many programs' work: two for each multiprocessor of an H100.
 _ATTENTION_PROGRAMS = 256
@@ -60,6 +65,7 @@ class MatmulTuning:
     block_k: int
     warps: int
     stages: int
+    library: bool = False  # torch's `grouped_mm` for experts, or its `scaled_mm` for block scales, in place of ours
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class FourBitTuning:
     slices: int  # that a program's warps multiply side by side
     warps: int
     stages: int
+    library: bool = False  # widen the matrix into scratch memory, and multiply with cuBLAS
 
 
 @dataclass(frozen=True)
@@ -80,9 +87,30 @@ class AttentionTuning:
     spans: int  # a step's contexts are cut to about this many equal lengths
     warps: int
     stages: int
+    library: bool = False  # cuDNN attends to the earlier keys of long prompts
 
 
-CPU_MATMUL = MatmulTuning(CPU_BLOCK_ROWS, 0, 0, warps=0, stages=0)  # only its rows count
+@dataclass(frozen=True)
+class VectorTuning:
+    """When a decode step's adapters run as vectors, and not as tiles."""
+
+    min_adapters: int
+    max_tiled_fraction: float  # adapters for each row
+
+    def prefers_vectors(self, adapters: int, rows: int) -> bool:
+        return adapters >= self.min_adapters and adapters > self.max_tiled_fraction * rows
+
+
+@dataclass(frozen=True)
+class PanelTuning:
+    block_m: int  # rows of activations, which stay in a core's own cache while the weights pass by
+    prefetch: int  # weights that a CPU asks for ahead of those that it multiplies
+
+
+# Vectors beat tiles with 32 adapters on 32 rows, and lost with 8 on 32 and with 1 on 1. This lies in between.
+VECTORS = VectorTuning(16, 0.75)
+NO_VECTORS = VectorTuning(1 << 30, 1.0)
+PANELS = PanelTuning(block_m=64, prefetch=1024)
 LORA_SMALL = LoraTuning(tile=16, span=1024, block_k=256, block_n=512)
 LORA_LARGE = LoraTuning(tile=64, span=None, block_k=128, block_n=128)
 
@@ -94,11 +122,6 @@ def lora(tokens: int) -> LoraTuning:
 def expert_lora(tile: int) -> LoraTuning:
     """Every expert brings tiles of its own, which fill the card with no split."""
     return LoraTuning(tile, span=None, block_k=128, block_n=128)
-
-
-def prefers_vectors(adapters: int, rows: int) -> bool:
-    """Whether so few rows share an adapter that each is best computed alone."""
-    return adapters >= MIN_VECTOR_ADAPTERS and adapters > MAX_TILED_SHARE * rows
 
 
 def row_warps(block: int) -> int:
@@ -118,12 +141,19 @@ def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
     return MatmulTuning(64, 128, 128 // itemsize, warps=4, stages=3)
 
 
+def block_scaled(rows: int) -> MatmulTuning:
+    """For a dense FP8 matrix with block scales. Narrow blocks give a few tiles of rows enough programs."""
+    if SMALL_MATMUL < rows <= MEDIUM_MATMUL:
+        return MatmulTuning(64, 32, 128, warps=4, stages=4)
+    return matmul(rows, itemsize=1)
+
+
 def four_bit(rows: int, itemsize: int) -> FourBitTuning:
     """For a dense matrix. `itemsize` is that of the activations."""
     if rows <= FOUR_BIT_FEW_ROWS:
         # A matrix of 4,096 rows makes two programs for each multiprocessor of an H100, each with 12 KiB in flight.
         return FourBitTuning(FOUR_BIT_FEW_ROWS, 16, 256 // itemsize, slices=4, warps=4, stages=4)
-    if rows <= FOUR_BIT_SMALL_ROWS:
+    if rows <= MEDIUM_MATMUL:
         return FourBitTuning(32, 32, 128 // itemsize, slices=4, warps=4, stages=3)
     return FourBitTuning(128, 128, 128 // itemsize, slices=1, warps=8, stages=3)
 
@@ -147,6 +177,8 @@ def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mm
     if decode:
         return AttentionTuning(1, max(16, padded_group), block_n, spans, warps=4, stages=3)
     block_m = max(block_n, padded_group)
+    if async_mma and head_bytes <= 256:  # two groups of warps share each block of keys
+        return AttentionTuning(max(128 // group, 1), max(128, padded_group), block_n, spans, warps=8, stages=3)
     if async_mma:
         return AttentionTuning(block_m // group, block_m, block_n, spans, warps=4, stages=2)
     # Keys and values pass through registers, which hold only half as many.

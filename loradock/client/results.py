@@ -292,6 +292,13 @@ class SlotStatus:
 
 
 @dataclass(frozen=True)
+class ReplacedKernel:
+    kernel: str
+    by: str  # what runs in its place
+    reason: str
+
+
+@dataclass(frozen=True)
 class ExecutorStatus:
     executor_id: str
     ready: bool
@@ -323,6 +330,8 @@ class ExecutorStatus:
     redis_reachable: bool | None  # None without Redis
     self_check_passed: bool = False  # False if it was off
     ranks: int = 1
+    replaced_kernels: tuple[ReplacedKernel, ...] = ()
+    tuned: bool = False  # whether it uses a file of `loradock tune`
 
 
 @dataclass(frozen=True)
@@ -352,6 +361,7 @@ _NESTED = {
         OriginalFile,
         Prompt,
         ReleaseEvent,
+        ReplacedKernel,
         SlotStatus,
         ToolCall,
         UploadReport,

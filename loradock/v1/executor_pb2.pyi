@@ -1027,6 +1027,8 @@ class ExecutorStatus(_message.Message):
     USED_SLOTS_FIELD_NUMBER: _builtins.int
     SELF_CHECK_PASSED_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    REPLACED_KERNELS_FIELD_NUMBER: _builtins.int
+    TUNED_FIELD_NUMBER: _builtins.int
     executor_id: _builtins.str
     ready: _builtins.bool
     """False while it starts and while it drains."""
@@ -1063,9 +1065,15 @@ class ExecutorStatus(_message.Message):
     """False if the self-check was off. An executor that fails it does not start."""
     ranks: _builtins.int
     """How many ranks share the model. Sizes in the pool are those of all together. 0 from a release that had only one."""
+    tuned: _builtins.bool
+    """Whether it has found a file of `loradock tune` that fits its device and model."""
     @_builtins.property
     def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotStatus]:
         """Next to be evicted first."""
+
+    @_builtins.property
+    def replaced_kernels(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplacedKernel]:
+        """What does not run on its usual kernel, because that failed at start or --kernels says so."""
 
     def __init__(
         self,
@@ -1100,16 +1108,45 @@ class ExecutorStatus(_message.Message):
         used_slots: _builtins.int = ...,
         self_check_passed: _builtins.bool = ...,
         ranks: _builtins.int = ...,
+        replaced_kernels: _abc.Iterable[Global___ReplacedKernel] | None = ...,
+        tuned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "redis_reachable", b"redis_reachable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "device", b"device", "dtype", b"dtype", "evictions", b"evictions", "executor_id", b"executor_id", "graph_steps", b"graph_steps", "host_cache_bytes", b"host_cache_bytes", "host_cache_hits", b"host_cache_hits", "host_cache_misses", b"host_cache_misses", "host_cache_used_bytes", b"host_cache_used_bytes", "kv_pages", b"kv_pages", "kv_used_pages", b"kv_used_pages", "max_model_len", b"max_model_len", "max_slots", b"max_slots", "model_id", b"model_id", "pool_bytes", b"pool_bytes", "pool_used_bytes", b"pool_used_bytes", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "ranks", b"ranks", "ready", b"ready", "redis_reachable", b"redis_reachable", "running_requests", b"running_requests", "self_check_passed", b"self_check_passed", "slot_hits", b"slot_hits", "slot_loads", b"slot_loads", "slot_misses", b"slot_misses", "slots", b"slots", "steps", b"steps", "store_reachable", b"store_reachable", "used_slots", b"used_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "device", b"device", "dtype", b"dtype", "evictions", b"evictions", "executor_id", b"executor_id", "graph_steps", b"graph_steps", "host_cache_bytes", b"host_cache_bytes", "host_cache_hits", b"host_cache_hits", "host_cache_misses", b"host_cache_misses", "host_cache_used_bytes", b"host_cache_used_bytes", "kv_pages", b"kv_pages", "kv_used_pages", b"kv_used_pages", "max_model_len", b"max_model_len", "max_slots", b"max_slots", "model_id", b"model_id", "pool_bytes", b"pool_bytes", "pool_used_bytes", b"pool_used_bytes", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "ranks", b"ranks", "ready", b"ready", "redis_reachable", b"redis_reachable", "replaced_kernels", b"replaced_kernels", "running_requests", b"running_requests", "self_check_passed", b"self_check_passed", "slot_hits", b"slot_hits", "slot_loads", b"slot_loads", "slot_misses", b"slot_misses", "slots", b"slots", "steps", b"steps", "store_reachable", b"store_reachable", "tuned", b"tuned", "used_slots", b"used_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__redis_reachable: _TypeAlias = _typing.Literal["redis_reachable"]  # noqa: Y015
     _WhichOneofArgType__redis_reachable: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__redis_reachable) -> _WhichOneofReturnType__redis_reachable | None: ...
 
 Global___ExecutorStatus: _TypeAlias = ExecutorStatus  # noqa: Y015
+
+@_typing.final
+class ReplacedKernel(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KERNEL_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    kernel: _builtins.str
+    """Such as `attention`, `shrink (vectors)`, `CUDA graphs` or `all kernels`."""
+    by: _builtins.str
+    """What runs in its place, such as `torch`."""
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        kernel: _builtins.str = ...,
+        by: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "kernel", b"kernel", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplacedKernel: _TypeAlias = ReplacedKernel  # noqa: Y015
 
 @_typing.final
 class GetStatusResponse(_message.Message):

@@ -17,13 +17,15 @@ from tests.support.stack import Serve
 
 SMALL = ["--device", "cpu", "--pool-size", "16MiB", "--kv-cache-size", "4MiB", "--max-batch", "4"]
 # Python imports this at the start of every process, so it reaches the engine's.
-WRONG_SCALE = """
-import sys
+PLANT = """
+import os, signal, sys
 if "gpu_executor.worker" in sys.orig_argv:
     from loradock_kernels.cpu.ops import CpuOps
     real = CpuOps.expand
-    CpuOps.expand = lambda self, sums, *rest: real(sums * 2, *rest)
+    CpuOps.expand = lambda self, sums, *rest: {}
 """
+WRONG_SCALE = PLANT.format("real(sums * 2, *rest)")
+DIES = PLANT.format("os.kill(os.getpid(), signal.SIGABRT)")
 
 
 def check(capsys, model, *flags):
@@ -41,20 +43,30 @@ def test_the_report_names_the_machine_the_settings_and_each_kernel(tiny_llama, c
     assert {"attention", "shrink,", "zeroing"} <= {line[0] for line in lines if line}
 
 
-def test_a_fault_is_in_the_json_report_and_the_exit_code(tiny_llama, capsys, monkeypatch):
+@pytest.mark.parametrize("kernels", ["auto", "triton"])
+def test_every_fault_is_in_the_json_report_and_the_exit_code(kernels, tiny_llama, capsys, monkeypatch):
     real = CpuOps.expand
     monkeypatch.setattr(CpuOps, "expand", lambda self, sums, *rest: real(sums * 2, *rest))
-    code, output = check(capsys, tiny_llama, "--json")
+    monkeypatch.setattr(CpuOps, "rope", lambda *args: 1 / 0)
+    code, output = check(capsys, tiny_llama, "--json", "--kernels", kernels)
     report = json.loads(output.out)
     assert (code, report["passed"]) == (1, False)
     assert report["failure"] in output.err
     assert [one["name"] for one in report["comparisons"] if one["error"] > one["limit"]] == ["expand, tiles of 16"]
+    crash, mismatch = report["mismatches"]
+    assert crash == "rope fails with ZeroDivisionError: division by zero"
+    assert mismatch.startswith("expand, tiles of 16 is off by")
+    assert [(one["kernel"], one["by"]) for one in report["replaced"]] == [("rope", "torch"), ("expand", "torch")]
     assert report["environment"]["device"] == "cpu"
 
 
-def test_a_crash_is_reported_with_its_traceback_and_the_versions(tiny_llama, capsys, monkeypatch):
-    def crash(*args):
+def test_a_crash_that_ruins_the_device_is_reported_with_its_kernel_and_traceback(tiny_llama, capsys, monkeypatch):
+    def fail(*args):
         raise RuntimeError("an illegal memory access was encountered")
+
+    def crash(*args):
+        monkeypatch.setattr(torch.cpu, "synchronize", fail)
+        fail()
 
     monkeypatch.setattr(CpuOps, "expand", crash)
     code, output = check(capsys, tiny_llama, "--json")
@@ -87,9 +99,10 @@ def faulty_environment(tmp_path):
     return {"PYTHONPATH": str(tmp_path)}
 
 
-def test_a_mismatch_stops_the_start(tiny_llama, tmp_path, faulty_environment):
-    command = [*COMMAND, "serve", "--model", tiny_llama, "--port", "0", "--self-check", *SMALL]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | faulty_environment, capture_output=True, text=True)
+def test_with_triton_a_mismatch_stops_the_start(tiny_llama, tmp_path, faulty_environment):
+    command = [*COMMAND, "serve", "--model", tiny_llama, "--port", "0", "--self-check", "--kernels=triton", *SMALL]
+    environment = os.environ | faulty_environment
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1
     assert "The self-check failed: expand, tiles of 16 is off by" in done.stderr
 
@@ -100,3 +113,30 @@ def test_the_flag_turns_it_off_and_status_says_so(tiny_llama, faulty_environment
     server.start()
     with server, server.client() as client:
         assert not client.status().executor.self_check_passed
+
+
+@pytest.mark.parametrize(
+    ("fault", "kernel", "reason"),
+    [
+        (WRONG_SCALE, "expand", "expand, tiles of 16 is off by"),
+        (DIES, "all kernels", "the engine crashed while running the self-check: The engine process was ended by sig"),
+    ],
+    ids=["mismatch", "crash"],
+)
+def test_by_default_it_serves_without_the_kernel_and_says_so(fault, kernel, reason, tiny_llama, tmp_path, capsys):
+    (tmp_path / "sitecustomize.py").write_text(fault)
+    server = Serve(tiny_llama, self_check=True, kernels="auto", max_batch=4)
+    server.env |= {"PYTHONPATH": str(tmp_path)}
+    server.start()
+    with server, server.client() as client:
+        status = client.status().executor
+        (replaced,) = status.replaced_kernels
+        assert (replaced.kernel, replaced.by) == (kernel, "torch") and replaced.reason.startswith(reason)
+        assert status.self_check_passed and not status.tuned
+        assert len(client.generate([5, 6], max_tokens=3, ignore_eos=True).token_ids) == 3
+        assert server.metrics()[f"loradock_kernel_replaced{{by=torch,kernel={kernel},reason={replaced.reason[:120]}}}"]
+        assert run(["status", "--address", server.address]) == 0
+        assert f"Replaced {kernel} by torch" in capsys.readouterr().out
+        messages = [json.loads(line)["message"] for line in server.log.splitlines() if line.startswith("{")]
+        assert messages.index("loading the weights") < messages.index("running the self-check")
+        assert "a kernel is replaced" in messages

@@ -1,12 +1,15 @@
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
+from gpu_executor.runtime.hardware import find_hardware
 from loradock_kernels import reference
 from loradock_kernels.backends import TritonOps, TwinOps
 from loradock_kernels.cpu.ops import CpuOps
 from tests.support.kernels import TARGETS
+from tests.support.libraries import stand_in_libraries
 
 
 @pytest.fixture(params=TARGETS)
@@ -25,3 +28,15 @@ def ops(request, target):
         torch.set_num_threads(3)  # the other tests have one, and this many share the work unevenly
         return CpuOps()
     return {"triton": TritonOps(), "twin": TwinOps(), "reference": reference}[request.param]
+
+
+@pytest.fixture
+def libraries(target):
+    """Call it with a library kernel's name and the types that it takes. A CPU gets a stand-in for it."""
+
+    def require(name, *dtypes):
+        if target.dtype not in dtypes or (target.device == "cuda" and name not in find_hardware("cuda").libraries):
+            pytest.skip(f"{name} does not run here")
+
+    with stand_in_libraries() if target.device == "cpu" else nullcontext():
+        yield require

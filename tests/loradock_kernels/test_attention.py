@@ -5,8 +5,8 @@ import torch
 
 from gpu_executor.runtime.hardware import find_hardware
 from gpu_executor.runtime.spans import cut_contexts
-from loradock_kernels import tuning
-from loradock_kernels.backends import TritonOps
+from loradock_kernels import attention, names, prefixes, tuning
+from loradock_kernels.backends import TritonOps, TwinOps
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.fp8 import Quantized, quantize_twin
 from loradock_kernels.rope import LayerCache
@@ -17,7 +17,9 @@ DECODE = [(0, 1), (63, 1), (64, 1), (150, 1)]
 MIXED = [(0, 33), (70, 1), (100, 29)]
 
 
-def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False, async_mma=True, sinks=None):
+def check(
+    ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False, async_mma=True, sinks=None, cudnn=False
+):
     tokens, group = sum(new for _, new in requests), heads // kv_heads
     settings = tuning.attention(tokens == len(requests), heads, kv_heads, dim * target.dtype.itemsize, async_mma)
     settings = replace(settings, spans=spans or settings.spans)
@@ -60,7 +62,9 @@ def check(ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=F
         pages=target.ints(pages),
         tuning=settings,
         window=window,
+        prefixes=prefixes.find_prefixes(tiles, settings.tile) if cudnn else (),
     )
+    assert bool(contexts.prefixes) == cudnn
     actual = ops.attention(q, cache, contexts, 0.2, sinks, quantized=fp8)
     target.assert_close(actual.wide, torch.stack(expected))
     if fp8:
@@ -96,6 +100,28 @@ def test_fp8_cache_and_quantized_output(ops, target, requests):
     check(ops, target, requests, 3, 1, 24, 0, spans=5, fp8=True)
 
 
+@pytest.mark.parametrize(("spans", "fp8", "sinks"), [(1, False, False), (9, False, True), (1, True, False)])
+def test_cudnn_takes_the_early_keys_and_the_kernel_goes_on_from_them(target, libraries, monkeypatch, spans, fp8, sinks):
+    libraries(names.CUDNN_ATTENTION, torch.float16, torch.bfloat16)
+    monkeypatch.setattr(prefixes, "CUDNN_QUERIES", 64)
+    monkeypatch.setattr(prefixes, "CUDNN_KEYS", (128, 64))
+    sinks = target.random(6, dtype=torch.float32) + 2 if sinks else None
+    # Tiles have 42 tokens. The first request's last tile is too short for cuDNN, and its others are padded.
+    check(TritonOps(), target, [(200, 90), (70, 1)], 6, 2, 16, 0, spans, fp8 and target.fp8, sinks=sinks, cudnn=True)
+
+
+def test_the_fallback_gives_the_same_in_pieces(target, monkeypatch):
+    monkeypatch.setattr(attention, "_TWIN_SCORES", 2000)
+    monkeypatch.setattr("loradock_kernels.contexts._BLOCK_KEYS", 128)
+    check(TwinOps(), target, [*MIXED, (71, 1), (72, 1)], 4, 2, 16, 0)
+
+
+@pytest.mark.gpu
+def test_a_long_prompt_with_cudnn_at_its_real_sizes(target, libraries):
+    libraries(names.CUDNN_ATTENTION, torch.float16, torch.bfloat16)
+    check(TritonOps(), target, [(6200, 1100)], 4, 1, 128, 0, cudnn=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("requests", [[(4000, 1)], [(500 + n, 1) for n in range(64)], [(0, 600), (2000, 1), (900, 70)]])
 @pytest.mark.parametrize(
@@ -103,5 +129,5 @@ def test_fp8_cache_and_quantized_output(ops, target, requests):
 )
 @pytest.mark.parametrize("fp8", [False, True])
 def test_real_head_shapes(target, requests, heads, kv_heads, dim, fp8):
-    async_mma = find_hardware("cuda").async_mma
+    async_mma = find_hardware("cuda").chip.async_mma
     check(TritonOps(), target, requests, heads, kv_heads, dim, 0, fp8=fp8 and target.fp8, async_mma=async_mma)

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.launcher import SHARED_MEMORY_KIB
 from tests.support.programs import tool_folder
 
 pytestmark = pytest.mark.timeout(900)
 
-# What one block may use on sm_86, sm_89 and sm_120, the least of the supported chips.
-SHARED_MEMORY = 99 * 1024
 OLDEST = "3.6.0"  # its compiler accepts less than the later ones
 
 
@@ -112,6 +111,11 @@ def kernels(build, report):
     return report["at_start"]
 
 
+def shared_memory(capability):
+    """What one block may use. sm_86 takes the launch settings of sm_80, and has less."""
+    return SHARED_MEMORY_KIB[86 if capability == 80 else capability] * 1024
+
+
 def count(kernel, pattern):
     return sum(number for instruction, number in kernel["instructions"].items() if re.match(pattern, instruction))
 
@@ -124,10 +128,19 @@ def named(kernels, names):
     return [kernel for kernel in kernels if kernel["name"] in names]
 
 
-def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_shared_memory(report):
+def test_all_variants_launch_with_their_arguments_compile_at_start_and_fit_in_shared_memory(build, report):
     assert {*REGISTERS, "_attend", "_find_thresholds", "_scan"} <= {kernel["name"] for kernel in report["at_start"]}
-    assert failing(report["at_start"], lambda kernel: kernel["shared"] <= SHARED_MEMORY) == []
+    assert failing(report["at_start"], lambda kernel: kernel["shared"] <= shared_memory(build.capability)) == []
     assert report["afterwards"] == []
+
+
+def test_no_kernel_overwrites_a_register_that_a_wgmma_still_reads(report):
+    assert [(kernel["name"], kernel["hazards"]) for kernel in report["at_start"] if kernel["hazards"]] == []
+
+
+def test_attention_fetches_keys_and_values_into_one_buffer_while_it_reads_another(kernels):
+    narrow = [kernel for kernel in named(kernels, {"_attend"}) if kernel["constants"]["DIM"] <= 128]
+    assert failing(narrow, lambda kernel: len([count for count in kernel["buffers"] if count >= 2]) >= 2) == []
 
 
 def test_no_kernel_spills_and_each_keeps_its_register_budget(build, kernels):
@@ -184,7 +197,8 @@ on_each_chip = pytest.mark.parametrize(
 def test_a_delta_nets_kernels_compile_without_spills_and_run_prompts_on_tensor_cores(chip, pytestconfig):
     capability, triton = chip
     kernels = run_without_gpu(pytestconfig, triton, "tests.support.compile_delta_net", str(capability))
-    assert failing(kernels, lambda kernel: kernel["shared"] <= SHARED_MEMORY and kernel["spilled"] == 0) == []
+    assert failing(kernels, lambda kernel: kernel["shared"] <= shared_memory(capability)) == []
+    assert failing(kernels, lambda kernel: kernel["spilled"] == 0 and not kernel["hazards"]) == []
     assert failing(kernels, lambda kernel: count(kernel, WIDE_LOAD) > 0) == []
     assert {kernel["name"] for kernel in kernels if count(kernel, r"\w*MMA")} == {"_delta_solve", "_delta_tiles"}
 
@@ -193,7 +207,8 @@ def test_a_delta_nets_kernels_compile_without_spills_and_run_prompts_on_tensor_c
 def test_the_kernels_of_gemma_and_gpt_oss_compile_without_spills_and_attend_on_tensor_cores(chip, pytestconfig):
     capability, triton = chip
     kernels = run_without_gpu(pytestconfig, triton, "tests.support.compile_windowed", str(capability))
-    assert failing(kernels, lambda kernel: kernel["shared"] <= SHARED_MEMORY and kernel["spilled"] == 0) == []
+    assert failing(kernels, lambda kernel: kernel["shared"] <= shared_memory(capability)) == []
+    assert failing(kernels, lambda kernel: kernel["spilled"] == 0 and not kernel["hazards"]) == []
     assert failing(named(kernels, STREAMING), lambda kernel: count(kernel, WIDE_LOAD) > 0) == []
     assert {kernel["name"] for kernel in kernels if count(kernel, r"\w*MMA")} == {"_attend"}
 

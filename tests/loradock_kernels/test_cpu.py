@@ -14,6 +14,7 @@ from loradock_kernels.backends import TwinOps
 from loradock_kernels.cpu import scalars
 from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.panels import pack_panels
+from loradock_kernels.tuning import PANELS
 
 IMPLEMENTATIONS = {"cpu": CpuOps, "twin": TwinOps, "reference": lambda: reference}
 
@@ -30,7 +31,7 @@ def test_stored_weights_are_multiplied_in_fp32_and_further_columns_are_left_alon
     weight = (torch.randn(1, width, 50) * torch.logspace(-7, 2, 50)).to(dtype)
     x = torch.randn(rows, 50) / torch.logspace(-7, 2, 50)
     out = torch.full((rows, width + 3), -7.0)
-    ops.panel_matmul(x, pack_panels(weight.clone()), None, out)
+    ops.panel_matmul(x, pack_panels(weight.clone()), None, PANELS, out)
     torch.testing.assert_close(out[:, :width].double(), x.double() @ weight[0].double().T, atol=1e-5, rtol=0)
     assert (out[:, width:] == -7).all()
 
@@ -38,7 +39,7 @@ def test_stored_weights_are_multiplied_in_fp32_and_further_columns_are_left_alon
 def test_each_pair_meets_its_own_expert(ops):
     weight, x = torch.randn(3, 40, 24).bfloat16(), torch.randn(100, 24)
     experts = torch.randint(-1, 3, (200,), dtype=torch.int32)
-    found = ops.panel_matmul(x, pack_panels(weight.clone()), TwinOps.group(experts, 3, 16))
+    found = ops.panel_matmul(x, pack_panels(weight.clone()), TwinOps.group(experts, 3, 16), PANELS)
     expected = torch.einsum("pk,pnk->pn", x.repeat_interleave(2, 0), weight[experts].float())
     torch.testing.assert_close(found[experts >= 0], expected[experts >= 0], atol=1e-5, rtol=0)
 

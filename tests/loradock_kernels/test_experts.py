@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from loradock_kernels import tuning
+from loradock_kernels import names, tuning
+from loradock_kernels.backends import TritonOps
 from loradock_kernels.fp8 import Activations, quantize_twin
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.projection import Projection
@@ -88,6 +91,28 @@ def test_dense_product_with_block_scales(ops, target):
     stored, weight = matrices(target, 1, 48, 256, 128)
     x, exact = activations(target, 150, 256, True)  # ten tiles: a band of eight, and a short one
     assert_product(target, ops.grouped_matmul(x, stored, None, tuning.matmul(1, 1)), exact @ weight[0].T, True)
+
+
+@pytest.mark.parametrize("rows", [150, 68])
+def test_block_scales_through_scaled_mm(target, libraries, rows):
+    libraries(names.SCALED_MM, torch.float16, torch.bfloat16)
+    stored, weight = matrices(target, 1, 48, 256, 128)
+    x, exact = activations(target, rows, 256, True)
+    settings = replace(tuning.block_scaled(rows), library=True)
+    assert_product(target, TritonOps.grouped_matmul(x, stored, None, settings), exact @ weight[0].T, True)
+
+
+@pytest.mark.parametrize(("fanout", "padding"), [(2, 2), (1, 0), (2, 40)])
+def test_experts_through_grouped_mm(target, libraries, fanout, padding):
+    libraries(names.GROUPED_MM, torch.bfloat16)
+    stored, weight = matrices(target, 5, 48, 144, None)
+    x, exact = activations(target, 40 // fanout, 144, False)
+    experts = ([3, 0] * 19 + [1, 3])[: 40 - padding]
+    groups = TritonOps.group(target.ints(experts + [-1] * padding), 5, 64)
+    actual = TritonOps.grouped_matmul(x, stored, groups, replace(tuning.matmul(1000, 2), library=True))
+    assert actual.shape == (40, 48)
+    for pair, expert in enumerate(experts):
+        target.assert_close(actual[pair], exact[pair // fanout] @ weight[expert].T)
 
 
 def test_combine_weighs_each_choice(ops, target):

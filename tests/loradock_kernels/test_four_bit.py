@@ -2,11 +2,12 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from loradock_kernels import tuning
+from loradock_kernels import four_bit, tuning
 from loradock_kernels.code_tables import E2M1, INT4, NF4
 from loradock_kernels.four_bit import FourBitMatrices, Section, pack
 
@@ -63,6 +64,23 @@ def test_dense_product(ops, target, tokens, form):
     target.assert_close(actual, x.double().cpu() @ weight[0].T)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"table": NF4, "span": 64, "columns": 288, "rows": 294},
+        {"table": E2M1, "span": 16},
+        {"table": INT4, "span": 128, "zero_points": True, "reordered": True},
+    ],
+    ids=["nf4", "nvfp4", "act-order"],
+)
+def test_a_matrix_that_is_widened_in_pieces_gives_the_same_product(target, form, monkeypatch):
+    monkeypatch.setattr(four_bit, "WIDENED_VALUES", 1)
+    stored, weight = matrices(target, 1, **form)
+    x = target.random(9, weight.shape[2])
+    actual = four_bit.four_bit_matmul(x, stored, None, replace(tuning.four_bit(300, x.itemsize), library=True))
+    target.assert_close(actual, x.double().cpu() @ weight[0].T)
+
+
 @pytest.mark.parametrize(("tile", "fanout", "reordered"), [(16, 2, True), (64, 2, False), (16, 1, False)])
 def test_each_pair_takes_its_own_experts_codes_scales_and_order(ops, target, tile, fanout, reordered):
     stored, weight = matrices(target, 3, INT4, 32, zero_points=True, reordered=reordered)
@@ -74,12 +92,23 @@ def test_each_pair_takes_its_own_experts_codes_scales_and_order(ops, target, til
     target.assert_close(actual[:-2], expected[:-2])
 
 
-def test_decoding_on_an_h100_keeps_the_weights_in_registers_and_never_waits_for_a_scale(pytestconfig):
+@pytest.fixture(scope="module")
+def compiled(pytestconfig):
     command = [sys.executable, "-m", "tests.support.compile_four_bit"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def test_prompts_on_an_h100_never_overwrite_the_weights_of_a_running_wgmma(compiled):
+    large = [kernel for kernel in compiled if any(name.startswith("HGMMA") for name in kernel["instructions"])]
+    assert len(large) == 4
+    assert [kernel["hazards"] for kernel in large] == [[]] * 4
+
+
+def test_decoding_on_an_h100_keeps_the_weights_in_registers_and_never_waits_for_a_scale(compiled):
+    kernels = [kernel for kernel in compiled if kernel["constants"].get("BLOCK_M") == tuning.FOUR_BIT_FEW_ROWS]
     assert len(kernels) == 2
     for kernel in kernels:
         instructions = kernel["instructions"]

@@ -22,12 +22,14 @@ from gpu_executor.models.checkpoint import RandomCheckpoint
 from gpu_executor.models.collectives import Ranks
 from gpu_executor.models.stored_codes import StoredCodes
 from gpu_executor.runtime import startup
+from gpu_executor.runtime.faults import Fault
 from gpu_executor.runtime.hardware import Hardware
 from gpu_executor.runtime.settings import RuntimeSettings
 from gpu_executor.runtime.step import Chunk, History, Sampling, Step
 from loradock.settings import GIB
 from loradock_kernels.code_tables import E2M1, INT4
 from loradock_kernels.matmul import Matrices
+from loradock_kernels.names import CUDNN_ATTENTION, SCALED_MM, WIDENED_FOUR_BIT
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
 from tests.support.shapes import (
@@ -156,13 +158,28 @@ def traffic(runner, has_experts):
             for row, length in enumerate(lengths):
                 targets = [7] * min(length - 1, 130) if sampling.top_k else ()
                 slot = slots[row % len(slots)]
-                chunks.append(Chunk(slot, row, 3, [7] * length, pages, sampling, History([1], []), targets, 0, pages))
+                chunks.append(
+                    Chunk(
+                        slot,
+                        row,
+                        2500 if length > 2000 else 3,
+                        [7] * length,
+                        pages,
+                        sampling,
+                        History([1], []),
+                        targets,
+                        0,
+                        pages,
+                    )
+                )
             runner.draw(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
 
 
 def main(capability, case, disassemble):
     config, settings = CASES[case]
     hardware = Hardware.card(torch.device("meta"), "absent", divmod(capability, 10))
+    libraries = {CUDNN_ATTENTION, *hardware.libraries, *[SCALED_MM] * (capability == 90)}  # as with torch's CUDA build
+    hardware = replace(hardware, libraries=frozenset(libraries))
     with (
         tempfile.TemporaryDirectory() as folder,
         absent_gpu(capability) as gpu,
@@ -182,6 +199,9 @@ def main(capability, case, disassemble):
         ranks = AbsentRanks(0, size, group="absent" if size > 1 else None)
         runtime = startup.start_runtime(RuntimeSettings(model=folder, **options), mmap.mmap(-1, 4096), hardware, ranks)
         runtime.runner.prepare(None)
+        # Where a library fails, our own kernel takes its place.
+        own = runtime.kernels.after([Fault(name, "") for name in (*libraries, WIDENED_FOUR_BIT)])
+        runtime.runner.with_settings_of(own).prepare(None)
         at_start = {kernel.hash: kernel for kernel, _ in gpu.launches}
         traffic(runtime.runner, bool(runtime.shape.expert_layers))
     afterwards = {kernel.name for kernel, _ in gpu.launches if kernel.hash not in at_start}

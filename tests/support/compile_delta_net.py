@@ -9,6 +9,7 @@ import sys
 import torch
 
 from loradock_kernels.backends import TritonOps
+from loradock_kernels.choices import Chip, Choices
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.norm import Norm
 from loradock_kernels.sequences import Sequences
@@ -17,9 +18,9 @@ from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
 
 
-def launch_all(ops):
+def launch_all(ops, choices):
     entries = ints(8, 4)
-    sequences = Sequences(entries, entries, prompts=True)
+    sequences = Sequences(entries, entries, prompts=True, warps=choices.delta_warps())
     widths = (2048, 2048, 6144)
     qkv = ops.convolve(adapted(10240), widths, floats(4, 10240), floats(8, 3, 10240), sequences, torch.bfloat16)
     recalled = ops.delta_rule(qkv, adapted(96), Decay(floats(48), floats(48)), floats(8, 48, 128, 128), sequences)
@@ -29,6 +30,7 @@ def launch_all(ops):
 
 
 if __name__ == "__main__":
-    with absent_gpu(int(sys.argv[1])) as gpu:
-        launch_all(TritonOps())
+    capability = int(sys.argv[1])
+    with absent_gpu(capability) as gpu:
+        launch_all(TritonOps(), Choices(Chip(True, True, divmod(capability, 10)), torch.bfloat16))
     print(json.dumps(describe([kernel for kernel, _ in gpu.launches])))

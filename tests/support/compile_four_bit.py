@@ -1,4 +1,4 @@
-"""Compiles and launches the 4-bit kernel alone, for one token on an absent H100. Prints its machine code as JSON."""
+"""Compiles and launches the 4-bit kernel alone, for one token and for prompts, on an absent H100. Prints JSON."""
 
 import json
 
@@ -19,7 +19,8 @@ def launch(table, span, dtype, zero_points):
     scales = torch.empty((1, COLUMNS // span, ROWS), dtype=dtype, device="meta")
     zeros = torch.empty_like(scales) if zero_points else None
     matrices = FourBitMatrices(codes, table, scales, zeros, span, (Section(0, ROWS, None),))
-    four_bit_matmul(scales.new_empty((1, COLUMNS)), matrices, None, tuning.four_bit(1, dtype.itemsize))
+    for settings in (tuning.four_bit(1, 2), tuning.four_bit(1000, 2), tuning.four_bit_experts(64, 2)):
+        four_bit_matmul(scales.new_empty((settings.block_m, COLUMNS)), matrices, None, settings)
 
 
 if __name__ == "__main__":

@@ -42,5 +42,5 @@ def launch_all(ops, async_mma):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     with absent_gpu(capability) as gpu:
-        launch_all(TritonOps(), Hardware.card(torch.device("meta"), "absent", divmod(capability, 10)).async_mma)
+        launch_all(TritonOps(), Hardware.card(torch.device("meta"), "absent", divmod(capability, 10)).chip.async_mma)
     print(json.dumps(describe([kernel for kernel, _ in gpu.launches])))

@@ -21,6 +21,9 @@ from gpu_executor.ranks.team import Team
 from loradock.packed import read_packed
 from loradock.settings import MIB
 
+# A kernel that fails must fail the test or the benchmark, and not be replaced.
+_DEFAULTS = {"device": "cpu", "dtype": "float32", "kernels": "triton"}
+
 
 @dataclass
 class Answer:
@@ -150,7 +153,7 @@ class LocalEngine(Driver):
         from gpu_executor.runtime.startup import start_runtime
         from gpu_executor.self_check.run import run_self_check
 
-        self.settings = EngineSettings(model=str(model), **({"device": "cpu", "dtype": "float32"} | settings))
+        self.settings = EngineSettings(model=str(model), **(_DEFAULTS | settings))
         self.team = team(self.settings, print)
         with open_anonymous_file() as file:
             file.truncate(host_cache_size)
@@ -159,7 +162,9 @@ class LocalEngine(Driver):
         self._host_used = 0
         self.runtime = start_runtime(self.settings, self.host_cache, hardware or found, ranks)
         checks = self.settings.wants_self_check(self.runtime.hardware.gpu)
-        self.report = run_self_check(self.runtime, self.host_cache) if checks else None
+        self.report = None
+        if checks:
+            self.runtime, self.report = run_self_check(self.runtime, self.host_cache)
         self.runner = self.runtime.runner
         overlap = overlap and not self.runtime.hardware.gpu
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
@@ -191,6 +196,6 @@ class LocalEngine(Driver):
         import torch
 
         self.team.close()
-        if self.runtime.hardware.gpu:
+        if self.runtime.host_cache_pinned:
             torch.cuda.synchronize()
             torch.cuda.cudart().cudaHostUnregister(torch.frombuffer(self.host_cache, dtype=torch.uint8).data_ptr())

@@ -10,8 +10,11 @@ from collections import Counter
 import triton
 from elftools.elf.elffile import ELFFile
 
+from loradock_kernels.hazards import find_hazards
+
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 _INSTRUCTION_BYTES = 16
+_BUFFERS = re.compile(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x")  # of a block that a loop fetches ahead
 
 
 def describe(kernels, disassemble=True):
@@ -28,6 +31,8 @@ def _resources(kernel):
         "name": kernel.name,
         "constants": {names[path[0]]: value for path, value in source.constants.items() if len(path) == 1},
         "fp8": "fp8e4nv" in str([kind for name, kind in source.signature.items() if name in ("x", "cache", "narrow")]),
+        "hazards": find_hazards(kernel),
+        "buffers": [int(count) for count in _BUFFERS.findall(kernel.asm["ttgir"])],
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

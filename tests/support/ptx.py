@@ -49,7 +49,9 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     first = 0
     for kind, count in zip(dtype, counts, strict=True):
         stacked = np.stack([registers[f"${first + n}"] for n in range(count)], 1).astype(np.uint32)
-        values = stacked.view(np.float16 if kind == tl.float16 else np.uint16).reshape(data.shape)
+        values = stacked.view({tl.float16: np.float16, tl.bfloat16: np.uint16, tl.float32: np.float32}[kind]).reshape(
+            data.shape
+        )
         results.append(tl.tensor(TensorHandle(values, kind), tl.block_type(kind, list(data.shape))))
         first += count
     return tuple(results)

@@ -84,6 +84,7 @@ class ThreadTeam:
         if self._prepare:
             self._prepare(runtime)
         if self._settings.self_check:
-            run_self_check(runtime, host_cache)
+            runtime, _ = run_self_check(runtime, host_cache)
+            self.runtimes[rank] = runtime
         with orders, connection, suppress(ConnectionError):
             Follower(runtime.runner, orders, lifeline, remote).serve()

@@ -20,7 +20,7 @@ from loradock_kernels.cpu.views import array, tensor
 from loradock_kernels.fp8 import Activations, activations_twin
 from loradock_kernels.panels import LANES, TILE_ROWS
 from loradock_kernels.rope import LayerCache
-from loradock_kernels.tuning import CPU_KEYS, CPU_KEYS_AHEAD, PAGE_TOKENS
+from loradock_kernels.tuning import CPU_KEYS_AHEAD, PAGE_TOKENS
 
 _NO_SINKS = np.empty(0, np.float32)
 _FAR_BELOW = np.float32(-1e30)  # finite, so that a block with no visible key gives 0 and not NaN
@@ -37,6 +37,7 @@ class _Task(NamedTuple):
     position: int
     kv_head: int
     window: int
+    block: int  # keys that a prompt's queries score at once
 
 
 def attention(
@@ -56,6 +57,7 @@ def attention(
         _NO_SINKS if sinks is None else array(sinks),
         scale,
         contexts.window,
+        contexts.tuning.block_n,
         torch.get_num_threads(),
         out,
     )
@@ -211,8 +213,8 @@ def _many_rows(
     mass = np.empty(LANES, np.float32)
     decay = np.empty(LANES, np.float32)
     positions = np.empty(LANES, np.int32)
-    scores = np.empty((CPU_KEYS, LANES), np.float32)
-    starts = np.empty(CPU_KEYS, np.intp)
+    scores = np.empty((task.block, LANES), np.float32)
+    starts = np.empty(task.block, np.intp)
     for lane in range(LANES):
         token, member = divmod(first_row + min(lane, rows - 1), group)
         head = task.kv_head * group + member
@@ -224,8 +226,8 @@ def _many_rows(
 
     oldest = _oldest(task, positions[0])
     last = positions[LANES - 1]
-    for begin in range(oldest - oldest % TILE_ROWS, last + 1, CPU_KEYS):
-        start, end = max(begin, oldest), min(begin + CPU_KEYS, last + 1)
+    for begin in range(oldest - oldest % TILE_ROWS, last + 1, task.block):
+        start, end = max(begin, oldest), min(begin + task.block, last + 1)
         _score(queries, keys, task, begin, end, scores)
         shares = scores[start - begin : end - begin]
         _to_shares(shares, start, positions, task.window or last + 1, peak, mass, decay)
@@ -255,13 +257,14 @@ def _share(
     sinks: Floats,
     scale: np.float32,
     window: int,
+    block: int,
     tasks: range,
     out: Floats,
 ) -> None:
     kv_heads = keys.shape[1]
     for number in tasks:
         tile, kv_head = divmod(number, kv_heads)
-        task = _Task(pages[tiles[tile, 0] :], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3], kv_head, window)
+        task = _Task(pages[tiles[tile, 0] :], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3], kv_head, window, block)
         if task.tokens == 1:
             _one_token(q, keys, values, task, sinks, scale, out)
             continue
@@ -270,7 +273,7 @@ def _share(
 
 
 @kernel(
-    "void(f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1], i4[:, ::1], i4[::1], f4[::1], f4, i8, i8, f4[:, :, ::1])",
+    "void(f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1], i4[:, ::1], i4[::1], f4[::1], f4, i8, i8, i8, f4[:, :, ::1])",
     parallel=True,
 )
 def _attention(
@@ -282,10 +285,11 @@ def _attention(
     sinks: Floats,
     scale: np.float32,
     window: int,
+    block: int,
     threads: int,
     out: Floats,
 ) -> None:
     """Threads take the tasks in turn, since a prompt's later tiles have more to read."""
     for thread in prange(threads):
         tasks = range(np.intp(thread), len(tiles) * keys.shape[1], threads)
-        _share(q, keys, values, tiles, pages, sinks, scale, window, tasks, out)
+        _share(q, keys, values, tiles, pages, sinks, scale, window, block, tasks, out)

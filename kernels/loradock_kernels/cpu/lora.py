@@ -7,7 +7,6 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from loradock_kernels import tuning
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.products import multiply
 from loradock_kernels.cpu.scalars import ZERO, widen
@@ -17,11 +16,11 @@ from loradock_kernels.pool import Pool
 from loradock_kernels.routing import Groups
 from loradock_kernels.table import BIAS, HAS_BIAS, IS_FP8, RANK, RANK_BLOCK, SCALE, UNIT, A, B
 from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import PanelTuning
 
 _AT_ONCE = 4  # rows of a factor, which then share each load of the activations or of the result
 _PIECES = RANK_BLOCK // _AT_ONCE
 _FLOAT_UNIT = UNIT // 4
-_COLUMNS = tuning.CPU_EXPAND_COLUMNS
 _POOL = "i4[:, :, :], f4[::1], u1[::1]"
 
 
@@ -37,12 +36,18 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
     """See `loradock_kernels.expand`."""
     slots, experts = tiles.by_row
     delta = np.zeros((len(slots), sum(widths)), np.float32)
-    _expand(array(sums), *pool_arrays(pool), slots, experts, _column_blocks(widths), delta)
+    _expand(array(sums), *pool_arrays(pool), slots, experts, _column_blocks(widths, tiles.tuning.block_n), delta)
     return tensor(delta)
 
 
 def adapted_matmul(
-    x: Tensor, panels: Panels, groups: Groups | None, pool: Pool, widths: tuple[int, ...], tiles: Tiles
+    x: Tensor,
+    panels: Panels,
+    groups: Groups | None,
+    pool: Pool,
+    widths: tuple[int, ...],
+    tiles: Tiles,
+    tuning: PanelTuning,
 ) -> Tensor:
     """See `adapted_matmul_twin`."""
     inputs = array(x)
@@ -50,17 +55,19 @@ def adapted_matmul(
     adapters = (*pool_arrays(pool), slots, experts)
     sums = np.empty((len(slots), len(widths), 1, tiles.max_rank), np.float32)
     _shrink(inputs, *adapters, sums)
-    product = multiply(inputs, panels, groups)
-    _expand(sums, *adapters, _column_blocks(widths), product)
+    product = multiply(inputs, panels, groups, tuning)
+    _expand(sums, *adapters, _column_blocks(widths, tiles.tuning.block_n), product)
     return tensor(product)
 
 
 @cache
-def _column_blocks(widths: tuple[int, ...]) -> Ints:
-    """Each block's part, where that starts in a row, its width, and the block's first column in it."""
-    starts = accumulate(widths, initial=0)
-    parts = enumerate(zip(starts, widths, strict=False))
-    blocks = [(n, start, width, first) for n, (start, width) in parts for first in range(0, width, _COLUMNS)]
+def _column_blocks(widths: tuple[int, ...], columns: int) -> Ints:
+    """Each block's part, where that starts in a row, its width, and the block's first and end columns in it."""
+    blocks = [
+        (n, start, width, first, min(first + columns, width))
+        for n, (start, width) in enumerate(zip(accumulate(widths, initial=0), widths, strict=False))
+        for first in range(0, width, columns)
+    ]
     return np.array(blocks, np.int32)
 
 
@@ -121,7 +128,7 @@ def _expand_block(
     sums: Floats, entry: Ints, floats: Floats, octets: np.ndarray, expert: int, block: Ints, delta: Floats
 ) -> None:
     start, width, first = block[1], block[2], block[3]
-    out = delta[start + first : start + min(first + _COLUMNS, width)]
+    out = delta[start + first : start + block[4]]
     rank = entry[RANK]
     if entry[HAS_BIAS]:
         bias = floats[entry[BIAS] * _FLOAT_UNIT + expert * width + first :]

@@ -117,7 +117,7 @@ def test_nf4_of_a_hybrid_is_the_same_kept_or_widened(start, request, tmp_path):
 def test_self_check_passes_and_catches_a_fault_in_the_product(kept_in_four_bits, moe, start, tmp_path):
     narrow, _ = make_pair(tmp_path, moe, "gptq act-order")
     engine = start(model=narrow, dtype="bfloat16", max_batch=2, cuda_graphs=False)
-    assert "four_bit_matmul" in run_self_check(engine.runtime, engine.host_cache).comparisons
+    assert "four_bit_matmul" in run_self_check(engine.runtime, engine.host_cache)[1].comparisons
     real = engine.runtime.ops.four_bit_matmul
     engine.runtime.ops.four_bit_matmul = lambda *args: real(*args) * 1.05
     with pytest.raises(Mismatch, match="four_bit_matmul is off"):

@@ -14,7 +14,8 @@ from gpu_executor.runtime.inputs import Layout
 from gpu_executor.runtime.shapes import StepShape, Variant
 from gpu_executor.runtime.step import Chunk, EngineLimits, Sampling, Step, pages_for
 from loradock.model.description import AttentionKind
-from loradock_kernels import tuning
+from loradock_kernels import candidates
+from loradock_kernels.choices import Choices
 from tests.support.engine import LocalEngine
 from tests.support.four_bit import make_pair
 from tests.support.models import PROJECTIONS, make_adapter, make_model
@@ -26,6 +27,7 @@ ROUTERS = {"qwen3_moe": "gate", "qwen3_5_moe_text": "gate", "gpt_oss": "router",
 NEWER = ["gemma3_text", "gemma4", "gemma4_text", "gpt_oss", "ministral3"]
 GREEDY = Sampling(1)
 KIND = AttentionKind(32, 8, 128, window=0)
+CHOICES = Choices(Hardware.card(torch.device("meta"), "H100", (9, 0)).chip, torch.bfloat16)
 
 
 def make_mix(folder, model):
@@ -118,7 +120,8 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
             check(answer, name and mix[name][0], model)
     counters = engine.engine.counters
     assert counters.graph_steps == counters.steps == len(replays) > len(set(replays))
-    assert counters.evictions >= 3 and len(captured) == graphs
+    # Only the steps with the extras adapter may have waited for their graphs.
+    assert counters.evictions >= 3 and len(captured) - graphs <= 2
     # Each delta is made beside its base product, on the other stream.
     kernels = [name for graph in replays for name, _ in graph.launches if isinstance(name, tuple)]
     assert {stream for name, stream, _ in kernels if name == "_expand_tiles"} > {0}
@@ -218,6 +221,7 @@ def test_grids_follow_the_number_of_adapters_and_the_last_layer_runs_on_drawn_to
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.data(), st.integers(1, 80), st.integers(1, 80), st.booleans(), st.booleans())
 def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots, extras, experts):
+    vectors = data.draw(st.sampled_from([CHOICES.vectors(), *candidates.VECTORS]))
     limits = EngineLimits(max_batch, max_slots, 2048, 4096, 10_000)
     count = data.draw(st.integers(1, max_batch))
     distinct = data.draw(st.integers(1, max_slots))
@@ -229,11 +233,11 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
     for row, slot in enumerate(slots):
         ids = [0] * data.draw(st.integers(1, longest))
         chunks.append(Chunk(slot, row, data.draw(st.integers(0, 2000)), ids, array("i", range(256)), sampling))
-    shape = StepShape.of(Step(chunks, extras, experts))
-    padded = GraphShapes(limits, has_experts=True).padded(shape)
+    shape = StepShape.of(Step(chunks, extras, experts), vectors)
+    padded = GraphShapes(limits, True, vectors).padded(shape)
     assert padded.tokens >= shape.tokens and padded.draws >= shape.draws and padded.variant.covers(shape.variant)
     for one in (shape, padded):
-        layout = Layout(one, limits, {KIND: tuning.attention(one.decode, 32, 8, 256)}, recurrent=True)
+        layout = Layout(one, limits, CHOICES, [KIND], recurrent=True)
         packed = array("i", layout.pack(chunks))  # refuses what a section cannot hold
         assert sum(packed[layout.sections[layout.attention[KIND].contexts]][2::4]) == shape.tokens
         assert sum(packed[layout.sections["sequences"]][2::4]) == shape.tokens
@@ -249,8 +253,8 @@ DECODERS = st.tuples(st.integers(-1, 2), st.integers(0, 700), st.sampled_from([N
 def test_a_decode_step_is_packed_alike_whatever_was_packed_before(requests, changes):
     def layout():
         shape = StepShape(4, 4, True, Variant(3, extras=True))
-        attention = dict.fromkeys((KIND, KIND._replace(window=40)), tuning.attention(True, 32, 8, 256))
-        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256, window=40), attention, recurrent=True)
+        kinds = (KIND, KIND._replace(window=40))
+        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256, window=40), CHOICES, kinds, recurrent=True)
 
     def chunk(row, step, slot, position, temperature, on_device):
         sampling = None if temperature is None else Sampling(1, temperature, top_p=temperature or 1, seed=slot)

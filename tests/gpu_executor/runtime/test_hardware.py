@@ -8,6 +8,7 @@ import torch
 from gpu_executor.runtime import hardware
 from gpu_executor.runtime.hardware import driver_version, find_hardware
 from loradock.errors import FailedPrecondition
+from loradock_kernels.names import GROUPED_MM, SCALED_MM
 
 H100 = 0x2330
 CLOSED_DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  Tue Oct  8 03:22:07 UTC 2024\n"
@@ -186,9 +187,10 @@ def test_a_card_kept_for_a_virtual_machine_warns(machine, caplog):
 )
 def test_a_card_that_torch_has_kernels_for_is_taken(machine, caplog, capability, built_for):
     machine.torch_sees(capability, built_for)
-    async_mma = capability in ((9, 0), (10, 3))
-    expected = hardware.Hardware(torch.device("cuda", 0), "card", triton=True, fp8=True, async_mma=async_mma)
-    assert find_hardware("auto") == expected
+    found = find_hardware("auto")
+    assert (found.device, found.name, found.triton, found.fp8) == (torch.device("cuda", 0), "card", True, True)
+    assert found.chip.async_mma == (GROUPED_MM in found.libraries) == (capability in ((9, 0), (10, 3)))
+    assert (SCALED_MM in found.libraries) == (capability == (9, 0))
     assert not caplog.records
 
 
@@ -206,9 +208,9 @@ def test_a_working_card_that_is_too_old_is_refused(machine):
     assert "7.5, and loradock needs 8.0" in refusal()
 
 
-def test_a_card_is_refused_if_triton_cannot_launch_on_it(machine):
+def test_a_card_on_which_triton_cannot_launch_is_taken_with_the_reason(machine):
     machine.torch_sees((9, 0), ["sm_90"], launcher_problem="No compiler: install one")
-    assert refusal().startswith("No compiler: install one, or")
+    assert find_hardware("auto").launcher_problem == "No compiler: install one"
 
 
 @pytest.mark.parametrize("template", [CLOSED_DRIVER, OPEN_DRIVER])

@@ -1,4 +1,5 @@
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from gpu_executor.models.checkpoint import Checkpoint
 from gpu_executor.models.config import read_config
 from gpu_executor.models.placing import Precision
 from gpu_executor.models.weights import load_weights, weight_bytes
-from gpu_executor.runtime.memory import ModelNeeds, plan_memory
+from gpu_executor.runtime import memory
+from gpu_executor.runtime.memory import ModelNeeds
 from gpu_executor.runtime.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
@@ -19,6 +21,9 @@ from tests.support.shapes import GEMMA3_27B, LLAMA_8B, LLAMA_70B, QWEN3_5_9B, QW
 
 MODEL = ModelNeeds(describe(LLAMA_8B), 131072, 2, 15 * GIB)
 PAGE_BYTES = 16 * 2 * 32 * 1024 * 2
+
+# With the scratch memory that the plan adds, graphs and kernels are taken to need 1 GiB.
+plan_memory = partial(memory.plan_memory, overhead=896 * MIB)
 
 
 def plan(free, **settings):
@@ -131,11 +136,11 @@ def test_a_70b_model_in_fp8_is_planned_on_80_gb_and_loads_in_little_more_than_it
     config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})))
     checkpoint = MappedCheckpoint((), None)
     vocabulary = vocabulary_tensors(config.shape, checkpoint)
-    with PeakMemory() as memory:
+    with PeakMemory() as taken:
         weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
     assert weights.linears["layers.0.gate_proj"].fp8
-    assert memory.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
-    assert memory.peak - memory.now < 200 * MIB
+    assert taken.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
+    assert taken.peak - taken.now < 200 * MIB
 
 
 @pytest.mark.parametrize("stored", [None, {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}], ids=str)
@@ -154,11 +159,11 @@ def test_quantising_to_nf4_takes_little_more_than_the_result(tmp_path):
     config = read_config(ModelFiles(write_config(tmp_path, QWEN3_32B | {"num_hidden_layers": 1})))
     checkpoint = MappedCheckpoint((), None)
     vocabulary = vocabulary_tensors(config.shape, checkpoint)
-    with PeakMemory() as memory:
+    with PeakMemory() as taken:
         weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
     assert weights.linears["layers.0.gate_proj"].matrices.span == 64
-    assert memory.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
-    assert memory.peak - memory.now < 200 * MIB
+    assert taken.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
+    assert taken.peak - taken.now < 200 * MIB
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The self-check passes where all is well, changes nothing, and names each fault that is planted for it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,7 +16,7 @@ from gpu_executor.self_check.run import self_check
 from loradock_kernels import reference, table
 from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.fp8 import Activations, Quantized
-from loradock_kernels.ops import Ops
+from loradock_kernels.ops import OPERATIONS as ALL_OPERATIONS
 from loradock_kernels.routing import Groups, Routes
 from tests.support.engine import LocalEngine
 from tests.support.models import make_adapter, make_model
@@ -23,7 +25,7 @@ from tests.support.odd_adapters import Case
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
 # These take other forms of weights. models/test_four_bit.py has the check of the first, and a test below the others'.
 OTHER_PRODUCTS = ("four_bit_matmul", "panel_matmul", "adapted_matmul")
-OPERATIONS = [name for name in vars(Ops) if not name.startswith("_") and name not in OTHER_PRODUCTS]
+OPERATIONS = [name for name in ALL_OPERATIONS if name not in OTHER_PRODUCTS]
 HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
 GEMMA_OPERATIONS = {"cap_logits"}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
@@ -218,6 +220,26 @@ def test_a_dropped_rank_block_is_caught(operation, start):
     else:
         ops.expand = lambda sums, *rest: real(without_third_block(sums), *rest)
     assert_caught(engine, f"{operation}, tiles of 16 is off")
+
+
+def test_positions_that_go_wrong_only_at_the_end_of_the_context_are_caught(start, tmp_path):
+    engine = start(model=make_model(tmp_path, max_position_embeddings=2049), cuda_graphs=False)
+    rope = engine.runtime.ops.rope
+    engine.runtime.ops.rope = lambda qkv, positions, *rest: rope(qkv, positions % 2048, *rest)
+    assert_caught(engine, "rope.* is off")
+
+
+def test_attention_that_misses_keys_of_a_long_context_is_caught(start, tmp_path):
+    engine = start(model=make_model(tmp_path, max_position_embeddings=8192), cuda_graphs=False, max_batch=1)
+    attention = engine.runtime.ops.attention
+
+    def with_too_narrow_an_index(q, cache, contexts, *rest):
+        pages = contexts.pages.clone()
+        pages[256:300] = contexts.pages[:44]
+        return attention(q, cache, replace(contexts, pages=pages), *rest)
+
+    engine.runtime.ops.attention = with_too_narrow_an_index
+    assert_caught(engine, "attention is off")
 
 
 @pytest.mark.parametrize("operation", ["rope", "activate"])

@@ -1,0 +1,52 @@
+"""Plain data about kernels that failed and what runs in their place. The front reads it too, so it needs no torch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loradock.errors import FailedPrecondition
+
+# What can be replaced, beside the kernels of loradock_kernels/names.py.
+GRAPHS = "CUDA graphs"
+ALL_KERNELS = "all kernels"
+NO_KERNEL = ""  # the fault lies in something that has no replacement
+
+_FINDING_CHARACTERS = 300
+
+
+class Fault(NamedTuple):
+    kernel: str
+    finding: str
+    crashed: bool = False  # it did not compile or launch. Otherwise it gave a wrong result
+    only_fp8: bool = False  # only the rows of FP8 adapters were wrong
+
+
+class Replacement(NamedTuple):
+    kernel: str
+    by: str
+    reason: str
+
+
+class KernelFailure(FailedPrecondition):
+    """Some kernels do not compile, do not launch, or give wrong results."""
+
+    def __init__(self, message: str, faults: Sequence[Fault], reason: str = "KERNEL_FAILED") -> None:
+        super().__init__(message, reason)
+        self.faults = faults
+
+    @classmethod
+    def of(cls, faults: Sequence[Fault]) -> "KernelFailure":
+        findings = "; ".join(fault.finding for fault in faults)
+        return cls(f"The kernels cannot run here: {findings}. --kernels auto replaces those that it can.", faults)
+
+
+def crash_of(kernel: str, error: Exception) -> str:
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return f"{kernel} fails with {type(error).__name__}: {shortened(str(error))}"
+
+
+def shortened(message: str) -> str:
+    """Returns one line, with both ends of the message: a compiler quotes the source first, and gives the cause last."""
+    line = " ".join(message.split()).rstrip(".")
+    half = _FINDING_CHARACTERS // 2
+    return line if len(line) <= _FINDING_CHARACTERS else f"{line[:half]} ... {line[-half:]}"
