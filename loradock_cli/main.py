@@ -26,6 +26,7 @@ _COMMANDS = {
         **dict.fromkeys(["serve", "store", "executor", "gateway"], "servers"),
         "rank": "rank",
         "check": "check",
+        "tune": "tune",
         "keys": "keys",
     },
     "Set up the shell": {"completion": "completion"},
