@@ -21,8 +21,10 @@ class RuntimeSettings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto is the checkpoint's 16-bit type on a GPU (for Gemma always bfloat16), and float32 on a CPU.", "auto"
     )
-    quantization: Literal["none", "fp8", "nf4"] = setting(
-        "Quantises a 16-bit checkpoint as it loads. nf4 makes the base that QLoRA trains against.", "none"
+    quantization: Literal["none", "fp8", "nf4", "nf4-experts"] = setting(
+        "Quantises a 16-bit checkpoint as it loads. nf4 makes the base that QLoRA trains against. nf4-experts also "
+        "quantises the experts.",
+        "none",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
         "auto is --dtype. fp8 holds nearly twice as many tokens, and changes answers a little.", "auto"

@@ -164,7 +164,8 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
     for flag, value in (("--quantization", settings.quantization), ("--kv-cache-dtype", settings.kv_cache_dtype)):
         if value == "fp8" and not hardware.fp8:
             raise FailedPrecondition(f"{flag} fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
-    nf4 = settings.quantization == "nf4"
+    nf4_experts = settings.quantization == "nf4-experts"
+    nf4 = settings.quantization == "nf4" or nf4_experts
     if (nf4 and config.quantization) or (quantize and isinstance(config.quantization, FourBit)):
         raise FailedPrecondition(
             f"--quantization {settings.quantization} needs a 16-bit checkpoint, and this one is quantised already. "
@@ -173,7 +174,9 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
     # The twins only simulate FP8, slowly, so they do so only when asked. Four bits give the same answers widened.
     keep_fp8 = quantize or (hardware.fp8 and hardware.triton)
     panels = not hardware.triton and dtype == torch.float32
-    return Precision(dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4, panels=panels)
+    return Precision(
+        dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4, nf4_experts=nf4_experts, panels=panels
+    )
 
 
 def choose_ops(hardware: Hardware, precision: Precision) -> Ops:

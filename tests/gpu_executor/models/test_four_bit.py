@@ -107,9 +107,9 @@ def test_a_hybrid_under_an_adapter_equals_peft(model_type, form, kept_in_four_bi
 def test_nf4_of_a_hybrid_is_the_same_kept_or_widened(start, request, tmp_path):
     """Some of its products are too narrow for the kernel."""
     model = make_model(tmp_path, "qwen3_5_moe_text")
-    widened = start(model=model, quantization="nf4").generate(PROMPT, max_tokens=3)
+    widened = start(model=model, quantization="nf4-experts").generate(PROMPT, max_tokens=3)
     request.getfixturevalue("kept_in_four_bits")
-    kept = start(model=model, quantization="nf4").generate(PROMPT, max_tokens=3)
+    kept = start(model=model, quantization="nf4-experts").generate(PROMPT, max_tokens=3)
     assert kept.logprobs == pytest.approx(widened.logprobs, abs=1e-3)
     assert kept.logprobs != pytest.approx(start(model=model).generate(PROMPT, max_tokens=3).logprobs, abs=1e-3)
 
@@ -237,13 +237,13 @@ def test_nf4_quantises_what_transformers_hands_to_bitsandbytes(model_type, start
     check(start({"a": adapter}, source, quantization="nf4").generate(PROMPT, "a", max_tokens=3), adapter, wide)
 
 
-def test_nf4_experts_quantises_the_experts_too_and_plans_for_it(moe, tmp_path):
+def test_nf4_experts_quantises_the_experts_too_and_plans_for_it(moe, start, check, tmp_path):
     wide = shutil.copytree(moe, tmp_path / "wide")
     tensors = load_file(wide / "model.safetensors")
     for name in filter(is_projection, tensors):
         tensors[name] = torch.cat([*quantize_nf4(tensors[name], CPU).widened(CPU)])
     save_file(tensors, wide / "model.safetensors", {"format": "pt"})
-    torch.testing.assert_close(loaded_weights(moe, nf4=True, nf4_experts=True)[0], loaded_weights(wide)[0])
+    check(start(model=moe, quantization="nf4-experts").generate(PROMPT, max_tokens=3), None, wide)
     config = read_config(ModelFiles(moe))
     nf4 = Precision(torch.bfloat16, keep_fp8=False, quantize=False, keep_four_bit=True, nf4=True)
     values = sum(tensor.numel() for name, tensor in tensors.items() if ".experts." in name)
