@@ -1,10 +1,13 @@
 """What one tenant's load adds to another tenant's first token and rollback.
 
-    python -m benchmarks.neighbours [chats] [vocabularies] [listing] [prompts]
+    python -m benchmarks.neighbours [chats] [vocabularies] [listing] [prompts] [--cpu-engine]
 
-A real `loradock serve` runs a tiny model on the CPU, with SmolLM2's tokenizer and Gemma 4's template. The busy tenant
-keeps one call open, from a process of its own. The quiet tenant calls on a fixed schedule, and each call's time counts
-from when it was due, so a stall shows in every call that it delays. Idle and busy stretches alternate.
+A real `loradock serve` has SmolLM2's tokenizer and Gemma 4's template. Its engine is the idle one that takes as long as
+an H100 at the targets. `--cpu-engine` runs a tiny model instead, whose steps grow much longer with each request.
+
+The busy tenant keeps one call open, from a process of its own. The quiet tenant calls on a fixed schedule, and each
+call's time counts from when it was due, so a stall shows in every call that it delays. Idle and busy stretches
+alternate.
 
 The target is twice the idle median, and it assumes a free core beside those that the load keeps busy.
 """
@@ -12,8 +15,10 @@ The target is twice the idle median, and it assumes a free core beside those tha
 import argparse
 import json
 import multiprocessing
+import os
 import sqlite3
 import statistics
+import sys
 import tempfile
 import time
 import urllib.request
@@ -50,7 +55,7 @@ class BusyTenant:
 
 
 def chats(client: Client, tenant: BusyTenant, number: int) -> None:
-    """The chat is tokenised and not run, since a CPU would take minutes. Every other caller leaves early."""
+    """The chat is tokenised and not run, which leaves the engine out of it. Every other caller leaves early."""
     client.tokenize(CHAT)
     with Client(tenant.address, api_key=tenant.key, timeout=0.05) as impatient, suppress(DeadlineExceeded):
         impatient.tokenize(CHAT)
@@ -155,13 +160,14 @@ def percentile_95(values: list[float]) -> float:
 
 
 @contextmanager
-def installation(folder: Path) -> Iterator[tuple[Client, BusyTenant]]:
+def installation(folder: Path, cpu_engine: bool) -> Iterator[tuple[Client, BusyTenant]]:
     """Its imports are slow, and the load's process needs none of them."""
     from importlib.metadata import distribution
 
     import torch
     from transformers import AutoTokenizer
 
+    from benchmarks.serving import IdleServe
     from loradock.serving.keys import add_key
     from tests.support.clients import Gateway
     from tests.support.models import make_adapter, make_model
@@ -179,8 +185,10 @@ def installation(folder: Path) -> Iterator[tuple[Client, BusyTenant]]:
     tokenizer.save_pretrained(model)
     keys = {tenant: add_key(folder / "keys.json", tenant, ["admin"])[1] for tenant in ("quiet", "busy")}
     flags = {"model_id": "base", "keys_file": folder / "keys.json", "max_tenant_requests": TENANT_REQUESTS}
+    server = (Serve if cpu_engine else IdleServe)(model, data_dir=folder / "data", **flags)
+    server.env["PYTHONPATH"] = os.pathsep.join(sys.path)  # it runs in a folder of its own
     with ExitStack() as stack:
-        server = stack.enter_context(Serve(model, data_dir=folder / "data", **flags))
+        stack.enter_context(server)
         gateway = stack.enter_context(Gateway(server.address))
         quiet, busy = (stack.enter_context(server.client(api_key=key, timeout=300)) for key in keys.values())
         for name in ("chat", "bot", "bot"):
@@ -207,8 +215,8 @@ def copy_name(database: Path, name: str, copies: int) -> None:
         connection.executemany("INSERT INTO objects VALUES (?, ?, ?)", copied)
 
 
-def rows(names: list[str]) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, installation(Path(folder)) as (quiet, tenant):
+def rows(names: list[str], cpu_engine: bool) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder, installation(Path(folder), cpu_engine) as (quiet, tenant):
         for name in names:
             yield from compare(name, quiet, tenant)
 
@@ -216,10 +224,13 @@ def rows(names: list[str]) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("loads", nargs="*", metavar="LOAD")
-    names = parser.parse_args().loads or list(LOADS)
+    parser.add_argument("--cpu-engine", action="store_true")
+    arguments = parser.parse_args()
+    names = arguments.loads or list(LOADS)
     if unknown := set(names) - LOADS.keys():
         parser.error(f"there is no load {min(unknown)!r}")
-    finish(rows(names))
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    finish(rows(names, arguments.cpu_engine))
 
 
 if __name__ == "__main__":
