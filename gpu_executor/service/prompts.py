@@ -13,6 +13,7 @@ from gpu_executor.text.chat import Conversation
 from gpu_executor.text.control_tokens import ControlTokens, unmarked
 from gpu_executor.text.encoding import PromptText, encode_prompt
 from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.last_turn import last_turn
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal, rehearse_in
 from gpu_executor.text.remote_tokenizers import RemoteTokenizer
 from gpu_executor.text.sandboxes import Sandboxes
@@ -41,6 +42,7 @@ class Prompt:
     token_ids: list[int] = field(default_factory=list)
     text: str | None = None  # None if it came as token ids
     conversation: Conversation | None = None
+    last_turn: str = ""  # of a chat: where the parser and the grammar start from
 
 
 class PromptReader:
@@ -122,7 +124,8 @@ class PromptReader:
             raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
         prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, text, must_fit))
         ids = await self._tokenize(tenant, text, size, prompt, text.control_tokens)
-        return Prompt(ids, unmarked(marked), conversation)
+        turn = await self.run(min(size, _LONG_BYTES), last_turn, ids, conversation, text)
+        return Prompt(ids, unmarked(marked), conversation, turn)
 
     def _prepare_chat(self, chat: pb.Chat, text: TextHandling) -> tuple[Conversation, dict[str, Any]]:
         conversation = read_conversation(chat)

@@ -43,7 +43,7 @@ class StructureReader:
         if format and tools:
             formats.check_tools(format)
         if format and effort:
-            formats.check_effort(format, effort, prompt.text or "")
+            formats.check_effort(format, effort, prompt.last_turn)
 
         constraint = None
         if needs_grammar:
@@ -53,13 +53,13 @@ class StructureReader:
         if format is None or not (tools or format.has_reasoning):
             return Structure(constraint)
         # A grammar closes the thinking that the prompt has opened, and that marker is no part of the answer.
-        closes_thinking = needs_grammar and format.is_thinking(prompt.text or "")
+        closes_thinking = needs_grammar and format.is_thinking(prompt.last_turn)
         if not (parses or closes_thinking):
             return Structure(constraint)
         parser = partial(
             new_parser,
             format,
-            prompt.text or "",
+            prompt.last_turn,
             tools,
             parallel=_allows_parallel(chat),
             requires_call=_requires_call(chat),
@@ -87,7 +87,7 @@ def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat
     parallel = _allows_parallel(chat)
     if _requires_call(chat):  # then no answer is left for a constraint to hold
         assert format
-        return grammar.for_calls(tools, chat.required_tool, parallel, format, prompt.text or "", token_id)
+        return grammar.for_calls(tools, chat.required_tool, parallel, format, prompt.last_turn, token_id)
     kind = _constraint_kind(request)
     assert kind
     value: Any = list(request.constraint.choices.texts) if kind == "choices" else getattr(request.constraint, kind)
@@ -95,7 +95,7 @@ def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat
         kind,
         value,
         format,
-        prompt.text or "",
+        prompt.last_turn,
         token_id,
         separate_reasoning=chat.separate_reasoning,
         tools=tools,
