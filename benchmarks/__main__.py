@@ -13,7 +13,7 @@ CPU = ("serving", "host", "constraints", "ranks", "activated", "cpu", "accuracy"
 
 
 def main() -> None:
-    known = sorted({*GPU, *CPU, "llama_cpp", "smoke", "soak"})
+    known = sorted({*GPU, *CPU, "families", "llama_cpp", "neighbours", "races", "smoke", "soak", "tune"})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = f"Default: {', '.join(GPU)} with a GPU; {', '.join(CPU)} without."
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(known)}. {usual}")

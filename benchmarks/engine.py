@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import Row, chart, finish, seconds
-from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, with_settings
+from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, timed, with_settings
 from gpu_executor.engine.messages import Drop, Preload
 from gpu_executor.models.quantization import NF4_BLOCK
 from gpu_executor.runtime.hardware import find_hardware
@@ -48,6 +48,11 @@ def decode_row(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> R
 def prefill_row(engine: LocalEngine, setup: Setup) -> Row:
     rate = setup.prefill_rate(partial(run_on, engine))
     return Row("Prefill, 32 prompts, 32 adapters", rate, "tokens/s", at_least=PREFILL_TARGET)
+
+
+def long_prompt_row(engine: LocalEngine, setup: Setup) -> Row:
+    times = [timed(partial(run_on, engine), setup.requests([0], setup.long_context, 1)) for _ in range(setup.repeats)]
+    return Row(f"First token of {setup.long_context:,}, 1 adapter", statistics.median(times), "s", 1.3)
 
 
 def synchronize(engine: LocalEngine) -> None:
@@ -97,7 +102,8 @@ def step_ms_while(engine: LocalEngine, setup: Setup, loading: bool) -> tuple[flo
     return took / max(steps, 1) * 1e3, loads - before.slot_loads
 
 
-def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
+def sixteen_bit(folder: Path, setup: Setup) -> Generator[Row, None, float]:
+    """Returns the tokens a second of its prefill."""
     engine = prepare(folder, setup, max(setup.churn_adapters()) + 1, "BF16")
     run = partial(run_on, engine)
     times = {}
@@ -121,7 +127,8 @@ def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
             {"loradock": ours, "floor": floor},
         )
 
-    yield prefill_row(engine, setup)
+    yield (prefill := prefill_row(engine, setup))
+    yield long_prompt_row(engine, setup)
     before = replace(engine.engine.counters)
     rate, after = setup.churn_rate(run), engine.engine.counters
     replayed = (after.graph_steps - before.graph_steps) / (after.steps - before.steps)
@@ -144,38 +151,46 @@ def sixteen_bit(folder: Path, setup: Setup) -> Iterator[Row]:
         "32 and 32, with a rank-256 adapter in the pool", beside, "ms", 8.8, remark=f"{times[32, 32]:.2f} without"
     )
     engine.close()
+    return prefill.measured
 
 
-def fp8(folder: Path, setup: Setup) -> Iterator[Row]:
-    if not find_hardware(setup.settings["device"]).fp8:
-        print("This card cannot compute in FP8, so those rows are left out.")
-        return
-    setup = with_settings(setup, quantization="fp8")
-    engine = prepare(folder, setup, 32, "F8_E4M3")
-    yield self_check_row(engine, "FP8")
+def fp8_row(engine: LocalEngine, setup: Setup) -> Row:
     step = setup.decode_ms(partial(run_on, engine), 32, 32)
-    yield Row("32 and 32, FP8 base and adapters", step, "ms", 6.4, floor=floor_ms(engine, setup, 32, 32))
-    engine.close()
+    return Row("32 and 32, FP8 base and adapters", step, "ms", 6.4, floor=floor_ms(engine, setup, 32, 32))
 
 
-def four_bit(folder: Path, setup: Setup) -> Iterator[Row]:
-    setup = with_settings(setup, quantization="nf4")
-    engine = prepare(folder, setup, 32, "BF16")
+def four_bit_rows(engine: LocalEngine, setup: Setup, wide_prefill: float) -> Iterator[Row]:
     run = partial(run_on, engine)
-    yield self_check_row(engine, "NF4")
-    yield Row("Prefill, NF4 base", setup.prefill_rate(run), "tokens/s")
+    rate = setup.prefill_rate(run)
+    remark = f"{rate:,.0f} tokens/s"
+    yield Row("Prefill, NF4 base against 16 bits", 100 * rate / wide_prefill, "%", at_least=85, remark=remark)
     yield Row("32 and 32, NF4 base", setup.decode_ms(run, 32, 32), "ms", floor=floor_ms(engine, setup, 32, 32))
     yield Row("1 and 1, NF4 base", setup.decode_ms(run, 1, 1), "ms", 3.5, floor=floor_ms(engine, setup, 1, 1))
+
+
+def all_rows(folder: Path, setup: Setup) -> Iterator[Row]:
+    wide_prefill = yield from sixteen_bit(folder, setup)
+    if find_hardware(setup.settings["device"]).fp8:
+        engine = prepare(folder, with_settings(setup, quantization="fp8"), 32, "F8_E4M3")
+        yield self_check_row(engine, "FP8")
+        yield fp8_row(engine, setup)
+        engine.close()
+        del engine  # the next one needs its memory
+    else:
+        print("This card cannot compute in FP8, so those rows are left out.")
+    engine = prepare(folder, with_settings(setup, quantization="nf4"), 32, "BF16")
+    yield self_check_row(engine, "NF4")
+    yield from four_bit_rows(engine, setup, wide_prefill)
     engine.close()
 
 
-def report(*parts: Callable[[Path, Setup], Iterator[Row]]) -> None:
+def report(measure: Callable[[Path, Setup], Iterator[Row]]) -> None:
     """A rehearsal's rows have no targets."""
     setup = choose_setup()
     with tempfile.TemporaryDirectory() as folder:
-        rows = (row for part in parts for row in part(Path(folder), setup))
+        rows = measure(Path(folder), setup)
         finish(row if setup is REFERENCE else Row(row.what, row.measured, row.unit) for row in rows)
 
 
 if __name__ == "__main__":
-    report(sixteen_bit, fp8, four_bit)
+    report(all_rows)

@@ -8,9 +8,7 @@ import statistics
 import tempfile
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -18,7 +16,6 @@ from benchmarks.engine import empty_slots, synchronize
 from benchmarks.report import seconds
 from benchmarks.workloads import Setup, choose_setup, start_engine, with_settings
 from gpu_executor.runtime.step import Chunk, Sampling, Step, pages_for
-from loradock_kernels import tuning
 from loradock_kernels.table import NO_SLOT
 from tests.support.engine import LocalEngine
 from tests.support.shapes import random_adapter, write_config
@@ -28,7 +25,7 @@ MIXES = {
     "1 token": [0],
     "32 identical": [0] * 32,
     "32 Zipf": random.Random(0).choices(range(32), [1 / rank for rank in range(1, 33)], k=32),
-    # The last that takes the tile kernels, and the first that takes the vector kernels.
+    # Untuned, the last that takes the tile kernels, and the first that takes the vector kernels.
     "32 on 24": [n % 24 for n in range(32)],
     "32 on 25": [n % 25 for n in range(32)],
     "32 distinct": list(range(32)),
@@ -103,21 +100,10 @@ def print_mixes(setup: Setup) -> None:
     engine.close()
 
 
-def print_fp8_inputs(setup: Setup) -> None:
-    """On an engine of its own, so that its self-check covers the setting."""
-    with mock.patch.object(tuning, "LORA_LARGE", replace(tuning.LORA_LARGE, fp8_inputs=True)):
-        engine = start(with_settings(setup, cuda_graphs=False))
-        print("\n| Rank, type | prefill, 16 prompts, FP8 inputs |\n|---|---|")
-        for rank in RANKS:
-            use(engine, rank, "F8_E4M3")
-            print(f"| {rank}, F8_E4M3 | {added_ms(engine, setup, range(16), setup.prompt):.2f} |", flush=True)
-
-
 def main() -> None:
     setup = choose_setup()
     sizes = {"pool_size": 3 * setup.settings["pool_size"], "kv_cache_size": setup.settings["kv_cache_size"] // 3}
     print_mixes(with_settings(setup, **sizes))
-    print_fp8_inputs(with_settings(setup, **sizes))
 
 
 if __name__ == "__main__":

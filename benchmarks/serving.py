@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -95,6 +95,11 @@ def rows(folder: Path) -> Iterator[Row]:
         flags = sized.settings | {"host_cache_size": setup.host_cache_size, "data_dir": folder / "data"}
         server = (Serve if ON_GPU else IdleServe)(model, **flags)
         server.env["PYTHONPATH"] = os.pathsep.join(sys.path)  # it runs in a folder of its own
+        if ON_GPU and max_batch == 64:
+            cold = Serve(model, **flags)
+            cold.env = server.env | {"TRITON_CACHE_DIR": str(folder / "empty-cache")}
+            with closing(cold):
+                yield Row("Ready, with no Triton cache", seconds(cold.start), "s", 60)
         ready = seconds(server.start)
         with server, ThreadPoolExecutor(4) as threads, asyncio.Runner() as loop:
             if max_batch == 64:

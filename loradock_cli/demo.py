@@ -93,6 +93,8 @@ async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int, dev
         async with AsyncClient(server.address, api_key=key) as client:
             status = (await client.status()).executor
             say(f"Serving {MODEL} on {status.device}" + ", which passed the self-check" * status.self_check_passed)
+            for one in status.replaced_kernels:
+                say(f"Replaced {one.kernel} by {one.by}: {one.reason}.")
             for name in _ADAPTERS:
                 version = (await client.upload(name, adapters / name, fp8=name == _FP8_ADAPTER)).version
                 say(

@@ -6,11 +6,19 @@ import sys
 
 import pytest
 
+from benchmarks.families import CASES
+from gpu_executor.service.config_check import check_config
+from loradock.model.families import served_families
+from loradock.model_files import ModelFiles
+from tests.support.shapes import write_config
+
 LAST_ROWS = {
-    "smoke": "FP8 base and adapters",
+    "families": "| Self-check, tiny | 0 failures |",
+    "races": "through cuBLAS: other results | 0 of",
+    "smoke": "Self-check, FP8",
     "engine": "1 and 1, NF4 base",
     "experts": "Prefill",
-    "kernels": "| 16, F8_E4M3 |",
+    "kernels": "| 16, BF16 |",
 }
 # In one process, since importing torch takes longer than a rehearsal.
 REHEARSE = """
@@ -25,9 +33,9 @@ for name in sys.argv[1:]:
 
 
 @pytest.fixture(scope="module")
-def outputs(pytestconfig):
+def outputs(pytestconfig, tmp_path_factory):
     command = [sys.executable, "-c", REHEARSE, *LAST_ROWS]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OUT": str(tmp_path_factory.mktemp("reports"))}
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return {name: rows for name, *rows in map(str.splitlines, done.stdout.split("## ")[1:])}
@@ -36,6 +44,14 @@ def outputs(pytestconfig):
 @pytest.mark.parametrize("name", LAST_ROWS)
 def test_rehearsal_reaches_its_last_row(name, outputs):
     assert LAST_ROWS[name] in outputs[name][-1]
+
+
+def test_every_text_family_has_a_case_for_a_card_that_transformers_accepts(tmp_path):
+    text_families = {name for name, family in served_families().items() if not family.packaging.nested}
+    # Gemma 4's unified checkpoints have the same layers as its others.
+    assert {case.config["model_type"] for case in CASES.values()} == text_families - {"gemma4_unified_text"}
+    for case in CASES.values():
+        check_config(ModelFiles(write_config(tmp_path, case.config | {"num_hidden_layers": 2})))
 
 
 def test_the_gpu_script_fails_without_a_gpu_and_says_why(pytestconfig, tmp_path):

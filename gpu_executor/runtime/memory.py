@@ -55,7 +55,8 @@ def plan_memory(
         asked = (settings.pool_size or 0) + (settings.kv_cache_size or 0)
         of_states = f" The requests' recurrent states take {format_bytes(states)} more: lower --max-batch."
         weights = "its weights" if model.shape.ranks == 1 else f"the weights of each of {model.shape.ranks} ranks"
-        others = "--quantization fp8 or nf4, a higher --gpu-memory-fraction, or more GPUs with --tensor-parallel"
+        narrower = "--quantization fp8 or nf4-experts" if model.shape.expert_layers else "--quantization fp8 or nf4"
+        others = f"{narrower}, a higher --gpu-memory-fraction, or more GPUs with --tensor-parallel"
         raise FailedPrecondition(
             f"The model does not fit: {weights} take {format_bytes(model.weight_bytes)}, a step "
             f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "

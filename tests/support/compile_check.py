@@ -33,6 +33,8 @@ from loradock_kernels.names import CUDNN_ATTENTION, SCALED_MM, WIDENED_FOUR_BIT
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
 from tests.support.shapes import (
+    BOTH_MIXERS,
+    BOTH_WINDOWS,
     GEMMA3_27B,
     GEMMA4_26B_A4B,
     GEMMA4_31B,
@@ -50,8 +52,6 @@ from tests.support.shapes import (
 )
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-BOTH_MIXERS = {"full_attention_interval": 2}
-BOTH_WINDOWS = {"sliding_window_pattern": 2}
 SHARING = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,

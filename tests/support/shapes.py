@@ -140,6 +140,9 @@ PHI4_MINI_4B = {
     "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48},
     "sliding_window": 262144,
 }
+# With these, two layers have each kind of mixer.
+BOTH_MIXERS = {"full_attention_interval": 2}
+BOTH_WINDOWS = {"sliding_window_pattern": 2}
 
 
 def write_config(folder, config):
