@@ -198,6 +198,7 @@ class Front:
         self._generations.close(error)
         self._loader.close(error)
         self._sandboxes.close()
+        self._profiles.close()
 
     async def _resolve(
         self, adapter: str, tenant: str, time_left: float | None, canary_key: str | None
