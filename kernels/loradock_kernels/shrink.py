@@ -76,12 +76,13 @@ def _shrink_vectors(
 @triton.jit
 def _one_row(x: tl.tensor, a: tl.tensor, out: tl.tensor, rank: int, K: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Two rank rows of each block of the rank, over all of K. Every block is flat, so no load changes its layout."""
-    # Where four leaves a rest, the compiler unrolls that too, and runs out of registers.
-    UNROLL: tl.constexpr = 3 if (K + BLOCK - 1) // BLOCK % 3 == 0 else 4
+    # The loop is padded to whole unrolled turns. The compiler would unroll a rest too, and run out of registers.
+    BLOCKS: tl.constexpr = (K + BLOCK - 1) // BLOCK
+    UNROLL: tl.constexpr = 3 if BLOCKS % 3 == 0 else min(BLOCKS, 4)
     for pair in range(2 * tl.program_id(1), rank, RANK_BLOCK):
         even = tl.zeros((BLOCK,), tl.float32)
         odd = tl.zeros((BLOCK,), tl.float32)
-        for start in tl.range(0, K, BLOCK, loop_unroll_factor=UNROLL):
+        for start in tl.range(0, (BLOCKS + UNROLL - 1) // UNROLL * UNROLL * BLOCK, BLOCK, loop_unroll_factor=UNROLL):
             k = start + tl.arange(0, BLOCK)
             inputs = tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)
             even += inputs * tl.load(a + pair * K + k, mask=k < K, other=0.0).to(tl.float32)

@@ -143,6 +143,9 @@ class AbsentRanks(Ranks):
     def least(self, value, device):
         return value
 
+    def all_gather(self, value, device):
+        return [value]
+
 
 def traffic(runner, has_experts):
     """Steps of every kind and of awkward sizes, with no graphs to pad them."""
