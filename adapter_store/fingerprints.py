@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
+from loradock.fingerprint import RANDOM_WEIGHTS
 from loradock.names import quote
-
-# An executor with --random-weights has no fingerprint and runs every version. All other executors refuse this one.
-RANDOM_WEIGHTS = "random-weights"
 
 
 def fingerprint_of_executors(model_id: str, executors: Mapping[str, ExecutorLimits]) -> str:

@@ -187,7 +187,12 @@ def main() -> None:
     def rows() -> Iterator[Row]:
         for name in options.parts or parts:
             with tempfile.TemporaryDirectory() as scratch:
-                yield from parts[name](write_config(Path(scratch, "llama-8b"), LLAMA_8B), Path(scratch), options)
+                model = write_config(Path(scratch, "llama-8b"), LLAMA_8B)
+                # A store takes no upload without a fingerprint, for which one tensor is enough.
+                safetensors.numpy.save_file(
+                    {"model.norm.weight": np.ones(4096, np.float32)}, model / "model.safetensors"
+                )
+                yield from parts[name](model, Path(scratch), options)
 
     finish(rows())
 

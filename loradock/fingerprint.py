@@ -23,6 +23,8 @@ from loradock.packed import DTYPES
 from loradock.stored_values import READERS, UNQUANTIZED, StoredTensor, list_tensors, read_values
 
 _VERSION = "v1"
+# An executor with --random-weights has no fingerprint and runs every version. All other executors refuse this one.
+RANDOM_WEIGHTS = "random-weights"
 _FORM = re.compile(rf"{_VERSION}-(?P<rest>[0-9a-f]{{16}})-[0-9a-f]{{16}}(?P<quantized>-q)?")
 _RUN = 2048  # values of each module: enough that some survive rounding, when a weak LoRA was merged in
 _SAMPLED_EXPERTS = 4  # of each matrix. Not all, since each run of a hub model is one request
@@ -70,6 +72,8 @@ def check_base(recorded: str, served: str, accepted: Collection[str], adapter: s
 
 
 def _difference(recorded: str, served: str) -> str:
+    if recorded == RANDOM_WEIGHTS:
+        return "It was uploaded while the executors ran on --random-weights."
     one = _FORM.fullmatch(recorded)
     other = _FORM.fullmatch(served)
     if not one or not other:

@@ -63,7 +63,9 @@ class RemoteStoreSettings:
     """`executor` takes these as flags; `serve` fills them in from `Server.open_local()`."""
 
     store_address: str = setting("The adapter store, as HOST:PORT.")
-    store_api_key: str | None = setting("A key with the executor role, where the store has a keys file.", None)
+    store_api_key: str | None = setting(
+        "A key with the executor role, where the store has keys. Default: --api-key, unless there is a keys file.", None
+    )
     store_tls: bool = setting("Reach the store over TLS, trusting the system's authorities.", False)
     store_tls_ca: Path | None = setting("Reach the store over TLS, trusting this authority (PEM).", None)
     store_tls_cert: Path | None = setting("The client certificate for a store that requires one (PEM).", None)

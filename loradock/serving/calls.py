@@ -25,7 +25,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Phase = Literal["starting", "serving", "leaving", "stopping"]
 
 # They come every few seconds, so they are logged at debug.
-_POLLS = {"GetStatus", "GetModelState", "FindDeleted", "ReportLimits", "ReportUsage"}
+_POLLS = {"GetStatus", "GetModelState", "ResolveAdapters", "ReportLimits", "ReportUsage"}
 _OUR_FAULT = {"UNAVAILABLE", "DATA_LOSS", "INTERNAL"}
 
 

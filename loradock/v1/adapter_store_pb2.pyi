@@ -295,7 +295,7 @@ class ReleaseEvent(_message.Message):
     version: _builtins.int
     """0 where an alias or the canary was removed."""
     key_id: _builtins.str
-    """As `loradock keys list` shows it. Empty without a keys file."""
+    """As `loradock keys list` shows it. Empty without keys."""
     alias: _builtins.str
     share: _builtins.float
     @_builtins.property

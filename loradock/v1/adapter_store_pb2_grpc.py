@@ -28,7 +28,7 @@ if _version_not_supported:
 class AdapterStoreServiceStub:
     """Validates, packs, versions and stages LoRA adapters.
 
-    Where the server has a keys file, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
+    Where the server has keys, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
     another tenant's adapter is NOT_FOUND like any unknown name. Errors carry a google.rpc.ErrorInfo; a refused upload
     also carries a google.rpc.BadRequest with one violation for each problem.
 
@@ -176,7 +176,7 @@ class AdapterStoreServiceStub:
 class AdapterStoreServiceServicer:
     """Validates, packs, versions and stages LoRA adapters.
 
-    Where the server has a keys file, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
+    Where the server has keys, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
     another tenant's adapter is NOT_FOUND like any unknown name. Errors carry a google.rpc.ErrorInfo; a refused upload
     also carries a google.rpc.BadRequest with one violation for each problem.
 
@@ -503,7 +503,7 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
 class AdapterStoreService:
     """Validates, packs, versions and stages LoRA adapters.
 
-    Where the server has a keys file, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
+    Where the server has keys, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
     another tenant's adapter is NOT_FOUND like any unknown name. Errors carry a google.rpc.ErrorInfo; a refused upload
     also carries a google.rpc.BadRequest with one violation for each problem.
 

@@ -29,7 +29,7 @@ GRPC_VERSION: str
 class AdapterStoreServiceStub:
     """Validates, packs, versions and stages LoRA adapters.
 
-    Where the server has a keys file, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
+    Where the server has keys, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
     another tenant's adapter is NOT_FOUND like any unknown name. Errors carry a google.rpc.ErrorInfo; a refused upload
     also carries a google.rpc.BadRequest with one violation for each problem.
 
@@ -102,7 +102,7 @@ class AdapterStoreServiceStub:
 class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     """Validates, packs, versions and stages LoRA adapters.
 
-    Where the server has a keys file, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
+    Where the server has keys, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
     another tenant's adapter is NOT_FOUND like any unknown name. Errors carry a google.rpc.ErrorInfo; a refused upload
     also carries a google.rpc.BadRequest with one violation for each problem.
 
@@ -171,7 +171,7 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
 class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
     """Validates, packs, versions and stages LoRA adapters.
 
-    Where the server has a keys file, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
+    Where the server has keys, send `authorization: Bearer KEY` as metadata. The key decides the tenant, and
     another tenant's adapter is NOT_FOUND like any unknown name. Errors carry a google.rpc.ErrorInfo; a refused upload
     also carries a google.rpc.BadRequest with one violation for each problem.
 

@@ -29,7 +29,7 @@ class ExecutorServiceStub:
     """Generates text from one base model and any of its adapters.
 
     Request metadata:
-    authorization: Bearer KEY   where the server has a keys file
+    authorization: Bearer KEY   where the server has keys
     loradock-adapter: NAME      lets a proxy keep each adapter on few executors; the executor itself ignores it
     x-request-id: ID            names the request in both services' logs; made up when absent
     """
@@ -86,7 +86,7 @@ class ExecutorServiceServicer:
     """Generates text from one base model and any of its adapters.
 
     Request metadata:
-    authorization: Bearer KEY   where the server has a keys file
+    authorization: Bearer KEY   where the server has keys
     loradock-adapter: NAME      lets a proxy keep each adapter on few executors; the executor itself ignores it
     x-request-id: ID            names the request in both services' logs; made up when absent
     """
@@ -203,7 +203,7 @@ class ExecutorService:
     """Generates text from one base model and any of its adapters.
 
     Request metadata:
-    authorization: Bearer KEY   where the server has a keys file
+    authorization: Bearer KEY   where the server has keys
     loradock-adapter: NAME      lets a proxy keep each adapter on few executors; the executor itself ignores it
     x-request-id: ID            names the request in both services' logs; made up when absent
     """

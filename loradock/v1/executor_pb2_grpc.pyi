@@ -30,7 +30,7 @@ class ExecutorServiceStub:
     """Generates text from one base model and any of its adapters.
 
     Request metadata:
-      authorization: Bearer KEY   where the server has a keys file
+      authorization: Bearer KEY   where the server has keys
       loradock-adapter: NAME      lets a proxy keep each adapter on few executors; the executor itself ignores it
       x-request-id: ID            names the request in both services' logs; made up when absent
     """
@@ -63,7 +63,7 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """Generates text from one base model and any of its adapters.
 
     Request metadata:
-      authorization: Bearer KEY   where the server has a keys file
+      authorization: Bearer KEY   where the server has keys
       loradock-adapter: NAME      lets a proxy keep each adapter on few executors; the executor itself ignores it
       x-request-id: ID            names the request in both services' logs; made up when absent
     """
@@ -92,7 +92,7 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text from one base model and any of its adapters.
 
     Request metadata:
-      authorization: Bearer KEY   where the server has a keys file
+      authorization: Bearer KEY   where the server has keys
       loradock-adapter: NAME      lets a proxy keep each adapter on few executors; the executor itself ignores it
       x-request-id: ID            names the request in both services' logs; made up when absent
     """
