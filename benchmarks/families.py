@@ -9,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from gpu_executor.runtime.hardware import find_hardware
 from tests.support import shapes
 
 AT_ONCE = int(os.environ.get("WORKERS") or 8)  # each takes up to 8 GB of the card
-SECONDS = 240  # for one check
+SECONDS = 280  # for all checks together, so that a hung one leaves the later benchmarks their time
 # The step is just long enough for cuDNN, and the batch for the vector kernels.
 LIMITS = ("--max-step-tokens=2112", "--max-batch=24", "--max-rank=64", "--pool-size=1GiB", "--kv-cache-size=1GiB")
 FP8 = ("--quantization=fp8", "--kv-cache-dtype=fp8")
@@ -58,21 +60,22 @@ CASES = {
 REHEARSAL = {"tiny": Case(shapes.TINY, ("--max-step-tokens=32", "--max-batch=2"))}
 
 
-def check(name: str, case: Case) -> Row:
+def check(name: str, case: Case, deadline: float) -> Row:
     sanitizer = [*SANITIZER, str(OUT / f"{name}.sanitizer.log")] if case.sanitized else []
     if sanitizer and not shutil.which(sanitizer[0]):
         return Row(f"Self-check, {name}", 1, "failures", 0, remark=f"{sanitizer[0]} is not on PATH")
     with tempfile.TemporaryDirectory() as folder, (OUT / f"{name}.log").open("w") as log:
         model = shapes.write_config(Path(folder), case.config | {"num_hidden_layers": 2})
         arguments = ["check", f"--model={model}", "--random-weights", "--json", *LIMITS, *case.flags]
-        command = [*sanitizer, sys.executable, "-m", "loradock_cli", *arguments]
+        limit = ["timeout", "--signal=KILL", f"{max(deadline - time.monotonic(), 0.1):.1f}"]  # it ends the children too
+        command = [*limit, *sanitizer, sys.executable, "-m", "loradock_cli", *arguments]
         environment = os.environ | (UNCACHED if sanitizer else {})
-        try:
-            done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=log, timeout=SECONDS)
-            (OUT / f"{name}.json").write_bytes(done.stdout)
-            report = json.loads(done.stdout)
-        except (subprocess.TimeoutExpired, ValueError):
-            return Row(f"Self-check, {name}", 1, "failures", 0, remark=f"it crashed or hung: see {log.name}")
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=log)
+    (OUT / f"{name}.json").write_bytes(done.stdout)
+    try:
+        report = json.loads(done.stdout)
+    except ValueError:
+        return Row(f"Self-check, {name}", 1, "failures", 0, remark=f"it crashed or ran out of time: see {log.name}")
     remark = "; ".join(report["mismatches"]) or report["failure"] or f"passed in {report['seconds']:.1f} s"
     if report["passed"] and done.returncode:
         remark = f"the sanitizer found errors: see {sanitizer[-1]}"
@@ -87,7 +90,7 @@ def rows() -> Iterator[Row]:
     cases = {name: case for name, case in cases.items() if hardware.fp8 or case.flags != FP8}
     OUT.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(AT_ONCE) as threads:
-        yield from threads.map(check, cases, cases.values())
+        yield from threads.map(partial(check, deadline=time.monotonic() + SECONDS), cases, cases.values())
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 #
 #   scripts/gpu_check.sh smoke            first: the self-check of every family, the 4-bit product 1,000 times, and the
 #                                         headline rows, which are timed even if a check has failed
-#   scripts/gpu_check.sh tune             second: `loradock tune` for the 8B shape, and the headline rows again
+#   scripts/gpu_check.sh tune             second: `loradock tune` for the 8B shape, whose settings the later parts use
 #   scripts/gpu_check.sh PART...          kernel-tests, engine-tests, model-tests, check-tests (`tests` is all four),
 #                                         or the name of a benchmark
 #   scripts/gpu_check.sh                  all of these
@@ -57,7 +57,6 @@ run_part() {
   local tests=(-m pytest -m gpu -n "${WORKERS:-8}" -v --tb=short) arguments
   case $1 in
     smoke) arguments=(-m benchmarks families races smoke) ;;
-    tune) arguments=(-m benchmarks tune smoke) ;;
     kernel-tests) arguments=("${tests[@]}" tests/loradock_kernels) ;;
     engine-tests) arguments=("${tests[@]}" tests/gpu_executor/{engine,runtime,ranks}) ;;
     model-tests) arguments=("${tests[@]}" tests/gpu_executor/models) ;;

@@ -1,10 +1,13 @@
 """Which step shapes have a CUDA graph, and capturing them. A step is padded to the next such shape."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
+from gpu_executor.runtime.meter import release_memory
 from gpu_executor.runtime.shapes import StepShape, Variant
 from gpu_executor.runtime.step import EngineLimits
 from loradock_kernels.tuning import VectorTuning
@@ -79,16 +82,40 @@ def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
 def cuda_capture() -> Capture:
     """Captures on the current stream. The graphs share their memory, which is safe because only one runs at a time
     and each leaves its result in a buffer outside of it."""
+    release_memory()  # the allocator can release nothing during a capture
     memory = torch.cuda.graph_pool_handle()
 
     def capture(forward: Callable[[], object]) -> Replay:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        graph.capture_begin(pool=memory, capture_error_mode="thread_local")
-        try:
-            forward()
-        finally:
-            graph.capture_end()
+        with _without_collection():
+            graph.capture_begin(pool=memory, capture_error_mode="thread_local")
+            try:
+                forward()
+            finally:
+                _end_capture(graph, memory)
         return graph.replay
 
     return capture
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, memory: tuple[int, int]) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # Some versions of torch fail here before they tell the allocator, which would then never free anything.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), memory)
+        raise
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A collection that destroyed an old graph would invalidate the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

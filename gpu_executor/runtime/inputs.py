@@ -136,7 +136,7 @@ class Layout:
         for kind in self.cudnn_kinds:
             tables = self.attention[kind]
             tiles = np.frombuffer(packed, np.int32)[self.sections[tables.contexts]].reshape(-1, 4)
-            found[kind] = find_prefixes(tiles.tolist(), tables.tuning.tile)
+            found[kind] = find_prefixes(tiles.tolist(), tables.tuning.tile, self._limits.max_model_len)
         return found
 
     def _pack_prompts(self, chunks: Sequence[Chunk]) -> bytearray:

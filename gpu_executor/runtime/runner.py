@@ -17,6 +17,7 @@ from gpu_executor.runtime.faults import GRAPHS, Fault, KernelFailure, crash_of
 from gpu_executor.runtime.graphs import Capture, GraphShapes, Replay
 from gpu_executor.runtime.inputs import Layout, tile_table
 from gpu_executor.runtime.kernels import Kernels, WatchedOps
+from gpu_executor.runtime.meter import MemoryMeter
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.sampler import Sampler
 from gpu_executor.runtime.scoring import Scores, score_targets, scored_pieces
@@ -25,15 +26,19 @@ from gpu_executor.runtime.states import StatePool
 from gpu_executor.runtime.step import Candidates, Chunk, EngineLimits, Masks, Result, Step, pages_for
 from gpu_executor.runtime.transfer import download, pinned, upload
 from loradock.model.description import AttentionKind, Model
+from loradock.settings import KIB
 from loradock_kernels import tuning
 from loradock_kernels.compiling import compile_only
 from loradock_kernels.contexts import Contexts, Prefix
 from loradock_kernels.ops import Ops
+from loradock_kernels.prefixes import prefix_sizes
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sampling import Draws
 from loradock_kernels.sequences import LayerState, Sequences
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import CUDNN_KEYS, CUDNN_QUERIES
+from loradock_kernels.tuning import CUDNN_QUERIES
+
+_MOST_GRAPH_BYTES = 40 * 64 * KIB  # for each layer: at most 40 launches, of which an old driver takes 64 KB each
 
 _targets = attrgetter("targets")
 
@@ -171,22 +176,22 @@ class Runner:
             self._graph_layouts.pop(shape, None)
 
     @torch.inference_mode()
-    def measure_graphs(self, capture: Capture, free_memory: Callable[[], int]) -> int:
+    def measure_graphs(self, capture: Capture, meter: MemoryMeter) -> int:
         """Follows `prepare`. Returns the device memory that all graphs will take, the rare ones included.
 
-        The largest are captured twice. The first time fills the buffers that all graphs share, and the second shows
-        what one more graph costs in the driver, which depends on its number of launches and not on its size.
+        The largest are captured three times. The first fills the buffers that all graphs share. The others show what
+        one more graph costs in the driver, which depends on its number of launches and not on its size.
         """
         layouts = [self._layout(shape) for shape in self._graph_shapes.largest() if shape not in self._on_torch]
-        free = [free_memory()]
         graphs = []
-        for _ in range(2):
+        taken = []
+        for _ in range(3):
             for layout in layouts:
                 self._copy_in(layout.pack([]))
                 graphs.append(self._captured(layout, capture))
-            free.append(free_memory())
+            taken.append(meter.growth(len(layouts) * len(self._model.layers) * _MOST_GRAPH_BYTES))
         further = len(set(self._graph_shapes.all()) - self._on_torch) - len(layouts)
-        return max(free[0] - free[1], 0) + further * max(free[1] - free[2], 0) // max(len(layouts), 1)
+        return taken[0] + further * min(taken[1:]) // max(len(layouts), 1)
 
     def drop_graphs(self) -> None:
         self._graph_layouts = {}
@@ -280,7 +285,7 @@ class Runner:
             self._copy_in(layout.pack([]))
             self._forward(layout, scoring=True)  # which takes the most memory
         if layout.cudnn_kinds:
-            sizes = [keys for keys in CUDNN_KEYS if keys < self.limits.max_model_len]
+            sizes = prefix_sizes(self.limits.max_model_len)
             prefixes = [Prefix(0, 0, CUDNN_QUERIES, keys) for keys in sizes]
             self._copy_in(layout.pack([]) + bytes(4 * pages_for(sizes[0])))
             self._forward(layout, prefixes=dict.fromkeys(layout.cudnn_kinds, prefixes))

@@ -1,6 +1,5 @@
 """From settings to a runner that is ready for its first step."""
 
-import gc
 import logging
 import mmap
 import re
@@ -24,6 +23,7 @@ from gpu_executor.runtime.graphs import cuda_capture
 from gpu_executor.runtime.hardware import Hardware, share_cores
 from gpu_executor.runtime.kernels import Kernels
 from gpu_executor.runtime.memory import ModelNeeds, plan_memory
+from gpu_executor.runtime.meter import MemoryMeter, release_memory
 from gpu_executor.runtime.pool import AdapterPool
 from gpu_executor.runtime.runtime import Runtime
 from gpu_executor.runtime.settings import RuntimeSettings
@@ -37,7 +37,7 @@ from loradock.model.families import describe
 from loradock.model.shares import share_of
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
-from loradock.settings import format_bytes
+from loradock.settings import GIB, format_bytes
 from loradock_kernels.backends import TritonOps, TwinOps
 from loradock_kernels.ops import Ops
 from loradock_kernels.rope import LayerCache
@@ -46,6 +46,8 @@ from loradock_kernels.table import UNIT
 from loradock_kernels.tuning import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
+
+_MOST_IN_DRIVER = 2 * GIB  # for loaded kernels and NCCL's buffers
 
 
 def start_runtime(
@@ -64,8 +66,8 @@ def start_runtime(
     precision = _precision(settings, config, hardware)
     dtype = precision.dtype
     # All ranks make the same plan: for the largest share, in the least memory.
-    own_free = _free_memory(hardware)
-    free = ranks.least(own_free // (1 if hardware.gpu else ranks.on_this_machine), device)
+    free = ranks.least(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
+    meter = MemoryMeter() if hardware.gpu else None
 
     def needs_of(tied: bool, checkpoint: Checkpoint | None = None) -> ModelNeeds:
         largest = share_of(whole, 0, ranks.size)
@@ -104,11 +106,12 @@ def start_runtime(
         parts = (weights, limits, pool, caches, states, kernels)
         return Runtime(settings, hardware, ranks, whole, shape, *parts, tuning_file, pinned, on_stage)
 
-    if hardware.gpu:
+    if meter:
         # Graphs hold the KV cache's addresses, so they are measured on a cache of one page before it is sized.
         one_page = replace(limits, kv_pages=1, window_pages=min(limits.window_pages, 1))
         kernels, graph_bytes = _rehearse(allocate(one_page, UNIT, kernels))
-        loaded = max(own_free - _free_memory(hardware) - needs.weight_bytes - states_size, 0)
+        release_memory()
+        loaded = max(meter.growth(_MOST_IN_DRIVER) - needs.weight_bytes - states_size, 0)
         limits, pool_bytes = plan_memory(settings, needs, True, free, ranks.most(graph_bytes + loaded, device))
     return allocate(limits, pool_bytes, kernels).prepared()
 
@@ -118,8 +121,7 @@ def _rehearse(runtime: Runtime) -> tuple[Kernels, int]:
     sizes = [0]
 
     def measure(runtime: Runtime) -> None:
-        _free_memory(runtime.hardware)
-        sizes.append(runtime.runner.measure_graphs(cuda_capture(), lambda: torch.cuda.mem_get_info()[0]))
+        sizes.append(runtime.runner.measure_graphs(cuda_capture(), MemoryMeter()))
 
     runtime.on_stage(Stage.COMPILING)
     return runtime.prepared(Stage.MEASURING, measure).kernels, sizes[-1]
@@ -214,9 +216,7 @@ def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: tor
 
 def _free_memory(hardware: Hardware) -> int:
     if hardware.gpu:
-        # What an earlier engine of this process left behind counts as free. Its graphs must not die during a capture.
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()  # what an earlier engine of this process left behind counts as free
         return torch.cuda.mem_get_info()[0]
     available = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
     container = Path("/sys/fs/cgroup/memory.max")

@@ -93,7 +93,9 @@ class Requests:
         generator = torch.Generator().manual_seed(0)
         for pages in self._page_tensors(chunks):
             if pages.shape not in drawn:
-                drawn[pages.shape] = torch.randn(pages.shape, generator=generator).to(pages.device)
+                values = torch.randn(pages.shape, generator=generator).to(pages.device)
+                # An FP8 cache's scales are powers of two, so that the 16-bit keys that cuDNN reads are not rounded.
+                drawn[pages.shape] = values if pages.ndim == 3 else (values / 2).round().exp2()
             pages.copy_(drawn[pages.shape])
             drawn[pages.shape] = drawn[pages.shape].roll(1, 0)  # so that no key equals its value
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_executor.runtime.faults import ALL_KERNELS, GRAPHS, NO_KERNEL, Fault
+from gpu_executor.runtime.faults import ALL_KERNELS, GRAPHS, NO_KERNEL, Fault, KernelFailure
 from gpu_executor.runtime.kernels import WatchedOps, WrongResult
 from gpu_executor.runtime.runner import Runner
 from gpu_executor.runtime.runtime import Runtime
@@ -27,6 +27,7 @@ from gpu_executor.self_check.requests import Requests
 from loradock.packed import PackedAdapter
 from loradock_kernels import tuning
 from loradock_kernels.ops import OPERATIONS
+from loradock_kernels.prefixes import prefix_sizes
 from loradock_kernels.table import NO_SLOT
 
 _SHORT_PROMPTS = (19, 1, 3, 2)  # more than a tile and a page, one token, and a few
@@ -124,9 +125,12 @@ class _Steps:
         many = max(vectors, tuning.VECTORS.min_adapters)
         if self._most_adapters >= vectors:
             self._serve(usual | {f"narrow {n}": made_up.narrow() for n in range(many - 2)}, (1,))
-        self._reach_the_end(_LAST_TOKENS)
+        self._reach(runtime.limits.max_model_len, _LAST_TOKENS)  # where positions and page tables are at their largest
         if self._runner.uses_cudnn:
-            self._reach_the_end(tuning.CUDNN_QUERIES + 1)
+            # cuDNN has a plan of its own for each number of keys that it is given.
+            long_step = tuning.CUDNN_QUERIES + 1
+            for keys in prefix_sizes(runtime.limits.max_model_len):
+                self._reach(keys + long_step, long_step)
 
     def _check_collectives(self) -> None:
         """On whole numbers, whose sums every type holds exactly."""
@@ -160,9 +164,9 @@ class _Steps:
                     self._requests.poison_pages(prompts)
                     self._prefill_and_decode(prompts, group, repeat)
 
-    def _reach_the_end(self, tokens: int) -> None:
-        """Runs the last tokens that a context can hold, where positions and page tables are at their largest."""
-        prompts = self._requests.ending_at([NO_SLOT], tokens, self._runtime.limits.max_model_len, _STAND_IN_PAGES)
+    def _reach(self, end: int, tokens: int) -> None:
+        """Runs the last tokens of a long context, or of the longest that the limits allow."""
+        prompts = self._requests.ending_at([NO_SLOT], tokens, end, _STAND_IN_PAGES)
         with self._requests.preserved(prompts):
             self._requests.fill_pages(prompts)
             self._prefill_and_decode(prompts, (), repeat=False)
@@ -201,9 +205,13 @@ class _Steps:
         if self._runner.has_graphs:
             with self._requests.preserved(chunks):
                 compare(self._run(self._eager_runner, step)[0], replayed=False)
-        if repeat:
-            self._require_repeatable(step, shapes)
-        compare(*self._run(self._runner, step))
+        try:
+            if repeat:
+                self._require_repeatable(step, shapes)
+            compare(*self._run(self._runner, step))
+        except KernelFailure as failure:  # in capturing a rare graph at its first use
+            self._faults |= {fault.kernel: fault for fault in failure.faults}
+            self._run(self._eager_runner, step)
 
     def _require_repeatable(self, step: Step, shapes: str) -> None:
         """A race may need other work to show, and its error may be within every limit. No kernel's bits should vary."""

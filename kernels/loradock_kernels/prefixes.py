@@ -27,16 +27,24 @@ class Earlier(NamedTuple):
     weights: Tensor  # fp32 [tokens, heads]: log2 of their sum of exponentials
 
 
-def find_prefixes(tiles: Sequence[Sequence[int]], tile: int) -> list[Prefix]:
+def prefix_sizes(max_model_len: int) -> list[int]:
+    """Returns the sizes of the pieces of keys that cuDNN is given: those that a whole block of queries can follow."""
+    return [keys for keys in CUDNN_KEYS if keys + CUDNN_QUERIES + 2 <= max_model_len]
+
+
+def find_prefixes(tiles: Sequence[Sequence[int]], tile: int, max_model_len: int) -> list[Prefix]:
     """Picks what is worth giving to cuDNN. `tiles` are the rows of that table of `Contexts`, of `tile` tokens each."""
     prefixes = []
     at_once = CUDNN_QUERIES // tile
+    sizes = prefix_sizes(max_model_len)
     for pages_start, of_request in groupby((row for row in tiles if row[2]), itemgetter(0)):
         rows = list(of_request)
         for start in range(0, len(rows), at_once):
             _, first, _, position = rows[start]
             tokens = sum(row[2] for row in rows[start : start + at_once])
             keys = position - position % CUDNN_KEYS[-1]
+            if sizes[0] < CUDNN_KEYS[0]:  # more would make a piece of a size that the start has not checked
+                keys = min(keys, sum(sizes))
             if keys and tokens >= CUDNN_QUERIES // 2:  # fewer would be mostly padding
                 prefixes.append(Prefix(pages_start, first, tokens, keys))
     return prefixes

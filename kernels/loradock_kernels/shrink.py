@@ -38,7 +38,6 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     narrow = quantize(x) if settings.fp8_inputs and pool.fp8 is not None else None
     block = min(settings.block_k * 2 // x.itemsize, padded_width)
     sizes |= {"SPLITS": splits, "TILE": settings.tile, "SPAN": span, "BLOCK": block}
-    sizes["maxnreg"] = tuning.TILE_REGISTERS
     _shrink_tiles[len(tiles.table) * parts, splits](x, narrow, pool, tiles.table, tiles.order, sums, parts, **sizes)
     return sums
 
@@ -142,7 +141,8 @@ def _many_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     """`x`, `scales` and `out` are columns of pointers, one for each row."""
-    for block in range(0, rank, RANK_BLOCK):
+    # This loop mostly runs once. Hoisting addresses out of it would only hold them in registers through the next.
+    for block in tl.range(0, rank, RANK_BLOCK, disable_licm=True):
         ranks = block + tl.arange(0, RANK_BLOCK)[None, :]
         total = tl.zeros((live.shape[0], RANK_BLOCK), tl.float32)
         for start in range(0, SPAN, BLOCK):

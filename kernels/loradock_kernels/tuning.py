@@ -12,9 +12,7 @@ MAX_FUSED_ROW = 16384  # the activation spills if it also quantises a wider row,
 VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
 THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
 MAX_REGISTERS = 255  # given no limit, the assembler spills a few in some kernels to reach a round number
-# A multiprocessor has 65,536 registers. These leave room for six and for three programs of the shrink.
-VECTOR_REGISTERS = 80
-TILE_REGISTERS = 168
+VECTOR_REGISTERS = 80  # six programs of the vector shrink then fit a multiprocessor's 65,536
 MERGE_REGISTERS = 96  # for a row of 32 heads of 512, which would otherwise take a few more than any other
 REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
 REPLACE_BLOCK_N = 64  # of those rows at once

@@ -62,7 +62,7 @@ def check(
         pages=target.ints(pages),
         tuning=settings,
         window=window,
-        prefixes=prefixes.find_prefixes(tiles, settings.tile) if cudnn else (),
+        prefixes=prefixes.find_prefixes(tiles, settings.tile, 1 << 20) if cudnn else (),
     )
     assert bool(contexts.prefixes) == cudnn
     actual = ops.attention(q, cache, contexts, 0.2, sinks, quantized=fp8)

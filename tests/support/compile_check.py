@@ -194,7 +194,7 @@ def main(capability, case, disassemble):
         mock.patch("gpu_executor.runtime.scoring.download", lambda tensor: tensor),
         # Sizes between these compile nothing new, or the traffic would show it.
         mock.patch("gpu_executor.runtime.graphs._DECODE_SIZES", (1,)),
-        mock.patch("gpu_executor.runtime.graphs._MIXED_SIZES", (32, 2048)),
+        mock.patch("gpu_executor.runtime.graphs._MIXED_SIZES", (32, 128, 2048)),
     ):
         write_config(Path(folder), config if "layer_types" in config else config | {"num_hidden_layers": 2})
         options = {"dtype": "bfloat16", "random_weights": True, "max_step_tokens": 8192} | settings

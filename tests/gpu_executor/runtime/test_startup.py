@@ -10,6 +10,7 @@ from gpu_executor.models.config import read_config
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.graphs import GraphShapes
 from gpu_executor.runtime.hardware import Hardware
+from gpu_executor.runtime.meter import MemoryMeter
 from gpu_executor.runtime.settings import RuntimeSettings
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB, MIB
@@ -35,13 +36,21 @@ def test_a_refused_pin_is_a_warning(error, pinned, monkeypatch, caplog):
     assert ("could not pin" in caplog.text) != pinned
 
 
-def test_the_memory_of_all_graphs_is_worked_out_from_the_largest(tiny_llama):
+@pytest.mark.parametrize("neighbour", [0, 8 * GIB], ids=["alone", "beside a process that starts"])
+def test_the_memory_of_all_graphs_is_worked_out_from_the_largest(neighbour, tiny_llama, monkeypatch):
     runtime = LocalEngine(tiny_llama, max_step_tokens=128).runtime
+    shapes = GraphShapes(runtime.limits, False, runtime.kernels.choices.vectors())
     shared, each = 300 * MIB, 2 * MIB
     captured = []
-    taken = runtime.runner.measure_graphs(captured.append, lambda: GIB - shared * bool(captured) - each * len(captured))
-    graphs = len(GraphShapes(runtime.limits, False, runtime.kernels.choices.vectors()).all())
-    assert taken == shared + each * graphs and len(captured) < graphs
+
+    def free_and_total():
+        others = neighbour * (len(captured) > len(shapes.largest()))
+        return 80 * GIB - torch.cuda.memory_reserved() - each * len(captured) - others, 80 * GIB
+
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: shared * bool(captured))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", free_and_total)
+    assert runtime.runner.measure_graphs(captured.append, MemoryMeter()) == shared + each * len(shapes.all())
+    assert len(captured) < len(shapes.all())
 
 
 @pytest.mark.gpu
@@ -50,6 +59,7 @@ def test_the_kv_cache_gets_what_the_graphs_leave(start, monkeypatch):
     def pages(graph_bytes):
         monkeypatch.setattr(startup, "_free_memory", lambda hardware: GIB)
         monkeypatch.setattr("gpu_executor.runtime.runner.Runner.measure_graphs", lambda *args: graph_bytes)
+        monkeypatch.setattr(MemoryMeter, "growth", lambda *args: 0)
         settings = {"kv_cache_size": None, "max_batch": 1, "max_slots": 1, "gpu_memory_fraction": 1}
         return start(**settings).runner.limits.kv_pages
 

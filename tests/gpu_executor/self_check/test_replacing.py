@@ -42,7 +42,7 @@ class Planted:
             monkeypatch.setattr(startup, "_precision", lambda *args: replace(precision(*args), panels=False))
             monkeypatch.setattr(Runtime, "needs_preparing", True)
             monkeypatch.setattr("gpu_executor.runtime.runtime.cuda_capture", lambda: lambda forward: forward)
-            monkeypatch.setattr("gpu_executor.runtime.graphs._DECODE_SIZES", (1,))
+            monkeypatch.setattr("gpu_executor.runtime.graphs._DECODE_SIZES", (1, 4))
             monkeypatch.setattr("gpu_executor.runtime.graphs._MIXED_SIZES", (32,))
 
     def plant(self, operation, fault, when=lambda *args: True):
@@ -171,12 +171,13 @@ def test_bad_kernels_for_the_vocabulary_and_for_sampling_cost_no_other_step_its_
     assert_right_without_the_fault(engine, planted, check, adapter)
 
 
-@pytest.mark.parametrize("kind", ["wrong", "crash"])
+@pytest.mark.parametrize("kind", ["wrong", "crash", "crash at first use"])
 def test_bad_graphs_give_way_to_single_launches(kind, start, planted, monkeypatch, check, tiny_adapters):
     def capture(forward):
-        if kind == "crash":
+        (layout,) = forward.args
+        if kind == "crash" or (kind == "crash at first use" and layout.shape.tokens == 4 and layout.shape.variant.rare):
             raise RuntimeError("operation not permitted when stream is capturing")
-        return lambda: None
+        return (lambda: None) if kind == "wrong" else forward
 
     monkeypatch.setattr("gpu_executor.runtime.runtime.cuda_capture", lambda: capture)
     engine = start()
@@ -203,7 +204,7 @@ def test_a_fault_that_torch_has_too_stops_the_start(start, planted, monkeypatch)
 
 @pytest.mark.parametrize("device", ["cpu"])
 def test_a_rare_graph_is_captured_at_its_first_use_and_only_once(start, planted, monkeypatch):
-    engine = start(self_check=False, max_batch=4)
+    engine = start(self_check=False)
     captured = []
     real = Runner._captured
     monkeypatch.setattr(Runner, "_captured", lambda *args: captured.append(args[1].shape) or real(*args))
