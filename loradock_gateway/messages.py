@@ -1,5 +1,6 @@
 """The messages and tools of a chat, and how its template is to be used."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -22,7 +23,21 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[Items[_TextPart], BeforeValidator(_as_parts)]
+def _refusal_as_text(part: Any) -> Any:
+    """A refusal in an earlier turn is what the model answered."""
+    match part:
+        case {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+    return part
+
+
+def _as_json_text(arguments: Any) -> Any:
+    """Agents that parse a call's arguments may send them back as an object."""
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+Content = Annotated[Items[Annotated[_TextPart, BeforeValidator(_refusal_as_text)]], BeforeValidator(_as_parts)]
+Arguments = Annotated[str, BeforeValidator(_as_json_text)]
 
 
 def text_of(content: list[_TextPart]) -> str:
@@ -42,7 +57,7 @@ class _CalledFunction(Shape):
     LABELS: ClassVar = {"parsed_arguments"}
 
     name: str
-    arguments: str = ""
+    arguments: Arguments = ""
 
 
 class _ToolCall(Shape):
@@ -56,10 +71,11 @@ class _ToolCall(Shape):
 class ChatMessage(Shape):
     # SDKs add these to an answer, and send them back with it.
     LABELS: ClassVar = CACHE_HINTS | {"parsed", "annotations", "provider_specific_fields", "id"}
-    NEUTRAL: ClassVar = {"refusal": [""], "images": [[]], "thinking_blocks": [[]]}
+    NEUTRAL: ClassVar = {"images": [[]], "thinking_blocks": [[]]}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
+    refusal: str = ""
     name: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -70,7 +86,7 @@ class ChatMessage(Shape):
         calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         return {
             "role": template_role(self.role),
-            "content": text_of(self.content or []),
+            "content": "\n".join(filter(None, (text_of(self.content or []), self.refusal))),
             "name": self.name,
             "reasoning": self.reasoning or self.reasoning_content,
             "tool_calls": calls,

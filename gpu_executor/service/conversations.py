@@ -53,7 +53,11 @@ def _message(message: pb.ChatMessage) -> dict[str, Any]:
 
 
 def _tool_call(call: pb.ToolCall) -> dict[str, Any]:
-    arguments = read_object(call.arguments or "{}", "The `arguments` of a tool call", "BAD_CHAT")
+    arguments: dict[str, Any] | str
+    try:
+        arguments = read_object(call.arguments.strip() or "{}", "The `arguments` of a tool call", "BAD_CHAT")
+    except InvalidArgument:  # the model wrote them, so the caller cannot mend them
+        arguments = call.arguments
     id = {"id": call.id} if call.id else {}
     return {**id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 

@@ -11,18 +11,19 @@ import tokenizers
 from gpu_executor.service.conversations import read_conversation
 from gpu_executor.text.chat import Conversation
 from gpu_executor.text.control_tokens import ControlTokens, unmarked
+from gpu_executor.text.efforts import LEVELS
 from gpu_executor.text.encoding import PromptText, encode_prompt
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.last_turn import last_turn
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal, rehearse_in
 from gpu_executor.text.remote_tokenizers import RemoteTokenizer
+from gpu_executor.text.rendering import render_chat
 from gpu_executor.text.sandboxes import Sandboxes
 from loradock.errors import Cancelled, InvalidArgument
 from loradock.names import quote
 from loradock.sandbox import MAX_SECONDS, LimitReached, Sandbox
 from loradock.serving.lanes import Lane
 from loradock.serving.shares import ONE_EACH, UNSHARED, FairShares
-from loradock.text import templates
 from loradock.v1 import executor_pb2 as pb
 
 Result = TypeVar("Result")
@@ -98,17 +99,16 @@ class PromptReader:
         text.need_tokenizer("chat")
         # Reading a chat takes little memory, so even a long one need not wait for other long texts.
         effort = chat.ByteSize() + _BYTES_PER_MESSAGE * len(chat.messages) + len(text.profile.system_prompt or "")
-        conversation, variables = await self.run(min(effort, _LONG_BYTES), self._prepare_chat, chat, text)
-        template = text.chat_template(has_tools=bool(conversation.tools))
-        arguments = (template, variables, self._max_size + _TEMPLATE_ROOM)
+        conversation, marked_chat = await self.run(min(effort, _LONG_BYTES), self._prepare_chat, chat, text)
+        arguments = (marked_chat, self._max_size + _TEMPLATE_ROOM)
         try:
             if text.profile.chat_templates or not _is_simple(chat):
                 seconds = MAX_SECONDS + _SECONDS_PER_MESSAGE * (len(chat.messages) - 1)
                 rendered = await self._sandboxes.run(
-                    tenant, lambda sandbox: sandbox.call(templates.render, *arguments, seconds=seconds)
+                    tenant, lambda sandbox: sandbox.call(render_chat, *arguments, seconds=seconds)
                 )
             else:
-                rendered = await self.run(chat.ByteSize(), templates.render, *arguments)
+                rendered = await self.run(chat.ByteSize(), render_chat, *arguments)
         except LimitReached as error:
             owner = "adapter" if text.profile.chat_templates else "model"
             raise InvalidArgument(f"On these messages, the {owner}'s chat template {error}.", "BAD_TEMPLATE") from error
@@ -117,7 +117,16 @@ class PromptReader:
             raise InvalidArgument(f"The model's chat template refuses these messages: {cause}.", "BAD_CHAT") from error
         if rendered is None:
             raise self._too_long(f"over {self._max_size} bytes once the chat template has run")
-        marked = conversation.prompt(rendered)
+        if "unshown" in rendered:
+            raise InvalidArgument(
+                f"The model's chat template leaves out all or part of {quote(unmarked(rendered['unshown']), 200)}, "
+                "however the chat is recast. Leave that out, or use a model or an adapter whose template shows it.",
+                "BAD_CHAT",
+            )
+        marked = rendered["prompt"]
+        if rendered["effort"] in LEVELS:
+            mapped = conversation.template_kwargs | {"reasoning_effort": rendered["effort"]}
+            conversation = replace(conversation, template_kwargs=mapped)
         try:
             size = len(marked.encode())
         except UnicodeError as error:
@@ -130,7 +139,7 @@ class PromptReader:
     def _prepare_chat(self, chat: pb.Chat, text: TextHandling) -> tuple[Conversation, dict[str, Any]]:
         conversation = read_conversation(chat)
         self._checked_size(_size_of(chat))
-        return conversation, conversation.variables(text, self._max_size)
+        return conversation, conversation.marked(text, self._max_size)
 
     def _count_up_to(self, size: int, text: TextHandling, must_fit: bool) -> int | None:
         return self.max_model_len if must_fit and size > _LONG_BYTES and text.can_count_in_pieces else None

@@ -5,13 +5,13 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from gpu_executor.text import rendering
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.tokenizer import Tokenizer, rule_steps
 from gpu_executor.torchless import torch_hidden
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
-from loradock.text import templates
 from loradock.text.generation import GenerationConfig, end_token_ids
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def read_base_text(files: ModelFiles, exact_tokenizer: bool = False, fallback_fo
     loaded.backend_tokenizer.encode_special_tokens = False
     tokenizer = Tokenizer(loaded.backend_tokenizer)
     _warn_of_unapplied(files, tokenizer)
-    return TextHandling(
+    text = TextHandling(
         tokenizer,
         chat_templates=_chat_templates(files, loaded.chat_template),
         named_tokens={name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)},
@@ -50,6 +50,10 @@ def read_base_text(files: ModelFiles, exact_tokenizer: bool = False, fallback_fo
         fallback_format=fallback_format,
         **defaults,
     )
+    for template in text.chat_templates.values():
+        with suppress(Exception):  # a broken one fails the chats that need it
+            rendering.load(template, tuple(text.named_tokens.items()), fallback_format)
+    return text
 
 
 def _load_tokenizer(files: ModelFiles, exact: bool) -> Any:
@@ -68,11 +72,7 @@ def _load_tokenizer(files: ModelFiles, exact: bool) -> Any:
 
 def _chat_templates(files: ModelFiles, loaded: str | dict[str, str] | None) -> dict[str, str]:
     found = loaded or files.read_json("chat_template.json").get("chat_template") or {}  # where processors keep it
-    named = {"default": found} if isinstance(found, str) else found
-    for template in named.values():
-        with suppress(Exception):  # a broken one fails the chats that need it
-            templates.check_syntax(template)
-    return named
+    return {"default": found} if isinstance(found, str) else found
 
 
 def _warn_of_unapplied(files: ModelFiles, tokenizer: Tokenizer) -> None:

@@ -1,16 +1,11 @@
-"""From a conversation to its template's variables, and from what the template wrote to the prompt."""
+"""A request's chat, and the marked form in which it goes to its template."""
 
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gpu_executor.text.control_tokens import MarkBudget, unguessable
-from gpu_executor.text.dialects import in_dialect
+from gpu_executor.text.control_tokens import GAP_MARK, MarkBudget
 from gpu_executor.text.handling import ROLES, TextHandling
-from loradock.errors import InvalidArgument
-
-# Follows the message that is to be continued. Its space shows whether the template trims the message.
-_CONTINUE_HERE = f"{unguessable()} "
 
 
 @dataclass(frozen=True)
@@ -23,23 +18,23 @@ class Conversation:
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def variables(self, text: TextHandling, max_size: int = 0) -> dict[str, Any]:
-        """All that came from the caller is marked, except the usual roles, which templates compare."""
+    def marked(self, text: TextHandling, max_size: int = 0) -> dict[str, Any]:
+        """Returns the argument of `render_chat`. All the caller's texts are marked, except the usual roles."""
         mark = partial(text.control_tokens.mark, budget=MarkBudget(max_size))
         messages = [
             {key: value if key == "role" and value in ROLES else mark(value) for key, value in message.items()}
             for message in self._with_system_prompt(text.profile.system_prompt)
         ]
-        if self.continue_final_message:
-            messages[-1]["content"] += _CONTINUE_HERE
-        messages, tools = in_dialect(text.chat_template(bool(self.tools)), messages, mark(self.tools))
+        variables = {name: mark(value) for name, value in self.template_kwargs.items()}
         return {
-            "documents": None,
-            **text.named_tokens,
-            **mark(self.template_kwargs),
+            "template": text.chat_template(bool(self.tools)),
+            "named_tokens": text.named_tokens,
+            "fallback_format": text.fallback_format,
             "messages": messages,
-            "tools": tools or None,
-            "add_generation_prompt": self.add_generation_prompt,
+            "tools": mark(self.tools),
+            "variables": variables | {"add_generation_prompt": self.add_generation_prompt},
+            "continued": self.continue_final_message,
+            "gap": GAP_MARK,
         }
 
     def _with_system_prompt(self, system_prompt: str | None) -> list[dict[str, Any]]:
@@ -47,13 +42,3 @@ class Conversation:
         if system_prompt is None or any(message["role"] in ("system", "developer") for message in self.messages):
             return self.messages
         return [{"role": "system", "content": system_prompt}, *self.messages]
-
-    def prompt(self, rendered: str) -> str:
-        if not self.continue_final_message:
-            return rendered
-        before, found, after = rendered.rpartition(_CONTINUE_HERE.strip())
-        if not found:
-            raise InvalidArgument(
-                "The chat template leaves the last message out, so it cannot be continued.", "BAD_CHAT"
-            )
-        return before if after.startswith(" ") else before.rstrip()

@@ -1,7 +1,8 @@
 """Keeps a caller's text from forging a chat's control tokens.
 
 Before the template runs, a mark goes in front of each control token that the caller's texts spell. In the rendered
-chat, those with a mark are then tokenised as ordinary text. A chat without any is tokenised as it is.
+chat, those with a mark are then tokenised as ordinary text. A text that could complete a token that the template
+begins is divided by a mark. A chat without any marks is tokenised as it is.
 """
 
 import re
@@ -16,6 +17,7 @@ import tokenizers
 from tokenizers.models import WordLevel
 
 from gpu_executor.text.counting import has_more_tokens
+from gpu_executor.text.joints import Joints
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
@@ -31,8 +33,6 @@ def unguessable() -> str:
 MARK_START = unguessable()
 _MARK = re.compile(rf"{MARK_START}(\d{{7}})")
 _GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
-_REMOVAL = re.compile(r"""replace\(\s*['"]([^'"]{1,64})['"]\s*,\s*(?:''|"")""")
-_MAX_REMOVALS = 16
 _MIN_MARKS = 262_144  # that a chat may have; they are 8 MiB of text
 _SEARCH_WINDOW = 65_536  # characters; a search takes over 50 times their size
 
@@ -43,6 +43,7 @@ def _mark(number: int) -> str:
 
 
 _ANY_TOKEN_MARK = _mark(0)
+GAP_MARK = _mark(9_999_999)  # it only divides a text, and says nothing about a token that follows it
 
 
 def unmarked(text: str) -> str:
@@ -79,7 +80,8 @@ class ControlTokens:
         self._texts = sorted(token.content for token in self._tokens.values())
         self._marks = [_mark(number) for number in range(1, len(self._texts) + 1)]
         self._first_characters = {text[0] for text in self._texts}
-        self._removed = tuple(dict.fromkeys(_REMOVAL.findall(templates)))[:_MAX_REMOVALS]
+        self._joints = Joints(templates, self._texts)
+        self._signs = (*self._first_characters, *self._joints.cuts, *self._joints.removed)  # most texts have none
         self._longest = max(map(len, self._texts), default=0)
         # A normaliser can make such a token out of other characters, as NFKC does with full-width ones.
         normalized = any(token.normalized for token in self._tokens.values())
@@ -147,41 +149,75 @@ class ControlTokens:
                     position = max(position, origin + end)
 
     def _mark_text(self, text: str, budget: MarkBudget) -> str:
-        if not any(character in text for character in self._first_characters):
+        if not any(map(text.__contains__, self._signs)) and self._joints.gap_in(text) is None:
             return text
-        spelt = ((start, self._marks[number - 1]) for number, start, _ in self._find(text))
-        begun = chain(self._unfinished_at_end(text), self._joinable_by_removal(text))
         marks = {}
-        for start, mark in chain(spelt, ((start, _ANY_TOKEN_MARK) for start in begun)):
+        for start, mark in self._marks_for(text, budget):
             if start not in marks:
                 budget.spend()
             marks[start] = mark
-        bounds = pairwise([0, *sorted(marks), len(text)])
-        return "".join(text[start:end] + marks.get(end, "") for start, end in bounds)
+        if not marks:
+            return text
+        bounds = pairwise([0, *sorted(marks)])
+        return "".join(text[start:end] + marks[end] for start, end in bounds) + text[max(marks) :]
+
+    def _marks_for(self, text: str, budget: MarkBudget) -> Iterator[tuple[int, str]]:
+        """Yields positions with their marks. Of two for one position, the later counts."""
+        pieces = [(0, text), *self._pieces_after_cutting(text, budget)]
+        for offset, piece in pieces:
+            if (gap := self._joints.gap_in(piece)) is not None:
+                yield offset + gap, GAP_MARK
+        if not any(character in text for character in self._first_characters):
+            return
+        yield from ((start, self._marks[number - 1]) for number, start, _ in self._find(text))
+        unfinished = (offset + start for offset, piece in pieces for start in self._unfinished_at_end(piece))
+        yield from ((start, _ANY_TOKEN_MARK) for start in chain(unfinished, self._changeable_into_token(text)))
+
+    def _pieces_after_cutting(self, text: str, budget: MarkBudget) -> Iterator[tuple[int, str]]:
+        """A template that cuts a text at `</think>` or takes a word out gives it new ends, and may join those."""
+        for cut in (*self._joints.cuts, *self._joints.removed):
+            if len(cut) > 1 and cut in text:
+                offset = 0
+                for piece in text.split(cut):
+                    if piece:
+                        budget.spend()
+                        yield offset, piece
+                    offset += len(piece) + len(cut)
 
     def _unfinished_at_end(self, text: str) -> Iterator[int]:
         """The template may put another of the caller's texts right behind this one, to complete a token."""
         trimmed = text.rstrip()
         for start in range(max(len(trimmed) - self._longest, 0), len(trimmed)):
-            end = trimmed[start:]
-            index = bisect_right(self._texts, end)
-            begins_token = index < len(self._texts) and self._texts[index].startswith(end)
-            if begins_token and not end.isidentifier():  # templates look for words such as `type` and `string`
-                yield start
-
-    def _joinable_by_removal(self, text: str) -> Iterator[int]:
-        """A template that takes `/think` out of `<|im_/thinkend|>` would put a token together."""
-        if any(removed in text for removed in self._removed):
-            for start, character in enumerate(text):
-                if character in self._first_characters and not text.startswith(self._removed, start):
+            if trimmed[start] in self._first_characters:
+                end = trimmed[start:]
+                index = bisect_right(self._texts, end)
+                begins_token = index < len(self._texts) and self._texts[index].startswith(end)
+                if begins_token and not end.isidentifier():  # templates look for words such as `type` and `string`
                     yield start
+
+    def _changeable_into_token(self, text: str) -> Iterator[int]:
+        """A template could take `/think` out of `<|im_/thinkend|>`, or write `[inst]` in capitals."""
+        removed = self._joints.removed
+        if any(word in text for word in removed) or self._has_token_in_other_case(text):
+            for start, character in enumerate(text):
+                if character in self._first_characters and not text.startswith(removed, start):
+                    yield start
+
+    def _has_token_in_other_case(self, text: str) -> bool:
+        for change in self._joints.cases:
+            changed = change(text)
+            if any(changed[start:end] != text[start:end] for _, start, end in self._find(changed)):
+                return True
+            if any(changed[start:] != text[start:] for start in self._unfinished_at_end(changed)):
+                return True
+        return False
 
     def _is_from_template(self, chat: str, id: int, start: int, end: int) -> bool:
         content = self._tokens[id].content
         if content not in chat[start:end]:  # the normaliser made it
             return False
         mark = _MARK.fullmatch(chat, max(start - len(_ANY_TOKEN_MARK), 0), start)
-        if mark is None:
+        if mark is None or mark[0] == GAP_MARK:
             return True
         number = int(mark[1])
         return 0 < number <= len(self._texts) and not self._texts[number - 1].startswith(content)

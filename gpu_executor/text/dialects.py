@@ -1,4 +1,4 @@
-"""Recasts a chat for the published templates that would fail on its usual form, or leave part of it out.
+"""Writes a chat in the conventions of a family of models, where no probe of its template could discover them.
 
 The caller's texts are marked by now, so the only control tokens that count are those that are written here.
 """
@@ -14,7 +14,6 @@ from gpu_executor.structure.tools import Tool
 Message = dict[str, Any]
 RecastRound = Callable[[Message, list[Message]], Iterator[Message]]
 
-_INSTRUCTION_ROLES = ("system", "developer")
 _GEMMA_JOINS_MESSAGES = "continues_into_next"  # in the revisions that put adjacent messages of the model in one turn
 _PHI_SYSTEM = "You are a helpful assistant with some tools."  # the model was shown its tools after such a line
 
@@ -22,8 +21,7 @@ _PHI_SYSTEM = "You are a helpful assistant with some tools."  # the model was sh
 def in_dialect(template: str, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
     calls = call_format(template)
     if calls is HARMONY:
-        messages = _with_one_instruction(messages)
-        messages = _recast_rounds(messages, _calls_in_turn)
+        messages = _recast_rounds(messages, calls_in_turn)
         messages = [_with_one_analysis(message) for message in messages]
         tools = [_with_text_defaults(_described(tool)) for tool in tools]
     elif calls is GEMMA4:
@@ -69,30 +67,25 @@ def _with_text_defaults(tool: Tool) -> Tool:
     return tool | {"function": tool["function"] | {"parameters": parameters | {"properties": properties}}}
 
 
-def _with_one_instruction(messages: list[Message]) -> list[Message]:
-    """gpt-oss's template leaves out a system message that is not the first message."""
-    instructions = [message for message in messages if message["role"] in _INSTRUCTION_ROLES]
-    if not instructions:
-        return messages
-    joined = instructions[0] | {"content": "\n\n".join(message["content"] for message in instructions)}
-    return [joined, *(message for message in messages if message["role"] not in _INSTRUCTION_ROLES)]
-
-
-def _recast_rounds(messages: list[Message], recast: RecastRound) -> list[Message]:
-    """A round is a message with calls, and the results that follow it."""
+def rounds_of(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    """Pairs each message with the results that follow it. Only a message with calls has any."""
     rounds: list[tuple[Message, list[Message]]] = []
     for message in messages:
         if message["role"] == "tool" and rounds and "tool_calls" in rounds[-1][0]:
             rounds[-1][1].append(message)
         else:
             rounds.append((message, []))
+    return rounds
+
+
+def _recast_rounds(messages: list[Message], recast: RecastRound) -> list[Message]:
     written: list[Message] = []
-    for message, results in rounds:
+    for message, results in rounds_of(messages):
         written += recast(message, results) if "tool_calls" in message else [message]
     return written
 
 
-def _results_by_call(message: Message, results: list[Message]) -> list[list[Message]]:
+def results_by_call(message: Message, results: list[Message]) -> list[list[Message]]:
     """A result that names no call goes by its position."""
     calls = message["tool_calls"]
     positions = {call["id"]: position for position, call in enumerate(calls) if "id" in call}
@@ -108,14 +101,14 @@ def _results_by_call(message: Message, results: list[Message]) -> list[list[Mess
 def _results_in_order(message: Message, results: list[Message]) -> Iterator[Message]:
     """Where a template shows no ids, only the order tells whose result is whose."""
     yield message
-    for its_results in _results_by_call(message, results):
+    for its_results in results_by_call(message, results):
         yield from its_results
 
 
-def _calls_in_turn(message: Message, results: list[Message]) -> Iterator[Message]:
-    """gpt-oss's template shows a message's first call only, and gives each result to the call before it."""
+def calls_in_turn(message: Message, results: list[Message]) -> Iterator[Message]:
+    """Gives each call a message of its own, for a template that shows only the first, as gpt-oss's does."""
     caller = message
-    for call, its_results in zip(message["tool_calls"], _results_by_call(message, results), strict=True):
+    for call, its_results in zip(message["tool_calls"], results_by_call(message, results), strict=True):
         yield caller | {"tool_calls": [call]}
         yield from its_results
         caller = {"role": message["role"], "content": ""}
@@ -143,7 +136,7 @@ def _with_last_preamble_first(template: str, messages: list[Message]) -> list[Me
         return messages
     if _GEMMA_JOINS_MESSAGES in template:
         calls = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
-        return [*messages[:last], _without_calls(message), calls, *results]
+        return [*messages[:last], without_calls(message), calls, *results]
     if "reasoning_content" in template:
         return [*messages[:last], _with_text_as_reasoning(message), *results]
     return messages  # the first revision gives each result a turn of its own
@@ -171,10 +164,10 @@ def _with_calls_as_content(message: Message) -> Message:
         return message
     opening, closing = PHI.markers
     calls = _json([call["function"] for call in message["tool_calls"]])
-    return _without_calls(message) | {"content": message["content"] + opening + calls + closing}
+    return without_calls(message) | {"content": message["content"] + opening + calls + closing}
 
 
-def _without_calls(message: Message) -> Message:
+def without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 

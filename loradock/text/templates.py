@@ -23,6 +23,10 @@ def check_syntax(template: str) -> None:
     _compile(template)
 
 
+def syntax_tree(template: str) -> nodes.Template:
+    return _ENVIRONMENT.parse(template)
+
+
 def render(template: str, variables: Mapping[str, Any], max_length: int) -> str | None:
     """None if the text would have over `max_length` characters. A template is a program, and may raise anything."""
     pieces = []
@@ -70,4 +74,4 @@ _ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(fo
 
 @lru_cache(_COMPILED_TEMPLATES)
 def _compile(template: str) -> Template:
-    return _ENVIRONMENT.from_string(break_finished_loops(_ENVIRONMENT.parse(template)))
+    return _ENVIRONMENT.from_string(break_finished_loops(syntax_tree(template)))

@@ -5,7 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Discriminator, Field
 
 from loradock_gateway.constraints import SCHEMA_LABELS, FormatType, Schema, format_constraint
-from loradock_gateway.messages import Content, TemplateOptions, template_role, text_of, tool_arguments, tool_call
+from loradock_gateway.messages import (
+    Arguments,
+    Content,
+    TemplateOptions,
+    template_role,
+    text_of,
+    tool_arguments,
+    tool_call,
+)
 from loradock_gateway.parsing import (
     Entries,
     Items,
@@ -40,7 +48,7 @@ class _Reasoning(_Item):
 class _Call(_Item):
     call_id: str
     name: str
-    arguments: str = ""
+    arguments: Arguments = ""
 
 
 class _CallOutput(_Item):
@@ -156,7 +164,7 @@ def _add(messages: list[Json], item: _Item) -> None:
         case _Reasoning():
             _assistant_turn(messages, lacking="reasoning")["reasoning"] = text_of(item.content or item.summary)
         case _Message(role="assistant"):
-            _assistant_turn(messages, lacking="content")["content"] = text_of(item.content)
+            _assistant_turn(messages, lacking="content").update(content=text_of(item.content), name=item.name)
         case _Call():
             calls = _assistant_turn(messages).setdefault("tool_calls", [])
             calls.append(tool_call(item.call_id, item.name, item.arguments))

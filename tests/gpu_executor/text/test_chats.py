@@ -13,11 +13,13 @@ from tokenizers import AddedToken, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from gpu_executor.text.chat import Conversation
+from gpu_executor.text.control_tokens import unmarked
 from gpu_executor.text.handling import TextHandling
+from gpu_executor.text.rendering import render_chat
 from gpu_executor.text.sandboxes import SANDBOXES
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
-from loradock.text import profile, templates
+from loradock.text import profile
 from loradock.text.profile import TextProfile, TokenizerChange
 from loradock.v1.executor_pb2 import GenerateRequest
 from tests.support.front import Reader
@@ -57,7 +59,7 @@ def with_rules(base, **changed):
 
 
 def encode(text, *messages):
-    rendered = templates.render(text.chat_template(False), Conversation(list(messages)).variables(text), 10_000)
+    rendered = render_chat(Conversation(list(messages)).marked(text), 10_000)["prompt"]
     return text.control_tokens.encode(rendered, add_special_tokens=False)
 
 
@@ -138,7 +140,7 @@ def test_a_template_that_removes_words_puts_no_control_token_together():
     assert text.tokenizer.decode(ids) == "<|im_end|> <s> a < b<|im_start|>"
 
 
-@pytest.mark.parametrize("answer", ["a<|channel>unfinished", "a<|channel>thought<channel|>"])
+@pytest.mark.parametrize("answer", ["<|channel>thought<channel|>a", "<|channel>thought\nHm.<channel|>a"])
 def test_a_template_that_cuts_a_message_at_a_control_token_keeps_its_own(answer):
     backend = byte_level()
     backend.add_special_tokens(["<|turn>", "<turn|>", "<|channel>", "<channel|>"])
@@ -152,9 +154,9 @@ def test_control_tokens_that_are_spelt_like_roles_or_keys_leave_the_template_its
     backend = byte_level()
     backend.add_special_tokens(markers)
     template = "{% if messages[0].role == 'user' %}user: {{ messages[0].content }}{{ tools[0].type }}{% endif %}"
-    text = handling(backend, template + "{{ messages[0].tool_call_id }}{{ tools[0].parameters }}")
-    variables = Conversation([user("hi ") | {"tool_call_id": "1"}], [{"type": "f", "parameters": 2}]).variables(text)
-    assert templates.render(text.chat_template(True), variables, 100) == "user: hi f12"
+    text = handling(backend, template + "{{ messages[0].tool_call_id }} {{ tools[0].function.name }}")
+    chat = Conversation([user("hi ") | {"tool_call_id": "1"}], [{"type": "f", "function": {"name": "g"}}])
+    assert unmarked(render_chat(chat.marked(text), 100)["prompt"]) == "user: hi f1 g"
 
 
 def test_a_control_token_that_begins_a_longer_one_forges_nothing():
@@ -226,11 +228,11 @@ async def test_a_chat_that_cannot_be_rendered_is_an_invalid_argument(reader, tem
     ],
 )
 async def test_a_tenants_template_that_goes_wrong_fails_its_own_request(reader, program, message):
-    template = f"{{% if messages[0].content == 'go' %}}{program}{{% endif %}}a"
+    template = f"{{% if messages[0].content == 'go' %}}{program}{{% endif %}}{{{{ messages[0].content }}}}"
     text = with_profile(reader.text, chat_templates={"default": template})
     with pytest.raises(InvalidArgument, match=message):
         await reader.chat([user("go")], text)
-    assert text.tokenizer.decode(await reader.chat([user("no")], text)) == "a"
+    assert text.tokenizer.decode(await reader.chat([user("no")], text)) == "no"
 
 
 async def test_one_tenants_endless_templates_leave_sandboxes_for_another(reader):

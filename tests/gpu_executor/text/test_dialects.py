@@ -27,7 +27,8 @@ MINISTRAL = (
     "{{ tools or '' }}{% for message in messages %}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
     "{{ '[THINK]' ~ part.thinking ~ '[/THINK]' if part.type == 'thinking' else part.text }}{% endfor %}{% endif %}"
-    "{% for call in message.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{% endfor %}{% endfor %}"
+    "{% for call in message.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]"
+    "{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
 )
 
 
@@ -97,7 +98,10 @@ async def test_a_chat_without_tools_gives_the_prompt_that_it_does_in_transformer
             '{"name": "now", "arguments": {}}]<|/tool_call|><|end|><|tool|>Dry.<|end|><|tool|>Noon.<|end|>'
             "<|assistant|>",
         ),
-        ("ministral", "[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]weather[ARGS][TOOL_CALLS]now[ARGS]Dry.Noon."),
+        (
+            "ministral",
+            '[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]now[ARGS]{}Dry.Noon.',
+        ),
     ],
     ids=lambda value: value[:10],
 )
@@ -128,7 +132,7 @@ async def test_gpt_oss_sees_every_system_message():
 async def test_gpt_oss_sees_a_tool_without_a_description_and_with_a_number_as_default():
     parameters = {"properties": {"days": {"type": "integer", "enum": [1, 7], "default": 7}}}
     written = await prompt("gptoss", [QUESTION], [{"function": {"name": "plan", "parameters": parameters}}])
-    assert "type plan = (_: {\ndays?: number, // default: 7" in written
+    assert 'type plan = (_: {\n// JSON Schema: {"enum": [1, 7]}\ndays?: number, // default: 7' in written
 
 
 @pytest.mark.parametrize("system", [[], [message("system", "Be brief.")]], ids=["plain", "system"])

@@ -17,9 +17,10 @@ from tests.support.front import Reader
 from tests.support.tokenizers import byte_level
 
 GEMMA4 = (Path(find_spec("trl").origin).parent / "chat_templates/gemma4_v10.jinja").read_text()
+PLAIN = "{{ messages }}"
 ENDLESS_IF_LONG = (
     "{% if messages | length > 100 %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    "{% endif %}a"
+    "{% endif %}" + PLAIN
 )
 LONG_TEXT = GenerateRequest(prompt="a" * 300_000)
 
@@ -71,7 +72,7 @@ async def test_a_bases_slow_template_ends_with_its_callers_and_leaves_another_te
 
 
 async def test_only_short_chats_without_tools_are_rendered_in_the_front(reader_of, monkeypatch):
-    reader = reader_of("a")
+    reader = reader_of(PLAIN)
     in_front = []
     compile = templates._compile
     monkeypatch.setattr(templates, "_compile", lambda template: in_front.append(template) or compile(template))
@@ -84,7 +85,7 @@ async def test_only_short_chats_without_tools_are_rendered_in_the_front(reader_o
 
 
 async def test_a_long_text_holds_up_no_other_tenants_and_stops_when_its_caller_has_left(reader_of, monkeypatch):
-    reader = reader_of("a")
+    reader = reader_of(PLAIN)
     pieces = []
     began, may_go_on, ended = threading.Event(), threading.Event(), threading.Event()
 
