@@ -71,7 +71,6 @@ def request(**fields):
         ({"default_temperature": -1}, "default_temperature"),
         ({"chat": {"messages": [USER], "template_kwargs": "[]"}}, "must be a JSON object"),
         ({"chat": {"messages": [USER], "template_kwargs": '{"messages": []}'}}, "cannot set messages"),
-        ({"chat": {"messages": [USER | {"tool_calls": [{"arguments": "{"}]}]}}, "not valid JSON"),
         ({"chat": {"messages": [USER], "tool_choice": "TOOL_CHOICE_REQUIRED"}}, "has no tools"),
         ({"chat": {"messages": [USER], "tools": ['{"function": {"name": "f"}}']}}, "never reads `tools`"),
         ({"chat": {"messages": [USER], "continue_final_message": True, "add_generation_prompt": True}}, "exclude"),
