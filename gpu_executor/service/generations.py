@@ -49,8 +49,8 @@ class Generations:
         cache_answer = not (structure.new_parser or (job.style and job.style.stops))
         try:
             for index, sampling in enumerate(job.samples):
-                text = AnswerText(job.style) if job.style else None
                 parser = structure.new_parser() if structure.new_parser else None
+                text = AnswerText(job.style, is_parsed=parser is not None) if job.style else None
                 request_id = generation.request_ids[index]
                 sample = Sample(generation, index, text, parser, sampling.stop_token_ids, bool(structure.constraint))
                 self._samples[request_id] = sample
@@ -84,7 +84,7 @@ class Generations:
             answer = sample.text
             text = answer.add(token_id) if answer and token_id not in sample.stop_token_ids else ""
             try:
-                part = sample.parser.feed(text) if sample.parser else text
+                part = sample.parse(sample.parser, text) if sample.parser else text
             except LoradockError as error:
                 self._fail(generation, error)
                 continue

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpu_executor.engine.messages import PromptLogprobs
@@ -38,9 +38,27 @@ class Sample:
         """By its text, which the engine does not see."""
         return bool(self.text and self.text.stopped) or bool(self.parser and self.parser.done)
 
+    def parse(self, parser: Parser, text: str) -> Delta:
+        """Takes the next piece of text apart."""
+        return self._cut(parser.feed(text), parser.trailing_space)
+
+    def _cut(self, delta: Delta, trailing_space: str = "") -> Delta:
+        """Applies the stop strings to the answer alone. They do not see reasoning, calls or the gaps around these."""
+        if self.text is None or not self.text.stops.texts:
+            return delta
+        stops = self.text.stops
+        text = stops.watch(delta.text)
+        if trailing_space and stops.would_stop(trailing_space):
+            text += stops.watch(trailing_space)
+        return replace(delta, text=text)
+
     def finish(self, at_stop: bool) -> None:
         rest = self.text.finish() if self.text else ""
-        self.tail = [self.parser.feed(rest), self.parser.finish(is_cut=not at_stop)] if self.parser else [rest]
+        if self.parser is None:
+            self.tail = [rest]
+        elif self.text and not self.text.stopped:
+            self.tail = [self.parse(self.parser, rest), self._cut(self.parser.finish(is_cut=not at_stop))]
+            self.tail.append(Delta(self.text.stops.finish()))
         if self.is_constrained and self.text and self.text.stopped:  # what came before the stop string may not match
             self.finish_reason = pb.FINISH_REASON_LENGTH
         else:

@@ -62,12 +62,13 @@ class RequestReader:
             adapter_from = await self._prompts.run(length, find_invocation, prompt.token_ids, text)
         max_tokens = self._max_tokens(request, length)
         min_tokens = _within("min_tokens", request.min_tokens, 0, max_tokens)
+        structure = await self._structures.read(request, prompt, tenant, text)
+        options["stop_token_ids"] |= _stop_string_ids(request, structure, text)
         first = Sampling(max_tokens, min_length=length + min_tokens if min_tokens else 0, **options)
         others = [
             replace(first, seed=_sample_seed(first.seed, index), prompt_logprobs=False)
             for index in range(1, count_samples(request))
         ]
-        structure = await self._structures.read(request, prompt, tenant, text)
         return Job(
             prompt=prompt.token_ids,
             samples=[first, *others],
@@ -152,10 +153,15 @@ def _stop_token_ids(request: pb.GenerateRequest, text: TextHandling) -> frozense
     _within("The number of stop_token_ids", len(request.stop_token_ids), 0, MAX_STOP_TOKENS)
     ids = set(request.stop_token_ids)
     check_ids("stop_token_ids", ids, text)
-    if text.tokenizer:  # the engine can stop at these itself
-        named = (text.tokenizer.added_ids.get(stop) for stop in _stops(request))
-        ids |= {id for id in named if id is not None and id in text.tokenizer.special_ids and id < text.vocab_size}
     return frozenset(ids if request.ignore_eos else ids | text.end_token_ids)
+
+
+def _stop_string_ids(request: pb.GenerateRequest, structure: Structure, text: TextHandling) -> set[int]:
+    """Returns the special tokens among the stop strings. The markers around reasoning and calls are no answer."""
+    if text.tokenizer is None:
+        return set()
+    named = (text.tokenizer.added_ids.get(stop) for stop in _stops(request) if stop not in structure.markers)
+    return {id for id in named if id is not None and id in text.tokenizer.special_ids and id < text.vocab_size}
 
 
 def _logit_bias(request: pb.GenerateRequest, text: TextHandling) -> tuple[tuple[int, float], ...]:

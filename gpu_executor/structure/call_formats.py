@@ -10,6 +10,7 @@ import regex
 from gpu_executor.structure import gemma, harmony
 from gpu_executor.structure.regions import Delimiter, Kind, Place, Region
 from gpu_executor.structure.tools import NAME
+from gpu_executor.structure.values import read_value
 
 _SPACE = r"\s{0,32}"  # bounded, so that little text is ever held back
 _OBJECT = _SPACE + r"(?P<body>\{)"
@@ -44,9 +45,7 @@ class CallFormat:
 
 
 def _read_object(body: str, groups: Mapping[str, str]) -> Any:
-    from transformers.utils.chat_parsing.content_parsers import parse_content
-
-    value = parse_content(body, "json", {})
+    value = read_value(body)
     return {"name": groups["name"], "arguments": value} if "name" in groups else value
 
 

@@ -1,16 +1,16 @@
 """Takes an answer in the harmony format apart, as it streams. No header reaches the text, however malformed."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpu_executor.structure import harmony
-from gpu_executor.structure.calls import ToolCall, new_call
+from gpu_executor.structure.calls import CallMaker, ToolCall
 from gpu_executor.structure.harmony import Header, Stage
 from gpu_executor.structure.json_object import JsonObject
 from gpu_executor.structure.parser import Delta
-from gpu_executor.structure.tools import Tool, parameters_by_name
+from gpu_executor.structure.tools import Tool
+from gpu_executor.structure.values import read_value
 
 MAX_HEADER_LENGTH = 256  # room for the longest name of a tool
 _LONGEST_MARKER = max(map(len, harmony.MARKERS))
@@ -32,7 +32,8 @@ class HarmonyParser:
         self._requires_call = requires_call
         # A constrained answer is the last message, and may spell a marker.
         self._text_runs_to_end = is_constrained and not requires_call
-        self._names = set(parameters_by_name(tools))
+        self._maker = CallMaker(tools, is_constrained)
+        self._reads_calls = bool(tools)
         self._unread = ""
         self._text = _Channel()
         self._reasoning = _Channel()
@@ -55,6 +56,11 @@ class HarmonyParser:
             self._text.take()
         return self._delta(is_reasoning=False)
 
+    @property
+    def trailing_space(self) -> str:
+        """The whitespace after the text that is held back. This format holds none."""
+        return ""
+
     def _delta(self, is_reasoning: bool) -> Delta:
         calls = tuple(self._calls)
         self._calls.clear()
@@ -75,7 +81,8 @@ class HarmonyParser:
         if end and end[0] == harmony.MESSAGE:
             header = Header.read(self._take(end.end()))
             name = header.recipient.removeprefix(harmony.FUNCTIONS)
-            self._body = _Call(name, header) if name in self._names else self._begin_prose(header)
+            is_function = name in self._maker.parameters or (name and name != header.recipient)
+            self._body = _Call(name, header) if self._reads_calls and is_function else self._begin_prose(header)
         elif end or final or len(self._unread) >= MAX_HEADER_LENGTH:
             # The model left <|message|> out. The body begins with the first word that no header has.
             self._body = self._begin_prose(Header.read(self._take(self._length_of_header_parts())))
@@ -118,10 +125,10 @@ class HarmonyParser:
             return False
         body = "".join(call.body)
         try:
-            self._calls.append(new_call(call.name, _read_arguments(body)))
+            self._calls.append(self._maker.new(call.name, read_value(body)))
         except (ValueError, RecursionError):
             self._unread = body + self._unread
-            self._names.clear()  # or the same text could be read once for each header in it
+            self._reads_calls = False  # or the same text could be read once for each header in it
             self._body = self._begin_prose(call.header)
             return True
         self._body = _Channel()  # nobody reads what follows the arguments
@@ -163,13 +170,6 @@ class _Channel:
         text = "".join(self._ready)
         self._ready.clear()
         return text
-
-
-def _read_arguments(body: str) -> dict[str, object]:
-    arguments = json.loads(body)
-    if not isinstance(arguments, dict):
-        raise ValueError("The arguments are no object.")
-    return arguments
 
 
 def _start_of_partial_marker(text: str) -> int:

@@ -154,15 +154,22 @@ def _tells_apart(tag: str, members: list[Schema], root: Schema) -> bool:
     return True
 
 
-def _target(schema: Schema, root: Schema) -> Schema:
-    reference = schema.get("$ref")
+def target(reference: Any, root: Schema) -> Any:
+    """Returns the schema that a `$ref` points at, or None if it is no JSON pointer into `root`."""
     if not isinstance(reference, str):
-        return schema if reference is None else {}
+        return None
     document, *path = unquote(reference).split("/")
-    target: Any = root if document == "#" else None
+    found: Any = root if document == "#" else None
     for key in path:
-        target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else {}
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found
+
+
+def _target(schema: Schema, root: Schema) -> Schema:
+    found = target(schema["$ref"], root) if "$ref" in schema else schema
+    return found if isinstance(found, dict) else {}
 
 
 def _subschemas(schema: Any) -> Iterator[Schema]:

@@ -36,6 +36,11 @@ def parameters_by_name(tools: Sequence[Tool]) -> dict[str, Schema]:
     return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
 
 
+def strict_names(tools: Sequence[Tool]) -> list[str]:
+    """Returns the names of the tools whose calls must fit their schemas under any `tool_choice`."""
+    return [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
+
+
 def _checked_name(tool: Tool, place: str) -> str:
     function = tool.get("function")
     if tool.get("type", "function") != "function" or not isinstance(function, dict):
@@ -45,6 +50,8 @@ def _checked_name(tool: Tool, place: str) -> str:
         raise _refusal(f"{place} needs a name of 1 to 128 letters, digits and the characters _ . : / -")
     if not isinstance(function.get("description"), str | None):
         raise _refusal(f"{place}: the description of {name!r} must be a string.")
+    if not isinstance(function.get("strict"), bool | None):
+        raise _refusal(f"{place}: `strict` of {name!r} must be true or false.")
     parameters = function.get("parameters")
     if parameters is not None and not _describes_object(parameters):
         raise _refusal(f"{place}: the parameters of {name!r} must be the JSON schema of an object.")

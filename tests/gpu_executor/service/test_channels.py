@@ -1,4 +1,4 @@
-"""From a chat to its reply, where the engine's tokens are those that gpt-oss and Gemma 4 would write."""
+"""From a chat to its reply, where the engine's tokens are those that a model would write."""
 
 import json
 
@@ -21,19 +21,22 @@ GEMMA_THOUGHT = "<|channel>thought\nTromsø?\n<channel|>"
 GEMMA_CALL = '<|tool_call>call:weather{city:<|"|>Tromsø<|"|>}<tool_call|><|tool_response>'
 
 
-async def streamed_choices(name, written, tools):
+async def streamed_choices(name, written, tools, **fields):
     """One for each token of `written` up to the first that ends the answer, and one for the ending."""
     backend = byte_level()
-    backend.add_special_tokens(HARMONY_TOKENS if name == "gptoss" else GEMMA4_TOKENS)
+    backend.add_special_tokens({"gptoss": HARMONY_TOKENS, "gemma4_v5": GEMMA4_TOKENS}.get(name, []))
     text = TextHandling(Tokenizer(backend), 300, {"default": template(name)})
     chat = {"messages": [{"role": "user", "content": "Rain?"}], "tools": map(json.dumps, tools)}
-    job = await Reader(text, max_model_len=10_000).read(GenerateRequest(chat=chat))
+    chat |= {"separate_reasoning": name.startswith("qwen"), **fields.pop("chat", {})}
+    job = await Reader(text, max_model_len=10_000).read(GenerateRequest(chat=chat, **fields))
     generations = Generations([].append, Metrics(CollectorRegistry()), max_backlog=10)
     choices = []
     with generations.run(job, "default", None, 0.0, streaming=True) as generation:
         for token_id in text.tokenizer.encode(written):
             generations.on_tokens(Tokens([0], [token_id], [-1.0], {}))
             choices += (await generation.next_message()).choices
+            if not generation.unsent:
+                return choices
             if token_id in job.samples[0].stop_token_ids:
                 break
         generations.on_ended(Ended(0, "stop"))
@@ -62,3 +65,29 @@ async def test_the_answer_ends_where_the_model_waits_for_its_result(name, writte
     assert calls == [("weather", '{"city": "Tromsø"}')]
     assert "".join(choice.reasoning for choice in choices) == "Tromsø?"
     assert "".join(choice.text for choice in choices) == ""
+
+
+QWEN_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nQ: a\n\nb\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("stop", ["Q:", "\n\n"])
+@pytest.mark.parametrize(
+    ("name", "lead", "calls"),
+    [
+        ("qwen3_5_think", "Q: a\n\nb\n</think>\n\n", 0),
+        ("qwen3_5_think", f"Q: a\n\nb\n</think>\n\n{QWEN_CALL}\n\n", 1),
+        ("gemma4_v5", "<|channel>thought\nQ: a\n\nb<channel|>\n\n", 0),
+        ("gptoss", "<|channel|>analysis<|message|>Q: a\n\nb<|end|><|start|>assistant<|channel|>final<|message|>", 0),
+    ],
+)
+async def test_stop_strings_cut_only_the_answer_and_end_it_at_once(name, lead, calls, stop):
+    choices = await streamed_choices(name, f"{lead}Dry.{stop}More.", [WEATHER], stop=[stop, "<|end|>"])
+    assert "".join(choice.reasoning for choice in choices) == "Q: a\n\nb"
+    assert "".join(choice.text for choice in choices) == "Dry."
+    assert sum(len(choice.tool_calls) for choice in choices) == calls
+    assert len(choices) == len(await streamed_choices(name, f"{lead}Dry.{stop}", [WEATHER])) - 1
+
+
+async def test_start_of_a_stop_string_comes_back_when_a_parsed_answer_ends():
+    choices = await streamed_choices("qwen3_5_think", "Hm.</think>Dry. Q", [], stop=["Q:"])
+    assert "".join(choice.text for choice in choices) == "Dry. Q"

@@ -67,10 +67,27 @@ def test_answer_comes_apart(prompt, answer, expected):
     "answer",
     [
         CALL[:-20],
-        CALL.replace("weather", "other"),
         *map(call, ["city:Oslo", 'city:<|"|>Oslo', "days:NaN", "days:1,", "days:1}{", ":1", "a:[1 2]"]),
+        *map(call, ['a:<|"|>x,b:<|"|>y<|"|>', 'a:x,b:<|"|>y<|"|>']),
         pytest.param(call("a:" + "[" * 100 + "]" * 100), id="too deep"),
     ],
 )
 def test_what_is_no_whole_call_stays_text(answer):
     assert parse(FORMAT, answer) == (answer, "", [])
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        (r"""fields:['a, b}', 'it\'s "so"\n']""", {"fields": ["a, b}", 'it\'s "so"\n']}),
+        ("'city': 'Os\nlo', hourly: True", {"city": "Os\nlo", "hourly": True}),
+        ('city:Paris, France<|"|>,days:5', {"city": "Paris, France", "days": 5}),
+        ('city:1066 and all that<|"|>', {"city": "1066 and all that"}),
+        ("city='Oslo',days=2", {"city": "Oslo", "days": 2}),
+        ('city:<|"|>Oslo<|"|>days:2', {"city": "Oslo", "days": 2}),
+        ('city:<|"|>f(<|"|>a<|"|>, <|"|><|"|>)<|"|>,days:2', {"city": 'f("a", "")', "days": 2}),
+        ('city:1.50,days:<|"|>2<|"|>', {"city": "1.50", "days": 2}),
+    ],
+)
+def test_known_slips_of_the_model_are_read(written, arguments):
+    assert parse(FORMAT, call(written)) == ("", "", [("weather", arguments)])

@@ -70,9 +70,9 @@ def test_calls_that_the_template_writes_are_read_back(city, days):
         (f"<|channel|>analysis<|message|>Hm.{FINAL}Yes.", ("Yes.", "Hm.", [])),
         (f"<|channel|>comment??<|message|>Hm.{NEXT}<|channel|>final Yes.", ("Yes.", "Hm.", [])),
         ("No header.", ("No header.", "", [])),
-        # No calls of the request's tools.
+        (CALL.replace("weather", "other"), ("", "", [("other", {"city": "Oslo"})])),
+        # No calls of functions.
         ("<|channel|>analysis to=python code<|message|>print(1)", ("", "print(1)", [])),
-        (CALL.replace("weather", "other"), (ARGUMENTS, "", [])),
         (CALL.replace('"Oslo"', "NaN"), ('{"city": NaN}', "", [])),
         (CALL.replace(ARGUMENTS, "[1]<|call|>"), ("[1]", "", [])),
     ],

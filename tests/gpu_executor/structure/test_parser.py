@@ -9,8 +9,9 @@ from trl import chat_template_utils as trl
 
 from gpu_executor.structure.formats import find_format
 from gpu_executor.structure.parser import AnswerParser
+from gpu_executor.structure.parsers import new_parser
 from loradock.errors import InvalidArgument
-from tests.support.structure import TOOLS, format_of, parse, prompt_of, template, written_by
+from tests.support.structure import TOOLS, format_of, parse, prompt_of, template, tool, written_by
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 
@@ -48,8 +49,9 @@ def test_any_cutting_reads_like_the_whole(format, answer, cuts, prompt):
 @pytest.mark.parametrize("name", FAMILIES)
 @quick
 @given(answer=answers.filter(lambda text: not text.lstrip().startswith(("<think>", "[THINK]"))))
-def test_answer_that_calls_none_of_the_tools_comes_back_unchanged(name, answer):
-    assert parse(format_of(name), list(answer), tools=TOOLS[1:]) == (answer, "", [])
+def test_answer_without_calls_comes_back_unchanged(name, answer):
+    text, _, calls = parse(format_of(name), list(answer))
+    assert calls or text == answer
     assert parse(format_of(name), answer, tools=[]) == (answer, "", [])
 
 
@@ -113,6 +115,68 @@ def test_answer_comes_apart_without_the_whitespace_between_its_parts(name, answe
 )
 def test_what_is_no_whole_call_stays_text(name, answer):
     assert parse(format_of(name), answer) == (answer, "", [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (f"Hm.\n\n{XML_CALL}\n", ("", "Hm.", [OSLO])),
+        (f"Hm.{XML_CALL}\n{XML_CALL}", ("", "Hm.", [OSLO, OSLO])),
+        (f"Hm.{XML_CALL}\n</think>\n\nWait.", ("Wait.", "Hm.", [OSLO])),
+        (f"Hm.{XML_CALL}</think>{XML_CALL}", ("", "Hm.", [OSLO])),
+        (XML_CALL.replace("Oslo", "</think>"), ("", "", [("weather", {"city": "</think>"})])),
+        (f"Maybe {XML_CALL} No.</think>Dry.", ("Dry.", f"Maybe {XML_CALL} No.", [])),
+        (f"Like {XML_CALL[:30]}</think>{XML_CALL}", ("", f"Like {XML_CALL[:30]}".strip(), [OSLO])),
+    ],
+)
+def test_calls_inside_reasoning_count_only_if_they_end_it(answer, expected):
+    assert parse(format_of("qwen3_5_think"), list(answer), "<think>\n") == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "mistral_medium_3_5"])
+@quick
+@given(thought=answers.filter(lambda text: "</think>" not in text and "[/THINK]" not in text))
+def test_reasoning_that_goes_on_after_its_drafts_loses_nothing(name, thought):
+    thinking = format_of(name).thinking
+    answer = f"{thinking.opening}{thought} No.{thinking.closing}Dry."
+    assert parse(format_of(name), list(answer)) == ("Dry.", f"{thought} No.".strip(), [])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "gemma4_v5", "gptoss"])
+def test_call_of_a_tool_that_was_not_offered_is_a_call(name):
+    calls = [("other", {"path": "a.txt"})]
+    prompt, answer = written_by(name, calls)
+    assert parse(format_of(name), answer, prompt) == ("", "", calls)
+
+
+@pytest.mark.parametrize("number", ["9e9999", "-9e-9999", "0.12345678901234567890123", "7" * 5000], ids=len)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder_v2", "llama3_1", "gemma4_v5", "gptoss"])
+def test_numbers_come_back_as_they_were_written(name, number):
+    prompt, answer = written_by(name, [("weather", {"days": 123})])
+    (call,) = new_parser(format_of(name), prompt, TOOLS).feed(answer.replace("123", number)).tool_calls
+    assert call.arguments_json == f'{{"days": {number}}}'
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder_v2", "llama3_1", "gemma4_v5", "gptoss"])
+def test_values_get_the_types_of_their_schema(name):
+    stop = {"type": "object", "properties": {"zip": {"type": "string"}, "at": {"type": ["number", "null"]}}}
+    properties = {
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+        "first": {"allOf": [{"$ref": "#/$defs/stop"}]},
+        "fast": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        "days": {"type": "integer"},
+        "either": {"type": ["string", "integer"]},
+    }
+    tools = [tool("trip", {"$defs": {"stop": stop}, "properties": properties})]
+    written = {"stops": [{"zip": 150, "at": "1.5"}], "first": '{"zip": 7}', "fast": "True", "days": "a", "either": "7"}
+    typed = {"stops": [{"zip": "150", "at": 1.5}], "first": {"zip": "7"}, "fast": True, "days": "a", "either": "7"}
+    prompt, answer = written_by(name, [("trip", written)])
+    assert parse(format_of(name), answer, prompt, tools)[2] == [("trip", typed)]
+
+
+@pytest.mark.parametrize("body", [CALL.replace("Oslo", "Os\nlo"), CALL.replace("Oslo", r"Os\nlo").replace('"', "'")])
+def test_call_may_have_a_bare_line_break_or_pythons_quotes(body):
+    assert parse(format_of("qwen3"), f"<tool_call>{body}</tool_call>")[2] == [("weather", {"city": "Os\nlo"})]
 
 
 def test_continued_reasoning_keeps_its_first_space():
