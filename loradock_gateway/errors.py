@@ -46,9 +46,10 @@ class ApiError(Exception):
         status = _STATUS.get(error.code, 500)
         if error.reason == "REPLY_TOO_LARGE":  # clients would repeat the request after a 429
             status = 400
+        if error.reason == "TOO_LONG":
+            return cls(status, f"{_OVERFLOW} {error.message}", "context_length_exceeded")
         code = _OPENAI_CODES.get(status, error.reason.lower())
-        message = f"{_OVERFLOW} {error.message}" if error.reason == "TOO_LONG" else error.message
-        return cls(status, message, code, "model" if status == 404 else None)
+        return cls(status, error.message, code, "model" if status == 404 else None)
 
     def response(self) -> Response:
         return _Refusal(self)

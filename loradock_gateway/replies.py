@@ -11,6 +11,7 @@ from typing import ClassVar, Protocol
 
 from loradock.client import Candidate, Choice, Generation, Prompt, ToolCall, Usage
 from loradock_gateway.errors import ApiError
+from loradock_gateway.offsets import TextOffsets
 from loradock_gateway.parsing import Json
 from loradock_gateway.requests import ChatBody, ChoicesBody, CompletionBody
 
@@ -137,7 +138,7 @@ class CompletionReply(_ChoicesReply):
         self._body = body
         self._echoes: defaultdict[int, _Echo] = defaultdict(_Echo)
         self._begun: set[int] = set()
-        self._offsets: Counter[int] = Counter()
+        self._offsets: defaultdict[int, TextOffsets] = defaultdict(TextOffsets)
 
     def _note(self, number: int, part: Generation) -> None:
         if self._body.max_tokens == 0 and part.usage:
@@ -164,7 +165,9 @@ class CompletionReply(_ChoicesReply):
 
     def _choice(self, index: int, choice: Choice, echo: _Echo) -> Json:
         if self._body.max_tokens == 0:
-            choice = replace(choice, text="", token_ids=(), finish_reason="length" if choice.finish_reason else None)
+            choice = replace(
+                choice, text="", token_ids=(), token_bytes=(), finish_reason="length" if choice.finish_reason else None
+            )
         prompt = None if index in self._begun else echo.prompt
         echoed = prompt if self._body.echo else None
         self._begun.add(index)
@@ -177,23 +180,20 @@ class CompletionReply(_ChoicesReply):
         }
         if self._body.logprobs is not None:
             positions = _prompt_positions(echoed, echo.logprobs) if echoed else []
-            fields["logprobs"] = self._logprobs(index, positions + _answer_positions(choice))
+            offsets = self._text_offsets(index, echoed, choice)
+            fields["logprobs"] = _completion_logprobs(positions + _answer_positions(choice), offsets)
         if self._body.return_token_ids:
             fields["token_ids"] = choice.token_ids
             fields["prompt_token_ids"] = prompt.token_ids if prompt else None
         return fields
 
-    def _logprobs(self, index: int, positions: list["_Position"]) -> Json:
-        offsets = []
-        for position in positions:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(position.text)
-        return {
-            "tokens": [position.text for position in positions],
-            "token_logprobs": [position.logprob for position in positions],
-            "top_logprobs": [position.by_text() for position in positions],
-            "text_offset": offsets,
-        }
+    def _text_offsets(self, index: int, echoed: Prompt | None, choice: Choice) -> list[int]:
+        offsets = self._offsets[index]
+        of_prompt = []
+        if echoed:
+            of_prompt = offsets.add(echoed.text, echoed.token_bytes)
+            offsets.end_prompt()
+        return of_prompt + offsets.add(choice.text, choice.token_bytes)
 
 
 @dataclass(frozen=True)
@@ -210,6 +210,15 @@ class _Position:
             top.setdefault(candidate.text, _finite(candidate.logprob))
         top.setdefault(self.text, self.logprob)
         return top
+
+
+def _completion_logprobs(positions: list[_Position], offsets: list[int]) -> Json:
+    return {
+        "tokens": [position.text for position in positions],
+        "token_logprobs": [position.logprob for position in positions],
+        "top_logprobs": [position.by_text() for position in positions],
+        "text_offset": offsets,
+    }
 
 
 def _prompt_positions(prompt: Prompt, logprobs: tuple[float, ...]) -> list[_Position]:
@@ -245,7 +254,17 @@ class ChatReply(_ChoicesReply):
 
     def _choices(self, number: int, part: Generation) -> list[Json]:
         self._unsent_prompt = self._unsent_prompt or part.prompt
-        return [self._choice(choice) for choice in part.choices]
+        choices = []
+        for choice in part.choices:
+            if self._body.stream and choice.index not in self._begun:
+                # Some clients take the role from the first chunk, and read nothing else of it.
+                self._begun.add(choice.index)
+                opening = {"role": "assistant", "content": ""}
+                choices.append({"index": choice.index, "delta": opening, "logprobs": None, "finish_reason": None})
+                if self._body.return_token_ids:
+                    choices[-1]["token_ids"] = []
+            choices.append(self._choice(choice))
+        return choices
 
     def _choice(self, choice: Choice) -> Json:
         message = self._message(choice)
@@ -261,8 +280,7 @@ class ChatReply(_ChoicesReply):
         return fields
 
     def _message(self, choice: Choice) -> Json:
-        message: Json = {} if choice.index in self._begun else {"role": "assistant"}
-        self._begun.add(choice.index)
+        message: Json = {} if self._body.stream else {"role": "assistant"}
         is_only_calls = choice.tool_calls and not choice.text and not self._body.stream
         message["content"] = None if is_only_calls else choice.text
         if choice.reasoning:  # clients read one name or the other

@@ -200,6 +200,7 @@ def _echo(request: pb.GenerateRequest, prompt: Prompt, sampling: Sampling, text:
         echo.text = text.tokenizer.decode(ids, at_start=True)
     if request.token_texts:
         echo.token_texts.extend(map(text.tokenizer.piece, ids) if text.tokenizer else [""] * len(ids))
+        echo.token_bytes.extend(map(text.tokenizer.piece_bytes, ids) if text.tokenizer else [b""] * len(ids))
     if echo.ByteSize() + len(ids) * sampling.prompt_top_logprobs * _CANDIDATE_BYTES > MAX_ECHO_BYTES:
         raise InvalidArgument(
             f"The echo of {len(ids)} tokens would be over the limit of {MAX_ECHO_BYTES // MIB} MiB. Ask for fewer "

@@ -181,6 +181,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     token_texts: tuple[str, ...]
     top_logprobs: tuple[tuple[Candidate, ...], ...]  # for each token after the first
+    token_bytes: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)

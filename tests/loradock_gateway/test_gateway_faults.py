@@ -39,14 +39,14 @@ def test_an_answer_from_a_stale_name_is_marked_in_the_reply_and_in_every_chunk(e
     with gateway.openai("key") as api:
         replies = [api.chat.completions.create(model="a", messages=CHAT)]
         replies += api.chat.completions.create(model="a", messages=CHAT, stream=True)
-    assert [reply.model_extra.get("adapter_stale", False) for reply in replies] == [stale] * 3
+    assert [reply.model_extra.get("adapter_stale", False) for reply in replies] == [stale] * 4
 
 
 def test_a_failure_in_mid_stream_is_raised_not_passed_off_as_an_ending(executor, gateway):
     executor.play(["first", Unavailable("The engine failed.")])
     with gateway.openai("key") as api:
         stream = api.chat.completions.create(model="a", messages=CHAT, stream=True)
-        assert next(stream).choices[0].delta.content == "first"
+        assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "first"]
         with pytest.raises(openai.APIError, match="The engine failed"):
             next(stream)
 

@@ -164,7 +164,7 @@ def test_each_sample_counts_its_own_calls_and_a_cut_answer_says_so(executor, api
     cut = pb.FINISH_REASON_LENGTH
     executor.play([part(0, tool_calls=CALLS, finish_reason=STOP), part(1, tool_calls=CALLS[:1], finish_reason=cut)])
     chunks = api.chat.completions.create(model="a", messages=CHAT, tools=[TOOL], n=2, stream=True)
-    first, second = (chunk.choices[0] for chunk in chunks)
+    _, first, _, second = (chunk.choices[0] for chunk in chunks)
     assert ([call.index for call in first.delta.tool_calls], first.finish_reason) == ([0, 1], "tool_calls")
     assert ([call.index for call in second.delta.tool_calls], second.finish_reason) == ([0], "length")
 
@@ -179,9 +179,9 @@ def test_bytes_are_the_tokens_own_even_for_half_a_character(executor, api):
 
 
 def test_a_sample_that_comes_before_the_prompts_logprobs_still_echoes_them(executor, api):
-    token = {"text": "c", "token_ids": [3], "logprobs": [-3], "token_texts": ["c"]}
+    token = {"text": "c", "token_ids": [3], "logprobs": [-3], "token_texts": ["c"], "token_bytes": [b"c"]}
     early = part(1, **token)
-    early.prompt.CopyFrom(pb.Prompt(text="ab", token_ids=[1, 2], token_texts=["a", "b"]))
+    early.prompt.CopyFrom(pb.Prompt(text="ab", token_ids=[1, 2], token_texts=["a", "b"], token_bytes=[b"a", b"b"]))
     late = part(0, **token)
     late.prompt_logprobs.append(-2)
     executor.play([early, late, part(1, **token)])
@@ -238,12 +238,24 @@ def test_continuous_usage_is_in_every_chunk_and_totalled_once(executor, api):
     executor.play([part(text="x", usage={"prompt_tokens": 5, "completion_tokens": count}) for count in (1, 2)])
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = api.chat.completions.create(model="a", messages=CHAT, stream=True, stream_options=options)
-    assert [(len(chunk.choices), chunk.usage.total_tokens) for chunk in chunks] == [(1, 6), (1, 7), (0, 7)]
+    assert [(len(chunk.choices), chunk.usage.total_tokens) for chunk in chunks] == [(1, 6), (1, 6), (1, 7), (0, 7)]
     assert executor.calls[0][0].continuous_usage
 
 
-def test_too_long_keeps_its_code_and_has_the_words_that_clients_look_for(executor, api):
+def test_too_long_has_the_code_and_the_words_that_clients_look_for(executor, api):
     executor.play([InvalidArgument("Shorten it.", "TOO_LONG")])
     with pytest.raises(openai.BadRequestError, match=r"prompt is too long.*Shorten it") as refusal:
         api.completions.create(model="a", prompt="x")
-    assert refusal.value.code == "too_long"
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_the_first_chunk_of_each_choice_has_only_the_role(executor, api):
+    executor.play([part(0, text="a"), part(1, tool_calls=CALLS[:1], finish_reason=STOP)])
+    choices = [chunk.choices[0] for chunk in api.chat.completions.create(model="a", messages=CHAT, n=2, stream=True)]
+    assert [(one.index, one.delta.role, one.delta.content, one.finish_reason) for one in choices] == [
+        (0, "assistant", "", None),
+        (0, None, "a", None),
+        (1, "assistant", "", None),
+        (1, None, "", "tool_calls"),
+    ]
+    assert choices[2].delta.tool_calls is None
