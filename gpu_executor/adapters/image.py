@@ -37,6 +37,10 @@ _ENTRY_KINDS = {
 
 
 _VOCABULARY_PARTS = (("embedding", "a"), ("head", "b"), ("head", "bias"))  # their last axis counts tokens
+# fp16 holds a bf16 value exactly from 2**-17 on, and rounds a smaller one by up to 2**-25. A factor's row whose absmax
+# is at least 2**-8 therefore moves by under 1e-5 of that. PEFT's usual A is so large already.
+_FP16_ROW_EXPONENT = -8
+_BF16_MAGNITUDE = 0x7FFF
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class _Placement:
     shape: tuple[int, ...]  # the source's, or wider: zeros fill it up to the engine's vocabulary
     dtype: np.dtype[Any]
     offset: int
+    shifts: np.ndarray | None = None  # for each row, the power of two by which it is multiplied
 
 
 class Image:
@@ -99,8 +104,11 @@ class Image:
             values = target[tensor.offset : end].view(tensor.dtype).reshape(tensor.shape)
             width = tensor.source.shape[-1]
             values[..., width:] = 0
+            source = tensor.source
+            if tensor.shifts is not None:
+                source = np.ldexp(source.astype(np.float32), tensor.shifts[..., None])
             with np.errstate(over="ignore"):
-                np.copyto(values[..., :width], tensor.source, casting="unsafe")
+                np.copyto(values[..., :width], source, casting="unsafe")
             narrowed = tensor.dtype == np.float16 and tensor.source.dtype != np.float16
             if narrowed and not np.isfinite(values).all():
                 raise FailedPrecondition(
@@ -124,13 +132,17 @@ class Image:
     def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
         fp8 = self._target.fp8
         kind = self._target.shape.modules[entry.module].kind
+        shifts = _fp16_shifts(parts) if self._target.dtype == "float16" else {}
+        if shifts:
+            parts = parts | {"scale": np.ldexp(parts["scale"], -sum(shifts.values()))}
         for part, source in parts.items():
             keep = part in ("scale", "bias", "ids") or (fp8 and source.dtype == DTYPES["F8_E4M3"])
             dtype = source.dtype if keep else _MODEL_DTYPES[self._target.dtype]
             shape = source.shape
             if (kind, part) in _VOCABULARY_PARTS:
                 shape = (*shape[:-1], self._target.max_vocab_size)
-            self._placements.append(_Placement(f"{entry.module}.{part}", source, shape, dtype, self.size))
+            name = f"{entry.module}.{part}"
+            self._placements.append(_Placement(name, source, shape, dtype, self.size, shifts.get(part)))
             fields[_FIELDS[part]] = self.size // table.UNIT
             self.size += _aligned(math.prod(shape) * dtype.itemsize)
         if "a" in parts:
@@ -139,6 +151,22 @@ class Image:
             fields[table.HAS_BIAS] = "bias" in parts
         else:
             fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
+
+
+def _fp16_shifts(parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns, for each bf16 factor with rows too small for fp16, the power of two that each of its rows needs.
+
+    The rank's fp32 scale is divided by the same powers, so the delta stays the same.
+    """
+    shifts: dict[str, np.ndarray] = {}
+    for part in ("a", "b"):
+        if part in parts and parts[part].dtype == DTYPES["BF16"]:
+            # Magnitudes are ordered as their bits are, and numpy compares integers much faster.
+            absmax = (parts[part].view(np.uint16) & _BF16_MAGNITUDE).max(-1).view(DTYPES["BF16"])
+            exponents = np.frexp(absmax.astype(np.float32))[1] - 1
+            if (needed := np.maximum(_FP16_ROW_EXPONENT - exponents, 0)).any():
+                shifts[part] = needed
+    return shifts
 
 
 def check_vocab_size(size: int, base_size: int, max_vocab_size: int) -> None:

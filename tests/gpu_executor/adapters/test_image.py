@@ -1,5 +1,6 @@
 """The kernels trust an image, so whatever this engine could not apply must stop before it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +8,8 @@ from gpu_executor.adapters.image import Image, ImageTarget
 from gpu_executor.runtime.hardware import Hardware
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
+from loradock.packed import PackedAdapter
+from loradock_kernels import table
 from tests.support.engine import LocalEngine
 from tests.support.shapes import TINY, random_adapter
 
@@ -49,3 +52,31 @@ def test_value_that_float16_cannot_hold_is_refused():
     image = Image(packed, ImageTarget(SHAPE, "float16", True, 16, 512))
     with pytest.raises(FailedPrecondition, match=r"layers\.1\.o_proj\.a .* --dtype bfloat16"):
         image.write(memoryview(bytearray(image.size)))
+
+
+def delta_in_float16_image(packed: PackedAdapter, module: str) -> np.ndarray:
+    image = Image(packed, ImageTarget(SHAPE, "float16", True, 16, 512))
+    written = bytearray(image.size)
+    image.write(memoryview(written))
+    fields = np.frombuffer(written, np.int32, table.FIELDS, 4 * table.FIELDS * SHAPE.module_indices[module])
+
+    def read(part: str, field: int, dtype: type) -> np.ndarray:
+        source = packed.tensors[f"{module}.{part}"]
+        values: np.ndarray = np.frombuffer(written, dtype, source.size, fields[field] * table.UNIT)
+        return values.reshape(source.shape).astype(np.float64)
+
+    a = read("a", table.A, np.float16)
+    return (a.T * read("scale", table.SCALE, np.float32)) @ read("b", table.B, np.float16)
+
+
+@pytest.mark.parametrize(("a_size", "b_size"), [(1, 1), (1e-2, 1e-6), (1e-9, 1e3), (1e-12, 1e-12), (1e-2, 0)])
+def test_small_bfloat16_factors_keep_their_delta_in_float16(a_size: float, b_size: float) -> None:
+    module = "layers.1.o_proj"
+    packed = random_adapter(SHAPE, 0, rank=12)
+    for part, size in (("a", a_size), ("b", b_size)):
+        factor = packed.tensors[f"{module}.{part}"]
+        row_sizes = size * np.geomspace(1, 1e-3, len(factor))
+        packed.tensors[f"{module}.{part}"] = (factor * row_sizes[:, None]).astype(factor.dtype)
+    a, b, scale = (packed.tensors[f"{module}.{part}"].astype(np.float64) for part in ("a", "b", "scale"))
+    exact = (a.T * scale) @ b
+    assert np.linalg.norm(delta_in_float16_image(packed, module) - exact) <= 1e-5 * np.linalg.norm(exact)
