@@ -51,6 +51,9 @@ _TRAINING_STATE = re.compile(
     r"(adapter_model\.|training_args|optimizer|scheduler|scaler|rng_state|random_states).*"
     r"|[0-9]+_adapters\.safetensors"  # mlx-lm's checkpoints
 )
+# Beside an adapter, torchtune saves the same factors under its own names, and the base with the adapter merged in.
+_TORCHTUNE_ADAPTER = re.compile(r"adapter_(model|[0-9]+)\.pt")
+_TORCHTUNE_MERGED = re.compile(r"(ft-)?model-[0-9]+-of-[0-9]+\.(safetensors|bin)|hf_model_[0-9]+_[0-9]+\.pt")
 
 
 def template_name(file: str) -> str | None:
@@ -93,6 +96,8 @@ def unused_files(own: Collection[str]) -> list[str]:
     """
     names = [name for name in own if name == NON_LORA_FILE or not is_upload_file(name)]
     names = [name for name in names if not _TRAINING_STATE.fullmatch(name)]
+    if any(map(_TORCHTUNE_ADAPTER.fullmatch, own)):
+        names = [name for name in names if not _TORCHTUNE_MERGED.fullmatch(name)]
     return sorted(name for name in names if _MAY_CHANGE_ANSWERS.fullmatch(name))[:MAX_UNUSED_FILES]
 
 

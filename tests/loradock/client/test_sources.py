@@ -81,6 +81,23 @@ def test_text_files_are_sent_and_other_weights_and_code_are_named(save):
         assert all(path.is_file() for path in files.values())
 
 
+@pytest.mark.parametrize(
+    ("own", "merged"),
+    [
+        ("adapter_model.pt", "model-00001-of-00002.safetensors"),
+        ("adapter_model.pt", "ft-model-00001-of-00002.safetensors"),
+        ("adapter_0.pt", "hf_model_0001_0.pt"),
+    ],
+)
+def test_a_whole_model_beside_the_adapter_is_named_unless_torchtune_merged_it(tmp_path, own, merged):
+    folder = as_folder(tmp_path / "epoch_0", adapter() | {merged: b"", "extra.safetensors": b""})
+    with open_source(folder) as files:
+        assert {merged, "extra.safetensors"} <= set(files.unused)
+    (folder / own).touch()
+    with open_source(folder) as files:
+        assert merged not in files.unused and "extra.safetensors" in files.unused
+
+
 def test_an_mlx_folder_gives_its_final_weights_under_their_own_name(save):
     files = {CONFIG: b"{}", "adapters.safetensors": b"final"}
     with open_source(save(files | {"0000100_adapters.safetensors": b"earlier"})) as found:
