@@ -44,6 +44,11 @@ class FailedPrecondition(LoradockError):
 class ResourceExhausted(LoradockError):
     code = "RESOURCE_EXHAUSTED"
 
+    @property
+    def found_no_room(self) -> bool:
+        """Whether an executor turned the call away before beginning it, because too many others were open."""
+        return self.reason in ("TENANT_LIMIT", "QUEUE_FULL")
+
 
 class Unavailable(LoradockError):
     code = "UNAVAILABLE"

@@ -15,7 +15,6 @@ from loradock_gateway.parsing import Json
 SAMPLES_AT_ONCE = 64  # what one request may put in the executor's queue through `n`
 MAX_WAIT_SECONDS = 60.0  # for room, once a list of prompts has begun and its tenant's other requests have taken it all
 
-_NO_ROOM = ("TENANT_LIMIT", "QUEUE_FULL")  # the executor says so before it has begun a call
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0
 
@@ -105,7 +104,7 @@ class _Batch:
                         await self._results.put(part)
                 return True
             except ResourceExhausted as error:
-                if error.reason not in _NO_ROOM:
+                if not error.found_no_room:
                     raise
                 self._ended_in_a_row = 0
                 if self._working > 1:

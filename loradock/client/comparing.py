@@ -1,5 +1,7 @@
 """Runs prompts through two versions, and measures how far their answers differ."""
 
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from loradock.client.calls import Message
 from loradock.client.results import AdapterVersion, Generation
-from loradock.errors import InvalidArgument
+from loradock.errors import InvalidArgument, ResourceExhausted
 
 if TYPE_CHECKING:
     from loradock.client.blocking import Client
 
 MAX_PROMPTS = 10_000
 MAX_CONCURRENCY = 256
+# Seconds between the tries of a call that finds no room while no other call of the comparison is open.
+_PAUSES = (0.02, 0.1, 0.5, 1, 2, 4, 8, 15, 30)
 
 _Prompt = str | Sequence[Message]
 
@@ -59,7 +63,7 @@ def compare(
         raise InvalidArgument(f"concurrency must be from 1 to {MAX_CONCURRENCY}.", "OUT_OF_RANGE")
     model_id = client.status().executor.model_id
     one, other = (None if name is None else client.resolve(name, model_id=model_id) for name in (first, second))
-    pair = _Pair(client, _reference(one), _reference(other), options)
+    pair = _Pair(_Limiter(client, concurrency), _reference(one), _reference(other), options)
     threads = ThreadPoolExecutor(concurrency)
     try:
         differences = tuple(threads.map(pair.run, range(1, len(prompts) + 1), prompts))
@@ -80,17 +84,55 @@ def _reference(version: AdapterVersion | None) -> str | None:
     return f"{version.name}@{version.version}" if version else None
 
 
+class _Limiter:
+    """Generates for several threads, with no more calls open than the executor has had room for."""
+
+    def __init__(self, client: "Client", limit: int) -> None:
+        self._client = client
+        self._limit = limit
+        self._open = 0
+        self._changed = threading.Condition()
+        self._pauses = iter(_PAUSES)  # an answer starts them anew
+
+    def generate(self, prompt: _Prompt | Sequence[int], **options: Any) -> Generation:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._open < self._limit)
+                self._open += 1
+            try:
+                answer = self._client.generate(prompt, **options)
+                self._pauses = iter(_PAUSES)
+                return answer
+            except ResourceExhausted as error:
+                if not (error.found_no_room and self._back_off()):
+                    raise
+            finally:
+                with self._changed:
+                    self._open -= 1
+                    self._changed.notify()
+
+    def _back_off(self) -> bool:
+        """Lowers the limit after a refusal, or waits if that call was the only one. Returns whether to try again."""
+        with self._changed:
+            others = self._open - 1
+            self._limit = max(min(self._limit, others), 1)
+            pause = 0 if others else next(self._pauses, None)
+        if pause:
+            time.sleep(pause)
+        return pause is not None
+
+
 @dataclass(frozen=True)
 class _Pair:
-    client: "Client"
+    limiter: _Limiter
     first: str | None
     second: str | None
     options: Mapping[str, Any]
 
     def run(self, number: int, prompt: _Prompt) -> Difference:
         try:
-            first = self.client.generate(prompt, adapter=self.first, echo=True, **self.options)
-            second = self.client.generate(prompt, adapter=self.second, echo=True, **self.options)
+            first = self.limiter.generate(prompt, adapter=self.first, echo=True, **self.options)
+            second = self.limiter.generate(prompt, adapter=self.second, echo=True, **self.options)
         except InvalidArgument as error:
             raise InvalidArgument(f"Prompt {number}: {error.message}", error.reason) from None
         pairs = zip(first.token_ids, second.token_ids, strict=False)
@@ -112,7 +154,7 @@ class _Pair:
         if first.token_ids == second.token_ids:
             return fmean(first.logprobs) - fmean(second.logprobs)
         try:
-            scored = self.client.generate(
+            scored = self.limiter.generate(
                 [*first.prompt.token_ids, *first.token_ids],
                 adapter=self.second,
                 max_tokens=1,
