@@ -48,8 +48,11 @@ def test_rehearsal_reaches_its_last_row(name, outputs):
 
 def test_every_text_family_has_a_case_for_a_card_that_transformers_accepts(tmp_path):
     text_families = {name for name, family in served_families().items() if not family.packaging.nested}
-    # Gemma 4's unified checkpoints have the same layers as its others.
-    assert {case.config["model_type"] for case in CASES.values()} == text_families - {"gemma4_unified_text"}
+    # Gemma 4's unified checkpoints have the same layers as its others, and a dense Granite 4 those of Granite 3.
+    assert {case.config["model_type"] for case in CASES.values()} == text_families - {
+        "gemma4_unified_text",
+        "granitemoehybrid",
+    }
     for case in CASES.values():
         check_config(ModelFiles(write_config(tmp_path, case.config | {"num_hidden_layers": 2})))
 

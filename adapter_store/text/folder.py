@@ -11,7 +11,13 @@ from typing import Any
 from adapter_store.reading.findings import Refusal
 from adapter_store.text import probes
 from adapter_store.text.files import WAY_OUT, expect, read_object, read_text, reading, too_large
-from adapter_store.text.tokenizer import SavedTokenizer, TokenModel, read_tokenizer_json, read_vocab_and_merges
+from adapter_store.text.tokenizer import (
+    SavedTokenizer,
+    TokenModel,
+    read_tekken,
+    read_tokenizer_json,
+    read_vocab_and_merges,
+)
 from adapter_store.text.tokens import ListedTokens
 from loradock.adapter_files import (
     MAX_TEMPLATES,
@@ -27,6 +33,7 @@ from loradock.adapter_files import (
 from loradock.errors import FailedPrecondition
 from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
 from loradock.settings import format_bytes
+from loradock.text import tekken
 
 MAX_TEMPLATE_SIZE = 256 << 10
 _CACHED_BASES = 8
@@ -62,6 +69,10 @@ def read_base(folder: Path) -> TextFolder:
 @lru_cache(_CACHED_BASES)
 def _read_base(folder: Path, stamped: tuple[tuple[Path, int], ...]) -> TextFolder:
     files = {path.relative_to(folder).as_posix(): path for path, _ in stamped}
+    if tekken.has_only_tekken(folder):
+        converted = read_tekken(folder)
+        read = _read(files, converted, converted)
+        return replace(read, named_tokens={**tekken.NAMED_TOKENS, **read.named_tokens})
     saved = None
     if TOKENIZER_FILE in files:
         saved = read_tokenizer_json(files)

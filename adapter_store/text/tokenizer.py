@@ -10,6 +10,7 @@ from adapter_store.text.files import MAX_VALUES, expect, read_object, read_text,
 from adapter_store.text.rules import Rule, canonical_rules
 from loradock.adapter_files import MERGES_FILE, TOKENIZER_FILE, VOCAB_FILE
 from loradock.text.profile import AddedToken
+from loradock.text.tekken import TEKKEN_FILE, as_tokenizer_json
 
 MAX_TOKEN_ID = 2**22  # sixteen times the largest vocabulary in use; the library walks every id below the highest
 _BPE_DEFAULTS = {
@@ -59,8 +60,19 @@ class SavedTokenizer:
 def read_tokenizer_json(files: Mapping[str, Path]) -> SavedTokenizer:
     content = read_object(files, TOKENIZER_FILE)
     with reading(TOKENIZER_FILE):
-        added = {token["id"]: added_token(token["id"], token) for token in content.get("added_tokens") or ()}
-        return SavedTokenizer(_model(content["model"]), added, canonical_rules(content))
+        return _saved(content)
+
+
+def read_tekken(folder: Path) -> SavedTokenizer:
+    """Reads a base's tekken.json, as its executors do."""
+    content = read_object({TEKKEN_FILE: folder / TEKKEN_FILE}, TEKKEN_FILE)
+    with reading(TEKKEN_FILE):
+        return _saved(as_tokenizer_json(content))
+
+
+def _saved(content: Mapping[str, Any]) -> SavedTokenizer:
+    added = {token["id"]: added_token(token["id"], token) for token in content.get("added_tokens") or ()}
+    return SavedTokenizer(_model(content["model"]), added, canonical_rules(content))
 
 
 def read_vocab_and_merges(files: Mapping[str, Path]) -> TokenModel:

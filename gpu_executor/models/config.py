@@ -10,6 +10,7 @@ from gpu_executor.models.delta_limits import check_delta_nets
 from gpu_executor.models.quantization import FourBit, Fp8, read_quantization
 from gpu_executor.models.rotary import ROPE_TYPES, angle_table, context_limit
 from loradock.errors import FailedPrecondition
+from loradock.model.comparing import text_settings
 from loradock.model.description import Attention, Model
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
@@ -57,7 +58,9 @@ def read_config(files: ModelFiles) -> DecoderConfig:
 
 
 def _checkpoint_dtype(written: Mapping[str, Any]) -> torch.dtype | None:
-    name = written.get("dtype") or written.get("torch_dtype")  # transformers 4 wrote the second
+    """transformers 4 wrote `torch_dtype`, and a vision checkpoint may name the type only for its text model."""
+    names = (level.get(key) for level in (written, text_settings(written)) for key in ("dtype", "torch_dtype"))
+    name = next(filter(None, names), None)
     if name is None:
         return None
     dtype = getattr(torch, str(name), None)

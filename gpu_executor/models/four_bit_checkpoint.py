@@ -40,7 +40,7 @@ class FourBitCheckpoint(Checkpoint):
         return super().__contains__(name) or self.has_codes(str(name))
 
     def has_codes(self, name: str) -> bool:
-        return super().__contains__(name.removesuffix("weight") + self._marker)
+        return super().__contains__(_tensor_name(name, self._marker))
 
     def matrices(self, name: str, *shape: int) -> Matrices | StoredCodes:
         if not self.has_codes(name):
@@ -48,7 +48,7 @@ class FourBitCheckpoint(Checkpoint):
         rows = math.prod(shape[:-1])
         columns = shape[-1]
         span = min(self._form.group or columns, columns)
-        return self._read(_Module(self, name.removesuffix("weight"), rows, columns, span))
+        return self._read(_Module(self, name, rows, columns, span, math.prod(shape[:-2])))
 
     def finish(self, left_out: tuple[str, ...] = ()) -> None:
         # AutoGPTQ wrote a bias of zeros for each layer that has none.
@@ -58,31 +58,51 @@ class FourBitCheckpoint(Checkpoint):
         super().finish(left_out)
 
 
+def _tensor_name(weight: str, part: str) -> str:
+    """A parameter that holds all experts stands where `weight` does, as in `experts.gate_up_proj_packed`."""
+    if weight.endswith("weight"):
+        return weight.removesuffix("weight") + part
+    return weight + (part.removeprefix("weight") if part.startswith(("weight", "_")) else f"_{part}")
+
+
 @dataclass(frozen=True)
 class _Module:
     """The tensors of one quantised module, by the last parts of their names."""
 
     checkpoint: Checkpoint
-    prefix: str
-    rows: int
+    weight: str  # its name in an unquantised checkpoint
+    rows: int  # of all its experts together
     columns: int
     span: int
+    experts: int  # 1 for a single matrix
 
     @property
     def spans(self) -> int:
         return math.ceil(self.columns / self.span)
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
+        return _tensor_name(self.weight, name) in self.checkpoint
 
     def take(self, name: str, dtypes: Sequence[torch.dtype], *shape: int) -> Tensor:
-        return self.checkpoint.typed_tensor(self.prefix + name, dtypes, *shape)
+        return self.checkpoint.typed_tensor(_tensor_name(self.weight, name), dtypes, *shape)
+
+    def take_rows(self, name: str, dtypes: Sequence[torch.dtype], width: int) -> Tensor:
+        """Returns [rows, width]. Stacked experts may have a dimension of their own in front."""
+        stored = self.take(name, dtypes)
+        shapes = ([self.rows, width], [self.experts, self.rows // self.experts, width])
+        if list(stored.shape) not in shapes:
+            raise self.damaged(name, f"has the shape {list(stored.shape)} and not {shapes[self.experts > 1]}")
+        return stored.flatten(0, -2)
+
+    def skip(self, name: str) -> None:
+        self.checkpoint.skip(_tensor_name(self.weight, name))
 
     def number(self, name: str) -> Tensor:
+        """Returns [rows, 1], from one number for all rows or one for each expert."""
         stored = self.take(name, _FLOATS)
-        if stored.numel() != 1:
-            raise self.damaged(name, "is not a single number")
-        return stored.float().reshape(())
+        if stored.numel() not in (1, self.experts):
+            raise self.damaged(name, "is not a single number" + " for each expert" * (self.experts > 1))
+        return stored.float().flatten().repeat_interleave(self.rows // stored.numel())[:, None]
 
     def order(self, name: str) -> Tensor | None:
         """Act-order gives each column its group. Sorted by that, the columns of a group are neighbours."""
@@ -99,7 +119,9 @@ class _Module:
         return order
 
     def damaged(self, name: str, problem: str) -> FailedPrecondition:
-        return FailedPrecondition(f"{self.prefix}{name} {problem}, so the checkpoint does not match its config.json.")
+        return FailedPrecondition(
+            f"{_tensor_name(self.weight, name)} {problem}, so the checkpoint does not match its config.json."
+        )
 
 
 def _nibbles(packed: Tensor) -> Tensor:
@@ -161,24 +183,26 @@ def _awq(module: _Module) -> StoredCodes:
 
 
 def _compressed_int4(module: _Module) -> StoredCodes:
-    packed = module.take("weight_packed", _WORDS, module.rows, _words(module.columns))
-    scales = module.take("weight_scale", _FLOATS, module.rows, module.spans)
-    module.checkpoint.skip(f"{module.prefix}weight_shape")
+    packed = module.take_rows("weight_packed", _WORDS, _words(module.columns))
+    scales = module.take_rows("weight_scale", _FLOATS, module.spans)
+    module.skip("weight_shape")
     zeros = None
     if "weight_zero_point" in module:
-        words = module.take("weight_zero_point", _WORDS, _words(module.rows), module.spans)
-        zeros = _nibbles(words.T).T[: module.rows]
+        rows = module.rows // module.experts  # each expert's are packed by themselves
+        stacked = (module.experts,) if module.experts > 1 else ()
+        words = module.take("weight_zero_point", _WORDS, *stacked, _words(rows), module.spans)
+        zeros = _nibbles(words.mT).mT[..., :rows, :].flatten(0, -2)
     return _integers(module, _along_rows(packed, module.columns), scales, zeros, module.order("weight_g_idx"))
 
 
 def _floats(module: _Module, name: str, scales: Tensor) -> StoredCodes:
-    packed = module.take(name, _BYTES, module.rows, math.ceil(module.columns / 2))
-    module.checkpoint.skip(f"{module.prefix}input_global_scale")  # activations are not quantised
+    packed = module.take_rows(name, _BYTES, math.ceil(module.columns / 2))
+    module.skip("input_global_scale")  # activations are not quantised
     return StoredCodes(module.columns, _along_rows(packed, module.columns), E2M1, module.span, scales)
 
 
 def _compressed_mxfp4(module: _Module) -> StoredCodes:
-    exponents = module.take("weight_scale", _BYTES, module.rows, module.spans)
+    exponents = module.take_rows("weight_scale", _BYTES, module.spans)
     return _floats(module, "weight_packed", torch.exp2(exponents.float() - _E8M0_BIAS))
 
 
@@ -193,12 +217,12 @@ def _mxfp4_blocks(module: _Module) -> StoredCodes:
 
 
 def _compressed_nvfp4(module: _Module) -> StoredCodes:
-    scales = module.take("weight_scale", _E4M3, module.rows, module.spans).float()
+    scales = module.take_rows("weight_scale", _E4M3, module.spans).float()
     return _floats(module, "weight_packed", scales / module.number("weight_global_scale"))
 
 
 def _modelopt_nvfp4(module: _Module) -> StoredCodes:
-    scales = module.take("weight_scale", _E4M3, module.rows, module.spans).float()
+    scales = module.take_rows("weight_scale", _E4M3, module.spans).float()
     return _floats(module, "weight", scales * module.number("weight_scale_2"))
 
 

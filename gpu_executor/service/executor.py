@@ -128,7 +128,8 @@ class Executor:
     def _read_with_transformers(self, files: ModelFiles) -> TextHandling:
         with torch_hidden():
             check_config(files)
-            return read_base_text(files, self._settings.exact_tokenizer, self._settings.response_format)
+            settings = self._settings
+            return read_base_text(files, settings.exact_tokenizer, settings.response_format, settings.chat_template)
 
     def _describe_limits(self, model: ServedModel) -> ExecutorLimits:
         ready = model.ready

@@ -28,6 +28,7 @@ class ExecutorSettings(EngineSettings):
     exact_tokenizer: bool = setting(
         "Follow the base's tokenizer.json, also where transformers replaces its rules.", False
     )
+    chat_template: Path | None = setting("A Jinja file with the chat template, for a base that has none.", None)
     ignore: tuple[str, ...] = setting(
         "Serve the base although this FILE or FILE:KEY of its folder is not applied. Repeatable.", ()
     )

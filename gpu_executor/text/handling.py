@@ -65,7 +65,10 @@ class TextHandling:
         template = self.chat_templates.get("tool_use") if has_tools else None
         template = template or self.chat_templates.get("default")
         if not template:
-            raise InvalidArgument("This model has no chat template. Send a prompt instead.", "NO_CHAT_TEMPLATE")
+            raise InvalidArgument(
+                "This model has no chat template. Send a prompt instead, or start the executor with --chat-template.",
+                "NO_CHAT_TEMPLATE",
+            )
         return template
 
     def response_format(self, has_tools: bool) -> ResponseFormat:

@@ -11,17 +11,13 @@ import tokenizers
 from loradock.errors import FailedPrecondition
 from loradock.names import quote
 from loradock.text import tokenizer_change
+from loradock.text.byte_level import BYTE_OF_CHARACTER
 from loradock.text.profile import AddedToken, TokenizerChange
 
 BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
 BYTES_PER_ADDED_TOKEN = 1200  # 25,000, which fill a profile, were measured to take 29 MiB
 
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-# A byte-level vocabulary writes each printable byte as itself, and the others as the characters from U+0100 on.
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 def rule_steps(rule: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -115,8 +111,8 @@ class Tokenizer:
         token = self.id_to_token(token_id) or ""
         if match := _FALLBACK_BYTE.fullmatch(token):
             return bytes.fromhex(match[1])
-        if all(character in _BYTE_OF_CHARACTER for character in token):
-            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, token))
+        if all(character in BYTE_OF_CHARACTER for character in token):
+            return bytes(map(BYTE_OF_CHARACTER.__getitem__, token))
         return piece.encode()
 
     @cached_property

@@ -13,7 +13,7 @@ from loradock.model.packaging import head_weight
 from loradock.model.parts import Module, RmsNorm, vocabulary_matrix
 from loradock.model.rotary import shared_rotary
 
-_FULL_LAYERS = {"full_attention", "attention"}  # the second is the older name
+FULL_LAYERS = {"full_attention", "attention"}  # the second is the older name
 _SLIDING_LAYER = "sliding_attention"
 
 
@@ -165,7 +165,7 @@ def dense(
 def shared_window(config: Config, enabled: bool = True) -> int:
     """The sliding window of a family in which all layers have the same."""
     window = window_if(config, enabled)
-    if window and _FULL_LAYERS.intersection(_layer_types(config)):
+    if window and FULL_LAYERS.intersection(_layer_types(config)):
         config.note(f"layer_types is not supported for {config.get('model_type')}.")
     return window
 
@@ -179,7 +179,7 @@ def layer_window(config: Config, index: int, enabled: bool, first_sliding: int) 
 def is_sliding(config: Config, index: int, otherwise: bool) -> bool:
     """What `layer_types` says of the layer, if it says anything."""
     types = _layer_types(config)
-    if unknown := set(types) - {*_FULL_LAYERS, _SLIDING_LAYER}:
+    if unknown := set(types) - {*FULL_LAYERS, _SLIDING_LAYER}:
         config.note(f"the layer_types {sorted(unknown)} are not supported.")
     return types[index] == _SLIDING_LAYER if index < len(types) else otherwise
 

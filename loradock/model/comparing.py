@@ -40,7 +40,7 @@ def differing_keys(base: Mapping[str, Any], other: Mapping[str, Any]) -> list[st
     if types and base["model_type"] not in types and ours.get("model_type") not in types:
         return ["model_type"]
     config = Config(ours, family.defaults)
-    model = family.describe(config)
+    model = replace(family.describe(config), problems=tuple(config.problems))
     if theirs.get(_LAYERS, len(model.layers)) != len(model.layers):  # it could be too many to describe
         return [_LAYERS]
     for key in ("model_type", "vocab_size"):

@@ -37,6 +37,7 @@ _COMMON = {
     "pad_token_id": None,
 }
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.7}
+DENSE_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
 _BY_TYPE = {
     "mistral": {"sliding_window": 24},
     "qwen3": {"head_dim": 32},
@@ -44,6 +45,7 @@ _BY_TYPE = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2, **_GRANITE},
+    "granitemoehybrid": {**DENSE_GRANITE_4, **_GRANITE, "shared_intermediate_size": 80},
     **TEXT_CONFIGS,
     **WINDOWED_CONFIGS,
 }

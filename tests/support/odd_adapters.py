@@ -30,6 +30,7 @@ BASES = {
     "granite": ("granite", {"tie_word_embeddings": True}),
     # The hidden size is twice the experts' width, as in the real one, so gate_up is square.
     "granitemoe": ("granitemoe", {"intermediate_size": 32, "tie_word_embeddings": True}),
+    "granite_4": ("granitemoehybrid", {"tie_word_embeddings": True}),
     "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True}),
     **{name: (name, {}) for name in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")},
     **{name: (name, {}) for name in WINDOWED_CONFIGS},
@@ -298,6 +299,7 @@ CASES = {
         "tied", peft(after=_without_head, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
     ),
     "granite-vocabulary": Case("granite", peft(target_modules=_VOCABULARY)),
+    "granite-4": Case("granite_4", peft(target_modules="all-linear")),
     "granite-tokens": Case("granite", peft(trainable_token_indices=[5, 17])),
     "norms": Case("llama", peft(modules_to_save=_NORMS)),
     "qk-norms": Case("qwen3", peft(modules_to_save=["q_norm", "k_norm"])),

@@ -1,5 +1,8 @@
 """Small tokenizers of the two kinds that models have."""
 
+import base64
+import json
+
 import tokenizers
 from tokenizers import decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
@@ -31,3 +34,16 @@ def sentencepiece():
     backend.add_special_tokens(["<s>"])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return backend
+
+
+def write_tekken(folder, lists_special_tokens):
+    """Mistral's form: 30 special tokens, 256 bytes, `ab`, `cd` and `abcd`, and ` a`, for which the model has no row."""
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ab", b"cd", b"abcd", b" a"]
+    tekken = {
+        "config": {"pattern": r" ?\p{L}+|\P{L}", "default_vocab_size": 289, "default_num_special_tokens": 30},
+        "vocab": [{"rank": n, "token_bytes": base64.b64encode(piece).decode()} for n, piece in enumerate(pieces)],
+    }
+    if lists_special_tokens:
+        special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[THINK]"]
+        tekken["special_tokens"] = [{"rank": n, "token_str": text} for n, text in enumerate(special)]
+    (folder / "tekken.json").write_text(json.dumps(tekken))

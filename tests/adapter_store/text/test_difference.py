@@ -6,10 +6,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from adapter_store.text.difference import tokenizer_difference
+from adapter_store.text.difference import folder_difference, tokenizer_difference
+from adapter_store.text.folder import read_adapter, read_base
 from adapter_store.text.tokenizer import read_tokenizer_json
+from gpu_executor.text.base import read_base_text
+from loradock.model_files import ModelFiles
 from loradock.text.profile import TextProfile
 from loradock.text.tokenizer_change import apply
+from tests.support.tokenizers import write_tekken
 
 LETTERS = ["<unk>", *"abcAB1 ▁Ġ"]
 MERGES = [("a", "b"), ("▁", "a"), ("b", "c"), ("1", "1"), ("Ġ", "b")]
@@ -90,3 +94,13 @@ def test_base_and_difference_encode_and_decode_like_the_folders_own_file(tmp_pat
         assert served.encode(text).ids == ids
         for skip_special_tokens in (True, False):
             assert served.decode(ids, skip_special_tokens) == own.decode(ids, skip_special_tokens)
+
+
+def test_the_store_reads_a_base_with_only_tekken_json_as_its_executors_do(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    write_tekken(tmp_path, lists_special_tokens=False)
+    saved = {"tokenizer.json": tmp_path / "saved", "tokenizer_config.json": tmp_path / "config"}
+    read_base_text(ModelFiles(tmp_path)).tokenizer.backend.save(str(saved["tokenizer.json"]))
+    saved["tokenizer_config.json"].write_text('{"eos_token": "</s>", "chat_template": "{{ messages }}"}')
+    base = read_base(tmp_path)
+    assert folder_difference(base, read_adapter(saved, base)) == TextProfile({"default": "{{ messages }}"})

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ from tests.support.four_bit import (
     make_pair,
     save_pair,
     set_quantization,
+    w4a16,
 )
 from tests.support.models import PROJECTIONS, VOCAB_SIZE, load_model, make_adapter, make_model
 from tests.support.shapes import TINY, write_config
@@ -85,6 +87,30 @@ def test_experts_load_exactly_in_small_pieces_kept_or_widened(form, moe, tmp_pat
     monkeypatch.setattr(stored_codes, "_PIECE_VALUES", 1)
     narrow, wide = make_pair(tmp_path, moe, form)
     assert len(assert_same_weights(narrow, wide)) == 8
+    assert assert_same_weights(narrow, wide, keep_four_bit=False) == {}
+
+
+@pytest.mark.parametrize("form", ["w4a16", "w4a16 with zero points", "mxfp4", "nvfp4"])
+def test_experts_that_are_packed_in_one_tensor_load_exactly(form, moe, tmp_path):
+    asymmetric = compressed("pack-quantized", strategy="group", group_size=32, symmetric=False)
+    config, packer = FORMATS.get(form) or (asymmetric, partial(w4a16, group=32, symmetric=False))
+    narrow, wide = (shutil.copytree(moe, tmp_path / kind) for kind in ("narrow", "wide"))
+    kept = {name: tensor for name, tensor in load_file(moe / "model.safetensors").items() if ".experts." not in name}
+    codes, values = dict(kept), dict(kept)
+    torch.manual_seed(0)
+    for layer in range(2):
+        for parameter, shape in (("gate_up_proj", (192, 64)), ("down_proj", (64, 96))):
+            name = f"model.layers.{layer}.mlp.experts.{parameter}"
+            tensors, weights = zip(*(packer(*shape) for _ in range(3)), strict=True)
+            values[name] = torch.stack(weights).float()
+            for key in tensors[0]:
+                suffix = key.removeprefix("weight") if key.startswith("weight") else f"_{key}"
+                codes[name + suffix] = torch.stack([each[key] for each in tensors])
+    save_file(codes, narrow / "model.safetensors")
+    save_file(values, wide / "model.safetensors")
+    set_quantization(narrow, config)
+    assert "model.layers.0.mlp.experts.gate_up_proj_packed" in codes
+    assert len(assert_same_weights(narrow, wide)) == 4
     assert assert_same_weights(narrow, wide, keep_four_bit=False) == {}
 
 
@@ -354,6 +380,23 @@ def test_quantising_twice_is_refused(stored, flag, tmp_path):
 def test_settings_are_found_in_a_file_of_their_own(file, written, expected, tmp_path):
     (write_config(tmp_path, TINY) / file).write_text(json.dumps(written))
     assert read_quantization(ModelFiles(tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "expected"),
+    [
+        ({}, {"dtype": "bfloat16"}, torch.bfloat16),
+        ({"dtype": None}, {"torch_dtype": "float16"}, torch.float16),
+        ({"dtype": "bfloat16"}, {"dtype": "float32"}, torch.bfloat16),
+    ],
+)
+def test_a_type_is_found_in_a_vision_checkpoints_text_config_and_memory_planned_by_it(outer, inner, expected, tmp_path):
+    def planned(written):
+        config = read_config(ModelFiles(write_config(tmp_path, {"model_type": "qwen3_vl", **written})))
+        return config.dtype, weight_bytes(config, Precision(torch.float32, False, False, panels=True), tied=False)
+
+    assert planned(outer | {"text_config": inner}) == planned({"dtype": str(expected).removeprefix("torch.")})
+    assert 2 * planned(outer | {"text_config": inner})[1] == planned({})[1]
 
 
 def test_settings_are_found_in_a_vision_checkpoints_text_config(tmp_path):

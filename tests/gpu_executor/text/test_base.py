@@ -11,10 +11,11 @@ from transformers import AutoTokenizer
 
 from gpu_executor.text.answer_text import AnswerText
 from gpu_executor.text.base import read_base_text
+from loradock.errors import FailedPrecondition
 from loradock.model_files import ModelFiles
 from loradock.v1.executor_pb2 import GenerateRequest
 from tests.support.front import Reader
-from tests.support.tokenizers import byte_level
+from tests.support.tokenizers import byte_level, write_tekken
 
 TEMPLATE = "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]"
 
@@ -76,3 +77,46 @@ def test_a_rule_that_transformers_drops_is_named_and_can_be_kept(tmp_path, caplo
     assert "--exact-tokenizer" not in caplog.text
     assert read_base_text(files).tokenizer.encode(probe) == rebuilt
     assert rebuilt == written or "--exact-tokenizer" in caplog.text
+
+
+def only_tekken(folder, lists_special_tokens=True):
+    (folder / "config.json").write_text('{"model_type": "mistral", "vocab_size": 289}')
+    write_tekken(folder, lists_special_tokens)
+    return ModelFiles(folder)
+
+
+@pytest.mark.parametrize(("lists_special_tokens", "sixth"), [(True, "[THINK]"), (False, "[AVAILABLE_TOOLS]")])
+def test_a_base_with_only_tekken_json_has_its_ids_and_starts_a_text(tmp_path, lists_special_tokens, sixth):
+    text = read_base_text(only_tekken(tmp_path, lists_special_tokens))
+    ids = text.tokenizer.encode(f"{sixth}abcdab aé<SPECIAL_29>")
+    assert ids == [1, 5, 288, 286, *(30 + byte for byte in " aé".encode()), 29]
+    assert text.tokenizer.decode(ids[2:-1]) == "abcdab aé"
+    assert text.end_token_ids == {2}
+
+
+def test_a_damaged_tekken_json_is_named(tmp_path):
+    files = only_tekken(tmp_path)
+    (tmp_path / "tekken.json").write_text('{"config": {}}')
+    with pytest.raises(FailedPrecondition, match="Cannot load the tokenizer"):
+        read_base_text(files)
+
+
+async def test_a_base_without_a_chat_template_takes_the_operators(tmp_path):
+    (tmp_path / "given.txt").write_text("{{ bos_token }}[INST]{{ messages[0].content }}[/INST]")
+    text = read_base_text(only_tekken(tmp_path), chat_template=tmp_path / "given.txt")
+    assert await Reader(text).chat([{"role": "user", "content": "ab"}]) == [1, 3, 286, 4]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "No such file"), (b"", "from 1 to"), (b"{% if %}", "expression"), (b"\xff", "decode")]
+)
+def test_a_chat_template_that_cannot_be_used_stops_the_start(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "given.txt").write_bytes(content)
+    with pytest.raises(FailedPrecondition, match=f"--chat-template .*{cause}"):
+        read_base_text(only_tekken(tmp_path), chat_template=tmp_path / "given.txt")
+
+
+def test_the_operators_chat_template_replaces_none_that_adapters_were_trained_with(only_tokenizer_model, tmp_path):
+    with pytest.raises(FailedPrecondition, match="has one"):
+        read_base_text(only_tokenizer_model, chat_template=tmp_path / "given.txt")

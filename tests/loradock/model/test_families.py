@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe, served_families
 from loradock.model.parts import Matrix
-from tests.support.models import model_class
+from tests.support.models import DENSE_GRANITE_4, model_class
 from tests.support.shapes import QWEN3_30B_A3B, TINY
 from tests.support.towers import in_tower, written_config
 
@@ -38,7 +38,7 @@ def test_omitted_keys_get_the_defaults_of_transformers(model_type, switches):
     model = describe(written)
     assert model == describe(filled_in(written))
     needs_its_own_rope = model_type == "ministral3" and "rope_scaling" in SWITCHES[switches]
-    assert bool(model.problems) == needs_its_own_rope
+    assert bool(model.problems) == (needs_its_own_rope or model_type == "granitemoehybrid")  # its default has Mamba
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -56,6 +56,7 @@ def test_each_default_is_one_that_transformers_has(model_type):
 def test_weights_have_the_names_and_shapes_of_transformers(model_type):
     """With switches that only some families know. transformers ignores them in the others."""
     switches = {"attention_bias": True, "mlp_bias": True, "pad_token_id": None, "full_attention_interval": 2}
+    switches |= DENSE_GRANITE_4 if model_type == "granitemoehybrid" else {}
     written = written_config(model_type, TINY | switches | {"num_hidden_layers": 2})
     with torch.device("meta"):
         reference = model_class(model_type).from_config(AutoConfig.for_model(**copy.deepcopy(written)))
@@ -126,6 +127,10 @@ def test_only_a_bad_size_keeps_a_base_from_the_store(model_type):
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"]}, "chunked_attention"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "by layer type"),
         ({"model_type": "granitemoe", "logits_scaling": None}, "logits_scaling must be a number"),
+        *(
+            ({"model_type": "granitemoehybrid", **DENSE_GRANITE_4, **hybrid}, "only without Mamba layers and experts")
+            for hybrid in ({"layer_types": ["mamba"]}, {"num_local_experts": 4}, {"position_embedding_type": "nope"})
+        ),
     ],
 )
 def test_maths_that_a_description_cannot_hold_is_named_for_the_executor(changes, named):
