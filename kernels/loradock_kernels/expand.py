@@ -37,6 +37,8 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
         _expand_vectors[rows, blocks](sums, pool, tiles.slots, tiles.experts, delta, site, parts, max_rank, block)
     else:
         sizes = {"SPLITS": splits, "MAX_RANK": max_rank, "TILE": tiles.tuning.tile, "BLOCK": block}
+        if delta.dtype == torch.float16:  # which takes a second accumulator
+            sizes["maxnreg"] = tuning.FP16_EXPAND_REGISTERS
         grid = (len(tiles.table), blocks)
         # The loop over the rank mostly runs once, so pipelining it would only take shared memory from the base product.
         _expand_tiles[grid](sums, pool, tiles.table, tiles.order, delta, site, parts, **sizes, num_stages=1)

@@ -38,6 +38,8 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     narrow = quantize(x) if settings.fp8_inputs and pool.fp8 is not None else None
     block = min(settings.block_k * 2 // x.itemsize, padded_width)
     sizes |= {"SPLITS": splits, "TILE": settings.tile, "SPAN": span, "BLOCK": block}
+    if settings.tile == tuning.LORA_SMALL.tile:  # a large tile spills if it is given a limit
+        sizes["maxnreg"] = tuning.SMALL_TILE_REGISTERS
     _shrink_tiles[len(tiles.table) * parts, splits](x, narrow, pool, tiles.table, tiles.order, sums, parts, **sizes)
     return sums
 
@@ -141,8 +143,8 @@ def _many_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     """`x`, `scales` and `out` are columns of pointers, one for each row."""
-    # This loop mostly runs once. Hoisting addresses out of it would only hold them in registers through the next.
-    for block in tl.range(0, rank, RANK_BLOCK, disable_licm=True):
+    # This loop mostly runs once. Addresses that were hoisted out of it would take a large tile's last registers.
+    for block in tl.range(0, rank, RANK_BLOCK, disable_licm=live.shape[0] > 16):
         ranks = block + tl.arange(0, RANK_BLOCK)[None, :]
         total = tl.zeros((live.shape[0], RANK_BLOCK), tl.float32)
         for start in range(0, SPAN, BLOCK):
