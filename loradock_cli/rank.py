@@ -10,7 +10,9 @@ import click
 
 from gpu_executor.ranks.addresses import Address
 from gpu_executor.ranks.processes import Seat, start_rank, stop_ranks
+from loradock.errors import FailedPrecondition
 from loradock.model.shares import MAX_RANKS
+from loradock.serving.exposure import is_loopback
 from loradock.settings import setting
 from loradock_cli import flags
 from loradock_cli.extras import require
@@ -23,6 +25,16 @@ class RankSettings:
     local_ranks: int = setting("How many ranks run on this machine.", 1, minimum=1, maximum=MAX_RANKS - 1)
     model: str | None = setting("The same base model, where this machine has it elsewhere.", None)
     join_timeout: float = setting("Seconds to wait for the executor.", 600.0, minimum=1, maximum=86400)
+    allow_anonymous: bool = setting("Join a rendezvous beyond loopback, although ranks have no keys and no TLS.", False)
+
+
+def check_rendezvous(rendezvous: str, allow_anonymous: bool) -> None:
+    """Every rank listens for the others on the network of the rendezvous."""
+    if not (allow_anonymous or is_loopback(Address.parse(rendezvous).host)):
+        raise FailedPrecondition(
+            f"Ranks take neither keys nor TLS, so anyone who reaches --rendezvous {rendezvous} can read prompts and "
+            "adapters. Keep them on a private network, and pass --allow-anonymous. API keys then still apply to calls."
+        )
 
 
 @click.command(params=flags.options(RankSettings))
@@ -33,6 +45,7 @@ def rank(**values: Any) -> int:
     """
     require("executor")
     settings = flags.settings(RankSettings, values)
+    check_rendezvous(settings.rendezvous, settings.allow_anonymous)
     address = str(Address.parse(settings.rendezvous))
     count = settings.local_ranks
     seats = [Seat(settings.rank + n, n, count, address, settings.join_timeout, settings.model) for n in range(count)]

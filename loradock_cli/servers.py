@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adapter_store.settings import StoreSettings
-from gpu_executor.ranks.addresses import Address
 from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
-from loradock.errors import FailedPrecondition
-from loradock.serving.exposure import is_loopback
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
 from loradock_cli.connection import Route
 from loradock_cli.extras import require
+from loradock_cli.rank import check_rendezvous
 from loradock_cli.security_variables import check_gateway_tls, check_server_tls, check_variables
 from loradock_gateway.settings import GatewaySettings
 
@@ -86,12 +84,8 @@ def _server_settings(values: dict[str, Any]) -> ServerSettings:
     settings = flags.settings(ServerSettings, values)
     _check_variables()
     check_server_tls(os.environ, has_certificate=settings.tls_cert is not None)
-    rendezvous = values.get("rendezvous")
-    if rendezvous and not (settings.allow_anonymous or is_loopback(Address.parse(rendezvous).host)):
-        raise FailedPrecondition(
-            f"Ranks take neither keys nor TLS, so anyone who reaches --rendezvous {rendezvous} can read prompts and "
-            "adapters. Keep them on a private network, and pass --allow-anonymous. API keys then still apply to calls."
-        )
+    if rendezvous := values.get("rendezvous"):
+        check_rendezvous(rendezvous, settings.allow_anonymous)
     return settings
 
 

@@ -30,7 +30,7 @@ spec:
       containers:
         - name: ranks
           image: loradock-executor
-          args: [rank, --rendezvous=rendezvous:29500, --rank=4, --local-ranks=4]
+          args: [rank, --rendezvous=rendezvous:29500, --rank=4, --local-ranks=4, --allow-anonymous]
           envFrom:
             - secretRef: {name: huggingface, optional: true}
           resources:

@@ -339,7 +339,7 @@ class ExecutorStatus:
 class Status:
     executor: ExecutorStatus
     fleet: tuple[ExecutorStatus, ...]  # the other executors on the same Redis
-    tenant: str = ""  # the caller's own; an older executor does not say
+    tenant: str = ""  # the caller's own
 
 
 def read(cls: type[T], message: Any) -> T:

@@ -1070,7 +1070,7 @@ class ExecutorStatus(_message.Message):
     self_check_passed: _builtins.bool
     """False if the self-check was off. An executor that fails it does not start."""
     ranks: _builtins.int
-    """How many ranks share the model. Sizes in the pool are those of all together. 0 from a release that had only one."""
+    """How many ranks share the model. Sizes in the pool are those of all together."""
     tuned: _builtins.bool
     """Whether it has found a file of `loradock tune` that fits its device and model."""
     @_builtins.property

@@ -33,7 +33,7 @@ def start(loradock, monkeypatch):
         with monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(f"LORADOCK_{name}", str(value))
-            return loradock(verb, *SERVERS[verb], *flags, code=1).err
+            return loradock(verb, *SERVERS.get(verb, ()), *flags, code=1).err
 
     return start
 
@@ -85,3 +85,14 @@ def test_tls_that_a_server_would_not_apply_stops_the_start(start):
     assert "plain HTTP" in start("gateway", TLS_CERT="c.pem", TLS_KEY="k.pem")
     assert LISTENS in start("serve", TLS="false")
     assert LISTENS in start("serve", TLS_CA="ca.pem", TLS_CERT="c.pem", TLS_KEY="k.pem")
+
+
+def test_a_rank_joins_beyond_loopback_only_with_the_flag(start, monkeypatch):
+    def join(seat):
+        raise FailedPrecondition(LISTENS)
+
+    monkeypatch.setattr("loradock_cli.rank.start_rank", join)
+    monkeypatch.setattr("loradock_cli.rank.signal.signal", lambda *_: None)
+    rank = ("rank", "--rendezvous", "10.1.2.3:29500", "--rank", "1")
+    assert "neither keys nor TLS" in start(*rank)
+    assert LISTENS in start(*rank, "--allow-anonymous")
