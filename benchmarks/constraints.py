@@ -16,13 +16,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 from benchmarks.idle import paced_runtime
 from benchmarks.report import Row, finish
 from benchmarks.workloads import REFERENCE, Setup, start_engine, without_gpu
+from gpu_executor.engine.constraints import Constraints
 from gpu_executor.engine.messages import Constraint
 from gpu_executor.runtime import startup
 from gpu_executor.runtime.hardware import find_hardware
@@ -66,17 +67,19 @@ def made_up_tokenizer(size: int) -> str:
     return tokenizer.to_str()
 
 
-def random_answers(tokenizer: LLTokenizer, closing_chance: float) -> list[list[int]]:
+def random_answers(tokenizer_json: str, closing_chance: float) -> list[list[int]]:
+    tokenizer = LLTokenizer(tokenizer_json)
+    constraints = Constraints(tokenizer_json, tokenizer.vocab_size)
     (quote,) = tokenizer.tokenize_str('"')
     chance = random.Random(0)
     answers: list[list[int]] = [[] for _ in range(CONSTRAINED)]
     for answer in answers:
-        matcher = LLMatcher(tokenizer, GRAMMAR)
+        matcher = constraints.matcher(Constraint(GRAMMAR), frozenset())
         while len(answer) < ANSWER_TOKENS:
-            allowed = np.frombuffer(matcher.compute_logit_bias(), np.bool_)
+            allowed = np.unpackbits(constraints.masks({0: matcher}).bits.view(np.uint8), bitorder="little")
             closes = allowed[quote] and chance.random() < closing_chance
             answer.append(quote if closes else int(chance.choice(allowed.nonzero()[0])))
-            matcher.consume_token(answer[-1])
+            matcher.consume(answer[-1])
     return answers
 
 
@@ -135,7 +138,7 @@ def rows(folder: Path) -> Iterator[Row]:
     answers: list[list[int]] = []
     script(engine, answers, setup.prompt)
     for name, closing_chance in CLOSING_CHANCES.items():
-        answers[:] = random_answers(LLTokenizer(tokenizer_json), closing_chance)
+        answers[:] = random_answers(tokenizer_json, closing_chance)
         yield from compare(engine, setup, name)
 
 

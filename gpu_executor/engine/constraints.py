@@ -15,11 +15,14 @@ from llguidance.numpy import fill_next_token_bitmask_par
 
 from gpu_executor.engine.matcher import Matcher, OwnTokens, constraint_failed
 from gpu_executor.engine.messages import Constraint, Submit
+from gpu_executor.engine.string_limits import GrammarLimits, ListedLimits
+from gpu_executor.engine.token_lengths import PROBE, TokenLengths
 from gpu_executor.runtime.step import Masks, mask_words
 from loradock.errors import FailedPrecondition, LoradockError
 
-# A state takes up to 2 KiB.
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+_LEXER_STATES = 50_000  # one takes up to 2 KiB
+_STATES_PER_COUNTED_CHARACTER = 10  # as measured for a string that is written one character at a time
+_ITEMS_IN_ROW = 6000  # an optional key takes four
 _MAX_MASK_THREADS = 8
 # Timing each mask costs more than a usual mask does, so it is done only for a while after a step's masks were slow.
 _SLOW_STEP_SECONDS = 0.03
@@ -29,6 +32,7 @@ _TIMED_STEPS = 64
 class _Compiled(NamedTuple):
     matcher: LLMatcher
     own: OwnTokens
+    limits: GrammarLimits | None
 
 
 class _Compilation(NamedTuple):
@@ -78,8 +82,17 @@ class Constraints:
                 if isinstance(compiled, LoradockError):
                     yield submit, compiled
                 else:
-                    stops = submit.sampling.stop_token_ids
-                    yield submit, Matcher(compiled.matcher.deep_copy(), compiled.own, self._end_mark, stops)
+                    yield submit, self._start(compiled, submit.sampling.stop_token_ids)
+
+    def matcher(self, constraint: Constraint, stop_token_ids: frozenset[int]) -> Matcher:
+        """Compiles a grammar for one sample, and blocks meanwhile. It is for callers that have no step loop."""
+        compiled = self._compile(constraint)
+        if isinstance(compiled, LoradockError):
+            raise compiled
+        return self._start(compiled, stop_token_ids)
+
+    def _start(self, compiled: _Compiled, stop_token_ids: frozenset[int]) -> Matcher:
+        return Matcher(compiled.matcher.deep_copy(), compiled.own, self._end_mark, stop_token_ids, compiled.limits)
 
     def masks(self, matchers: dict[int, Matcher]) -> Masks:
         """`matchers` is by request row."""
@@ -113,11 +126,26 @@ class Constraints:
     def _compile(self, constraint: Constraint) -> _Compiled | LoradockError:
         if self._tokenizer is None:
             return FailedPrecondition(f"This model's answers cannot be constrained: {self._why_not}.", "NO_CONSTRAINTS")
-        matcher = LLMatcher(self._tokenizer, constraint.grammar, log_level=0, limits=_LIMITS)
+        listed = ListedLimits.read(constraint.grammar)
+        states = _LEXER_STATES + _STATES_PER_COUNTED_CHARACTER * listed.counted_length
+        room = LLParserLimits(max_lexer_states=states, max_items_in_row=_ITEMS_IN_ROW, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, constraint.grammar, log_level=0, limits=room)
         matcher.compute_bitmask()  # the first mask builds the most states, and the samples' copies inherit them
         if matcher.is_error():
             return constraint_failed("The constraint cannot be served", matcher.get_error())
-        return _Compiled(matcher, OwnTokens(self._tokenizer, constraint.own_tokens))
+        limits = GrammarLimits.of(listed, self._lengths) if listed.roots else None
+        if limits and PROBE[0] not in self._lengths.byte_tokens:
+            return FailedPrecondition(
+                "This model's strings cannot be held to a `maxLength`, since its tokenizer lacks the byte 0x01. "
+                "Leave the keyword out.",
+                "NO_CONSTRAINTS",
+            )
+        return _Compiled(matcher, OwnTokens(self._tokenizer, constraint.own_tokens), limits)
+
+    @cached_property
+    def _lengths(self) -> TokenLengths:
+        assert self._tokenizer
+        return TokenLengths(self._tokenizer)
 
 
 def _count_mask_threads() -> int:

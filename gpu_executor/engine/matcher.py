@@ -12,6 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask
 
+from gpu_executor.engine.string_limits import GrammarLimits, StringLimits
 from loradock.errors import InvalidArgument, LoradockError
 from loradock.names import quote
 
@@ -26,6 +27,7 @@ class OwnTokens:
 
     def __init__(self, tokenizer: LLTokenizer, tokens: Iterable[tuple[int, bytes]]) -> None:
         self.spellings: dict[int, list[int]] = {}
+        self.texts: dict[int, bytes] = {}
         self.by_first_token: dict[int, list[int]] = defaultdict(list)
         # A grammar allows the base's special tokens only by their ids, which holds whatever they are called.
         self.redefined: list[int] = []
@@ -36,11 +38,19 @@ class OwnTokens:
             spelling = [part for byte in text for part in tokenizer.tokenize_bytes(bytes([byte]))]
             if text and tokenizer.decode_bytes(spelling) == text:  # some bases lack a few bytes
                 self.spellings[token] = spelling
+                self.texts[token] = text
                 self.by_first_token[spelling[0]].append(token)
 
 
 class Matcher:
-    def __init__(self, matcher: LLMatcher, own: OwnTokens, end_mark: int, stop_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        own: OwnTokens,
+        end_mark: int,
+        stop_token_ids: frozenset[int],
+        limits: GrammarLimits | None,
+    ) -> None:
         """`end_mark` is the token that `matcher` allows where the answer may end."""
         self.error: LoradockError | None = None
         self.inner = matcher
@@ -48,6 +58,7 @@ class Matcher:
         self._end_mark = end_mark
         self._stop_token_ids = stop_token_ids
         self._spare_seconds = _SPARE_SECONDS
+        self._limits = StringLimits(limits, matcher) if limits else None
 
     def fill_timed(self, masks: np.ndarray, index: int) -> None:
         """Has `inner` make its mask. llguidance's own limits let an ambiguous grammar take ever longer."""
@@ -63,6 +74,8 @@ class Matcher:
         if self.inner.is_error():
             self.error = constraint_failed(_HALFWAY, self.inner.get_error())
         else:
+            if self._limits:
+                self._limits.restrict(mask)
             self._amend(mask.data.cast("B"))
             if not np.count_nonzero(mask):
                 self.error = _dead_end()
@@ -84,7 +97,11 @@ class Matcher:
     def consume(self, token: int) -> bool:
         """False if the sample ends here: because nothing more could follow, or with `error`."""
         matcher = self.inner
-        if token in self._own.spellings and not self._is_named(token):
+        is_spelled = token in self._own.spellings and not self._is_named(token)
+        if self._limits and not self._limits.consume(token, self._own.texts[token] if is_spelled else None):
+            self.error = constraint_failed(_HALFWAY, "one token has passed a string's maxLength")
+            return False
+        if is_spelled:
             matcher.consume_tokens(self._own.spellings[token])
         else:
             matcher.consume_token(token)
@@ -98,7 +115,9 @@ class Matcher:
 
     def _may_spell(self, token: int) -> bool:
         spelling = self._own.spellings[token]
-        return self.inner.validate_tokens(spelling) == len(spelling)
+        if self.inner.validate_tokens(spelling) < len(spelling):
+            return False
+        return self._limits is None or self._limits.allows(self._own.texts[token])
 
 
 def constraint_failed(what: str, cause: str) -> InvalidArgument:

@@ -15,6 +15,7 @@ from gpu_executor.engine.messages import AdapterKey, Cancel, Command, Ended, Pro
 from gpu_executor.service.metrics import Metrics
 from gpu_executor.service.replies import MESSAGE_TOKENS, OpenGeneration, Sample
 from gpu_executor.service.requests import Job
+from gpu_executor.structure.sets import SetFilter
 from gpu_executor.text.answer_text import AnswerText
 from loradock.errors import Internal, LoradockError, ResourceExhausted
 
@@ -46,13 +47,14 @@ class Generations:
         generation.request_ids = [next(self._request_ids) for _ in job.samples]
         prompt_id = generation.request_ids[0] if len(job.samples) > 1 else None
         structure = job.structure
-        cache_answer = not (structure.new_parser or (job.style and job.style.stops))
+        cache_answer = not (structure.new_parser or structure.sets or (job.style and job.style.stops))
         try:
             for index, sampling in enumerate(job.samples):
                 parser = structure.new_parser() if structure.new_parser else None
                 text = AnswerText(job.style, is_parsed=parser is not None) if job.style else None
                 request_id = generation.request_ids[index]
-                sample = Sample(generation, index, text, parser, sampling.stop_token_ids, bool(structure.constraint))
+                sets = SetFilter(structure.sets) if structure.sets else None
+                sample = Sample(generation, index, text, parser, sampling.stop_token_ids, structure.holds_text, sets)
                 self._samples[request_id] = sample
                 generation.unsent.append(sample)
                 self._send(
@@ -84,7 +86,7 @@ class Generations:
             answer = sample.text
             text = answer.add(token_id) if answer and token_id not in sample.stop_token_ids else ""
             try:
-                part = sample.parse(sample.parser, text) if sample.parser else text
+                part = sample.take(text) if sample.parser or sample.sets else text
             except LoradockError as error:
                 self._fail(generation, error)
                 continue

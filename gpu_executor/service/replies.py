@@ -10,6 +10,7 @@ from gpu_executor.runtime.step import Candidates
 from gpu_executor.service.requests import Job
 from gpu_executor.structure.parser import Delta
 from gpu_executor.structure.parsers import Parser
+from gpu_executor.structure.sets import SetFilter
 from gpu_executor.text.answer_text import AnswerText
 from loradock.errors import LoradockError
 from loradock.v1 import executor_pb2 as pb
@@ -28,6 +29,7 @@ class Sample:
     parser: Parser | None
     stop_token_ids: frozenset[int]
     is_constrained: bool
+    sets: SetFilter | None = None
     waiting: list[_Token] = field(default_factory=list)
     last_token_at: float = 0.0
     tail: list[str | Delta] = field(default_factory=list)  # what was kept back until the end
@@ -38,12 +40,16 @@ class Sample:
         """By its text, which the engine does not see."""
         return bool(self.text and self.text.stopped) or bool(self.parser and self.parser.done)
 
-    def parse(self, parser: Parser, text: str) -> Delta:
-        """Takes the next piece of text apart."""
-        return self._cut(parser.feed(text), parser.trailing_space)
+    def take(self, text: str) -> str | Delta:
+        """Returns what the next piece of the raw text adds to the reply."""
+        if self.parser:
+            return self._as_answer(self.parser.feed(text), self.parser.trailing_space)
+        return self.sets.feed(text) if self.sets else text
 
-    def _cut(self, delta: Delta, trailing_space: str = "") -> Delta:
-        """Applies the stop strings to the answer alone. They do not see reasoning, calls or the gaps around these."""
+    def _as_answer(self, delta: Delta, trailing_space: str = "") -> Delta:
+        """Applies stop strings and sets to the answer alone, and not to reasoning, calls or the gaps around these."""
+        if self.sets:
+            return replace(delta, text=self.sets.feed(delta.text))
         if self.text is None or not self.text.stops.texts:
             return delta
         stops = self.text.stops
@@ -53,12 +59,11 @@ class Sample:
         return replace(delta, text=text)
 
     def finish(self, at_stop: bool) -> None:
-        rest = self.text.finish() if self.text else ""
-        if self.parser is None:
-            self.tail = [rest]
-        elif self.text and not self.text.stopped:
-            self.tail = [self.parse(self.parser, rest), self._cut(self.parser.finish(is_cut=not at_stop))]
-            self.tail.append(Delta(self.text.stops.finish()))
+        self.tail = [self.take(self.text.finish() if self.text else "")]
+        if self.parser and self.text and not self.text.stopped:
+            self.tail += [self._as_answer(self.parser.finish(is_cut=not at_stop)), Delta(self.text.stops.finish())]
+        if self.sets:
+            self.tail.append(Delta(self.sets.finish()) if self.parser else self.sets.finish())
         if self.is_constrained and self.text and self.text.stopped:  # what came before the stop string may not match
             self.finish_reason = pb.FINISH_REASON_LENGTH
         else:

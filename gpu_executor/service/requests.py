@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_executor.engine.messages import MAX_TOP_LOGPROBS, Sampling
+from gpu_executor.service.forced_tool import with_tool_as_text
 from gpu_executor.service.prompts import Prompt, PromptReader
 from gpu_executor.service.structures import Structure, StructureReader, ends_by_itself
 from gpu_executor.text.answer_text import AnswerStyle
@@ -51,7 +52,8 @@ class RequestReader:
     async def read(self, request: pb.GenerateRequest, tenant: str, text: TextHandling) -> Job:
         _check_stops(request, text)
         options = _options(request, text)
-        prompt = await self._prompts.read(request, tenant, text)
+        described = await self._structures.tool_to_describe(request, text)
+        prompt = await self._prompts.read(with_tool_as_text(request, described) if described else request, tenant, text)
         length = len(prompt.token_ids)
         if not length:
             raise InvalidArgument("The prompt is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
@@ -62,7 +64,10 @@ class RequestReader:
             adapter_from = await self._prompts.run(length, find_invocation, prompt.token_ids, text)
         max_tokens = self._max_tokens(request, length)
         min_tokens = _within("min_tokens", request.min_tokens, 0, max_tokens)
-        structure = await self._structures.read(request, prompt, tenant, text)
+        if described:
+            structure = await self._structures.read_described(described, prompt, tenant, text)
+        else:
+            structure = await self._structures.read(request, prompt, tenant, text)
         options["stop_token_ids"] |= _stop_string_ids(request, structure, text)
         first = Sampling(max_tokens, min_length=length + min_tokens if min_tokens else 0, **options)
         others = [
@@ -189,7 +194,7 @@ def _style(request: pb.GenerateRequest, structure: Structure, text: TextHandling
         hidden,
         stops=_stops(request),
         min_tokens=request.min_tokens,
-        at_start=begins_turn and structure.constraint is None,  # a constraint decides about the first space too
+        at_start=begins_turn and not structure.holds_text,  # a constraint decides about the first space too
     )
 
 

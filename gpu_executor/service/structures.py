@@ -1,15 +1,22 @@
 """Works out what structure a request's answers must have, and how they are taken apart."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from gpu_executor.engine.messages import Constraint
+from gpu_executor.service.forced_tool import only_tool
 from gpu_executor.service.prompts import Prompt, PromptReader
 from gpu_executor.structure import formats, grammar
+from gpu_executor.structure.call_formats import arguments_region
 from gpu_executor.structure.formats import ResponseFormat
+from gpu_executor.structure.locations import Location, root_location
 from gpu_executor.structure.parsers import Parser, new_parser
+from gpu_executor.structure.regions import Kind
+from gpu_executor.structure.sets import has_sets
+from gpu_executor.structure.tools import Tool, strict_names
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.sandboxes import Sandboxes
 from loradock.errors import FailedPrecondition
@@ -23,12 +30,34 @@ class Structure:
     constraint: Constraint | None = None
     new_parser: Callable[[], Parser] | None = None
     markers: frozenset[str] = frozenset()  # the tokens that the parser must see
+    holds_text: bool = False  # the constraint applies to the whole answer, and not only to its calls
+    sets: Location | None = None  # the root of the answer's schema, if that has `uniqueItems`
 
 
 class StructureReader:
     def __init__(self, prompts: PromptReader, sandboxes: Sandboxes) -> None:
         self._prompts = prompts
         self._sandboxes = sandboxes
+
+    async def tool_to_describe(self, request: pb.GenerateRequest, text: TextHandling) -> Tool | None:
+        """Returns the one tool that the request forces, if the model has no way of its own to be shown or call it."""
+        if not (request.chat.tools and _requires_call(request.chat)):
+            return None
+        text.need_tokenizer("chat")
+        format = await self._response_format(text, has_tools=True)
+        if format.is_harmony or (format.shows_tools and format.calls is not None):
+            return None
+        return await self._prompts.run(request.ByteSize(), only_tool, request.chat)
+
+    async def read_described(self, tool: Tool, prompt: Prompt, tenant: str, text: TextHandling) -> Structure:
+        """The structure of an answer that is the arguments of `tool_to_describe`."""
+        format = await self._response_format(text, has_tools=False)
+        plan = await self._prompts.run_beside(grammar.for_arguments, tool, format, prompt.text or "", _token_id(text))
+        checked = await self._sandboxes.run(tenant, partial(grammar.check, plan))
+        others = (region for region in format.regions if region.kind is not Kind.CALLS)
+        format = replace(format, regions=(arguments_region(tool["function"]["name"]), *others))
+        parser = partial(new_parser, format, prompt.text or "", [tool], requires_call=True, is_constrained=True)
+        return Structure(Constraint(checked, text.own_tokens), parser, format.markers, holds_text=True)
 
     async def read(self, request: pb.GenerateRequest, prompt: Prompt, tenant: str, text: TextHandling) -> Structure:
         chat = request.chat
@@ -45,17 +74,18 @@ class StructureReader:
         if format and effort:
             formats.check_effort(format, effort, prompt.last_turn)
 
-        constraint = None
-        if needs_grammar:
+        structure = Structure()
+        if needs_grammar or strict_names(tools):
             plan = await self._prompts.run(request.ByteSize(), _grammar, request, prompt, format, text)
             checked = await self._sandboxes.run(tenant, partial(grammar.check, plan))
-            constraint = Constraint(checked, text.own_tokens)
+            sets = await self._prompts.run(request.constraint.ByteSize(), _sets, request)
+            structure = Structure(Constraint(checked, text.own_tokens), holds_text=needs_grammar, sets=sets)
         if format is None or not (tools or format.has_reasoning):
-            return Structure(constraint)
+            return structure
         # A grammar closes the thinking that the prompt has opened, and that marker is no part of the answer.
         closes_thinking = needs_grammar and format.is_thinking(prompt.last_turn)
         if not (parses or closes_thinking):
-            return Structure(constraint)
+            return structure
         parser = partial(
             new_parser,
             format,
@@ -65,7 +95,7 @@ class StructureReader:
             requires_call=_requires_call(chat),
             is_constrained=needs_grammar,
         )
-        return Structure(constraint, parser, format.markers)
+        return replace(structure, new_parser=parser, markers=format.markers)
 
     async def _response_format(self, text: TextHandling, has_tools: bool) -> ResponseFormat:
         if text.profile.chat_templates or text.profile.response_template:  # a tenant's may take long to read
@@ -73,7 +103,7 @@ class StructureReader:
         return text.response_format(has_tools)
 
 
-def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat | None, text: TextHandling) -> str:
+def _token_id(text: TextHandling) -> grammar.TokenId:
     tokenizer = text.need_tokenizer("constraints")
     if len(tokenizer.own_ids) > MAX_OWN_TOKENS:
         raise FailedPrecondition(
@@ -81,15 +111,28 @@ def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat
             f"to {MAX_OWN_TOKENS}. Serve its merged model as a base.",
             "VOCABULARY_LIMIT",
         )
+    return tokenizer.added_ids.get
+
+
+def _sets(request: pb.GenerateRequest) -> Location | None:
+    if _requires_call(request.chat) or _constraint_kind(request) != "json_schema":
+        return None
+    schema = json.loads(request.constraint.json_schema)
+    return root_location(schema) if has_sets(schema) else None
+
+
+def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat | None, text: TextHandling) -> str:
     chat = request.chat
     tools = prompt.conversation.tools if prompt.conversation else []
-    token_id = tokenizer.added_ids.get
+    token_id = _token_id(text)
     parallel = _allows_parallel(chat)
     if _requires_call(chat):  # then no answer is left for a constraint to hold
         assert format
         return grammar.for_calls(tools, chat.required_tool, parallel, format, prompt.last_turn, token_id)
     kind = _constraint_kind(request)
-    assert kind
+    if kind is None:
+        assert format
+        return grammar.for_strict_tools(tools, parallel, format, prompt.text or "", token_id)
     value: Any = list(request.constraint.choices.texts) if kind == "choices" else getattr(request.constraint, kind)
     return grammar.for_constraint(
         kind,

@@ -1,7 +1,7 @@
 """How the common families of models write tool calls."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -32,7 +32,7 @@ class CallFormat:
 
     name: str
     signs: tuple[str, ...]  # a chat template that has all of these writes this format
-    markers: tuple[str, ...]
+    markers: tuple[str, ...]  # the first one opens a call
     regions: tuple[Region, ...]
     before_name: str
     after_name: str
@@ -41,6 +41,10 @@ class CallFormat:
     separator: str | None = ""  # None where the model makes one call in a turn
     end: str = ""
     notation: Notation = Notation.JSON
+    # Patterns for the other ways in which the regions let a call begin: anywhere and through the brace of its object,
+    # and at the answer's start and through that brace.
+    other_opening: str | None = None
+    bare_opening: str | None = None
     end_tokens: tuple[str, ...] = ()  # they end an answer, also where the model's configs leave them out
 
 
@@ -63,6 +67,12 @@ def _read_gemma_call(body: str, groups: Mapping[str, str]) -> Any:
 
 def _object_call(opening: str, place: Place = Place.ANYWHERE) -> Region:
     return Region(Kind.CALLS, Delimiter.of(opening), place=place, ends_with_object=True, read=_read_object)
+
+
+def arguments_region(tool: str) -> Region:
+    """Returns the region for an answer that is nothing but the arguments of one tool."""
+    region = _object_call(r"(?P<body>\{)", Place.START)
+    return replace(region, read=lambda body, groups: _read_object(body, {"name": tool}))
 
 
 def _after_call(pattern: str) -> Region:
@@ -120,6 +130,7 @@ LLAMA = CallFormat(
     after_name='", "parameters": ',
     after="}",
     separator=None,
+    bare_opening=r"\{",
 )
 MISTRAL = CallFormat(
     name="mistral",
@@ -152,6 +163,7 @@ GRANITE = CallFormat(
     after="}",
     separator=", ",
     end="]",
+    other_opening=rf"(?:<tool_call\|?>|<\|tool_call>){_SPACE}\[{_SPACE}\{{",
 )
 PHI = CallFormat(
     name="phi",
@@ -169,6 +181,8 @@ PHI = CallFormat(
     after="}",
     separator=", ",
     end="]<|/tool_call|>",
+    other_opening=rf"functools{_SPACE}\[{_SPACE}\{{",
+    bare_opening=rf"\[{_SPACE}\{{",
 )
 GEMMA4 = CallFormat(
     name="gemma4",

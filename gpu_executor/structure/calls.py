@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_executor.structure.locations import Location
+from gpu_executor.structure.locations import Location, root_location
 from gpu_executor.structure.regions import Place, Region
 from gpu_executor.structure.schemas import STRING_RULES, Schema, branches, listed_values, resolved
 from gpu_executor.structure.sets import without_repeats
@@ -33,6 +33,7 @@ class CallMaker:
     def __init__(self, tools: Sequence[Tool], is_constrained: bool) -> None:
         self.parameters = parameters_by_name(tools)
         self._enforced = set(self.parameters if is_constrained else strict_names(tools))
+        self._locations: dict[str, Location] = {}
 
     def from_region(self, value: Any, region: Region) -> list[ToolCall]:
         """`value` is what the region has read: one call, or a list of them."""
@@ -43,9 +44,14 @@ class CallMaker:
         """The tool need not be one of the request's: an agent answers such a call with an error, and goes on."""
         if not isinstance(arguments, dict):
             raise ValueError("The arguments are no object.")
-        location = Location(self.parameters.get(name, {}))
+        location = self._location(name)
         arguments = without_repeats(arguments, location) if name in self._enforced else arguments
         return ToolCall(_new_id(), name, write_value(typed(arguments, location)))
+
+    def _location(self, name: str) -> Location:
+        if name not in self._locations:
+            self._locations[name] = root_location(self.parameters.get(name, {}))
+        return self._locations[name]
 
     def _from_object(self, call: Any, region: Region) -> ToolCall:
         if isinstance(call, dict):
@@ -62,7 +68,7 @@ class CallMaker:
         if isinstance(arguments, str):
             arguments = read_value(arguments)
         if isinstance(arguments, dict) and region.content in _UNTYPED_CONTENTS:
-            arguments = _read_between_tags(arguments, self.parameters.get(name, {}))
+            arguments = _read_between_tags(arguments, self.parameters.get(name, {}), self._location(name))
         return self.new(name, arguments)
 
 
@@ -70,9 +76,8 @@ def is_any_string(schema: Schema) -> bool:
     return schema.get("type") == "string" and schema.keys().isdisjoint(STRING_RULES)
 
 
-def _read_between_tags(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: Location) -> dict[str, Any]:
     properties = resolved(schema, schema).get("properties", {})
-    location = Location(schema)
     return {
         key: _read_bare(value, branches(properties.get(key), schema), location.member(key))
         if isinstance(value, str)

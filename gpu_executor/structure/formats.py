@@ -133,7 +133,7 @@ def check_tools(format: ResponseFormat) -> None:
     if not format.shows_tools:
         raise InvalidArgument(
             "The chat template never reads `tools`, so the model would not see them. "
-            "Use a model or an adapter whose template does, or leave the tools out.",
+            "Force one tool with tool_choice, use a model or an adapter whose template does, or leave the tools out.",
             "TOOLS_UNSUPPORTED",
         )
     if not format.has_tools:

@@ -11,8 +11,7 @@ from gpu_executor.structure.lark import Writer, literal, sequence
 from gpu_executor.structure.regions import MARKER
 from gpu_executor.structure.schemas import Schema
 
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable"}
-_NO_RULES = _ANNOTATIONS | {"$schema", "$comment", "$defs", "definitions"}
+_NO_RULES = schemas.ANNOTATIONS | {"$schema", "$comment", "$defs", "definitions"}
 _OBJECT_RULES = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_RULES = {"type", "items", "minItems", "maxItems"}
 _MAX_COUNTED_ITEMS = 1024  # llguidance unrolls a repeat

@@ -1,6 +1,6 @@
 """The grammars of constraints and of required calls.
 
-`for_constraint` and `for_calls` are quick, and give a plan: equal plans make equal grammars. `check` makes the grammar.
+Each `for_` function is quick, and gives a plan: equal plans make equal grammars. `check` makes the grammar.
 """
 
 import json
@@ -12,7 +12,7 @@ from gpu_executor.structure import compiling, harmony
 from gpu_executor.structure.formats import ResponseFormat, unknown_format
 from gpu_executor.structure.plan import Plan
 from gpu_executor.structure.regions import MARKER
-from gpu_executor.structure.tools import Tool, parameters_by_name
+from gpu_executor.structure.tools import Tool, parameters_by_name, strict_names
 from loradock.errors import InvalidArgument
 from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
 
@@ -61,6 +61,24 @@ def for_calls(
     return _written(_in_format(plan, format, prompt, token_id, may_think=True), token_id)
 
 
+def for_strict_tools(
+    tools: Sequence[Tool], parallel: bool, format: ResponseFormat, prompt: str, token_id: TokenId
+) -> str:
+    """Any answer, in which each call of a strict tool fits its schema."""
+    strict = strict_names(tools)
+    parameters = {name: schema if name in strict else {} for name, schema in parameters_by_name(tools).items()}
+    plan = _in_format(Plan(parameters=parameters, strict=strict, parallel=parallel), format, prompt, token_id, True)
+    if format.thinking is not None:  # they stay as free as they are without a grammar
+        plan = replace(plan, thinking_opening=format.thinking.opening, thinking_closing=format.thinking.closing)
+    return _written(plan, token_id)
+
+
+def for_arguments(tool: Tool, format: ResponseFormat, prompt: str, token_id: TokenId) -> str:
+    """The arguments of one tool, as bare JSON."""
+    (parameters,) = parameters_by_name([tool]).values()
+    return _written(_in_format(Plan("arguments", parameters), format, prompt, token_id, may_think=True), token_id)
+
+
 def check(plan: str, sandbox: Sandbox) -> str:
     """Returns the grammar for `LLMatcher`. It blocks while the sandbox works."""
     try:
@@ -95,7 +113,7 @@ def _in_format(plan: Plan, format: ResponseFormat, prompt: str, token_id: TokenI
     markers: list[str] = []
     if plan.parameters:
         if format.calls is None:
-            raise unknown_format("Calls cannot be required or constrained")
+            raise unknown_format("Calls cannot be required, constrained or `strict`")
         plan = replace(plan, call_format=format.calls.name)
         markers += format.calls.markers
     if format.is_harmony:

@@ -10,6 +10,8 @@ from gpu_executor.structure.plan import Plan
 
 def write_messages(writer: Writer, plan: Plan, text: str | None) -> str:
     """`text` is the grammar of the final message, if there may be one."""
+    if plan.strict is not None:
+        text = writer.text_without(harmony.MARKERS)
     if plan.harmony_stage == Stage.TEXT and text is not None:
         return text
     alternatives = _calls(writer, plan)
@@ -23,10 +25,14 @@ def _lead(writer: Writer, plan: Plan) -> str:
     if plan.harmony_stage == Stage.TEXT:
         return writer.marked(harmony.END + NEW_MESSAGE)
     thought = sequence(writer.text_through(harmony.END, without=harmony.MARKERS), writer.marked(NEW_MESSAGE))
+    further = ""
+    if plan.strict is not None:  # a free answer may have more messages before its last one
+        headers = " | ".join(writer.marked(CHANNEL + channel + MESSAGE) for channel in ("analysis", "commentary"))
+        further = f"(({headers}) {thought})*"
     if plan.harmony_stage == Stage.REASONING:
-        return thought
+        return sequence(thought, further)
     opening = writer.marked(NEW_MESSAGE) if plan.harmony_stage == Stage.BETWEEN_MESSAGES else ""
-    return sequence(opening, f"({writer.marked(f'{CHANNEL}analysis{MESSAGE}')} {thought})?")
+    return sequence(opening, further or f"({writer.marked(f'{CHANNEL}analysis{MESSAGE}')} {thought})?")
 
 
 def _calls(writer: Writer, plan: Plan) -> list[str]:
@@ -37,5 +43,7 @@ def _calls(writer: Writer, plan: Plan) -> list[str]:
     for name, schema in plan.parameters.items():
         recipient = HARMONY.before_name + name
         address = f"({writer.marked(channel + recipient)} | {writer.marked(recipient + channel)})"
-        calls.append(sequence(address, content_type, writer.marked(MESSAGE), writer.json(arguments_schema(schema))))
+        is_held = plan.strict is None or name in plan.strict
+        arguments = writer.json(arguments_schema(schema) if is_held else {"type": "object"})
+        calls.append(sequence(address, content_type, writer.marked(MESSAGE), arguments))
     return calls

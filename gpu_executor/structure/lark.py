@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from gpu_executor.engine.json_cursor import NO_LIMITS, UNLIMITED
+from gpu_executor.engine.string_limits import ListedLimits, probe
+from gpu_executor.structure.lifting import MAX_COUNTED_LENGTH, lift_rules
 from gpu_executor.structure.regions import MARKER
 from gpu_executor.structure.schemas import Schema
 
@@ -19,7 +22,7 @@ _JSON_OPTIONS = {
 IS_OLD_LLGUIDANCE = version("llguidance").startswith("1.6.")
 if IS_OLD_LLGUIDANCE:
     _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANYTHING = "(?s:.*)"
+ANYTHING = "(?s:.*)"
 
 
 class Writer:
@@ -30,12 +33,16 @@ class Writer:
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
         self._length = 0
+        self._limit_nodes = [UNLIMITED]
+        self._limit_roots: list[int] = []
+        self._counted_length = 0
 
     def grammar(self, start: str, spells_token: bool) -> str:
         # Where only one text can follow, llguidance forces its usual tokens, and then refuses an added one among them.
         options = ['%llguidance {"no_forcing": true}'] if spells_token else []
         lark = "\n".join([*options, f"start: {start}", *self._rules])
-        return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *self._parts]})
+        limits = ListedLimits(self._limit_nodes, self._limit_roots, self._counted_length)
+        return json.dumps({**limits.entry(), "grammars": [{"name": "main", "lark_grammar": lark}, *self._parts]})
 
     def rule(self, expression: str, attributes: str = "") -> str:
         self._count(expression)
@@ -50,7 +57,16 @@ class Writer:
         return name
 
     def json(self, schema: Schema) -> str:
-        return self._part("json_schema", schema | {"x-guidance": _JSON_OPTIONS})
+        lifted = lift_rules(schema, self._limit_nodes)
+        self._counted_length = min(self._counted_length + lifted.counted_length, MAX_COUNTED_LENGTH)
+        part = self._part("json_schema", lifted.schema | {"x-guidance": _JSON_OPTIONS})
+        if lifted.root == NO_LIMITS:
+            return part
+        self._limit_roots.append(lifted.root)
+        return self.rule(f"{part} | {literal(probe(lifted.root))}")
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._token_ids
 
     def lark(self, text: str) -> str:
         return self._part("lark_grammar", text)
@@ -70,12 +86,21 @@ class Writer:
 
     def text_through(self, marker: str, without: Sequence[str] = ()) -> str:
         """Any text that has none of the markers `without`, up to and with the first `marker`."""
-        # The parser reads text, and would take a marker's spelling for the marker.
-        spelled = "|".join(map(_escaped, sorted({marker, *without})))
-        text = self.terminal(f"/{_ANYTHING}/ & ~/{_ANYTHING}({spelled}){_ANYTHING}/")
+        text = self.text_without([marker, *without])
         if marker in self._token_ids:
             return sequence(text, self.marked(marker))
-        return self.rule(self.terminal(sequence(text, literal(marker))), "[lazy]")
+        return self.text_until(text, literal(marker))
+
+    def text_without(self, markers: Sequence[str], starts: Sequence[str] = ()) -> str:
+        """Any text that has none of the markers, and whose start matches none of the patterns `starts`."""
+        # The parser reads text, and would take a marker's spelling for the marker.
+        spelled = "|".join(map(escaped, sorted(set(markers))))
+        excluded = [f"~/{start}{ANYTHING}/" for start in (f"{ANYTHING}({spelled})", *starts)]
+        return self.terminal(" & ".join([f"/{ANYTHING}/", *excluded]))
+
+    def text_until(self, text: str, ending: str) -> str:
+        """The terminal `text`, up to and with the first match of the terminal `ending`."""
+        return self.rule(self.terminal(sequence(text, ending)), "[lazy]")
 
     def _part(self, kind: str, value: Any) -> str:
         self._count(json.dumps(value))
@@ -97,5 +122,6 @@ def sequence(*terms: str) -> str:
     return " ".join(term for term in terms if term)
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Returns the pattern that matches only `text`."""
     return "".join(f"\\x{{{ord(character):x}}}" for character in text)

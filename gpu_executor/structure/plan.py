@@ -6,11 +6,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Plan:
-    """Reasoning, and then either an answer under the constraint or calls."""
+    """Reasoning, and then either an answer under the constraint or calls. With `strict`, any text and calls."""
 
     kind: str | None = None  # of the constraint, if there may be an answer
     value: Any = None
     parameters: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each tool that may be called
+    strict: list[str] | None = None  # if the answer is free: the tools whose calls are held to their schemas
     call_format: str | None = None
     parallel: bool = True
     thinking_opening: str | None = None  # if the model may begin to think

@@ -1,4 +1,4 @@
-"""Reads a caller's JSON schema, and rewrites it for llguidance without letting any more through."""
+"""Reads a caller's JSON schema, and finds and moves its parts."""
 
 import copy
 import json
@@ -12,12 +12,11 @@ Schema = dict[str, Any]
 
 MAX_DEPTH = 64  # llguidance reads JSON to a depth of 128, and a grammar wraps the schema
 _MAX_BRANCHES = 64
+ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "nullable"})
 STRING_RULES = ("enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "$ref")
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-# From OpenAPI and Pydantic. They say how a program stores a value, and not how it is written.
-_STORAGE_FORMATS = ("int32", "int64", "float", "double", "password", "binary", "path", "file-path", "directory-path")
 
 
 def read_object(text: str, what: str, reason: str) -> Schema:
@@ -36,26 +35,11 @@ def read_object(text: str, what: str, reason: str) -> Schema:
     return value
 
 
-def simplified(schema: Schema) -> Schema:
-    root = copy.deepcopy(schema)
-    for part in _subschemas(root):
-        part.pop("x-guidance", None)
-        if part.get("format") in _STORAGE_FORMATS:
-            del part["format"]
-        if part.get("uniqueItems") is False:
-            del part["uniqueItems"]
-        if part.get("propertyNames") == {"type": "string"}:  # Zod writes this for a record, and every key is one
-            del part["propertyNames"]
-        if "oneOf" in part and "anyOf" not in part:
-            _open_tagged_union(part, root)
-    return root
-
-
 def moved(schema: Schema, pointer: str) -> Schema:
     """A copy whose references hold when its root lies at `pointer` in another schema."""
     root = copy.deepcopy(schema)
     root.pop("$id", None)
-    for part in _subschemas(root):
+    for part in subschemas(root):
         reference = part.get("$ref")
         if isinstance(reference, str) and reference.partition("/")[0] == "#":
             part["$ref"] = pointer + reference[1:]
@@ -71,7 +55,7 @@ def standalone(part: Any, root: Schema) -> Schema:
 
 
 def has_references(schema: Any) -> bool:
-    return any("$ref" in part for part in _subschemas(schema))
+    return any("$ref" in part for part in subschemas(schema))
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
@@ -79,7 +63,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
     if not isinstance(schema, dict):
         return {}
     neighbours = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
-    return _target(schema, root) | neighbours
+    return referenced(schema, root) | neighbours
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
@@ -104,7 +88,7 @@ def _outline(schema: Any, root: Schema) -> Schema:
     if not isinstance(schema, dict):
         return {}
     keywords = ("type", "anyOf", "oneOf", *STRING_RULES)
-    target = _target(schema, root)
+    target = referenced(schema, root)
     inherited = {keyword: target[keyword] for keyword in keywords if keyword in target}
     return inherited | {keyword: schema[keyword] for keyword in keywords if keyword in schema and keyword != "$ref"}
 
@@ -114,44 +98,6 @@ def listed_values(schema: Schema) -> list[Any]:
         return [schema["const"]]
     values = schema.get("enum")
     return values if isinstance(values, list) else []
-
-
-def _open_tagged_union(union: Schema, root: Schema) -> None:
-    """Where a required tag tells the branches apart, `anyOf` means the same as `oneOf`."""
-    if not isinstance(union["oneOf"], list) or not all(isinstance(branch, dict) for branch in union["oneOf"]):
-        return
-    members = [_target(branch, root) for branch in union["oneOf"]]
-    if not members or not all(map(_lists_its_keys, members)):
-        return
-    tags = [key for key in members[0].get("required", []) if all(key in each.get("required", []) for each in members)]
-    match union:
-        case {"discriminator": {"propertyName": str(name)}}:  # Pydantic needs it even where it has a default
-            tags.append(name)
-    tag = next((tag for tag in tags if _tells_apart(tag, members, root)), None)
-    if tag is None:
-        return
-    for member in members:
-        if tag not in member.setdefault("required", []):
-            member["required"].append(tag)
-    union["anyOf"] = union.pop("oneOf")
-
-
-def _lists_its_keys(schema: Schema) -> bool:
-    return (
-        schema.get("type") == "object"
-        and isinstance(schema.get("properties"), dict)
-        and isinstance(schema.get("required", []), list)
-    )
-
-
-def _tells_apart(tag: str, members: list[Schema], root: Schema) -> bool:
-    seen: list[Any] = []
-    for member in members:
-        values = listed_values(resolved(member["properties"].get(tag), root))
-        if not values or any(value in seen for value in values):
-            return False
-        seen += values
-    return True
 
 
 def target(reference: Any, root: Schema) -> Any:
@@ -167,12 +113,13 @@ def target(reference: Any, root: Schema) -> Any:
     return found
 
 
-def _target(schema: Schema, root: Schema) -> Schema:
+def referenced(schema: Schema, root: Schema) -> Schema:
+    """Returns what the schema refers to, or else the schema itself. Empty if the reference leads nowhere."""
     found = target(schema["$ref"], root) if "$ref" in schema else schema
     return found if isinstance(found, dict) else {}
 
 
-def _subschemas(schema: Any) -> Iterator[Schema]:
+def subschemas(schema: Any) -> Iterator[Schema]:
     waiting = [schema]
     while waiting:
         part = waiting.pop()

@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_executor.structure.locations import Location
+from gpu_executor.structure.schemas import Schema, subschemas
 from gpu_executor.structure.values import DECODER, identity
 
 _SYNTAX = re.compile(r'([{}\[\],:"\\])')
+
+
+def has_sets(schema: Schema) -> bool:
+    return any(part.get("uniqueItems") is True for part in subschemas(schema))
 
 
 def without_repeats(value: Any, location: Location) -> Any:
@@ -76,7 +82,8 @@ class SetFilter:
         if piece == '"' and not self._is_escaped:
             self._string = None
             if self._containers and self._containers[-1].is_object and self._containers[-1].key is None:
-                self._containers[-1].key = DECODER.decode("".join(string))
+                with suppress(ValueError):  # a call that was cut off comes back as text, and need not be JSON
+                    self._containers[-1].key = DECODER.decode("".join(string))
         self._is_escaped = piece == "\\" and not self._is_escaped
 
     def _read_syntax(self, piece: str) -> None:

@@ -171,7 +171,7 @@ def test_a_required_call_that_is_cut_off_is_no_text(client):
 @pytest.mark.parametrize(
     ("constraint", "named"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True, "minItems": 2}}, "uniqueItems"),
         ({"json_schema": {"description": "x" * 200_000}}, "limit"),
         ({"regex": "(a"}, "regex"),
     ],

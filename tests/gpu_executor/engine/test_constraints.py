@@ -4,6 +4,7 @@ import json
 import re
 import string
 import threading
+from functools import partial
 
 import jsonschema
 import pytest
@@ -124,7 +125,7 @@ def test_a_grammar_that_cannot_be_served_fails_its_own_request(engine):
 
 
 def test_a_mask_that_fails_never_lets_the_answer_end_as_a_whole_one(engine, tokenizer, monkeypatch):
-    monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(step_max_items=20))
+    monkeypatch.setattr(constraints, "LLParserLimits", partial(LLParserLimits, step_max_items=20))
     # The first mask is within that limit, and a later one is not.
     alternatives = " | ".join(f'"{letter}" /[0-9]/' for letter in string.ascii_letters)
     grammar = Constraint(f"start: /[ab]/ /[cd]/ word word\nword: {alternatives}")

@@ -10,9 +10,10 @@ from gpu_executor.service.generations import Generations
 from gpu_executor.service.metrics import Metrics
 from gpu_executor.text.handling import TextHandling
 from gpu_executor.text.tokenizer import Tokenizer
-from loradock.v1.executor_pb2 import GenerateRequest
+from loradock.errors import InvalidArgument
+from loradock.v1.executor_pb2 import FINISH_REASON_STOP, TOOL_CHOICE_REQUIRED, GenerateRequest
 from tests.support.front import Reader
-from tests.support.structure import GEMMA4_TOKENS, HARMONY_TOKENS, WEATHER, template
+from tests.support.structure import GEMMA4_TOKENS, HARMONY_TOKENS, TOOLS, WEATHER, template
 from tests.support.tokenizers import byte_level
 
 HARMONY_THOUGHT = "<|channel|>analysis<|message|>Tromsø?<|end|><|start|>assistant"
@@ -91,3 +92,43 @@ async def test_stop_strings_cut_only_the_answer_and_end_it_at_once(name, lead, c
 async def test_start_of_a_stop_string_comes_back_when_a_parsed_answer_ends():
     choices = await streamed_choices("qwen3_5_think", "Hm.</think>Dry. Q", [], stop=["Q:"])
     assert "".join(choice.text for choice in choices) == "Dry. Q"
+
+
+FORCED = [{"required_tool": "weather"}, {"tool_choice": TOOL_CHOICE_REQUIRED}]
+
+
+@pytest.mark.parametrize("choice", FORCED, ids=["named", "required"])
+async def test_one_forced_tool_is_called_on_a_template_without_tools(choice):
+    choices = await streamed_choices("gemma3", '{"city": "Oslo"}', [WEATHER], chat=choice)
+    assert [(call.name, call.arguments) for each in choices for call in each.tool_calls] == [
+        ("weather", '{"city": "Oslo"}')
+    ]
+    assert "".join(each.text for each in choices) == ""
+
+
+async def test_a_template_without_tools_is_shown_the_forced_one_and_refuses_a_choice():
+    text = TextHandling(Tokenizer(byte_level()), 300, {"default": template("gemma3")})
+    reader = Reader(text, max_model_len=10_000)
+    chat = {"messages": [{"role": "user", "content": "Rain?"}], "tools": list(map(json.dumps, TOOLS))}
+    job = await reader.read(GenerateRequest(chat=chat | FORCED[0]))
+    prompt = text.tokenizer.decode(job.prompt)
+    assert all(
+        part in prompt for part in ("Rain?", "weather", "Does it.", json.dumps(WEATHER["function"]["parameters"]))
+    )
+    assert "clock.now" not in prompt
+    assert '"hourly"' in job.structure.constraint.grammar
+    with pytest.raises(InvalidArgument, match="Force one tool"):
+        await reader.read(GenerateRequest(chat=chat | FORCED[1]))
+
+
+async def test_a_stop_string_ends_an_answer_as_usual_beside_a_strict_tool():
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+    choices = await streamed_choices("qwen3", "Dry. Q: more", [strict], stop=["Q:"])
+    assert ("".join(choice.text for choice in choices), choices[-1].finish_reason) == ("Dry. ", FINISH_REASON_STOP)
+
+
+@pytest.mark.parametrize(("name", "lead"), [("gemma3", ""), ("qwen3_5_think", "[1, 1]</think>")])
+async def test_a_set_comes_back_without_its_repeats(name, lead):
+    schema = json.dumps({"type": "array", "uniqueItems": True})
+    choices = await streamed_choices(name, lead + '["a", 1, "a", 1.0, 2]', [], constraint={"json_schema": schema})
+    assert "".join(choice.text for choice in choices) == '["a", 1, 2]'

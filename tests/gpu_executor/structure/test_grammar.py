@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from gpu_executor.structure import grammar
+from gpu_executor.structure.compiling import make_grammar
 from gpu_executor.structure.lark import IS_OLD_LLGUIDANCE
 from loradock.errors import InvalidArgument
 from loradock.sandbox import Sandbox
@@ -284,7 +285,7 @@ def test_required_gemma_call_may_be_written_as_its_template_writes_it(sandbox):
 @pytest.mark.parametrize(
     ("kind", "value", "message"),
     [
-        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
         ("json_schema", {"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
         ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ("json_schema", {"type": "string", "format": "colour"}, "colour"),
@@ -330,3 +331,71 @@ def test_rule_that_xml_arguments_cannot_keep_is_refused_by_name(sandbox):
     tools = [tool("search", {"type": "object", "minProperties": 1})]
     with pytest.raises(InvalidArgument, match="'search' has `minProperties`"):
         grammar.check(grammar.for_calls(tools, None, True, format_of("qwen3_coder"), "", MARKED.token_id), sandbox)
+
+
+def strict(function):
+    return function | {"function": function["function"] | {"strict": True}}
+
+
+PAINT = strict(tool("paint", {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}))
+OTHER_SPELLINGS = {
+    "mistral_list": ['[TOOL_CALLS][{"name": "weather", "arguments": {"a": 1}}, @]'],
+    "granite": ["<|tool_call|>[@]", "So. <tool_call> [@]"],
+    "phi4_mini": ["<|tool_call|>[@]<|/tool_call|>", "functools[@]<|/tool_call|>", " [@]<|/tool_call|>"],
+}
+
+
+def strict_grammar(name, vocabulary):
+    plan = grammar.for_strict_tools([*TOOLS, PAINT], True, format_of(name), prompt_of(name), vocabulary.token_id)
+    return make_grammar(plan)
+
+
+@pytest.mark.parametrize("has_tokens", [False, True], ids=["spelled", "tokens"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_strict_tool_is_held_to_its_schema_and_all_else_is_free(name, has_tokens):
+    vocabulary = Vocabulary(sorted(format_of(name).markers)) if has_tokens else BYTES
+    checked = strict_grammar(name, vocabulary)
+    call = '{"name": "paint", "arguments": {"colour": "red"}}'
+    answers = [each.replace("@", call) for each in OTHER_SPELLINGS.get(name, [])]
+    if not answers:
+        answers = [written_by(name, [("paint", {"colour": "red"})], "Hm.")[1]]
+        assert vocabulary.accepts(checked, written_by(name, [("weather", {"days": "any", "other": [1]})])[1])
+    if name == "llama3_1":
+        answers += ["So.<|python_tag|>" + answers[0], answers[0].replace("{", '{"type": "function", ', 1)]
+    if name in ("qwen3", "qwen3_5_think"):
+        answers += [answers[0].replace("</think>", ""), answers[0] + "\nDone."]
+    for answer in answers:
+        assert vocabulary.accepts(checked, answer), answer
+        assert not vocabulary.accepts(checked, answer.replace("red", "green")), answer
+    text = '{"name": "Ann"} is <b>no</b> [call].'
+    assert vocabulary.accepts(checked, "<|channel|>final<|message|>" + text if name == "gptoss" else text)
+
+
+@pytest.mark.parametrize("vocabulary", [BYTES, MARKED], ids=["spelled", "tokens"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_answer_under_strict_tools_is_read_as_a_call_that_breaks_its_schema(name, vocabulary):
+    format = format_of(name)
+    checked = strict_grammar(name, vocabulary)
+    bad = '{"name": "paint", "arguments": {"colour": 1}}'
+    pieces = [*sorted(format.markers), "<tool_call>", "functools", "So", "\n", "[", "]", ",", ";", "thought", bad]
+    pieces += [bad.replace("arguments", "parameters"), '{"parameters": {}, "name": "paint"}', '{"name": "x", "id": 1}']
+    pieces += ['{"name": "other", "parameters": {}}', '{"name": "weather", "arguments": {}}', "paint", "[ARGS]{}"]
+    pieces += ["call:paint{}", "<function=paint></function>", " to=functions.paint", "analysis", "{}"]
+    start = LLMatcher(vocabulary.guided, checked, log_level=0)
+    chance = random.Random(0)
+    for _ in range(150):
+        matcher = start.deep_copy()
+        answer = ""
+        for piece in chance.choices(pieces, k=8):
+            tokens = vocabulary.tokenizer.encode(piece).ids
+            if matcher.validate_tokens(tokens) == len(tokens) and matcher.consume_tokens(tokens):
+                answer += piece
+        _, _, calls = parse(format, answer, prompt_of(name), [*TOOLS, PAINT])
+        assert "paint" not in [called for called, _ in calls], answer
+
+
+def test_required_call_may_come_before_the_reasoning_is_closed():
+    checked = make_grammar(grammar.for_calls(TOOLS, None, True, format_of("qwen3"), "<think>\n", MARKED.token_id))
+    assert MARKED.accepts(checked, f"Hm.{CALL}")
+    assert MARKED.accepts(checked, f"Hm.{CALL}\n</think>")
+    assert not MARKED.accepts(checked, f"Hm.{CALL}".replace("city", "town"))

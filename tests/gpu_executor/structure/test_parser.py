@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 
 import pytest
@@ -290,3 +291,9 @@ def test_tenants_may_use_every_response_template_of_trl():
     assert len(templates) > 10
     for own in templates:
         assert find_format("", own, None, trusted=False).has_tools == ("tool_calls" in own["fields"])
+
+
+def test_call_is_left_as_it_is_where_the_schemas_unions_are_too_many_to_follow():
+    union = {"anyOf": [{"minProperties": 0}, {"maxProperties": 9}]}
+    parameters = {"properties": {"city": {"type": "array"}}, "allOf": json.loads(json.dumps([union] * 40))}
+    assert parse(format_of("qwen3"), f"<tool_call>{CALL}", tools=[tool("weather", parameters)])[2] == [OSLO]
