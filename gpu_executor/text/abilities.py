@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gpu_executor.structure.regions import MARKER
 from gpu_executor.text.chat_template import ChatTemplate
 from gpu_executor.text.completeness import tagged_chat
 from gpu_executor.text.dialects import Message
@@ -53,7 +54,7 @@ class Abilities:
     takes_only_parts: bool = False  # content must be a list of typed parts
     shows_flat_tools: bool = False
     shows_any_tool: bool = False
-    think_switch: str = ""  # what `enable_thinking` makes the template write at the start of the system message
+    think_switch: str = ""  # the token that `enable_thinking` puts at the start of the system message
 
 
 def find_abilities(template: ChatTemplate) -> Abilities:
@@ -101,7 +102,8 @@ def _think_switch(template: ChatTemplate) -> str:
     on, off = (
         template.probe(_chat("su"), [], {"enable_thinking": value}).partition(_TEXT)[0] for value in (True, False)
     )
-    return on.removeprefix(off).strip() if off and on.startswith(off) else ""
+    written = on.removeprefix(off).strip()
+    return written if MARKER.fullmatch(written) else ""
 
 
 def _chat(letters: str) -> list[Message]:

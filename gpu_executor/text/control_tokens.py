@@ -7,7 +7,6 @@ begins is divided by a mark. A chat without any marks is tokenised as it is.
 
 import re
 import secrets
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, pairwise
@@ -17,7 +16,7 @@ import tokenizers
 from tokenizers.models import WordLevel
 
 from gpu_executor.text.counting import has_more_tokens
-from gpu_executor.text.joints import Joints
+from gpu_executor.text.joints import Joints, begins_token
 from gpu_executor.text.rehearsal import Rehearse, no_rehearsal
 from gpu_executor.text.tokenizer import Tokenizer
 from loradock.errors import InvalidArgument
@@ -86,6 +85,9 @@ class ControlTokens:
         # A normaliser can make such a token out of other characters, as NFKC does with full-width ones.
         normalized = any(token.normalized for token in self._tokens.values())
         self._has_lookalikes = normalized and tokenizer.rules.normalizer is not None
+
+    def __contains__(self, id: int) -> bool:
+        return id in self._tokens
 
     def mark(self, value: Any, budget: MarkBudget) -> Any:
         """A copy of a JSON value, with all of its strings marked."""
@@ -190,9 +192,8 @@ class ControlTokens:
         for start in range(max(len(trimmed) - self._longest, 0), len(trimmed)):
             if trimmed[start] in self._first_characters:
                 end = trimmed[start:]
-                index = bisect_right(self._texts, end)
-                begins_token = index < len(self._texts) and self._texts[index].startswith(end)
-                if begins_token and not end.isidentifier():  # templates look for words such as `type` and `string`
+                # Templates look for words such as `type` and `string`.
+                if begins_token(end, self._texts) and not end.isidentifier():
                     yield start
 
     def _changeable_into_token(self, text: str) -> Iterator[int]:

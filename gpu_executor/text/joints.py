@@ -4,10 +4,12 @@ The source may be a tenant's, so it is only searched, in linear time, and never 
 """
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 
 _MAX_LITERALS = 16  # of each kind
+_MAX_OPENING = 64  # characters
+_LITERAL_END = re.compile(r"""['"]|\{[{%#]""")
 _REMOVAL = re.compile(r"""replace\(\s*['"]([^'"]{1,64})['"]\s*,\s*(?:''|"")""")
 _CUT = re.compile(r"""(?:split|partition)\(\s*['"]([^'"\\]{2,64})['"]""")
 _NAME = re.compile(r"""['".](\w+)""")
@@ -26,7 +28,7 @@ _KEYWORDS = frozenset(
 
 class Joints:
     def __init__(self, templates: str, tokens: Sequence[str]) -> None:
-        """`tokens` are the texts of the control tokens."""
+        """`tokens` are the texts of the control tokens, sorted."""
         self.removed = tuple(dict.fromkeys(_REMOVAL.findall(templates)))[:_MAX_LITERALS]
         self.cuts = tuple(dict.fromkeys(_CUT.findall(templates)))[:_MAX_LITERALS]
         used = {change for name, change in _CASES.items() if re.search(rf"[|.]\s?{name}\b", templates)}
@@ -69,8 +71,14 @@ class Joints:
 
 def _openings(templates: str, tokens: Sequence[str], longest: int) -> set[str]:
     """Returns the ends of the template's literals that begin as a control token does, such as `<` and `<|`."""
-    initials = "".join(sorted({re.escape(text[0]) for text in tokens}))
-    if not initials:
-        return set()
-    pattern = rf"""(?=([{initials}][^'"{{\n]{{0,{min(longest, 64)}}}+)(?:['"]|\s{{0,64}}+\{{[{{%#]))"""
-    return {form for opening in re.findall(pattern, templates) for form in (opening, opening.rstrip())}
+    initials = {text[0] for text in tokens}
+    reach = min(longest, _MAX_OPENING)
+    tails = {form[-reach:] for literal in set(_LITERAL_END.split(templates)) for form in (literal, literal.rstrip())}
+    ends = (tail[start:] for tail in tails for start, character in enumerate(tail) if character in initials)
+    return {end for end in ends if begins_token(end, tokens)}
+
+
+def begins_token(text: str, tokens: Sequence[str]) -> bool:
+    """Whether one of the sorted `tokens` starts with `text` and goes on."""
+    index = bisect_right(tokens, text)
+    return index < len(tokens) and tokens[index].startswith(text)

@@ -21,8 +21,8 @@ def last_turn(ids: Sequence[int], conversation: Conversation, text: TextHandling
     """
     tokenizer = text.need_tokenizer("chat")
     added = tokenizer.added_tokens
-    dividers = {id for id in text.control_tokens.ids if added[id].content not in _WITHIN_TURN}
-    start = next((index for index in reversed(range(len(ids))) if ids[index] in dividers), 0)
+    controls = (index for index in reversed(range(len(ids))) if ids[index] in text.control_tokens)
+    start = next((index for index in controls if added[ids[index]].content not in _WITHIN_TURN), 0)
     parts = []
     for is_added, run in groupby(ids[start:], added.__contains__):
         if is_added:
@@ -38,6 +38,6 @@ def _after_finished_messages(turn: str, conversation: Conversation, template: st
     finished = conversation.messages[:-1] if conversation.continue_final_message else conversation.messages
     for message in reversed(finished):
         content = message["content"].strip()
-        if _ANY_MARKER.search(content) and content not in template:
+        if len(content) <= len(turn) and _ANY_MARKER.search(content) and content not in template:
             return turn.rpartition(content)[2]
     return turn

@@ -90,6 +90,8 @@ class Profiles:
             profile = replace(profile, tokenizer=replace(profile.tokenizer, model=None))
         handling = self.base.with_profile(profile, tokenizer)
         _ = handling.hidden_ids  # it searches the templates, which should not happen on the event loop
+        if tokenizer and (profile.chat_templates or profile.tokenizer):
+            _ = handling.control_tokens  # and so does this
         return handling
 
     async def _tokenizer(self, tenant: str, change: TokenizerChange | None, stored: bytes) -> Tokenizer | None:

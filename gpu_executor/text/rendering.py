@@ -54,7 +54,7 @@ def render_chat(chat: dict[str, Any], max_length: int) -> dict[str, Any] | None:
     Otherwise the result has the `prompt` and the `effort` that the template was given, or else what is `unshown`.
     """
     template, abilities = load(chat["template"], tuple(chat["named_tokens"].items()), chat["fallback_format"])
-    messages, variables = _with_think_switch(chat["messages"], chat["variables"], abilities.think_switch)
+    messages, variables = _with_think_switch(chat, abilities.think_switch)
     variables = with_own_effort(template, variables)
     if Can.NAMES not in abilities.can:
         messages = with_speakers(messages)
@@ -73,15 +73,14 @@ def render_chat(chat: dict[str, Any], max_length: int) -> dict[str, Any] | None:
         return None
 
 
-def _with_think_switch(
-    messages: list[Message], variables: dict[str, Any], switch: str
-) -> tuple[list[Message], dict[str, Any]]:
+def _with_think_switch(chat: dict[str, Any], switch: str) -> tuple[list[Message], dict[str, Any]]:
     """A system message that starts with what `enable_thinking` would write there sets that variable instead."""
+    messages, variables = chat["messages"], chat["variables"]
     first = messages[0]
     if not switch or first["role"] not in ("system", "developer") or variables.get("enable_thinking") is False:
         return messages, variables
     mark, found, rest = first["content"].lstrip().partition(switch)
-    if not found or mark.strip("0123456789"):
+    if not found or (mark and not (mark.isdigit() and len(mark) == len(chat["gap"]))):
         return messages, variables
     return [first | {"content": rest.lstrip()}, *messages[1:]], variables | {"enable_thinking": True}
 

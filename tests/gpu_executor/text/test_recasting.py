@@ -237,6 +237,7 @@ def test_a_system_message_that_starts_with_gemmas_think_token_turns_thinking_on(
     ("first", "variables"),
     [
         (message("user", "<|think|>"), {}),
+        (message("system", "1<|think|>"), {}),
         (message("system", "Never write <|think|>"), {}),
         (message("system", "<|think|>"), {"enable_thinking": False}),
     ],
