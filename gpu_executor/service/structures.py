@@ -52,11 +52,11 @@ class StructureReader:
     async def read_described(self, tool: Tool, prompt: Prompt, tenant: str, text: TextHandling) -> Structure:
         """The structure of an answer that is the arguments of `tool_to_describe`."""
         format = await self._response_format(text, has_tools=False)
-        plan = await self._prompts.run_beside(grammar.for_arguments, tool, format, prompt.text or "", _token_id(text))
+        plan = await self._prompts.run_beside(grammar.for_arguments, tool, format, prompt.last_turn, _token_id(text))
         checked = await self._sandboxes.run(tenant, partial(grammar.check, plan))
         others = (region for region in format.regions if region.kind is not Kind.CALLS)
         format = replace(format, regions=(arguments_region(tool["function"]["name"]), *others))
-        parser = partial(new_parser, format, prompt.text or "", [tool], requires_call=True, is_constrained=True)
+        parser = partial(new_parser, format, prompt.last_turn, [tool], requires_call=True, is_constrained=True)
         return Structure(Constraint(checked, text.own_tokens), parser, format.markers, holds_text=True)
 
     async def read(self, request: pb.GenerateRequest, prompt: Prompt, tenant: str, text: TextHandling) -> Structure:
@@ -132,7 +132,7 @@ def _grammar(request: pb.GenerateRequest, prompt: Prompt, format: ResponseFormat
     kind = _constraint_kind(request)
     if kind is None:
         assert format
-        return grammar.for_strict_tools(tools, parallel, format, prompt.text or "", token_id)
+        return grammar.for_strict_tools(tools, parallel, format, prompt.last_turn, token_id)
     value: Any = list(request.constraint.choices.texts) if kind == "choices" else getattr(request.constraint, kind)
     return grammar.for_constraint(
         kind,
