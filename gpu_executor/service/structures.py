@@ -52,6 +52,8 @@ class StructureReader:
     async def read_described(self, tool: Tool, prompt: Prompt, tenant: str, text: TextHandling) -> Structure:
         """The structure of an answer that is the arguments of `tool_to_describe`."""
         format = await self._response_format(text, has_tools=False)
+        if effort := _effort(prompt):
+            formats.check_effort(format, effort, prompt.last_turn)
         plan = await self._prompts.run_beside(grammar.for_arguments, tool, format, prompt.last_turn, _token_id(text))
         checked = await self._sandboxes.run(tenant, partial(grammar.check, plan))
         others = (region for region in format.regions if region.kind is not Kind.CALLS)
@@ -65,7 +67,7 @@ class StructureReader:
         needs_grammar = _requires_call(chat) or _constraint_kind(request) is not None
         has_channels = prompt.conversation is not None and text.has_channels(bool(tools))
         parses = bool(tools) or chat.separate_reasoning or has_channels
-        effort = prompt.conversation.template_kwargs.get("reasoning_effort") if prompt.conversation else None
+        effort = _effort(prompt)
         if not (needs_grammar or parses or effort):
             return Structure()
         format = await self._response_format(text, bool(tools)) if prompt.conversation else None
@@ -101,6 +103,10 @@ class StructureReader:
         if text.profile.chat_templates or text.profile.response_template:  # a tenant's may take long to read
             return await self._prompts.run_beside(text.response_format, has_tools)
         return text.response_format(has_tools)
+
+
+def _effort(prompt: Prompt) -> Any:
+    return prompt.conversation.template_kwargs.get("reasoning_effort") if prompt.conversation else None
 
 
 def _token_id(text: TextHandling) -> grammar.TokenId:

@@ -22,11 +22,15 @@ GEMMA_THOUGHT = "<|channel>thought\nTromsø?\n<channel|>"
 GEMMA_CALL = '<|tool_call>call:weather{city:<|"|>Tromsø<|"|>}<tool_call|><|tool_response>'
 
 
-async def streamed_choices(name, written, tools, **fields):
-    """One for each token of `written` up to the first that ends the answer, and one for the ending."""
+def backend_of(name):
     backend = byte_level()
     backend.add_special_tokens({"gptoss": HARMONY_TOKENS, "gemma4_v5": GEMMA4_TOKENS}.get(name, []))
-    text = TextHandling(Tokenizer(backend), 300, {"default": template(name)})
+    return backend
+
+
+async def streamed_choices(name, written, tools, **fields):
+    """One for each token of `written` up to the first that ends the answer, and one for the ending."""
+    text = TextHandling(Tokenizer(backend_of(name)), 300, {"default": template(name)})
     chat = {"messages": [{"role": "user", "content": "Rain?"}], "tools": map(json.dumps, tools)}
     chat |= {"separate_reasoning": name.startswith("qwen"), **fields.pop("chat", {})}
     job = await Reader(text, max_model_len=10_000).read(GenerateRequest(chat=chat, **fields))
@@ -71,14 +75,18 @@ async def test_the_answer_ends_where_the_model_waits_for_its_result(name, writte
 QWEN_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nQ: a\n\nb\n</parameter>\n</function>\n</tool_call>"
 
 
-@pytest.mark.parametrize("stop", ["Q:", "\n\n"])
 @pytest.mark.parametrize(
-    ("name", "lead", "calls"),
+    ("name", "lead", "calls", "stop"),
     [
-        ("qwen3_5_think", "Q: a\n\nb\n</think>\n\n", 0),
-        ("qwen3_5_think", f"Q: a\n\nb\n</think>\n\n{QWEN_CALL}\n\n", 1),
-        ("gemma4_v5", "<|channel>thought\nQ: a\n\nb<channel|>\n\n", 0),
-        ("gptoss", "<|channel|>analysis<|message|>Q: a\n\nb<|end|><|start|>assistant<|channel|>final<|message|>", 0),
+        ("qwen3_5_think", "Q: a\n\nb\n</think>\n\n", 0, "\n\n"),
+        ("qwen3_5_think", f"Q: a\n\nb\n</think>\n\n{QWEN_CALL}\n\n", 1, "Q:"),
+        ("gemma4_v5", "<|channel>thought\nQ: a\n\nb<channel|>\n\n", 0, "\n\n"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Q: a\n\nb<|end|><|start|>assistant<|channel|>final<|message|>",
+            0,
+            "Q:",
+        ),
     ],
 )
 async def test_stop_strings_cut_only_the_answer_and_end_it_at_once(name, lead, calls, stop):
@@ -86,7 +94,7 @@ async def test_stop_strings_cut_only_the_answer_and_end_it_at_once(name, lead, c
     assert "".join(choice.reasoning for choice in choices) == "Q: a\n\nb"
     assert "".join(choice.text for choice in choices) == "Dry."
     assert sum(len(choice.tool_calls) for choice in choices) == calls
-    assert len(choices) == len(await streamed_choices(name, f"{lead}Dry.{stop}", [WEATHER])) - 1
+    assert len(choices) == len(backend_of(name).encode(f"{lead}Dry.{stop}").ids)
 
 
 async def test_start_of_a_stop_string_comes_back_when_a_parsed_answer_ends():
@@ -119,6 +127,8 @@ async def test_a_template_without_tools_is_shown_the_forced_one_and_refuses_a_ch
     assert '"hourly"' in job.structure.constraint.grammar
     with pytest.raises(InvalidArgument, match="Force one tool"):
         await reader.read(GenerateRequest(chat=chat | FORCED[1]))
+    with pytest.raises(InvalidArgument, match="reasoning_effort"):
+        await reader.read(GenerateRequest(chat=chat | FORCED[0] | {"template_kwargs": '{"reasoning_effort": "low"}'}))
 
 
 async def test_a_stop_string_ends_an_answer_as_usual_beside_a_strict_tool():

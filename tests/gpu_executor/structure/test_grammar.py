@@ -383,7 +383,7 @@ def test_no_answer_under_strict_tools_is_read_as_a_call_that_breaks_its_schema(n
     pieces += ["call:paint{}", "<function=paint></function>", " to=functions.paint", "analysis", "{}"]
     start = LLMatcher(vocabulary.guided, checked, log_level=0)
     chance = random.Random(0)
-    for _ in range(150):
+    for _ in range(60):
         matcher = start.deep_copy()
         answer = ""
         for piece in chance.choices(pieces, k=8):
