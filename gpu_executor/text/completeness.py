@@ -5,6 +5,7 @@ Reasoning is not among them, since models are trained with templates that decide
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,7 +21,8 @@ Change = Callable[[str], str]
 _SHORT = 32  # characters; a longer text is not in a prompt by chance
 _MARKUP_ROOM = 4096  # characters that a template may write around one message
 _MAX_DETOURS = 64  # searches of the whole prompt, beyond which the quick check gives up
-_DIGITS = "0123456789"  # marks consist of them
+_MARK = re.compile(r"\d{25,}")  # a sandbox does not know the digits that the front chose for its marks
+_THOUGHT_ENDS = ("\n", ".", "!", "?", "\u3002")
 
 
 def with_texts(message: Message, change: Change) -> Message:
@@ -124,9 +126,13 @@ def _split_reasoning(message: Message) -> tuple[str, str]:
         if thinking.closing not in content:
             continue
         before, closing, answer = content.partition(thinking.closing)
-        thought = before.strip(_DIGITS)
-        is_opened = thought.lstrip().lstrip(_DIGITS).startswith(thinking.opening)
-        if is_opened or not thought.strip() or thought.endswith("\n") or answer.startswith("\n"):
+        thought = _MARK.sub("", before)
+        if not thought.strip() or thought.lstrip().startswith(thinking.opening):
+            return before + closing, answer
+        # Where the prompt opened the reasoning, the answer has only the closing marker.
+        may_lack_opening = thinking.opening not in thought and "reasoning_content" not in message
+        is_closed = thought.endswith(_THOUGHT_ENDS) or (answer.startswith("\n") and not thought.endswith(" "))
+        if may_lack_opening and is_closed:
             return before + closing, answer
     return "", content
 

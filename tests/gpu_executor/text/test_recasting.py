@@ -129,6 +129,8 @@ def test_a_call_without_arguments_is_not_mistaken_for_its_tool():
         "First <|channel>x<channel|> second <|channel>unfinished, again.",
         "First <|channel|>final<|message|> second [/THINK] again.",
         "<tool_call>First, second, and again.",
+        "The format is:\n```\n<think>\nthoughts\n</think>\n```\nThen comes the answer.",
+        "The closing tag is </think>\nThen comes the answer.",
     ],
 )
 def test_an_earlier_answer_that_mentions_markers_is_shown_whole(name, answer):
@@ -139,7 +141,15 @@ def test_an_earlier_answer_that_mentions_markers_is_shown_whole(name, answer):
     assert control_tokens_of(text, chat) == control_tokens_of(text, plain)
 
 
-@pytest.mark.parametrize("answer", ["<think>Hm.</think>No.", "Hm.\n</think>\n\nNo."])
+def test_an_earlier_answer_whose_reasoning_is_sent_apart_is_shown_whole():
+    answer = "It ends with this line:\n</think>\nThen comes the answer."
+    chat = [QUESTION, message("assistant", answer, reasoning="Hm."), QUESTION]
+    assert answer in prompt_of(published("deepseek_r1_distill"), chat)
+
+
+@pytest.mark.parametrize(
+    "answer", ["<think>Hm.</think>No.", "Hm.\n</think>\n\nNo.", "Hm.</think>No.", "Hm. It is 42</think>\nNo."]
+)
 def test_reasoning_within_an_earlier_answer_is_left_to_the_template(answer):
     text = published("qwen3")
     chat = [QUESTION, message("assistant", answer), QUESTION]
