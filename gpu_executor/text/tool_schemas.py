@@ -5,7 +5,7 @@ The model must see each field's name, description and listed values. Which other
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from gpu_executor.structure.schemas import Schema, has_references, resolved
@@ -37,7 +37,8 @@ _FLAT_FIELDS = {
     "two": {"type": "array", "description": "Probe", "items": {"type": "string"}},
 }
 _NESTED = {"type": "object", "description": "Probe", "properties": _FLAT_FIELDS}
-FLAT_TOOL = _probe_tool("flat", properties=_FLAT_FIELDS)
+_KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable", "enum", "items", "default", "title")
+FLAT_TOOL = _probe_tool("flat", properties=_FLAT_FIELDS | {name: {"type": "string"} for name in _KEYWORD_NAMES})
 NESTED_TOOL = _probe_tool(
     "nested",
     description="Other probe",
@@ -83,6 +84,7 @@ def unshown_fields(
 ) -> list[Field]:
     """Returns the fields of which the template leaves something out. If it fails on the tools, that is all of them."""
     tags = Tags(template.source, tools, variables)
+    skipped = _skipped_names(template)
     tagged = []
     for position, tool in enumerate(tools):
         function = tool["function"]
@@ -90,24 +92,40 @@ def unshown_fields(
             rest = {key: value for key, value in parameters.items() if key != "properties"}
             if rest.get("description") == function.get("description"):  # pydantic's docstring is in both places
                 rest.pop("description", None)
-            parameters = parameters | _tagged(rest, partial(tags.tagged, owner=(position, None)))
+            parameters = parameters | _tagged(rest, partial(tags.tagged, owner=(position, None)), skipped)
             if "properties" in parameters:
                 fields = {}
                 for name, field in parameters["properties"].items():
                     tag = partial(tags.tagged, owner=(position, name))
-                    fields[tag(name)] = _tagged(field, tag)
+                    fields[_tagged_name(name, tag, skipped)] = _tagged(field, tag, skipped)
                 parameters["properties"] = fields
             tool = _with_function(tool, parameters=parameters)
         tagged.append(tool)
     return tags.missing(template.probe(chat, tagged, variables))
 
 
-def _tagged(schema: Any, tag: Callable[[str], str]) -> Any:
+@lru_cache(128)
+def _skipped_names(template: ChatTemplate) -> frozenset[str]:
+    """Returns the names of fields that the template takes for keywords and skips, as Gemma 4's early ones do."""
+    tags = Tags(template.source)
+    fields = {name: {"type": "string", "description": tags.tagged("Probe", name)} for name in ("one", *_KEYWORD_NAMES)}
+    question = [{"role": "user", "content": "Probe text"}]
+    missing = tags.missing(template.probe(question, [_probe_tool("names", properties=fields)], {}))
+    return frozenset(() if "one" in missing else missing)
+
+
+def _tagged_name(name: str, tag: Callable[[str], str], skipped: frozenset[str]) -> str:
+    """The template would not recognise a skipped name with tags, so that name goes without and its tags are missed."""
+    tagged = tag(name)
+    return name if name in skipped else tagged
+
+
+def _tagged(schema: Any, tag: Callable[[str], str], skipped: frozenset[str]) -> Any:
     if not isinstance(schema, dict):
         return schema
-    tagged = _with_inner_schemas(schema, lambda inner: _tagged(inner, tag))
+    tagged = _with_inner_schemas(schema, lambda inner: _tagged(inner, tag, skipped))
     if isinstance(schema.get("properties"), dict):
-        tagged["properties"] = {tag(name): field for name, field in tagged["properties"].items()}
+        tagged["properties"] = {_tagged_name(name, tag, skipped): field for name, field in tagged["properties"].items()}
     if isinstance(schema.get("description"), str):
         tagged["description"] = tag(schema["description"])
     if isinstance(schema.get("enum"), list):

@@ -235,6 +235,17 @@ def test_references_that_recur_or_multiply_are_shown_at_a_bounded_length(name):
     assert len(prompt) < 12 * len(json.dumps(parameters))
 
 
+@pytest.mark.parametrize("field", ["description", "type"])
+@pytest.mark.parametrize("is_nested", [False, True], ids=["flat", "nested"])
+def test_a_field_that_is_named_like_a_keyword_is_shown(field, is_nested):
+    parameters = {"type": "object", "properties": {field: {"type": "string", "description": "What went wrong."}}}
+    tools = [tool("report", {"type": "object", "properties": {"issue": parameters}} if is_nested else parameters)]
+    first, later = published("gemma4_v2"), published("gemma4_v10")
+    assert "What went wrong." not in by_transformers(first.chat_template(True), [QUESTION], tools)
+    assert prompt_of(first, [QUESTION], tools).count("What went wrong.") == 1
+    assert "JSON Schema" not in prompt_of(later, [QUESTION], tools)
+
+
 @pytest.mark.parametrize("rest", ["", "Be brief.", "\nBe brief."])
 def test_a_system_message_that_starts_with_gemmas_think_token_turns_thinking_on(rest):
     text = published("gemma4_v10")
