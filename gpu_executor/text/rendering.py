@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from gpu_executor.structure.regions import THINKING
 from gpu_executor.structure.tools import Tool
 from gpu_executor.text.abilities import Abilities, as_parts, find_abilities
 from gpu_executor.text.chat_template import ChatTemplate
@@ -22,6 +23,7 @@ from gpu_executor.text.tool_schemas import fitted_tools, is_flat
 _LOADED_TEMPLATES = 128
 # Follows the message that is to be continued. Its space shows whether the template trims the message.
 _CONTINUE_HERE = f"{10**24 + secrets.randbelow(10**24)} "
+_MARKUP_ROOM = 256  # characters that a template may add within the message that is continued
 _QUESTION = [{"role": "user", "content": "Probe text"}]
 # A template may take these in its probes, and still not in every place or combination.
 _UNUSUAL_TURNS = (
@@ -85,6 +87,12 @@ def _with_think_switch(chat: dict[str, Any], switch: str) -> tuple[list[Message]
     return [first | {"content": rest.lstrip()}, *messages[1:]], variables | {"enable_thinking": True}
 
 
+def _lacks_reasoning(prompt: str, start: str) -> bool:
+    """Whether the template took the reasoning out of `start`, the answer that is continued, as out of an old one."""
+    end = prompt[-len(start) - _MARKUP_ROOM :]
+    return any(thinking.closing in start and thinking.closing not in end for thinking in THINKING)
+
+
 @dataclass(frozen=True)
 class _Rendering:
     template: ChatTemplate
@@ -121,6 +129,8 @@ class _Rendering:
         yield sent, fitted != sent
         yield fitted, False
         shielded = [with_texts(message, self._shielded) for message in sent]
+        if self.continued:
+            shielded[-1] |= {"content": self._shielded(sent[-1]["content"])}
         yield self._recast(shielded, can), False
         for ability in _UNUSUAL_TURNS:
             can &= ~ability
@@ -150,8 +160,9 @@ class _Rendering:
             raise Unshown(missing[0])
 
     def _render(self, messages: list[Message], tools: list[Tool]) -> str:
+        start = messages[-1]["content"] or ""
         if self.continued:
-            messages = [*messages[:-1], messages[-1] | {"content": (messages[-1]["content"] or "") + _CONTINUE_HERE}]
+            messages = [*messages[:-1], messages[-1] | {"content": start + _CONTINUE_HERE}]
         if self.abilities.takes_only_parts:
             messages = as_parts(messages)
         rendered = self.template.render(messages, tools, self.variables, self.max_length)
@@ -160,6 +171,6 @@ class _Rendering:
         if not self.continued:
             return rendered
         before, found, after = rendered.rpartition(_CONTINUE_HERE.strip())
-        if not found:
+        if not found or _lacks_reasoning(before, start):
             raise Unshown("the last message, which is to be continued")
         return before if after.startswith(" ") else before.rstrip()

@@ -199,6 +199,13 @@ def test_a_continued_message_is_not_moved_and_loses_no_call():
     assert "Oslo" in prompt_of(text, [QUESTION, calling('{"city": "Oslo"}', "Wait")], continue_final_message=True)
 
 
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3"])
+@pytest.mark.parametrize("start", ["<think>\n\n</think>\n\n", "<think>\nHm.\n</think>\n\nIt is"])
+def test_a_continued_message_keeps_its_reasoning(name, start):
+    chat = [QUESTION, message("assistant", start)]
+    assert prompt_of(published(name), chat, continue_final_message=True).endswith(start)
+
+
 def test_a_chat_that_fits_is_rendered_once(monkeypatch):
     text = published("gemma4_v10")
     chat = [message("system", "Be brief."), *[QUESTION, calling('{"city": "Oslo"}'), RESULT] * 20]
