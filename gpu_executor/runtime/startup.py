@@ -81,10 +81,10 @@ def start_runtime(
         torch.cuda.set_stream(torch.cuda.Stream())
     else:
         share_cores(ranks.on_this_machine)
+        on_stage(Stage.COMPILING)  # a CPU's kernels compile as they are imported
     tuning_file = TuningFile.of(settings, hardware, config, dtype)
-    kernels = _first_kernels(
-        settings, hardware, precision, tuning_file.read() if tuned and not ranks.rank else None, ranks
-    )
+    winners = tuning_file.read() if tuned and ranks.rank == 0 else None
+    kernels = _first_kernels(settings, hardware, precision, winners, ranks)
 
     on_stage(Stage.LOADING)
     checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)

@@ -20,7 +20,7 @@ from loradock_kernels.tuning import PAGE_TOKENS
 _VALUE_GAIN = tl.constexpr(256.0)
 _UNROLLED_ROW = tl.constexpr(8192)  # four wider rows at once would not fit in registers
 _MERGED_AT_ONCE = 512  # values: 16 bytes for each thread of four warps
-_TWIN_SCORES = 1 << 25  # that exist at once: 128 MiB
+_FALLBACK_SCORES = 1 << 25  # that exist at once: 128 MiB
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -256,7 +256,7 @@ def attention_twin(
         requests, length = block.key_positions.shape
         keys = _read_twin(cache.k, cache.k_scales, block.places).view(requests, length, -1, dim).permute(0, 2, 3, 1)
         values = _read_twin(cache.v, cache.v_scales, block.places).view(requests, length, -1, dim).transpose(1, 2)
-        at_once = max(_TWIN_SCORES // (requests * heads * length), 1)
+        at_once = max(_FALLBACK_SCORES // (requests * heads * length), 1)
         for rows, positions in zip(block.tokens.split(at_once, 1), block.positions.split(at_once, 1), strict=True):
             # The heads that share a KV head count as further queries of it, so that no key is copied for each.
             queries = q[rows].float().transpose(1, 2).reshape(requests, kv_heads, -1, dim) * scale

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loradock_kernels.tuning import PAGE_TOKENS, AttentionTuning
 
-_BLOCK_KEYS = 1 << 16  # the twin gathers this many at once, or one request's
+_BLOCK_KEYS = 1 << 16  # the torch fallback gathers this many at once, or one request's
 
 
 class _Request(NamedTuple):

@@ -11,9 +11,9 @@ from loradock_kernels.code_tables import CodeTable, lookup_ptx
 from loradock_kernels.pool import read_tile
 from loradock_kernels.routing import Groups, pairs_by_expert
 from loradock_kernels.tuning import (
+    FALLBACK_ROWS,
     MAX_REGISTERS,
     REORDER_BLOCK,
-    TWIN_ROWS,
     WIDEN_COLUMNS,
     WIDEN_ROWS,
     WIDENED_VALUES,
@@ -346,8 +346,8 @@ def _multiply_twin(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     products = []
     for first, rows, columns in matrices.sections:
         inputs = (x if columns is None else x[:, columns[index]]).float()
-        for start in range(first, first + rows, TWIN_ROWS):
-            piece = slice(start, min(start + TWIN_ROWS, first + rows))
+        for start in range(first, first + rows, FALLBACK_ROWS):
+            piece = slice(start, min(start + FALLBACK_ROWS, first + rows))
             runs = matrices.codes[index, piece].unflatten(1, (-1, RUN // 2))
             codes = torch.stack((runs & 15, runs >> 4), 2).flatten(1)
             zeros = None if matrices.zeros is None else matrices.zeros[index].T[piece]

@@ -121,4 +121,4 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
 
 def fp8_matmul_twin(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
     inputs = widen(x)
-    return torch.cat([(inputs @ widen(piece).T * one).bfloat16() for piece in weight.split(tuning.TWIN_ROWS)], 1)
+    return torch.cat([(inputs @ widen(piece).T * one).bfloat16() for piece in weight.split(tuning.FALLBACK_ROWS)], 1)

@@ -11,7 +11,7 @@ from loradock_kernels.fp8 import Activations
 from loradock_kernels.pool import read_tile, widen
 from loradock_kernels.routing import Groups, pairs_by_expert
 from loradock_kernels.tiles import tile_rows
-from loradock_kernels.tuning import TWIN_ROWS, MatmulTuning
+from loradock_kernels.tuning import FALLBACK_ROWS, MatmulTuning
 
 MIN_SPAN = 32  # the shortest FP8 dot
 CUBLAS_SPAN = 128  # the only one that `scaled_mm` takes
@@ -165,8 +165,8 @@ def grouped_matmul_twin(x: Activations, matrices: Matrices, groups: Groups | Non
 def _multiply_twin(x: Tensor, matrices: Matrices, index: int, dtype: torch.dtype) -> Tensor:
     weight, scales, span = matrices
     products = []
-    for start in range(0, weight.shape[1], TWIN_ROWS):
-        rows = slice(start, start + TWIN_ROWS)
+    for start in range(0, weight.shape[1], FALLBACK_ROWS):
+        rows = slice(start, start + FALLBACK_ROWS)
         piece = Matrices(weight[:, rows], None if scales is None else scales[:, :, rows], span)
         products.append((x @ dequantize(piece, index).T).to(dtype))
     return torch.cat(products, 1)

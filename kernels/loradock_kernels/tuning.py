@@ -28,7 +28,7 @@ BLACKWELL_DELTA_WARPS = 2  # with 4, such a scan is reported to vary from run to
 WIDENED_VALUES = 1 << 26  # of a 4-bit matrix at once, for cuBLAS: an 8B model's largest takes two pieces
 WIDEN_ROWS = 16  # that one program widens
 WIDEN_COLUMNS = 256
-TWIN_ROWS = 2048  # of a quantised matrix that a torch fallback widens at once
+FALLBACK_ROWS = 2048  # of a quantised matrix that a torch fallback widens at once
 # cuDNN builds a plan for each shape, in tens of milliseconds. So it gets only these, which the start has prepared.
 CUDNN_QUERIES = 2048
 CUDNN_KEYS = (16384, 8192, 4096, 2048)

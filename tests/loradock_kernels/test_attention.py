@@ -111,7 +111,7 @@ def test_cudnn_takes_the_early_keys_and_the_kernel_goes_on_from_them(target, lib
 
 
 def test_the_fallback_gives_the_same_in_pieces(target, monkeypatch):
-    monkeypatch.setattr(attention, "_TWIN_SCORES", 2000)
+    monkeypatch.setattr(attention, "_FALLBACK_SCORES", 2000)
     monkeypatch.setattr("loradock_kernels.contexts._BLOCK_KEYS", 128)
     check(TwinOps(), target, [*MIXED, (71, 1), (72, 1)], 4, 2, 16, 0)
 
