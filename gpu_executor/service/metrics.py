@@ -85,7 +85,8 @@ def _status_metrics(status: pb.ExecutorStatus) -> Iterator[Metric]:
     replaced = GaugeMetricFamily("loradock_kernel_replaced", text, labels=["kernel", "by", "reason"])
     for one in status.replaced_kernels:
         replaced.add_metric([one.kernel, one.by, one.reason[:_REASON_CHARACTERS]], 1)
-    yield replaced
+    if status.replaced_kernels:
+        yield replaced
 
 
 class _Scraped(Collector):

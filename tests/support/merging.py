@@ -56,6 +56,8 @@ def _locate(model, module):
     _, number, name = module.split(".", 2)
     layer = text.layers[int(number)]
     children = {path.rpartition(".")[2]: child for path, child in layer.named_modules()}
+    if "shared_mlp" in children:  # Granite 4's names for its MLP
+        children |= {"gate_up_proj": children["input_linear"], "down_proj": children["output_linear"]}
     name = {"gated_norm": "norm"}.get(name, name.removeprefix("shared_expert."))
     if name in ("in_proj_q", "in_proj_k", "in_proj_v"):
         owner = children["in_proj_qkv"]
