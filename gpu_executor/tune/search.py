@@ -69,12 +69,15 @@ class Search:
             yield decision
 
     def compare(self) -> list[tuple[str, float, float]]:
-        """Returns each workload's name, and its seconds on the defaults and on the tuned settings."""
+        """Returns each workload's name, and its best time on the defaults and on the tuned settings."""
         names, steps = zip(*self._workloads.all, strict=True)
-        trials = self._trials([{}, self.tuned], steps)
+        defaults = {choice.name: asdict(choice.options[0]) for choice in self._choices}
+        # If no setting has changed, a second trial would only show noise as a gain or a loss.
+        changed = any(self.tuned.get(name, default) != default for name, default in defaults.items())
+        trials = self._trials([{}, self.tuned] if changed else [{}], steps)
         rounds = [[trial.time() for trial in trials] for _ in range(_ROUNDS)]
-        before, after = ([median(times) for times in zip(*side, strict=True)] for side in zip(*rounds, strict=True))
-        return list(zip(names, before, after, strict=True))
+        sides = [[min(times) for times in zip(*side, strict=True)] for side in zip(*rounds, strict=True)]
+        return list(zip(names, sides[0], sides[-1], strict=True))
 
     def _find_choices(self) -> list[_Choice]:
         """Runs each workload once, and notes which choices it asks for."""
