@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from loradock.model import blocks
-from loradock.model.description import Layer, Model
+from loradock.model.description import Attention, Layer, Model
 from loradock.model.family import Config, Family
 
 _DEFAULTS = {
@@ -27,19 +27,29 @@ _DEFAULTS = {
 }
 
 
-def _model(config: Config) -> Model:
+def with_multipliers(config: Config, model: Model) -> Model:
+    """Sets the factors that every Granite family applies to the embedding, each block's output and the logits."""
     return replace(
-        blocks.model(config, _layer),
+        model,
         embedding_multiplier=config.number("embedding_multiplier"),
         residual_multiplier=config.number("residual_multiplier"),
         logits_divisor=config.number("logits_scaling"),
     )
 
 
-def _layer(config: Config, index: int) -> Layer:
+def scaled_attention(config: Config, index: int) -> Attention:
+    """Describes a layer's attention, whose scores are scaled by `attention_multiplier`."""
     bias = config.flag("attention_bias")
     scale = config.number("attention_multiplier")
-    attention = blocks.attention(config, index, qkv_bias=bias, output_bias=bias, scale=scale)
+    return blocks.attention(config, index, qkv_bias=bias, output_bias=bias, scale=scale)
+
+
+def _model(config: Config) -> Model:
+    return with_multipliers(config, blocks.model(config, _layer))
+
+
+def _layer(config: Config, index: int) -> Layer:
+    attention = scaled_attention(config, index)
     dense = blocks.dense(config, index, bias=config.flag("mlp_bias"))
     return blocks.layer(config, index, attention, dense)
 

@@ -1,10 +1,9 @@
 """GraniteMoE: Granite with experts, which its checkpoints stack in two tensors."""
 
-from dataclasses import replace
-
 from loradock.model import blocks
 from loradock.model.description import Layer, Model
 from loradock.model.experts import ExpertNames, experts
+from loradock.model.families import granite
 from loradock.model.family import Config, Family
 
 _DEFAULTS = {
@@ -36,18 +35,11 @@ _NAMES = ExpertNames(
 
 
 def _model(config: Config) -> Model:
-    return replace(
-        blocks.model(config, _layer),
-        embedding_multiplier=config.number("embedding_multiplier"),
-        residual_multiplier=config.number("residual_multiplier"),
-        logits_divisor=config.number("logits_scaling"),
-    )
+    return granite.with_multipliers(config, blocks.model(config, _layer))
 
 
 def _layer(config: Config, index: int) -> Layer:
-    bias = config.flag("attention_bias")
-    scale = config.number("attention_multiplier")
-    attention = blocks.attention(config, index, qkv_bias=bias, output_bias=bias, scale=scale)
+    attention = granite.scaled_attention(config, index)
     routed = experts(config, index, _NAMES, width=config.size("intermediate_size"))
     return blocks.layer(config, index, attention, routed)
 

@@ -1,7 +1,5 @@
 """Granite 4 without Mamba layers and experts, such as granite-4.0-micro: Granite with gate and up in one module."""
 
-from dataclasses import replace
-
 from loradock.model import blocks
 from loradock.model.description import Dense, Layer, Model
 from loradock.model.families import granite
@@ -33,18 +31,11 @@ def _model(config: Config) -> Model:
             "Granite 4 is supported only without Mamba layers and experts: all layer_types must be 'attention', "
             "num_local_experts 0 and position_embedding_type 'rope'. Use a model without -h- in its name."
         )
-    return replace(
-        blocks.model(config, _layer),
-        embedding_multiplier=config.number("embedding_multiplier"),
-        residual_multiplier=config.number("residual_multiplier"),
-        logits_divisor=config.number("logits_scaling"),
-    )
+    return granite.with_multipliers(config, blocks.model(config, _layer))
 
 
 def _layer(config: Config, index: int) -> Layer:
-    bias = config.flag("attention_bias")
-    scale = config.number("attention_multiplier")
-    attention = blocks.attention(config, index, qkv_bias=bias, output_bias=bias, scale=scale)
+    attention = granite.scaled_attention(config, index)
     hidden = config.size("hidden_size")
     width = config.size("shared_intermediate_size")
     names = BlockNames(config.root, index, "shared_mlp")
