@@ -143,7 +143,9 @@ def _only_subfolder(client: "S3Client", location: Location) -> Location:
     url = f"s3://{location.bucket}/{location.prefix}"
     try:
         reply = client.list_objects_v2(Bucket=location.bucket, Prefix=location.prefix, MaxKeys=_MAX_KEYS)
-    except client.exceptions.NoSuchBucket:
+    except ClientError as error:
+        if error_code(error) != "NoSuchBucket":
+            raise
         raise NotFound(f"The bucket of {quote(url)} does not exist.", "NO_SUCH_SOURCE") from None
     keys = [item["Key"] for item in reply.get("Contents", ())]
     folders = [key.removesuffix(CONFIG_FILE) for key in keys if key.endswith(f"/{CONFIG_FILE}")]

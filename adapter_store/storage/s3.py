@@ -26,6 +26,7 @@ from loradock.settings import MIB
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import GetObjectOutputTypeDef
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ def s3_errors() -> Iterator[None]:
 
 
 def error_code(error: ClientError) -> str:
+    """Returns S3's name for the error. Match on it, and never on `client.exceptions`: botocore builds those classes
+    on first use with no lock, so one thread can raise a class that another has just replaced."""
     return error.response.get("Error", {}).get("Code", "")
 
 
@@ -175,11 +178,16 @@ class S3Backend:
 
     def read(self, key: str) -> Stored | None:
         with _read_errors():
-            try:
-                reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
-            except self._client.exceptions.NoSuchKey:
-                return None
-            return Stored(reply["Body"].read(), reply["ETag"])
+            reply = self._get(key)
+            return None if reply is None else Stored(reply["Body"].read(), reply["ETag"])
+
+    def _get(self, key: str) -> "GetObjectOutputTypeDef | None":
+        try:
+            return self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
+        except ClientError as error:
+            if error_code(error) != "NoSuchKey":
+                raise
+            return None
 
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         if tag and self.bare_tags:
@@ -223,11 +231,10 @@ class S3Backend:
 
     def read_blob(self, key: str) -> Iterator[bytes]:
         with _read_errors():
-            try:
-                body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"]
-            except self._client.exceptions.NoSuchKey:
-                raise NoSuchBlob(key) from None
-            with closing(body):
+            reply = self._get(key)
+            if reply is None:
+                raise NoSuchBlob(key)
+            with closing(reply["Body"]) as body:
                 yield from body.iter_chunks(CHUNK_SIZE)
 
     def blob_path(self, key: str) -> Path | None:

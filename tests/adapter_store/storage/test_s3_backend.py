@@ -6,9 +6,11 @@ from contextlib import suppress
 
 import pytest
 from botocore.awsrequest import AWSResponse
+from botocore.errorfactory import ClientExceptionsFactory
 from urllib3 import HTTPResponse
 
 from adapter_store.storage import s3 as s3_module
+from adapter_store.storage.backend import NoSuchBlob
 from adapter_store.storage.s3 import Location, S3Backend, connect
 from loradock.errors import FailedPrecondition, InvalidArgument, Unavailable
 from tests.support.services import free_port
@@ -21,6 +23,17 @@ def test_bucket_is_created_only_on_request(s3):
     for _ in range(2):
         backend.prepare(create_bucket=True)
     assert backend.keys("") == []
+
+
+def test_missing_key_is_recognised_when_threads_make_a_clients_first_calls(s3):
+    """botocore builds a client's error classes on first use. Threads that race there raise different classes."""
+    client = connect(s3.endpoint, 60)
+    service = client.meta.service_model
+    type(client).exceptions = property(lambda _: ClientExceptionsFactory().create_client_exceptions(service))
+    backend = S3Backend(client, Location.parse(s3.new_url()))
+    assert backend.read("missing") is None
+    with pytest.raises(NoSuchBlob):
+        list(backend.read_blob("missing"))
 
 
 def test_server_that_ignores_conditions_is_refused(s3):
