@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loradock.packed import DTYPES, E4M3_MAX
+from loradock.formats.packed import DTYPES, E4M3_MAX
 
 # ml_dtypes casts one value at a time. Looking up an fp32 value's upper 16 bits is several times faster.
 _ENCODE = (

@@ -10,7 +10,7 @@ from adapter_store import fp8
 from adapter_store.reading.changes import Factors
 from adapter_store.reading.tensors import TensorFile
 from adapter_store.refactoring import Factor, refactor, widen
-from loradock.packed import DTYPES
+from loradock.formats.packed import DTYPES
 
 
 class ErrorLimits(NamedTuple):

@@ -7,9 +7,9 @@ import numpy as np
 from adapter_store.narrowing import Narrowed, is_exact, narrow
 from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, Rows
 from adapter_store.reading.tensors import TensorFile
+from loradock.formats.packed import DTYPES, PROFILE_TENSOR, Entry, TensorSpec, encode_header, padded_rank
 from loradock.model.description import Model
 from loradock.model.parts import Module
-from loradock.packed import DTYPES, PROFILE_TENSOR, Entry, TensorSpec, encode_header, padded_rank
 
 
 class Packer:

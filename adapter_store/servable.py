@@ -9,13 +9,13 @@ import numpy as np
 from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import check_base
+from loradock.formats.packed import DTYPES, PackedAdapter, map_packed, read_packed
+from loradock.formats.profile import TextProfile
 from loradock.model.description import Model
 from loradock.model.parts import Module
-from loradock.model.shares import share_of
+from loradock.model.shards import shard_of
 from loradock.names import quote
-from loradock.packed import DTYPES, PackedAdapter, map_packed, read_packed
 from loradock.settings import format_bytes
-from loradock.text.profile import TextProfile
 
 _UNCONVERTED_PARTS = ("scale", "bias", "ids")
 _VOCABULARY_PARTS = (("embedding", "a"), ("head", "b"), ("head", "bias"))  # executors widen their last axis
@@ -44,7 +44,7 @@ def image_size(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> i
 
     Each rank takes as many as the first.
     """
-    share = share_of(shape, 0, limits.ranks)
+    share = shard_of(shape, 0, limits.ranks)
     sizes = [limits.table_bytes]
     for name, tensor in packed.tensors.items():
         module_name, _, part = name.rpartition(".")

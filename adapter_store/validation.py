@@ -30,9 +30,9 @@ from loradock.adapter_files import (
     template_name,
 )
 from loradock.errors import InvalidArgument
+from loradock.formats.profile import profile_digest
 from loradock.names import quote
 from loradock.settings import format_bytes
-from loradock.text.profile import profile_digest
 
 __all__ = ["PackOptions", "Verdict", "pack", "validate"]
 

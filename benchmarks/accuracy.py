@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.report import Row, finish
 from loradock.settings import GIB
-from tests.support.engine import LocalEngine
-from tests.support.models import Reference
+from testkit.engine import LocalEngine
+from testkit.models import Reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = {folder.name: folder for folder in sorted((Path(__file__).parents[1] / "examples/adapters").iterdir())}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from benchmarks.report import Row, finish
 from benchmarks.workloads import REFERENCE, Request, run_on, start_engine, timed, with_settings
-from gpu_executor.engine.messages import Preload
-from gpu_executor.runtime.hardware import find_hardware
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.protocol import Preload
 from loradock.settings import GIB
-from tests.support.shapes import SMOLLM2_135M, random_adapter, write_config
+from testkit.shapes import SMOLLM2_135M, random_adapter, write_config
 
 ADAPTERS = range(5)
 INVOCATION = 4

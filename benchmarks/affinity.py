@@ -17,9 +17,9 @@ from pathlib import Path
 from transformers.utils.logging import disable_progress_bar
 
 from loradock.client import Client, ExecutorStatus
-from tests.support.models import make_adapter, make_model
-from tests.support.services import Haproxy
-from tests.support.stack import Executor, Store, eventually
+from testkit.models import make_adapter, make_model
+from testkit.services import Haproxy
+from testkit.stack import Executor, Store, eventually
 
 TARGET = 0.5
 

@@ -23,14 +23,14 @@ from tokenizers.models import BPE
 from benchmarks.idle import paced_runtime
 from benchmarks.report import Row, finish
 from benchmarks.workloads import REFERENCE, Setup, start_engine, without_gpu
-from gpu_executor.engine.constraints import Constraints
-from gpu_executor.engine.messages import Constraint
-from gpu_executor.runtime import startup
-from gpu_executor.runtime.hardware import find_hardware
-from gpu_executor.structure.compiling import make_grammar
-from gpu_executor.structure.grammar import for_constraint
-from tests.support.engine import LocalEngine
-from tests.support.shapes import write_config
+from gpu_executor.core.constraints.compiler import Constraints
+from gpu_executor.core.runner import startup
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.front.structure.compiling import make_grammar
+from gpu_executor.front.structure.grammar import for_constraint
+from gpu_executor.protocol import Constraint
+from testkit.engine import LocalEngine
+from testkit.shapes import write_config
 
 RUNNING = 64
 CONSTRAINED = 32

@@ -14,8 +14,8 @@ from peft import PeftModel
 from benchmarks.report import Row, chart, finish
 from benchmarks.workloads import Request, Setup, run_on, start_engine, timed
 from loradock.settings import GIB
-from tests.support.models import load_model, make_model
-from tests.support.shapes import SMOLLM2_135M, random_adapter, write_peft
+from testkit.models import load_model, make_model
+from testkit.shapes import SMOLLM2_135M, random_adapter, write_peft
 
 SETUP = Setup(SMOLLM2_135M, {"device": "cpu", "dtype": "float32"}, GIB, prompt=32, short=2, long=18)
 BATCH, ANSWER = 16, 32

@@ -12,12 +12,12 @@ import torch
 
 from benchmarks.report import Row, chart, finish, seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, timed, with_settings
-from gpu_executor.engine.messages import Drop, Preload
-from gpu_executor.models.quantization import NF4_BLOCK
-from gpu_executor.runtime.hardware import find_hardware
+from gpu_executor.core.model.quantization import NF4_BLOCK
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.protocol import Drop, Preload
 from loradock_kernels.rope import LayerCache
-from tests.support.engine import LocalEngine
-from tests.support.shapes import random_adapter, write_config
+from testkit.engine import LocalEngine
+from testkit.shapes import random_adapter, write_config
 
 # By requests and adapters. Without adapters, the target is vLLM's time without LoRA.
 DECODE_TARGETS = {(1, 1): 6.5, (32, 8): 8.0, (32, 32): 8.8, (64, 64): 11.0, (1, 0): 6.3, (32, 0): 7.5, (64, 0): 8.4}

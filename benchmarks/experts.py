@@ -9,7 +9,7 @@ from benchmarks.engine import prepare, report
 from benchmarks.report import Row
 from benchmarks.workloads import REFERENCE, Setup, run_on, with_settings
 from loradock.settings import GIB
-from tests.support.shapes import QWEN3_30B_A3B
+from testkit.shapes import QWEN3_30B_A3B
 
 ADAPTERS = 8  # of 1.7 GB each, beside 61 GB of weights
 TARGET = 90

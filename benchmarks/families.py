@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.report import OUT, Row, finish
-from gpu_executor.runtime.hardware import find_hardware
-from tests.support import shapes
+from gpu_executor.core.runner.hardware import find_hardware
+from testkit import shapes
 
 AT_ONCE = int(os.environ.get("WORKERS") or 8)  # each takes up to 8 GB of the card
 SECONDS = 280  # for all checks together, so that a hung one leaves the later benchmarks their time

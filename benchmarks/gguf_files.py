@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from tests.support.odd_adapters import PREFIX, read_adapter
+from testkit.odd_adapters import PREFIX, read_adapter
 
 
 class Converter:

@@ -12,13 +12,13 @@ from unittest import mock
 from benchmarks.idle import idle_runtime
 from benchmarks.report import Row, finish
 from benchmarks.workloads import Request, Setup, start_engine, without_gpu
-from gpu_executor.adapters.image import Image, ImageTarget
-from gpu_executor.engine import wire
-from gpu_executor.engine.messages import AdapterKey, Cancel
-from gpu_executor.runtime import startup
+from gpu_executor import wire
+from gpu_executor.core.runner import startup
+from gpu_executor.protocol import AdapterKey, Cancel
+from loradock.formats.device_adapter import DeviceAdapter, DeviceTarget
 from loradock.model.families import describe
-from tests.support.engine import Answer, LocalEngine
-from tests.support.shapes import LLAMA_8B, random_adapter, write_config
+from testkit.engine import Answer, LocalEngine
+from testkit.shapes import LLAMA_8B, random_adapter, write_config
 
 RUNNING = 64
 WAITING = 1000
@@ -93,7 +93,7 @@ def rows(folder: Path) -> Iterator[Row]:
     for dtype in ("BF16", "F8_E4M3"):
         packed = random_adapter(shape, 0, dtype=dtype)
         size = sum(tensor.nbytes for tensor in packed.tensors.values())
-        ratio = Image(packed, ImageTarget(shape, "bfloat16", True, 16, shape.vocab_size)).size / size
+        ratio = DeviceAdapter(packed, DeviceTarget(shape, "bfloat16", True, 16, shape.vocab_size)).size / size
         yield Row(f"Size in the pool of a rank-16 {dtype} adapter", ratio * 100, "% of packed", 110)
 
 

@@ -13,11 +13,11 @@ from unittest import mock
 
 import torch
 
-from gpu_executor.runtime import startup
-from gpu_executor.runtime.runner import ForwardedStep, Runner
-from gpu_executor.runtime.runtime import Runtime
-from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Launched, Masks, Result, Step
+from gpu_executor.core.runner import startup
+from gpu_executor.core.runner.runner import ForwardedStep, Runner
+from gpu_executor.core.runner.runtime import Runtime
+from gpu_executor.core.runner.step import Launched, Masks, Result, Step
+from gpu_executor.settings import RuntimeSettings
 
 _start_runtime = startup.start_runtime
 
@@ -33,7 +33,7 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any) -
 
     ops = SimpleNamespace(sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None)
     with (
-        mock.patch("gpu_executor.runtime.runtime.Decoder", lambda *args: decoder),
+        mock.patch("gpu_executor.core.runner.runtime.Decoder", lambda *args: decoder),
         mock.patch.object(startup, "choose_ops", lambda *args: ops),
     ):
         runtime = _start_runtime(settings, host_cache, *args)
@@ -89,12 +89,12 @@ def paced_runtime(*args: Any) -> Runtime:
 
 
 if __name__ == "__main__" and sys.argv[1].isdigit():
-    from gpu_executor import worker
+    from gpu_executor.core import worker
 
     with mock.patch.object(startup, "start_runtime", paced_runtime):
         worker.main(int(sys.argv[1]), int(sys.argv[2]))
 elif __name__ == "__main__":
-    from gpu_executor.service import engine_process
+    from gpu_executor.front.service import engine_process
     from loradock_cli.main import main
 
     with mock.patch.object(engine_process, "WORKER", "benchmarks.idle"):

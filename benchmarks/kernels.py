@@ -15,10 +15,11 @@ import torch
 from benchmarks.engine import empty_slots, synchronize
 from benchmarks.report import seconds
 from benchmarks.workloads import Setup, choose_setup, start_engine, with_settings
-from gpu_executor.runtime.step import Chunk, Sampling, Step, pages_for
+from gpu_executor.core.runner.step import Chunk, Step, pages_for
+from gpu_executor.protocol import Sampling
 from loradock_kernels.table import NO_SLOT
-from tests.support.engine import LocalEngine
-from tests.support.shapes import random_adapter, write_config
+from testkit.engine import LocalEngine
+from testkit.shapes import random_adapter, write_config
 
 RANKS = (8, 32, 64, 128, 16)  # 16 comes last, and stays in the slots for the profile
 MIXES = {

@@ -21,10 +21,10 @@ from benchmarks.gguf_files import Converter
 from benchmarks.report import Row, finish
 from benchmarks.workloads import Request, Setup, timed
 from loradock.client import Client
-from tests.support.models import make_adapter
-from tests.support.programs import TOOLS
-from tests.support.services import Server
-from tests.support.stack import Loradock
+from testkit.models import make_adapter
+from testkit.programs import TOOLS
+from testkit.services import Server
+from testkit.stack import Loradock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER = Path(os.environ.get("LLAMA_SERVER") or TOOLS / "llama.cpp/build/bin/llama-server")

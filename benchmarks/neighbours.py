@@ -169,10 +169,10 @@ def installation(folder: Path, cpu_engine: bool) -> Iterator[tuple[Client, BusyT
 
     from benchmarks.serving import IdleServe
     from loradock.serving.keys import add_key
-    from tests.support.clients import Gateway
-    from tests.support.models import make_adapter, make_model
-    from tests.support.shapes import peft_key
-    from tests.support.stack import Serve
+    from testkit.clients import Gateway
+    from testkit.models import make_adapter, make_model
+    from testkit.shapes import peft_key
+    from testkit.stack import Serve
 
     def push(client: Client, name: str) -> None:
         shapes = {"A": (4, 64), "B": (64, 4)}

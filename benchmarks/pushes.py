@@ -23,9 +23,9 @@ from benchmarks.report import Row, finish
 from loradock.client import Client
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
-from tests.support.models import make_model
-from tests.support.shapes import peft_key
-from tests.support.stack import Serve
+from testkit.models import make_model
+from testkit.shapes import peft_key
+from testkit.stack import Serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 144  # on all projections of the first LAYERS, that is 85 MB of bf16

@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 
 from benchmarks.report import Row, finish
-from gpu_executor.runtime.hardware import find_hardware
-from gpu_executor.self_check.errors import LIMITS, relative_error
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.core.self_check.errors import LIMITS, relative_error
 from loradock_kernels import reference, tuning
-from loradock_kernels.backends import TritonOps, TwinOps
+from loradock_kernels.backends import TorchOps, TritonOps
 from loradock_kernels.code_tables import NF4
 from loradock_kernels.four_bit import FourBitMatrices, Section
 
@@ -28,7 +28,7 @@ SETTINGS = {
 def rows() -> Iterator[Row]:
     hardware = find_hardware("auto")
     device = hardware.device
-    ops, size, repeats = (TritonOps, 4096, 1000) if hardware.gpu else (TwinOps, 64, 3)
+    ops, size, repeats = (TritonOps, 4096, 1000) if hardware.gpu else (TorchOps, 64, 3)
     codes = torch.randint(256, (1, size, size // 2), dtype=torch.uint8, device=device)
     scales = torch.randn((1, size // 64, size), device=device).bfloat16()
     matrices = FourBitMatrices(codes, NF4, scales, None, 64, (Section(0, size, None),))

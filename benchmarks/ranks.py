@@ -13,18 +13,18 @@ import torch
 
 from benchmarks.report import Row, finish
 from benchmarks.workloads import REFERENCE, REHEARSAL, run_on, start_engine, with_settings
-from gpu_executor.adapters.image import ImageTarget
-from gpu_executor.adapters.rank_images import ImageMaker
-from gpu_executor.models.config import read_config
-from gpu_executor.models.placing import Precision
-from gpu_executor.models.weights import weight_bytes
-from gpu_executor.runtime.memory import ModelNeeds, plan_memory
-from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.shapes import Launch
-from loradock.model.shares import share_of
+from gpu_executor.core.model.config import read_config
+from gpu_executor.core.model.placing import Precision
+from gpu_executor.core.model.weights import weight_bytes
+from gpu_executor.core.runner.memory import ModelNeeds, plan_memory
+from gpu_executor.core.runner.shapes import Launch
+from gpu_executor.front.adapters.sharding import DeviceAdapterMaker
+from gpu_executor.settings import RuntimeSettings
+from loradock.formats.device_adapter import DeviceTarget
+from loradock.model.shards import shard_of
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB
-from tests.support.shapes import LLAMA_70B, TINY, random_adapter, write_config
+from testkit.shapes import LLAMA_70B, TINY, random_adapter, write_config
 
 COUNTS = (2, 4, 8)
 REQUESTS = 64
@@ -57,12 +57,12 @@ def sending_row(folder: Path, ranks: int) -> Row:
 def planned_row(folder: Path, ranks: int) -> Row:
     """By the memory plan with no other flags, for bf16 on 80 GB cards."""
     config = read_config(ModelFiles(write_config(folder, LLAMA_70B | {"max_position_embeddings": 131072})))
-    share = share_of(config.shape, 0, ranks)
+    share = shard_of(config.shape, 0, ranks)
     size = weight_bytes(replace(config, shape=share), Precision(torch.bfloat16, False, False), tied=False)
     needs = ModelNeeds(share, config.max_positions, 2, size)
     limits, pool = plan_memory(RuntimeSettings(model="70B"), needs, gpu=True, free=H100_FREE, overhead=GIB)
-    target = ImageTarget(config.shape, "bfloat16", True, 16, config.shape.vocab_size)
-    adapter = ImageMaker(target, ranks)(random_adapter(config.shape, 0)).size // ranks
+    target = DeviceTarget(config.shape, "bfloat16", True, 16, config.shape.vocab_size)
+    adapter = DeviceAdapterMaker(target, ranks)(random_adapter(config.shape, 0)).size // ranks
     read = size - 2 * math.prod(share.embedding.shape)
     remark = (
         f"{limits.max_step_tokens:,} tokens a step; KV for {limits.kv_pages * 16:,} tokens; {pool // adapter} rank-16 "

@@ -24,11 +24,11 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks.idle import paced_runtime
 from benchmarks.report import Row, finish, seconds
 from benchmarks.workloads import REFERENCE, Request, Run, Setup, run_on, start_engine, timed, with_settings, without_gpu
-from gpu_executor.runtime import startup
+from gpu_executor.core.runner import startup
 from loradock.client import AsyncClient, Generation
 from loradock.model.families import describe
-from tests.support.shapes import random_adapter, write_config, write_peft
-from tests.support.stack import Serve
+from testkit.shapes import random_adapter, write_config, write_peft
+from testkit.stack import Serve
 
 ON_GPU = torch.cuda.is_available()
 

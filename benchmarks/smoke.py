@@ -20,10 +20,10 @@ from benchmarks.engine import (
 )
 from benchmarks.report import Row
 from benchmarks.workloads import Setup, with_settings
-from gpu_executor.runtime.hardware import find_hardware
-from gpu_executor.self_check.report import Mismatch, Report
-from gpu_executor.self_check.run import self_check
-from tests.support.engine import LocalEngine
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.core.self_check.report import Mismatch, Report
+from gpu_executor.core.self_check.run import self_check
+from testkit.engine import LocalEngine
 
 
 def check_and_close(engine: LocalEngine, what: str) -> Iterator[Row]:

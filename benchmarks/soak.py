@@ -33,10 +33,10 @@ from transformers.utils.logging import disable_progress_bar
 from benchmarks.soak_plan import PINNED, SCHEMA, History, Name, Request, names, plan
 from benchmarks.soak_verdicts import Contents, ending, verdicts
 from loradock.errors import LoradockError, NotFound, Unavailable
-from tests.support.faults import FATAL, PASSING, TENANTS, Fault, Site
-from tests.support.models import make_model
-from tests.support.stack import eventually
-from tests.support.traffic import is_idle
+from testkit.faults import FATAL, PASSING, TENANTS, Fault, Site
+from testkit.models import make_model
+from testkit.stack import eventually
+from testkit.traffic import is_idle
 
 ROUNDS = 5
 MAX_GROWTH = 0.05

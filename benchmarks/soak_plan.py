@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loradock.client import Generation
 from loradock.errors import LoradockError
-from tests.support.faults import TENANTS, Fault
+from testkit.faults import TENANTS, Fault
 
 SCHEMA = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 1, "maxItems": 2}
 _LONGEST_ARRAY = 200  # tokens: the grammar allows a line break and 40 spaces in each of its four gaps

@@ -32,14 +32,14 @@ from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import pack
 from benchmarks.report import Row, finish, seconds
 from loradock.client import Client
+from loradock.formats.packed import DTYPES, read_packed
 from loradock.model.families import describe
 from loradock.names import DEFAULT_TENANT
-from loradock.packed import DTYPES, read_packed
 from loradock.rpc import open_channel
 from loradock.v1.adapter_store_pb2 import PullAdapterRequest
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
-from tests.support.shapes import LLAMA_8B, peft_key, write_config
-from tests.support.stack import Store
+from testkit.shapes import LLAMA_8B, peft_key, write_config
+from testkit.stack import Store
 
 LINEAR = {name: module for name, module in describe(LLAMA_8B).modules.items() if module.kind == "linear"}
 SCALE = 2.0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.workloads import choose_setup
 from loradock_cli.main import run
-from tests.support.shapes import write_config
+from testkit.shapes import write_config
 
 FLAGS = ("device", "dtype", "max_batch", "max_slots", "max_step_tokens", "pool_size", "kv_cache_size")
 

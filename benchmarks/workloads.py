@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.report import seconds
 from loradock.settings import GIB, MIB
-from tests.support.engine import Answer, Driver, LocalEngine
-from tests.support.shapes import LLAMA_8B, TINY
+from testkit.engine import Answer, Driver, LocalEngine
+from testkit.shapes import LLAMA_8B, TINY
 
 _random = random.Random(0)
 
@@ -98,7 +98,7 @@ REHEARSAL = Setup(
 
 
 def choose_setup() -> Setup:
-    from gpu_executor.runtime.hardware import find_hardware
+    from gpu_executor.core.runner.hardware import find_hardware
 
     if find_hardware("auto").gpu:
         return REFERENCE

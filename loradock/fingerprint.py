@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from loradock.errors import FailedPrecondition
+from loradock.formats.packed import DTYPES
 from loradock.model.description import Model
 from loradock.model.families import describe
 from loradock.model.parts import EXPERT, Matrix, RmsNorm
 from loradock.model_files import ModelFiles
 from loradock.names import quote
-from loradock.packed import DTYPES
 from loradock.stored_values import READERS, UNQUANTIZED, StoredTensor, list_tensors, read_values
 
 _VERSION = "v1"

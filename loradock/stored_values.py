@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from loradock.errors import FailedPrecondition
+from loradock.formats.packed import DTYPES
 from loradock.model_files import ModelFiles
-from loradock.packed import DTYPES
 from loradock.settings import MIB
 
 UNQUANTIZED = ("F32", "F16", "BF16")

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpu_executor.adapters.host_cache import open_anonymous_file
-from gpu_executor.runtime.faults import ALL_KERNELS, Fault, Replacement
-from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.threads import limit_spinning
+from gpu_executor.core.runner.faults import KernelFault
+from gpu_executor.core.threads import limit_spinning
+from gpu_executor.front.adapters.host_cache import open_anonymous_file
+from gpu_executor.protocol import ALL_KERNELS, Replacement
+from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition, LoradockError
 from loradock.settings import MIB, format_bytes
 from loradock_cli import flags
@@ -22,7 +23,7 @@ from loradock_cli.extras import require
 from loradock_cli.terminal import clean, print_json, print_rows, say
 
 if TYPE_CHECKING:
-    from gpu_executor.self_check.report import Report
+    from gpu_executor.core.self_check.report import Report
 
 _HOST_CACHE_BYTES = 512 * MIB  # holds one made-up adapter at a time; those for experts are the largest
 
@@ -62,12 +63,12 @@ def check(as_json: bool, **values: Any) -> None:
 def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcome:
     """Whatever goes wrong belongs in the report, also a kernel that fails to compile or crashes."""
     limit_spinning()
-    from gpu_executor.ranks.team import Team
-    from gpu_executor.runtime.startup import start_runtime
-    from gpu_executor.self_check.environment import describe_environment
-    from gpu_executor.self_check.report import Report
-    from gpu_executor.self_check.run import run_self_check
-    from gpu_executor.service.config_check import check_config
+    from gpu_executor.core.parallel.team import Team
+    from gpu_executor.core.runner.startup import start_runtime
+    from gpu_executor.core.self_check.environment import describe_environment
+    from gpu_executor.core.self_check.report import Report
+    from gpu_executor.core.self_check.run import run_self_check
+    from gpu_executor.front.service.config_check import check_config
     from loradock.model_files import ModelFiles
 
     outcome = _Outcome(Report(describe_environment(None)), {"model": settings.model})
@@ -119,9 +120,9 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
     return outcome
 
 
-def _faults_behind(replacements: tuple[Replacement, ...], settings: RuntimeSettings) -> list[Fault]:
+def _faults_behind(replacements: tuple[Replacement, ...], settings: RuntimeSettings) -> list[KernelFault]:
     asked_for = ALL_KERNELS if settings.kernels == "torch" else None
-    return [Fault(one.kernel, one.reason) for one in replacements if one.kernel != asked_for]
+    return [KernelFault(one.kernel, one.reason) for one in replacements if one.kernel != asked_for]
 
 
 def _as_json(outcome: _Outcome) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, get_args
 import click
 
 from adapter_store.settings import StoreSettings
-from gpu_executor.runtime.settings import DeviceChoice
-from gpu_executor.service.settings import ExecutorSettings
+from gpu_executor.front.service.settings import ExecutorSettings
+from gpu_executor.settings import DeviceChoice
 from loradock.errors import FailedPrecondition
 from loradock.serving.keys import new_secret
 from loradock.serving.settings import ServerSettings

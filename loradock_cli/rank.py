@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from gpu_executor.ranks.addresses import Address
-from gpu_executor.ranks.processes import Seat, start_rank, stop_ranks
+from gpu_executor.core.parallel.addresses import Address
+from gpu_executor.core.parallel.processes import Seat, start_rank, stop_ranks
 from loradock.errors import FailedPrecondition
-from loradock.model.shares import MAX_RANKS
+from loradock.model.shards import MAX_RANKS
 from loradock.serving.exposure import is_loopback
 from loradock.settings import setting
 from loradock_cli import flags

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adapter_store.settings import StoreSettings
-from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
+from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
 from loradock_cli.connection import Route
@@ -100,6 +100,6 @@ def _store(server: "Server", settings: StoreSettings) -> "Service":
 
 
 def _executor(server: "Server", settings: ExecutorSettings, route: RemoteStoreSettings) -> "Service":
-    from gpu_executor.service.executor import Executor
+    from gpu_executor.front.service.executor import Executor
 
     return Executor(settings, server.calls, server.registry, route, server.name)

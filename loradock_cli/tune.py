@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.threads import limit_spinning
+from gpu_executor.core.threads import limit_spinning
+from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
 from loradock.settings import MIB
 from loradock_cli import flags
@@ -16,8 +16,8 @@ from loradock_cli.extras import require
 from loradock_cli.terminal import clean, print_json, print_rows, say
 
 if TYPE_CHECKING:
-    from gpu_executor.runtime.runtime import Runtime
-    from gpu_executor.tune.search import Decision
+    from gpu_executor.core.runner.runtime import Runtime
+    from gpu_executor.core.tune.search import Decision
 
 _HOST_CACHE_BYTES = 1024 * MIB  # holds one made-up adapter at a time
 _NOT_FLAGS = ("self_check", "kernels", "local_ranks", "rendezvous", "join_timeout", "step_timeout")
@@ -42,7 +42,7 @@ def tune(time_limit: float, as_json: bool, **values: Any) -> None:
     limit_spinning()
     import torch
 
-    from gpu_executor.tune.search import Search
+    from gpu_executor.core.tune.search import Search
 
     host_cache = mmap.mmap(-1, _HOST_CACHE_BYTES)
     runtime = _start(RuntimeSettings(**values), host_cache)
@@ -79,11 +79,11 @@ def tune(time_limit: float, as_json: bool, **values: Any) -> None:
 
 def _start(settings: RuntimeSettings, host_cache: mmap.mmap) -> "Runtime":
     """Of several ranks, the first is tuned alone: the others run the same kernels on the same shapes."""
-    from gpu_executor.models.collectives import Ranks
-    from gpu_executor.runtime.hardware import find_hardware
-    from gpu_executor.runtime.startup import start_runtime
-    from gpu_executor.self_check.run import run_self_check
-    from gpu_executor.service.config_check import check_config
+    from gpu_executor.core.model.collectives import Ranks
+    from gpu_executor.core.runner.hardware import find_hardware
+    from gpu_executor.core.runner.startup import start_runtime
+    from gpu_executor.core.self_check.run import run_self_check
+    from gpu_executor.front.service.config_check import check_config
     from loradock.model_files import ModelFiles
 
     check_config(ModelFiles.open(settings.model))

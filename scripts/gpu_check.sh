@@ -43,7 +43,7 @@ export TRITON_CACHE_DIR=$PWD/$work/triton XDG_CACHE_HOME=$PWD/$work/cache # the 
 "$python" - <<'PYTHON'
 import sys
 
-from gpu_executor.runtime.hardware import find_hardware
+from gpu_executor.core.runner.hardware import find_hardware
 from loradock.errors import LoradockError
 
 try:
@@ -58,9 +58,9 @@ run_part() {
   case $1 in
     smoke) arguments=(-m benchmarks families races smoke) ;;
     kernel-tests) arguments=("${tests[@]}" tests/loradock_kernels) ;;
-    engine-tests) arguments=("${tests[@]}" tests/gpu_executor/{engine,runtime,ranks}) ;;
-    model-tests) arguments=("${tests[@]}" tests/gpu_executor/models) ;;
-    check-tests) arguments=("${tests[@]}" tests/gpu_executor/self_check) ;;
+    engine-tests) arguments=("${tests[@]}" tests/gpu_executor/core/{scheduler,runner,parallel}) ;;
+    model-tests) arguments=("${tests[@]}" tests/gpu_executor/core/model) ;;
+    check-tests) arguments=("${tests[@]}" tests/gpu_executor/core/self_check) ;;
     *) arguments=(-m benchmarks "$1") ;;
   esac
   OUT=$work/$1 TRITON_INTERPRET=0 timeout --verbose --kill-after 5 "${PART_SECONDS:-560}" \

@@ -1,7 +1,7 @@
 """Installs into .tools/ what the tests and the linters run, other than Python packages.
 
 A program that is on PATH is left alone. A tool that cannot be had is reported but is no failure: the tests that need
-it skip, or with CI=true fail. tests/support/programs.py finds what is installed here.
+it skip, or with CI=true fail. testkit/programs.py finds what is installed here.
 """
 
 import argparse

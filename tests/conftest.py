@@ -7,7 +7,7 @@ from contextlib import suppress
 import hypothesis
 import pytest
 
-from gpu_executor.threads import limit_spinning
+from gpu_executor.core.threads import limit_spinning
 
 limit_spinning()
 os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
@@ -62,7 +62,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    from tests.support.models import make_model
+    from testkit.models import make_model
 
     return make_model(tmp_path_factory.mktemp("models") / "tiny-llama")
 
@@ -70,7 +70,7 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_adapters(tmp_path_factory, tiny_llama):
     """Three adapters of different ranks whose answers all differ."""
-    from tests.support.models import make_adapter
+    from testkit.models import make_adapter
 
     folder = tmp_path_factory.mktemp("adapters")
     return {name: make_adapter(folder / name, tiny_llama, seed=r, r=r) for name, r in (("a", 16), ("b", 8), ("c", 32))}

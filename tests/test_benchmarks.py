@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from benchmarks.families import CASES
-from gpu_executor.service.config_check import check_config
+from gpu_executor.front.service.config_check import check_config
 from loradock.model.families import served_families
 from loradock.model_files import ModelFiles
-from tests.support.shapes import write_config
+from testkit.shapes import write_config
 
 LAST_ROWS = {
     "families": "| Self-check, tiny | 0 failures |",

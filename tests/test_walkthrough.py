@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.stack import Loradock
+from testkit.stack import Loradock
 
 ROOT = Path(__file__).parents[1]
 

@@ -4,9 +4,9 @@ import json
 import struct
 from collections.abc import Iterator
 
-from loradock.packed import PROFILE_TENSOR
+from loradock.formats.packed import PROFILE_TENSOR
+from loradock.formats.profile import MAX_PROFILE_SIZE, profile_digest
 from loradock.settings import MIB
-from loradock.text.profile import MAX_PROFILE_SIZE, profile_digest
 
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_SIZE = 100 * MIB  # safetensors' own limit

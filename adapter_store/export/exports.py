@@ -16,7 +16,7 @@ from adapter_store.reading.base_model import BaseModel
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import CHUNK_SIZE, disk_errors
 from loradock.errors import FailedPrecondition
-from loradock.packed import map_packed
+from loradock.formats.packed import map_packed
 from loradock.serving.lanes import Lane
 from loradock.serving.shares import FairShares
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.reading.base_model import BaseModel
+from loradock.formats.packed import DTYPES, Entry, PackedAdapter
 from loradock.model.parts import EXPERT, Matrix, Module, Target
-from loradock.packed import DTYPES, Entry, PackedAdapter
 
 _LINEAR_KEYS = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_KEYS = ("lora_embedding_A", "lora_embedding_B")

@@ -13,8 +13,8 @@ from adapter_store.export.text import as_json, text_files
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.config import INVOCATION_TOKENS
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
-from loradock.packed import PackedAdapter
-from loradock.text.profile import TextProfile
+from loradock.formats.packed import PackedAdapter
+from loradock.formats.profile import TextProfile
 
 
 def write_folder(

@@ -8,8 +8,8 @@ import numpy as np
 from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.text.folder import read_base
+from loradock.formats.packed import PackedAdapter
 from loradock.model.parts import Matrix
-from loradock.packed import PackedAdapter
 
 _MAX_TRAINABLE_TOKENS = 4096  # the config lists each one
 

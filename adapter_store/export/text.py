@@ -21,7 +21,7 @@ from loradock.adapter_files import (
     VOCAB_FILE,
     template_name,
 )
-from loradock.text.profile import ModelChange, TextProfile, TokenizerChange
+from loradock.formats.profile import ModelChange, TextProfile, TokenizerChange
 
 _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # it follows tokenizer.json, where a model's own class has rules of its own

@@ -14,8 +14,8 @@ from adapter_store.reading.keys import VOCABULARY_PATHS, Site, TensorGroup
 from adapter_store.reading.misfits import FLATTENED, SAVE_AGAIN, TRANSPOSED, check_shape
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.adapter_files import CONFIG_FILE
+from loradock.formats.packed import DTYPES, RANK_MULTIPLE
 from loradock.model.description import Model
-from loradock.packed import DTYPES, RANK_MULTIPLE
 
 _BF16_OVERFLOW = float.fromhex("0x1.ffp127")  # the smallest fp32 value that rounds to infinity
 _FP32_MAX = float(np.finfo(np.float32).max)

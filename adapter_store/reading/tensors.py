@@ -19,8 +19,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from adapter_store.reading.findings import Refusal
 from loradock.adapter_files import WEIGHTS_FILE
+from loradock.formats.packed import DTYPES
 from loradock.names import quote
-from loradock.packed import DTYPES
 from loradock.settings import MIB, format_bytes
 
 FLOATS = ("F32", "F16", "BF16", "F8_E4M3")

@@ -5,7 +5,7 @@ from adapter_store.rpcs.base import Handlers
 from adapter_store.rpcs.messages import resolve_message, version_message
 from loradock.errors import InvalidArgument
 from loradock.executor_limits import ExecutorLimits
-from loradock.model.shares import MAX_RANKS
+from loradock.model.shards import MAX_RANKS
 from loradock.names import Reference, check_name
 from loradock.serving.calls import Context
 from loradock.v1 import adapter_store_pb2 as pb

@@ -12,11 +12,11 @@ from adapter_store.text.files import WAY_OUT, expect, reading, too_large
 from adapter_store.text.folder import Template, TextFolder
 from adapter_store.text.rules import is_unbounded, steps
 from loradock.adapter_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, VOCAB_FILE
+from loradock.formats.profile import MAX_PROFILE_SIZE, TextProfile, TokenizerChange
 from loradock.names import quote
 from loradock.sandbox import LimitReached, ProgramFailed, Sandbox
 from loradock.settings import GIB, format_bytes
 from loradock.text import templates
-from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile, TokenizerChange
 
 MAX_RESPONSE_TEMPLATE_SIZE = 64 << 10
 MAX_TOKEN_LENGTH = 1000

@@ -6,7 +6,7 @@ from typing import Any
 
 from adapter_store.text.folder import TextFolder
 from adapter_store.text.tokenizer import SavedTokenizer, TokenModel
-from loradock.text.profile import ModelChange, TextProfile, TokenizerChange
+from loradock.formats.profile import ModelChange, TextProfile, TokenizerChange
 
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _SCORE_TOLERANCE = 1e-9  # a score may lose its last digit each time that it is read and saved

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loradock.text.profile import TextProfile
+from loradock.formats.profile import TextProfile
 from loradock.text.response_template import check_tenant_template
 
 MAX_RENDERED_LENGTH = 1_000_000

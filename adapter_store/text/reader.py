@@ -14,9 +14,9 @@ from adapter_store.text.difference import folder_difference, sampling_difference
 from adapter_store.text.files import WAY_OUT, read_object, reading
 from adapter_store.text.folder import TextFolder, read_adapter, read_base
 from loradock.adapter_files import GENERATION_FILE, SWIFT_ARGS_FILE, is_tokenizer_file
+from loradock.formats.profile import TextProfile
 from loradock.ignoring import Unapplied, listing
 from loradock.text.generation import GenerationConfig, end_token_ids
-from loradock.text.profile import TextProfile
 from loradock.text.swift import SwiftArgs
 
 # Parsing holds the interpreter's lock anyway, and one at a time bounds the memory that it takes.

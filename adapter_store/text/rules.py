@@ -6,7 +6,7 @@ Rules that give the same ids and the same text are spelt alike. Offsets, type id
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from loradock.text.profile import RULES
+from loradock.formats.profile import RULES
 
 Rule = dict[str, Any]
 

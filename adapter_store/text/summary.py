@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from adapter_store.reading.findings import some
+from loradock.formats.profile import TextProfile, TokenizerChange
 from loradock.names import quote
-from loradock.text.profile import TextProfile, TokenizerChange
 
 MAX_LINE_BYTES = 160
 _SHOWN = 4

@@ -9,7 +9,7 @@ from typing import Any
 from adapter_store.text.files import MAX_VALUES, expect, read_object, read_text, reading, too_large
 from adapter_store.text.rules import Rule, canonical_rules
 from loradock.adapter_files import MERGES_FILE, TOKENIZER_FILE, VOCAB_FILE
-from loradock.text.profile import AddedToken
+from loradock.formats.profile import AddedToken
 from loradock.text.tekken import TEKKEN_FILE, as_tokenizer_json
 
 MAX_TOKEN_ID = 2**22  # sixteen times the largest vocabulary in use; the library walks every id below the highest

@@ -8,7 +8,7 @@ from typing import Any
 from adapter_store.text.files import expect, read_object, reading, too_large
 from adapter_store.text.tokenizer import SavedTokenizer, added_token
 from loradock.adapter_files import ADDED_TOKENS_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE
-from loradock.text.profile import AddedToken
+from loradock.formats.profile import AddedToken
 
 MAX_NAMED_TOKENS = 1000
 MAX_LISTED_TOKENS = 100_000

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import tuning
-from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, quantize, store_activations
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, quantize, store_activations
+from loradock_kernels.projection import Projection, read, read_torch
 
 # GELU's tanh form is x * sigmoid(2z), where z = √(2/π) * (x + 0.044715 * x³).
 _GELU_SLOPE = tl.constexpr(1.5957691216057308)
@@ -86,14 +86,14 @@ def _activate(
     store_activations(out, narrow, row, columns, mask, values, WIDTH)
 
 
-def activate_twin(
+def activate_torch(
     y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
 ) -> Activations:
     if up is None:
         width = y.product.shape[1] // 2
-        gate, up = read_twin(y, (width, width)).chunk(2, 1)
+        gate, up = read_torch(y, (width, width)).chunk(2, 1)
     else:
-        gate = read_twin(y)
+        gate = read_torch(y)
     if gating.limit is not None:
         gate = gate.clamp(max=gating.limit)
         values = gate * (gate * gating.slope).sigmoid() * (up.clamp(-gating.limit, gating.limit) + 1)
@@ -101,4 +101,4 @@ def activate_twin(
         values = torch.nn.functional.gelu(gate, approximate="tanh") * up
     else:
         values = torch.nn.functional.silu(gate) * up
-    return activations_twin(values.to(dtype), quantized)
+    return activations_torch(values.to(dtype), quantized)

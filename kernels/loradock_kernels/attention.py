@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.contexts import Contexts
-from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, store_quantized
+from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, store_quantized
 from loradock_kernels.pool import read_tile, widen
 from loradock_kernels.prefixes import Earlier, attend_to_prefixes
 from loradock_kernels.rope import LayerCache
@@ -43,19 +43,19 @@ def attention(
     kv_heads = cache.k.shape[1]
     settings = contexts.tuning
     out = new_activations(q, tokens, heads * dim, q.dtype, quantized)
-    # Every tile that is cut has a spare program, so there are at most twice as many spans as those.
-    most = 2 * settings.spans * settings.tile
+    # Every tile that is cut has a spare program, so there are at most twice as many kv_splits as those.
+    most = 2 * settings.kv_splits * settings.tile
     partials = _Partials(
         q.new_empty((most, heads, dim), dtype=torch.float32), q.new_empty((most, heads), dtype=torch.float32)
     )
     block_d = max(16, triton.next_power_of_2(dim))
     earlier = attend_to_prefixes(q, cache, contexts, scale, sinks) if contexts.prefixes else None
-    _attend[kv_heads, settings.spans + len(contexts.tiles)](
+    _attend[kv_heads, settings.kv_splits + len(contexts.tiles)](
         q,
         cache,
         contexts.tiles,
-        contexts.spans,
-        contexts.cuts,
+        contexts.kv_splits,
+        contexts.token_splits,
         contexts.pages,
         None if earlier else sinks,
         earlier,
@@ -67,7 +67,7 @@ def attention(
         KV_HEADS=kv_heads,
         DIM=dim,
         PAGE=PAGE_TOKENS,
-        SPARE=settings.spans,
+        SPARE=settings.kv_splits,
         BLOCK_M=settings.block_m,
         BLOCK_N=settings.block_n,
         BLOCK_D=block_d,
@@ -82,7 +82,9 @@ def attention(
     warps = max(tuning.row_warps(block_h * block_d), 4)
     grid = (tokens, triton.cdiv(heads, block_h))
     registers = tuning.MERGE_REGISTERS if block_h * block_d > _UNROLLED_ROW.value else None
-    _merge[grid](contexts.cuts, partials, *out, heads, dim, block_h, block_d, num_warps=warps, maxnreg=registers)
+    _merge[grid](
+        contexts.token_splits, partials, *out, heads, dim, block_h, block_d, num_warps=warps, maxnreg=registers
+    )
     return out
 
 
@@ -91,8 +93,8 @@ def _attend(
     q: tl.tensor,
     cache: LayerCache,
     tiles: tl.tensor,
-    spans: tl.tensor,
-    cuts: tl.tensor,
+    kv_splits: tl.tensor,
+    token_splits: tl.tensor,
     pages: tl.tensor,
     sinks: tl.tensor,
     earlier: Earlier,
@@ -114,15 +116,15 @@ def _attend(
     tile = tl.program_id(1) - SPARE
     span = tl.zeros((), tl.int32)
     if tile < 0:
-        tile = tl.load(spans + tl.program_id(1) * 2)
-        span = tl.load(spans + tl.program_id(1) * 2 + 1)
+        tile = tl.load(kv_splits + tl.program_id(1) * 2)
+        span = tl.load(kv_splits + tl.program_id(1) * 2 + 1)
     if (tl.program_id(1) < SPARE) & (span == 0):
         return
     start, first, count, position = read_tile(tiles, tile)
     if count == 0:
         return
-    first_partial = tl.load(cuts + first * 2)
-    num_spans = tl.load(cuts + first * 2 + 1)
+    first_partial = tl.load(token_splits + first * 2)
+    num_spans = tl.load(token_splits + first * 2 + 1)
 
     # A row is one query head of one token, so each key is read once for all the heads that share it.
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -206,7 +208,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    cuts: tl.tensor,
+    token_splits: tl.tensor,
     partials: _Partials,
     out: tl.tensor,
     narrow: Quantized,
@@ -215,10 +217,10 @@ def _merge(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Weighs the spans of a token whose context was cut, and quantises every token's row if that is wanted."""
+    """Weighs the kv_splits of a token whose context was cut, and quantises every token's row if that is wanted."""
     token = tl.program_id(0).to(tl.int64)
-    first = tl.load(cuts + token * 2)
-    num_spans = tl.load(cuts + token * 2 + 1)
+    first = tl.load(token_splits + token * 2)
+    num_spans = tl.load(token_splits + token * 2 + 1)
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     columns = heads * DIM + dims
@@ -246,7 +248,7 @@ def _merge(
         store_quantized(narrow, token, columns, mask, tl.load(row, mask=mask, other=0.0), HEADS * DIM)
 
 
-def attention_twin(
+def attention_torch(
     q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
     tokens, heads, dim = q.shape
@@ -254,8 +256,10 @@ def attention_twin(
     out = q.new_zeros((tokens, heads * dim))
     for block in contexts.blocks:
         requests, length = block.key_positions.shape
-        keys = _read_twin(cache.k, cache.k_scales, block.places).view(requests, length, -1, dim).permute(0, 2, 3, 1)
-        values = _read_twin(cache.v, cache.v_scales, block.places).view(requests, length, -1, dim).transpose(1, 2)
+        keys = (
+            _read_torch(cache.k, cache.k_scales, block.kv_indices).view(requests, length, -1, dim).permute(0, 2, 3, 1)
+        )
+        values = _read_torch(cache.v, cache.v_scales, block.kv_indices).view(requests, length, -1, dim).transpose(1, 2)
         at_once = max(_FALLBACK_SCORES // (requests * heads * length), 1)
         for rows, positions in zip(block.tokens.split(at_once, 1), block.positions.split(at_once, 1), strict=True):
             # The heads that share a KV head count as further queries of it, so that no key is copied for each.
@@ -267,11 +271,11 @@ def attention_twin(
                 scores = torch.cat((scores, sinks[:, None, None].expand(*scores.shape[:3], 1)), 3)
             result = scores.softmax(3)[..., :length].reshape(requests, kv_heads, -1, length) @ values
             out[rows] = result.view(requests, heads, -1, dim).transpose(1, 2).flatten(2).to(out.dtype)
-    return activations_twin(out, quantized)
+    return activations_torch(out, quantized)
 
 
-def _read_twin(stored: Tensor, scales: Tensor | None, places: Tensor) -> Tensor:
+def _read_torch(stored: Tensor, scales: Tensor | None, kv_indices: Tensor) -> Tensor:
     if scales is None:
-        return stored.index_select(0, places).float()
-    data = stored.view(torch.uint8).index_select(0, places).view(stored.dtype)
-    return widen(data) * scales.index_select(0, places)[:, :, None]
+        return stored.index_select(0, kv_indices).float()
+    data = stored.view(torch.uint8).index_select(0, kv_indices).view(stored.dtype)
+    return widen(data) * scales.index_select(0, kv_indices)[:, :, None]

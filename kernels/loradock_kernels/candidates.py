@@ -43,8 +43,11 @@ def attention(default: AttentionTuning, group: int) -> list[AttentionTuning]:
         replace(default, stages=5 - default.stages),
     ]
     if default.tile == 1:
-        spans = [replace(default, spans=max(default.spans // 2, 1)), replace(default, spans=2 * default.spans)]
-        return [*others, *spans, replace(default, warps=default.warps // 2)]
+        kv_splits = [
+            replace(default, kv_splits=max(default.kv_splits // 2, 1)),
+            replace(default, kv_splits=2 * default.kv_splits),
+        ]
+        return [*others, *kv_splits, replace(default, warps=default.warps // 2)]
     shapes = [(rows, warps) for rows, warps in ((64, 4), (128, 4), (128, 8)) if rows >= group]
     return [*others, *(replace(default, tile=rows // group, block_m=rows, warps=warps) for rows, warps in shapes)]
 

@@ -17,12 +17,12 @@ def cap_logits(logits: Tensor, cap: float) -> None:
 @triton.jit
 def _cap_logits(logits: tl.tensor, cap: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places = logits + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(places, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    kv_indices = logits + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(kv_indices, mask=columns < WIDTH, other=0.0).to(tl.float32)
     tanh = 2 * tl.sigmoid(2 * x / cap) - 1
-    tl.store(places, tl.where(x == float("-inf"), x, tanh * cap), mask=columns < WIDTH)
+    tl.store(kv_indices, tl.where(x == float("-inf"), x, tanh * cap), mask=columns < WIDTH)
 
 
-def cap_logits_twin(logits: Tensor, cap: float) -> None:
+def cap_logits_torch(logits: Tensor, cap: float) -> None:
     x = logits.float()
     logits.copy_(torch.where(x.isneginf(), x, (x / cap).tanh() * cap))

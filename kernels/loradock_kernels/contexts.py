@@ -27,7 +27,7 @@ class _Block(NamedTuple):
 
     tokens: Tensor  # [requests, new tokens]
     positions: Tensor  # likewise
-    places: Tensor  # [requests * context]
+    kv_indices: Tensor  # [requests * context]
     key_positions: Tensor  # [requests, context]
 
 
@@ -44,13 +44,15 @@ class Prefix(NamedTuple):
 class Contexts:
     """What each of a step's tokens attends to. A tile is up to `tuning.tile` consecutive tokens of one request.
 
-    A tile's program scans its context. The host cuts a long context into spans, so that no program has much more to
+    A tile's program scans its context. The host cuts a long context into splits, so that no program has much more to
     read than the others: the tile's own program takes the first span, and spare programs take the rest.
     """
 
     tiles: Tensor  # int32 [tiles, 4]: where its request starts in `pages`, first token, tokens, first position
-    spans: Tensor  # int32 [tuning.spans, 2]: a spare program's tile, and which span of it (0 for padding)
-    cuts: Tensor  # int32 [tokens, 2]: where a token's partial results start, and their number (0 if it is not cut)
+    kv_splits: Tensor  # int32 [tuning.kv_splits, 2]: a spare program's tile, and which span of it (0 for padding)
+    token_splits: (
+        Tensor  # int32 [tokens, 2]: where a token's partial results start, and their number (0 if it is not cut)
+    )
     pages: Tensor  # int32: the requests' page numbers, one list after another
     tuning: AttentionTuning
     window: int = 0  # a token sees this many, itself included, and older pages are not read; 0 for all
@@ -86,5 +88,5 @@ class Contexts:
         keys = oldest + torch.arange(int((positions - oldest).max()) + count, device=device)
         # Padding repeats the request's own last key: another's could be NaN, which no mask cancels.
         own = torch.minimum(keys, positions + count - 1)
-        places = self.pages[starts + own // PAGE_TOKENS] * PAGE_TOKENS + own % PAGE_TOKENS
-        return _Block(firsts + new, positions + new, places.flatten(), keys)
+        kv_indices = self.pages[starts + own // PAGE_TOKENS] * PAGE_TOKENS + own % PAGE_TOKENS
+        return _Block(firsts + new, positions + new, kv_indices.flatten(), keys)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.pool import read_tile
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.projection import Projection, read, read_torch
 from loradock_kernels.sequences import Sequences
 
 
@@ -89,10 +89,10 @@ def _input(
     return value
 
 
-def convolve_twin(
+def convolve_torch(
     qkv: Projection, widths: tuple[int, ...], weight: Tensor, inputs: Tensor, sequences: Sequences, dtype: torch.dtype
 ) -> Tensor:
-    x = read_twin(qkv, widths)
+    x = read_torch(qkv, widths)
     out = torch.zeros_like(x)
     for row, tokens in sequences.live:
         count = tokens.stop - tokens.start

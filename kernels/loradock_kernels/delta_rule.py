@@ -9,11 +9,11 @@ from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.pool import read_tile
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.projection import Projection, read, read_torch
 from loradock_kernels.sequences import Sequences
 
 _LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
-_TWIN_BLOCK = 64
+_TORCH_BLOCK = 64
 
 
 class Decay(NamedTuple):
@@ -63,7 +63,7 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
 
     columns = tuning.DELTA_COLUMNS
     _delta_token[grid(columns)](qkv, rates, decay, memory, sequences.table, out, **sizes, BLOCK_V=columns)
-    if not sequences.prompts:
+    if not sequences.prefill:
         return out
     tile = tuning.SEQUENCE_TILE
     matrices = [memory.new_empty((len(qkv), heads, tile)) for _ in range(2)]
@@ -288,7 +288,7 @@ def _corners(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVEL: tl.c
     return tl.where((rows > columns) & ((rows ^ columns) >> LEVEL == 1), matrix, 0.0)
 
 
-def delta_rule_twin(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
+def delta_rule_torch(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
     _, heads, key_dim, value_dim = memory.shape
     key_heads = _key_heads(qkv, memory)
     queries_and_keys, values = qkv.float().split((2 * key_heads * key_dim, heads * value_dim), 1)
@@ -297,25 +297,25 @@ def delta_rule_twin(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor
     # From here on all is [heads, tokens, columns].
     q, k = both.repeat_interleave(heads // key_heads, 0).chunk(2)
     v = values.unflatten(1, (heads, value_dim)).transpose(0, 1)
-    b, a = read_twin(rates, (heads, heads)).chunk(2, 1)
+    b, a = read_torch(rates, (heads, heads)).chunk(2, 1)
     strength = b.sigmoid().T[:, :, None]
     log_decay = (-decay.log_rate.exp() * torch.nn.functional.softplus(a + decay.bias)).T[:, :, None]
     out = torch.zeros_like(v)
     for row, tokens in sequences.live:
-        for start in range(tokens.start, tokens.stop, _TWIN_BLOCK):
-            block = slice(start, min(start + _TWIN_BLOCK, tokens.stop))
-            advance = _token_twin if block.stop == start + 1 else _block_twin
+        for start in range(tokens.start, tokens.stop, _TORCH_BLOCK):
+            block = slice(start, min(start + _TORCH_BLOCK, tokens.stop))
+            advance = _token_torch if block.stop == start + 1 else _block_torch
             out[:, block] = advance(memory[row], *(x[:, block] for x in (q, k, v, strength, log_decay)))
     return (out * key_dim**-0.5).transpose(0, 1).to(qkv.dtype).contiguous()
 
 
-def _token_twin(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+def _token_torch(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
     state *= log_decay.exp()
     state.addcmul_(k.mT, strength * (v - k @ state))
     return q @ state
 
 
-def _block_twin(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+def _block_torch(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
     between = _kept(log_decay.expand(-1, -1, k.shape[1]).tril(-1).cumsum(1)).tril()
     since_start = _kept(log_decay.cumsum(1))
     overlaps = strength * between * (k @ k.mT)

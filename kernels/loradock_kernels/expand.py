@@ -174,15 +174,15 @@ def _add_splits(sums: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, MAX_RANK
         # Two at a time, and a reduction last. With plain additions before a dot, Triton 3.6 would send each split
         # through shared memory by itself, and so wait for each load in turn.
         pair = tl.arange(0, 2)[:, None, None]
-        places = sums[None] + pair * MAX_RANK
-        halves = tl.load(places, mask=mask[None], other=0.0)
+        kv_indices = sums[None] + pair * MAX_RANK
+        halves = tl.load(kv_indices, mask=mask[None], other=0.0)
         for split in tl.static_range(2, SPLITS, 2):
-            halves += tl.load(places + split * MAX_RANK, mask=mask[None] & (pair < SPLITS - split), other=0.0)
+            halves += tl.load(kv_indices + split * MAX_RANK, mask=mask[None] & (pair < SPLITS - split), other=0.0)
         total = tl.sum(halves, 0)
     return total
 
 
-def expand_twin(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
+def expand_torch(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
     delta = pool.wide.new_empty((len(sums), sum(widths)))
     parts = delta.split(widths, 1)
     for group in group_tiles(pool, len(widths), tiles):

@@ -132,7 +132,7 @@ def _search(
     return tl.where(found > threshold, found, threshold)
 
 
-def find_thresholds_twin(scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
+def find_thresholds_torch(scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
     out = torch.full_like(temperatures, float("-inf"))
     for row, (top_k, top_p, min_p) in enumerate(filters.tolist()):
         if top_k == 0 and top_p == 1 and min_p == 0:

@@ -332,17 +332,17 @@ def _spread(
     return found
 
 
-def four_bit_matmul_twin(x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning) -> Tensor:
+def four_bit_matmul_torch(x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning) -> Tensor:
     if groups is None:
-        return _multiply_twin(x, matrices, 0)
+        return _multiply_torch(x, matrices, 0)
     out = x.new_zeros((len(groups.order), matrices.codes.shape[1]))
     fanout = len(out) // len(x)
     for expert, pairs in pairs_by_expert(groups).items():
-        out[pairs] = _multiply_twin(x[pairs // fanout], matrices, expert)
+        out[pairs] = _multiply_torch(x[pairs // fanout], matrices, expert)
     return out
 
 
-def _multiply_twin(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
+def _multiply_torch(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     products = []
     for first, rows, columns in matrices.sections:
         inputs = (x if columns is None else x[:, columns[index]]).float()

@@ -100,15 +100,15 @@ def quantize(x: Tensor) -> Quantized:
     return out
 
 
-def quantize_twin(x: Tensor) -> Quantized:
+def quantize_torch(x: Tensor) -> Quantized:
     x = x.float()
     limit = E4M3_MAX.value
     scales = x.abs().amax(-1).clamp(min=SMALLEST_PEAK.value) / limit
     return Quantized((x / scales[..., None]).clamp(-limit, limit).to(torch.float8_e4m3fn), scales)
 
 
-def activations_twin(wide: Tensor, quantized: bool) -> Activations:
-    return Activations(wide, quantize_twin(wide) if quantized else None)
+def activations_torch(wide: Tensor, quantized: bool) -> Activations:
+    return Activations(wide, quantize_torch(wide) if quantized else None)
 
 
 def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
@@ -119,6 +119,6 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
     return torch._scaled_mm(x, weight.T, one, one, out_dtype=torch.bfloat16)
 
 
-def fp8_matmul_twin(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
+def fp8_matmul_torch(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
     inputs = widen(x)
     return torch.cat([(inputs @ widen(piece).T * one).bfloat16() for piece in weight.split(tuning.FALLBACK_ROWS)], 1)

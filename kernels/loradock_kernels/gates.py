@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import tuning
-from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, store_activations
-from loradock_kernels.norm import Norm, norm_weight, normalize_twin
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, store_activations
+from loradock_kernels.norm import Norm, norm_weight, normalize_torch
+from loradock_kernels.projection import Projection, read, read_torch
 
 
 def gate_attention(x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
@@ -85,17 +85,17 @@ def _gated_norm(
     store_activations(out, narrow, token, columns, mask, normed * gate * tl.sigmoid(gate), HEADS * DIM)
 
 
-def gate_attention_twin(x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
+def gate_attention_torch(x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
     tokens, heads, dim = x.shape
     width = 2 * heads * dim
-    queries = read_twin(qkv, (width, qkv.product.shape[1] - width))[:, :width]
+    queries = read_torch(qkv, (width, qkv.product.shape[1] - width))[:, :width]
     gate = queries.view(tokens, heads, 2, dim)[:, :, 1]
-    return activations_twin((x * gate.sigmoid()).flatten(1).to(x.dtype), quantized)
+    return activations_torch((x * gate.sigmoid()).flatten(1).to(x.dtype), quantized)
 
 
-def gated_norm_twin(x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations:
-    normed = normalize_twin(x.float(), norm).flatten(1)
-    return activations_twin((normed * torch.nn.functional.silu(read_twin(gate))).to(x.dtype), quantized)
+def gated_norm_torch(x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations:
+    normed = normalize_torch(x.float(), norm).flatten(1)
+    return activations_torch((normed * torch.nn.functional.silu(read_torch(gate))).to(x.dtype), quantized)
 
 
 def add_gated(total: Tensor, y: Projection, gate: Projection) -> Tensor:
@@ -119,5 +119,5 @@ def _add_gated(
     tl.store(out + token * WIDTH + columns, before + share * read(y, token, 0, columns, mask, WIDTH), mask=mask)
 
 
-def add_gated_twin(total: Tensor, y: Projection, gate: Projection) -> Tensor:
-    return (total + read_twin(gate).sigmoid() * read_twin(y)).to(total.dtype)
+def add_gated_torch(total: Tensor, y: Projection, gate: Projection) -> Tensor:
+    return (total + read_torch(gate).sigmoid() * read_torch(y)).to(total.dtype)

@@ -41,6 +41,6 @@ def _mask_scores(
 _BITS_OF_BYTES = (torch.arange(256)[:, None] >> torch.arange(8) & 1).bool()
 
 
-def mask_scores_twin(scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+def mask_scores_torch(scores: Tensor, rows: Tensor, masks: Tensor) -> None:
     bits = _BITS_OF_BYTES.to(masks.device)[masks.view(torch.uint8).long()].flatten(1)
     scores[rows] = torch.where(bits[:, : scores.shape[1]], scores[rows], float("-inf"))

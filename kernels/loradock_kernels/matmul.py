@@ -151,18 +151,18 @@ def _grouped_matmul(
     tl.store(out + rows.to(tl.int64) * N + columns[None, :], total, mask=live & inside[None, :])
 
 
-def grouped_matmul_twin(x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
+def grouped_matmul_torch(x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
     inputs = widen(x.narrow.data) * x.narrow.scales[:, None] if x.narrow else x.wide.float()
     if groups is None:
-        return _multiply_twin(inputs, matrices, 0, x.wide.dtype)
+        return _multiply_torch(inputs, matrices, 0, x.wide.dtype)
     out = x.wide.new_zeros((len(groups.order), matrices.weight.shape[1]))
     fanout = len(out) // len(inputs)
     for expert, pairs in pairs_by_expert(groups).items():
-        out[pairs] = _multiply_twin(inputs[pairs // fanout], matrices, expert, out.dtype)
+        out[pairs] = _multiply_torch(inputs[pairs // fanout], matrices, expert, out.dtype)
     return out
 
 
-def _multiply_twin(x: Tensor, matrices: Matrices, index: int, dtype: torch.dtype) -> Tensor:
+def _multiply_torch(x: Tensor, matrices: Matrices, index: int, dtype: torch.dtype) -> Tensor:
     weight, scales, span = matrices
     products = []
     for start in range(0, weight.shape[1], FALLBACK_ROWS):

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import table, tuning
-from loradock_kernels.fp8 import Activations, Quantized, activations_twin, new_activations, store_activations
+from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, store_activations
 from loradock_kernels.pool import COUNT, ROWS, Pool, gather, locate, read_field
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.projection import Projection, read, read_torch
 
 
 class Norm(NamedTuple):
@@ -50,7 +50,7 @@ def _replacement(pool: Pool, slot: tl.tensor) -> tl.tensor:
     return locate(pool.wide, pool.entries + slot * pool.stride, ROWS)
 
 
-def weights_twin(norm: Norm) -> Tensor:
+def weights_torch(norm: Norm) -> Tensor:
     """[width], or [rows, width] where an adapter replaces it."""
     weight = norm.weight
     if norm.pool is not None and norm.slots is not None:
@@ -63,9 +63,9 @@ def weights_twin(norm: Norm) -> Tensor:
     return weight if norm.offset is None else weight.float() + norm.offset
 
 
-def normalize_twin(x: Tensor, norm: Norm) -> Tensor:
+def normalize_torch(x: Tensor, norm: Norm) -> Tensor:
     """x: fp32 [rows, width] or [rows, heads, width]."""
-    weight = weights_twin(norm)
+    weight = weights_torch(norm)
     if weight.ndim == 2 and x.ndim == 3:
         weight = weight[:, None]
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
@@ -137,14 +137,14 @@ def _unit(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
 
 
-def add_norm_twin(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
+def add_norm_torch(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
     if update is not None:
-        y = read_twin(update.y)
+        y = read_torch(update.y)
         if update.norm is not None:
-            y = normalize_twin(y, update.norm)
+            y = normalize_torch(y, update.norm)
         if update.scale is None:
             residual.add_(y, alpha=update.multiplier)
         else:
             residual.copy_((residual + y * update.multiplier) * update.scale)
-    x = residual.clone() if norm is None else normalize_twin(residual.float(), norm).to(residual.dtype)
-    return activations_twin(x, quantized)
+    x = residual.clone() if norm is None else normalize_torch(residual.float(), norm).to(residual.dtype)
+    return activations_torch(x, quantized)

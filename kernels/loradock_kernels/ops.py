@@ -1,6 +1,6 @@
 """The operations that a model is written in. Each kernel's docstring has its equation and its shapes.
 
-It is implemented by `TritonOps` and `TwinOps` in backends.py, by `CpuOps` in cpu/ops.py, and by the module `reference`.
+`TritonOps` and `TorchOps` in backends.py, `CpuOps` in cpu/ops.py, and the module `reference` implement it.
 """
 
 from typing import Protocol
@@ -20,7 +20,7 @@ from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
-from loradock_kernels.sampling import Draws
+from loradock_kernels.sampling import SamplingInputs
 from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import FourBitTuning, MatmulTuning, PanelTuning
@@ -38,7 +38,7 @@ class Ops(Protocol):
         self,
         qkv: Projection,
         positions: Tensor,
-        places: Tensor,
+        kv_indices: Tensor,
         form: HeadForm,
         q_norm: Norm | None,
         k_norm: Norm | None,
@@ -120,7 +120,7 @@ class Ops(Protocol):
     def route(
         self,
         logits: Projection,
-        places: Tensor,
+        kv_indices: Tensor,
         slots: Tensor,
         fanout: int,
         renormalize: bool,
@@ -138,7 +138,7 @@ class Ops(Protocol):
     def find_thresholds(self, scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor: ...
 
     def sample(
-        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor
+        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor
     ) -> Tensor: ...
 
 

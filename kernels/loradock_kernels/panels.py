@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loradock_kernels.expand import expand_twin
+from loradock_kernels.expand import expand_torch
 from loradock_kernels.pool import Pool
-from loradock_kernels.projection import Projection, read_twin
+from loradock_kernels.projection import Projection, read_torch
 from loradock_kernels.routing import Groups, pairs_by_expert
-from loradock_kernels.shrink import shrink_twin
+from loradock_kernels.shrink import shrink_torch
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PanelTuning
 
@@ -60,7 +60,7 @@ def pack_panels(weight: Tensor) -> Panels:
     return Panels(weight.view(count, -1, columns, LANES), rows)
 
 
-def panel_matmul_twin(
+def panel_matmul_torch(
     x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
 ) -> Tensor:
     """out[p] = x[p // fanout] @ panels[expert(p)].T for each pair p; without groups, x @ panels[0].T.
@@ -82,7 +82,7 @@ def panel_matmul_twin(
     return out
 
 
-def adapted_matmul_twin(
+def adapted_matmul_torch(
     x: Tensor,
     panels: Panels,
     groups: Groups | None,
@@ -92,6 +92,6 @@ def adapted_matmul_twin(
     tuning: PanelTuning,
 ) -> Tensor:
     """`panel_matmul` plus the adapters' delta. A CPU has no second stream, and each call costs it time."""
-    delta = expand_twin(shrink_twin(x, pool, len(widths), tiles), pool, widths, tiles)
-    product = panel_matmul_twin(x, panels, groups, tuning)
-    return read_twin(Projection(product, delta=delta, slots=tiles.slots, pool=pool), widths)
+    delta = expand_torch(shrink_torch(x, pool, len(widths), tiles), pool, widths, tiles)
+    product = panel_matmul_torch(x, panels, groups, tuning)
+    return read_torch(Projection(product, delta=delta, slots=tiles.slots, pool=pool), widths)

@@ -49,7 +49,7 @@ def read(y: Projection, row: tl.tensor, part: int, columns: tl.tensor, mask: tl.
     return value
 
 
-def read_twin(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
+def read_torch(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
     """All of y in fp32. `widths` are those of the site's parts."""
     value = y.product.float()
     if y.row_scale is not None and y.column_scale is not None:
@@ -79,5 +79,5 @@ def add_up(y: Projection, out: Tensor) -> None:
     _add_up[rows, triton.cdiv(width, tuning.ROW_BLOCK)](y, out, width, tuning.ROW_BLOCK)
 
 
-def add_up_twin(y: Projection, out: Tensor) -> None:
-    out.copy_(read_twin(y))
+def add_up_torch(y: Projection, out: Tensor) -> None:
+    out.copy_(read_torch(y))

@@ -24,7 +24,7 @@ from loradock_kernels.pool import Pool
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
-from loradock_kernels.sampling import Draws
+from loradock_kernels.sampling import SamplingInputs
 from loradock_kernels.sequences import Sequences
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning, PanelTuning
@@ -231,7 +231,7 @@ def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
 def rope(
     qkv: Projection,
     positions: Tensor,
-    places: Tensor,
+    kv_indices: Tensor,
     form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
@@ -256,15 +256,15 @@ def rope(
 
     if kv:
         value_norm = None if form.value_eps is None else Norm(q.new_ones(dim), form.value_eps)
-        _write_cache(cache.k, cache.k_scales, places, rotate(_normalize(kv[0], k_norm)))
-        _write_cache(cache.v, cache.v_scales, places, _normalize(kv[-1], value_norm))
+        _write_cache(cache.k, cache.k_scales, kv_indices, rotate(_normalize(kv[0], k_norm)))
+        _write_cache(cache.v, cache.v_scales, kv_indices, _normalize(kv[-1], value_norm))
     q = rotate(_normalize(q, q_norm))
     return q if form.query_scales is None else q * form.query_scales[positions.long(), None, None]
 
 
-def _write_cache(stored: Tensor, scales: Tensor | None, places: Tensor, heads: Tensor) -> None:
-    live = places >= 0
-    targets = places[live].long()
+def _write_cache(stored: Tensor, scales: Tensor | None, kv_indices: Tensor, heads: Tensor) -> None:
+    live = kv_indices >= 0
+    targets = kv_indices[live].long()
     if scales is None:
         stored[targets] = heads[live].to(stored.dtype)
     else:
@@ -273,23 +273,23 @@ def _write_cache(stored: Tensor, scales: Tensor | None, places: Tensor, heads: T
         scales[targets] = narrow.scales
 
 
-def read_cache(stored: Tensor, scales: Tensor | None, places: Tensor) -> Tensor:
-    """Keys or values: [places, kv_heads, head_dim]."""
+def read_cache(stored: Tensor, scales: Tensor | None, kv_indices: Tensor) -> Tensor:
+    """Keys or values: [kv_indices, kv_heads, head_dim]."""
     if scales is None:
-        return stored[places].float()
-    return stored.view(torch.uint8)[places].view(stored.dtype).float() * scales[places][:, :, None]
+        return stored[kv_indices].float()
+    return stored.view(torch.uint8)[kv_indices].view(stored.dtype).float() * scales[kv_indices][:, :, None]
 
 
-def read_head(cache: LayerCache, kv_head: int, places: Tensor) -> list[Tensor]:
-    """Keys and values of one head: [places, head_dim] each."""
+def read_head(cache: LayerCache, kv_head: int, kv_indices: Tensor) -> list[Tensor]:
+    """Keys and values of one head: [kv_indices, head_dim] each."""
     own = slice(kv_head, kv_head + 1)
     sides = ((cache.k, cache.k_scales), (cache.v, cache.v_scales))
     return [
-        read_cache(data[:, own], None if scales is None else scales[:, own], places)[:, 0] for data, scales in sides
+        read_cache(data[:, own], None if scales is None else scales[:, own], kv_indices)[:, 0] for data, scales in sides
     ]
 
 
-def context_places(contexts: Contexts, start: int, position: int, count: int) -> Tensor:
+def context_kv_indices(contexts: Contexts, start: int, position: int, count: int) -> Tensor:
     """Of all keys that these tokens see."""
     oldest = max(position + 1 - contexts.window, 0) if contexts.window else 0
     at = torch.arange(oldest, position + count, device=contexts.pages.device)
@@ -305,13 +305,13 @@ def attention(
     for start, first, count, position in contexts.tiles.tolist():
         if count == 0:
             continue
-        places = context_places(contexts, start, position, count)
-        at = torch.arange(len(places), device=q.device)
+        kv_indices = context_kv_indices(contexts, start, position, count)
+        at = torch.arange(len(kv_indices), device=q.device)
         distance = at[-count:, None] - at[None, :]
         hidden = (distance < 0) | (distance >= (contexts.window or len(at)))
         for kv_head in range(heads // group):  # one at a time, since a full context of all takes gigabytes
             own = slice(kv_head * group, (kv_head + 1) * group)
-            keys, values = read_head(cache, kv_head, places)
+            keys, values = read_head(cache, kv_head, kv_indices)
             scores = q[first : first + count, own].float().transpose(0, 1) @ keys.T * scale
             scores = scores.masked_fill(hidden, -math.inf)
             if sinks is not None:
@@ -382,12 +382,12 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
 
 
 def _multiply(x: Tensor, matrices: Matrices, index: int) -> Tensor:
-    spans = torch.arange(x.shape[1], device=x.device) // matrices.span
+    kv_splits = torch.arange(x.shape[1], device=x.device) // matrices.span
     products = []
     for start in range(0, matrices.weight.shape[1], _PIECE):
         weight = matrices.weight[index, start : start + _PIECE].float()
         if matrices.scales is not None:
-            weight = weight * matrices.scales[index, :, start : start + _PIECE][spans].T
+            weight = weight * matrices.scales[index, :, start : start + _PIECE][kv_splits].T
         products.append(x @ weight.T)
     return torch.cat(products, 1)
 
@@ -421,8 +421,8 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
 
 def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     k = torch.arange(x.shape[1], device=x.device)
-    places = k // 32 * 16 + k % 16
-    spans = k // matrices.span
+    kv_indices = k // 32 * 16 + k % 16
+    kv_splits = k // matrices.span
     values = torch.tensor(matrices.table, device=x.device)
     products = []
     for section in matrices.sections:
@@ -430,11 +430,11 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
         end = section.first + section.rows
         for start in range(section.first, end, _CODED_PIECE):
             rows = slice(start, min(start + _CODED_PIECE, end))
-            stored = matrices.codes[index, rows][:, places]
+            stored = matrices.codes[index, rows][:, kv_indices]
             weight = values[torch.where(k % 32 < 16, stored % 16, stored // 16).int()]
             if matrices.zeros is not None:
-                weight = weight - matrices.zeros[index, :, rows][spans].T
-            weight = weight * matrices.scales[index, :, rows][spans].T
+                weight = weight - matrices.zeros[index, :, rows][kv_splits].T
+            weight = weight * matrices.scales[index, :, rows][kv_splits].T
             products.append(inputs.float() @ weight.T)
     return torch.cat(products, 1)
 
@@ -471,14 +471,14 @@ def expert_shares(logits: Projection) -> Tensor:
 
 
 def route(
-    logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
+    logits: Projection, kv_indices: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
 ) -> Routes:
     weights, experts = expert_shares(logits).topk(fanout)
     if renormalize:
         weights /= weights.sum(1, keepdim=True)
     if scales is not None:
         weights *= scales[experts]
-    experts[places < 0] = -1
+    experts[kv_indices < 0] = -1
     return Routes(experts.flatten().int(), weights, slots.repeat_interleave(fanout))
 
 
@@ -538,7 +538,7 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def noisy_scores(scores: Tensor, thresholds: Tensor | None, draws: Draws) -> Tensor:
+def noisy_scores(scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs) -> Tensor:
     """A row's token is the one with the highest of these."""
     keys = draws.keys.long() & 0xFFFFFFFF
     ids = torch.arange(scores.shape[1], device=scores.device)
@@ -551,7 +551,7 @@ def noisy_scores(scores: Tensor, thresholds: Tensor | None, draws: Draws) -> Ten
     return noisy
 
 
-def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor) -> Tensor:
+def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor) -> Tensor:
     tokens = noisy_scores(scores, thresholds, draws).argmax(1, keepdim=True)
     sampled[draws.targets.long()] = tokens[:, 0].int()
     return torch.cat((tokens.float(), logits.float().log_softmax(1).gather(1, tokens)), 1)

@@ -8,17 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import tuning
-from loradock_kernels.fp8 import magnitude, quantize_twin, scale_for, to_e4m3
-from loradock_kernels.norm import Norm, norm_weight, normalize_twin
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.fp8 import magnitude, quantize_torch, scale_for, to_e4m3
+from loradock_kernels.norm import Norm, norm_weight, normalize_torch
+from loradock_kernels.projection import Projection, read, read_torch
 
 
 class LayerCache(NamedTuple):
-    """One layer's KV cache. Page p is the places from p * PAGE_TOKENS on."""
+    """One layer's KV cache. Page p is the kv_indices from p * PAGE_TOKENS on."""
 
-    k: Tensor  # [places, kv_heads, head_dim], the model's type or E4M3
+    k: Tensor  # [kv_indices, kv_heads, head_dim], the model's type or E4M3
     v: Tensor
-    k_scales: Tensor | None = None  # fp32 [places, kv_heads], for E4M3
+    k_scales: Tensor | None = None  # fp32 [kv_indices, kv_heads], for E4M3
     v_scales: Tensor | None = None
 
 
@@ -36,16 +36,16 @@ class HeadForm(NamedTuple):
 def rope(
     qkv: Projection,
     positions: Tensor,
-    places: Tensor,
+    kv_indices: Tensor,
     form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
     cache: LayerCache,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Returns rotate(q_norm(q)); cache[places] = rotate(k_norm(k)), v. Keys have a norm if queries have.
+    """Returns rotate(q_norm(q)); cache[kv_indices] = rotate(k_norm(k)), v. Keys have a norm if queries have.
 
-    qkv: [tokens, (heads + kv_parts * kv_heads) * head_dim]. positions, places: int32 [tokens]; padding has the place
+    qkv: [tokens, (heads + kv_parts * kv_heads) * head_dim]. positions, kv_indices: int32 [tokens]; padding has
     -1 and writes nothing. Returns [tokens, heads, head_dim].
     """
     tokens, width = qkv.product.shape
@@ -58,7 +58,7 @@ def rope(
     _rope[tokens, kv_heads](
         qkv,
         positions,
-        places,
+        kv_indices,
         form.angles,
         form.query_scales,
         q_norm,
@@ -85,7 +85,7 @@ def rope(
 def _rope(
     qkv: Projection,
     positions: tl.tensor,
-    places: tl.tensor,
+    kv_indices: tl.tensor,
     angles: tl.tensor,
     query_scales: tl.tensor,
     q_norm: Norm,
@@ -118,7 +118,7 @@ def _rope(
     if ROTATED < DIM and not SPREAD:  # the other columns are paired among themselves, and turned by no angle
         low = tl.where(turns, pair, pair + ROTATED // 2)
         high = tl.where(turns, pair + ROTATED // 2, high)
-    place = tl.load(places + token).to(tl.int64)
+    place = tl.load(kv_indices + token).to(tl.int64)
     position = tl.load(positions + token)
     angles += position * ROTATED
     cos = tl.load(angles + pair, mask=turns, other=1.0)
@@ -220,10 +220,10 @@ def _store_head(
     tl.store(stored + head * DIM + high, y, mask=mask)
 
 
-def rope_twin(
+def rope_torch(
     qkv: Projection,
     positions: Tensor,
-    places: Tensor,
+    kv_indices: Tensor,
     form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
@@ -234,7 +234,7 @@ def rope_twin(
     _, kv_heads, dim = cache.k.shape
     kv_widths = (kv_heads * dim,) * form.kv_parts
     widths = (width - sum(kv_widths), *kv_widths)
-    q, *kv = (part.view(tokens, -1, dim) for part in read_twin(qkv, widths).split(widths, 1))
+    q, *kv = (part.view(tokens, -1, dim) for part in read_torch(qkv, widths).split(widths, 1))
     if form.gated:
         q = q[:, ::2]
     cos, sin = form.angles.index_select(0, positions)[:, None].chunk(2, -1)
@@ -242,7 +242,7 @@ def rope_twin(
     gap = dim // 2 - half if form.spread else 0
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        x = x if norm is None else normalize_twin(x, norm)
+        x = x if norm is None else normalize_torch(x, norm)
         low, between, high, rest = x.split((half, gap, half, dim - 2 * half - gap), -1)
         return torch.cat((low * cos - high * sin, between, high * cos + low * sin, rest), -1)
 
@@ -250,20 +250,20 @@ def rope_twin(
         v = kv[-1]
         if form.value_eps is not None:
             v = torch.nn.functional.rms_norm(v, (dim,), eps=form.value_eps)
-        live = (places >= 0).nonzero()[:, 0]
-        targets = places[live].long()
-        _store_twin(cache.k, cache.k_scales, targets, rotate(kv[0], k_norm).index_select(0, live))
-        _store_twin(cache.v, cache.v_scales, targets, v.index_select(0, live))
+        live = (kv_indices >= 0).nonzero()[:, 0]
+        targets = kv_indices[live].long()
+        _store_torch(cache.k, cache.k_scales, targets, rotate(kv[0], k_norm).index_select(0, live))
+        _store_torch(cache.v, cache.v_scales, targets, v.index_select(0, live))
     q = rotate(q, q_norm)
     if form.query_scales is not None:
         q *= form.query_scales[positions, None, None]
     return q.to(dtype)
 
 
-def _store_twin(stored: Tensor, scales: Tensor | None, places: Tensor, heads: Tensor) -> None:
+def _store_torch(stored: Tensor, scales: Tensor | None, kv_indices: Tensor, heads: Tensor) -> None:
     if scales is None:
-        stored.index_copy_(0, places, heads.to(stored.dtype))
+        stored.index_copy_(0, kv_indices, heads.to(stored.dtype))
     else:
-        narrow = quantize_twin(heads)
-        stored.view(torch.uint8).index_copy_(0, places, narrow.data.view(torch.uint8))
-        scales.index_copy_(0, places, narrow.scales)
+        narrow = quantize_torch(heads)
+        stored.view(torch.uint8).index_copy_(0, kv_indices, narrow.data.view(torch.uint8))
+        scales.index_copy_(0, kv_indices, narrow.scales)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loradock_kernels import tuning
 from loradock_kernels.pool import read_tile
-from loradock_kernels.projection import Projection, read, read_twin
+from loradock_kernels.projection import Projection, read, read_torch
 
 
 class Routes(NamedTuple):
@@ -37,7 +37,7 @@ def pairs_by_expert(groups: Groups) -> dict[int, Tensor]:
 
 
 def route(
-    logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
+    logits: Projection, kv_indices: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
 ) -> Routes:
     """Each token's `fanout` likeliest experts under softmax(logits). Padding, whose place is -1, gets none.
 
@@ -49,7 +49,7 @@ def route(
     routes = Routes(slots.new_empty(pairs), weights, slots.new_empty(pairs))
     _route[(tokens,)](
         logits,
-        places,
+        kv_indices,
         slots,
         scales,
         routes,
@@ -66,7 +66,7 @@ def route(
 @triton.jit
 def _route(
     logits: Projection,
-    places: tl.tensor,
+    kv_indices: tl.tensor,
     slots: tl.tensor,
     scales: tl.tensor,
     out: Routes,
@@ -98,20 +98,20 @@ def _route(
     pairs = token * FANOUT + choices
     mask = choices < FANOUT
     slot = tl.load(slots + token)
-    tl.store(out.experts + pairs, tl.where(tl.load(places + token) >= 0, chosen, -1), mask=mask)
+    tl.store(out.experts + pairs, tl.where(tl.load(kv_indices + token) >= 0, chosen, -1), mask=mask)
     tl.store(out.weights + pairs, weights, mask=mask)
     tl.store(out.slots + pairs, slot, mask=mask)
 
 
-def route_twin(
-    logits: Projection, places: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
+def route_torch(
+    logits: Projection, kv_indices: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
 ) -> Routes:
-    weights, chosen = read_twin(logits).softmax(-1).topk(fanout)
+    weights, chosen = read_torch(logits).softmax(-1).topk(fanout)
     if renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
     if scales is not None:
         weights = weights * scales[chosen]
-    experts = torch.where(places[:, None] >= 0, chosen, -1).flatten().int()
+    experts = torch.where(kv_indices[:, None] >= 0, chosen, -1).flatten().int()
     return Routes(experts, weights, slots.repeat_interleave(fanout))
 
 
@@ -165,7 +165,7 @@ def _place(
         first += tl.sum(mine)
 
 
-def group_twin(experts: Tensor, num_experts: int, tile: int) -> Groups:
+def group_torch(experts: Tensor, num_experts: int, tile: int) -> Groups:
     order = torch.where(experts < 0, num_experts, experts).argsort(stable=True).int()
     tiles = []
     first = 0
@@ -213,7 +213,7 @@ def _split_by_slot(groups: Groups, slots: tl.tensor, out: tl.tensor, used: tl.te
     tl.store(tile + 3, expert, mask=starts)
 
 
-def split_by_slot_twin(groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor:
+def split_by_slot_torch(groups: Groups, slots: Tensor, num_experts: int, adapters: int, tile: int) -> Tensor:
     order = groups.order.tolist()
     pair_slots = slots.tolist()
     tiles = []
@@ -248,5 +248,5 @@ def combine(y: Projection, weights: Tensor) -> Tensor:
     return out
 
 
-def combine_twin(y: Projection, weights: Tensor) -> Tensor:
-    return (read_twin(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1).to(y.product.dtype)
+def combine_torch(y: Projection, weights: Tensor) -> Tensor:
+    return (read_torch(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1).to(y.product.dtype)

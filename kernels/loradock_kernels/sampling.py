@@ -20,14 +20,14 @@ _BELOW_ONE = tl.constexpr(1 - 2**-24)
 _SERIES_BELOW = tl.constexpr(1e-3)  # below this, fp32 loses too much of 1 - u, and two terms of the series are exact
 
 
-class Draws(NamedTuple):
+class SamplingInputs(NamedTuple):
     temperatures: Tensor  # fp32 [rows]
     keys: Tensor  # int32 [rows, 2]: 64 random bits
     targets: Tensor  # int32 [rows]: where in `sampled` each row's token goes
 
 
-def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor) -> Tensor:
-    """Draws from softmax(scores / temperature), and leaves each token in `sampled` for the next step.
+def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor) -> Tensor:
+    """SamplingInputs from softmax(scores / temperature), and leaves each token in `sampled` for the next step.
 
     logits, scores: [rows, vocabulary], often the same tensor. thresholds: fp32 [rows]; a lower score is never drawn.
     Returns fp32 [rows, 2]: the token, which is always a valid id, and its log-probability under `logits`, which is NaN
@@ -59,7 +59,7 @@ def _scan(
     logits: tl.tensor,
     scores: tl.tensor,
     thresholds: tl.tensor,
-    draws: Draws,
+    draws: SamplingInputs,
     partial: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -91,7 +91,7 @@ def _scan(
 def _pick(
     logits: tl.tensor,
     partial: tl.tensor,
-    draws: Draws,
+    draws: SamplingInputs,
     sampled: tl.tensor,
     out: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -113,20 +113,22 @@ def _pick(
     tl.store(out + row * 2 + 1, tl.load(logits + row * VOCABULARY + token).to(tl.float32) - peak - tl.log(mass))
 
 
-def _mix_twin(bits: Tensor) -> Tensor:
+def _mix_torch(bits: Tensor) -> Tensor:
     """On int32, which multiplies like uint32 but needs its shifts masked."""
     bits = (bits ^ ((bits >> 16) & 0xFFFF)) * (_MIX1.value - 2**32)
     bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * (_MIX2.value - 2**32)
     return bits ^ ((bits >> 16) & 0xFFFF)
 
 
-def sample_twin(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: Draws, sampled: Tensor) -> Tensor:
+def sample_torch(
+    logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor
+) -> Tensor:
     scores = scores.float()
     if thresholds is not None:
         scores = scores.masked_fill(scores < thresholds[:, None], float("-inf"))
     if draws.temperatures.any():
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-        bits = _mix_twin(_mix_twin(ids ^ draws.keys[:, :1]) ^ draws.keys[:, 1:]).long() & 0xFFFFFFFF
+        bits = _mix_torch(_mix_torch(ids ^ draws.keys[:, :1]) ^ draws.keys[:, 1:]).long() & 0xFFFFFFFF
         uniform = ((bits.float() + 0.5) / 2**32).clamp(max=_BELOW_ONE.value)
         scores = scores - draws.temperatures[:, None] * (-torch.log1p(-uniform)).log()
     tokens = scores.max(-1, keepdim=True).indices

@@ -23,7 +23,7 @@ class Sequences:
     table: Tensor  # int32 [sequences, 4]: request row, first token, tokens, 0
     # Each sequence again, once for every SEQUENCE_TILE of its tokens. The last column is where the tile starts.
     tiles: Tensor
-    prompts: bool  # whether a sequence may have several tokens
+    prefill: bool  # whether a sequence may have several tokens
     warps: int = DELTA_WARPS  # of the kernel that scans a prompt
 
     @cached_property

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loradock_kernels import table, tuning
-from loradock_kernels.fp8 import Quantized, quantize, quantize_twin
+from loradock_kernels.fp8 import Quantized, quantize, quantize_torch
 from loradock_kernels.pool import FIELDS, IS_FP8, RANK, RANK_BLOCK, A, Pool, locate, read_tile
 from loradock_kernels.tiles import Tiles, expert_of, group_tiles, tile_rows
 
@@ -158,7 +158,7 @@ def _many_rows(
         tl.store(out + ranks, total, mask=live)
 
 
-def shrink_twin(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
+def shrink_torch(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     rows = len(tiles.slots)
     width = x.shape[1]
     sums = x.new_empty((rows, parts, 1, tiles.max_rank), dtype=torch.float32)
@@ -166,7 +166,7 @@ def shrink_twin(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     for group in group_tiles(pool, parts, tiles):
         inputs = x[group.rows]
         if tiles.tuning.fp8_inputs and group.factors is pool.fp8 and tiles.table is not None:
-            narrow = quantize_twin(inputs)
+            narrow = quantize_torch(inputs)
             inputs = narrow.data.float() * narrow.scales[:, None]
         a = group.gather(group.factors, table.A, group.rank, width)
         product = torch.bmm(inputs.view(-1, group.height, width), a.mT)

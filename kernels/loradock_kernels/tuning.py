@@ -45,7 +45,7 @@ MEDIUM_MATMUL = 256  # up to here, tiles of 128 by 128 would leave half of an H1
 
 # Contexts are cut into about this many programs' work: two for each multiprocessor of an H100.
 _ATTENTION_PROGRAMS = 256
-_MAX_SPANS = 64  # one program merges a token's spans, one after another
+_MAX_SPANS = 64  # one program merges a token's kv_splits, one after another
 _WIDE_HEAD_BYTES = 512  # of wider heads, shared memory holds the keys and values of only two stages
 
 
@@ -84,7 +84,7 @@ class AttentionTuning:
     tile: int  # tokens
     block_m: int  # holds those tokens times the query heads that share a KV head
     block_n: int
-    spans: int  # a step's contexts are cut to about this many equal lengths
+    kv_splits: int  # a step's contexts are cut to about this many equal lengths
     warps: int
     stages: int
     library: bool = False  # cuDNN attends to the earlier keys of long prompts
@@ -170,16 +170,16 @@ def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mm
     group = heads // kv_heads
     padded_group = 1 << (group - 1).bit_length()
     block_n = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
-    spans = min(max(_ATTENTION_PROGRAMS // kv_heads, 1), _MAX_SPANS)
+    kv_splits = min(max(_ATTENTION_PROGRAMS // kv_heads, 1), _MAX_SPANS)
     if head_bytes > _WIDE_HEAD_BYTES:
         block_m = max(16, padded_group)
-        return AttentionTuning(1 if decode else block_m // group, block_m, block_n, spans, warps=8, stages=2)
+        return AttentionTuning(1 if decode else block_m // group, block_m, block_n, kv_splits, warps=8, stages=2)
     if decode:
-        return AttentionTuning(1, max(16, padded_group), block_n, spans, warps=4, stages=3)
+        return AttentionTuning(1, max(16, padded_group), block_n, kv_splits, warps=4, stages=3)
     block_m = max(block_n, padded_group)
     if async_mma and head_bytes <= 256:  # two groups of warps share each block of keys
-        return AttentionTuning(max(128 // group, 1), max(128, padded_group), block_n, spans, warps=8, stages=3)
+        return AttentionTuning(max(128 // group, 1), max(128, padded_group), block_n, kv_splits, warps=8, stages=3)
     if async_mma:
-        return AttentionTuning(block_m // group, block_m, block_n, spans, warps=4, stages=2)
+        return AttentionTuning(block_m // group, block_m, block_n, kv_splits, warps=4, stages=2)
     # Keys and values pass through registers, which hold only half as many.
-    return AttentionTuning(block_m // group, block_m, max(block_n // 2, 16), spans, warps=4, stages=3)
+    return AttentionTuning(block_m // group, block_m, max(block_n // 2, 16), kv_splits, warps=4, stages=3)

@@ -142,7 +142,7 @@ def _replaced_rows(pool: Pool, entry: list[int], hidden: int) -> tuple[Tensor, T
     return pool.i32[ids : ids + count], pool.wide[rows : rows + count * hidden].view(count, hidden)
 
 
-def embed_twin(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+def embed_torch(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
     weight, multiplier, vocabulary = embedding
     hidden = weight.shape[1]
     ids = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
@@ -222,7 +222,7 @@ def _replace_logits(
             tl.store(logits + rows * VOCABULARY + gone, float("-inf"), mask=live & (gone < VOCABULARY))
 
 
-def replace_logits_twin(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
+def replace_logits_torch(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
     for tile in tiles.live[0]:
         entry = pool.entries[tile.slot, 0].tolist()
         ids, weight = _replaced_rows(pool, entry, x.shape[1])

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers.models import Model
 
-from loradock.text.profile import RULES, AddedToken, ModelChange, TokenizerChange
+from loradock.formats.profile import RULES, AddedToken, ModelChange, TokenizerChange
 
 
 def added_tokens(tokenizer: tokenizers.Tokenizer) -> dict[int, AddedToken]:

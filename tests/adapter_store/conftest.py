@@ -7,8 +7,8 @@ from adapter_store.storage.s3 import Location, S3Backend
 from adapter_store.storage.s3 import connect as s3_client
 from adapter_store.validation import PackOptions, pack
 from loradock.errors import InvalidArgument
+from testkit.services import S3Server
 from tests.support.replicas import Replica
-from tests.support.services import S3Server
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,7 @@ def s3():
 @pytest.fixture(scope="session")
 def base_of(tmp_path_factory):
     """The folder of one of odd_adapters.BASES, made on first use."""
-    from tests.support.odd_adapters import Case
+    from testkit.odd_adapters import Case
 
     root = tmp_path_factory.mktemp("bases")
     return lambda name: root / name if (root / name).exists() else Case(name, None).make_base(root / name)
@@ -30,14 +30,14 @@ class Bench:
     """An adapter in memory, to change and then show to the store."""
 
     def __init__(self, folder, base, source):
-        from tests.support.odd_adapters import read_adapter
+        from testkit.odd_adapters import read_adapter
 
         self.base, self.extra_files = base, {}
         self.tensors, self.config = read_adapter(source)
         self._folders = (folder / f"attempt-{n}" for n in itertools.count())
 
     def save(self):
-        from tests.support.odd_adapters import adapter_files, write_adapter
+        from testkit.odd_adapters import adapter_files, write_adapter
 
         folder = write_adapter(next(self._folders), self.tensors, self.config)
         for name, content in self.extra_files.items():
@@ -70,7 +70,7 @@ def plain(tmp_path, tiny_llama, tiny_adapters):
 @pytest.fixture(scope="session")
 def built_case(tmp_path_factory, base_of):
     """The base, folder and reference of one of odd_adapters.CASES, made on first use."""
-    from tests.support.odd_adapters import CASES
+    from testkit.odd_adapters import CASES
 
     root, built = tmp_path_factory.mktemp("cases"), {}
 

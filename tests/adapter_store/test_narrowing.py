@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from testkit.models import load_model
+from testkit.odd_adapters import PREFIX
 from tests.adapter_store.conftest import Bench
 from tests.support.merging import delta, packed_tensors
-from tests.support.models import load_model
-from tests.support.odd_adapters import PREFIX
 
 UP = f"{PREFIX}model.layers.1.mlp.up_proj"
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapter_store import fp8
-from loradock.packed import read_packed
+from loradock.formats.packed import read_packed
+from testkit.odd_adapters import PREFIX, adapter_files, write_adapter
 from tests.support.merging import delta, packed_tensors
-from tests.support.odd_adapters import PREFIX, adapter_files, write_adapter
 
 UP = f"{PREFIX}model.layers.1.mlp.up_proj"
 

@@ -7,13 +7,13 @@ import pytest
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.servable import find_obstacle
 from adapter_store.validation import PackOptions, pack
-from gpu_executor.adapters.image import Image, ImageTarget
-from gpu_executor.adapters.rank_images import ImageMaker
+from gpu_executor.front.adapters.sharding import DeviceAdapterMaker
 from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
-from loradock.packed import PackedAdapter, map_packed
+from loradock.formats.device_adapter import DeviceAdapter, DeviceTarget
+from loradock.formats.packed import PackedAdapter, map_packed
 from loradock_kernels import table
-from tests.support.odd_adapters import adapter_files
+from testkit.odd_adapters import adapter_files
 from tests.support.resized import make_resized_adapter
 
 
@@ -22,10 +22,10 @@ class Trial:
         self.shape = BaseModel.open(str(base)).shape
         self.path = folder / "packed"
         pack(adapter_files(source), str(base), self.path, PackOptions(**options))
-        self.target = ImageTarget(self.shape, "bfloat16", True, 256, 320)
+        self.target = DeviceTarget(self.shape, "bfloat16", True, 256, 320)
 
     def image(self, ranks=1, **changes):
-        return ImageMaker(replace(self.target, **changes), ranks)(map_packed(self.path))
+        return DeviceAdapterMaker(replace(self.target, **changes), ranks)(map_packed(self.path))
 
     def executors_reason(self, **changes):
         try:
@@ -38,7 +38,7 @@ class Trial:
         target = replace(self.target, **changes)
         limits = ExecutorLimits(
             *(target.max_rank, target.max_vocab_size, pool_bytes, host_cache_bytes, target.dtype, target.fp8),
-            *(Image(PackedAdapter((), {}), target).size, table.UNIT, "", (), ranks),
+            *(DeviceAdapter(PackedAdapter((), {}), target).size, table.UNIT, "", (), ranks),
         )
         roomy = replace(limits, max_rank=256, pool_bytes=1 << 30)
         obstacle = find_obstacle(self.path, "a", "", self.shape, {"roomy": roomy, "other": limits})

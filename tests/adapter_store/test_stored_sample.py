@@ -22,9 +22,9 @@ from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.catalog.usage import UsageRecords
 from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import Verdict
+from loradock.formats.packed import read_packed
+from loradock.formats.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
 from loradock.names import Reference
-from loradock.packed import read_packed
-from loradock.text.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
 from loradock.usage import Tally, UsageKey
 from tests.support.replicas import digest
 

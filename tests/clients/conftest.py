@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.clients import SMOLLM, Gateway
-from tests.support.programs import TOOLS
-from tests.support.stack import Serve
+from testkit.clients import SMOLLM, Gateway
+from testkit.programs import TOOLS
+from testkit.stack import Serve
 
 EXAMPLES = Path(__file__).parents[2] / "examples/adapters"
 

@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.clients import CHAT, SMOLLM
+from testkit.clients import CHAT, SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 

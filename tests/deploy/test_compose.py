@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from loradock.client import Client
 from loradock.errors import Unauthenticated
 from loradock.settings import parse_bytes
-from tests.support.models import Reference
-from tests.support.services import Server, free_port, program, remove_weed_sockets, weed_loopback_flags
+from testkit.models import Reference
+from testkit.services import Server, free_port, program, remove_weed_sockets, weed_loopback_flags
 
 ROOT = Path(__file__).parents[2]
 CPU = ("-f", "deploy/compose.cpu.yaml")

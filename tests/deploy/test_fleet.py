@@ -11,9 +11,9 @@ import pytest
 
 from loradock.client import Client, Generation
 from loradock.errors import InvalidArgument, Unavailable
-from tests.support.models import Reference, make_adapter
-from tests.support.services import Haproxy, RedisServer
-from tests.support.stack import Executor, Store, eventually
+from testkit.models import Reference, make_adapter
+from testkit.services import Haproxy, RedisServer
+from testkit.stack import Executor, Store, eventually
 
 PROMPT = [5, 6, 7]
 NAMES = [f"adapter-{n}" for n in range(12)]

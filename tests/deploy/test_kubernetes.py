@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 from adapter_store.settings import StoreSettings
-from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
+from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock.settings import parse_bytes
 from loradock_cli.rank import rank
-from tests.support.services import program
+from testkit.services import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SETTINGS = {"store": [StoreSettings], "executor": [ExecutorSettings, RemoteStoreSettings]}

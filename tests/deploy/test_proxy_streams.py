@@ -10,7 +10,7 @@ from loradock.client import AsyncClient
 from loradock.rpc import SERVER_OPTIONS
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import ExecutorServiceServicer, add_ExecutorServiceServicer_to_server
-from tests.support.services import Haproxy
+from testkit.services import Haproxy
 
 STREAMS = 256
 FLOOD = "x" * 65536

@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 import grpc
 import pytest
 
-from gpu_executor.adapters.store_client import StoreClient
+from gpu_executor.front.adapters.store_client import StoreClient
 from loradock.client import AsyncClient, Client
 from loradock.errors import Unavailable
 from loradock.rpc import ChannelSecurity, open_channel
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
+from testkit.services import free_port
+from testkit.stack import Executor, Store, eventually
 from tests.support.dns import Dns
-from tests.support.services import free_port
-from tests.support.stack import Executor, Store, eventually
 
 
 class Replicas:

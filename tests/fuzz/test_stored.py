@@ -19,8 +19,8 @@ from adapter_store.catalog.records import ModelState, Pin
 from adapter_store.catalog.usage import UsageHour
 from adapter_store.rpcs.messages import adapter_message, event_message
 from loradock.executor_limits import ExecutorLimits
-from loradock.packed import Entry, TensorSpec, encode_header, read_packed
-from loradock.text.profile import AddedToken, ModelChange, TextProfile, TokenizerChange, profile_digest
+from loradock.formats.packed import Entry, TensorSpec, encode_header, read_packed
+from loradock.formats.profile import AddedToken, ModelChange, TextProfile, TokenizerChange, profile_digest
 from loradock.usage import Tally
 from tests.support.fuzzing import changed, damaged, dumps, fuzz, json_files, result_or_refusal
 

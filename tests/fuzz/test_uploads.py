@@ -11,7 +11,7 @@ from adapter_store.settings import Limits
 from adapter_store.validation import Accepted, PackOptions
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from loradock.errors import InvalidArgument
-from loradock.packed import read_packed
+from loradock.formats.packed import read_packed
 from tests.support.fuzzing import changed, damaged, dumps, fuzz, json_files, result_or_refusal
 
 CONFIG = {

@@ -13,7 +13,7 @@ def device(request):
 @pytest.fixture
 def start(device, tiny_llama, poisoned_memory):
     """Starts fp32 engines: with the twins on a CPU, and with Triton kernels and CUDA graphs on a GPU."""
-    from tests.support.engine import LocalEngine
+    from testkit.engine import LocalEngine
 
     started = []
 
@@ -32,7 +32,7 @@ def start(device, tiny_llama, poisoned_memory):
 @pytest.fixture(scope="session")
 def check(tiny_llama):
     """Holds a finished greedy answer to transformers with PEFT."""
-    from tests.support.models import Reference
+    from testkit.models import Reference
 
     reference = functools.cache(Reference)
 

@@ -7,8 +7,8 @@ import pytest
 from loradock.errors import FailedPrecondition
 from loradock.fingerprint import fingerprint
 from loradock.model_files import ModelFiles
-from tests.support.models import Reference, make_model
-from tests.support.stack import Executor, Store, eventually
+from testkit.models import Reference, make_model
+from testkit.stack import Executor, Store, eventually
 
 PROMPT = list(range(40, 60))
 

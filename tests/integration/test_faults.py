@@ -16,13 +16,13 @@ from loradock.errors import DataLoss, FailedPrecondition, LoradockError, NotFoun
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.adapter_store_pb2 import SetPinRequest
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
-from tests.support.faults import is_gone
-from tests.support.models import make_adapter
-from tests.support.relay import Relay
-from tests.support.services import RedisServer, S3Server
-from tests.support.stack import Executor, Store, eventually
+from testkit.faults import is_gone
+from testkit.models import make_adapter
+from testkit.relay import Relay
+from testkit.services import RedisServer, S3Server
+from testkit.stack import Executor, Store, eventually
+from testkit.traffic import PROMPT, ask, check, is_idle, open_stream, resident, streams_running, variant
 from tests.support.store_calls import stub
-from tests.support.traffic import PROMPT, ask, check, is_idle, open_stream, resident, streams_running, variant
 
 ORDER = "{loradock}:v1:order:tiny-llama:first"
 _numbers = itertools.count(1)

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from loradock.model.families import served_families
-from tests.support.engine import LocalEngine
-from tests.support.models import Reference
-from tests.support.odd_adapters import BASES, CASES, Case
+from testkit.engine import LocalEngine
+from testkit.models import Reference
+from testkit.odd_adapters import BASES, CASES, Case
+from testkit.stack import Serve
 from tests.support.ranks import ThreadTeam
-from tests.support.stack import Serve
 
 # With the tokens whose rows the adapters replace, and longer than Mistral's window.
 PROMPT = [5, 200, 17, 3, *range(40, 66), 5]

@@ -11,11 +11,11 @@ import pytest
 
 from loradock.errors import Unavailable
 from loradock_cli.main import run
-from tests.support.faults import is_gone
-from tests.support.models import make_model
-from tests.support.services import free_port
-from tests.support.stack import Ranks, Serve, eventually
-from tests.support.traffic import ask, check, open_stream, variant
+from testkit.faults import is_gone
+from testkit.models import make_model
+from testkit.services import free_port
+from testkit.stack import Ranks, Serve, eventually
+from testkit.traffic import ask, check, open_stream, variant
 from tests.support.trained import TrainedReference, train
 
 CHAT = [{"role": "user", "content": "What is 12 + 30? <think>"}]
@@ -28,7 +28,7 @@ def descendants(*servers):
 
 
 def rank_processes(server):
-    return [process for process in descendants(server) if "gpu_executor.rank_worker" in process.cmdline()]
+    return [process for process in descendants(server) if "gpu_executor.core.rank_worker" in process.cmdline()]
 
 
 def assert_right_under_churn(client, base, source, folder):

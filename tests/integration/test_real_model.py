@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from testkit.models import Reference, make_adapter
+from testkit.stack import Serve
 from tests.support.merging import merged
-from tests.support.models import Reference, make_adapter
-from tests.support.stack import Serve
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

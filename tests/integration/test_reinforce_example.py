@@ -7,8 +7,8 @@ from statistics import fmean
 
 import pytest
 
-from tests.support.clients import SMOLLM
-from tests.support.stack import Serve
+from testkit.clients import SMOLLM
+from testkit.stack import Serve
 
 
 @pytest.mark.slow

@@ -15,12 +15,12 @@ from safetensors.torch import save_file
 from loradock.client import AsyncClient, Generation
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from loradock.serving.keys import add_key
-from tests.support.clients import GREEDY, Gateway, loradock  # noqa: F401
-from tests.support.models import PROJECTIONS, Reference, load_model, make_adapter
-from tests.support.odd_adapters import read_adapter
-from tests.support.stack import Serve, eventually
+from testkit.clients import GREEDY, Gateway, loradock  # noqa: F401
+from testkit.models import PROJECTIONS, Reference, load_model, make_adapter
+from testkit.odd_adapters import read_adapter
+from testkit.stack import Serve, eventually
+from testkit.traffic import variant
 from tests.support.store_calls import refused
-from tests.support.traffic import variant
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
 

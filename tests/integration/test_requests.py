@@ -18,11 +18,11 @@ from loradock.client import Generation
 from loradock.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import ExecutorServiceStub
-from tests.support.faults import private_memory
-from tests.support.models import make_adapter
-from tests.support.services import program
-from tests.support.stack import Serve, eventually
-from tests.support.traffic import (
+from testkit.faults import private_memory
+from testkit.models import make_adapter
+from testkit.services import program
+from testkit.stack import Serve, eventually
+from testkit.traffic import (
     PROMPT,
     ask,
     check,

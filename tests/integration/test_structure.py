@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 
 from loradock.client import Generation
 from loradock.errors import InvalidArgument
-from tests.support.clients import Gateway
-from tests.support.models import Reference, make_adapter
-from tests.support.stack import Serve
+from testkit.clients import Gateway
+from testkit.models import Reference, make_adapter
+from testkit.stack import Serve
 from tests.support.structure import GEMMA4_TOKENS, HARMONY_TOKENS, template
 
 QWEN3_TEMPLATE = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"

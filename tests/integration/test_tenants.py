@@ -16,10 +16,10 @@ from loradock.errors import (
     Unavailable,
 )
 from loradock.serving.keys import add_key, revoke_key
-from tests.support.clients import Gateway
-from tests.support.services import RedisServer
-from tests.support.stack import Executor, Serve, eventually
-from tests.support.traffic import ask, check, resident, variant
+from testkit.clients import Gateway
+from testkit.services import RedisServer
+from testkit.stack import Executor, Serve, eventually
+from testkit.traffic import ask, check, resident, variant
 
 
 @pytest.fixture(scope="module")

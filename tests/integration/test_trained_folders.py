@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.models import make_model
-from tests.support.stack import Serve, eventually
+from testkit.models import make_model
+from testkit.stack import Serve, eventually
 from tests.support.trained import RECIPES, TrainedReference, train
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,8 +8,8 @@ import pytest
 
 from loradock.client import Generation
 from loradock.errors import NotFound, Unavailable
-from tests.support.stack import Executor, Store, eventually
-from tests.support.traffic import ask, check, open_stream
+from testkit.stack import Executor, Store, eventually
+from testkit.traffic import ask, check, open_stream
 
 SLOW_SECONDS = 2.5
 LONG = 400  # tokens; enough for many turns in the slot

@@ -4,8 +4,8 @@ import pytest
 
 from loradock.errors import InvalidArgument
 from loradock_cli.main import run
-from tests.support.models import Reference, make_adapter, make_model
-from tests.support.stack import Serve
+from testkit.models import Reference, make_adapter, make_model
+from testkit.stack import Serve
 
 PROMPT = list(range(40, 80))
 

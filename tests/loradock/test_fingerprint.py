@@ -16,7 +16,7 @@ from adapter_store.validation import validate
 from loradock.errors import FailedPrecondition
 from loradock.fingerprint import check_base, fingerprint
 from loradock.model_files import ModelFiles
-from tests.support.models import load_model, make_model
+from testkit.models import load_model, make_model
 
 WEIGHTS = "model.safetensors"
 

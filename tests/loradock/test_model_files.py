@@ -20,8 +20,8 @@ from loradock.fingerprint import fingerprint
 from loradock.model.families import describe, served_families
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.unapplied import unapplied
+from testkit.models import load_model, make_model
 from tests.support.hub import REPOSITORY, Hub
-from tests.support.models import load_model, make_model
 
 
 @pytest.fixture

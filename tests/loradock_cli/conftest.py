@@ -1,1 +1,1 @@
-from tests.support.clients import loradock, served  # noqa: F401
+from testkit.clients import loradock, served  # noqa: F401

@@ -11,15 +11,15 @@ import torch
 
 from loradock_cli.main import run
 from loradock_kernels.cpu.ops import CpuOps
-from tests.support.clients import COMMAND
-from tests.support.shapes import write_config
-from tests.support.stack import Serve
+from testkit.clients import COMMAND
+from testkit.shapes import write_config
+from testkit.stack import Serve
 
 SMALL = ["--device", "cpu", "--pool-size", "16MiB", "--kv-cache-size", "4MiB", "--max-batch", "4"]
 # Python imports this at the start of every process, so it reaches the engine's.
 PLANT = """
 import os, signal, sys
-if "gpu_executor.worker" in sys.orig_argv:
+if "gpu_executor.core.worker" in sys.orig_argv:
     from loradock_kernels.cpu.ops import CpuOps
     real = CpuOps.expand
     CpuOps.expand = lambda self, sums, *rest: {}

@@ -10,7 +10,7 @@ import pytest
 
 from loradock.client import Usage
 from loradock_cli.bench import Load, Sample, plan, summarise
-from tests.support.clients import COMMAND, GREEDY
+from testkit.clients import COMMAND, GREEDY
 
 
 @pytest.fixture(autouse=True)

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 import click
 import pytest
 
-from gpu_executor.service.settings import ExecutorSettings
+from gpu_executor.front.service.settings import ExecutorSettings
 from loradock import __version__
 from loradock.errors import Internal
 from loradock.serving.keys import hash_secret, list_keys
 from loradock.v1 import executor_pb2 as pb
 from loradock_cli import flags, servers
 from loradock_cli.main import cli
-from tests.support.clients import COMMAND
+from testkit.clients import COMMAND
 from tests.support.scripted import HANG, ScriptedExecutor
 
 HOSTILE = "\x1b[2J\x9b0m[bold]x[/nothing] :smile:\x07"

@@ -3,7 +3,7 @@ import subprocess
 
 import psutil
 
-from tests.support.clients import COMMAND
+from testkit.clients import COMMAND
 
 
 def test_the_demo_shows_four_different_answers_and_leaves_nothing(tmp_path):

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from gpu_executor.tune.trials import Trial
+from gpu_executor.core.tune.trials import Trial
 from loradock_cli.main import run
 from loradock_kernels import tuning
 from loradock_kernels.cpu.ops import CpuOps
-from tests.support.engine import LocalEngine
-from tests.support.models import make_model
+from testkit.engine import LocalEngine
+from testkit.models import make_model
 
 SMALL = ["--device=cpu", "--pool-size=16MiB", "--kv-cache-size=4MiB", "--max-batch=2", "--max-step-tokens=80"]
 LORA = "lora, up to 512 tokens"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.clients import Gateway, loradock, served  # noqa: F401
+from testkit.clients import Gateway, loradock, served  # noqa: F401
 from tests.support.scripted import ScriptedExecutor
 
 

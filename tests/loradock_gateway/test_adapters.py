@@ -3,10 +3,10 @@
 import openai
 import pytest
 
-from tests.support.clients import GREEDY, Gateway
-from tests.support.models import make_adapter
-from tests.support.services import S3Server
-from tests.support.stack import Serve, eventually
+from testkit.clients import GREEDY, Gateway
+from testkit.models import make_adapter
+from testkit.services import S3Server
+from testkit.stack import Serve, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from loradock_gateway.connections import MIN_IDLE_CONNECTIONS
-from tests.support.clients import Gateway
+from testkit.clients import Gateway
+from testkit.stack import eventually
 from tests.support.scripted import HANG
-from tests.support.stack import eventually
 
 BODY = json.dumps({"model": "a", "prompt": "x", "stream": True})
 BEGINNINGS = [b"", b"POST /v1/comp", b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-"]

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from loradock.errors import ResourceExhausted, Unavailable
-from tests.support.clients import CHAT, COMMAND, Gateway
+from testkit.clients import CHAT, COMMAND, Gateway
 from tests.support.scripted import HANG
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions

@@ -8,7 +8,7 @@ import pytest
 
 from loradock.errors import InvalidArgument
 from loradock.v1 import executor_pb2 as pb
-from tests.support.clients import CHAT
+from testkit.clients import CHAT
 from tests.support.scripted import HANG
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions

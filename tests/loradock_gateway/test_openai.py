@@ -7,7 +7,7 @@ import urllib.request
 import openai
 import pytest
 
-from tests.support.clients import CHAT, GREEDY, Gateway
+from testkit.clients import CHAT, GREEDY, Gateway
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions
 

@@ -5,7 +5,7 @@ from http.client import HTTPConnection
 import pytest
 
 from loradock.errors import ResourceExhausted, Unavailable
-from tests.support.stack import eventually
+from testkit.stack import eventually
 
 BODY = {"model": "a", "prompt": "a private prompt"}
 

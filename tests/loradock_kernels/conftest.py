@@ -4,9 +4,9 @@ from functools import partial
 import pytest
 import torch
 
-from gpu_executor.runtime.hardware import find_hardware
+from gpu_executor.core.runner.hardware import find_hardware
 from loradock_kernels import reference
-from loradock_kernels.backends import TritonOps, TwinOps
+from loradock_kernels.backends import TorchOps, TritonOps
 from loradock_kernels.cpu.ops import CpuOps
 from tests.support.kernels import TARGETS
 from tests.support.libraries import stand_in_libraries
@@ -27,7 +27,7 @@ def ops(request, target):
         request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
         torch.set_num_threads(3)  # the other tests have one, and this many share the work unevenly
         return CpuOps()
-    return {"triton": TritonOps(), "twin": TwinOps(), "reference": reference}[request.param]
+    return {"triton": TritonOps(), "twin": TorchOps(), "reference": reference}[request.param]
 
 
 @pytest.fixture

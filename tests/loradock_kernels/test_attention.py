@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_executor.runtime.hardware import find_hardware
-from gpu_executor.runtime.spans import cut_contexts
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.core.runner.spans import cut_contexts
 from loradock_kernels import attention, names, prefixes, tuning
-from loradock_kernels.backends import TritonOps, TwinOps
+from loradock_kernels.backends import TorchOps, TritonOps
 from loradock_kernels.contexts import Contexts
-from loradock_kernels.fp8 import Quantized, quantize_twin
+from loradock_kernels.fp8 import Quantized, quantize_torch
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -18,11 +18,22 @@ MIXED = [(0, 33), (70, 1), (100, 29)]
 
 
 def check(
-    ops, target, requests, heads, kv_heads, dim, window, spans=None, fp8=False, async_mma=True, sinks=None, cudnn=False
+    ops,
+    target,
+    requests,
+    heads,
+    kv_heads,
+    dim,
+    window,
+    kv_splits=None,
+    fp8=False,
+    async_mma=True,
+    sinks=None,
+    cudnn=False,
 ):
     tokens, group = sum(new for _, new in requests), heads // kv_heads
     settings = tuning.attention(tokens == len(requests), heads, kv_heads, dim * target.dtype.itemsize, async_mma)
-    settings = replace(settings, spans=spans or settings.spans)
+    settings = replace(settings, kv_splits=kv_splits or settings.kv_splits)
     free = torch.randperm(sum(sum(request) // PAGE_TOKENS + 2 for request in requests)).tolist()
     # What no request has written is NaN, like the remains of one that failed.
     stored = target.random(2, len(free) * PAGE_TOKENS, kv_heads, dim) * float("nan")
@@ -31,15 +42,15 @@ def check(
     q, tiles, pages, expected, first = target.random(tokens, heads, dim), [], [], [], 0
     for old, new in requests:
         own = [free.pop() for _ in range((old + new) // PAGE_TOKENS + 1)]
-        places = [own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(old + new)]
+        kv_indices = [own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(old + new)]
         written = target.random(2, old + new, kv_heads, dim)
         if fp8:
-            data, scales = quantize_twin(written * torch.rand_like(written[..., :1]))
-            narrow.data.view(torch.uint8)[:, places] = data.view(torch.uint8)
-            narrow.scales[:, places] = scales
+            data, scales = quantize_torch(written * torch.rand_like(written[..., :1]))
+            narrow.data.view(torch.uint8)[:, kv_indices] = data.view(torch.uint8)
+            narrow.scales[:, kv_indices] = scales
             written = data.double() * scales[..., None]
         else:
-            stored[:, places] = written
+            stored[:, kv_indices] = written
         keys, values = written.double().repeat_interleave(group, 2)
         for n in range(new):
             seen = slice(max(0, old + n + 1 - window) if window else 0, old + n + 1)
@@ -48,7 +59,7 @@ def check(
             expected.append(torch.einsum("hk,khd->hd", shares, values[seen]).flatten())
         if window:  # what has fallen behind it may be anyone's by now
             gone = max(old + 1 - window, 0)
-            stored[:, places[:gone]] = float("nan")
+            stored[:, kv_indices[:gone]] = float("nan")
             own[: gone // PAGE_TOKENS] = [-1] * (gone // PAGE_TOKENS)
         step = settings.tile
         tiles += [[len(pages), first + n, min(step, new - n), old + n] for n in range(0, new, step)]
@@ -57,8 +68,8 @@ def check(
     cut = cut_contexts([field for tile in tiles for field in tile], settings, window)
     contexts = Contexts(
         tiles=target.ints([*tiles, [0, 0, 0, 0]]),
-        spans=target.ints(cut.spans + [0] * (2 * settings.spans - len(cut.spans))).view(-1, 2),
-        cuts=target.ints(cut.cuts or [0, 0] * tokens).view(-1, 2),
+        kv_splits=target.ints(cut.kv_splits + [0] * (2 * settings.kv_splits - len(cut.kv_splits))).view(-1, 2),
+        token_splits=target.ints(cut.token_splits or [0, 0] * tokens).view(-1, 2),
         pages=target.ints(pages),
         tuning=settings,
         window=window,
@@ -72,48 +83,52 @@ def check(
     return cut
 
 
-@pytest.mark.parametrize(("window", "spans"), [(0, 1), (0, 3), (70, 5)])
-def test_decode_over_scattered_pages(ops, target, window, spans):
-    cut = check(ops, target, DECODE, 6, 1, 24, window, spans)
-    assert bool(cut.spans) == (spans > 1)
+@pytest.mark.parametrize(("window", "kv_splits"), [(0, 1), (0, 3), (70, 5)])
+def test_decode_over_scattered_pages(ops, target, window, kv_splits):
+    cut = check(ops, target, DECODE, 6, 1, 24, window, kv_splits)
+    assert bool(cut.kv_splits) == (kv_splits > 1)
 
 
 def test_a_head_of_several_vectors_and_a_part_of_one(ops, target):
-    check(ops, target, [(37, 1), (0, 1), (5, 9)], 4, 2, 88, 0, spans=1)
+    check(ops, target, [(37, 1), (0, 1), (5, 9)], 4, 2, 88, 0, kv_splits=1)
 
 
-@pytest.mark.parametrize(("window", "spans"), [(0, 1), (0, 6), (20, 6)])
-def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, spans):
-    cut = check(ops, target, MIXED, 6, 2, 16, window, spans, async_mma=window == 0)
-    assert bool(cut.spans) == (spans > 1)
+@pytest.mark.parametrize(("window", "kv_splits"), [(0, 1), (0, 6), (20, 6)])
+def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, kv_splits):
+    cut = check(ops, target, MIXED, 6, 2, 16, window, kv_splits, async_mma=window == 0)
+    assert bool(cut.kv_splits) == (kv_splits > 1)
 
 
 @pytest.mark.parametrize(("requests", "window"), [(DECODE, 0), (MIXED, 50)])
 def test_a_sink_takes_its_share_once_however_the_context_is_cut(ops, target, requests, window):
     sinks = target.random(4, dtype=torch.float32) + 2
-    assert check(ops, target, requests, 4, 2, 16, window, spans=6, sinks=sinks).spans
+    assert check(ops, target, requests, 4, 2, 16, window, kv_splits=6, sinks=sinks).kv_splits
 
 
 @pytest.mark.parametrize("requests", [DECODE, MIXED])
 def test_fp8_cache_and_quantized_output(ops, target, requests):
     target.require_fp8()
-    check(ops, target, requests, 3, 1, 24, 0, spans=5, fp8=True)
+    check(ops, target, requests, 3, 1, 24, 0, kv_splits=5, fp8=True)
 
 
-@pytest.mark.parametrize(("spans", "fp8", "sinks"), [(1, False, False), (9, False, True), (1, True, False)])
-def test_cudnn_takes_the_early_keys_and_the_kernel_goes_on_from_them(target, libraries, monkeypatch, spans, fp8, sinks):
+@pytest.mark.parametrize(("kv_splits", "fp8", "sinks"), [(1, False, False), (9, False, True), (1, True, False)])
+def test_cudnn_takes_the_early_keys_and_the_kernel_goes_on_from_them(
+    target, libraries, monkeypatch, kv_splits, fp8, sinks
+):
     libraries(names.CUDNN_ATTENTION, torch.float16, torch.bfloat16)
     monkeypatch.setattr(prefixes, "CUDNN_QUERIES", 64)
     monkeypatch.setattr(prefixes, "CUDNN_KEYS", (128, 64))
     sinks = target.random(6, dtype=torch.float32) + 2 if sinks else None
     # Tiles have 42 tokens. The first request's last tile is too short for cuDNN, and its others are padded.
-    check(TritonOps(), target, [(200, 90), (70, 1)], 6, 2, 16, 0, spans, fp8 and target.fp8, sinks=sinks, cudnn=True)
+    check(
+        TritonOps(), target, [(200, 90), (70, 1)], 6, 2, 16, 0, kv_splits, fp8 and target.fp8, sinks=sinks, cudnn=True
+    )
 
 
 def test_the_fallback_gives_the_same_in_pieces(target, monkeypatch):
     monkeypatch.setattr(attention, "_FALLBACK_SCORES", 2000)
     monkeypatch.setattr("loradock_kernels.contexts._BLOCK_KEYS", 128)
-    check(TwinOps(), target, [*MIXED, (71, 1), (72, 1)], 4, 2, 16, 0)
+    check(TorchOps(), target, [*MIXED, (71, 1), (72, 1)], 4, 2, 16, 0)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from loradock_kernels import candidates, reference, tuning
 from loradock_kernels.backends import TritonOps
 from loradock_kernels.code_tables import NF4
 from loradock_kernels.four_bit import FourBitMatrices, Section
-from loradock_kernels.fp8 import Activations, quantize_twin
+from loradock_kernels.fp8 import Activations, quantize_torch
 from loradock_kernels.matmul import Matrices
 from tests.support.kernels import HandPool, Target
 
@@ -49,7 +49,7 @@ def test_block_scales_and_experts(settings, dense):
     matrices = Matrices(CARD.random(3, WIDTH, DEPTH), None, DEPTH)
     if dense:
         CARD.require_fp8()
-        x = x._replace(narrow=quantize_twin(x.wide))
+        x = x._replace(narrow=quantize_torch(x.wide))
         scales = CARD.random(1, DEPTH // 128, WIDTH, dtype=torch.float32)
         matrices = Matrices(matrices.weight[:1].to(torch.float8_e4m3fn), scales, 128)
     arguments = (x, matrices, None if dense else groups_of(70, settings.block_m), settings)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
+from testkit.programs import tool_folder
 from tests.support.launcher import SHARED_MEMORY_KIB
-from tests.support.programs import tool_folder
 
 pytestmark = pytest.mark.timeout(900)
 

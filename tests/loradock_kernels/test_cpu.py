@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from loradock_kernels import reference
-from loradock_kernels.backends import TwinOps
+from loradock_kernels.backends import TorchOps
 from loradock_kernels.cpu import scalars
 from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.panels import pack_panels
 from loradock_kernels.tuning import PANELS
 
-IMPLEMENTATIONS = {"cpu": CpuOps, "twin": TwinOps, "reference": lambda: reference}
+IMPLEMENTATIONS = {"cpu": CpuOps, "twin": TorchOps, "reference": lambda: reference}
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -39,7 +39,7 @@ def test_stored_weights_are_multiplied_in_fp32_and_further_columns_are_left_alon
 def test_each_pair_meets_its_own_expert(ops):
     weight, x = torch.randn(3, 40, 24).bfloat16(), torch.randn(100, 24)
     experts = torch.randint(-1, 3, (200,), dtype=torch.int32)
-    found = ops.panel_matmul(x, pack_panels(weight.clone()), TwinOps.group(experts, 3, 16), PANELS)
+    found = ops.panel_matmul(x, pack_panels(weight.clone()), TorchOps.group(experts, 3, 16), PANELS)
     expected = torch.einsum("pk,pnk->pn", x.repeat_interleave(2, 0), weight[experts].float())
     torch.testing.assert_close(found[experts >= 0], expected[experts >= 0], atol=1e-5, rtol=0)
 

@@ -37,7 +37,7 @@ def sequences_of(target):
         entries.append([row, sum(entry[2] for entry in entries), count, 0])
     tiles = [[*entry[:3], start] for entry in entries for start in range(0, entry[2], tuning.SEQUENCE_TILE)]
     padding = [0, 0, 0, 0]
-    sequences = Sequences(target.ints([*entries, padding]), target.ints([*tiles, padding]), prompts=True)
+    sequences = Sequences(target.ints([*entries, padding]), target.ints([*tiles, padding]), prefill=True)
     return sequences, {row: slice(first, first + count) for row, first, count, _ in entries}
 
 
@@ -63,9 +63,9 @@ def test_convolution_goes_on_from_each_rows_inputs_and_padding_touches_none(ops,
     weight = target.random(4, 88, dtype=torch.float32)
     inputs = target.random(4, 3, 88, dtype=torch.float32)
     before = inputs.clone()
-    sequences, spans = sequences_of(target)
+    sequences, kv_splits = sequences_of(target)
     actual = ops.convolve(qkv, widths, weight, inputs, sequences, target.dtype)
-    for row, tokens in spans.items():
+    for row, tokens in kv_splits.items():
         joined = torch.cat((before[row].double(), value[tokens]))
         expected = torch.nn.functional.conv1d(joined.T, weight.T[:, None].double(), groups=88).T
         target.assert_close(actual[tokens], torch.nn.functional.silu(expected))
@@ -89,9 +89,9 @@ def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, t
         value += 8
     memory = target.random(4, heads, 24, 40, dtype=torch.float32)
     before = memory.clone()
-    sequences, spans = sequences_of(target)
+    sequences, kv_splits = sequences_of(target)
     actual = ops.delta_rule(qkv, rates, decay, memory, sequences)
-    for row, tokens in spans.items():
+    for row, tokens in kv_splits.items():
         q, k, v = qkv[None, tokens].float().split((keys, keys, heads * 40), 2)
         b, a = value[None, tokens].chunk(2, 2)
         expected, state = torch_recurrent_gated_delta_rule(

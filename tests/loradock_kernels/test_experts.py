@@ -5,7 +5,7 @@ import torch
 
 from loradock_kernels import names, tuning
 from loradock_kernels.backends import TritonOps
-from loradock_kernels.fp8 import Activations, quantize_twin
+from loradock_kernels.fp8 import Activations, quantize_torch
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.projection import Projection
 
@@ -56,7 +56,7 @@ def activations(target, rows, columns, quantized):
     x = target.random(rows, columns)
     if not quantized:
         return Activations(x), x.double()
-    narrow = quantize_twin(x * torch.rand_like(x[:, :1]))
+    narrow = quantize_torch(x * torch.rand_like(x[:, :1]))
     return Activations(x * float("nan"), narrow), narrow.data.double() * narrow.scales[:, None]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loradock_kernels import tuning
-from loradock_kernels.projection import Projection, read_twin
+from loradock_kernels.projection import Projection, read_torch
 from loradock_kernels.tiles import Tiles
 from tests.support.kernels import HandPool
 
@@ -20,7 +20,7 @@ VECTORS = None
 
 def delta_of(ops, x, pool, widths, tiles):
     delta = ops.expand(ops.shrink(x, pool, len(widths), tiles), pool, widths, tiles)
-    return read_twin(Projection(torch.zeros_like(delta), delta=delta, slots=tiles.slots, pool=pool), widths)
+    return read_torch(Projection(torch.zeros_like(delta), delta=delta, slots=tiles.slots, pool=pool), widths)
 
 
 def fill(pool, width_in, widths):

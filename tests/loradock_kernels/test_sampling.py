@@ -1,7 +1,7 @@
 import torch
 
-from loradock_kernels.backends import TwinOps
-from loradock_kernels.sampling import Draws
+from loradock_kernels.backends import TorchOps
+from loradock_kernels.sampling import SamplingInputs
 
 
 def draw(ops, logits, temperature, scores=None, thresholds=None):
@@ -9,7 +9,7 @@ def draw(ops, logits, temperature, scores=None, thresholds=None):
     keys = torch.randint(-(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(1)).int().to(device)
     targets = torch.arange(rows, dtype=torch.int32, device=device).flip(0)
     sampled = torch.zeros_like(targets)
-    draws = Draws(torch.full((rows,), temperature, device=device), keys, targets)
+    draws = SamplingInputs(torch.full((rows,), temperature, device=device), keys, targets)
     tokens, logprobs = ops.sample(logits, logits if scores is None else scores, thresholds, draws, sampled).T
     assert sampled.flip(0).tolist() == tokens.tolist()
     return tokens.long(), logprobs
@@ -27,7 +27,7 @@ def test_all_implementations_draw_the_same_tokens_from_the_scores(ops, target):
     logits = target.random(8, 5000)
     scores = logits.float().masked_fill(logits < 0, float("-inf"))
     tokens, logprobs = draw(ops, logits, 0.8, scores)
-    twins, _ = draw(TwinOps(), logits, 0.8, scores)
+    twins, _ = draw(TorchOps(), logits, 0.8, scores)
     assert tokens.tolist() == twins.tolist() != logits.argmax(1).tolist()
     assert draw(ops, logits, 0.8, thresholds=scores.new_zeros(8))[0].tolist() == tokens.tolist()
     assert (logits.gather(1, tokens[:, None]) >= 0).all()
@@ -36,7 +36,7 @@ def test_all_implementations_draw_the_same_tokens_from_the_scores(ops, target):
 
 def test_draws_follow_the_softmax():
     logits, count = torch.tensor([2.0, 1.0, 0.0, -1.0, 1.5, -3.0]), 200_000
-    tokens, _ = draw(TwinOps(), logits.repeat(count, 1), 1.3)
+    tokens, _ = draw(TorchOps(), logits.repeat(count, 1), 1.3)
     expected = (logits / 1.3).softmax(0) * count
     assert ((tokens.bincount() - expected).square() / expected).sum() < 25.7  # chi-squared, 5 degrees, p = 1e-4
 

@@ -1,8 +1,8 @@
 """The digests and the answers of the made-up adapters."""
 
 from adapter_store.validation import PackOptions, pack
+from testkit.engine import LocalEngine
 from tests.released import made_up
-from tests.support.engine import LocalEngine
 
 # With the tokens whose rows adapters replace, and longer than a KV page and than Mistral's window.
 PROMPT = [*made_up.TRAINED_TOKENS, *range(40, 66), 5]

@@ -10,11 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from loradock.client import Client
 from loradock.rpc import open_channel
 from loradock.serving.keys import add_key
+from testkit.services import RedisServer
+from testkit.stack import Serve
 from tests.released import made_up
 from tests.released.numerics import PROMPT, scored
 from tests.released.surface import PROTO_FILES
-from tests.support.services import RedisServer
-from tests.support.stack import Serve
 
 _ROLES = ("generate", "upload", "admin", "executor")
 _CALL_SECONDS = 60

@@ -2,8 +2,8 @@
 
 import pytest
 
+from testkit.stack import eventually
 from tests.released import facts, made_up, numerics, served, surface
-from tests.support.stack import eventually
 
 # Another CPU or another batch sums in another order, which moves the last digits of fp32.
 LOGPROB_TOLERANCE = 1e-4

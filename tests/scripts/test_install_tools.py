@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import programs
+from testkit import programs
 
 ROOT = Path(__file__).parents[2]
 THIS_PYTHON = f"cp{sys.version_info.major}{sys.version_info.minor}"

@@ -5,11 +5,11 @@ import json
 import re
 from importlib.metadata import distribution
 
-from gpu_executor.service.conversations import read_conversation
-from gpu_executor.text.control_tokens import unmarked
-from gpu_executor.text.handling import TextHandling
-from gpu_executor.text.rendering import render_chat
-from gpu_executor.text.tokenizer import Tokenizer
+from gpu_executor.front.service.conversations import read_conversation
+from gpu_executor.front.text.control_tokens import unmarked
+from gpu_executor.front.text.handling import TextHandling
+from gpu_executor.front.text.rendering import render_chat
+from gpu_executor.front.text.tokenizer import Tokenizer
 from loradock.v1.executor_pb2 import Chat
 from tests.support.tokenizers import byte_level
 

@@ -18,21 +18,20 @@ from unittest import mock
 
 import torch
 
-from gpu_executor.models.checkpoint import RandomCheckpoint
-from gpu_executor.models.collectives import Ranks
-from gpu_executor.models.stored_codes import StoredCodes
-from gpu_executor.runtime import startup
-from gpu_executor.runtime.faults import Fault
-from gpu_executor.runtime.hardware import Hardware
-from gpu_executor.runtime.settings import RuntimeSettings
-from gpu_executor.runtime.step import Chunk, History, Sampling, Step
+from gpu_executor.core.model.checkpoint import RandomCheckpoint
+from gpu_executor.core.model.collectives import Ranks
+from gpu_executor.core.model.stored_codes import StoredCodes
+from gpu_executor.core.runner import startup
+from gpu_executor.core.runner.faults import KernelFault
+from gpu_executor.core.runner.hardware import Hardware
+from gpu_executor.core.runner.step import Chunk, History, Step
+from gpu_executor.protocol import Sampling
+from gpu_executor.settings import RuntimeSettings
 from loradock.settings import GIB
 from loradock_kernels.code_tables import E2M1, INT4
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.names import CUDNN_ATTENTION, SCALED_MM, WIDENED_FOUR_BIT
-from tests.support.launcher import absent_gpu
-from tests.support.machine_code import describe
-from tests.support.shapes import (
+from testkit.shapes import (
     BOTH_MIXERS,
     BOTH_WINDOWS,
     GEMMA3_27B,
@@ -50,6 +49,8 @@ from tests.support.shapes import (
     SMOLLM2_135M,
     write_config,
 )
+from tests.support.launcher import absent_gpu
+from tests.support.machine_code import describe
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 SHARING = {
@@ -189,12 +190,12 @@ def main(capability, case, disassemble):
         mock.patch.object(torch, "get_device_module", lambda device: torch.cpu),
         mock.patch.object(startup, "_free_memory", lambda hardware: 80 * GIB),
         mock.patch.object(startup, "RandomCheckpoint", CHECKPOINTS.get(case.partition("-")[2], RandomCheckpoint)),
-        mock.patch("gpu_executor.runtime.runner.download", lambda tensor: tensor),
-        mock.patch("gpu_executor.runtime.sampler.download", lambda tensor: tensor),
-        mock.patch("gpu_executor.runtime.scoring.download", lambda tensor: tensor),
+        mock.patch("gpu_executor.core.runner.runner.download", lambda tensor: tensor),
+        mock.patch("gpu_executor.core.runner.sampler.download", lambda tensor: tensor),
+        mock.patch("gpu_executor.core.runner.scoring.download", lambda tensor: tensor),
         # Sizes between these compile nothing new, or the traffic would show it.
-        mock.patch("gpu_executor.runtime.graphs._DECODE_SIZES", (1,)),
-        mock.patch("gpu_executor.runtime.graphs._MIXED_SIZES", (32, 128, 2048)),
+        mock.patch("gpu_executor.core.runner.graphs._DECODE_SIZES", (1,)),
+        mock.patch("gpu_executor.core.runner.graphs._MIXED_SIZES", (32, 128, 2048)),
     ):
         write_config(Path(folder), config if "layer_types" in config else config | {"num_hidden_layers": 2})
         options = {"dtype": "bfloat16", "random_weights": True, "max_step_tokens": 8192} | settings
@@ -203,7 +204,7 @@ def main(capability, case, disassemble):
         runtime = startup.start_runtime(RuntimeSettings(model=folder, **options), mmap.mmap(-1, 4096), hardware, ranks)
         runtime.runner.prepare(None)
         # Where a library fails, our own kernel takes its place.
-        own = runtime.kernels.after([Fault(name, "") for name in (*libraries, WIDENED_FOUR_BIT)])
+        own = runtime.kernels.after([KernelFault(name, "") for name in (*libraries, WIDENED_FOUR_BIT)])
         runtime.runner.with_settings_of(own).prepare(None)
         at_start = {kernel.hash: kernel for kernel, _ in gpu.launches}
         traffic(runtime.runner, bool(runtime.shape.expert_layers))

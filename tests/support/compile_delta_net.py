@@ -20,7 +20,7 @@ from tests.support.machine_code import describe
 
 def launch_all(ops, choices):
     entries = ints(8, 4)
-    sequences = Sequences(entries, entries, prompts=True, warps=choices.delta_warps())
+    sequences = Sequences(entries, entries, prefill=True, warps=choices.delta_warps())
     widths = (2048, 2048, 6144)
     qkv = ops.convolve(adapted(10240), widths, floats(4, 10240), floats(8, 3, 10240), sequences, torch.bfloat16)
     recalled = ops.delta_rule(qkv, adapted(96), Decay(floats(48), floats(48)), floats(8, 48, 128, 128), sequences)

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from gpu_executor.runtime.hardware import Hardware
+from gpu_executor.core.runner.hardware import Hardware
 from loradock_kernels import tuning
 from loradock_kernels.activation import Gating
 from loradock_kernels.backends import TritonOps

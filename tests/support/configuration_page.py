@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from adapter_store.settings import StoreSettings
-from gpu_executor.service.settings import ExecutorSettings, RemoteStoreSettings
+from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
 from loradock_cli.connection import Connection

@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from safetensors.torch import load_file, save_file
 
-from gpu_executor.models.config import read_config
-from gpu_executor.models.placing import Precision
-from gpu_executor.models.weights import load_weights
-from gpu_executor.runtime.startup import open_checkpoint
-from loradock.model.shares import share_of
+from gpu_executor.core.model.config import read_config
+from gpu_executor.core.model.placing import Precision
+from gpu_executor.core.model.weights import load_weights
+from gpu_executor.core.runner.startup import open_checkpoint
+from loradock.model.shards import shard_of
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
 from loradock_kernels import reference
@@ -25,10 +25,10 @@ from loradock_kernels.matmul import dequantize
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def _words(codes, places=range(8)):
+def _words(codes, kv_indices=range(8)):
     """Eight codes of the last dimension in each int32."""
     eights = codes.unflatten(-1, (-1, 8))
-    return sum(eights[..., code] << (4 * place) for place, code in enumerate(places)).int().contiguous()
+    return sum(eights[..., code] << (4 * place) for place, code in enumerate(kv_indices)).int().contiguous()
 
 
 def _integers(rows, columns, group, symmetric, act_order):
@@ -51,8 +51,8 @@ def gptq(rows, columns, group, version=1, symmetric=False, act_order=False):
 
 def awq(rows, columns, group):
     codes, zeros, scales, _, weight = _integers(rows, columns, group, symmetric=False, act_order=False)
-    places = (0, 2, 4, 6, 1, 3, 5, 7)
-    return {"qweight": _words(codes.T, places), "qzeros": _words(zeros.T, places), "scales": scales.T}, weight
+    kv_indices = (0, 2, 4, 6, 1, 3, 5, 7)
+    return {"qweight": _words(codes.T, kv_indices), "qzeros": _words(zeros.T, kv_indices), "scales": scales.T}, weight
 
 
 def w4a16(rows, columns, group, symmetric=True, act_order=False):
@@ -174,7 +174,7 @@ def loaded_weights(folder, keep_four_bit=True, keep_fp8=False, rank=0, ranks=1, 
     checkpoint = open_checkpoint(files, config)
     precision = Precision(torch.float32, keep_fp8=keep_fp8, quantize=False, keep_four_bit=keep_four_bit, **nf4)
     vocabulary = vocabulary_tensors(config.shape, checkpoint)
-    weights = load_weights(checkpoint, share_of(config.shape, rank, ranks), vocabulary, precision, torch.device("cpu"))
+    weights = load_weights(checkpoint, shard_of(config.shape, rank, ranks), vocabulary, precision, torch.device("cpu"))
     values = {"lm_head": weights.head}
     coded = {}
     for name, linear in weights.linears.items():

@@ -6,7 +6,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import make_model
+from testkit.models import make_model
 
 CHANNELS = {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
 # The config, and the block that shares a scale.

@@ -1,9 +1,9 @@
 """The front's reading of requests, without a server or an engine."""
 
-from gpu_executor.service.prompts import PromptReader
-from gpu_executor.service.requests import RequestReader
-from gpu_executor.service.structures import StructureReader
-from gpu_executor.text.sandboxes import Sandboxes
+from gpu_executor.front.service.prompts import PromptReader
+from gpu_executor.front.service.requests import RequestReader
+from gpu_executor.front.service.structures import StructureReader
+from gpu_executor.front.text.sandboxes import Sandboxes
 from loradock.serving import logs
 from loradock.v1.executor_pb2 import GenerateRequest
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from loradock.packed import read_packed
-from tests.support.models import Reference
+from loradock.formats.packed import read_packed
+from testkit.models import Reference
 
 _ALTERNATE_ROWS = {"experts.gate_proj": slice(0, None, 2), "experts.up_proj": slice(1, None, 2)}
 

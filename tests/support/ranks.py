@@ -11,17 +11,17 @@ from dataclasses import replace
 
 import torch
 
-from gpu_executor.models.collectives import Ranks
-from gpu_executor.ranks.addresses import LOOPBACK
-from gpu_executor.ranks.following import Follower
-from gpu_executor.ranks.frames import Frame, Kind, receive
-from gpu_executor.ranks.leading import AllRanks
-from gpu_executor.ranks.lifeline import Lifeline
-from gpu_executor.ranks.peers import Connections, Peer
-from gpu_executor.ranks.rendezvous import form_group
-from gpu_executor.runtime.hardware import find_hardware
-from gpu_executor.runtime.startup import start_runtime
-from gpu_executor.self_check.run import run_self_check
+from gpu_executor.core.model.collectives import Ranks
+from gpu_executor.core.parallel.addresses import LOOPBACK
+from gpu_executor.core.parallel.following import Follower
+from gpu_executor.core.parallel.frames import Frame, Kind, receive
+from gpu_executor.core.parallel.leading import AllRanks
+from gpu_executor.core.parallel.lifeline import Lifeline
+from gpu_executor.core.parallel.peers import Connections, Peer
+from gpu_executor.core.parallel.rendezvous import form_group
+from gpu_executor.core.runner.hardware import find_hardware
+from gpu_executor.core.runner.startup import start_runtime
+from gpu_executor.core.self_check.run import run_self_check
 
 PATIENCE = 600
 

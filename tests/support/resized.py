@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
-from tests.support.models import Reference, load_model
+from testkit.models import Reference, load_model
 
 
 def make_resized_adapter(folder, base, size, *, save_embedding_layers="auto", **config):

@@ -5,13 +5,13 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from gpu_executor.engine.loop import Engine
-from gpu_executor.engine.messages import AdapterKey, Offer
-from gpu_executor.engine.settings import EngineSettings
-from gpu_executor.runtime.step import NO_PAGE, EngineLimits, Result, last_token_of
+from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, Result, last_token_of
+from gpu_executor.core.scheduler.loop import Engine
+from gpu_executor.protocol import AdapterKey, Offer
+from gpu_executor.settings import EngineSettings
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
-from tests.support.engine import Driver, TurnClock
+from testkit.engine import Driver, TurnClock
 
 VOCABULARY = 50
 BASE = -1
@@ -144,8 +144,8 @@ class SimulatedDevice:
         return self.pool.slots[chunk.slot].adapter
 
     def _store(self, chunk):
-        places = _places(chunk, chunk.position)
-        for at, (place, token) in enumerate(zip(places, chunk.ids, strict=True), chunk.position):
+        kv_indices = _kv_indices(chunk, chunk.position)
+        for at, (place, token) in enumerate(zip(kv_indices, chunk.ids, strict=True), chunk.position):
             if token == last_token_of(chunk.row):
                 token = self._sampled[chunk.row]
             self._kv[place] = self._adapter(chunk), token
@@ -154,20 +154,20 @@ class SimulatedDevice:
                 self._window_kv[_window_place(chunk, at)] = *self._kv[place], at, chunk.rope_offset
             if self.states:
                 self.states.rows[chunk.row] = _advance(self.states.rows.get(chunk.row), *self._kv[place])
-        return places
+        return kv_indices
 
     def _check_context(self, chunk):
-        places = _places(chunk, 0)
-        assert {self._angles[place] for place in places} == {chunk.rope_offset}
+        kv_indices = _kv_indices(chunk, 0)
+        assert {self._angles[place] for place in kv_indices} == {chunk.rope_offset}
         if window := self.limits.window:
-            for at in range(max(chunk.position + 1 - window, 0), len(places)):
-                assert self._window_kv[_window_place(chunk, at)] == (*self._kv[places[at]], at, chunk.rope_offset)
+            for at in range(max(chunk.position + 1 - window, 0), len(kv_indices)):
+                assert self._window_kv[_window_place(chunk, at)] == (*self._kv[kv_indices[at]], at, chunk.rope_offset)
 
     def _draw(self, chunk):
         switch = self.limits.rope_switch
         assert chunk.rope_offset == (switch if chunk.position + len(chunk.ids) > switch else 0)
         state = None
-        for place in _places(chunk, 0):
+        for place in _kv_indices(chunk, 0):
             state = _advance(state, *self._kv[place])
         assert self.states is None or self.states.rows[chunk.row] == state
         token = (state + chunk.sampling.seed) % VOCABULARY
@@ -175,7 +175,7 @@ class SimulatedDevice:
         return token, math.nan if self._adapter(chunk) in self.broken_adapters else 0.0
 
 
-def _places(chunk, start):
+def _kv_indices(chunk, start):
     positions = range(start, chunk.position + len(chunk.ids))
     return [(chunk.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in positions]
 

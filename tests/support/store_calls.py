@@ -9,7 +9,7 @@ import pytest
 from loradock.rpc import from_rpc_error, open_channel
 from loradock.v1 import adapter_store_pb2 as pb
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
-from tests.support.odd_adapters import adapter_files
+from testkit.odd_adapters import adapter_files
 
 
 @contextmanager

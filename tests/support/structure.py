@@ -1,12 +1,12 @@
-"""Real chat templates, tools and a way to read whole answers, for the tests of `gpu_executor.structure`."""
+"""Real chat templates, tools and a way to read whole answers, for the tests of `gpu_executor.front.structure`."""
 
 import functools
 import json
 import re
 from importlib.metadata import distribution
 
-from gpu_executor.structure.formats import find_format
-from gpu_executor.structure.parsers import new_parser
+from gpu_executor.front.structure.formats import find_format
+from gpu_executor.front.structure.parsers import new_parser
 from loradock.text.templates import render
 
 # TRL ships no template of these two families that calls tools, so each stands for one by its markers.

@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer, clone_chat_template
 
-from tests.support.models import Reference, load_model
+from testkit.models import Reference, load_model
 
 RECIPES = ("plain", "eos_token", "cloned_template", "modules_to_save", "trainable_tokens", "pad_only", "pad_resized")
 _NEW_TOKENS = ["<think>", "</think>"]

@@ -11,13 +11,13 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from loradock_kernels.attention import attention_twin
+from loradock_kernels.attention import attention_torch
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.scalars import ONE, ZERO, exp
 from loradock_kernels.cpu.vectors import add_lanes, add_outer, add_product, load, prefetch, store, zero_tile
 from loradock_kernels.cpu.views import array, tensor
-from loradock_kernels.fp8 import Activations, activations_twin
+from loradock_kernels.fp8 import Activations, activations_torch
 from loradock_kernels.panels import LANES, TILE_ROWS
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import CPU_KEYS_AHEAD, PAGE_TOKENS
@@ -45,7 +45,7 @@ def attention(
 ) -> Activations:
     """See `loradock_kernels.attention`."""
     if cache.k_scales is not None:
-        return attention_twin(q, cache, contexts, scale, sinks, quantized)
+        return attention_torch(q, cache, contexts, scale, sinks, quantized)
     queries = array(q)
     out = np.zeros(queries.shape, np.float32)
     _attention(
@@ -61,7 +61,7 @@ def attention(
         torch.get_num_threads(),
         out,
     )
-    return activations_twin(tensor(out.reshape(len(out), -1)), quantized)
+    return activations_torch(tensor(out.reshape(len(out), -1)), quantized)
 
 
 @part

@@ -49,7 +49,7 @@ def adapted_matmul(
     tiles: Tiles,
     tuning: PanelTuning,
 ) -> Tensor:
-    """See `adapted_matmul_twin`."""
+    """See `adapted_matmul_torch`."""
     inputs = array(x)
     slots, experts = tiles.by_row
     adapters = (*pool_arrays(pool), slots, experts)

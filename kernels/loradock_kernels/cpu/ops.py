@@ -5,13 +5,13 @@ import logging
 import numba
 import torch
 
-from loradock_kernels.backends import TwinOps
+from loradock_kernels.backends import TorchOps
 from loradock_kernels.cpu import attention, lora, products, rope, rows
 
 log = logging.getLogger(__name__)
 
 
-class CpuOps(TwinOps):
+class CpuOps(TorchOps):
     add_norm = staticmethod(rows.add_norm)
     rope = staticmethod(rope.rope)
     attention = staticmethod(attention.attention)

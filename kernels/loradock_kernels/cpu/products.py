@@ -21,7 +21,7 @@ _TALLEST = max(TILE_ROWS, 6)  # six rows and a column of weights fill the 16 reg
 def panel_matmul(
     x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
 ) -> Tensor:
-    """See `panel_matmul_twin`."""
+    """See `panel_matmul_torch`."""
     product = multiply(array(x), panels, groups, tuning, None if out is None else array(out))
     return tensor(product) if out is None else out
 

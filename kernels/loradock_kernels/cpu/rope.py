@@ -9,7 +9,7 @@ from loradock_kernels.cpu.rows import normalize, read
 from loradock_kernels.cpu.views import NO_FLOATS, array, norm_arrays, tensor
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
-from loradock_kernels.rope import HeadForm, LayerCache, rope_twin
+from loradock_kernels.rope import HeadForm, LayerCache, rope_torch
 
 _NORM = "f4[:, ::1], f4"
 
@@ -17,7 +17,7 @@ _NORM = "f4[:, ::1], f4"
 def rope(
     qkv: Projection,
     positions: Tensor,
-    places: Tensor,
+    kv_indices: Tensor,
     form: HeadForm,
     q_norm: Norm | None,
     k_norm: Norm | None,
@@ -26,7 +26,7 @@ def rope(
 ) -> Tensor:
     """See `loradock_kernels.rope`."""
     if cache.k_scales is not None:
-        return rope_twin(qkv, positions, places, form, q_norm, k_norm, cache, dtype)
+        return rope_torch(qkv, positions, kv_indices, form, q_norm, k_norm, cache, dtype)
     keys = array(cache.k)
     _, kv_heads, dim = keys.shape
     tokens, width = qkv.product.shape
@@ -37,7 +37,7 @@ def rope(
     _rope(
         read(qkv, (q_width, *kv_widths)).reshape(tokens, -1, dim),
         array(positions),
-        array(places),
+        array(kv_indices),
         array(form.angles),
         form.spread,
         form.kv_parts,
@@ -71,7 +71,7 @@ def _rotate(head: Floats, angles: Floats, spread: bool) -> None:
 def _rope(
     qkv: Floats,
     positions: Ints,
-    places: Ints,
+    kv_indices: Ints,
     angles: Floats,
     spread: bool,
     kv_parts: int,
@@ -94,7 +94,7 @@ def _rope(
         for head in range(heads):
             normalize(qkv[token, head * first_key // heads], q_weights, token, q_eps, q[token, head])
             _rotate(q[token, head], turn, spread)
-        place = places[token]
+        place = kv_indices[token]
         for head in range(kv_heads if kv_parts and place >= 0 else 0):
             normalize(qkv[token, first_key + head], k_weights, token, k_eps, keys[place, head])
             _rotate(keys[place, head], turn, spread)

@@ -8,9 +8,9 @@ from loradock_kernels.activation import Gating
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
 from loradock_kernels.cpu.scalars import ONE, ZERO, sigmoid
 from loradock_kernels.cpu.views import NO_FLOATS, array, norm_arrays, tensor
-from loradock_kernels.fp8 import Activations, activations_twin
+from loradock_kernels.fp8 import Activations, activations_torch
 from loradock_kernels.norm import Norm, Update
-from loradock_kernels.projection import Projection, read_twin
+from loradock_kernels.projection import Projection, read_torch
 from loradock_kernels.table import RANK
 
 _GELU_SLOPE = np.float32(1.5957691216057308)  # as in activation.py
@@ -20,7 +20,7 @@ _GELU_CUBIC = np.float32(0.044715)
 def read(y: Projection, widths: tuple[int, ...] | None = None) -> Floats:
     """All of y. `widths` are those of the site's parts. The result may be the product itself."""
     if y.row_scale is not None:
-        return array(read_twin(y, widths))
+        return array(read_torch(y, widths))
     value = array(y.product)
     if y.bias is not None:
         value = value + (array(y.bias) if y.experts is None else array(y.bias)[array(y.experts)])
@@ -45,7 +45,7 @@ def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantiz
     else:
         scale = 1.0 if update.scale is None else update.scale.item()
         _add_norm(total, read(update.y), *norm_arrays(update.norm), update.multiplier, scale, *norm_arrays(norm), out)
-    return activations_twin(tensor(out), quantized)
+    return activations_torch(tensor(out), quantized)
 
 
 def activate(
@@ -60,7 +60,7 @@ def activate(
         gate_up = np.concatenate((read(y), array(up)), 1)
     out = np.empty((rows, width), np.float32)
     _activate(gate_up, gating.function == "gelu", gating.limit or 0.0, gating.slope, out)
-    return activations_twin(tensor(out), quantized)
+    return activations_torch(tensor(out), quantized)
 
 
 @kernel("void(f4[:, ::1], f4[:, ::1], i4[::1], i4[:, :, :], i8, i8, f4[:, ::1])")

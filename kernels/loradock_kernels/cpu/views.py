@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from loradock_kernels.cpu.compiling import Floats, Ints
-from loradock_kernels.norm import Norm, weights_twin
+from loradock_kernels.norm import Norm, weights_torch
 from loradock_kernels.pool import Pool
 
 NO_FLOATS = np.empty((0, 0), np.float32)
@@ -35,5 +35,5 @@ def norm_arrays(norm: Norm | None) -> tuple[Floats, float]:
     """Its weights, in one row for all or one for each, and its eps. For no norm there is no row."""
     if norm is None:
         return NO_FLOATS, 0.0
-    weights = array(weights_twin(norm))
+    weights = array(weights_torch(norm))
     return weights.reshape(-1, weights.shape[-1]), norm.eps

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from adapter_store.catalog import changes, layout, table
+from testkit.stack import eventually
 from tests.support.replicas import SCOPE, WRITES, Killed, die
-from tests.support.stack import eventually
 
 CHANGES = {
     "upload": lambda store, name: store.upload(name, b"new"),

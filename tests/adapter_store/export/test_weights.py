@@ -10,10 +10,10 @@ from adapter_store.export.folder import write_folder
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.validation import PackOptions, pack
 from loradock.errors import FailedPrecondition
-from loradock.packed import map_packed
+from loradock.formats.packed import map_packed
+from testkit.models import Reference
+from testkit.odd_adapters import CASES, PREFIX, adapter_files, peft, read_adapter, write_adapter
 from tests.support.merging import merged
-from tests.support.models import Reference
-from tests.support.odd_adapters import CASES, PREFIX, adapter_files, peft, read_adapter, write_adapter
 from tests.support.resized import make_resized_adapter
 
 PROMPT = [5, 200, 17, 3, *range(40, 50), 5]

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from loradock.packed import read_packed
+from loradock.formats.packed import read_packed
+from testkit.models import Reference
+from testkit.odd_adapters import CASES, PREFIX
 from tests.support.merging import delta, merged, packed_tensors
-from tests.support.models import Reference
-from tests.support.odd_adapters import CASES, PREFIX
 
 TOKENS = [5, 200, 17, 3, *range(40, 60), 5]
 
@@ -79,7 +79,7 @@ def test_older_spellings_of_a_saved_module_give_the_same_adapter(odd):
 
 def test_base_weights_are_read_only_for_copies_and_from_their_shard(odd, tmp_path):
     from loradock.errors import FailedPrecondition
-    from tests.support.models import make_model
+    from testkit.models import make_model
 
     with_copy, without = odd("llama-changed-head-copy"), odd("llama-tokens")
     digest = with_copy.pack().digest

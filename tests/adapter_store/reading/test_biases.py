@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import Limits
 from adapter_store.validation import Accepted, PackOptions
+from loradock.formats.packed import read_packed
 from loradock.model import blocks
 from loradock.model.families import served_families
 from loradock.model.family import Config
-from loradock.packed import read_packed
-from tests.support.engine import LocalEngine
-from tests.support.models import Reference
-from tests.support.odd_adapters import PREFIX
+from testkit.engine import LocalEngine
+from testkit.models import Reference
+from testkit.odd_adapters import PREFIX
 
 K_BIAS = "model.layers.0.self_attn.k_proj.bias"
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from adapter_store.validation import validate
 from loradock.errors import InvalidArgument
-from tests.support.odd_adapters import PREFIX
+from testkit.odd_adapters import PREFIX
 
 EXPERTS = 3
 BLOCK = f"{PREFIX}model.layers.0.mlp.experts"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loradock.errors import InvalidArgument
-from tests.support.odd_adapters import PREFIX, old_layout
+from testkit.odd_adapters import PREFIX, old_layout
 
 Q = f"{PREFIX}model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"

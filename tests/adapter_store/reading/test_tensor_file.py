@@ -11,7 +11,7 @@ from adapter_store.reading.findings import Refusal
 from adapter_store.reading.tensors import TensorFile
 from adapter_store.validation import PackOptions, pack
 from loradock.errors import InvalidArgument
-from loradock.packed import read_packed
+from loradock.formats.packed import read_packed
 
 Q = "model.layers.0.self_attn.q_proj"
 GOOD = save({f"{Q}.lora_A.weight": np.ones((1, 64), np.float16), f"{Q}.lora_B.weight": np.ones((64, 1), np.float16)})

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from loradock.packed import read_packed
+from loradock.formats.packed import read_packed
+from testkit.odd_adapters import PREFIX
 from tests.support.merging import delta, packed_tensors
-from tests.support.odd_adapters import PREFIX
 
 Q = f"{PREFIX}model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"

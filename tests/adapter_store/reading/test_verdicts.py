@@ -8,7 +8,7 @@ from adapter_store.settings import Limits
 from adapter_store.validation import Accepted, PackOptions, validate
 from loradock.errors import InvalidArgument
 from loradock.rpc import to_status
-from tests.support.odd_adapters import PREFIX
+from testkit.odd_adapters import PREFIX
 
 Q = f"{PREFIX}model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"

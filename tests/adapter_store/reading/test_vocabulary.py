@@ -11,13 +11,13 @@ from adapter_store.reading.findings import Findings
 from adapter_store.reading.tensors import TensorFile
 from adapter_store.reading.vocabulary import MAX_NEW_IDS, Vocabulary
 from adapter_store.reading.weights import read_weights
-from loradock.packed import read_packed
-from loradock.text.profile import MAX_PROFILE_SIZE, TextProfile
+from loradock.formats.packed import read_packed
+from loradock.formats.profile import MAX_PROFILE_SIZE, TextProfile
+from testkit.engine import LocalEngine
+from testkit.models import VOCAB_SIZE, load_model
+from testkit.odd_adapters import PREFIX
 from tests.adapter_store.conftest import Bench
-from tests.support.engine import LocalEngine
 from tests.support.merging import merged
-from tests.support.models import VOCAB_SIZE, load_model
-from tests.support.odd_adapters import PREFIX
 from tests.support.resized import make_resized_adapter
 
 GROWN = VOCAB_SIZE + 3

@@ -10,8 +10,8 @@ import grpc
 import pytest
 
 from loradock import errors
-from tests.support.odd_adapters import read_adapter, write_adapter
-from tests.support.stack import Store, eventually
+from testkit.odd_adapters import read_adapter, write_adapter
+from testkit.stack import Store, eventually
 from tests.support.store_calls import body, chunk, header, pulled, refused, staged_files, stub
 
 

@@ -8,8 +8,8 @@ import torch
 from loradock import errors
 from loradock.serving.keys import add_key
 from loradock.v1 import adapter_store_pb2 as pb
-from tests.support.odd_adapters import write_adapter
-from tests.support.stack import Store, eventually
+from testkit.odd_adapters import write_adapter
+from testkit.stack import Store, eventually
 from tests.support.store_calls import header, pulled, refused, staged_files, stub
 
 
@@ -95,7 +95,7 @@ def test_a_full_disk_refuses_uploads_and_pulls_and_rollbacks_go_on(store, keys, 
 
 @pytest.mark.slow
 def test_a_tenants_stalled_pulls_and_exports_leave_places_for_another(tmp_path, keys):
-    from tests.support.models import make_model
+    from testkit.models import make_model
 
     base = make_model(tmp_path / "base", vocab_size=120_000)  # a head that is too large for gRPC's buffers
     head = write_adapter(tmp_path / "head", {"lm_head.weight": torch.randn(120_000, 64)}, {"peft_type": "LORA"})

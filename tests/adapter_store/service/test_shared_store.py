@@ -8,8 +8,8 @@ from adapter_store.validation import validate
 from loradock import errors
 from loradock.serving.keys import add_key
 from loradock.v1 import adapter_store_pb2 as pb
-from tests.support.odd_adapters import adapter_files
-from tests.support.stack import Store
+from testkit.odd_adapters import adapter_files
+from testkit.stack import Store
 from tests.support.store_calls import refused, stub
 
 ROLES = {"acme": "admin", "zeta": "admin", "reader": "generate", "fleet": "executor"}

@@ -10,18 +10,18 @@ import torch
 
 from adapter_store.validation import validate
 from loradock import errors
-from loradock.packed import read_packed
-from loradock.text.profile import profile_digest
+from loradock.formats.packed import read_packed
+from loradock.formats.profile import profile_digest
 from loradock.v1 import adapter_store_pb2 as pb
-from tests.support.odd_adapters import adapter_files, read_adapter, write_adapter
-from tests.support.stack import Store, eventually
+from testkit.odd_adapters import adapter_files, read_adapter, write_adapter
+from testkit.stack import Store, eventually
 from tests.support.store_calls import body, chunk, header, pulled, refused, staged_files, stub
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory, tiny_llama):
     """A replaced head of several chunks, and its base model."""
-    from tests.support.models import make_model
+    from testkit.models import make_model
 
     folder = tmp_path_factory.mktemp("large")
     base = make_model(folder / "base", vocab_size=12_000)

@@ -6,7 +6,7 @@ from loradock.errors import FailedPrecondition
 from loradock.fingerprint import check_base, fingerprint
 from loradock.model_files import ModelFiles
 from loradock.v1 import adapter_store_pb2 as pb
-from tests.support.stack import Store
+from testkit.stack import Store
 from tests.support.store_calls import refused, stub
 
 ROOM = {"max_rank": 64, "max_vocab_size": 1024, "pool_bytes": 1 << 30, "host_cache_bytes": 1 << 30}

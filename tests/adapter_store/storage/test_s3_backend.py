@@ -13,7 +13,7 @@ from adapter_store.storage import s3 as s3_module
 from adapter_store.storage.backend import NoSuchBlob
 from adapter_store.storage.s3 import Location, S3Backend, connect
 from loradock.errors import FailedPrecondition, InvalidArgument, Unavailable
-from tests.support.services import free_port
+from testkit.services import free_port
 
 
 def test_bucket_is_created_only_on_request(s3):

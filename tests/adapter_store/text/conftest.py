@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from loradock.packed import read_packed
-from loradock.text.profile import TextProfile
+from loradock.formats.packed import read_packed
+from loradock.formats.profile import TextProfile
 
 
 class Texts:

@@ -3,7 +3,7 @@
 import pytest
 
 from adapter_store.text import checks, folder, tokens
-from gpu_executor.structure.response_templates import read_response_template
+from gpu_executor.front.structure.response_templates import read_response_template
 from loradock.adapter_files import MAX_TEMPLATES
 from loradock.errors import InvalidArgument
 from loradock.text.response_template import MAX_TEMPLATE_LENGTH

@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from adapter_store.text.difference import folder_difference, tokenizer_difference
 from adapter_store.text.folder import read_adapter, read_base
 from adapter_store.text.tokenizer import read_tokenizer_json
-from gpu_executor.text.base import read_base_text
+from gpu_executor.front.text.base import read_base_text
+from loradock.formats.profile import TextProfile
 from loradock.model_files import ModelFiles
-from loradock.text.profile import TextProfile
 from loradock.text.tokenizer_change import apply
 from tests.support.tokenizers import write_tekken
 

@@ -6,8 +6,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from adapter_store.export.folder import write_folder
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.validation import validate
-from loradock.packed import read_packed
-from tests.support.odd_adapters import adapter_files
+from loradock.formats.packed import read_packed
+from testkit.odd_adapters import adapter_files
 
 TEXT = "The <tool> ate [PAD] 12 figs.</s><s> é"
 CHAT = [{"role": "user", "content": TEXT}]

@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 
 from adapter_store.text.summary import MAX_LINE_BYTES
 from loradock.errors import FailedPrecondition
-from loradock.text.profile import RULES, AddedToken, TextProfile, TokenizerChange
+from loradock.formats.profile import RULES, AddedToken, TextProfile, TokenizerChange
 from loradock.text.tokenizer_change import apply
-from tests.support.models import CHAT_TEMPLATE, VOCAB_SIZE
-from tests.support.odd_adapters import PREFIX
+from testkit.models import CHAT_TEMPLATE, VOCAB_SIZE
+from testkit.odd_adapters import PREFIX
 
 CONFIG = "tokenizer_config.json"
 GENERATION = "generation_config.json"

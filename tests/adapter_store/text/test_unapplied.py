@@ -14,12 +14,12 @@ from adapter_store.export.folder import write_folder
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.validation import PackOptions, validate
 from loradock.errors import InvalidArgument
+from loradock.formats.packed import read_packed
+from loradock.formats.profile import TextProfile
 from loradock.model.comparing import differing_keys
 from loradock.model.families import served_families
-from loradock.packed import read_packed
-from loradock.text.profile import TextProfile
-from tests.support.models import CHAT_TEMPLATE
-from tests.support.odd_adapters import adapter_files
+from testkit.models import CHAT_TEMPLATE
+from testkit.odd_adapters import adapter_files
 
 TOKENIZER = "tokenizer_config.json"
 GENERATION = "generation_config.json"

@@ -1,1 +1,1 @@
-from tests.support.clients import served  # noqa: F401
+from testkit.clients import served  # noqa: F401

@@ -13,9 +13,9 @@ import pytest
 
 from loradock.client import AsyncClient, Generation
 from loradock.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated
-from tests.support.clients import CHAT, GREEDY
-from tests.support.models import Reference
-from tests.support.services import program
+from testkit.clients import CHAT, GREEDY
+from testkit.models import Reference
+from testkit.services import program
 
 EXAMPLES = Path(__file__).parents[3] / "examples/clients"
 

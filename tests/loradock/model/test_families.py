@@ -11,9 +11,9 @@ from transformers import AutoConfig
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe, served_families
 from loradock.model.parts import Matrix
-from tests.support.models import DENSE_GRANITE_4, model_class
-from tests.support.shapes import QWEN3_30B_A3B, TINY
-from tests.support.towers import in_tower, written_config
+from testkit.models import DENSE_GRANITE_4, model_class
+from testkit.shapes import QWEN3_30B_A3B, TINY
+from testkit.towers import in_tower, written_config
 
 FAMILIES = sorted(served_families())
 # Each brings in defaults that a bare config never reads.

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
-from loradock.model.shares import share_of
-from tests.support.shapes import GEMMA4_31B, GPT_OSS_20B, LLAMA_8B, QWEN3_5_27B, TINY
+from loradock.model.shards import shard_of
+from testkit.shapes import GEMMA4_31B, GPT_OSS_20B, LLAMA_8B, QWEN3_5_27B, TINY
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -18,10 +18,10 @@ def test_shares_cover_each_column_once_and_each_query_head_meets_its_own_keys(kv
     heads = {"num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "head_dim": 2}
     model = describe(TINY | heads | {"intermediate_size": width})
     try:
-        shares = [share_of(model, rank, ranks) for rank in range(ranks)]
+        shares = [shard_of(model, rank, ranks) for rank in range(ranks)]
     except FailedPrecondition as refusal:
         counts = [int(count) for count in refusal.message.rpartition(":")[2].rstrip(".").split(",")]
-        assert ranks not in counts and all(share_of(model, 0, count).ranks == count for count in counts)
+        assert ranks not in counts and all(shard_of(model, 0, count).ranks == count for count in counts)
         return
     if ranks == 1:
         assert shares == [model]
@@ -51,10 +51,10 @@ def test_shares_cover_each_column_once_and_each_query_head_meets_its_own_keys(kv
 )
 def test_a_split_that_cannot_be_is_refused_with_those_that_can(config, ranks, message):
     with pytest.raises(FailedPrecondition, match=f"--tensor-parallel {ranks} cannot split .*{message}"):
-        share_of(describe(config), 0, ranks)
+        shard_of(describe(config), 0, ranks)
 
 
 @pytest.mark.parametrize("config", [GPT_OSS_20B, GEMMA4_31B])
 def test_published_widths_are_cut_where_the_quantised_kernels_can_take_them(config):
-    shares = [share_of(describe(config), rank, 8) for rank in range(8)]
+    shares = [shard_of(describe(config), rank, 8) for rank in range(8)]
     assert all(matrix.shape[-1] % 32 == 0 for share in shares for matrix in share.matrices.values())

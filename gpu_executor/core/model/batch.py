@@ -1,0 +1,50 @@
+"""What the forward pass is given: one step's inputs, whole and frozen."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from loradock.model.description import AttentionKind
+from loradock_kernels.choices import Choices
+from loradock_kernels.contexts import Contexts
+from loradock_kernels.pool import Pool
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.sequences import LayerState, Sequences
+from loradock_kernels.tiles import Tiles
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """Some of a step's tokens. Those of one slot are neighbours. Padding has no slot and the place -1."""
+
+    kv_indices: Tensor  # int32 [rows]: where in the KV cache of full attention each is written
+    slots: Tensor  # int32 [rows]
+    tiles: Tiles | None  # None if no token has an adapter
+    prefill: bool  # whether a request may have several of them
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """Of all layers of one kind."""
+
+    kv_indices: Tensor  # int32 [tokens]: where in their KV cache each token is written
+    contexts: Contexts
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor  # int32 [tokens]; ~row stands for sampled[row]
+    positions: Tensor  # int32 [tokens]: each token's row in RoPE's table
+    tokens: TokenRows
+    outputs: TokenRows  # the tokens that logits are wanted for
+    output_indices: Tensor  # int32 [drawn]: where those stand among all tokens
+    scoring: bool  # whether every token's hidden state is wanted too
+    sampled: Tensor  # int32 [max_batch]: each request row's latest token
+    attention: dict[AttentionKind, AttentionInputs]
+    sequences: Sequences | None  # for a model with DeltaNets
+    caches: list[LayerCache | LayerState]  # what each layer keeps of earlier tokens
+    pools: list[Pool]  # for each module
+    adapters: int  # at most this many different slots
+    extras: bool  # whether any adapter changes the vocabulary or a norm
+    experts: bool  # whether any adapter changes a router or an expert
+    choices: Choices  # which kernel and which launch settings each operation takes

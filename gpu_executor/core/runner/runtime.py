@@ -1,0 +1,119 @@
+"""A loaded model with its memory and its kernels. Changing the kernels keeps the weights and the memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from gpu_executor.core.model.collectives import Ranks
+from gpu_executor.core.model.decoder import Decoder
+from gpu_executor.core.model.weights import Weights
+from gpu_executor.core.runner.faults import KernelFailure, KernelFault
+from gpu_executor.core.runner.graphs import cuda_capture
+from gpu_executor.core.runner.hardware import Hardware
+from gpu_executor.core.runner.kernels import Kernels
+from gpu_executor.core.runner.pool import AdapterPool
+from gpu_executor.core.runner.runner import Runner
+from gpu_executor.core.runner.sampler import Sampler
+from gpu_executor.core.runner.states import StatePool
+from gpu_executor.core.runner.step import EngineLimits
+from gpu_executor.core.runner.tuning_file import TuningFile
+from gpu_executor.protocol import StartupStage
+from gpu_executor.settings import RuntimeSettings
+from loradock.model.description import Model
+from loradock_kernels.ops import Ops
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.sequences import LayerState
+from loradock_kernels.table import RANK_BLOCK
+
+
+def _capture_graphs(runtime: "Runtime") -> None:
+    runtime.runner.capture_graphs(cuda_capture())
+
+
+@dataclass(frozen=True)
+class Runtime:
+    settings: RuntimeSettings
+    hardware: Hardware
+    ranks: Ranks
+    whole: Model
+    shape: Model  # this rank's share
+    weights: Weights
+    limits: EngineLimits
+    pool: AdapterPool
+    caches: list[LayerCache | LayerState]
+    states: StatePool | None
+    kernels: Kernels
+    tuning_file: TuningFile
+    host_cache_pinned: bool
+    on_stage: Callable[[StartupStage], None]
+
+    @property
+    def ops(self) -> Ops:
+        return self.kernels.ops
+
+    @property
+    def dtype(self) -> str:
+        return str(self.kernels.dtype).removeprefix("torch.")
+
+    @property
+    def needs_preparing(self) -> bool:
+        """A CPU has no graphs, and its kernels compile as they are imported."""
+        return self.hardware.gpu
+
+    @property
+    def wants_graphs(self) -> bool:
+        return self.needs_preparing and self.settings.cuda_graphs and self.kernels.graphs
+
+    @cached_property
+    def runner(self) -> Runner:
+        limits = self.limits
+        vocab_size = self.settings.max_vocab_size(self.shape.vocab_size)
+        max_rank = math.ceil(self.settings.max_rank / RANK_BLOCK) * RANK_BLOCK
+        self.pool.read_fp8(self.kernels.fp8_adapters)
+        decoder = Decoder(self.shape, self.weights, self.ops, limits.max_model_len, vocab_size, self.ranks)
+        sampler = Sampler(self.ops, limits.max_batch, vocab_size, self.hardware.device)
+        return Runner(decoder, sampler, self.pool, self.caches, self.states, self.shape, limits, max_rank, self.kernels)
+
+    def prepared(
+        self, stage: StartupStage = StartupStage.CAPTURING, with_graphs: Callable[["Runtime"], None] = _capture_graphs
+    ) -> "Runtime":
+        """Launches every kernel once and then calls `with_graphs`. Returns the runtime with which both succeeded."""
+        if not self.needs_preparing:
+            return self
+        runtime = self
+        while True:
+            faults = runtime._faults_in(partial(runtime.runner.prepare, None))
+            if not faults and runtime.wants_graphs:
+                self.on_stage(stage)
+                faults = runtime._faults_in(partial(with_graphs, runtime))
+            if not faults:
+                return runtime
+            mended = runtime.without(faults)
+            if mended is None:
+                raise KernelFailure.of(faults)
+            runtime = mended
+
+    def on_any_rank(self, own: Sequence[KernelFault]) -> list[KernelFault]:
+        """Returns the first fault of each kernel on any rank, so that all ranks replace the same ones."""
+        faults: dict[str, KernelFault] = {}
+        for found in self.ranks.all_gather(own, self.hardware.device):
+            for kernel, *rest in found:
+                faults.setdefault(kernel, KernelFault(kernel, *rest))
+        return [*faults.values()]
+
+    def without(self, faults: Sequence[KernelFault]) -> "Runtime | None":
+        """Returns the runtime to use in place of this one, or None if none avoids the faults or --kernels says so."""
+        kernels = None if self.settings.kernels == "triton" else self.kernels.after(faults)
+        if kernels is None:
+            return None
+        self.runner.drop_graphs()
+        return replace(self, kernels=kernels)
+
+    def _faults_in(self, work: Callable[[], None]) -> list[KernelFault]:
+        own: Sequence[KernelFault] = ()
+        try:
+            work()
+        except KernelFailure as failure:
+            own = failure.faults
+        return self.on_any_rank(own)

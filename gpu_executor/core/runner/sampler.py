@@ -1,0 +1,147 @@
+"""What some requests ask for around the draw: biases, penalties, masks, filters and the likeliest tokens.
+
+Each runs only for the rows that want it, so a step without any pays nothing. None reads the device.
+"""
+
+import math
+from array import array
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_executor.core.runner.step import Chunk, History, Masks, mask_words
+from gpu_executor.core.runner.transfer import download, pinned, upload
+from gpu_executor.protocol import Sampling
+from loradock_kernels.ops import Ops
+from loradock_kernels.sampling import SamplingInputs
+from loradock_kernels.table import NO_SLOT
+
+_LARGEST = 1e37  # extreme penalties saturate here, leaving room for the noise
+
+
+class Wishes(NamedTuple):
+    """What the draws of a step ask for."""
+
+    settings: list[Sampling]
+    penalized: list[int]
+    biased: bool
+    filtered: bool
+    top_counts: dict[int, int]  # by a draw's index, like `penalized`
+
+
+class Sampler:
+    def __init__(self, ops: Ops, max_batch: int, vocabulary: int, device: torch.device) -> None:
+        self._ops = ops
+        self._device = device
+        self.max_vocab_size = vocabulary
+        self._wishes = Wishes([], [], False, False, {})
+        self.sampled = torch.zeros(max_batch, dtype=torch.int32, device=device)
+        # For each request row with penalties: twice a token's count in the answer, plus one if it is in the prompt.
+        self._seen = torch.empty((max_batch, vocabulary), dtype=torch.int32, device=device)
+
+    def using(self, ops: Ops) -> "Sampler":
+        """The same sampler, with other operations."""
+        other = copy(self)
+        other._ops = ops
+        return other
+
+    def prepare(self, logits: Tensor, draws: SamplingInputs, filters: Tensor) -> None:
+        """Takes each path once, on one row, so that no request waits for a kernel to be compiled or loaded."""
+        for plain in (Sampling(1), Sampling(1, temperature=1, top_p=0.5)):
+            for sampling in (plain, replace(plain, repetition_penalty=2)):
+                chunk = Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))
+                self.draw(logits[:1], [chunk], draws, filters)
+        everything = Masks([0], np.full((1, mask_words(self.max_vocab_size)), -1, np.int32))
+        biased = chunk._replace(sampling=Sampling(1, logit_bias=((0, 1.0),)))
+        self.draw(logits[:1], [biased], draws, filters, everything)
+        self.likeliest(logits, [0], 1)
+
+    def wishes(self, chunks: Sequence[Chunk]) -> Wishes:
+        """Mostly those of the step before."""
+        settings = [chunk.sampling for chunk in chunks if chunk.sampling]
+        if settings != self._wishes.settings:
+            self._wishes = Wishes(
+                settings,
+                penalized=[n for n, sampling in enumerate(settings) if sampling.penalizes],
+                biased=any(sampling.biases for sampling in settings),
+                filtered=any(sampling.filters for sampling in settings),
+                top_counts={n: sampling.top_logprobs for n, sampling in enumerate(settings) if sampling.top_logprobs},
+            )
+        return self._wishes
+
+    def draw(
+        self,
+        logits: Tensor,
+        chunks: Sequence[Chunk],
+        draws: SamplingInputs,
+        filters: Tensor,
+        masks: Masks | None = None,
+    ) -> Tensor:
+        """One row of logits for each chunk. Returns [rows, 2]: token and log-probability."""
+        settings, penalized, biased, filtered, _ = self.wishes(chunks)
+        scores = logits.to(torch.float32, copy=True) if penalized or biased or masks else logits
+        if biased:
+            self._bias(scores, chunks)
+        if penalized:
+            for chunk in chunks:
+                if chunk.history:
+                    self._remember(chunk.row, chunk.history)
+            index = self._indices(penalized)
+            rows = draws.targets[index]
+            scores[index] = self._penalize(scores[index], self._seen[rows], [settings[n] for n in penalized])
+        if masks:
+            self._mask(scores, chunks, masks)
+        thresholds = None
+        if filtered:
+            thresholds = self._ops.find_thresholds(scores, draws.temperatures, filters)
+        drawn = self._ops.sample(logits, scores, thresholds, draws, self.sampled)
+        if penalized:
+            self._seen[rows, self.sampled[rows]] += 2
+        return drawn
+
+    def likeliest(self, logits: Tensor, rows: list[int], count: int) -> tuple[Tensor, Tensor]:
+        """Ids and log-probabilities, [rows, count], on their way to the host."""
+        logprobs, ids = logits[self._indices(rows)].float().log_softmax(-1).topk(min(count, logits.shape[1]))
+        return download(ids), download(logprobs)
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return upload(values, torch.int64, self._device)
+
+    def _bias(self, scores: Tensor, chunks: Sequence[Chunk]) -> None:
+        tables = []
+        for index, chunk in enumerate(chunks):
+            sampling = chunk.sampling
+            if sampling is None or not sampling.biases:
+                continue
+            start = index * scores.shape[1]
+            tables.append(sampling.bias_table + np.array([[start], [0]]))
+            if chunk.position + len(chunk.ids) < sampling.min_length:
+                stops = [start + token for token in sampling.stop_token_ids]
+                tables.append(np.array([stops, [-math.inf] * len(stops)]))
+        kv_indices, values = np.concatenate(tables, 1)
+        if len(kv_indices):
+            on_device = upload(values, torch.float32, self._device)
+            scores.view(-1).index_add_(0, upload(kv_indices, torch.int64, self._device), on_device)
+
+    def _mask(self, scores: Tensor, chunks: Sequence[Chunk], masks: Masks) -> None:
+        indices = {chunk.row: index for index, chunk in enumerate(chunks)}
+        rows = upload([indices[row] for row in masks.rows], torch.int32, self._device)
+        bits = pinned(torch.from_numpy(masks.bits), self._device).to(self._device, non_blocking=True)
+        self._ops.mask_scores(scores, rows, bits)
+
+    def _remember(self, row: int, history: History) -> None:
+        seen = self._seen[row].zero_().index_fill_(0, self._indices(history.prompt), 1)
+        if history.answer:
+            seen.index_add_(0, self._indices(history.answer), seen.new_full((len(history.answer),), 2))
+
+    def _penalize(self, scores: Tensor, seen: Tensor, settings: list[Sampling]) -> Tensor:
+        values = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in settings]
+        repetition, presence, frequency = upload(values, torch.float32, self._device).split(1, 1)
+        repeated = torch.where(scores > 0, scores / repetition, scores * repetition).nan_to_num(0, _LARGEST, -_LARGEST)
+        counts = seen >> 1
+        return torch.where(seen > 0, repeated, scores) - presence * (counts > 0) - frequency * counts

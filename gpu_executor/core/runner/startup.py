@@ -1,0 +1,241 @@
+"""From settings to a runner that is ready for its first step."""
+
+import logging
+import mmap
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gpu_executor.core.model.checkpoint import Checkpoint, RandomCheckpoint
+from gpu_executor.core.model.collectives import ALONE, Ranks
+from gpu_executor.core.model.config import DecoderConfig, read_config
+from gpu_executor.core.model.four_bit_checkpoint import FourBitCheckpoint
+from gpu_executor.core.model.placing import Precision
+from gpu_executor.core.model.quantization import FourBit
+from gpu_executor.core.model.weights import load_weights, weight_bytes
+from gpu_executor.core.runner.faults import KernelFailure, KernelFault, crash_of
+from gpu_executor.core.runner.graphs import cuda_capture
+from gpu_executor.core.runner.hardware import Hardware, share_cores
+from gpu_executor.core.runner.kernels import Kernels
+from gpu_executor.core.runner.memory import ModelNeeds, plan_memory
+from gpu_executor.core.runner.meter import MemoryMeter, release_memory
+from gpu_executor.core.runner.pool import AdapterPool
+from gpu_executor.core.runner.runtime import Runtime
+from gpu_executor.core.runner.states import StatePool, state_bytes
+from gpu_executor.core.runner.step import EngineLimits
+from gpu_executor.core.runner.tuning_file import Tuned, TuningFile
+from gpu_executor.protocol import ALL_KERNELS, StartupStage
+from gpu_executor.settings import RuntimeSettings
+from loradock.errors import FailedPrecondition
+from loradock.model.description import Attention, Model
+from loradock.model.families import describe
+from loradock.model.shards import shard_of
+from loradock.model.tying import vocabulary_tensors
+from loradock.model_files import ModelFiles
+from loradock.settings import GIB, format_bytes
+from loradock_kernels.backends import TorchOps, TritonOps
+from loradock_kernels.ops import Ops
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.sequences import LayerState
+from loradock_kernels.table import UNIT
+from loradock_kernels.tuning import PAGE_TOKENS
+
+log = logging.getLogger(__name__)
+
+_MOST_IN_DRIVER = 2 * GIB  # for loaded kernels and NCCL's buffers
+
+
+def start_runtime(
+    settings: RuntimeSettings,
+    host_cache: mmap.mmap,
+    hardware: Hardware,
+    ranks: Ranks = ALONE,
+    on_stage: Callable[[StartupStage], None] = lambda stage: None,
+    tuned: bool = True,
+) -> Runtime:
+    """`tuned`: whether to take the settings that `loradock tune` has found."""
+    files = ModelFiles.open(settings.model)
+    config = read_config(files)
+    whole = config.shape
+    device = hardware.device
+    precision = _precision(settings, config, hardware)
+    dtype = precision.dtype
+    # All ranks make the same plan: for the largest share, in the least memory.
+    free = ranks.least(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
+    meter = MemoryMeter() if hardware.gpu else None
+
+    def needs_of(tied: bool, checkpoint: Checkpoint | None = None) -> ModelNeeds:
+        largest = shard_of(whole, 0, ranks.size)
+        size = weight_bytes(replace(config, shape=largest), precision, tied, checkpoint)
+        return ModelNeeds(largest, config.max_positions, dtype.itemsize, size)
+
+    # This refuses a model that cannot fit before its weights are downloaded.
+    plan_memory(settings, needs_of(whole.declares_tied), hardware.gpu, free)
+    if hardware.gpu:
+        # Graphs cannot be captured on the default stream. Warm-up, capture and steps all use this one.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    else:
+        share_cores(ranks.on_this_machine)
+        on_stage(StartupStage.COMPILING)  # a CPU's kernels compile as they are imported
+    tuning_file = TuningFile.of(settings, hardware, config, dtype)
+    winners = tuning_file.read() if tuned and ranks.rank == 0 else None
+    kernels = _first_kernels(settings, hardware, precision, winners, ranks)
+
+    on_stage(StartupStage.LOADING)
+    checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)
+    whole = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
+    shape = shard_of(whole, ranks.rank, ranks.size)
+    vocabulary = vocabulary_tensors(whole, checkpoint)
+    needs = needs_of(vocabulary.tied, checkpoint)
+    limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, free)
+    weights = load_weights(checkpoint, shape, vocabulary, precision, device)
+    host = torch.frombuffer(host_cache, dtype=torch.uint8)
+    pinned = hardware.gpu and _pin(host, device)
+    states_size = limits.max_batch * state_bytes(shape.delta_nets)
+    states = StatePool(shape.delta_nets, limits.max_batch, _zeros(states_size, device)) if states_size else None
+
+    def allocate(limits: EngineLimits, pool_bytes: int, kernels: Kernels) -> Runtime:
+        pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
+        kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
+        caches = _new_caches(shape, limits, kv_dtype, states, device)
+        parts = (weights, limits, pool, caches, states, kernels)
+        return Runtime(settings, hardware, ranks, whole, shape, *parts, tuning_file, pinned, on_stage)
+
+    if meter:
+        # Graphs hold the KV cache's addresses, so they are measured on a cache of one page before it is sized.
+        one_page = replace(limits, kv_pages=1, window_pages=min(limits.window_pages, 1))
+        kernels, graph_bytes = _rehearse(allocate(one_page, UNIT, kernels))
+        release_memory()
+        loaded = max(meter.growth(_MOST_IN_DRIVER) - needs.weight_bytes - states_size, 0)
+        limits, pool_bytes = plan_memory(settings, needs, True, free, ranks.most(graph_bytes + loaded, device))
+    return allocate(limits, pool_bytes, kernels).prepared()
+
+
+def _rehearse(runtime: Runtime) -> tuple[Kernels, int]:
+    """Returns the kernels that compile, and the memory that their graphs will take."""
+    sizes = [0]
+
+    def measure(runtime: Runtime) -> None:
+        sizes.append(runtime.runner.measure_graphs(cuda_capture(), MemoryMeter()))
+
+    runtime.on_stage(StartupStage.COMPILING)
+    return runtime.prepared(StartupStage.MEASURING, measure).kernels, sizes[-1]
+
+
+def _first_kernels(
+    settings: RuntimeSettings, hardware: Hardware, precision: Precision, tuned: Tuned | None, ranks: Ranks
+) -> Kernels:
+    """All ranks take rank 0's tuned settings, since those shape the inputs that it sends them."""
+    ops: Ops = TritonOps() if hardware.triton else TorchOps()
+    problem = "--kernels torch asks for it" if settings.kernels == "torch" else hardware.launcher_problem
+    if not problem:
+        try:
+            ops = choose_ops(hardware, precision)
+        except Exception as error:  # Numba's errors share no other class
+            problem = crash_of("compiling the CPU's kernels", error)
+    gathered = ranks.all_gather([problem, tuned], hardware.device)
+    problem = next((problem for problem, _ in gathered if problem), None)
+    if problem and settings.kernels == "triton":
+        raise KernelFailure.of([KernelFault(ALL_KERNELS, problem)])
+    kernels = Kernels(ops, hardware.chip, precision.dtype, tuned=gathered[0][1])
+    return kernels.on_torch(problem) if problem else kernels
+
+
+def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
+    stored = config.quantization
+    if isinstance(stored, FourBit):
+        return FourBitCheckpoint(files.weight_files(), stored)
+    return Checkpoint(files.weight_files(), stored.block if stored else None)
+
+
+def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardware) -> Precision:
+    if settings.dtype != "auto":
+        dtype = getattr(torch, settings.dtype)
+    elif hardware.gpu:
+        # Gemma's activations overflow float16, whatever a converted checkpoint says.
+        half = config.dtype == torch.float16 and not config.shape.model_type.startswith("gemma")
+        dtype = torch.float16 if half else torch.bfloat16
+    else:
+        dtype = torch.float32  # most CPUs only emulate the 16-bit types
+    quantize = settings.quantization == "fp8"
+    for flag, value in (("--quantization", settings.quantization), ("--kv-cache-dtype", settings.kv_cache_dtype)):
+        if value == "fp8" and not hardware.fp8:
+            raise FailedPrecondition(f"{flag} fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
+    nf4_experts = settings.quantization == "nf4-experts"
+    nf4 = settings.quantization == "nf4" or nf4_experts
+    if (nf4 and config.quantization) or (quantize and isinstance(config.quantization, FourBit)):
+        raise FailedPrecondition(
+            f"--quantization {settings.quantization} needs a 16-bit checkpoint, and this one is quantised already. "
+            "Leave the flag out."
+        )
+    # The twins only simulate FP8, slowly, so they do so only when asked. Four bits give the same answers widened.
+    keep_fp8 = quantize or (hardware.fp8 and hardware.triton)
+    panels = not hardware.triton and dtype == torch.float32
+    return Precision(
+        dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4, nf4_experts=nf4_experts, panels=panels
+    )
+
+
+def choose_ops(hardware: Hardware, precision: Precision) -> Ops:
+    if not precision.panels:
+        return TritonOps() if hardware.triton else TorchOps()
+    from loradock_kernels.cpu.ops import CpuOps  # which compiles, or loads what was compiled
+
+    return CpuOps()
+
+
+def _new_caches(
+    shape: Model, limits: EngineLimits, kv_dtype: torch.dtype, states: StatePool | None, device: torch.device
+) -> list[LayerCache | LayerState]:
+    layer_states = iter(states.layers if states else ())
+    caches: list[LayerCache | LayerState] = []
+    for layer in shape.layers:
+        mixer = layer.mixer
+        if not isinstance(mixer, Attention):
+            caches.append(next(layer_states))
+        elif mixer.kv_layer is not None:
+            caches.append(caches[mixer.kv_layer])
+        else:
+            pages = limits.window_pages if limits.slides(mixer.window) else limits.kv_pages
+            caches.append(_new_cache(mixer, pages, kv_dtype, device))
+    return caches
+
+
+def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
+    heads = (pages * PAGE_TOKENS, attention.kv_heads)
+    tensors = [torch.empty((*heads, attention.head_dim), dtype=dtype, device=device) for _ in "kv"]
+    if dtype == torch.float8_e4m3fn:
+        tensors += [torch.empty(heads, device=device) for _ in "kv"]
+    return LayerCache(*tensors)
+
+
+def _free_memory(hardware: Hardware) -> int:
+    if hardware.gpu:
+        release_memory()  # what an earlier engine of this process left behind counts as free
+        return torch.cuda.mem_get_info()[0]
+    available = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(available, int(limit)) if limit.isdigit() else available
+
+
+def _zeros(size: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # the system hands out zero pages as they are first touched
+        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def _pin(host: Tensor, device: torch.device) -> bool:
+    """Returns whether CUDA took the host cache. Docker on WSL2, for one, refuses."""
+    error = int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0))
+    if error:
+        with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it after the next launch
+            torch.ones(1, device=device)
+        message = "CUDA could not pin the host cache of %s (error %d), so adapters load more slowly and hold up steps."
+        log.warning(message, format_bytes(len(host)), error)
+    return not error

@@ -1,0 +1,245 @@
+"""The requests that wait, and who is next.
+
+Each tenant has a queue of its own, in order of arrival, and the tenant that was served the fewest tokens goes first.
+A tenant's requests for one adapter form a group. A group that lacks only its slot is parked: no round looks at it
+until it is among the next to get one, so a round costs what it admits and not what waits.
+"""
+
+import itertools
+from bisect import insort
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from gpu_executor.core.scheduler.request import Request
+from gpu_executor.protocol import AdapterKey, Submit
+
+# Idle tenants that are remembered for having been served more than those who still wait. Beyond this the oldest is
+# forgiven. It is a few times the requests that may be open by default.
+MAX_DEBTORS = 4096
+
+least_served_first = attrgetter("served", "number")
+_by_place = attrgetter("place")
+_by_position = attrgetter("position")
+
+
+@dataclass(eq=False, slots=True)
+class Tenant:
+    """It exists while it has a request that has not ended."""
+
+    name: str
+    number: int  # breaks ties, in order of arrival
+    served: int  # tokens of prompts and answers; only the difference from other tenants means anything
+    num_requests: int = 0
+    num_pages: int = 0  # of the KV cache; one that its requests share counts once, and no other tenant shares it
+    ready: list["Group"] = field(default_factory=list)  # not known to lack a slot, in order of arrival
+    parked_new: list["Group"] = field(default_factory=list)  # in order of arrival
+    parked_resuming: list["Group"] = field(default_factory=list)  # in the order in which they lost their slots
+    slot_turns: list["Group"] = field(default_factory=list)
+    resuming_goes_next: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """One tenant's waiting requests for one adapter, in order of arrival. It exists while it has one."""
+
+    tenant: Tenant
+    adapter: AdapterKey | None
+    requests: list[Request] = field(default_factory=list)
+    parked: bool = False
+    line: list["Group"] | None = None  # the tenant's list that holds it; none while it is parked with a slot turn
+    position: int = 0  # in that list
+    resuming_position: int | None = None
+    passed_over_at: float | None = None  # since when only the lack of a slot has kept its first request from running
+    slot_missing_until: float = 0.0
+    # A slot turn starts when a slot is loaded or closed for the group. It puts the group's claim before all later
+    # ones, until the requests that have run before, and those before this place, are admitted.
+    slot_turn_until: int | None = None
+
+    @property
+    def first(self) -> Request:
+        return self.requests[0]
+
+    @property
+    def has_slot_turn(self) -> bool:
+        return self.slot_turn_until is not None
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.tenants: dict[str, Tenant] = {}  # the one whose last slot turn is longest ago comes first
+        self.slot_turns: list[Group] = []  # oldest first
+        self._groups: dict[AdapterKey | None, dict[Tenant, Group]] = {}
+        self._tickets = itertools.count()
+        self._floor = 0  # the tokens served to the least served tenant that wanted more
+        self._debtors: dict[str, int] = {}
+
+    def __iter__(self) -> Iterator[Request]:
+        for adapter in self._groups:
+            yield from self.waiting_for(adapter)
+
+    def waiting_for(self, adapter: AdapterKey | None) -> list[Request]:
+        return [request for group in self._groups_of(adapter) for request in group.requests]
+
+    def open(self, submit: Submit, now: float) -> Request:
+        """A new request, at the end of its tenant's queue."""
+        tenant = self.tenants.get(submit.tenant)
+        if tenant is None:
+            served = self._debtors.pop(submit.tenant, self._floor)
+            tenant = Tenant(submit.tenant, next(self._tickets), served)
+            self.tenants[tenant.name] = tenant
+        tenant.num_requests += 1
+        request = Request(submit, tenant, next(self._tickets), now)
+        self.add(request)
+        return request
+
+    def close(self, request: Request) -> None:
+        """The request has ended, and is no longer in the queue."""
+        tenant = request.tenant
+        tenant.num_requests -= 1
+        if tenant.num_requests:
+            return
+        del self.tenants[tenant.name]
+        # Or tenants that send one request at a time would always come before one with a queue.
+        if tenant.served > self._floor:
+            self._debtors[tenant.name] = tenant.served
+        if len(self._debtors) > MAX_DEBTORS:
+            del self._debtors[next(iter(self._debtors))]
+
+    def add(self, request: Request) -> Group:
+        """Puts the request at its place, which a preempted one has kept."""
+        groups = self._groups.setdefault(request.adapter, {})
+        group = groups.get(request.tenant)
+        if group is None:
+            group = Group(request.tenant, request.adapter)
+            groups[request.tenant] = group
+        insort(group.requests, request, key=_by_place)
+        if group.first is request:
+            self._file(group)
+        return group
+
+    def remove(self, request: Request) -> None:
+        groups = self._groups[request.adapter]
+        group = groups[request.tenant]
+        group.requests.remove(request)
+        if not group.requests:
+            self._end_slot_turn(group)
+            del groups[request.tenant]
+            if not groups:
+                del self._groups[request.adapter]
+        self._file(group)
+
+    def admit(self, group: Group) -> None:
+        """Takes out the group's first request, which is about to run."""
+        group.passed_over_at = None
+        group.resuming_position = None
+        self.remove(group.first)
+        if group.slot_turn_until is None:
+            return
+        if not group.first.started and group.first.place >= group.slot_turn_until:
+            self._end_slot_turn(group)
+
+    def contenders(self, prefilling: Container[Tenant]) -> list[Tenant]:
+        """The tenants with prompt tokens to run, least served first. Call it once a round.
+
+        A tenant that asked for nothing is brought level with those that did, so it cannot save up.
+        """
+        tenants = self.tenants.values()
+        contenders = [tenant for tenant in tenants if tenant.ready or tenant in prefilling]
+        if not contenders:
+            self._floor = max([self._floor, *[tenant.served for tenant in tenants]])
+            self._debtors.clear()
+            return contenders
+        for tenant in contenders:
+            if tenant.served < self._floor:
+                tenant.served = self._floor
+        contenders.sort(key=least_served_first)
+        self._floor = contenders[0].served
+        return contenders
+
+    def park(self, group: Group, now: float) -> None:
+        group.parked = True
+        if group.passed_over_at is None:
+            group.passed_over_at = now
+        self._file(group)
+
+    def wake(self, adapter: AdapterKey, now: float) -> None:
+        """The adapter's slot can be used."""
+        for group in self._groups_of(adapter):
+            if group.parked:
+                group.parked = False
+                group.slot_missing_until = now
+                self._file(group)
+
+    def parked(self, tenant: Tenant, skipped: Container[AdapterKey | None]) -> Iterator[Group]:
+        """The tenant's groups that want a slot turn, the next one first.
+
+        Resuming and new ones alternate. So a stream's pause does not grow with the queue behind it, and streams that
+        displace each other keep nobody out.
+        """
+        lines = [tenant.parked_resuming, tenant.parked_new]
+        if not tenant.resuming_goes_next:
+            lines.reverse()
+        return in_rotation((group for group in line if group.adapter not in skipped) for line in lines if line)
+
+    def start_slot_turn(self, group: Group) -> None:
+        if group.has_slot_turn:
+            return
+        tenant = group.tenant
+        rivals = [other.first.place for other in (*tenant.slot_turns, *tenant.parked_new[:2])]
+        later = [place for place in rivals if place > group.first.place]
+        group.slot_turn_until = min(later, default=next(self._tickets))
+        self.slot_turns.append(group)
+        tenant.slot_turns.append(group)
+        tenant.resuming_goes_next = not group.first.started
+        self.tenants[tenant.name] = self.tenants.pop(tenant.name)
+        self._file(group)
+
+    def end_slot_turns(self, adapter: AdapterKey) -> None:
+        for group in self._groups_of(adapter):
+            if group.has_slot_turn:
+                self._end_slot_turn(group)
+                self._file(group)
+
+    def _end_slot_turn(self, group: Group) -> None:
+        if group.has_slot_turn:
+            group.slot_turn_until = None
+            self.slot_turns.remove(group)
+            group.tenant.slot_turns.remove(group)
+
+    def _groups_of(self, adapter: AdapterKey | None) -> Iterable[Group]:
+        return self._groups.get(adapter, {}).values()
+
+    def _file(self, group: Group) -> None:
+        """Moves the group to the line and position that its state calls for."""
+        if group.line is not None:
+            group.line.remove(group)
+            group.line = None
+        if not group.requests or (group.parked and group.has_slot_turn):
+            return
+        group.position = group.first.place
+        if not group.parked:
+            group.line = group.tenant.ready
+        elif not group.first.started:
+            group.line = group.tenant.parked_new
+        else:
+            if group.resuming_position is None:
+                group.resuming_position = next(self._tickets)
+            group.position = group.resuming_position
+            group.line = group.tenant.parked_resuming
+        insort(group.line, group, key=_by_position)
+
+
+def in_rotation(lines: Iterable[Iterator[Group]]) -> Iterator[Group]:
+    """The first of each line, then the second of each, and so on. It reads no further than it is asked to."""
+    rest: deque[Iterator[Group]] = deque()
+    for line in lines:
+        if group := next(line, None):
+            yield group
+            rest.append(line)
+    while rest:
+        line = rest.popleft()
+        if group := next(line, None):
+            yield group
+            rest.append(line)

@@ -1,0 +1,145 @@
+"""Made-up requests within an executor's limits, and the KV pages and states that they use."""
+
+import random
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from gpu_executor.core.runner.runtime import Runtime
+from gpu_executor.core.runner.step import NO_PAGE, Chunk, History, first_page_in, pages_for
+from gpu_executor.core.self_check.made_up import replaced_tokens
+from gpu_executor.protocol import Sampling
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.tuning import PAGE_TOKENS
+
+_SAMPLINGS = (
+    Sampling(2),
+    Sampling(2, temperature=0.8, top_k=50, top_p=0.9, min_p=0.01, seed=1),
+    Sampling(2, temperature=1.0, seed=2),
+    Sampling(2, temperature=0.7, top_p=0.8, repetition_penalty=1.2, seed=3),
+)
+
+
+class Requests:
+    """Their pages are the last of the cache, in no order, where too narrow an offset would overflow."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._limits = limits = runtime.limits
+        self._random = random.Random(0)
+        self._samplings = cycle(_SAMPLINGS)
+        self.most_pages = min(limits.kv_pages, limits.window_pages or limits.kv_pages)
+        self.most = min(limits.max_batch, limits.max_step_tokens, self.most_pages)
+
+    def prompts(self, slots: Sequence[int], vocab_sizes: Sequence[int], lengths: Sequence[int]) -> list[Chunk]:
+        """Returns one for each slot, cut to what the limits leave, with room for one more token."""
+        limits = self._limits
+        slots = slots[: self.most]
+        chunks = []
+        tokens_left = limits.max_step_tokens
+        pages_left = self.most_pages
+        for row, (slot, vocab_size, length) in enumerate(zip(slots, vocab_sizes, cycle(lengths))):
+            later = len(slots) - 1 - row
+            context = min((pages_left - later) * PAGE_TOKENS, limits.max_model_len)
+            length = min(length, tokens_left - later, context - 1)
+            count = pages_for(length + 1)
+            ids = self._ids(length)
+            ids[-1] = self._random.choice(replaced_tokens(vocab_size))
+            long_rope = bool(row % 2) or length >= limits.rope_switch
+            chunks.append(self._chunk(slot, row, 0, ids, self._pages(pages_left, count), long_rope))
+            tokens_left -= length
+            pages_left -= count
+        return sorted(chunks)
+
+    def ending_at(self, slots: Sequence[int], tokens: int, end: int, stand_ins: int) -> list[Chunk]:
+        """Returns the last `tokens` of a context of `end` for each slot, cut like `prompts`. Call `fill_pages` next.
+
+        At most `stand_ins` pages hold the earlier tokens, each a run of neighbours, so that any length fits any cache.
+        """
+        limits = self._limits
+        end = min(end, limits.max_model_len - 1)
+        count = pages_for(end + 1)
+        slots = slots[: max(min(self.most, self.most_pages // min(count, 3)), 1)]
+        share = self.most_pages // len(slots)
+        tokens = min(tokens, end, limits.max_step_tokens // len(slots))
+        if count > share:
+            tokens = min(tokens, (share - 2) * PAGE_TOKENS)
+        earlier = (end - tokens) // PAGE_TOKENS
+        stand_ins = min(earlier, stand_ins, share - (count - earlier))
+        distinct = stand_ins + count - earlier
+        chunks = []
+        for row, slot in enumerate(slots):
+            pages = self._pages(self.most_pages - row * distinct, distinct)
+            pages = [pages[n * stand_ins // earlier] for n in range(earlier)] + pages[stand_ins:]
+            chunks.append(self._chunk(slot, row, end - tokens, self._ids(tokens), pages, end >= limits.rope_switch))
+        return sorted(map(self._without_old_pages, chunks))
+
+    def next_token(self, prompt: Chunk) -> Chunk:
+        return self._without_old_pages(prompt._replace(position=prompt.position + len(prompt.ids), ids=[~prompt.row]))
+
+    def count_pages(self, chunks: list[Chunk]) -> int:
+        return sum(len(set(chunk.pages)) for chunk in chunks)
+
+    def poison_pages(self, chunks: list[Chunk]) -> None:
+        for pages in self._page_tensors(chunks):
+            pages.view(torch.uint8).fill_(0xFF)  # NaN in every type, like the remains of a request that failed
+
+    def fill_pages(self, chunks: list[Chunk]) -> None:
+        """Writes random keys and values, as if the earlier tokens had run. Layers of one shape get the same."""
+        drawn: dict[torch.Size, Tensor] = {}
+        generator = torch.Generator().manual_seed(0)
+        for pages in self._page_tensors(chunks):
+            if pages.shape not in drawn:
+                values = torch.randn(pages.shape, generator=generator).to(pages.device)
+                # An FP8 cache's scales are powers of two, so that the 16-bit keys that cuDNN reads are not rounded.
+                drawn[pages.shape] = values if pages.ndim == 3 else (values / 2).round().exp2()
+            pages.copy_(drawn[pages.shape])
+            drawn[pages.shape] = drawn[pages.shape].roll(1, 0)  # so that no key equals its value
+
+    def states(self, chunks: list[Chunk]) -> list[Tensor]:
+        states = self._runtime.states
+        return [tensor for chunk in chunks for tensor in states.of_row(chunk.row)] if states else []
+
+    @contextmanager
+    def preserved(self, chunks: list[Chunk]) -> Iterator[None]:
+        """Puts back all that steps of these requests hand on to the next: their pages, latest tokens and states."""
+        pages = [tensor.view(torch.uint8) for tensor in self._page_tensors(chunks)]
+        saved = [(tensor, tensor.clone()) for tensor in (*pages, self._runtime.runner.sampler.sampled)]
+        # States take gigabytes, for which the device has no room.
+        saved += [(state, state.to("cpu", copy=True)) for state in self.states(chunks)]
+        yield
+        for tensor, before in saved:
+            tensor.copy_(before)
+
+    def cache_tensors(self) -> list[Tensor]:
+        caches = [cache for cache in self._runtime.caches if isinstance(cache, LayerCache)]
+        return [tensor for cache in caches for tensor in cache if tensor is not None]
+
+    def _page_tensors(self, chunks: list[Chunk]) -> list[Tensor]:
+        kv_indices = self.count_pages(chunks) * PAGE_TOKENS
+        return [tensor[-kv_indices:] for tensor in self.cache_tensors()]
+
+    def _ids(self, count: int) -> list[int]:
+        return self._random.choices(range(self._runtime.shape.vocab_size), k=count)
+
+    def _pages(self, pages_left: int, count: int) -> list[int]:
+        """They count back from the end of either kind of page."""
+        end = pages_left - self.most_pages
+        return self._random.sample(range(end - count, end), count)
+
+    def _chunk(self, slot: int, row: int, position: int, ids: list[int], pages: list[int], long_rope: bool) -> Chunk:
+        limits = self._limits
+        own = array("i", [limits.kv_pages + page for page in pages])
+        chunk = Chunk(slot, row, position, ids, own, next(self._samplings), History(ids, []))
+        window_pages = array("i", [limits.window_pages + page for page in pages]) if limits.window else None
+        return chunk._replace(window_pages=window_pages, rope_offset=limits.rope_switch if long_rope else 0)
+
+    def _without_old_pages(self, chunk: Chunk) -> Chunk:
+        if chunk.window_pages is None:
+            return chunk
+        first = first_page_in(self._limits.window, chunk.position)
+        return chunk._replace(window_pages=array("i", [NO_PAGE]) * first + chunk.window_pages[first:])

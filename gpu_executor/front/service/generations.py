@@ -1,0 +1,170 @@
+"""The requests that are in the engine: its events go in, and their readers are woken.
+
+This is the front's hot path. A token costs a few dictionary look-ups and one append; a message is built only when
+the reader is ready for it, from all the tokens that are waiting by then. A message costs far more than a token, so
+all streams together get only so many a second. A sample's first token and its end never wait.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from gpu_executor.front.service.metrics import Metrics
+from gpu_executor.front.service.replies import MESSAGE_TOKENS, OpenGeneration, Sample
+from gpu_executor.front.service.requests import Job
+from gpu_executor.front.structure.sets import SetFilter
+from gpu_executor.front.text.answer_text import AnswerText
+from gpu_executor.protocol import AdapterKey, Cancel, Command, Ended, PromptLogprobs, Started, Submit, Tokens
+from loradock.errors import Internal, LoradockError, ResourceExhausted
+
+# A third of a core, at the 110 microseconds that a message was measured to take. It leaves 32 streams a message for
+# each token at 11 ms a step, and 256 streams one every 85 ms.
+_MESSAGES_PER_SECOND = 3000
+
+
+class Generations:
+    def __init__(self, send: Callable[[Command], None], metrics: Metrics, max_backlog: int) -> None:
+        self._send = send
+        self._metrics = metrics
+        self._max_backlog = max_backlog
+        self._samples: dict[int, Sample] = {}  # by request id; events for any other id are late, and dropped
+        self._request_ids = itertools.count()
+        self._closed: LoradockError | None = None
+        self._due: set[OpenGeneration] = set()  # streams with tokens for the next round of messages
+        self._round: asyncio.TimerHandle | None = None
+        self._next_round_at = 0.0
+
+    @contextmanager
+    def run(
+        self, job: Job, tenant: str, adapter: AdapterKey | None, arrived: float, streaming: bool
+    ) -> Iterator[OpenGeneration]:
+        """However the block is left, nothing of the request stays in the engine."""
+        if self._closed:
+            raise self._closed
+        generation = OpenGeneration(job, arrived, streaming)
+        generation.request_ids = [next(self._request_ids) for _ in job.samples]
+        prompt_id = generation.request_ids[0] if len(job.samples) > 1 else None
+        structure = job.structure
+        cache_answer = not (structure.new_parser or structure.sets or (job.style and job.style.stops))
+        try:
+            for index, sampling in enumerate(job.samples):
+                parser = structure.new_parser() if structure.new_parser else None
+                text = AnswerText(job.style, is_parsed=parser is not None) if job.style else None
+                request_id = generation.request_ids[index]
+                sets = SetFilter(structure.sets) if structure.sets else None
+                sample = Sample(generation, index, text, parser, sampling.stop_token_ids, structure.holds_text, sets)
+                self._samples[request_id] = sample
+                generation.unsent.append(sample)
+                self._send(
+                    Submit(
+                        request_id,
+                        tenant,
+                        adapter,
+                        job.prompt,
+                        sampling,
+                        cache_answer,
+                        prompt_id,
+                        structure.constraint,
+                        job.adapter_from,
+                    )
+                )
+            self._metrics.prompt_tokens.inc(len(job.prompt))
+            yield generation
+        finally:
+            self._abandon(generation)
+
+    def on_tokens(self, step: Tokens) -> None:
+        now = time.monotonic()
+        counted = 0
+        for request_id, token_id, logprob in zip(step.request_ids, step.token_ids, step.logprobs, strict=True):
+            sample = self._samples.get(request_id)
+            if sample is None:
+                continue
+            generation = sample.generation
+            answer = sample.text
+            text = answer.add(token_id) if answer and token_id not in sample.stop_token_ids else ""
+            try:
+                part = sample.take(text) if sample.parser or sample.sets else text
+            except LoradockError as error:
+                self._fail(generation, error)
+                continue
+            sample.waiting.append((token_id, logprob, part, step.top.get(request_id)))
+            first = not sample.last_token_at
+            if first:
+                self._metrics.first_token.observe(now - generation.arrived)
+            else:
+                self._metrics.between_tokens.observe(now - sample.last_token_at)
+            sample.last_token_at = now
+            generation.generated_tokens += 1
+            counted += 1
+            if sample.is_complete:
+                self._send(Cancel(request_id))
+                self.on_ended(Ended(request_id, "stop"))
+            elif generation.reader:
+                if (first and generation.streaming) or len(sample.waiting) >= MESSAGE_TOKENS:
+                    generation.wake()
+                elif generation.streaming:
+                    self._due.add(generation)
+            elif len(sample.waiting) > self._max_backlog:
+                self._fail(generation, _slow_reader(self._max_backlog))
+        self._metrics.generated_tokens.inc(counted)
+        if self._due and not self._round:
+            self._round = asyncio.get_running_loop().call_later(self._next_round_at - now, self._wake_due)
+
+    def on_started(self, event: Started) -> None:
+        self._metrics.queue_wait.observe(event.queue_seconds)
+        self._metrics.slot_wait.observe(event.slot_seconds)
+        if (sample := self._samples.get(event.request_id)) and sample.index == 0:
+            sample.generation.cached_tokens = event.cached_tokens
+            self._metrics.cached_tokens.inc(event.cached_tokens)
+
+    def on_prompt_logprobs(self, event: PromptLogprobs) -> None:
+        if sample := self._samples.get(event.request_id):
+            sample.generation.prompt_logprobs = event
+
+    def on_ended(self, event: Ended) -> None:
+        sample = self._samples.pop(event.request_id, None)
+        if sample is None:
+            return
+        if event.reason not in ("stop", "length"):
+            self._fail(sample.generation, event.error or Internal("The engine dropped the request."))
+            return
+        try:
+            sample.finish(at_stop=event.reason == "stop")
+        except LoradockError as error:
+            self._fail(sample.generation, error)
+        sample.generation.wake()
+
+    def close(self, error: LoradockError) -> None:
+        """Ends every request that is not finished, and any that comes later, with `error`."""
+        self._closed = error
+        for generation in {sample.generation for sample in self._samples.values()}:
+            self._fail(generation, error)
+
+    def _wake_due(self) -> None:
+        self._round = None
+        self._next_round_at = time.monotonic() + len(self._due) / _MESSAGES_PER_SECOND
+        while self._due:
+            self._due.pop().wake()
+
+    def _fail(self, generation: OpenGeneration, error: LoradockError) -> None:
+        # A copy: one error may end many requests, and each raise would add its frames to it.
+        generation.error = type(error)(error.message, error.reason)
+        self._abandon(generation)
+        generation.wake()
+
+    def _abandon(self, generation: OpenGeneration) -> None:
+        for request_id in generation.request_ids:
+            if self._samples.pop(request_id, None):
+                self._send(Cancel(request_id))
+        for sample in generation.unsent:
+            sample.waiting.clear()
+
+
+def _slow_reader(max_backlog: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"The client fell more than {max_backlog} tokens behind (--max-backlog), so the request was stopped.",
+        "SLOW_READER",
+    )

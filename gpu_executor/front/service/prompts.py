@@ -1,0 +1,207 @@
+"""Turns a request's input into token ids, with its adapter's template and tokenizer."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import tokenizers
+
+from gpu_executor.front.service.conversations import read_conversation
+from gpu_executor.front.text.chat import Conversation
+from gpu_executor.front.text.control_tokens import ControlTokens, unmarked
+from gpu_executor.front.text.efforts import LEVELS
+from gpu_executor.front.text.encoding import PromptText, encode_prompt
+from gpu_executor.front.text.handling import TextHandling
+from gpu_executor.front.text.last_turn import last_turn
+from gpu_executor.front.text.rehearsal import Rehearse, no_rehearsal, rehearse_in
+from gpu_executor.front.text.remote_tokenizers import RemoteTokenizer
+from gpu_executor.front.text.rendering import render_chat
+from gpu_executor.front.text.sandboxes import Sandboxes
+from loradock.errors import Cancelled, InvalidArgument
+from loradock.names import quote
+from loradock.sandbox import MAX_SECONDS, LimitReached, Sandbox
+from loradock.serving.lanes import Lane
+from loradock.serving.shares import ONE_EACH, UNSHARED, FairShares
+from loradock.v1 import executor_pb2 as pb
+
+Result = TypeVar("Result")
+
+PROMPT_BYTES_PER_TOKEN = 32  # ordinary text has about four
+_INLINE_BYTES = 1024  # tokenising more would hold up the streams for longer than a hop to a thread takes
+_LONG_BYTES = 256 << 10  # tokenising takes some 230 times a text's size, so only a few longer ones go at once
+_TEMPLATE_ROOM = 64 << 10  # for what a template adds to a chat that is as large as allowed
+_BYTES_PER_MESSAGE = 32  # reading a message takes as long as tokenising so many
+_SIMPLE_MESSAGES = 16
+_SIMPLE_BYTES = 16 << 10
+_SECONDS_PER_MESSAGE = 0.01  # four times what gpt-oss's template, which is quadratic, takes with 4,096 messages
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int] = field(default_factory=list)
+    text: str | None = None  # None if it came as token ids
+    conversation: Conversation | None = None
+    last_turn: str = ""  # of a chat: where the parser and the grammar start from
+
+
+class PromptReader:
+    def __init__(
+        self, max_model_len: int, max_prompt_size: int | None, sandboxes: Sandboxes, shares: FairShares = UNSHARED
+    ) -> None:
+        self.max_model_len = max_model_len
+        self._max_size = max_prompt_size or PROMPT_BYTES_PER_TOKEN * max_model_len
+        self._sandboxes = sandboxes
+        # Threads of its own, so that prompts never delay a pull, and long ones no short ones.
+        self._short = Lane("tokenise", 8, replace(shares, most=2))
+        self._long = Lane("tokenise-long", 3, ONE_EACH)
+
+    async def read(
+        self, request: pb.GenerateRequest | pb.TokenizeRequest, tenant: str, text: TextHandling, must_fit: bool = True
+    ) -> Prompt:
+        """The prompt may be empty, or longer than the context: `must_fit` only refuses a long text early."""
+        add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        if isinstance(request, pb.GenerateRequest) and request.prompt_ids.ids:
+            self.check_length(len(request.prompt_ids.ids))
+            return Prompt(list(request.prompt_ids.ids))
+        if prompt := request.prompt:
+            text.need_tokenizer("text")
+            size = self._checked_size(len(prompt.encode()))
+            raw = PromptText(prompt, add_special_tokens is not False, self._count_up_to(size, text, must_fit))
+            return Prompt(await self._tokenize(tenant, text, size, raw, None), prompt)
+        if request.chat.messages:
+            return await self._read_chat(request.chat, tenant, text, bool(add_special_tokens), must_fit)
+        return Prompt()
+
+    def check_length(self, length: int) -> None:
+        if length >= self.max_model_len:
+            raise InvalidArgument(
+                f"The prompt has {length} tokens, and the context of {self.max_model_len} tokens must hold the "
+                "answer too. Shorten it.",
+                "TOO_LONG",
+            )
+
+    async def run(self, size: int, work: Callable[..., Result], *arguments: object) -> Result:
+        """On the event loop if it concerns few bytes, and otherwise beside it."""
+        if size <= _INLINE_BYTES:
+            return work(*arguments)
+        lane = self._long if size > _LONG_BYTES else self._short
+        return await lane.start(work, *arguments)
+
+    async def run_beside(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """Runs work of unknown length beside the event loop, in the tenant's turn."""
+        return await self._short.start(work, *arguments)
+
+    async def _read_chat(
+        self, chat: pb.Chat, tenant: str, text: TextHandling, add_special_tokens: bool, must_fit: bool
+    ) -> Prompt:
+        text.need_tokenizer("chat")
+        # Reading a chat takes little memory, so even a long one need not wait for other long texts.
+        effort = chat.ByteSize() + _BYTES_PER_MESSAGE * len(chat.messages) + len(text.profile.system_prompt or "")
+        conversation, marked_chat = await self.run(min(effort, _LONG_BYTES), self._prepare_chat, chat, text)
+        arguments = (marked_chat, self._max_size + _TEMPLATE_ROOM)
+        try:
+            if text.profile.chat_templates or not _is_simple(chat):
+                seconds = MAX_SECONDS + _SECONDS_PER_MESSAGE * (len(chat.messages) - 1)
+                rendered = await self._sandboxes.run(
+                    tenant, lambda sandbox: sandbox.call(render_chat, *arguments, seconds=seconds)
+                )
+            else:
+                rendered = await self.run(chat.ByteSize(), render_chat, *arguments)
+        except LimitReached as error:
+            owner = "adapter" if text.profile.chat_templates else "model"
+            raise InvalidArgument(f"On these messages, the {owner}'s chat template {error}.", "BAD_TEMPLATE") from error
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = quote(unmarked(str(error)), 300)
+            raise InvalidArgument(f"The model's chat template refuses these messages: {cause}.", "BAD_CHAT") from error
+        if rendered is None:
+            raise self._too_long(f"over {self._max_size} bytes once the chat template has run")
+        if "unshown" in rendered:
+            raise InvalidArgument(
+                f"The model's chat template leaves out all or part of {quote(unmarked(rendered['unshown']), 200)}, "
+                "however the chat is recast. Leave that out, or use a model or an adapter whose template shows it.",
+                "BAD_CHAT",
+            )
+        marked = rendered["prompt"]
+        if rendered["effort"] in LEVELS:
+            mapped = conversation.template_kwargs | {"reasoning_effort": rendered["effort"]}
+            conversation = replace(conversation, template_kwargs=mapped)
+        try:
+            size = len(marked.encode())
+        except UnicodeError as error:
+            raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
+        prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, text, must_fit))
+        ids = await self._tokenize(tenant, text, size, prompt, text.control_tokens)
+        turn = await self.run(min(size, _LONG_BYTES), last_turn, ids, conversation, text)
+        return Prompt(ids, unmarked(marked), conversation, turn)
+
+    def _prepare_chat(self, chat: pb.Chat, text: TextHandling) -> tuple[Conversation, dict[str, Any]]:
+        conversation = read_conversation(chat)
+        self._checked_size(_size_of(chat))
+        return conversation, conversation.marked(text, self._max_size)
+
+    def _count_up_to(self, size: int, text: TextHandling, must_fit: bool) -> int | None:
+        return self.max_model_len if must_fit and size > _LONG_BYTES and text.can_count_in_pieces else None
+
+    async def _tokenize(
+        self, tenant: str, text: TextHandling, size: int, prompt: PromptText, chat: ControlTokens | None
+    ) -> list[int]:
+        tokenizer = text.need_tokenizer("text")
+        rules = text.unbounded_rules
+        if isinstance(tokenizer, RemoteTokenizer):
+            return await tokenizer.workers.encode(tokenizer, prompt, chat, rehearses=rules is not None)
+        encode = partial(encode_prompt, prompt, tokenizer, chat)
+        if size > _LONG_BYTES:
+            return await self._tokenize_long(encode, rules)
+        if rules is None:
+            return await self.run(size, encode, no_rehearsal)
+        # Rules that pass may still take seconds, so they use the tenant's turn and not the loop or a shared thread.
+        return await self._sandboxes.run(tenant, lambda sandbox: encode(partial(rehearse_in, sandbox, rules)))
+
+    async def _tokenize_long(self, encode: Callable[[Rehearse], list[int]], rules: dict[str, Any] | None) -> list[int]:
+        """If the caller leaves, the work stops before its next piece."""
+        has_left = threading.Event()
+
+        def rehearse(sandbox: Sandbox, tokenizer: tokenizers.Tokenizer, piece: str) -> None:
+            if has_left.is_set():
+                raise Cancelled("The caller has left.")
+            if rules is not None:
+                rehearse_in(sandbox, rules, tokenizer, piece)
+
+        def work() -> list[int]:
+            with Sandbox() as sandbox:
+                return encode(partial(rehearse, sandbox))
+
+        try:
+            return await self._long.start(work)
+        finally:
+            has_left.set()
+
+    def _checked_size(self, size: int) -> int:
+        if size > self._max_size:
+            raise self._too_long(f"{size} bytes")
+        return size
+
+    def _too_long(self, amount: str) -> InvalidArgument:
+        return InvalidArgument(
+            f"The prompt has {amount}, and the limit is {self._max_size} (--max-prompt-size) for a context of "
+            f"{self.max_model_len} tokens. Shorten it.",
+            "TOO_LONG",
+        )
+
+
+def _is_simple(chat: pb.Chat) -> bool:
+    """Whether any published template renders the chat in about a millisecond. Some are quadratic in its messages."""
+    if len(chat.messages) > _SIMPLE_MESSAGES or chat.ByteSize() > _SIMPLE_BYTES:
+        return False
+    return not chat.tools and not any(message.tool_calls for message in chat.messages)
+
+
+def _size_of(chat: pb.Chat) -> int:
+    """Of its texts, without what the wire adds to each message."""
+    texts = [*chat.tools, chat.template_kwargs]
+    for message in chat.messages:
+        texts += (message.role, message.content, message.name, message.reasoning, message.tool_call_id)
+    calls = sum(call.ByteSize() for message in chat.messages for call in message.tool_calls)
+    return calls + sum(len(text.encode()) for text in texts)

@@ -1,0 +1,226 @@
+"""Checks a GenerateRequest and fills in the model's defaults. What passes here, the engine can run."""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_executor.front.service.forced_tool import with_tool_as_text
+from gpu_executor.front.service.prompts import Prompt, PromptReader
+from gpu_executor.front.service.structures import Structure, StructureReader, ends_by_itself
+from gpu_executor.front.text.answer_text import AnswerStyle
+from gpu_executor.front.text.handling import TextHandling
+from gpu_executor.front.text.invocation import find_invocation
+from gpu_executor.protocol import MAX_TOP_LOGPROBS, Sampling
+from loradock.errors import InvalidArgument
+from loradock.settings import MIB
+from loradock.text.generation import RANGES
+from loradock.v1 import executor_pb2 as pb
+
+MAX_SAMPLES = 64
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 256
+MAX_BIASED_TOKENS = 1024
+MAX_LOGIT_BIAS = 100
+MAX_ECHO_BYTES = 3 * MIB  # it shares one message with the first tokens
+
+_GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
+_CANDIDATE_BYTES = 32  # on the wire, with its text and its bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed every check."""
+
+    prompt: list[int]
+    samples: list[Sampling]
+    style: AnswerStyle | None = None  # None without a tokenizer
+    token_texts: bool = False
+    structure: Structure = Structure()
+    echo: pb.Prompt | None = None
+    continuous_usage: bool = False
+    adapter_from: int = 0
+
+
+class RequestReader:
+    def __init__(self, prompts: PromptReader, structures: StructureReader) -> None:
+        self._prompts = prompts
+        self._structures = structures
+
+    async def read(self, request: pb.GenerateRequest, tenant: str, text: TextHandling) -> Job:
+        _check_stops(request, text)
+        options = _options(request, text)
+        described = await self._structures.tool_to_describe(request, text)
+        prompt = await self._prompts.read(with_tool_as_text(request, described) if described else request, tenant, text)
+        length = len(prompt.token_ids)
+        if not length:
+            raise InvalidArgument("The prompt is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
+        self._prompts.check_length(length)
+        _check_prompt_ids(prompt.token_ids, text)
+        adapter_from = 0
+        if text.profile.invocation_tokens:
+            adapter_from = await self._prompts.run(length, find_invocation, prompt.token_ids, text)
+        max_tokens = self._max_tokens(request, length)
+        min_tokens = _within("min_tokens", request.min_tokens, 0, max_tokens)
+        if described:
+            structure = await self._structures.read_described(described, prompt, tenant, text)
+        else:
+            structure = await self._structures.read(request, prompt, tenant, text)
+        options["stop_token_ids"] |= _stop_string_ids(request, structure, text)
+        first = Sampling(max_tokens, min_length=length + min_tokens if min_tokens else 0, **options)
+        others = [
+            replace(first, seed=_sample_seed(first.seed, index), prompt_logprobs=False)
+            for index in range(1, count_samples(request))
+        ]
+        return Job(
+            prompt=prompt.token_ids,
+            samples=[first, *others],
+            style=_style(request, structure, text),
+            token_texts=request.token_texts,
+            structure=structure,
+            echo=await self._prompts.run(length, _echo, request, prompt, first, text) if request.echo else None,
+            continuous_usage=request.continuous_usage,
+            adapter_from=adapter_from,
+        )
+
+    def _max_tokens(self, request: pb.GenerateRequest, prompt_length: int) -> int:
+        context = self._prompts.max_model_len
+        room = context - prompt_length
+        if not request.HasField("max_tokens"):
+            return room
+        if request.max_tokens > room:
+            raise InvalidArgument(
+                f"The prompt's {prompt_length} tokens and max_tokens of {request.max_tokens} exceed the context of "
+                f"{context} tokens. Ask for at most {room}, or shorten the prompt.",
+                "TOO_LONG",
+            )
+        return _within("max_tokens", request.max_tokens, 1, room)
+
+
+def count_samples(request: pb.GenerateRequest) -> int:
+    return _within("n", request.n, 1, MAX_SAMPLES) if request.HasField("n") else 1
+
+
+def check_ids(place: str, ids: Collection[int], text: TextHandling) -> None:
+    highest = max(ids, default=0)
+    if highest >= text.vocab_size:
+        raise InvalidArgument(
+            f"{place} has the token id {highest}, and the vocabulary of {text.vocab_size} tokens ends at "
+            f"{text.vocab_size - 1}.",
+            "BAD_TOKEN_ID",
+        )
+
+
+def _check_prompt_ids(ids: list[int], text: TextHandling) -> None:
+    check_ids("The prompt", ids, text)
+    if text.profile.ids_without_rows and (missing := set(text.profile.ids_without_rows).intersection(ids)):
+        raise InvalidArgument(
+            f"The prompt has the token id {min(missing)}, whose embedding the adapter's folder did not hold.",
+            "BAD_TOKEN_ID",
+        )
+
+
+def _options(request: pb.GenerateRequest, text: TextHandling) -> dict[str, Any]:
+    default_temperature = _within("default_temperature", request.default_temperature, *RANGES["temperature"])
+    options = {"temperature": default_temperature, **text.sampling}
+    for name, (low, high) in RANGES.items():
+        if request.HasField(name):  # type: ignore[arg-type]
+            options[name] = _within(name, getattr(request, name), low, high)
+    top_k = request.top_k if request.HasField("top_k") else int(options.get("top_k", 0))
+    options["top_k"] = top_k if 0 < top_k < text.vocab_size else 0
+    if options["temperature"] < _GREEDY_BELOW or options.get("top_p") == 0:  # either leaves one token to draw
+        options |= {"temperature": 0.0, "top_p": 1.0}
+    top_logprobs = _within("top_logprobs", request.top_logprobs, 0, MAX_TOP_LOGPROBS)
+    return options | {
+        "seed": request.seed if request.HasField("seed") else secrets.randbits(63),
+        "stop_token_ids": _stop_token_ids(request, text),
+        "logit_bias": _logit_bias(request, text),
+        "top_logprobs": top_logprobs,
+        "prompt_logprobs": request.prompt_logprobs,
+        "prompt_top_logprobs": top_logprobs if request.echo and request.prompt_logprobs else 0,
+    }
+
+
+def _check_stops(request: pb.GenerateRequest, text: TextHandling) -> None:
+    _within("The number of stop strings", len(request.stop), 0, MAX_STOPS)
+    for stop in request.stop:
+        text.need_tokenizer("stop strings")
+        _within("The length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
+
+
+def _stops(request: pb.GenerateRequest) -> tuple[str, ...]:
+    return () if ends_by_itself(request) else tuple(request.stop)
+
+
+def _stop_token_ids(request: pb.GenerateRequest, text: TextHandling) -> frozenset[int]:
+    _within("The number of stop_token_ids", len(request.stop_token_ids), 0, MAX_STOP_TOKENS)
+    ids = set(request.stop_token_ids)
+    check_ids("stop_token_ids", ids, text)
+    return frozenset(ids if request.ignore_eos else ids | text.end_token_ids)
+
+
+def _stop_string_ids(request: pb.GenerateRequest, structure: Structure, text: TextHandling) -> set[int]:
+    """Returns the special tokens among the stop strings. The markers around reasoning and calls are no answer."""
+    if text.tokenizer is None:
+        return set()
+    named = (text.tokenizer.added_ids.get(stop) for stop in _stops(request) if stop not in structure.markers)
+    return {id for id in named if id is not None and id in text.tokenizer.special_ids and id < text.vocab_size}
+
+
+def _logit_bias(request: pb.GenerateRequest, text: TextHandling) -> tuple[tuple[int, float], ...]:
+    _within("The number of tokens in logit_bias", len(request.logit_bias), 0, MAX_BIASED_TOKENS)
+    check_ids("logit_bias", request.logit_bias, text)
+    for bias in request.logit_bias.values():
+        _within("A logit_bias", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
+    return tuple(sorted(request.logit_bias.items()))
+
+
+def _style(request: pb.GenerateRequest, structure: Structure, text: TextHandling) -> AnswerStyle | None:
+    tokenizer = text.tokenizer
+    if tokenizer is None:
+        return None
+    hidden = text.hidden_ids
+    if request.HasField("skip_special_tokens"):
+        hidden = tokenizer.special_ids if request.skip_special_tokens else frozenset()
+    # Neither a stop string nor the parser could find a token that is left out of the text.
+    if sought := "\0".join([*_stops(request), *structure.markers]):
+        hidden = frozenset(id for id in hidden if tokenizer.added_tokens[id].content not in sought)
+    chat = request.chat
+    begins_turn = bool(chat.messages) and not chat.continue_final_message
+    return AnswerStyle(
+        tokenizer,
+        hidden,
+        stops=_stops(request),
+        min_tokens=request.min_tokens,
+        at_start=begins_turn and not structure.holds_text,  # a constraint decides about the first space too
+    )
+
+
+def _echo(request: pb.GenerateRequest, prompt: Prompt, sampling: Sampling, text: TextHandling) -> pb.Prompt:
+    ids = prompt.token_ids
+    echo = pb.Prompt(text=prompt.text or "", token_ids=ids)
+    if text.tokenizer and prompt.text is None:
+        echo.text = text.tokenizer.decode(ids, at_start=True)
+    if request.token_texts:
+        echo.token_texts.extend(map(text.tokenizer.piece, ids) if text.tokenizer else [""] * len(ids))
+        echo.token_bytes.extend(map(text.tokenizer.piece_bytes, ids) if text.tokenizer else [b""] * len(ids))
+    if echo.ByteSize() + len(ids) * sampling.prompt_top_logprobs * _CANDIDATE_BYTES > MAX_ECHO_BYTES:
+        raise InvalidArgument(
+            f"The echo of {len(ids)} tokens would be over the limit of {MAX_ECHO_BYTES // MIB} MiB. Ask for fewer "
+            "top_logprobs, or shorten the prompt.",
+            "REPLY_TOO_LARGE",
+        )
+    return echo
+
+
+def _within(name: str, value: Any, low: float, high: float) -> Any:
+    if not low <= value <= high:  # NaN fails too
+        raise InvalidArgument(f"{name} must be from {low:.10g} to {high:.10g}, not {value}.", "OUT_OF_RANGE")
+    return value
+
+
+def _sample_seed(seed: int, index: int) -> int:
+    """Not seed + index, or requests with neighbouring seeds would share samples."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]) >> 1

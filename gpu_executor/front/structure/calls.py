@@ -1,0 +1,105 @@
+"""Makes tool calls of what a region of an answer holds."""
+
+import re
+import secrets
+import string
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_executor.front.structure.locations import Location, root_location
+from gpu_executor.front.structure.regions import Place, Region
+from gpu_executor.front.structure.schemas import STRING_RULES, Schema, branches, listed_values, resolved
+from gpu_executor.front.structure.sets import without_repeats
+from gpu_executor.front.structure.tools import NAME, Tool, parameters_by_name, strict_names
+from gpu_executor.front.structure.values import read_value, typed, write_value
+
+_ID_LENGTH = 9  # Mistral's templates refuse any other id, and no other template minds
+_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
+_UNTYPED_CONTENTS = ("xml-inline", "kv-lines")
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments_json: str
+
+
+class CallMaker:
+    """Makes the calls of one answer. Its methods raise ValueError for what is no call."""
+
+    def __init__(self, tools: Sequence[Tool], is_constrained: bool) -> None:
+        self.parameters = parameters_by_name(tools)
+        self._enforced = set(self.parameters if is_constrained else strict_names(tools))
+        self._locations: dict[str, Location] = {}
+
+    def from_region(self, value: Any, region: Region) -> list[ToolCall]:
+        """`value` is what the region has read: one call, or a list of them."""
+        items = value if isinstance(value, list) and value else [value]
+        return [self._from_object(item, region) for item in items]
+
+    def new(self, name: str, arguments: Any) -> ToolCall:
+        """The tool need not be one of the request's: an agent answers such a call with an error, and goes on."""
+        if not isinstance(arguments, dict):
+            raise ValueError("The arguments are no object.")
+        location = self._location(name)
+        arguments = without_repeats(arguments, location) if name in self._enforced else arguments
+        return ToolCall(_new_id(), name, write_value(typed(arguments, location)))
+
+    def _location(self, name: str) -> Location:
+        if name not in self._locations:
+            self._locations[name] = root_location(self.parameters.get(name, {}))
+        return self._locations[name]
+
+    def _from_object(self, call: Any, region: Region) -> ToolCall:
+        if isinstance(call, dict):
+            call = call.get("function", call)
+        if not isinstance(call, dict) or call.keys() - _CALL_KEYS:
+            raise ValueError("It is no call.")
+        name = call.get("name")
+        if not isinstance(name, str) or not re.fullmatch(NAME, name):
+            raise ValueError("It names no tool.")
+        is_marked = region.place is not Place.START
+        if not is_marked and self._enforced and name not in self.parameters:
+            raise ValueError("The grammar has let it through as an answer.")
+        arguments = call.get("arguments", call.get("parameters", {} if is_marked else None))
+        if isinstance(arguments, str):
+            arguments = read_value(arguments)
+        if isinstance(arguments, dict) and region.content in _UNTYPED_CONTENTS:
+            arguments = _read_between_tags(arguments, self.parameters.get(name, {}), self._location(name))
+        return self.new(name, arguments)
+
+
+def is_any_string(schema: Schema) -> bool:
+    return schema.get("type") == "string" and schema.keys().isdisjoint(STRING_RULES)
+
+
+def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: Location) -> dict[str, Any]:
+    properties = resolved(schema, schema).get("properties", {})
+    return {
+        key: _read_bare(value, branches(properties.get(key), schema), location.member(key))
+        if isinstance(value, str)
+        else value
+        for key, value in arguments.items()
+    }
+
+
+def _read_bare(text: str, alternatives: list[Schema], location: Location) -> Any:
+    """Between tags a string has no quotes, so only the schema tells 7 from "7"."""
+    if any(text in listed_values(alternative) for alternative in alternatives):
+        return text
+    if "null" in location.kinds and text in ("null", "None"):
+        return None
+    if any(map(is_any_string, alternatives)):
+        return text
+    with suppress(ValueError):
+        value = read_value(text)
+        is_string = "string" in location.kinds and location.kinds <= {"string", "null"}
+        return text if is_string and not isinstance(value, str) else value
+    return text
+
+
+def _new_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))

@@ -1,0 +1,309 @@
+"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order,
+except that other commands may pass a `Submit`: see service/outbox.py.
+
+An adapter reaches a slot like this: the engine sends `Fetch`; the front answers exactly once, with `Offer` or
+`FetchFailed`; the engine answers each `Offer` exactly once with `Release`, when its copy has finished or it no longer
+wants the adapter. Until then the front must leave those bytes of the host cache alone.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from loradock.errors import LoradockError
+from loradock.model.description import Model
+
+MAX_TOP_LOGPROBS = 20
+ALL_KERNELS = "all kernels"  # as the `kernel` of a `Replacement`
+_FINDING_CHARACTERS = 300
+_LARGEST_TOP_K = 2**24  # fp32 counts exactly up to here, far beyond any vocabulary
+
+Candidates = list[tuple[int, float]]  # the likeliest tokens, each with its log-probability
+
+
+class AdapterKey(NamedTuple):
+    tenant: str
+    digest: str
+
+
+class BaseTokenizer(NamedTuple):
+    """The front's second message, after the settings. Masks are made for this tokenizer."""
+
+    tokenizer_json: str | None  # None for a model without one
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Checked by the front; the engine trusts it."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0  # any integer; the front draws one for a request that has none
+    stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    prompt_top_logprobs: int = 0  # with `prompt_logprobs`
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_length: int = 0  # of prompt and answer together; until then no stop token is drawn
+
+    @cached_property
+    def key(self) -> int:
+        """64 random bits from the seed."""
+        return int.from_bytes(hashlib.blake2b(b"%d" % self.seed, digest_size=8).digest())
+
+    @cached_property
+    def safe_temperature(self) -> float:
+        """Within fp32. Below this range noise cannot change the winner, and above it the noise would overflow."""
+        return min(max(self.temperature, 1e-30), 1e30) if self.temperature else 0.0
+
+    @cached_property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @cached_property
+    def biases(self) -> bool:
+        return bool(self.logit_bias or self.min_length)
+
+    @cached_property
+    def bias_table(self) -> np.ndarray:
+        """[2, tokens]: the ids of `logit_bias`, and below them its values."""
+        return np.array(self.logit_bias, np.float64).reshape(-1, 2).T
+
+    @cached_property
+    def filters(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @cached_property
+    def filter_values(self) -> tuple[float, float, float]:
+        """As `find_thresholds` takes them."""
+        return (min(self.top_k, _LARGEST_TOP_K), self.top_p, self.min_p) if self.filters else (0, 1, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    grammar: str  # for llguidance; the front has checked it
+    # The ids that mean something else to the adapter than to the base: their bytes, which for a special token are none.
+    own_tokens: tuple[tuple[int, bytes], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """One sample to generate. It gets exactly one `Ended`."""
+
+    request_id: int
+    tenant: str
+    adapter: AdapterKey | None
+    prompt: list[int]
+    sampling: Sampling
+    cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
+    prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
+    constraint: Constraint | None = None
+    adapter_from: int = 0  # a position in the prompt; the base alone computes the tokens before it
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Does nothing if the request has ended."""
+
+    request_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The adapter's image (see adapters/image.py) lies at this place in the host cache."""
+
+    key: AdapterKey
+    offset: int
+    size: int
+    extras: bool
+    experts: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class FetchFailed:
+    """Ends the requests that wait for the adapter with this error."""
+
+    key: AdapterKey
+    error: LoradockError
+
+
+@dataclass(frozen=True, slots=True)
+class SetPins:
+    """All pins, oldest first. The engine holds as many as leave one slot free, and tries a failed one again when
+    this message is repeated."""
+
+    keys: tuple[AdapterKey, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Preload:
+    """Fill free slots with these adapters, hottest first. Evicts nothing."""
+
+    keys: tuple[AdapterKey, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    """Free the adapter's slot, if it has one, as soon as no request needs it."""
+
+    key: AdapterKey
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Makes an idle engine show that it is alive, with a `Snapshot`. A busy one sends those unasked."""
+
+
+Command = Submit | Cancel | Offer | FetchFailed | SetPins | Preload | Drop | Ping
+
+
+class StartupStage(StrEnum):
+    LOADING = "loading the weights"
+    COMPILING = "compiling the kernels"
+    MEASURING = "measuring the memory of the graphs"
+    CAPTURING = "capturing the graphs"
+    CHECKING = "running the self-check"
+    WAITING = "finishing the start"
+
+    @property
+    def runs_kernels(self) -> bool:
+        """Whether a crash in this stage may be a kernel's fault."""
+        return self not in (StartupStage.LOADING, StartupStage.WAITING)
+
+
+class Replacement(NamedTuple):
+    kernel: str
+    by: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """Ends the engine's start. Only a `StartupStage` or a `Failed` comes before it."""
+
+    shape: Model
+    device: str
+    dtype: str  # `bfloat16`, `float16` or `float32`
+    fp8: bool  # False where the device cannot read E4M3, so that images must widen it
+    max_model_len: int  # any request of at most this many tokens, prompt plus answer, fits
+    max_vocab_size: int  # with the headroom for added tokens
+    pool_bytes: int
+    kv_pages: int
+    host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
+    self_check_seconds: float | None = None  # None if it was off; an engine that fails it is never ready
+    ranks: int = 1  # `shape` is the whole model, and `pool_bytes` are those of all ranks together
+    step_seconds: float = math.inf  # for which the engine may be silent
+    replacements: tuple[Replacement, ...] = ()
+    tuning_file: str = ""  # the path of the one that it uses
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The engine's last message before it exits."""
+
+    reason: str
+    refusal: bool = False  # it has stopped on purpose, and has not crashed
+
+
+class Fetch(NamedTuple):
+    key: AdapterKey
+
+
+class Release(NamedTuple):
+    key: AdapterKey
+
+
+class Started(NamedTuple):
+    """The request entered its first step."""
+
+    request_id: int
+    cached_tokens: int
+    queue_seconds: float
+    slot_seconds: float  # the part of `queue_seconds` that its adapter was in no slot
+
+
+class PromptLogprobs(NamedTuple):
+    """Comes once, before the request's first token."""
+
+    request_id: int
+    logprobs: list[float]
+    candidates: list[Candidates]  # for each of them, if wanted
+
+
+class Tokens(NamedTuple):
+    """One step's new tokens, as parallel lists. `top` is by request id."""
+
+    request_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    top: dict[int, Candidates]
+
+
+class Ended(NamedTuple):
+    """Comes after the request's last token. With `stop`, that token is a stop token or completes the constraint."""
+
+    request_id: int
+    reason: Literal["stop", "length", "cancelled", "error"]
+    error: LoradockError | None = None
+
+
+class Loaded(NamedTuple):
+    """An adapter's copy from the host cache to its slot has finished."""
+
+    key: AdapterKey
+    seconds: float
+
+
+class SlotView(NamedTuple):
+    slot: int
+    key: AdapterKey
+    size: int
+    loading: bool
+    pinned: bool
+    requests: int
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals since the start."""
+
+    steps: int = 0
+    graph_steps: int = 0
+    slot_hits: int = 0
+    slot_misses: int = 0
+    slot_loads: int = 0
+    evictions: int = 0
+    compactions: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The engine's state: sent 20 times a second while it works, and when it goes idle."""
+
+    slots: list[SlotView] = field(default_factory=list)  # next to be evicted first
+    running: int = 0
+    queued: int = 0
+    kv_used_pages: int = 0
+    counters: Counters = field(default_factory=Counters)
+
+
+Event = StartupStage | Ready | Failed | Fetch | Release | Started | PromptLogprobs | Tokens | Ended | Loaded | Snapshot
+
+
+def shortened(message: str) -> str:
+    """Returns one line, with both ends of the message: a compiler quotes the source first, and gives the cause last."""
+    line = " ".join(message.split()).rstrip(".")
+    half = _FINDING_CHARACTERS // 2
+    return line if len(line) <= _FINDING_CHARACTERS else f"{line[:half]} ... {line[-half:]}"

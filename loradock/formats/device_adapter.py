@@ -1,0 +1,218 @@
+"""An adapter's image: its row of the slot table, then its tensors, exactly as they lie in the pool.
+
+The front builds it in the host cache, off the step path, so that the engine loads a slot with one copy. Offsets in
+the table row count from the start of the image.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loradock.errors import FailedPrecondition
+from loradock.formats.packed import DTYPES, Entry, PackedAdapter, padded_rank
+from loradock.formats.profile import TextProfile
+from loradock.model.description import Model
+from loradock_kernels import table
+
+_MODEL_DTYPES = {"bfloat16": DTYPES["BF16"], "float16": DTYPES["F16"], "float32": DTYPES["F32"]}
+_FIELDS = {
+    "a": table.A,
+    "b": table.B,
+    "scale": table.SCALE,
+    "bias": table.BIAS,
+    "ids": table.IDS,
+    "rows": table.ROWS,
+    "weight": table.ROWS,
+}
+_ENTRY_KINDS = {
+    "linear": ("lora",),
+    "router": ("lora",),
+    "experts": ("experts",),
+    "embedding": ("lora", "rows"),
+    "head": ("lora", "rows"),
+    "norm": ("norm",),
+}
+
+
+_VOCABULARY_PARTS = (("embedding", "a"), ("head", "b"), ("head", "bias"))  # their last axis counts tokens
+# fp16 holds a bf16 value exactly from 2**-17 on, and rounds a smaller one by up to 2**-25. A factor's row whose absmax
+# is at least 2**-8 therefore moves by under 1e-5 of that. PEFT's usual A is so large already.
+_FP16_ROW_EXPONENT = -8
+_BF16_MAGNITUDE = 0x7FFF
+
+
+@dataclass(frozen=True)
+class DeviceTarget:
+    """The engine that an image is for."""
+
+    shape: Model
+    dtype: str
+    fp8: bool  # whether it reads E4M3
+    max_rank: int
+    max_vocab_size: int
+
+
+@dataclass(frozen=True)
+class _Placement:
+    name: str
+    source: np.ndarray
+    shape: tuple[int, ...]  # the source's, or wider: zeros fill it up to the engine's vocabulary
+    dtype: np.dtype[Any]
+    offset: int
+    shifts: np.ndarray | None = None  # for each row, the power of two by which it is multiplied
+
+
+class DeviceAdapter:
+    """Lays out `packed` for one engine. FailedPrecondition if that engine could not apply all of it."""
+
+    def __init__(self, packed: PackedAdapter, target: DeviceTarget) -> None:
+        shape = target.shape
+        self._target = target
+        self._row = np.zeros((len(shape.modules), table.FIELDS), np.int32)
+        self._placements: list[_Placement] = []
+        self.size = _aligned(self._row.nbytes)
+        # What it changes beyond the seven projections, so that its steps launch those kernels.
+        self.extras = False  # the vocabulary or a norm
+        self.experts = False  # a router or an expert
+        self.vocab_size = self._add_vocabulary(packed)
+        for entry in packed.entries:
+            if entry.rank > target.max_rank:
+                raise FailedPrecondition(
+                    f"{entry.module}: rank {entry.rank} is above this executor's limit of {target.max_rank}. "
+                    "Raise --max-rank.",
+                    "RANK_LIMIT",
+                )
+            parts = _parts(entry, packed, shape, self.vocab_size)
+            kind = shape.modules[entry.module].kind
+            self.extras |= kind in ("embedding", "head", "norm")
+            self.experts |= kind in ("router", "experts")
+            fields = self._row[shape.module_indices[entry.module]]
+            self._add(fields, entry, parts)
+        if len(self._placements) != len(packed.tensors):
+            raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")
+
+    def write(self, out: memoryview) -> None:
+        """Fills all `size` bytes of `out`, so nothing of an earlier image travels to the device."""
+        target = np.frombuffer(out, np.uint8, self.size)
+        end = self._row.nbytes
+        target[:end] = self._row.view(np.uint8).ravel()
+        for tensor in self._placements:
+            target[end : tensor.offset] = 0
+            end = tensor.offset + math.prod(tensor.shape) * tensor.dtype.itemsize
+            values = target[tensor.offset : end].view(tensor.dtype).reshape(tensor.shape)
+            width = tensor.source.shape[-1]
+            values[..., width:] = 0
+            source = tensor.source
+            if tensor.shifts is not None:
+                source = np.ldexp(source.astype(np.float32), tensor.shifts[..., None])
+            with np.errstate(over="ignore"):
+                np.copyto(values[..., :width], source, casting="unsafe")
+            narrowed = tensor.dtype == np.float16 and tensor.source.dtype != np.float16
+            if narrowed and not np.isfinite(values).all():
+                raise FailedPrecondition(
+                    f"{tensor.name} has values beyond the range of float16. Serve the model with --dtype bfloat16.",
+                    "OVERFLOW",
+                )
+        target[end:] = 0
+
+    def _add_vocabulary(self, packed: PackedAdapter) -> int:
+        """Returns its size."""
+        shape = self._target.shape
+        size = TextProfile.decode(packed.profile).vocab_size if packed.profile else None
+        if size is None:
+            return shape.vocab_size
+        check_vocab_size(size, shape.vocab_size, self._target.max_vocab_size)
+        self.extras = True
+        if size < shape.vocab_size:
+            self._row[shape.module_indices[shape.head.name], table.SHRUNK_TO] = size
+        return size
+
+    def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
+        fp8 = self._target.fp8
+        kind = self._target.shape.modules[entry.module].kind
+        shifts = _fp16_shifts(parts) if self._target.dtype == "float16" else {}
+        if shifts:
+            parts = parts | {"scale": np.ldexp(parts["scale"], -sum(shifts.values()))}
+        for part, source in parts.items():
+            keep = part in ("scale", "bias", "ids") or (fp8 and source.dtype == DTYPES["F8_E4M3"])
+            dtype = source.dtype if keep else _MODEL_DTYPES[self._target.dtype]
+            shape = source.shape
+            if (kind, part) in _VOCABULARY_PARTS:
+                shape = (*shape[:-1], self._target.max_vocab_size)
+            name = f"{entry.module}.{part}"
+            self._placements.append(_Placement(name, source, shape, dtype, self.size, shifts.get(part)))
+            fields[_FIELDS[part]] = self.size // table.UNIT
+            self.size += _aligned(math.prod(shape) * dtype.itemsize)
+        if "a" in parts:
+            fields[table.RANK] = parts["scale"].shape[-1]
+            fields[table.IS_FP8] = fp8 and parts["a"].dtype == DTYPES["F8_E4M3"]
+            fields[table.HAS_BIAS] = "bias" in parts
+        else:
+            fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
+
+
+def _fp16_shifts(parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns, for each bf16 factor with rows too small for fp16, the power of two that each of its rows needs.
+
+    The rank's fp32 scale is divided by the same powers, so the delta stays the same.
+    """
+    shifts: dict[str, np.ndarray] = {}
+    for part in ("a", "b"):
+        if part in parts and parts[part].dtype == DTYPES["BF16"]:
+            # Magnitudes are ordered as their bits are, and numpy compares integers much faster.
+            absmax = (parts[part].view(np.uint16) & _BF16_MAGNITUDE).max(-1).view(DTYPES["BF16"])
+            exponents = np.frexp(absmax.astype(np.float32))[1] - 1
+            if (needed := np.maximum(_FP16_ROW_EXPONENT - exponents, 0)).any():
+                shifts[part] = needed
+    return shifts
+
+
+def check_vocab_size(size: int, base_size: int, max_vocab_size: int) -> None:
+    if size > max_vocab_size:
+        raise FailedPrecondition(
+            f"The adapter adds {size - base_size} tokens to the vocabulary, and this executor has room for "
+            f"{max_vocab_size - base_size}. Raise --max-added-tokens.",
+            "VOCABULARY_LIMIT",
+        )
+
+
+def _parts(entry: Entry, packed: PackedAdapter, shape: Model, vocab_size: int) -> dict[str, np.ndarray]:
+    """The entry's tensors. The kernels trust their shapes, and the store's base may not be the one served here."""
+    module = shape.modules.get(entry.module)
+    if module is None or entry.kind not in _ENTRY_KINDS[module.kind]:
+        raise _mismatch(f"it has no module {entry.module} that takes {entry.kind}")
+    names = {part: f"{entry.module}.{part}" for part in _FIELDS}
+    found = {part: packed.tensors[name] for part, name in names.items() if name in packed.tensors}
+    expected: dict[str, tuple[int, ...]]
+    if entry.kind == "norm":
+        expected = {"weight": (module.out_features,)}
+    elif entry.kind == "rows":
+        count = len(found.get("ids", ()))
+        if count and not 0 <= found["ids"][0] <= found["ids"][-1] < vocab_size:
+            raise _mismatch(f"{entry.module} replaces rows beyond its vocabulary")
+        expected = {"ids": (count,), "rows": (count, shape.embedding.shape[1])}
+    else:
+        experts = module.expert_axis
+        rows = (*experts, padded_rank(entry.rank))
+        inputs = vocab_size if module.kind == "embedding" else module.in_features
+        outputs = vocab_size if module.kind == "head" else module.out_features
+        expected = {"a": (*rows, inputs), "b": (*rows, outputs), "scale": rows}
+        if "bias" in found:
+            expected["bias"] = (*experts, outputs)
+    for part, dimensions in expected.items():
+        if part not in found or found[part].shape != dimensions:
+            raise _mismatch(f"{entry.module}.{part} would need the shape {list(dimensions)}")
+    return {part: found[part] for part in expected}
+
+
+def _mismatch(cause: str) -> FailedPrecondition:
+    return FailedPrecondition(
+        f"The adapter does not fit this executor's model: {cause}. Give the store and the executor the same --model.",
+        "MODEL_MISMATCH",
+    )
+
+
+def _aligned(size: int) -> int:
+    return math.ceil(size / table.UNIT) * table.UNIT

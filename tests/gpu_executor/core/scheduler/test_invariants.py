@@ -1,0 +1,252 @@
+"""Drives queue, scheduler, slots and KV pages through random moves, and checks their books after each one."""
+
+import itertools
+from collections import Counter
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from gpu_executor import protocol
+from gpu_executor.core.runner.step import NO_PAGE
+from gpu_executor.core.scheduler.request import State
+from loradock.errors import Unavailable
+from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer
+
+SIZES = [100, 100, 250, 400, 650, 100, 1200]
+BROKEN = 5
+TOO_LARGE = 6
+TENANTS = ["one", "two", "three"]
+OWNERS = [["one"] * len(SIZES), ["one", "one", "two", "one", "three", "two", "one"]]
+adapters = st.sampled_from(range(len(SIZES)))
+# Three long stems, so that prompts share prefixes.
+prompts = st.builds(lambda stem, length: [stem + n % 7 for n in range(length)], st.integers(0, 2), st.integers(1, 50))
+invocations = st.sampled_from([99, 99, 1, 2, 9])  # how many of a prompt's last tokens the adapter computes
+
+
+class SlowFront(SimulatedEngine):
+    """Answers a Fetch only when told to, and holds the engine to the protocol."""
+
+    def __init__(self, **options):
+        super().__init__(SIZES, **options)
+        self.fetching = []
+        self.offered = set()
+        self.device.pool.instant_copies = False
+        self.device.broken_adapters.add(BROKEN)
+
+    def receive(self, event):
+        match event:
+            case protocol.Fetch(key):
+                assert int(key.digest) not in (*self.fetching, *self.offered)
+                self.fetching.append(int(key.digest))
+            case protocol.Release(key):
+                self.offered.remove(int(key.digest))
+                assert all(held.copied for held in self.device.pool.slots.values() if held.adapter == int(key.digest))
+            case _:
+                super().receive(event)  # a second ending, or a token after the first, is a KeyError here
+
+    def offer(self, adapter):
+        self.fetching.remove(adapter)
+        self.offered.add(adapter)
+        self.inbox.append(self.offers[adapter])
+
+    def answer_all(self):
+        for adapter in list(self.fetching):
+            self.offer(adapter)
+        self.device.pool.finish_copies()
+
+
+class EngineMachine(RuleBasedStateMachine):
+    front = None
+
+    @initialize(
+        max_batch=st.integers(1, 5),
+        max_slots=st.integers(1, 4),
+        step_tokens=st.sampled_from([3, 16, 64]),
+        kv_pages=st.sampled_from([6, 9, 40]),
+        eviction=st.sampled_from(["lru", "fifo"]),
+        prefix_cache=st.booleans(),
+        recurrent=st.sampled_from([False, False, True]),
+        window=st.sampled_from([(0, 0), (0, 0), (5, 3), (16, 5), (20, 4), (33, 12), (9, 40)]),
+        rope_switch=st.sampled_from([0, 0, 32, 41]),
+        owners=st.sampled_from(OWNERS),
+        turn_seconds=st.sampled_from([0.1, 0.02]),  # the quicker lets steps skip their rounds
+    )
+    def start(self, **options):
+        self.front = SlowFront(slot_wait=0.3, slot_drain=0.4, **options)
+        self.owners = options["owners"]
+        self.expected = []
+        self.may_fail = set()
+        self.cancelled = set()
+        self.ever_pinned = False
+
+    @rule(
+        prompt=prompts,
+        adapter=st.none() | adapters,
+        length=st.integers(1, 45),
+        stop=st.booleans(),
+        scores=st.booleans(),
+        samples=st.sampled_from([1, 1, 2, 6]),
+        tenant=st.sampled_from(TENANTS),
+        invocation=invocations,
+    )
+    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant, invocation):
+        adapter_from = max(len(prompt) - invocation, 0) if adapter is not None else 0
+        if adapter is not None:
+            tenant = self.owners[adapter]
+        stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
+        options = {"stop_token_ids": stops, "prompt_logprobs": scores, "adapter_from": adapter_from}
+        if samples == 1:
+            answers = [self.front.submit(prompt, adapter, length, tenant, **options)]
+        else:
+            answers = self.front.submit_samples(samples, prompt, adapter, length, tenant, **options)
+        for seed, answer in enumerate(answers):
+            solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed, adapter_from)
+            self.expected.append((answer, adapter, solo, scores and seed == 0))
+
+    @precondition(lambda self: len(self.front.open) < 8)
+    @rule(requests=st.lists(st.tuples(prompts, st.integers(0, 4), invocations), min_size=2, max_size=5))
+    def arrive_together(self, requests):
+        for prompt, adapter, invocation in requests:
+            self.arrive(prompt, adapter, 40, stop=False, scores=False, samples=1, tenant=None, invocation=invocation)
+
+    @rule(turns=st.integers(1, 25), prompt_front=st.booleans(), fast_device=st.booleans())
+    def run(self, turns, prompt_front, fast_device):
+        self.front.device.fast = fast_device
+        for _ in range(turns):
+            if prompt_front:
+                self.front.answer_all()
+            self.front.turn()
+            self.books_balance()
+
+    @precondition(lambda self: self.expected)
+    @rule(index=st.integers(0, 9))
+    def cancel(self, index):
+        answer = self.expected[-1 - index % len(self.expected)][0]
+        self.cancelled.add(answer.id)
+        self.front.inbox.append(protocol.Cancel(answer.id))
+
+    @precondition(lambda self: self.front.fetching)
+    @rule(index=st.integers(0, 3), fails=st.booleans())
+    def answer_fetch(self, index, fails):
+        adapter = self.front.fetching[index % len(self.front.fetching)]
+        if not fails:
+            return self.front.offer(adapter)
+        self.front.fetching.remove(adapter)
+        self.may_fail |= {answer.id for answer, used, _, _ in self.expected if used == adapter}
+        self.front.inbox.append(protocol.FetchFailed(*self.front.keys(adapter), Unavailable("away")))
+
+    @rule()
+    def finish_copies(self):
+        self.front.device.pool.finish_copies()
+
+    @rule(adapter=adapters)
+    def delete(self, adapter):
+        self.front.inbox.append(protocol.Drop(*self.front.keys(adapter)))
+
+    @rule(chosen=st.lists(adapters, max_size=3), message=st.sampled_from([protocol.SetPins, protocol.Preload]))
+    def pin_or_preload(self, chosen, message):
+        self.ever_pinned |= message is protocol.SetPins
+        self.front.inbox.append(message(self.front.keys(*chosen)))
+
+    @invariant()
+    def books_balance(self):
+        engine, device = self.front.engine, self.front.device
+        scheduler, slots = engine.scheduler, engine.slots
+        in_flight = engine._in_flight.plan.work if engine._in_flight else []
+        holders = {*scheduler.running, *(request for request, _ in in_flight)}
+        assert all(request.row < 0 and not request.pages and not request.slot for request in scheduler.queue)
+        assert all(request.row == chunk.row for request, chunk in in_flight)
+        rows = [request.row for request in holders] + scheduler._free_rows
+        assert sorted(rows) == list(range(device.limits.max_batch))
+        assert device.states is None or device.states.rows.keys().isdisjoint(scheduler._free_rows)
+
+        pages, held = scheduler.kv.pages, Counter(page for request in holders for page in request.pages)
+        assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
+        for tenant in {*scheduler.queue.tenants.values(), *(request.tenant for request in holders)}:
+            own = {page for request in holders if request.tenant is tenant for page in request.pages}
+            assert tenant.num_pages == len(own)
+        assert pages._holders == [held[page] for page in range(pages.count)]
+        if windows := scheduler.kv.windows:
+            pages = windows.pages
+            held = Counter(page for request in holders for page in request.window_pages if page != NO_PAGE)
+            assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
+            assert pages._holders == [held[page] for page in range(pages.count)]
+
+        users = Counter(request.slot for request in holders if request.slot)
+        assert users == Counter({slot: slot.holders for slot in slots.resident.values()})
+        placed = {slot.index: (int(slot.key.digest), slot.offset) for slot in slots.resident.values()}
+        assert placed == {index: (held.adapter, held.offset) for index, held in device.pool.slots.items()}
+        assert slots.free_bytes == slots.size - sum(slot.size for slot in slots.resident.values())
+
+        sharing = [request for samples in scheduler.kv.prefixes._samples.values() for request in samples]
+        assert Counter(sharing) == Counter(request for request in holders if request.prompt_id is not None)
+        assert scheduler._leaving == holders - set(scheduler.running)
+        self.queue_is_in_order()
+
+    def queue_is_in_order(self):
+        scheduler = self.front.engine.scheduler
+        queue = scheduler.queue
+        waiting = [request for request in scheduler.requests.values() if request.state is State.WAITING]
+        assert Counter(queue) == Counter(waiting)
+        open_by_tenant = Counter(request.tenant for request in scheduler.requests.values())
+        assert open_by_tenant == {tenant: tenant.num_requests for tenant in queue.tenants.values()}
+
+        reachable = [group for group in queue.slot_turns if group.parked]
+        for tenant in queue.tenants.values():
+            reachable += tenant.ready + tenant.parked_new + tenant.parked_resuming
+            assert tenant.slot_turns == [group for group in queue.slot_turns if group.tenant is tenant]
+            for line in (tenant.ready, tenant.parked_new):
+                kv_indices = [group.first.place for group in line]
+                assert kv_indices == sorted(kv_indices)
+        assert Counter(request for group in reachable for request in group.requests) == Counter(waiting)
+
+        residency = self.front.engine._residency
+        for group in reachable:
+            slot = residency.slots.resident.get(group.adapter)
+            if group.parked and slot is not None:
+                assert slot.loading or slot in residency.closed, "nothing would wake it"
+
+    @invariant()
+    def answers_equal_their_solo_runs(self):
+        for answer, adapter, solo, scores in self.expected:
+            assert answer.tokens == solo[: len(answer.tokens)]
+            if answer.reason in ("stop", "length"):
+                assert answer.tokens == solo and adapter not in (BROKEN, TOO_LARGE)
+                assert answer.prompt_logprobs == (answer.prompt[1:] if scores else None)
+            elif answer.reason == "cancelled":
+                assert answer.id in self.cancelled
+            elif answer.reason == "error":
+                no_room = answer.error.reason == "POOL_TOO_SMALL" and (self.ever_pinned or adapter == TOO_LARGE)
+                assert no_room or adapter == BROKEN or answer.id in self.may_fail
+
+    def teardown(self):
+        """Every request ends, and everything is given back, with no turn beyond those that the engine asks for."""
+        if (front := self.front) is None:
+            return
+        progress = None
+        for turn in itertools.count():
+            front.answer_all()
+            if not front.inbox and front.engine.patience is None:
+                break
+            front.turn()
+            if turn % 300 == 0:
+                before = progress
+                progress = [len(answer.tokens) for answer in front.open.values()]
+                assert progress != before, "the engine is busy, but no request advances"
+        assert not front.open and not front.offered
+        assert not front.engine.scheduler.queue.tenants
+        assert front.engine.scheduler.kv.used == 0
+        self.books_balance()
+        self.answers_equal_their_solo_runs()
+
+
+TestEngineMachine = EngineMachine.TestCase
+TestEngineMachine.settings = settings(
+    max_examples=150,
+    stateful_step_count=40,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # shrinking a run takes many minutes
+)

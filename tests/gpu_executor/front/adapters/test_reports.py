@@ -1,0 +1,47 @@
+"""Usage on its way to a store that loses reports, or its answers to them."""
+
+from gpu_executor.front.adapters import reports
+from gpu_executor.front.adapters.reports import UsageReporter
+from loradock.errors import Unavailable
+from loradock.usage import HOUR, Tally, UsageKey
+
+KEY = UsageKey("acme", "a", 1)
+
+
+class Store:
+    def __init__(self):
+        self.answers = True
+        self.reports = []
+
+    async def report_usage(self, reporter, sequence, tallies):
+        self.reports.append((sequence, list(tallies)))
+        if not self.answers:
+            raise Unavailable("away")
+
+
+async def test_a_report_is_repeated_unchanged_until_it_is_confirmed_and_hours_stay_apart():
+    store = Store()
+    usage = UsageReporter(store, 1)
+    first = Tally(1, 2, 3, 0, 5)
+    next_hour = Tally(1, 2, 3, 0, HOUR)
+    usage.count(KEY, first)
+    store.answers = False
+    await usage.flush()
+    for tally in (first, first, next_hour):
+        usage.count(KEY, tally)
+    assert usage.unreported_requests == 4
+    store.answers = True
+    await usage.flush()
+    assert store.reports == [(1, [(KEY, first)])] * 2 + [(2, [(KEY, Tally(2, 4, 6, 0, 5)), (KEY, next_hour)])]
+    assert usage.unreported_requests == 0
+
+
+async def test_what_waits_is_bounded_and_goes_in_reports_of_bounded_size(monkeypatch):
+    monkeypatch.setattr(reports, "MAX_WAITING_RECORDS", 2500)
+    store = Store()
+    usage = UsageReporter(store, 1)
+    for version in [*range(2600), 0]:
+        usage.count(KEY._replace(version=version), Tally(requests=1))
+    await usage.flush()
+    assert [len(tallies) for _, tallies in store.reports] == [1000, 1000, 500]
+    assert usage.dropped_requests == 100
