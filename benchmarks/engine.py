@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.report import Row, chart, finish, seconds
 from benchmarks.workloads import REFERENCE, Setup, choose_setup, run_on, start_engine, timed, with_settings
-from gpu_executor.core.model.quantization import NF4_BLOCK
+from gpu_executor.core.model.loading.quantization import NF4_BLOCK
 from gpu_executor.core.runner.hardware import find_hardware
 from gpu_executor.protocol import Drop, Preload
 from loradock_kernels.rope import LayerCache

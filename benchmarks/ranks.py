@@ -14,8 +14,8 @@ import torch
 from benchmarks.report import Row, finish
 from benchmarks.workloads import REFERENCE, REHEARSAL, run_on, start_engine, with_settings
 from gpu_executor.core.model.config import read_config
-from gpu_executor.core.model.placing import Precision
-from gpu_executor.core.model.weights import weight_bytes
+from gpu_executor.core.model.linear import Precision
+from gpu_executor.core.model.loading.weights import weight_bytes
 from gpu_executor.core.runner.memory import ModelNeeds, plan_memory
 from gpu_executor.core.runner.shapes import Launch
 from gpu_executor.front.adapters.sharding import DeviceAdapterMaker
@@ -57,12 +57,12 @@ def sending_row(folder: Path, ranks: int) -> Row:
 def planned_row(folder: Path, ranks: int) -> Row:
     """By the memory plan with no other flags, for bf16 on 80 GB cards."""
     config = read_config(ModelFiles(write_config(folder, LLAMA_70B | {"max_position_embeddings": 131072})))
-    share = shard_of(config.shape, 0, ranks)
-    size = weight_bytes(replace(config, shape=share), Precision(torch.bfloat16, False, False), tied=False)
+    share = shard_of(config.model, 0, ranks)
+    size = weight_bytes(replace(config, model=share), Precision(torch.bfloat16, False, False), tied=False)
     needs = ModelNeeds(share, config.max_positions, 2, size)
     limits, pool = plan_memory(RuntimeSettings(model="70B"), needs, gpu=True, free=H100_FREE, overhead=GIB)
-    target = DeviceTarget(config.shape, "bfloat16", True, 16, config.shape.vocab_size)
-    adapter = DeviceAdapterMaker(target, ranks)(random_adapter(config.shape, 0)).size // ranks
+    target = DeviceTarget(config.model, "bfloat16", True, 16, config.model.vocab_size)
+    adapter = DeviceAdapterMaker(target, ranks)(random_adapter(config.model, 0)).size // ranks
     read = size - 2 * math.prod(share.embedding.shape)
     remark = (
         f"{limits.max_step_tokens:,} tokens a step; KV for {limits.kv_pages * 16:,} tokens; {pool // adapter} rank-16 "

@@ -18,9 +18,9 @@ from unittest import mock
 
 import torch
 
-from gpu_executor.core.model.checkpoint import RandomCheckpoint
 from gpu_executor.core.model.collectives import Ranks
-from gpu_executor.core.model.stored_codes import StoredCodes
+from gpu_executor.core.model.loading.checkpoint import RandomCheckpoint
+from gpu_executor.core.model.loading.stored_codes import StoredCodes
 from gpu_executor.core.runner import startup
 from gpu_executor.core.runner.faults import KernelFault
 from gpu_executor.core.runner.hardware import Hardware
@@ -135,13 +135,13 @@ CHECKPOINTS = {
 
 
 class AbsentRanks(Ranks):
-    def add(self, tensor):
+    def all_reduce(self, tensor):
         pass
 
-    def take_from_first(self, tensor):
+    def broadcast(self, tensor):
         pass
 
-    def least(self, value, device):
+    def all_reduce_min(self, value, device):
         return value
 
     def all_gather(self, value, device):

@@ -11,9 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpu_executor.core.model.config import read_config
-from gpu_executor.core.model.placing import Precision
-from gpu_executor.core.model.weights import load_weights
-from gpu_executor.core.runner.startup import open_checkpoint
+from gpu_executor.core.model.linear import Precision
+from gpu_executor.core.model.loading.weights import load_weights, open_checkpoint
 from loradock.model.shards import shard_of
 from loradock.model.tying import vocabulary_tensors
 from loradock.model_files import ModelFiles
@@ -173,8 +172,8 @@ def loaded_weights(folder, keep_four_bit=True, keep_fp8=False, rank=0, ranks=1, 
     config = read_config(files)
     checkpoint = open_checkpoint(files, config)
     precision = Precision(torch.float32, keep_fp8=keep_fp8, quantize=False, keep_four_bit=keep_four_bit, **nf4)
-    vocabulary = vocabulary_tensors(config.shape, checkpoint)
-    weights = load_weights(checkpoint, shard_of(config.shape, rank, ranks), vocabulary, precision, torch.device("cpu"))
+    vocabulary = vocabulary_tensors(config.model, checkpoint)
+    weights = load_weights(checkpoint, shard_of(config.model, rank, ranks), vocabulary, precision, torch.device("cpu"))
     values = {"lm_head": weights.head}
     coded = {}
     for name, linear in weights.linears.items():

@@ -17,9 +17,9 @@ from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.model.config import GATINGS
 from gpu_executor.core.model.layer import DecoderLayer, FeedForwardBlock, MixerBlock
 from gpu_executor.core.model.layer_inputs import LayerEmbeddingBlock, LayerInputBlock
+from gpu_executor.core.model.loading.weights import NormWeight, Weights
 from gpu_executor.core.model.products import Products
 from gpu_executor.core.model.rotary import angle_table, query_scales
-from gpu_executor.core.model.weights import NormWeight, Weights
 from loradock.model.description import (
     Activation,
     Attention,

@@ -33,13 +33,13 @@ class AttentionInputs:
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Tensor  # int32 [tokens]; ~row stands for sampled[row]
+    ids: Tensor  # int32 [tokens]; ~row stands for last_token_ids[row]
     positions: Tensor  # int32 [tokens]: each token's row in RoPE's table
     tokens: TokenRows
     outputs: TokenRows  # the tokens that logits are wanted for
     output_indices: Tensor  # int32 [drawn]: where those stand among all tokens
-    scoring: bool  # whether every token's hidden state is wanted too
-    sampled: Tensor  # int32 [max_batch]: each request row's latest token
+    all_hidden_states: bool  # whether the decoder returns every token's hidden state, or only the outputs'
+    last_token_ids: Tensor  # int32 [max_batch]: each request row's latest token
     attention: dict[AttentionKind, AttentionInputs]
     sequences: Sequences | None  # for a model with DeltaNets
     caches: list[LayerCache | LayerState]  # what each layer keeps of earlier tokens

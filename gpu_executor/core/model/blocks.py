@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gpu_executor.core.model.batch import Batch, TokenRows
 from gpu_executor.core.model.collectives import Ranks
+from gpu_executor.core.model.loading.weights import Linear, NormWeight
 from gpu_executor.core.model.products import Products, expert_tile
-from gpu_executor.core.model.weights import Linear, NormWeight
 from loradock.model.description import Attention, Experts
 from loradock_kernels.activation import Gating
 from loradock_kernels.delta_rule import Decay
@@ -206,7 +206,7 @@ class DenseAndExpertsBlock:
         )
         total = torch.zeros_like(residual)
         for partial, norm in outputs:
-            y = self.ranks.total(ops, partial, residual.dtype)
+            y = self.ranks.all_reduce_projection(ops, partial, residual.dtype)
             ops.add_norm(total, Update(y, norm=step_norm(norm, rows, batch)), None)
         return Projection(total)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpu_executor.core.model.delta_limits import check_delta_nets
-from gpu_executor.core.model.quantization import FourBit, Fp8, read_quantization
+from gpu_executor.core.model.loading.quantization import FourBit, Fp8, read_quantization
 from gpu_executor.core.model.rotary import ROPE_TYPES, angle_table, context_limit
 from loradock.errors import FailedPrecondition
 from loradock.model.comparing import text_settings
@@ -24,7 +24,7 @@ _LONGROPE_FACTORS = ("short_factor", "long_factor")
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    shape: Model
+    model: Model
     dtype: torch.dtype | None  # the checkpoint's
     quantization: Fp8 | FourBit | None  # of the checkpoint's projections
     max_positions: int
@@ -50,7 +50,7 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     if len(switches) > 1 or (any(switches) and any(mixer.query_scaling for mixer in mixers)):
         raise _refusal("the RoPE type 'longrope' is supported only in all layers, and without llama_4_scaling_beta.")
     return DecoderConfig(
-        shape=model,
+        model=model,
         dtype=_checkpoint_dtype(written),
         quantization=quantization,
         max_positions=min(context_limit(mixer.rotary) for mixer in mixers),

@@ -12,7 +12,7 @@ from gpu_executor.core.model.assembly import Assembler
 from gpu_executor.core.model.batch import Batch
 from gpu_executor.core.model.blocks import step_norm
 from gpu_executor.core.model.collectives import Ranks
-from gpu_executor.core.model.weights import Weights
+from gpu_executor.core.model.loading.weights import Weights
 from loradock.model.description import Model
 from loradock.model.shards import as_slice
 from loradock_kernels.choices import Choices
@@ -45,14 +45,30 @@ class Decoder:
         other._layers = [replace(layer, ops=ops) if n in layers else layer for n, layer in enumerate(self._layers)]
         return other
 
-    def forward(self, batch: Batch, logits: Tensor) -> Tensor:
-        """Writes the drawn tokens' logits. Returns normed hidden states: of every token, if the batch is scoring."""
+    def embed(self, batch: Batch) -> Tensor:
+        """Returns the embeddings of the batch's tokens: [tokens, hidden]."""
+        model = self._model
+        pool = batch.pools[model.module_indices[model.embedding.name]] if batch.extras else None
+        self._ranks.broadcast(batch.last_token_ids)  # only the first rank draws
+        own = self._ops.embed(batch.ids, batch.last_token_ids, self._embedding, pool, batch.tokens.slots)
+        if model.ranks == 1:
+            return own
+        whole = own.new_zeros((len(own), model.hidden_size))
+        whole[:, self._own_columns] = own
+        self._ranks.all_reduce(whole)
+        return whole
+
+    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        """Returns the normed hidden states of the batch's outputs, or of all tokens if it asks for that.
+
+        `embeddings` becomes the residual stream, and so is overwritten.
+        """
         model = self._model
         rows = batch.tokens
-        residual = self._embed(batch)
+        residual = embeddings
         inputs = self._layer_embedding.forward(self._ops, residual, batch) if self._layer_embedding else None
         # Once the last layer has written its keys and values, nobody reads the tokens that are not drawn from.
-        drops_tokens = rows.prefill and not batch.scoring
+        drops_tokens = rows.prefill and not batch.all_hidden_states
         update = None
         for index, (layer, cache) in enumerate(zip(self._layers, batch.caches, strict=True)):
             own_input = None if inputs is None else inputs[:, index]
@@ -67,9 +83,7 @@ class Decoder:
             update = layer.finish(residual, x, own_input, rows, batch)
         norm = step_norm(self._weights.norms[model.norm.name], rows, batch)
         hidden = self._ops.add_norm(residual, update, norm).wide
-        drawn = hidden if drops_tokens else hidden.index_select(0, batch.output_indices)
-        self.logits(drawn, batch.pools, batch.outputs.tiles if batch.extras else None, batch.choices, logits)
-        return hidden
+        return hidden if drops_tokens or batch.all_hidden_states else hidden.index_select(0, batch.output_indices)
 
     def logits(self, hidden: Tensor, pools: list[Pool], tiles: Tiles | None, choices: Choices, out: Tensor) -> None:
         """out = head(hidden). `out` has the headroom for added tokens, which is written only if there are tiles."""
@@ -88,20 +102,8 @@ class Decoder:
             ops.replace_logits(hidden, pool, tiles, out)
             delta = ops.expand(ops.shrink(hidden, pool, 1, tiles), pool, (out.shape[1],), tiles)
             ops.add_up(Projection(out, delta=delta, slots=tiles.slots, pool=pool), out)
-        self._ranks.add(out)
+        self._ranks.all_reduce(out)
         if model.logits_divisor != 1:
             out /= model.logits_divisor
         if model.logits_cap is not None:
             ops.cap_logits(out, model.logits_cap)
-
-    def _embed(self, batch: Batch) -> Tensor:
-        model = self._model
-        pool = batch.pools[model.module_indices[model.embedding.name]] if batch.extras else None
-        self._ranks.take_from_first(batch.sampled)  # only the first rank draws
-        own = self._ops.embed(batch.ids, batch.sampled, self._embedding, pool, batch.tokens.slots)
-        if model.ranks == 1:
-            return own
-        whole = own.new_zeros((len(own), model.hidden_size))
-        whole[:, self._own_columns] = own
-        self._ranks.add(whole)
-        return whole

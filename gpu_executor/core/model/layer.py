@@ -17,7 +17,7 @@ from gpu_executor.core.model.blocks import (
 )
 from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.model.layer_inputs import LayerInputBlock
-from gpu_executor.core.model.weights import NormWeight
+from gpu_executor.core.model.loading.weights import NormWeight
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.norm import Update
 from loradock_kernels.ops import Ops
@@ -58,14 +58,14 @@ class DecoderLayer:
     ) -> Update:
         """Adds the mixer's output to the residual. Returns the last block's, for the next norm to add."""
         ops = self.ops
-        y = self.ranks.total(ops, self.mixer.project(ops, mixed, rows, batch), residual.dtype)
+        y = self.ranks.all_reduce_projection(ops, self.mixer.project(ops, mixed, rows, batch), residual.dtype)
         update = Update(y, self.residual_multiplier, optional_norm(self.mixer_output_norm, rows, batch))
         block = self.feed_forward
         x = ops.add_norm(residual, update, step_norm(self.feed_forward_norm, rows, batch), block.takes_fp8)
         if isinstance(block, DenseAndExpertsBlock):
             y = block.forward(ops, x, residual, rows, batch)
         else:
-            y = self.ranks.total(ops, block.forward(ops, x, rows, batch), residual.dtype)
+            y = self.ranks.all_reduce_projection(ops, block.forward(ops, x, rows, batch), residual.dtype)
         update = Update(y, self.residual_multiplier, optional_norm(self.feed_forward_output_norm, rows, batch))
         if self.layer_input is not None and own_input is not None:
             x = ops.add_norm(residual, update, None, self.layer_input.gate.fp8)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from gpu_executor.core.model.batch import Batch, TokenRows
 from gpu_executor.core.model.blocks import step_norm
+from gpu_executor.core.model.loading.weights import Linear, NormWeight
 from gpu_executor.core.model.products import Products
-from gpu_executor.core.model.weights import Linear, NormWeight
 from loradock_kernels.activation import Gating
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.norm import Update
@@ -31,7 +31,7 @@ class LayerEmbeddingBlock:
         width = len(self.norm.weight)
         x = Activations(embedded, ops.quantize(embedded) if self.projection.fp8 else None)
         projection = self.products.project(ops, x, self.projection, batch, rows.tiles)
-        inputs = ops.embed(batch.ids, batch.sampled, self.table, None, rows.slots)
+        inputs = ops.embed(batch.ids, batch.last_token_ids, self.table, None, rows.slots)
         projected = inputs.new_empty(inputs.shape)
         ops.add_up(projection, projected)
 

@@ -3,7 +3,7 @@
 import torch
 
 from gpu_executor.core.model.batch import Batch
-from gpu_executor.core.model.weights import Linear
+from gpu_executor.core.model.loading.weights import Linear
 from loradock_kernels.choices import Choices
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations

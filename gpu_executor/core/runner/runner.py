@@ -284,7 +284,7 @@ class Runner:
         for shape in reversed(self._largest):
             layout = self._layout(shape)
             self._copy_in(layout.pack([]))
-            self._forward(layout, scoring=True)  # which takes the most memory
+            self._forward(layout, all_hidden_states=True)  # which takes the most memory
         if layout.cudnn_kinds:
             sizes = prefix_sizes(self.limits.max_model_len)
             prefixes = [Prefix(0, 0, CUDNN_QUERIES, keys) for keys in sizes]
@@ -322,7 +322,10 @@ class Runner:
         self._inputs[: len(packed) // 4].copy_(source, non_blocking=True)
 
     def _forward(
-        self, layout: Layout, scoring: bool = False, prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None = None
+        self,
+        layout: Layout,
+        all_hidden_states: bool = False,
+        prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None = None,
     ) -> Tensor:
         """Leaves the logits in their buffer, and returns the hidden states. This is what a graph holds."""
         inputs = {name: self._inputs[section] for name, section in layout.sections.items()}
@@ -352,8 +355,8 @@ class Runner:
             tokens=TokenRows(inputs["kv_indices"], inputs["slots"], tiles, prefill=not layout.shape.decode),
             outputs=TokenRows(inputs["output_kv_indices"], inputs["output_slots"], output_tiles, prefill=False),
             output_indices=inputs["output_indices"],
-            scoring=scoring,
-            sampled=self.sampler.sampled,
+            all_hidden_states=all_hidden_states,
+            last_token_ids=self.sampler.sampled,
             attention=attention,
             sequences=sequences,
             caches=self.caches,
@@ -363,7 +366,12 @@ class Runner:
             experts=variant.experts,
             choices=self._choices,
         )
-        return self._decoder.forward(batch, self.logits[: layout.shape.draws])
+        embeddings = self._decoder.embed(batch)
+        hidden = self._decoder.forward(embeddings, batch)
+        outputs = hidden.index_select(0, batch.output_indices) if all_hidden_states else hidden
+        head_tiles = output_tiles if variant.extras else None
+        self._decoder.logits(outputs, self.pool.views, head_tiles, self._choices, self.logits[: layout.shape.draws])
+        return hidden
 
     def _small_tiles(self, table: Tensor, slots: Tensor) -> Tiles:
         return Tiles(table.view(-1, 4), slots, self.max_rank, self._choices.lora(tokens=1))

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.model.decoder import Decoder
-from gpu_executor.core.model.weights import Weights
+from gpu_executor.core.model.loading.weights import Weights
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
 from gpu_executor.core.runner.graphs import cuda_capture
 from gpu_executor.core.runner.hardware import Hardware

@@ -11,13 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.checkpoint import Checkpoint, RandomCheckpoint
 from gpu_executor.core.model.collectives import ALONE, Ranks
 from gpu_executor.core.model.config import DecoderConfig, read_config
-from gpu_executor.core.model.four_bit_checkpoint import FourBitCheckpoint
-from gpu_executor.core.model.placing import Precision
-from gpu_executor.core.model.quantization import FourBit
-from gpu_executor.core.model.weights import load_weights, weight_bytes
+from gpu_executor.core.model.linear import Precision
+from gpu_executor.core.model.loading.checkpoint import Checkpoint, RandomCheckpoint
+from gpu_executor.core.model.loading.quantization import FourBit
+from gpu_executor.core.model.loading.weights import load_weights, open_checkpoint, weight_bytes
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault, crash_of
 from gpu_executor.core.runner.graphs import cuda_capture
 from gpu_executor.core.runner.hardware import Hardware, share_cores
@@ -61,17 +60,17 @@ def start_runtime(
     """`tuned`: whether to take the settings that `loradock tune` has found."""
     files = ModelFiles.open(settings.model)
     config = read_config(files)
-    whole = config.shape
+    whole = config.model
     device = hardware.device
     precision = _precision(settings, config, hardware)
     dtype = precision.dtype
     # All ranks make the same plan: for the largest share, in the least memory.
-    free = ranks.least(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
+    free = ranks.all_reduce_min(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
     meter = MemoryMeter() if hardware.gpu else None
 
     def needs_of(tied: bool, checkpoint: Checkpoint | None = None) -> ModelNeeds:
         largest = shard_of(whole, 0, ranks.size)
-        size = weight_bytes(replace(config, shape=largest), precision, tied, checkpoint)
+        size = weight_bytes(replace(config, model=largest), precision, tied, checkpoint)
         return ModelNeeds(largest, config.max_positions, dtype.itemsize, size)
 
     # This refuses a model that cannot fit before its weights are downloaded.
@@ -112,7 +111,9 @@ def start_runtime(
         kernels, graph_bytes = _rehearse(allocate(one_page, UNIT, kernels))
         release_memory()
         loaded = max(meter.growth(_MOST_IN_DRIVER) - needs.weight_bytes - states_size, 0)
-        limits, pool_bytes = plan_memory(settings, needs, True, free, ranks.most(graph_bytes + loaded, device))
+        limits, pool_bytes = plan_memory(
+            settings, needs, True, free, ranks.all_reduce_max(graph_bytes + loaded, device)
+        )
     return allocate(limits, pool_bytes, kernels).prepared()
 
 
@@ -146,19 +147,12 @@ def _first_kernels(
     return kernels.on_torch(problem) if problem else kernels
 
 
-def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
-    stored = config.quantization
-    if isinstance(stored, FourBit):
-        return FourBitCheckpoint(files.weight_files(), stored)
-    return Checkpoint(files.weight_files(), stored.block if stored else None)
-
-
 def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardware) -> Precision:
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
     elif hardware.gpu:
         # Gemma's activations overflow float16, whatever a converted checkpoint says.
-        half = config.dtype == torch.float16 and not config.shape.model_type.startswith("gemma")
+        half = config.dtype == torch.float16 and not config.model.model_type.startswith("gemma")
         dtype = torch.float16 if half else torch.bfloat16
     else:
         dtype = torch.float32  # most CPUs only emulate the 16-bit types

@@ -41,7 +41,7 @@ class TuningFile:
 
             device = f"{get_host_cpu_name()}, {torch.get_num_threads()} threads"
             key = {"device": device, "compiler": f"Numba {version('numba')}"}
-        model = config.shape
+        model = config.model
         sizes = [[weight.shape for weight in model.weights.values()], [block.kind for block in model.attentions]]
         stored = type(config.quantization).__name__ if config.quantization else settings.quantization
         key |= {

@@ -51,10 +51,10 @@ class Loading:
         groups: list[list[MadeUpAdapter]] = [[]]
         used = 0
         # All ranks must run the same steps, though their shares and their host caches may differ in size.
-        largest = runtime.ranks.least(min(self._pool.size, len(self._host_cache)), device)
+        largest = runtime.ranks.all_reduce_min(min(self._pool.size, len(self._host_cache)), device)
         for name, packed in adapters.items():
             image = DeviceAdapter(packed, device_target(runtime))
-            size = runtime.ranks.most(image.size, device)
+            size = runtime.ranks.all_reduce_max(image.size, device)
             if size > largest:
                 self._report.left_out.append(f"the {name} adapter, which --pool-size or --host-cache-size cannot hold")
                 continue

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpu_executor.core.model.weights import Weights
+from gpu_executor.core.model.loading.weights import Weights
 from loradock.formats.packed import DTYPES, E4M3_MAX, Entry, PackedAdapter, padded_rank
 from loradock.formats.profile import TextProfile
 from loradock.model.description import Attention, Model

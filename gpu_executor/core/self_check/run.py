@@ -138,10 +138,10 @@ class _Steps:
         columns = torch.arange(self._runtime.shape.hidden_size, device=self._runner.logits.device)
         terms = torch.stack([(columns + rank) % 4 for rank in range(ranks.size)]).to(self._runner.logits.dtype)
         summed = terms[ranks.rank].clone()
-        ranks.add(summed)
+        ranks.all_reduce(summed)
         self._report.require("all-reduce", describe(summed), torch.equal(summed, terms.sum(0)), "gives another sum")
         taken = terms[ranks.rank].int()
-        ranks.take_from_first(taken)
+        ranks.broadcast(taken)
         self._report.require("broadcast", describe(taken), torch.equal(taken, terms[0].int()), "gives other values")
 
     def _long_prompts(self, adapters: int) -> list[int]:
@@ -217,7 +217,7 @@ class _Steps:
         """A race may need other work to show, and its error may be within every limit. No kernel's bits should vary."""
         results = [self._run_beside_other_work(self._runner, step).view(torch.uint8) for _ in range(_REPEATS)]
         same = all(torch.equal(result, results[0]) for result in results)
-        if self._runtime.ranks.least(same, self._runtime.hardware.device):
+        if self._runtime.ranks.all_reduce_min(same, self._runtime.hardware.device):
             return self._report.record("a repeated step", shapes, 0.0, 0.0)
         layers = range(len(self._runtime.shape.layers))
         fully_checked = checked_runner(self._runtime, self._runner, layers, self._report, self._faults)

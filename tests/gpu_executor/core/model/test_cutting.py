@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gpu_executor.core.model import stored_codes
+from gpu_executor.core.model.loading import stored_codes
 from loradock.model.families import describe
 from loradock.model.shards import as_slice, shard_of
 from loradock.model_files import ModelFiles

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from gpu_executor.core.model import stored_codes
 from gpu_executor.core.model.config import read_config
-from gpu_executor.core.model.nf4 import quantize_nf4
-from gpu_executor.core.model.placing import Precision
-from gpu_executor.core.model.quantization import FourBit, Fp8, read_quantization
-from gpu_executor.core.model.weights import weight_bytes
+from gpu_executor.core.model.linear import Precision
+from gpu_executor.core.model.loading import stored_codes
+from gpu_executor.core.model.loading.nf4 import quantize_nf4
+from gpu_executor.core.model.loading.quantization import FourBit, Fp8, read_quantization
+from gpu_executor.core.model.loading.weights import open_checkpoint, weight_bytes
 from gpu_executor.core.runner import startup
 from gpu_executor.core.runner.hardware import Hardware
 from gpu_executor.core.self_check.report import Mismatch, Report
@@ -188,7 +188,7 @@ def test_memory_plan_counts_what_the_checkpoint_left_in_16_bits(form, dense, tmp
     tensors = [embedding, *(values[name] for name in values.keys() - coded.keys())]
     tensors += [tensor for stored in coded.values() for tensor in (stored.codes, stored.scales, stored.zeros)]
     size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-    assert weight_bytes(config, precision, False, startup.open_checkpoint(files, config)) == size
+    assert weight_bytes(config, precision, False, open_checkpoint(files, config)) == size
     assert weight_bytes(config, precision, False) < size
 
 
@@ -323,7 +323,7 @@ def test_fp8_modules_load_beside_4_bit_ones_and_are_planned_as_fp8(config, form,
 
     def planned(keep_fp8):
         precision = Precision(torch.bfloat16, keep_fp8, quantize=False, keep_four_bit=True)
-        return weight_bytes(read, precision, False, startup.open_checkpoint(files, read))
+        return weight_bytes(read, precision, False, open_checkpoint(files, read))
 
     assert planned(keep_fp8=False) - planned(keep_fp8=True) == values.numel()
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from gpu_executor.core.model.huge_pages import HugePages
+from gpu_executor.core.model.loading.huge_pages import HugePages
 from testkit.engine import LocalEngine
 
 

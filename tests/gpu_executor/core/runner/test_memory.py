@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpu_executor.core.model.checkpoint import Checkpoint
 from gpu_executor.core.model.config import read_config
-from gpu_executor.core.model.placing import Precision
-from gpu_executor.core.model.weights import load_weights, weight_bytes
+from gpu_executor.core.model.linear import Precision
+from gpu_executor.core.model.loading.checkpoint import Checkpoint
+from gpu_executor.core.model.loading.weights import load_weights, weight_bytes
 from gpu_executor.core.runner import memory
 from gpu_executor.core.runner.memory import ModelNeeds
 from gpu_executor.settings import RuntimeSettings
@@ -128,16 +128,16 @@ class MappedCheckpoint(Checkpoint):
 def test_a_70b_model_in_fp8_is_planned_on_80_gb_and_loads_in_little_more_than_its_size(tmp_path):
     precision = Precision(torch.bfloat16, keep_fp8=True, quantize=True)
     config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B)))
-    needs = ModelNeeds(config.shape, 131072, 2, weight_bytes(config, precision, tied=False))
+    needs = ModelNeeds(config.model, 131072, 2, weight_bytes(config, precision, tied=False))
     limits, pool = plan_memory(RuntimeSettings(model="70B", quantization="fp8"), needs, gpu=True, free=int(78.6 * GIB))
     assert limits.max_model_len >= 4096
     assert pool >= 415e6  # a rank-16 adapter in bf16
 
     config = read_config(ModelFiles(write_config(tmp_path, LLAMA_70B | {"num_hidden_layers": 1})))
     checkpoint = MappedCheckpoint((), None)
-    vocabulary = vocabulary_tensors(config.shape, checkpoint)
+    vocabulary = vocabulary_tensors(config.model, checkpoint)
     with PeakMemory() as taken:
-        weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
+        weights = load_weights(checkpoint, config.model, vocabulary, precision, torch.device("meta"))
     assert weights.linears["layers.0.gate_proj"].fp8
     assert taken.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
     assert taken.peak - taken.now < 200 * MIB
@@ -148,7 +148,7 @@ def test_a_70b_model_in_fp8_is_planned_on_80_gb_and_loads_in_little_more_than_it
 def test_a_32b_model_in_four_bits_is_planned_on_24_gb(stored, free, settings, tmp_path):
     precision = Precision(torch.bfloat16, keep_fp8=True, quantize=False, keep_four_bit=True, nf4=stored is None)
     config = read_config(ModelFiles(write_config(tmp_path, QWEN3_32B | {"quantization_config": stored})))
-    needs = ModelNeeds(config.shape, 40960, 2, weight_bytes(config, precision, tied=False))
+    needs = ModelNeeds(config.model, 40960, 2, weight_bytes(config, precision, tied=False))
     limits, pool = plan_memory(RuntimeSettings(model="32B", **settings), needs, gpu=True, free=int(free * GIB))
     assert limits.max_model_len >= 3072
     assert pool >= 269e6  # a rank-16 adapter in bf16
@@ -158,9 +158,9 @@ def test_quantising_to_nf4_takes_little_more_than_the_result(tmp_path):
     precision = Precision(torch.bfloat16, keep_fp8=True, quantize=False, keep_four_bit=True, nf4=True)
     config = read_config(ModelFiles(write_config(tmp_path, QWEN3_32B | {"num_hidden_layers": 1})))
     checkpoint = MappedCheckpoint((), None)
-    vocabulary = vocabulary_tensors(config.shape, checkpoint)
+    vocabulary = vocabulary_tensors(config.model, checkpoint)
     with PeakMemory() as taken:
-        weights = load_weights(checkpoint, config.shape, vocabulary, precision, torch.device("meta"))
+        weights = load_weights(checkpoint, config.model, vocabulary, precision, torch.device("meta"))
     assert weights.linears["layers.0.gate_proj"].matrices.span == 64
     assert taken.now == pytest.approx(weight_bytes(config, precision, tied=False), rel=1e-3)
     assert taken.peak - taken.now < 200 * MIB

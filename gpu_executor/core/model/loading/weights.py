@@ -7,18 +7,20 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.checkpoint import Checkpoint
 from gpu_executor.core.model.config import DecoderConfig
-from gpu_executor.core.model.cutting import Piece, cut, cut_columns, own_rows
-from gpu_executor.core.model.huge_pages import HugePages
-from gpu_executor.core.model.nf4 import quantize_nf4
-from gpu_executor.core.model.placing import Precision, place, place_any, placed_bytes, reorder_rows
-from gpu_executor.core.model.quantization import FourBit, Fp8
+from gpu_executor.core.model.linear import Precision, place, place_any, placed_bytes, reorder_rows
+from gpu_executor.core.model.loading.checkpoint import Checkpoint
+from gpu_executor.core.model.loading.four_bit_checkpoint import FourBitCheckpoint
+from gpu_executor.core.model.loading.huge_pages import HugePages
+from gpu_executor.core.model.loading.nf4 import quantize_nf4
+from gpu_executor.core.model.loading.quantization import FourBit, Fp8
+from gpu_executor.core.model.loading.sharding import Piece, cut, cut_columns, own_rows
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, RmsNorm
 from loradock.model.shards import as_slice
 from loradock.model.tying import VocabularyTensors
+from loradock.model_files import ModelFiles
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.matmul import Matrices
 from loradock_kernels.panels import Panels, pack_panels
@@ -59,13 +61,20 @@ class Weights:
     layer_embedding: Tensor | Panels | None
 
 
+def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
+    stored = config.quantization
+    if isinstance(stored, FourBit):
+        return FourBitCheckpoint(files.weight_files(), stored)
+    return Checkpoint(files.weight_files(), stored.block if stored else None)
+
+
 def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkpoint: Checkpoint | None = None) -> int:
     """Close to what `load_weights` will take. Only the checkpoint can tell which modules were left in 16 bits."""
     if precision.panels and config.dtype and not (config.quantization or precision.nf4):
         precision = replace(precision, dtype=config.dtype)
-    layer_embedding = config.shape.layer_embedding
+    layer_embedding = config.model.layer_embedding
     total = math.prod(layer_embedding.table.shape) * precision.dtype.itemsize if layer_embedding else 0
-    for weight in config.shape.weights.values():
+    for weight in config.model.weights.values():
         if isinstance(weight, RmsNorm) or (tied and weight.kind == "head"):
             continue
         if weight.kind not in _QUANTIZED_KINDS:

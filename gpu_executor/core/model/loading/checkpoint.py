@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gpu_executor.core.model.stored_codes import StoredCodes
+from gpu_executor.core.model.loading.stored_codes import StoredCodes
 from loradock.errors import FailedPrecondition
 from loradock_kernels.matmul import Matrices
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.checkpoint import Checkpoint
-from gpu_executor.core.model.nf4 import blockwise
-from gpu_executor.core.model.quantization import FourBit, Packing
-from gpu_executor.core.model.stored_codes import StoredCodes, Unpacker
+from gpu_executor.core.model.loading.checkpoint import Checkpoint
+from gpu_executor.core.model.loading.nf4 import blockwise
+from gpu_executor.core.model.loading.quantization import FourBit, Packing
+from gpu_executor.core.model.loading.stored_codes import StoredCodes, Unpacker
 from loradock.errors import FailedPrecondition
 from loradock_kernels.code_tables import E2M1, INT4, NF4
 from loradock_kernels.matmul import Matrices

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.stored_codes import PIECE_ROWS, StoredCodes
+from gpu_executor.core.model.loading.stored_codes import PIECE_ROWS, StoredCodes
 from loradock.model.parts import CheckpointTensor, Matrix
 from loradock.model.shards import as_slice, shifted
 from loradock_kernels.matmul import Matrices

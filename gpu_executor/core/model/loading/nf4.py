@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.quantization import NF4_BLOCK
-from gpu_executor.core.model.stored_codes import StoredCodes, Unpacker, row_pieces
+from gpu_executor.core.model.loading.quantization import NF4_BLOCK
+from gpu_executor.core.model.loading.stored_codes import StoredCodes, Unpacker, row_pieces
 from loradock_kernels.code_tables import NF4
 
 _NESTED_BLOCK = 256  # scales that share a scale

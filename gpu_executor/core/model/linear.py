@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.huge_pages import HugePages
-from gpu_executor.core.model.quantization import NF4_BLOCK, FourBit, Fp8
-from gpu_executor.core.model.stored_codes import StoredCodes, kernel_span, place_codes
+from gpu_executor.core.model.loading.huge_pages import HugePages
+from gpu_executor.core.model.loading.quantization import NF4_BLOCK, FourBit, Fp8
+from gpu_executor.core.model.loading.stored_codes import StoredCodes, kernel_span, place_codes
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import quantize_torch
 from loradock_kernels.matmul import MIN_SPAN, Matrices, dequantize
