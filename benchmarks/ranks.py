@@ -18,9 +18,8 @@ from gpu_executor.core.model.linear import Precision
 from gpu_executor.core.model.loading.weights import weight_bytes
 from gpu_executor.core.runner.memory import ModelNeeds, plan_memory
 from gpu_executor.core.runner.shapes import Launch
-from gpu_executor.front.adapters.sharding import DeviceAdapterMaker
 from gpu_executor.settings import RuntimeSettings
-from loradock.formats.device_adapter import DeviceTarget
+from loradock.formats.device_adapter import DeviceAdapterMaker, DeviceTarget
 from loradock.model.shards import shard_of
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB

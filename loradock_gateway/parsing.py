@@ -16,7 +16,6 @@ from pydantic_core import PydanticCustomError
 
 from loradock.names import quote
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import ONE_EACH
 from loradock_gateway.errors import ApiError
 
 MAX_ITEMS = 4096  # as many as the executor takes messages
@@ -24,7 +23,8 @@ MAX_CONTAINERS = 32_768  # eight for each of those messages
 MAX_DEPTH = 128  # well within what Python's own JSON writer can nest
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _INLINE_BYTES = 64 * 1024  # up to a few milliseconds of work
-_parser = Lane("parse", 2, ONE_EACH)  # few, since each busy thread takes its share of the interpreter from streams
+# It has few threads, because each busy one takes time with the interpreter from the streams.
+_parser = Lane("parse", 2, max_per_tenant=1)
 
 T = TypeVar("T")
 Json = dict[str, Any]

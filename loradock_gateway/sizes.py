@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from loradock.client import Choice, Generation, Prompt
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import ONE_EACH
 from loradock_gateway.errors import ApiError
 
 MAX_REPLY_SIZE = 2_000_000  # 250 prompts of 4,000 tokens with one candidate each, as an evaluation sends them
 _INLINE_SIZE = 2000  # up to a few milliseconds of work
-_writer = Lane("write", 2, ONE_EACH)  # few, since each busy thread takes its share of the interpreter from streams
+# It has few threads, because each busy one takes time with the interpreter from the streams.
+_writer = Lane("write", 2, max_per_tenant=1)
 
 
 def size_of(part: Generation) -> int:

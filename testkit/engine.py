@@ -15,9 +15,9 @@ from gpu_executor.core.constraints.compiler import Constraints
 from gpu_executor.core.parallel.team import Team
 from gpu_executor.core.scheduler.loop import Engine
 from gpu_executor.front.adapters.host_cache import open_anonymous_file
-from gpu_executor.front.adapters.sharding import DeviceAdapterMaker
 from gpu_executor.protocol import AdapterKey, Sampling
 from gpu_executor.settings import EngineSettings
+from loradock.formats.device_adapter import DeviceAdapterMaker
 from loradock.formats.packed import read_packed
 from loradock.settings import MIB
 

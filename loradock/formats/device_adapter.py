@@ -5,15 +5,17 @@ the table row count from the start of the image.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from loradock.errors import FailedPrecondition
+from loradock.executor_limits import ExecutorLimits
 from loradock.formats.packed import DTYPES, Entry, PackedAdapter, padded_rank
 from loradock.formats.profile import TextProfile
 from loradock.model.description import Model
+from loradock.model.shards import as_slice, shard_of
 from loradock_kernels import table
 
 _MODEL_DTYPES = {"bfloat16": DTYPES["BF16"], "float16": DTYPES["F16"], "float32": DTYPES["F32"]}
@@ -151,6 +153,62 @@ class DeviceAdapter:
             fields[table.HAS_BIAS] = "bias" in parts
         else:
             fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
+
+
+class ShardedAdapter:
+    """Lays out `packed` for a model on several ranks: one device adapter for each shard, all of one size, end to end.
+
+    A is cut where a matrix is split by input, and B where it is split by output. A rank's delta for the first kind is a
+    partial one, which joins the all-reduce that the base needs anyway.
+    """
+
+    def __init__(self, packed: PackedAdapter, target: DeviceTarget, shards: list[Model]) -> None:
+        whole = DeviceAdapter(packed, target)
+        self.extras = whole.extras
+        self.experts = whole.experts
+        self._adapters = [DeviceAdapter(_cut(packed, shard), replace(target, shape=shard)) for shard in shards]
+        self._size_of_one = max(adapter.size for adapter in self._adapters)
+        self.size = len(shards) * self._size_of_one
+
+    def write(self, out: memoryview) -> None:
+        for rank, adapter in enumerate(self._adapters):
+            own = out[rank * self._size_of_one : (rank + 1) * self._size_of_one]
+            adapter.write(own)
+            np.frombuffer(own, np.uint8)[adapter.size :] = 0
+
+
+class DeviceAdapterMaker:
+    """Lays out adapters for an engine with any number of ranks. It works out the model's shards once."""
+
+    def __init__(self, target: DeviceTarget, ranks: int) -> None:
+        self._target = target
+        self._shards = [shard_of(target.shape, rank, ranks) for rank in range(ranks)]
+
+    def __call__(self, packed: PackedAdapter) -> DeviceAdapter | ShardedAdapter:
+        if len(self._shards) == 1:
+            return DeviceAdapter(packed, self._target)
+        return ShardedAdapter(packed, self._target, self._shards)
+
+
+def device_size(packed: PackedAdapter, model: Model, limits: ExecutorLimits) -> int:
+    """Returns the bytes that the adapter takes in the pool of an executor with these limits, and in its host cache.
+
+    Raises FailedPrecondition, as that executor would, if a rank, the vocabulary or a module does not fit it.
+    """
+    target = DeviceTarget(model, limits.dtype, limits.fp8, limits.max_rank, limits.max_vocab_size)
+    return DeviceAdapterMaker(target, limits.ranks)(packed).size
+
+
+def _cut(packed: PackedAdapter, shard: Model) -> PackedAdapter:
+    tensors = {}
+    for name, tensor in packed.tensors.items():
+        module_name, _, part = name.rpartition(".")
+        module = shard.modules[module_name]
+        if part == "bias" and module.inputs and shard.rank:  # it counts once in the sum
+            continue
+        own = {"a": module.inputs, "b": module.outputs, "bias": module.outputs, "rows": module.inputs or module.outputs}
+        tensors[name] = tensor[..., as_slice(own.get(part))]
+    return replace(packed, tensors=tensors)
 
 
 def _fp16_shifts(parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -16,7 +16,8 @@ from loradock.names import KEY_CHECK_METADATA, REQUEST_ID_METADATA
 from loradock.rpc import to_status
 from loradock.serving import logs
 from loradock.serving.access import Access, Caller
-from loradock.serving.shares import UNSHARED, FairShares
+from loradock.serving.fairness import Tenants
+from loradock.serving.shares import FairShares
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,9 @@ _OUR_FAULT = {"UNAVAILABLE", "DATA_LOSS", "INTERNAL"}
 
 
 class Calls:
-    def __init__(self, access: Access, registry: CollectorRegistry, fair_shares: bool = True) -> None:
+    def __init__(self, access: Access, registry: CollectorRegistry) -> None:
         self.phase: Phase = "serving"
         self._access = access
-        self._fair_shares = fair_shares
         self._open = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -86,9 +86,12 @@ class Calls:
             level = logging.DEBUG if method in _POLLS else logging.WARNING if "cause" in outcome else logging.INFO
             log.log(level, "call", extra={**outcome, "seconds": round(time.monotonic() - started, 4)})
 
+    def tenants(self, *roles: str) -> Tenants:
+        """Returns a function that lists the tenants which have a key with any of `roles`."""
+        return partial(self._access.tenants_with, roles)
+
     def shares(self, *roles: str) -> FairShares:
-        """Among the tenants that have a key with any of `roles`."""
-        return FairShares(partial(self._access.tenants_with, roles)) if self._fair_shares else UNSHARED
+        return FairShares(self.tenants(*roles))
 
     async def wait_idle(self) -> None:
         await self._idle.wait()

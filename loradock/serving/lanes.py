@@ -3,67 +3,61 @@
 import asyncio
 import contextvars
 import threading
-from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from loradock.serving import logs
-from loradock.serving.shares import UNSHARED, FairShares
+from loradock.serving.fairness import NO_TENANTS, RoundRobin, TenantLimiter, Tenants
 
 Result = TypeVar("Result")
 
 
 class _Job(NamedTuple):
+    tenant: str
     call: Callable[[], Any]
     outcome: Future[Any]
 
 
 class Lane:
-    """A job belongs to the tenant of the call that starts it. Each one's jobs begin in order; tenants take turns."""
+    """A thread pool in which tenants take turns, each within its quota of threads. A tenant's jobs begin in order."""
 
-    def __init__(self, name: str, threads: int, shares: FairShares = UNSHARED) -> None:
-        self._threads = threads
-        self._shares = shares
+    def __init__(
+        self, name: str, threads: int, tenants: Tenants = NO_TENANTS, max_per_tenant: int | None = None
+    ) -> None:
         self._pool = ThreadPoolExecutor(threads, name)
         self._lock = threading.Lock()
-        self._waiting: dict[str, deque[_Job]] = {}  # the next tenant comes first
-        self._running: Counter[str] = Counter()
+        self._waiting: RoundRobin[_Job] = RoundRobin()
+        self._running = TenantLimiter(threads, tenants, max_per_tenant)
 
     def start(self, call: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
-        """Cancelling the future withdraws a job that has not begun. The job's logs carry our tenant and request id."""
-        job = _Job(partial(contextvars.copy_context().run, call, *arguments), Future())
+        """Queues a job for the tenant of the current RPC."""
+        return self.start_for(logs.tenant.get(), call, *arguments)
+
+    def start_for(self, tenant: str, call: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
+        """Queues a job, whose logs carry the current request id. Cancel the future to withdraw it before it begins."""
+        job = _Job(tenant, partial(contextvars.copy_context().run, call, *arguments), Future())
         with self._lock:
-            self._waiting.setdefault(logs.tenant.get(), deque()).append(job)
+            self._waiting.add(tenant, job)
             self._dispatch()
         return asyncio.wrap_future(job.outcome)
 
     def close(self) -> None:
         with self._lock:
-            for line in self._waiting.values():
-                for job in line:
-                    job.outcome.cancel()
-            self._waiting.clear()
+            while job := self._waiting.pop():
+                job.outcome.cancel()
         self._pool.shutdown(wait=False)
 
     def _dispatch(self) -> None:
-        while self._running.total() < self._threads:
-            tenant = next(filter(self._is_within_share, self._waiting), None)
-            if tenant is None:
-                return
-            line = self._waiting.pop(tenant)
-            job = line.popleft()
-            if line:
-                self._waiting[tenant] = line
+        running = self._running
+        while running.total < running.capacity and (job := self._waiting.pop(running.has_room)):
             if job.outcome.set_running_or_notify_cancel():
-                self._running[tenant] += 1
-                self._pool.submit(self._run, tenant, job)
+                running.acquire(job.tenant)
+                self._pool.submit(self._run, job)
 
-    def _is_within_share(self, tenant: str) -> bool:
-        return self._running[tenant] < self._shares.limit(self._threads, tenant, self._running)
-
-    def _run(self, tenant: str, job: _Job) -> None:
+    def _run(self, job: _Job) -> None:
+        tenant = job.tenant
         try:
             job.outcome.set_result(job.call())
         except BaseException as error:
@@ -71,5 +65,5 @@ class Lane:
         finally:
             del job  # an error's traceback has this frame, and must not keep the job's arguments alive
             with self._lock:
-                self._running -= Counter([tenant])
+                self._running.release(tenant)
                 self._dispatch()

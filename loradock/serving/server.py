@@ -69,7 +69,7 @@ class Server:
         self._settings = settings
         self._access = Access(settings.keys_file, settings.api_key)
         self.registry = CollectorRegistry()
-        self.calls = Calls(self._access, self.registry, settings.fair_shares)
+        self.calls = Calls(self._access, self.registry)
         self.calls.phase = "starting"
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._health = health.aio.HealthServicer()

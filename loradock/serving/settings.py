@@ -20,7 +20,6 @@ class ServerSettings:
         "Require this API key; with --keys-file it must be one of the file's. Prefer the variable to the flag.", None
     )
     allow_anonymous: bool = setting("Listen beyond loopback even without keys or client certificates.", False)
-    fair_shares: bool = setting("Hold each tenant with a key to its share of uploads, staging, pins and pulls.", True)
     metrics_port: int | None = setting("Serve Prometheus metrics on this port.", None, minimum=0, maximum=65535)
     drain_delay: float = setting(
         "Seconds to keep taking calls after SIGTERM has turned health down, so that proxies notice.", 0.0, minimum=0

@@ -11,6 +11,9 @@ class FairShares:
     tenants: Callable[[], Collection[str]] = frozenset
     most: int | None = None  # what `limit` allows one tenant even when it is alone
 
+    def __call__(self) -> Collection[str]:
+        return self.tenants()
+
     def equal(self, capacity: int, tenant: str) -> int:
         """For what is held for good. It is at least one."""
         tenants = self.tenants()
@@ -28,4 +31,3 @@ class FairShares:
 
 
 UNSHARED = FairShares()
-ONE_EACH = FairShares(most=1)

@@ -7,10 +7,9 @@ import pytest
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.servable import find_obstacle
 from adapter_store.validation import PackOptions, pack
-from gpu_executor.front.adapters.sharding import DeviceAdapterMaker
 from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
-from loradock.formats.device_adapter import DeviceAdapter, DeviceTarget
+from loradock.formats.device_adapter import DeviceAdapter, DeviceAdapterMaker, DeviceTarget
 from loradock.formats.packed import PackedAdapter, map_packed
 from loradock_kernels import table
 from testkit.odd_adapters import adapter_files

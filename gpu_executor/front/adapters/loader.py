@@ -12,12 +12,11 @@ from gpu_executor.front.adapters.arena import Extent
 from gpu_executor.front.adapters.host_cache import HostCache
 from gpu_executor.front.adapters.record import DeviceAdapterInfo, ResolvedVersion
 from gpu_executor.front.adapters.registry import AdapterRegistry, adapter_deleted
-from gpu_executor.front.adapters.sharding import DeviceAdapterMaker, ShardedAdapter
 from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
 from gpu_executor.protocol import AdapterKey, Ready
 from loradock.errors import DataLoss, FailedPrecondition, Internal, LoradockError, NotFound, Unavailable
-from loradock.formats.device_adapter import DeviceAdapter, DeviceTarget
+from loradock.formats.device_adapter import DeviceAdapter, DeviceAdapterMaker, DeviceTarget, ShardedAdapter
 from loradock.formats.packed import read_packed
 from loradock.serving import logs
 from loradock.settings import format_bytes

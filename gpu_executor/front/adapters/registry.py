@@ -8,13 +8,11 @@ preempted request finishes on its version even if that has been deleted, or the 
 """
 
 import mmap
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpu_executor.front.adapters import jobs
 from gpu_executor.front.adapters.arena import Arena, Extent
-from gpu_executor.front.adapters.fair_line import FairLine
 from gpu_executor.front.adapters.pins import choose_pins
 from gpu_executor.front.adapters.record import (
     AT_REST,
@@ -28,7 +26,7 @@ from gpu_executor.front.adapters.record import (
 )
 from gpu_executor.protocol import AdapterKey, Command, Drop, FetchFailed, Offer, Preload, SetPins
 from loradock.errors import LoradockError, NotFound
-from loradock.serving.shares import UNSHARED, FairShares
+from loradock.serving.fairness import NO_TENANTS, RoundRobin, TenantLimiter, Tenants
 
 # An adapter that is unused and not local is remembered this long, as the engine may be about to report its slot.
 LINGER_SECONDS = 3.0
@@ -47,8 +45,8 @@ class Capacity:
     spill_bytes: int
     max_pulls: int  # also bounds the packed files that are in memory
     widening: int = 1  # an image's expected size, over its packed file's
-    pin_shares: FairShares = UNSHARED
-    pull_shares: FairShares = UNSHARED
+    pin_tenants: Tenants = NO_TENANTS  # those that may pin
+    pull_tenants: Tenants = NO_TENANTS  # those whose requests cause pulls
 
 
 @dataclass
@@ -77,9 +75,10 @@ class AdapterRegistry:
         # Indexes and queues of the records.
         self._in_state: dict[AdapterState, set[Record]] = {state: set() for state in AdapterState}
         self._leased: set[Record] = set()
-        self._to_pull = FairLine()
+        self._to_pull: RoundRobin[Record] = RoundRobin()
         self._to_prefetch: dict[Record, None] = {}
-        self._to_place = FairLine()  # nothing passes its first, so small images starve no large one
+        # Nothing passes the first of these, so small adapters cannot starve a large one.
+        self._to_place: RoundRobin[Record] = RoundRobin()
 
     # Questions
 
@@ -234,7 +233,7 @@ class AdapterRegistry:
         record = self.records[key]
         record.image = image
         self._move(record, AdapterState.PULLED)
-        self._to_place.add(record)
+        _enqueue(self._to_place, record)
         self._advance()
 
     def written(self, key: AdapterKey) -> None:
@@ -306,7 +305,7 @@ class AdapterRegistry:
     def _update_pins(self, repeat: bool = False) -> None:
         capacity = self.capacity
         chosen = choose_pins(
-            self._pins, set(self.held_pins), capacity.max_slots, capacity.pool_bytes, capacity.pin_shares
+            self._pins, set(self.held_pins), capacity.max_slots, capacity.pool_bytes, capacity.pin_tenants
         )
         if chosen != self.held_pins or repeat:
             self.held_pins = chosen
@@ -321,9 +320,9 @@ class AdapterRegistry:
         if record.state in CACHED:
             self._offer(record)
         elif record.state is AdapterState.KNOWN:
-            self._to_pull.add(record)
+            _enqueue(self._to_pull, record)
         elif record.state is AdapterState.ON_DISK:
-            self._to_place.add(record)
+            _enqueue(self._to_place, record)
 
     def _offer(self, record: Record) -> None:
         assert record.image
@@ -341,7 +340,7 @@ class AdapterRegistry:
     def _measure(self, record: Record) -> None:
         record.measuring = True
         if record.state is AdapterState.KNOWN:
-            self._to_pull.add(record)
+            _enqueue(self._to_pull, record)
 
     def _enter_cache(self, record: Record) -> None:
         self._move(record, AdapterState.IN_HOST_MEMORY)
@@ -357,10 +356,10 @@ class AdapterRegistry:
 
     def _advance(self) -> None:
         """Starts whatever the last event has made possible."""
-        while self._to_place and self._place_next():
+        while (record := self._to_place.peek()) and self._make_room(record):
             pass
         while len(self._loading()) < self.capacity.max_pulls and (record := self._next_pull()):
-            self._to_pull.remove(record)
+            self._to_pull.take(record)
             self._to_prefetch.pop(record, None)
             self._move(record, AdapterState.PULLING)
             self.counters.misses += 1
@@ -373,33 +372,30 @@ class AdapterRegistry:
         """Prefetching stops at a share of the cache, so later requests do not push out what earlier ones wait for."""
         if not (self._to_pull or self._to_prefetch):
             return None
-        at_share = self._tenants_at_pull_share()
-        if record := self._to_pull.first_except(at_share):
+        pulls = TenantLimiter(self.capacity.max_pulls, self.capacity.pull_tenants)
+        for loading in self._loading():
+            pulls.acquire(loading.key.tenant)
+        if record := self._to_pull.peek(pulls.has_room):
             return record
-        record = next((record for record in self._to_prefetch if record.key.tenant not in at_share), None)
+        at_quota = {tenant for tenant in pulls.holders() if not pulls.has_room(tenant)}
+        record = next((record for record in self._to_prefetch if record.key.tenant not in at_quota), None)
         if record is None:
             return None
         waiting = sum(other.size for other in self._leased if other.awaits_slot and other.state in CACHED)
         coming = sum(other.latest.size for other in [record, *self._loading()]) * self.capacity.widening
         return record if waiting + coming <= self.host.size * _PREFETCH_SHARE else None
 
-    def _tenants_at_pull_share(self) -> set[str]:
-        pulls = Counter(record.key.tenant for record in self._loading())
-        limit = self.capacity.pull_shares.limit
-        return {tenant for tenant, count in pulls.items() if count >= limit(self.capacity.max_pulls, tenant, pulls)}
-
     # Room in the host cache
 
-    def _place_next(self) -> bool:
-        """Takes a step towards room for the first image in line. False if it must wait for an event."""
+    def _make_room(self, record: Record) -> bool:
+        """Takes a step towards placing the adapter in the host cache. Returns False if it must wait for an event."""
         if self._in_state[AdapterState.SPILLING]:
             return False
-        record = self._to_place.first
         keys = self.host.victims(record.size, self._eviction_order(record.is_urgent))
         if keys is None:
             if record.is_urgent:
                 return False
-            self._to_place.remove(record)
+            self._to_place.take(record)
             self._move(record, AdapterState.KNOWN)
             self._start(jobs.Discard(record.key))
             self._end_load(record, record.size)
@@ -410,7 +406,7 @@ class AdapterRegistry:
                 self._spill(victim)
         if self._in_state[AdapterState.SPILLING]:
             return False
-        self._to_place.remove(record)
+        self._to_place.take(record)
         self._place(record, victims)
         return True
 
@@ -475,6 +471,11 @@ class AdapterRegistry:
 
 def adapter_deleted() -> NotFound:
     return NotFound("The adapter was deleted before this request could start.", "ADAPTER_DELETED")
+
+
+def _enqueue(queue: RoundRobin[Record], record: Record) -> None:
+    """Queues the adapter. It passes its tenant's others if it is pinned, or if a stream may be halfway."""
+    queue.add(record.key.tenant, record, urgent=record.pinned or record.started)
 
 
 def _may_forget(record: Record, now: float) -> bool:

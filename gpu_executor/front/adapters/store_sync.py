@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from gpu_executor.front.adapters.change_follower import ChangeFollower
-from gpu_executor.front.adapters.pins import PIN_SHARE, pin_share
+from gpu_executor.front.adapters.pins import PIN_FRACTION, pin_quota, pinned_bytes
 from gpu_executor.front.adapters.record import ResolvedVersion
 from gpu_executor.front.adapters.registry import AdapterRegistry
 from gpu_executor.front.adapters.resolver import Resolver
 from gpu_executor.front.adapters.store_client import StoreClient
 from loradock.errors import FailedPrecondition, LoradockError, Unavailable
+from loradock.serving.fairness import TenantLimiter
 from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
@@ -54,24 +54,24 @@ class StoreSync:
         sizes = {pin.key: self._best_known_size(pin) for pin in others}
         sizes[version.key] = await self._measure(version)
         total = sum(sizes.values())
-        if total > capacity.pool_bytes * PIN_SHARE:
+        if total > capacity.pool_bytes * PIN_FRACTION:
             raise FailedPrecondition(
-                f"Pins would take {format_bytes(total)}, and may take {PIN_SHARE:.0%} of the adapter pool's "
+                f"Pins would take {format_bytes(total)}, and may take {PIN_FRACTION:.0%} of the adapter pool's "
                 f"{format_bytes(capacity.pool_bytes)}. Unpin an adapter, or raise --pool-size.",
                 "PIN_LIMIT",
             )
-        shares = capacity.pin_shares
-        held: Counter[str] = Counter()
+        pinned = pinned_bytes(capacity.pool_bytes, capacity.pin_tenants)
         for key in sizes.keys() - {version.key}:
-            held[key.tenant] += sizes[key]
-        share = pin_share(shares, capacity.pool_bytes, tenant, held)
-        if (own := held[tenant] + sizes[version.key]) > share:
+            pinned.acquire(key.tenant, sizes[key])
+        quota = pin_quota(pinned, tenant)
+        if (own := pinned.held(tenant) + sizes[version.key]) > quota:
             raise FailedPrecondition(
-                f"This tenant's pins would take {format_bytes(own)}, and its share of the adapter pool is "
-                f"{format_bytes(share)}. Unpin an adapter, or raise --pool-size.",
+                f"This tenant's pins would take {format_bytes(own)}, and its quota of the adapter pool is "
+                f"{format_bytes(quota)}. Unpin an adapter, or raise --pool-size.",
                 "PIN_LIMIT",
             )
-        await self._set_pin(tenant, name, True, max_pins, shares.equal(max_pins, tenant))
+        max_tenant_pins = TenantLimiter(max_pins, capacity.pin_tenants).equal_quota(tenant)
+        await self._set_pin(tenant, name, True, max_pins, max_tenant_pins)
 
     async def unpin(self, tenant: str, name: str) -> None:
         await self._set_pin(tenant, name, False, 0, 0)

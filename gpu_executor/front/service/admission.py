@@ -1,10 +1,10 @@
 """Bounds the requests that are open, so that overload is a quick refusal rather than an endless queue."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from loradock.errors import InvalidArgument, ResourceExhausted
+from loradock.serving.fairness import TenantLimiter
 
 # The most that is ever open, as a multiple of the capacity. A request that was accepted is never dropped, so the
 # room for tenants that find the queue filled by others has to lie beyond it.
@@ -12,17 +12,21 @@ _OVERFLOW_FACTOR = 2
 
 
 class Admission:
-    """Counts samples, since each takes a place in the batch.
+    """Counts the open samples, since each takes a row of the batch, and refuses a request that would be too many.
 
-    One tenant may fill the whole capacity. Another is then still let in, up to an equal share of it, and the first is
+    One tenant may fill the whole capacity. Another is then still let in, up to an equal quota, and the first is
     refused until the total is back within the capacity.
     """
 
     def __init__(self, capacity: int, tenant_capacity: int | None) -> None:
-        self.open = 0
         self._capacity = capacity
         self._tenant_capacity = min(capacity, tenant_capacity or capacity)
-        self._by_tenant: Counter[str] = Counter()
+        # The quotas count only the tenants with open requests. A newcomer's room is the overflow.
+        self._open: TenantLimiter = TenantLimiter(capacity, lambda: self._open.holders())
+
+    @property
+    def open(self) -> int:
+        return self._open.total
 
     @contextmanager
     def admit(self, tenant: str, samples: int) -> Iterator[None]:
@@ -36,25 +40,18 @@ class Admission:
                 "--max-queue). Try again later.",
                 "QUEUE_FULL",
             )
-        if self._by_tenant[tenant] + samples > self._tenant_capacity:
+        if self._open.held(tenant) + samples > self._tenant_capacity:
             raise ResourceExhausted(
                 f"A tenant may have {self._tenant_capacity} requests open at once (--max-tenant-requests). Try again "
                 "when one has ended.",
                 "TENANT_LIMIT",
             )
-        self.open += samples
-        self._by_tenant[tenant] += samples
-        try:
+        with self._open.hold(tenant, samples):
             yield
-        finally:
-            self.open -= samples
-            self._by_tenant[tenant] -= samples
-            if not self._by_tenant[tenant]:
-                del self._by_tenant[tenant]
 
     def _limit_for(self, tenant: str, samples: int) -> int:
-        """How many samples of all tenants may be open after this request."""
-        is_new = tenant not in self._by_tenant
-        if is_new or self._by_tenant[tenant] + samples <= self._capacity // len(self._by_tenant):
+        """Returns how many samples of all tenants may be open after this request."""
+        held = self._open.held(tenant)
+        if not held or held + samples <= self._open.equal_quota(tenant):
             return _OVERFLOW_FACTOR * self._capacity
         return self._capacity

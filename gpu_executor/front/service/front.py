@@ -76,8 +76,8 @@ class Front:
             spill_bytes=settings.spill_size,
             max_pulls=settings.max_pulls,
             widening=2 if ready.dtype == "float32" else 1,
-            pin_shares=calls.shares("admin"),
-            pull_shares=calls.shares("generate"),
+            pin_tenants=calls.tenants("admin"),
+            pull_tenants=calls.tenants("generate"),
         )
         self._adapters = AdapterRegistry(capacity, engine.send, self._start_job)
         limits = LoadLimits(settings.max_rank, settings.pull_timeout)
@@ -89,7 +89,7 @@ class Front:
         self._admission = Admission(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
         self._sandboxes = Sandboxes()
         self._prompts = PromptReader(
-            ready.max_model_len, settings.max_prompt_size, self._sandboxes, calls.shares("generate")
+            ready.max_model_len, settings.max_prompt_size, self._sandboxes, calls.tenants("generate")
         )
         self._reader = RequestReader(self._prompts, StructureReader(self._prompts, self._sandboxes))
         self._generations = Generations(engine.send, metrics, settings.max_backlog)

@@ -5,11 +5,11 @@ waits behind one prompt at most, and a new prompt behind one of each other tenan
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Iterator
 
 from gpu_executor import wire
 from gpu_executor.protocol import Cancel, Command, Submit
+from loradock.serving.fairness import RoundRobin
 
 _TOKENS_AT_ONCE = 16_384  # about a quarter of what the socket holds
 
@@ -18,19 +18,20 @@ class Outbox:
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
         self._others: list[Command] = []
-        self._lines: OrderedDict[str, OrderedDict[int, Submit]] = OrderedDict()  # the next tenant comes first
-        self._tenants: dict[int, str] = {}  # of the requests in those
+        self._submits: dict[int, Submit] = {}  # by request id
+        self._turns: RoundRobin[int] = RoundRobin()  # of the same ids
         self._has_prompts = asyncio.Event()
         writer.transport.set_write_buffer_limits(high=0)
 
     def send(self, command: Command) -> None:
         """A request that is cancelled while it waits here never reaches the engine, and gets no `Ended`."""
         if isinstance(command, Submit):
-            self._lines.setdefault(command.tenant, OrderedDict())[command.request_id] = command
-            self._tenants[command.request_id] = command.tenant
+            self._submits[command.request_id] = command
+            self._turns.add(command.tenant, command.request_id)
             self._has_prompts.set()
-        elif isinstance(command, Cancel) and command.request_id in self._tenants:
-            self._take(command.request_id)
+        elif isinstance(command, Cancel) and command.request_id in self._submits:
+            del self._submits[command.request_id]
+            self._turns.discard(command.request_id)
         else:
             if not self._others:  # those of one turn of the event loop travel together
                 asyncio.get_running_loop().call_soon(self._flush)
@@ -46,27 +47,20 @@ class Outbox:
                 return
             self._others += self._next_prompts()
             self._flush()
-            if not self._lines:
+            if not self._submits:
                 self._has_prompts.clear()
             await asyncio.sleep(0)
 
     def _next_prompts(self) -> Iterator[Submit]:
-        """The samples of one prompt stay together, so that it is sent once."""
+        """Takes the next few prompts. The samples of one stay together, so that it is encoded once."""
         tokens = 0
-        while self._lines and tokens < _TOKENS_AT_ONCE:
-            tenant, line = next(iter(self._lines.items()))
-            self._lines.move_to_end(tenant)
-            prompt = next(iter(line.values())).prompt
+        while tokens < _TOKENS_AT_ONCE and (request_id := self._turns.peek()) is not None:
+            prompt = self._submits[request_id].prompt
             tokens += len(prompt)
-            while line and (first := next(iter(line.values()))).prompt is prompt:
-                yield self._take(first.request_id)
-
-    def _take(self, request_id: int) -> Submit:
-        tenant = self._tenants.pop(request_id)
-        submit = self._lines[tenant].pop(request_id)
-        if not self._lines[tenant]:
-            del self._lines[tenant]
-        return submit
+            while (submit := self._submits.get(request_id)) and submit.prompt is prompt:
+                self._turns.take(request_id)
+                yield self._submits.pop(request_id)
+                request_id += 1  # a prompt's samples are numbered in a row
 
     def _flush(self) -> None:
         commands = self._others

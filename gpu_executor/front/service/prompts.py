@@ -22,8 +22,8 @@ from gpu_executor.front.text.sandboxes import Sandboxes
 from loradock.errors import Cancelled, InvalidArgument
 from loradock.names import quote
 from loradock.sandbox import MAX_SECONDS, LimitReached, Sandbox
+from loradock.serving.fairness import NO_TENANTS, Tenants
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import ONE_EACH, UNSHARED, FairShares
 from loradock.v1 import executor_pb2 as pb
 
 Result = TypeVar("Result")
@@ -48,14 +48,14 @@ class Prompt:
 
 class PromptReader:
     def __init__(
-        self, max_model_len: int, max_prompt_size: int | None, sandboxes: Sandboxes, shares: FairShares = UNSHARED
+        self, max_model_len: int, max_prompt_size: int | None, sandboxes: Sandboxes, tenants: Tenants = NO_TENANTS
     ) -> None:
         self.max_model_len = max_model_len
         self._max_size = max_prompt_size or PROMPT_BYTES_PER_TOKEN * max_model_len
         self._sandboxes = sandboxes
         # Threads of its own, so that prompts never delay a pull, and long ones no short ones.
-        self._short = Lane("tokenise", 8, replace(shares, most=2))
-        self._long = Lane("tokenise-long", 3, ONE_EACH)
+        self._short = Lane("tokenise", 8, tenants, max_per_tenant=2)
+        self._long = Lane("tokenise-long", 3, max_per_tenant=1)
 
     async def read(
         self, request: pb.GenerateRequest | pb.TokenizeRequest, tenant: str, text: TextHandling, must_fit: bool = True

@@ -13,7 +13,6 @@ from gpu_executor.front.text.tokenizer import BYTES_PER_ADDED_TOKEN, Tokenizer, 
 from loradock.errors import LoradockError
 from loradock.formats.profile import TextProfile, TokenizerChange, profile_digest
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import ONE_EACH
 from loradock.settings import KIB, MIB
 
 _STORED_BYTES = 64 * MIB  # a usual profile has a few KiB
@@ -39,7 +38,7 @@ class Profiles:
         self._stored: TenantCache[bytes] = TenantCache(_STORED_BYTES)
         self._ready: TenantCache[TextHandling] = TenantCache(_READY_BYTES)
         self._loading: dict[tuple[str, str, str], _Load] = {}
-        self._threads = Lane("profile", 4, ONE_EACH)
+        self._threads = Lane("profile", 4, max_per_tenant=1)
         self._workers = TokenizerWorkers(base.tokenizer) if base.tokenizer else None
 
     def remember(self, tenant: str, profile: bytes) -> None:

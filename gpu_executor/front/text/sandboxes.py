@@ -1,12 +1,12 @@
 """Shares a few sandboxes between tenants, so that one tenant's slow programs hold up no other's."""
 
 import asyncio
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from loradock.sandbox import Sandbox
+from loradock.serving.lanes import Lane
 
 Result = TypeVar("Result")
 
@@ -31,51 +31,47 @@ class Sandboxes:
         """`stop_abandoned` ends the work of a caller who has left, and with it all that its process has cached."""
         self._idle = [new_sandbox() for _ in range(count)]  # the longest idle comes first
         self._users: dict[Sandbox, set[str]] = {sandbox: set() for sandbox in self._idle}
-        self._free = asyncio.Semaphore(count)
-        self._per_tenant = per_tenant
-        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._lock = threading.Lock()
         self._stop_abandoned = stop_abandoned
-        self._threads = ThreadPoolExecutor(count, "sandbox")
+        self._lane = Lane("sandbox", count, max_per_tenant=per_tenant)  # so a job that runs finds an idle sandbox
 
     async def run(self, tenant: str, use: Callable[[Sandbox], Result]) -> Result:
         """Calls `use` in a thread. The tenant's turn lasts until that returns, even if this is cancelled."""
-        turns = self._turns.setdefault(tenant, asyncio.Semaphore(self._per_tenant))
-        await turns.acquire()
-        try:
-            await self._free.acquire()
-        except asyncio.CancelledError:
-            turns.release()
-            raise
-        sandbox = self._take(tenant)
-        loop = asyncio.get_running_loop()
-        work = loop.run_in_executor(self._threads, use, sandbox)
+        in_use: Sandbox | None = None
 
-        def give_back(work: asyncio.Future[Result]) -> None:
-            work.exception()  # the caller may have left
-            if sandbox.aborted:
-                sandbox.close()
-            self._idle.append(sandbox)
-            self._free.release()
-            turns.release()
+        def work() -> Result:
+            nonlocal in_use
+            with self._lock:
+                sandbox = in_use = self._take(tenant)
+            try:
+                return use(sandbox)
+            finally:
+                with self._lock:
+                    in_use = None
+                if sandbox.aborted:
+                    sandbox.close()
+                with self._lock:
+                    self._idle.append(sandbox)
 
         def stop() -> None:
-            if not work.done():
-                sandbox.abort()
+            with self._lock:
+                if in_use:
+                    in_use.abort()
 
-        work.add_done_callback(give_back)
         try:
-            return await asyncio.shield(work)
+            return await self._lane.start_for(tenant, work)
         except asyncio.CancelledError:
             if self._stop_abandoned:
-                loop.call_later(_GRACE_SECONDS, stop)
+                asyncio.get_running_loop().call_later(_GRACE_SECONDS, stop)
             raise
 
     def close(self) -> None:
-        for sandbox in self._users:
-            if sandbox in self._idle:
-                sandbox.close()
-            else:
-                sandbox.abort()
+        with self._lock:
+            for sandbox in self._users:
+                if sandbox in self._idle:
+                    sandbox.close()
+                else:
+                    sandbox.abort()
 
     def _take(self, tenant: str) -> Sandbox:
         sandbox = next((one for one in reversed(self._idle) if tenant in self._users[one]), self._idle[0])

@@ -5,7 +5,6 @@ import pytest
 
 from loradock.serving import logs
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import UNSHARED, FairShares
 
 
 def start_as(tenant, lane, *job):
@@ -16,16 +15,8 @@ def start_as(tenant, lane, *job):
         logs.tenant.reset(token)
 
 
-def test_a_share_is_everything_alone_equal_among_busy_tenants_and_never_shrunk_to_nothing_by_idle_ones():
-    assert UNSHARED.limit(8, "a", {}) == FairShares(lambda: {"a"}).limit(8, "a", {"a": 3}) == 8
-    assert FairShares(lambda: {"a", "b"}).limit(8, "b", {"a": 4}) == 4
-    many = FairShares(lambda: {"a", "b", "c", *map(str, range(1000))})
-    assert [many.limit(8, "a", {}), many.limit(8, "b", {"a": 4}), many.limit(8, "c", {"a": 4, "b": 2})] == [4, 2, 1]
-    assert many.equal(8, "a") == 1
-
-
 async def test_one_tenants_stuck_jobs_leave_threads_for_another():
-    lane = Lane("test", 4, FairShares(lambda: {"a", "b"}))
+    lane = Lane("test", 4, lambda: {"a", "b"})
     release = threading.Event()
     stuck = [start_as("a", lane, release.wait) for _ in range(10)]
     try:

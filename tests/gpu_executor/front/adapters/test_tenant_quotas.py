@@ -6,7 +6,6 @@ from gpu_executor.front.adapters import jobs
 from gpu_executor.front.adapters.record import DeviceAdapterInfo, ResolvedVersion
 from gpu_executor.front.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.front.adapters.spill_file import SpillFile
-from loradock.serving.shares import FairShares
 
 MIB = 1 << 20
 
@@ -16,8 +15,7 @@ def version(tenant, name):
 
 
 def registry_for(tenants, started):
-    shares = FairShares(lambda: tenants)
-    capacity = Capacity(16, 8 * MIB, 64 * MIB, 0, max_pulls=4, pin_shares=shares, pull_shares=shares)
+    capacity = Capacity(16, 8 * MIB, 64 * MIB, 0, max_pulls=4, pin_tenants=tenants.copy, pull_tenants=tenants.copy)
     return AdapterRegistry(capacity, lambda command: None, started.append)
 
 
@@ -34,7 +32,7 @@ def test_a_tenants_slow_pulls_leave_room_for_anothers(tenants, pulls, fetched):
     assert [job.key.tenant for job in started] == [tenant for tenant in sorted(tenants) for _ in range(pulls)]
 
 
-def test_pins_that_outgrow_their_tenants_share_leave_room_for_anothers():
+def test_pins_that_outgrow_their_tenants_quota_leave_room_for_anothers():
     started = []
     registry = registry_for({"acme", "zeta"}, started)
     pins = [version("acme", name) for name in "abc"] + [version("zeta", "a")]
