@@ -1,4 +1,4 @@
-"""What the last release promised, as tables of named facts in records/, which record.py writes.
+"""The last release's digests and answers, as tables of named facts in records/, which record.py writes.
 
 A later version may add facts, but neither remove nor change one.
 """

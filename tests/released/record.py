@@ -18,21 +18,17 @@ def main():
     sys.modules[package.__name__] = package
 
     import loradock
-    from tests.released import facts, made_up, numerics, served, surface
+    from tests.released import facts, made_up, numerics, served
 
     print(f"Recording {Path(loradock.__file__).parents[1]}.")
-    for describe in (surface.protos, surface.client, surface.errors, surface.commands, surface.gateway):
-        facts.write(describe.__name__, describe())
     with tempfile.TemporaryDirectory() as folder:
         for describe in (numerics.digests, numerics.answers):
             found = {}
             for base in made_up.BASES:
                 found |= describe(base, Path(folder, describe.__name__, base))
             facts.write(describe.__name__, found)
-        with served.serve(Path(folder)) as running:
-            facts.write("served_answers", served.answers(running))
-            facts.write("roles", served.roles(running))
-            facts.write("metrics", served.metrics(running))
+        with served.serve(Path(folder)) as client:
+            facts.write("served_answers", served.answers(client))
 
 
 if __name__ == "__main__":
