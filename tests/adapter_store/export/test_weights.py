@@ -85,6 +85,30 @@ def test_trained_biases_beside_an_embedding_lora_are_written_as_the_bases_own(ba
     assert_same_answers(load(base, tmp_path / "out"), reference)
 
 
+def test_an_adapter_without_factors_gets_a_zero_target_so_that_peft_loads_it(tiny_llama, tmp_path):
+    def zero_factors(tensors, config):
+        tensors |= {key: torch.zeros_like(tensor) for key, tensor in tensors.items() if ".lora_" in key}
+
+    def drop_factors(tensors, config):
+        for key in [key for key in tensors if ".lora_" in key]:
+            del tensors[key]
+
+    build = peft(zero_factors, after=drop_factors, modules_to_save=["input_layernorm"])
+    source, reference = build(tmp_path / "source", tiny_llama)
+    export(source, tiny_llama, tmp_path / "out")
+    assert_same_answers(load(tiny_llama, tmp_path / "out"), reference)
+
+
+def test_parts_of_a_fused_matrix_keep_their_different_scales(built_case, tmp_path):
+    base, source, reference = built_case("per-expert-mixtral")
+    tensors, config = read_adapter(source)
+    # The same delta, from twice the scale and half the factor.
+    tensors |= {key: tensor / 2 for key, tensor in tensors.items() if key.endswith("w3.lora_B.weight")}
+    source = write_adapter(tmp_path / "source", tensors, config | {"alpha_pattern": {"w3": 2 * config["lora_alpha"]}})
+    export(source, base, tmp_path / "out")
+    assert_same_answers(load(base, tmp_path / "out"), reference)
+
+
 def test_what_peft_cannot_hold_is_refused_by_name(built_case, tmp_path):
     base, source, _ = built_case("tied-embedding")
     tensors, config = read_adapter(source)
