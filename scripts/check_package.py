@@ -105,6 +105,7 @@ def check(user: Environment) -> None:
     user.install()
     version = next(user.site.glob("loradock-*.dist-info"))
     expect("the bare install has no torch", not user.has("torch"))
+    expect("nothing for tests is shipped", not any(map(user.has, ("testkit", "tests", "benchmarks"))))
     expect("--version", version.stem.partition("-")[2] in user.run("loradock", "--version").stdout)
     expect(
         "licence and py.typed", (version / "licenses/LICENSE").exists() and (user.site / "loradock/py.typed").exists()

@@ -15,11 +15,12 @@ from safetensors.torch import save_file
 from loradock.client import AsyncClient, Generation
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from loradock.serving.keys import add_key
-from testkit.clients import GREEDY, Gateway, loradock  # noqa: F401
+from testkit.clients import GREEDY, Gateway
 from testkit.models import PROJECTIONS, Reference, load_model, make_adapter
 from testkit.odd_adapters import read_adapter
 from testkit.stack import Serve, eventually
 from testkit.traffic import variant
+from tests.support.served import loradock  # noqa: F401
 from tests.support.store_calls import refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of /v1/completions

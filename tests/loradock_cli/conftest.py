@@ -1,1 +1,1 @@
-from testkit.clients import loradock, served  # noqa: F401
+from tests.support.served import loradock, served  # noqa: F401

@@ -1,7 +1,8 @@
 import pytest
 
-from testkit.clients import Gateway, loradock, served  # noqa: F401
+from testkit.clients import Gateway
 from tests.support.scripted import ScriptedExecutor
+from tests.support.served import loradock, served  # noqa: F401
 
 
 @pytest.fixture(scope="session")

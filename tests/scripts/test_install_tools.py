@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import SkipTest
 
 import pytest
 
@@ -70,10 +71,10 @@ def test_without_conda_or_apt_set_up_says_what_is_missing(machine):
 
 def test_a_test_installs_nothing_but_skips_and_in_ci_fails(machine, monkeypatch):
     machine.give("micromamba", MICROMAMBA)
-    with pytest.raises(pytest.skip.Exception, match="make tools"):
+    with pytest.raises(SkipTest, match="make tools"):
         programs.program("weed")
     monkeypatch.setenv("CI", "true")
-    with pytest.raises(pytest.fail.Exception, match="make tools"):
+    with pytest.raises(FileNotFoundError, match="make tools"):
         programs.program("weed")
     assert not machine.tools.exists()
 

@@ -1,1 +1,1 @@
-from testkit.clients import served  # noqa: F401
+from tests.support.served import served  # noqa: F401
