@@ -37,13 +37,14 @@ _CLIENT_OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),  # in gRPC's 30 s, a roll can replace every address
     ("grpc.max_receive_message_length", 256 << 20),  # n long answers with their top log-probabilities
 ]
-# A channel stays with one of a name's addresses, where the next read sees the last write, and watches no health.
+# An ordinary channel sticks to one of a host name's addresses, so a read sees the last write. It ignores health.
 _CHANNEL_OPTIONS = [
     *_CLIENT_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit another's backoff
 ]
-# A detour takes any address whose health is SERVING. It carries one call that a server has turned away. As a channel
-# for all calls it would take one executor's health for a whole proxy's, and give no status of a server that starts.
+# A detour is a channel for retrying one call that a server turned away. It takes any address whose health is SERVING.
+# Ordinary calls cannot use these options: behind a proxy, one executor's health would count for all of them, and
+# nobody could ask a server that is still starting for its status.
 _HEALTHY_ADDRESSES = {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
 _DETOUR_OPTIONS = [*_CLIENT_OPTIONS, ("grpc.service_config", json.dumps(_HEALTHY_ADDRESSES))]
 
@@ -89,7 +90,7 @@ def _check_address(address: str) -> None:
 
 
 def open_channel(address: str, security: ChannelSecurity | None = None, *, detour: bool = False) -> grpc.Channel:
-    """`address` is `HOST:PORT` or `unix:PATH`. The channel connects when it is first used."""
+    """Opens a channel to `HOST:PORT` or `unix:PATH`. It connects when it is first used."""
     _check_address(address)
     options = _DETOUR_OPTIONS if detour else _CHANNEL_OPTIONS
     if credentials := security and security.credentials():
@@ -115,7 +116,7 @@ class _Status(grpc.Status):
 
 
 def to_status(error: LoradockError) -> grpc.Status:
-    """For `context.abort_with_status`. ErrorInfo has the reason, and BadRequest as many problems as fit."""
+    """Converts an error for `abort_with_status`. ErrorInfo has the reason, and BadRequest as many problems as fit."""
     code = grpc.StatusCode[error.code]
     status = status_pb2.Status(code=code.value[0], message=_shorten(error.message, MAX_MESSAGE_BYTES))
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN)
@@ -161,13 +162,13 @@ def _shorten(text: str, limit: int) -> str:
 
 
 def status_details(error: grpc.RpcError) -> bytes:
-    """Empty when gRPC or a proxy made the error, and not a loradock server."""
+    """Returns the error's serialised details. They are empty if gRPC or a proxy made it, and not a loradock server."""
     trailers: Any = error.trailing_metadata() or ()
     return next((value for key, value in trailers if key == _DETAILS_KEY), b"")
 
 
 def was_turned_away(error: grpc.RpcError) -> bool:
-    """Whether a server that is starting or stopping left the call undone, so that even a write may go to another."""
+    """Says whether a starting or stopping server refused the call before running it, so even a write can be retried."""
     if status_details(error):
         return from_rpc_error(error).reason in ("STARTING", "STOPPING")
     # A server that closes its port ends in this way the calls that no handler has picked up.
@@ -175,12 +176,12 @@ def was_turned_away(error: grpc.RpcError) -> bool:
 
 
 def found_no_server(error: grpc.RpcError) -> bool:
-    """Whether a detour ended before it sent its call, because no address is healthy."""
+    """Says whether a detour ended before it sent its call, because no address is healthy."""
     return not status_details(error) and (error.details() or "").startswith("connections to all backends failing")
 
 
 def from_rpc_error(error: grpc.RpcError) -> LoradockError:
-    """The error that the server raised. One that gRPC or a proxy made has its status code as the reason."""
+    """Rebuilds the error that the server raised. If gRPC or a proxy made it, its reason is the status code."""
     info = error_details_pb2.ErrorInfo()
     request = error_details_pb2.BadRequest()
     with suppress(DecodeError):

@@ -14,7 +14,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": KIB, "mi
 
 
 def setting(help: str, default: Any = MISSING, *, minimum: float | None = None, maximum: float | None = None) -> Any:
-    """A field of a settings class. Without a default, the flag is required. A tuple makes it repeatable."""
+    """Declares a field of a settings class. Its flag is required if it has no default, and repeatable if a tuple."""
     return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
 
 

@@ -1,14 +1,18 @@
-"""The Python client, blocking and asyncio. Failures are raised as the classes of `loradock.errors`."""
+"""The Python client, blocking and asyncio. Failures are raised as the classes of `loradock.errors`.
 
-from loradock.client.aio import AsyncClient
-from loradock.client.blocking import Client
+Each method is written once, in a `*_methods.py` file, where it builds its request and names its RPC and its result.
+`transport.py` sends the call, and `clients.py` joins the two into `Client` and `AsyncClient`.
+"""
+
 from loradock.client.calls import Message
+from loradock.client.clients import AsyncClient, Client
 from loradock.client.comparing import Comparison, Difference
 from loradock.client.folders import FolderUpload
 from loradock.client.results import (
     Adapter,
     AdapterPage,
     AdapterVersion,
+    AsyncStream,
     Canary,
     Candidate,
     Choice,
@@ -23,6 +27,7 @@ from loradock.client.results import (
     ReplacedKernel,
     SlotStatus,
     Status,
+    Stream,
     Tokenized,
     ToolCall,
     Unloaded,
@@ -32,7 +37,6 @@ from loradock.client.results import (
     UsageRecord,
     UsageReport,
 )
-from loradock.client.streams import AsyncStream, Stream
 from loradock.rpc import ChannelSecurity
 
 __all__ = [

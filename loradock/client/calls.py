@@ -1,12 +1,10 @@
-"""An RPC as data: what to send, how to read the reply, whether to try again."""
+"""Describes an RPC as data, which either client can send: the request, how to read the reply, and whether to retry."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from loradock.client.results import Adapter, AdapterVersion, Generation, read
 from loradock.errors import InvalidArgument
-from loradock.v1 import executor_pb2 as executor
 
 T = TypeVar("T")
 M = TypeVar("M")
@@ -19,23 +17,15 @@ Metadata: TypeAlias = tuple[tuple[str, str], ...]
 class Call(Generic[T]):
     service: Literal["store", "executor", "health"]
     method: str
-    request: Any  # a message, or a function that makes a stream of them for each try
+    request: Any  # a message, or a function that makes a stream of them for each attempt
     read: Callable[[Any], T]
     retry: bool = False  # safe to repeat after UNAVAILABLE
     timeout: float | Literal["default"] | None = "default"
     metadata: Metadata = ()
 
 
-class Blocking(Protocol):
-    """What the body of a transfer may use of the client."""
-
-    def _call(self, call: Call[T]) -> T: ...
-
-    def _stream(self, call: Call[T]) -> Generator[T, None, None]: ...
-
-
 def build(cls: Callable[..., M], **values: Any) -> M:
-    """A protobuf message, or an error that names the value that it cannot hold."""
+    """Builds a protobuf message. If a field cannot hold its value, the error names that field."""
     message: Any = cls()
     for name, value in values.items():
         try:
@@ -48,28 +38,12 @@ def build(cls: Callable[..., M], **values: Any) -> M:
 
 
 def header(key: str, value: str, what: str) -> Metadata:
-    # The value may be a secret, so the message leaves it out.
+    """Returns one checked entry of metadata. The error leaves out the value, which may be a secret."""
     if not (value.isascii() and value.isprintable() and len(value) <= 1024):
         raise InvalidArgument(f"{what} must be at most 1,024 printable ASCII characters.", "BAD_REQUEST")
     return ((key, value),)
 
 
-def streamed(call: Call[Generation]) -> Call[Generation]:
-    return replace(call, method="GenerateStream", request=executor.GenerateStreamRequest(request=call.request))
-
-
-def read_version(reply: Any) -> AdapterVersion:
-    return read(AdapterVersion, reply.version)
-
-
-def read_adapter(reply: Any) -> Adapter:
-    return read(Adapter, reply.adapter)
-
-
-def read_nothing(reply: Any) -> None:
-    return None
-
-
 def as_list(texts: Sequence[str]) -> list[str]:
-    """Takes a single string as a list of one, and not as its characters."""
+    """Returns the texts as a list. A single string becomes a list of one, and not a list of its characters."""
     return [texts] if isinstance(texts, str) else list(texts)

@@ -2,19 +2,16 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loradock.client.calls import Message
 from loradock.client.results import AdapterVersion, Generation
 from loradock.errors import InvalidArgument, ResourceExhausted
-
-if TYPE_CHECKING:
-    from loradock.client.blocking import Client
 
 MAX_PROMPTS = 10_000
 MAX_CONCURRENCY = 256
@@ -26,14 +23,14 @@ _Prompt = str | Sequence[Message]
 
 @dataclass(frozen=True)
 class Difference:
-    """Between the two answers to one prompt."""
+    """Describes how the two answers to one prompt differ."""
 
     prompt: _Prompt
     first: Generation
     second: Generation
     identical: bool
-    shared_tokens: int  # with which both begin
-    similarity: float  # the share of their words that match, in order
+    shared_tokens: int  # the length of the answers' common prefix
+    similarity: float  # the fraction of their words that match, in order
     # How much less likely the second finds the first's answer than the first does, in nats a token. None where the
     # two differ in their tokenizer or template, or the answer fills the context.
     logprob_gap: float | None
@@ -44,26 +41,28 @@ class Comparison:
     first: AdapterVersion | None  # None for the base model
     second: AdapterVersion | None
     differences: tuple[Difference, ...]
-    identical: int  # how many of the answers are
-    similarity: float  # the mean, like the next
+    identical: int  # the number of prompts that got the same answer from both
+    similarity: float  # the mean over the prompts, as is `logprob_gap`
     logprob_gap: float | None
 
 
-def compare(
-    client: "Client",
-    first: str | None,
-    second: str | None,
-    prompts: Sequence[_Prompt],
-    options: Mapping[str, Any],
-    concurrency: int,
-) -> Comparison:
+def check_limits(prompts: Sequence[_Prompt], concurrency: int) -> None:
     if isinstance(prompts, str) or not 1 <= len(prompts) <= MAX_PROMPTS:
         raise InvalidArgument(f"Give a list of 1 to {MAX_PROMPTS:,} prompts.", "OUT_OF_RANGE")
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise InvalidArgument(f"concurrency must be from 1 to {MAX_CONCURRENCY}.", "OUT_OF_RANGE")
-    model_id = client.status().executor.model_id
-    one, other = (None if name is None else client.resolve(name, model_id=model_id) for name in (first, second))
-    pair = _Pair(_Limiter(client, concurrency), _reference(one), _reference(other), options)
+
+
+def compare(
+    generate: Callable[..., Generation],
+    first: AdapterVersion | None,
+    second: AdapterVersion | None,
+    prompts: Sequence[_Prompt],
+    sampling: Mapping[str, Any],
+    concurrency: int,
+) -> Comparison:
+    """Compares two versions on each prompt. `generate` is a blocking client's, and `sampling` holds its keywords."""
+    pair = _Pair(_Limiter(generate, concurrency), _reference(first), _reference(second), sampling)
     threads = ThreadPoolExecutor(concurrency)
     try:
         differences = tuple(threads.map(pair.run, range(1, len(prompts) + 1), prompts))
@@ -71,8 +70,8 @@ def compare(
         threads.shutdown(wait=False, cancel_futures=True)
     gaps = [difference.logprob_gap for difference in differences if difference.logprob_gap is not None]
     return Comparison(
-        first=one,
-        second=other,
+        first=first,
+        second=second,
         differences=differences,
         identical=sum(difference.identical for difference in differences),
         similarity=fmean(difference.similarity for difference in differences),
@@ -87,12 +86,12 @@ def _reference(version: AdapterVersion | None) -> str | None:
 class _Limiter:
     """Generates for several threads, with no more calls open than the executor has had room for."""
 
-    def __init__(self, client: "Client", limit: int) -> None:
-        self._client = client
+    def __init__(self, generate: Callable[..., Generation], limit: int) -> None:
+        self._generate = generate
         self._limit = limit
         self._open = 0
         self._changed = threading.Condition()
-        self._pauses = iter(_PAUSES)  # an answer starts them anew
+        self._pauses = iter(_PAUSES)  # restarted after each answer
 
     def generate(self, prompt: _Prompt | Sequence[int], **options: Any) -> Generation:
         while True:
@@ -100,7 +99,7 @@ class _Limiter:
                 self._changed.wait_for(lambda: self._open < self._limit)
                 self._open += 1
             try:
-                answer = self._client.generate(prompt, **options)
+                answer = self._generate(prompt, **options)
                 self._pauses = iter(_PAUSES)
                 return answer
             except ResourceExhausted as error:
@@ -127,12 +126,12 @@ class _Pair:
     limiter: _Limiter
     first: str | None
     second: str | None
-    options: Mapping[str, Any]
+    sampling: Mapping[str, Any]
 
     def run(self, number: int, prompt: _Prompt) -> Difference:
         try:
-            first = self.limiter.generate(prompt, adapter=self.first, echo=True, **self.options)
-            second = self.limiter.generate(prompt, adapter=self.second, echo=True, **self.options)
+            first = self.limiter.generate(prompt, adapter=self.first, echo=True, **self.sampling)
+            second = self.limiter.generate(prompt, adapter=self.second, echo=True, **self.sampling)
         except InvalidArgument as error:
             raise InvalidArgument(f"Prompt {number}: {error.message}", error.reason) from None
         pairs = zip(first.token_ids, second.token_ids, strict=False)
@@ -159,7 +158,6 @@ class _Pair:
                 adapter=self.second,
                 max_tokens=1,
                 prompt_logprobs=True,
-                timeout=self.options["timeout"],
             )
         except InvalidArgument:  # too long, or with a token that only the first has
             return None

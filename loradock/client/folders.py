@@ -22,7 +22,7 @@ _AFTER_ALL_STEPS = float("inf")  # a trainer leaves its final adapter above its 
 
 @dataclass(frozen=True)
 class FolderUpload:
-    """What became of one adapter of the folder: either `upload` or `error`."""
+    """The outcome for one adapter of the folder. Either `upload` or `error` is set."""
 
     name: str
     folder: str  # below the one that was given
@@ -66,7 +66,7 @@ def _staging_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _by_name(prefix: str, top: Path) -> dict[str, list[PurePosixPath]]:
-    """Each name's folders, in the order of training."""
+    """Returns each adapter's folders, in the order of training."""
     start = [] if prefix == NO_PREFIX else [check_name(prefix)]
     found = set(adapter_folders(top))
     folders = [folder for folder in found if not (folder.name == _REFERENCE_FOLDER and folder.parent in found)]

@@ -1,10 +1,10 @@
 """What the client returns. Fields have the names and meanings of those in protos/loradock/v1."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from loradock.v1 import executor_pb2
 
@@ -155,7 +155,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Choice:
-    """One sample, or in a stream what is new of it."""
+    """One sample of an answer. In a stream, it holds only what was added since the previous part."""
 
     index: int
     text: str
@@ -170,7 +170,7 @@ class Choice:
 
     @property
     def message(self) -> dict[str, Any]:
-        """As a chat's next request sends it back."""
+        """Returns this sample as an assistant message, to append to the chat's next request."""
         calls = [asdict(call) for call in self.tool_calls]
         return {"role": "assistant", "content": self.text, "reasoning": self.reasoning, "tool_calls": calls}
 
@@ -202,20 +202,20 @@ class Usage:
 
 @dataclass(frozen=True)
 class Generation:
-    """A whole answer, or one part of a stream. There the first part names the adapter and the last has the usage."""
+    """A whole answer, or one part of a stream. A stream's first part names the adapter, and its last has the usage."""
 
     choices: tuple[Choice, ...]
     usage: Usage | None
     adapter_digest: str
     adapter_version: int
     prompt_logprobs: tuple[float, ...]
-    adapter_stale: bool = False  # the store was away, so the last known version answered
+    adapter_stale: bool = False  # the store was unreachable, so the last known version answered
     prompt: Prompt | None = None  # with `echo`
     adapter_name: str = ""
 
     @property
     def text(self) -> str:
-        """Of the first sample, like the other properties."""
+        """Returns the first sample's text. The other properties also describe the first sample."""
         return self._first.text
 
     @property
@@ -248,7 +248,7 @@ class Generation:
 
     @classmethod
     def join(cls, parts: Iterable["Generation"]) -> "Generation":
-        """The answer that a stream's parts add up to."""
+        """Joins a stream's parts into the whole answer."""
         parts = list(parts)
         choices = [choice for part in parts for choice in part.choices]
         return cls(
@@ -277,6 +277,44 @@ def _join_choice(index: int, choices: Iterable[Choice]) -> Choice:
         reasoning="".join(part.reasoning for part in parts),
         tool_calls=tuple(chain.from_iterable(part.tool_calls for part in parts)),
     )
+
+
+class Stream(Iterator[Generation]):
+    """Yields an answer's parts as they come. Closing it, or leaving its `with` block, cancels the request."""
+
+    def __init__(self, parts: Generator[Generation, None, None]) -> None:
+        self._parts = parts
+
+    def __next__(self) -> Generation:
+        return next(self._parts)
+
+    def close(self) -> None:
+        self._parts.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncStream(AsyncIterator[Generation]):
+    """Yields an answer's parts as they come. Closing it, or leaving its `async with` block, cancels the request."""
+
+    def __init__(self, parts: AsyncGenerator[Generation, None]) -> None:
+        self._parts = parts
+
+    async def __anext__(self) -> Generation:
+        return await anext(self._parts)
+
+    async def aclose(self) -> None:
+        await self._parts.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
 
 
 @dataclass(frozen=True)
@@ -343,9 +381,8 @@ class Status:
 
 
 def read(cls: type[T], message: Any) -> T:
-    """Fills one of the classes above from a protobuf message. A field that the message lacks keeps its default."""
-    names = [one.name for one in fields(cls)]  # type: ignore[arg-type]
-    return cls(**{name: _field(message, name) for name in names if name in message.DESCRIPTOR.fields_by_name})
+    """Fills one of the dataclasses above from the protobuf message's fields of the same names."""
+    return cls(**{one.name: _field(message, one.name) for one in fields(cls)})  # type: ignore[arg-type]
 
 
 _FINISH_REASONS = {executor_pb2.FINISH_REASON_STOP: "stop", executor_pb2.FINISH_REASON_LENGTH: "length"}

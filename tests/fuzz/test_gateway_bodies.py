@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loradock.client.calls import Call
-from loradock.client.methods import Methods
+from loradock.client.executor_methods import ExecutorMethods
 from loradock.errors import InvalidArgument
 from loradock_gateway.errors import ApiError
 from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
@@ -57,7 +57,7 @@ def read(shape, content):
     body = shape.parse(content)
     if isinstance(body, GenerationBody):
         for prompt in body.prompts():
-            assert isinstance(Methods.generate.body(None, prompt, **body.arguments()), Call)
+            assert isinstance(ExecutorMethods.generate.body(None, prompt, **body.arguments()), Call)
 
 
 @pytest.mark.parametrize("shape", BODIES)

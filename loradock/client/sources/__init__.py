@@ -27,7 +27,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @contextmanager
 def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = None) -> Iterator[AdapterFiles]:
-    """The config, the weights in safetensors form, and any text files, by name. They last until the block ends."""
+    """Yields the config, the weights as safetensors, and any text files, by name. They exist until the block ends."""
     text = os.fspath(source)
     limit = MAX_EXPANDED_SIZE if max_expanded_size is None else max_expanded_size
     try:
@@ -43,7 +43,7 @@ def open_source(source: str | os.PathLike[str], max_expanded_size: int | None = 
 
 
 def adapter_folders(top: Path) -> list[PurePosixPath]:
-    """All those in and below `top`, itself included."""
+    """Returns the folders that hold an adapter, in and below `top`, relative to it."""
     try:
         paths = list(_walk(top, past_adapters=True))
     except OSError as error:

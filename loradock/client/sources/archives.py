@@ -37,7 +37,7 @@ class _Member:
 
 
 def extract(archive: Path, folder: PurePosixPath, scratch: Path, limit: int) -> AdapterFiles:
-    """The files of the adapter in or below `folder`."""
+    """Extracts the files of the adapter in or below `folder` into `scratch`."""
     shown = quote(str(archive), 300)
     try:
         with _zip(archive) if archive.suffix.lower() == ".zip" else _tar(archive, limit) as listing:
@@ -122,7 +122,7 @@ def _tar(path: Path, limit: int) -> Iterator[Iterator[_Member]]:
 
 
 class _Bounded:
-    """The inflated tar. Its headers count too: tarfile reads one whole into memory, whatever size it claims."""
+    """Limits the size of the inflated tar. Headers count too, since tarfile reads each whole, however large."""
 
     def __init__(self, stream: io.BufferedIOBase, limit: int) -> None:
         self._stream = stream

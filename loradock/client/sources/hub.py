@@ -16,7 +16,7 @@ _TIMEOUT = 30
 
 
 def is_id(source: str) -> bool:
-    """`OWNER/NAME`, with an optional `@REVISION` and `/SUBFOLDER`."""
+    """Recognises `OWNER/NAME`, with an optional `@REVISION` and `/SUBFOLDER`."""
     return _ID.fullmatch(source) is not None
 
 

@@ -1,4 +1,4 @@
-"""Which of a source's files make up the adapter. Decided from names alone, so that nothing else is ever fetched."""
+"""Decides which of a source's files make up the adapter. It reads only names, so nothing else is ever fetched."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -25,7 +25,7 @@ _FULL_MODEL = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenFiles:
     paths: dict[str, PurePosixPath]  # by their names in an upload: the config, one weights file and any text files
     unused: list[str]
     folder: PurePosixPath  # the adapter's own
@@ -46,12 +46,12 @@ def refuse(message: str) -> InvalidArgument:
 
 
 def is_junk(name: str) -> bool:
-    """macOS's shadow copies, and hidden folders such as .git and .ipynb_checkpoints."""
+    """Recognises macOS's shadow copies, and hidden folders such as .git and .ipynb_checkpoints."""
     return name == "__MACOSX" or name.startswith(".")
 
 
-def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) -> Choice:
-    """The files of the adapter in or below `start`. `source` is what the user calls that folder."""
+def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) -> ChosenFiles:
+    """Chooses the files of the adapter in or below `start`. `source` is what the user calls that folder."""
     files = {path for path in _below(paths, start) if not any(map(is_junk, path.parts))}
     folder = _adapter_folder(files, source)
     names = {path.name for path in files if path.parent == folder}
@@ -68,7 +68,7 @@ def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) 
     own = _names_in(paths, home)
     own_text, inherited = choose_text_files(own, _names_in(paths, home.parent) if home.name else ())
     chosen = {name: home / name for name in (CONFIG_FILE, weights, *own_text)}
-    return Choice(chosen | {name: home.parent / name for name in inherited}, unused_files(own), home)
+    return ChosenFiles(chosen | {name: home.parent / name for name in inherited}, unused_files(own), home)
 
 
 def _names_in(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> set[str]:

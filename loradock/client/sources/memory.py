@@ -1,4 +1,4 @@
-"""A trainer's tensors and config as the files of an upload, with no copy of what is in host memory already.
+"""Presents a trainer's tensors and config as the files of an upload, without copying what is in host memory.
 
 The safetensors library would copy everything twice, and the client does without it, numpy and torch.
 """
@@ -6,14 +6,15 @@ The safetensors library would copy everything twice, and the client does without
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE, choose_text_files, text_files_in
 from loradock.client.sources.layout import refuse
-from loradock.client.transfer import Content
 from loradock.names import quote
+
+Content: TypeAlias = Path | Sequence[memoryview]  # a file, or its pieces in memory
 
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 
@@ -44,7 +45,7 @@ def _config(config: Any) -> bytes:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """PEFT keeps its target_modules in a set."""
+    """Turns a set into a list for JSON. PEFT keeps its target_modules in a set."""
     if not isinstance(value, set | frozenset):
         raise TypeError(f"it holds a {type(value).__name__}")
     return sorted(value)
@@ -78,7 +79,7 @@ def _dtype(key: str, tensor: Any) -> str:
 
 
 def _is_torch(tensor: Any) -> bool:
-    """Whoever has one has imported torch."""
+    """Recognises a torch tensor without importing torch, which a caller with such a tensor has done already."""
     return "torch" in sys.modules and sys.modules["torch"].is_tensor(tensor)
 
 

@@ -1,12 +1,11 @@
 """A comparison, before an executor that has room for fewer calls than its concurrency."""
 
 import threading
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import pytest
 
-from loradock.client import Choice, Client, Comparison, Generation, comparing
+from loradock.client import Choice, Comparison, Generation, comparing
 from loradock.client.results import Prompt
 from loradock.errors import ResourceExhausted
 
@@ -21,9 +20,6 @@ class Limited:
         self._reason = reason
         self._changed = threading.Condition()
 
-    def status(self) -> Any:
-        return SimpleNamespace(executor=SimpleNamespace(model_id="base"))
-
     def generate(self, prompt: str, **options: Any) -> Generation:
         with self._changed:
             if not self._room.acquire(blocking=False):
@@ -37,7 +33,7 @@ class Limited:
 
 
 def compare(executor: Limited, prompts: list[str], concurrency: int) -> Comparison:
-    return comparing.compare(cast(Client, executor), None, None, prompts, {"timeout": None}, concurrency)
+    return comparing.compare(executor.generate, None, None, prompts, {}, concurrency)
 
 
 @pytest.mark.parametrize("reason", ["TENANT_LIMIT", "QUEUE_FULL"])

@@ -6,9 +6,9 @@ from unittest.mock import create_autospec
 import pytest
 
 from loradock.client import AsyncClient, AsyncStream, Client, Generation, Stream
-from loradock.client.methods import Methods
+from loradock.client.declaring import Method
 
-DECLARED = [name for name in vars(Methods) if not name.startswith("_")]
+DECLARED = [name for cls in Client.__bases__ for name, member in vars(cls).items() if isinstance(member, Method)]
 
 
 @pytest.mark.parametrize("name", DECLARED)

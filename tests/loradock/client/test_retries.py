@@ -11,7 +11,7 @@ from loradock.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted
 from loradock.v1 import adapter_store_pb2, executor_pb2
 from tests.support.scripted import HANG, ScriptedExecutor
 
-AWAY = Unavailable("The store is away.", "STORE_UNAVAILABLE")
+UNREACHABLE = Unavailable("The store is unreachable.", "STORE_UNAVAILABLE")
 STOPPING = Unavailable("The server is stopping.", "STOPPING")
 
 
@@ -42,13 +42,13 @@ async def read(stream, texts):
 
 
 async def test_a_generation_that_has_not_begun_is_tried_again(server, client):
-    server.play([AWAY], ["a", "b"], [AWAY], ["c"])
+    server.play([UNREACHABLE], ["a", "b"], [UNREACHABLE], ["c"])
     assert await read(client.stream("x"), []) == ["a", "b"]
     assert (await done(client.generate("x"))).text == "c"
 
 
 async def test_a_stream_that_has_begun_is_never_repeated(server, client):
-    server.play(["a", AWAY], ["a", "b"])
+    server.play(["a", UNREACHABLE], ["a", "b"])
     texts = []
     with pytest.raises(Unavailable):
         await read(client.stream("x"), texts)
@@ -56,14 +56,14 @@ async def test_a_stream_that_has_begun_is_never_repeated(server, client):
 
 
 async def test_retries_are_bounded(server, client):
-    server.play(*[[AWAY]] * 9)
-    with pytest.raises(Unavailable, match="is away"):
+    server.play(*[[UNREACHABLE]] * 9)
+    with pytest.raises(Unavailable, match="is unreachable"):
         await done(client.generate("x"))
     assert len(server.calls) == 3
 
 
 async def test_writes_and_other_errors_are_not_repeated(server, client):
-    server.play([AWAY], [ResourceExhausted("Full.")], [])
+    server.play([UNREACHABLE], [ResourceExhausted("Full.")], [])
     with pytest.raises(Unavailable):
         await done(client.pin("a"))
     with pytest.raises(ResourceExhausted):
@@ -72,9 +72,9 @@ async def test_writes_and_other_errors_are_not_repeated(server, client):
 
 
 async def test_a_write_that_was_turned_away_is_repeated_but_not_once_it_may_have_run(server, client):
-    server.play([STOPPING], [], [STOPPING], [AWAY], [])
+    server.play([STOPPING], [], [STOPPING], [UNREACHABLE], [])
     await done(client.pin("a"))
-    with pytest.raises(Unavailable, match="is away"):
+    with pytest.raises(Unavailable, match="is unreachable"):
         await done(client.pin("a"))
     assert len(server.calls) == 4
 

@@ -1,23 +1,32 @@
-"""Declares the clients' calls to an executor, and inherits the others. Each declaration is a method of both clients."""
+"""The clients' methods that call an executor, and the conversion of their arguments into requests."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from loradock.client.calls import Call, Message, Metadata, build, header, read_nothing
-from loradock.client.comparing import Comparison, compare
-from loradock.client.declaring import streaming, transfer, unary
-from loradock.client.inputs import Json, chat_fields, constraint_field, input_field
+from loradock.client import comparing
+from loradock.client.calls import Call, Message, Metadata, build, header
+from loradock.client.comparing import Comparison
+from loradock.client.declaring import blocking, streaming, unary
 from loradock.client.results import Generation, Status, Tokenized, Unloaded, read
-from loradock.client.store_methods import StoreMethods
-from loradock.client.transfer_methods import TransferMethods
+from loradock.errors import InvalidArgument
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
 from loradock.v1 import executor_pb2 as executor
 
+Json: TypeAlias = Mapping[str, Any]
 
-class Methods(StoreMethods, TransferMethods):
+_TOOL_CHOICES = {
+    "auto": executor.TOOL_CHOICE_AUTO,
+    "none": executor.TOOL_CHOICE_NONE,
+    "required": executor.TOOL_CHOICE_REQUIRED,
+}
+
+
+class ExecutorMethods:
     @unary
     def generate(
         self,
@@ -68,9 +77,9 @@ class Methods(StoreMethods, TransferMethods):
         Without `adapter` the base model answers. Sampling fields left at None take the model's own defaults.
         `timeout` is in seconds, for the whole answer. One of `json_schema`, `json_object`, `regex`, `choices` and
         `grammar` may constrain the answer. Messages, `tools` and `tool_choice` may be in OpenAI's form. While the
-        adapter has a canary, requests with one `canary_key` get one version.
+        adapter has a canary, all requests with the same `canary_key` get the same version.
         """
-        chat = chat_fields(
+        chat = _chat_fields(
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -81,7 +90,7 @@ class Methods(StoreMethods, TransferMethods):
         )
         request = build(
             executor.GenerateRequest,
-            **input_field(prompt, chat),
+            **_input_field(prompt, chat),
             adapter=adapter,
             max_tokens=max_tokens,
             temperature=temperature,
@@ -106,7 +115,7 @@ class Methods(StoreMethods, TransferMethods):
             skip_special_tokens=skip_special_tokens,
             echo=echo,
             continuous_usage=continuous_usage,
-            constraint=constraint_field(json_schema, json_object, regex, choices, grammar),
+            constraint=_constraint_field(json_schema, json_object, regex, choices, grammar),
             canary_key=canary_key,
         )
         metadata = header(REQUEST_ID_METADATA, request_id, "A request id") if request_id else ()
@@ -115,7 +124,11 @@ class Methods(StoreMethods, TransferMethods):
         return Call("executor", "Generate", request, answer, retry=True, timeout=timeout, metadata=metadata)
 
     stream = streaming(
-        generate, "Like `generate`, but yields the answer in parts. The request is sent when the first is asked for."
+        generate,
+        lambda call: replace(
+            call, method="GenerateStream", request=executor.GenerateStreamRequest(request=call.request)
+        ),
+        "Streams the answer that `generate` would return. The request is sent when you ask for the first part.",
     )
 
     @unary
@@ -132,8 +145,8 @@ class Methods(StoreMethods, TransferMethods):
         add_generation_prompt: bool | None = None,
         canary_key: str | None = None,
     ) -> Call[Tokenized]:
-        """The token ids that `generate` would run on, given the same arguments."""
-        chat = chat_fields(
+        """Returns the token ids that `generate` would run on, given the same arguments."""
+        chat = _chat_fields(
             tools=tools,
             template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
@@ -141,7 +154,7 @@ class Methods(StoreMethods, TransferMethods):
         )
         request = build(
             executor.TokenizeRequest,
-            **input_field(prompt, chat),
+            **_input_field(prompt, chat),
             adapter=adapter,
             add_special_tokens=add_special_tokens,
             token_texts=token_texts,
@@ -158,7 +171,7 @@ class Methods(StoreMethods, TransferMethods):
         skip_special_tokens: bool = False,
         canary_key: str | None = None,
     ) -> Call[str]:
-        """The text of the tokens, in the adapter's vocabulary or the base's."""
+        """Returns the text of the tokens, in the vocabulary of the adapter, or of the base model if none is given."""
         request = build(
             executor.DetokenizeRequest,
             token_ids=token_ids,
@@ -171,32 +184,32 @@ class Methods(StoreMethods, TransferMethods):
 
     @unary
     def status(self) -> Call[Status]:
-        """The executor's slots, memory, queue and hit rates, and with Redis those of the rest of the fleet."""
+        """Returns the executor's slots, memory, queue and hit rates. With Redis it also covers the other executors."""
         return Call("executor", "GetStatus", executor.GetStatusRequest(), partial(read, Status), retry=True)
 
     @unary
     def ready(self, *, timeout: float | None = 5) -> Call[bool]:
-        """False while the server starts or drains. It needs no key, and raises Unavailable if nothing answers."""
+        """Returns False while the server starts or drains, and raises Unavailable if none answers. It needs no key."""
         serving = HealthCheckResponse.SERVING
         return Call("health", "Check", HealthCheckRequest(), lambda reply: reply.status == serving, timeout=timeout)
 
     @unary
     def pin(self, name: str) -> Call[None]:
-        """Keeps the name's current version in a slot on every executor, across restarts."""
-        return Call("executor", "PinAdapter", build(executor.PinAdapterRequest, name=name), read_nothing)
+        """Keeps the adapter's current version in a slot on every executor, across restarts."""
+        return Call("executor", "PinAdapter", build(executor.PinAdapterRequest, name=name), lambda _: None)
 
     @unary
     def unpin(self, name: str) -> Call[None]:
-        """Lets the name be evicted again."""
-        return Call("executor", "UnpinAdapter", build(executor.UnpinAdapterRequest, name=name), read_nothing)
+        """Lets the adapter be evicted again."""
+        return Call("executor", "UnpinAdapter", build(executor.UnpinAdapterRequest, name=name), lambda _: None)
 
     @unary
     def unload(self, name: str) -> Call[Unloaded]:
-        """Frees the slots that the name's versions have on one executor, unless they are pinned. It deletes nothing."""
+        """Frees the slots of the adapter's versions on one executor, unless they are pinned. It deletes nothing."""
         request = build(executor.UnloadAdapterRequest, name=name)
         return Call("executor", "UnloadAdapter", request, partial(read, Unloaded), retry=True, metadata=_affinity(name))
 
-    @transfer
+    @blocking
     def compare(
         self: Any,
         first: str | None,
@@ -209,14 +222,113 @@ class Methods(StoreMethods, TransferMethods):
         concurrency: int = 8,
         timeout: float | None = None,
     ) -> Comparison:
-        """Runs each prompt through two references, and says how far the answers differ. None is the base model.
+        """Runs each prompt through two versions, and measures how far the answers differ. None is the base model.
 
-        Each reference is fixed to one version first, and a name means its current one. `timeout` is for each answer.
+        `first` and `second` are resolved once, at the start, and a bare name means its current version. `timeout` is
+        for each answer.
         """
-        options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "timeout": timeout}
-        return compare(self, first, second, prompts, options, concurrency)
+        comparing.check_limits(prompts, concurrency)
+        model_id = self.status().executor.model_id
+        one, other = (None if name is None else self.resolve(name, model_id=model_id) for name in (first, second))
+        sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        return comparing.compare(partial(self.generate, timeout=timeout), one, other, prompts, sampling, concurrency)
 
 
 def _affinity(adapter: str | None) -> Metadata:
-    """Without the version, so that a proxy sends all of a name's versions to the same executors."""
+    """Returns the metadata by which a proxy routes. It omits the version, so all versions reach the same executors."""
     return ((ADAPTER_METADATA, Reference.parse(adapter).name or adapter),) if adapter else ()
+
+
+def _input_field(prompt: Any, chat: dict[str, Any]) -> dict[str, Any]:
+    """Returns the request's field for this kind of prompt. `chat` comes from `_chat_fields`."""
+    if isinstance(prompt, bytes | Mapping):
+        raise _refusal("A prompt is a string, a list of token ids or a list of messages.")
+    items = [] if isinstance(prompt, str) else list(prompt)
+    if items and isinstance(items[0], Mapping):
+        return {"chat": {"messages": [_message(item) for item in items], **chat}}
+    if chat:
+        raise _refusal(f"{next(iter(chat))} needs a list of messages as the prompt.")
+    return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_ids": {"ids": items}}
+
+
+def _chat_fields(
+    *,
+    tools: Sequence[Json],
+    template_kwargs: Json | None,
+    continue_final_message: bool,
+    add_generation_prompt: bool | None,
+    tool_choice: Json | str | None = None,
+    parallel_tool_calls: bool | None = None,
+    separate_reasoning: bool = False,
+) -> dict[str, Any]:
+    """Returns the fields of `Chat` that the caller set, other than its messages."""
+    fields = {
+        "tools": [_json("A tool", tool) for tool in tools] or None,
+        **_tool_choice(tool_choice),
+        "parallel_tool_calls": parallel_tool_calls,
+        "template_kwargs": _json("chat_template_kwargs", template_kwargs) if template_kwargs else None,
+        "continue_final_message": continue_final_message or None,
+        "add_generation_prompt": add_generation_prompt,
+        "separate_reasoning": separate_reasoning or None,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _constraint_field(
+    json_schema: Json | str | None,
+    json_object: bool,
+    regex: str | None,
+    choices: Sequence[str] | None,
+    grammar: str | None,
+) -> dict[str, Any] | None:
+    if isinstance(choices, str):
+        raise _refusal("choices is a list of strings.")
+    kinds = {
+        "json_schema": None if json_schema is None else _json("json_schema", json_schema),
+        "json_object": json_object or None,
+        "regex": regex,
+        "choices": None if choices is None else {"texts": choices},
+        "grammar": grammar,
+    }
+    given = {kind: value for kind, value in kinds.items() if value is not None}
+    if len(given) > 1:
+        raise _refusal(f"An answer has one constraint, not {' and '.join(given)}.")
+    return given or None
+
+
+def _message(message: Any) -> Any:
+    if isinstance(message, Mapping) and message.get("tool_calls"):
+        return {**message, "tool_calls": [_tool_call(call) for call in message["tool_calls"]]}
+    return message
+
+
+def _tool_call(call: Any) -> Any:
+    match call:
+        case {"function": {"name": name, "arguments": arguments}} | {"name": name, "arguments": arguments}:
+            return {"id": call.get("id"), "name": name, "arguments": _json("A call's arguments", arguments)}
+    raise _refusal("A tool call needs a name and arguments.")
+
+
+def _tool_choice(choice: Json | str | None) -> dict[str, Any]:
+    match choice:
+        case None:
+            return {}
+        case str() if choice in _TOOL_CHOICES:
+            return {"tool_choice": _TOOL_CHOICES[choice]}
+        case {"function": {"name": str(name)}} | {"name": str(name)} if name:
+            return {"required_tool": name}
+    raise _refusal("tool_choice is 'auto', 'none', 'required' or {'name': TOOL}.")
+
+
+def _json(what: str, value: object) -> str:
+    """Returns the value as JSON text. A string is assumed to be JSON already."""
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _refusal(f"{what} cannot be written as JSON: {error}.") from error
+
+
+def _refusal(message: str) -> InvalidArgument:
+    return InvalidArgument(message, "BAD_REQUEST")
