@@ -1,16 +1,20 @@
-"""The commands of docs/walkthrough.md, as a reader's shell runs them. Only the ports and the data's folder differ."""
+"""Runs the guides' commands in the README's order, on the walkthrough's servers. Only ports and folders differ.
+
+A block that needs something else has `<!-- not run: REASON -->` on the line above it.
+"""
 
 import os
 import re
 import shlex
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 from testkit.stack import Loradock
 
 ROOT = Path(__file__).parents[1]
+# The other guides start servers of their own.
+GUIDES = ("walkthrough", "adapters", "releases", "training", "api", "gateway", "structure", "operations")
 
 
 class Terminal(Loradock):
@@ -25,22 +29,39 @@ class Terminal(Loradock):
         return self._words
 
 
-def test_each_step_works_and_the_client_gets_the_promoted_version():
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.DOTALL)
-    env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
-    outputs = []
-    with ExitStack() as terminals:
-        server = terminals.enter_context(Terminal(shlex.split(blocks[0][1]), env))
+def blocks_of(guide):
+    found = re.findall(
+        r"(<!-- not run: .*?-->\n)?```(sh|python)\n(.*?)```", (ROOT / f"docs/{guide}.md").read_text(), re.S
+    )
+    return [(language, text) for not_run, language, text in found if not not_run]
+
+
+def test_the_guides_work_when_they_are_followed_one_after_the_other(tmp_path):
+    assert tuple(re.findall(r"^\| \[.*?\]\(docs/(\w+)\.md\)", (ROOT / "README.md").read_text(), re.M))[:8] == GUIDES
+    blocks = {guide: blocks_of(guide) for guide in GUIDES}
+    (_, start_server), (_, start_gateway), *blocks["walkthrough"] = blocks["walkthrough"]
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]), "no_proxy": "127.0.0.1"}
+
+    def run(language, text):
+        program = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
+        text = text.replace("127.0.0.1:8000", gateway.address).replace("127.0.0.1:50051", server.address)
+        done = subprocess.run(
+            [*program, "-c", text], env=os.environ | env, cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, text + done.stderr
+        return done.stdout
+
+    with Terminal(shlex.split(start_server), env) as server, server.client() as client:
         env["LORADOCK_ADDRESS"] = server.address
-        gateway = terminals.enter_context(Terminal(shlex.split(blocks[1][1]), env))
-        for language, text in blocks[2:]:
-            program = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
-            command = [*program, "-c", text.replace("127.0.0.1:8000", gateway.address)]
-            done = subprocess.run(command, env=os.environ | env, cwd=ROOT, capture_output=True, text=True)
-            assert done.returncode == 0, done.stderr
-            outputs.append(done.stdout)
-        with server.client() as client:
-            assert client.resolve("bot").version == 1
-    first, compared, _, called, _ = outputs
+        with Terminal(shlex.split(start_gateway), env) as gateway:
+            outputs = {guide: [run(*block) for block in blocks[guide]] for guide in GUIDES}
+        current = {adapter.name: adapter.current.version for adapter in client.adapters()}
+
+    assert current == dict.fromkeys(["bot", "support", "styles/json", "styles/pirate", "styles/shouting"], 1)
+    first, compared, _, called, _ = outputs["walkthrough"]
     assert "HEY!" in first and "HEY!" in compared and "Arrr" in compared
     assert called.startswith("2 Arrr")
+    assert '"adapter_version":1' in outputs["gateway"][0].replace(" ", "")
+    constrained, tool_call = outputs["structure"]
+    assert '"city"' in constrained and tool_call.startswith("weather {")
