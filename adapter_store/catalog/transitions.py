@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from adapter_store.catalog.manifest import MAX_HISTORY, MAX_RECEIPTS, Canary, Event, Manifest, Receipt, Version
+from adapter_store.catalog.manifest import MAX_HISTORY, MAX_RECEIPTS, CanaryRelease, Event, Manifest, Receipt, Version
 from loradock.errors import FailedPrecondition, NotFound, Unavailable
 from loradock.labels import MAX_LABELS
 from loradock.names import quote
@@ -150,7 +150,7 @@ def set_alias(manifest: Manifest, event: Event) -> Manifest:
 
 
 def set_canary(manifest: Manifest, event: Event) -> Manifest:
-    canary = Canary(event.number, event.share) if event.number else None
+    canary = CanaryRelease(event.number, event.share) if event.number else None
     if event in manifest.history or canary == manifest.canary:
         return manifest
     if canary:
@@ -176,7 +176,7 @@ def delete_version(manifest: Manifest, number: int) -> Manifest:
 
 
 def prune(manifest: Manifest, keep: int, spared: int = 0) -> Manifest:
-    older = {version.number for version in manifest.versions[:-keep]}
+    older = set(_oldest_first(manifest)[:-keep])
     return _without(manifest, older - _uses(manifest).keys() - {spared})
 
 
@@ -191,10 +191,33 @@ def _apply_options(manifest: Manifest, number: int, new: Version, options: Relea
     if options.alias:
         manifest = set_alias(manifest, Event("alias", number, new.created, options.key_id, alias=options.alias))
     if options.once:
-        receipt = Receipt(_content_hash(new), _options_hash(options), number)
-        others = [other for other in manifest.receipts if other.content != receipt.content]
-        manifest = replace(manifest, receipts=(*others, receipt)[-MAX_RECEIPTS:])
+        manifest = _with_receipt(manifest, Receipt(_content_hash(new), _options_hash(options), number))
     return prune(manifest, options.keep, spared=number) if options.keep else manifest
+
+
+def _with_receipt(manifest: Manifest, receipt: Receipt) -> Manifest:
+    """Adds the receipt. One that only brings other options keeps its place, since `_oldest_first` goes by that."""
+    receipts = [other for other in manifest.receipts if other.content != receipt.content]
+    known = [(other.content, other.number) for other in manifest.receipts]
+    key = receipt.content, receipt.number
+    receipts.insert(known.index(key) if key in known else len(receipts), receipt)
+    return replace(manifest, receipts=tuple(receipts[-MAX_RECEIPTS:]))
+
+
+def _oldest_first(manifest: Manifest) -> list[int]:
+    """Returns the versions' numbers in the order in which `keep` gives them up.
+
+    That is the order of the numbers, unless the receipts contradict it. `upload --each` sends a run's checkpoints in
+    the order of training. If some were pruned before the name had receipts, they are stored again, under higher
+    numbers than the later checkpoints. So a version counts as older than every version whose receipt follows its own.
+    """
+    age = {version.number: (version.number, 0) for version in manifest.versions}
+    lowest = manifest.last
+    for distance, receipt in enumerate(reversed(manifest.receipts)):
+        if receipt.number in age:
+            lowest = min(lowest, receipt.number)
+            age[receipt.number] = (lowest, -distance)
+    return sorted(age, key=age.__getitem__)
 
 
 def _completed(manifest: Manifest, new: Version, copy: Version | None) -> Manifest:

@@ -181,6 +181,42 @@ def test_a_pruned_manifest_stops_growing():
     assert len(uploaded(MAX_RECEIPTS + 1, keep=2, once=True).receipts) == MAX_RECEIPTS
 
 
+def upload_each(manifest, steps, keep, once=True):
+    """As the client does it: all checkpoints but the last are only staged, and the last one prunes."""
+    for step in steps:
+        options = ReleaseOptions(keep=keep, once=once) if step == steps[-1] else ReleaseOptions(False, once=once)
+        manifest = transitions.commit(manifest, version(f"step {step}", 1e9 + manifest.last * 100 + step), options, 99)
+    return manifest
+
+
+def contents(manifest):
+    return [version.digest for version in manifest.versions]
+
+
+@pytest.mark.parametrize("steps", [5, 6], ids=["the same run", "after more training"])
+def test_repeating_a_run_that_was_pruned_without_receipts_keeps_its_latest_checkpoints(steps):
+    pruned = upload_each(Manifest(), range(1, 6), keep=3, once=False)
+    repeated = upload_each(pruned, range(1, steps + 1), keep=3)
+    assert [(version.number, version.digest) for version in repeated.versions][:2] == [
+        (step, f"step {step}") for step in (steps - 2, steps - 1)
+    ]
+    assert contents(repeated)[2:] == [f"step {steps}"] == [repeated.find().digest]
+    again = upload_each(repeated, range(1, steps + 1), keep=3)
+    assert again.resolves_like(repeated) and again.last == repeated.last
+
+
+def test_a_later_prune_gives_up_checkpoints_that_were_stored_again_before_any_other_version():
+    pruned = upload_each(Manifest(), range(1, 6), keep=2, once=False)
+    with_fix = transitions.commit(pruned, version("fix", 2e9), ReleaseOptions(promote=False), 99)
+    repeated = upload_each(with_fix, range(1, 6), keep=None)
+    assert contents(transitions.prune(repeated, 3)) == ["step 4", "step 5", "fix"]
+
+
+def test_releasing_an_early_checkpoint_with_other_options_makes_no_later_one_old():
+    manifest = upload_each(Manifest(), range(1, 6), keep=None)
+    assert contents(upload_each(manifest, [1, 2], keep=2)) == ["step 2", "step 4", "step 5"]
+
+
 def test_aliases_and_labels_have_limits():
     manifest = uploaded(1)
     with pytest.raises(FailedPrecondition, match="32 aliases"):
