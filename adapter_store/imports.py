@@ -11,7 +11,7 @@ from adapter_store.reading.findings import some
 from adapter_store.settings import StoreSettings
 from adapter_store.spool import DeclaredFile
 from adapter_store.storage.backend import CHUNK_SIZE
-from adapter_store.storage.s3 import Location, error_code, s3_errors
+from adapter_store.storage.s3 import S3Location, error_code, s3_errors
 from adapter_store.uploads import Contents, Source
 from loradock.adapter_files import (
     ANY_WEIGHTS_FILE,
@@ -43,17 +43,17 @@ class Imports:
     def __init__(self, settings: StoreSettings, client: "S3Client | None") -> None:
         self._client = client
         self._prefixes = settings.import_prefix
-        self._own = Location.parse(f"{settings.s3_url.rstrip('/')}/tenants") if settings.s3_url else None
+        self._own = S3Location.parse(f"{settings.s3_url.rstrip('/')}/tenants") if settings.s3_url else None
         self._allowed(DEFAULT_TENANT)  # a malformed prefix stops the start
 
     def source(self, url: str, tenant: str) -> Source:
-        location = Location.parse(url)
+        location = S3Location.parse(url)
         parent, _, last = location.prefix.removesuffix("/").rpartition("/")
         if last in (CONFIG_FILE, *ANY_WEIGHTS_FILE):
             location = replace(location, prefix=parent and f"{parent}/")
         client = self._client
 
-        def may_read(location: Location) -> bool:
+        def may_read(location: S3Location) -> bool:
             inside_store = self._own and self._own.contains(location)
             return not inside_store and any(allowed.contains(location) for allowed in self._allowed(tenant))
 
@@ -65,11 +65,11 @@ class Imports:
             )
         return lambda: _open(client, location, may_read)
 
-    def _allowed(self, tenant: str) -> list[Location]:
-        return [Location.parse(prefix.replace("{tenant}", tenant)) for prefix in self._prefixes]
+    def _allowed(self, tenant: str) -> list[S3Location]:
+        return [S3Location.parse(prefix.replace("{tenant}", tenant)) for prefix in self._prefixes]
 
 
-def _open(client: "S3Client", location: Location, may_read: Callable[[Location], bool]) -> Contents:
+def _open(client: "S3Client", location: S3Location, may_read: Callable[[S3Location], bool]) -> Contents:
     with s3_errors():
         if not _head(client, location, CONFIG_FILE):
             location = _only_subfolder(client, location)
@@ -99,12 +99,12 @@ def _open(client: "S3Client", location: Location, may_read: Callable[[Location],
     return Contents(files, chunks(), unused_files(own), as_source(f"s3://{location.bucket}/{location.prefix}"))
 
 
-def _parent(location: Location) -> Location:
+def _parent(location: S3Location) -> S3Location:
     parent = location.prefix.removesuffix("/").rpartition("/")[0]
     return replace(location, prefix=parent and f"{parent}/")
 
 
-def _objects(client: "S3Client", location: Location) -> dict[str, _Object]:
+def _objects(client: "S3Client", location: S3Location) -> dict[str, _Object]:
     """A folder's own files and named templates. Where it cannot be listed whole, the well-known names are tried."""
     objects = {}
     complete = True
@@ -124,7 +124,7 @@ def _objects(client: "S3Client", location: Location) -> dict[str, _Object]:
     return objects
 
 
-def _head(client: "S3Client", location: Location, name: str) -> _Object | None:
+def _head(client: "S3Client", location: S3Location, name: str) -> _Object | None:
     try:
         reply = client.head_object(Bucket=location.bucket, Key=location.prefix + name)
     except ClientError as error:
@@ -138,7 +138,7 @@ def _head(client: "S3Client", location: Location, name: str) -> _Object | None:
     return _Object(location.prefix + name, reply["ContentLength"], reply["ETag"])
 
 
-def _only_subfolder(client: "S3Client", location: Location) -> Location:
+def _only_subfolder(client: "S3Client", location: S3Location) -> S3Location:
     """A trainer's output has checkpoint-N folders, and a named adapter has one of its own."""
     url = f"s3://{location.bucket}/{location.prefix}"
     try:
@@ -156,4 +156,4 @@ def _only_subfolder(client: "S3Client", location: Location) -> Location:
     if len(folders) > 1:
         candidates = some([quote(folder.removeprefix(location.prefix)) for folder in folders], 10)
         raise InvalidArgument(f"{quote(url)} holds several adapters: {candidates}. Name one.", "SEVERAL_ADAPTERS")
-    return Location.parse(f"s3://{location.bucket}/{folders[0]}")
+    return S3Location.parse(f"s3://{location.bucket}/{folders[0]}")

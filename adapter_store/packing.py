@@ -13,9 +13,9 @@ from loradock.model.parts import Module
 
 
 class Packer:
-    def __init__(self, file: TensorFile, changes: Iterable[Change], shape: Model, profile: bytes = b"") -> None:
+    def __init__(self, file: TensorFile, changes: Iterable[Change], model: Model, profile: bytes = b"") -> None:
         self._file = file
-        self._shape = shape
+        self._model = model
         self._entries: list[Entry] = []
         self._specs: list[TensorSpec] = []
         self._contents: list[Iterable[np.ndarray]] = []  # lazy: nothing is read until `blocks`
@@ -44,7 +44,7 @@ class Packer:
 
     def _order(self, change: Change) -> tuple[int, bool]:
         """Canonical order, with a module's factors before its rows. The digest depends on it."""
-        return self._shape.module_indices[change.module], isinstance(change, Rows)
+        return self._model.module_indices[change.module], isinstance(change, Rows)
 
     def _add(self, entry: Entry, content: Iterable[np.ndarray], **parts: tuple[str, tuple[int, ...]]) -> None:
         self._entries.append(entry)
@@ -67,7 +67,7 @@ class Packer:
         self._add(Entry(rows.module, "rows"), content(), ids=("I32", (count,)), rows=(dtype, (count, rows.width)))
 
     def _add_lora(self, lora: Lora) -> None:
-        module = self._shape.modules[lora.module]
+        module = self._model.modules[lora.module]
         first = lora.factors[min(lora.factors)]
         experts = module.expert_axis
         rows = (*experts, padded_rank(lora.rank))

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanag
 from pathlib import Path
 
 from adapter_store.catalog.adapters import Catalog
-from adapter_store.catalog.found import Found
-from adapter_store.catalog.profiles import leading_profile
+from adapter_store.catalog.blobs import leading_profile
+from adapter_store.catalog.manifest import NamedVersion
 from adapter_store.metrics import StoreMetrics
 from adapter_store.places import Places
 from adapter_store.staging import Staged, Staging
@@ -54,7 +54,7 @@ class Pulls:
         finally:
             self._places.release(tenant)
 
-    async def send(self, found: Found, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def send(self, found: NamedVersion, write: Callable[[bytes], Awaitable[None]]) -> None:
         sent = 0
 
         async def write_and_count(chunk: bytes) -> None:
@@ -71,7 +71,7 @@ class Pulls:
             log.warning("pulling without staging", extra={"adapter": found.name, "cause": error.message})
         await self._send_unstaged(found, write_and_count, sent)
 
-    def hand_over(self, found: Found) -> Path | None:
+    def hand_over(self, found: NamedVersion) -> Path | None:
         """The blob's own file, if it has one, for an executor of this process. That checks the digest itself."""
         path = self._catalog.backend.blob_path(found.blob)
         if path:
@@ -80,7 +80,7 @@ class Pulls:
         return path
 
     @asynccontextmanager
-    async def staged_file(self, found: Found) -> AsyncIterator[Path]:
+    async def staged_file(self, found: NamedVersion) -> AsyncIterator[Path]:
         """The packed file, checked and on the staging disk until the block ends."""
         with self._hold(found):
             staged = self._staging.find(found.blob)
@@ -89,7 +89,7 @@ class Pulls:
             yield (staged or await self._fetch(found)).path
 
     @asynccontextmanager
-    async def checked_content(self, found: Found) -> AsyncIterator[Path | bytearray]:
+    async def checked_content(self, found: NamedVersion) -> AsyncIterator[Path | bytearray]:
         """Like `staged_file`, which spares the executors' first pull a wait, but it works on a full disk too.
 
         There a blob that is a file is checked in place. One from S3 is read into memory, one at a time.
@@ -109,7 +109,7 @@ class Pulls:
                     content = await self._fetches.start(self._read_whole, found)
             yield content
 
-    def profile(self, found: Found) -> bytes:
+    def profile(self, found: NamedVersion) -> bytes:
         """The version's text profile; empty if it has none. It blocks."""
         digest = found.version.profile_digest
         if not digest:
@@ -120,7 +120,7 @@ class Pulls:
                 return profile
         return self._catalog.read_profile(found)
 
-    async def _send_staged(self, found: Found, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _send_staged(self, found: NamedVersion, write: Callable[[bytes], Awaitable[None]]) -> None:
         with self._hold(found):
             staged = self._staging.find(found.blob)
             source = "staged" if staged else "fetched"
@@ -135,7 +135,7 @@ class Pulls:
                     staged = await self._repair(found, staged)
                 await write(data)
 
-    async def _send_unstaged(self, found: Found, write: Callable[[bytes], Awaitable[None]], offset: int) -> None:
+    async def _send_unstaged(self, found: NamedVersion, write: Callable[[bytes], Awaitable[None]], offset: int) -> None:
         """Reads the blob twice, since only its end shows whether its start is sound."""
         self._metrics.pulls.labels("unstaged").inc()
         checksums = await self._fetches.start(lambda: list(map(zlib.crc32, self._catalog.read_blob(found))))
@@ -147,7 +147,7 @@ class Pulls:
             if number * CHUNK_SIZE >= offset:
                 await write(chunk)
 
-    async def _repair(self, found: Found, damaged: Staged) -> Staged:
+    async def _repair(self, found: NamedVersion, damaged: Staged) -> Staged:
         latest = self._staging.find(found.blob)
         if latest and latest is not damaged:  # another pull has done it
             return latest
@@ -155,7 +155,7 @@ class Pulls:
         self._metrics.repairs.inc()
         return await self._fetch(found)
 
-    async def _fetch(self, found: Found) -> Staged:
+    async def _fetch(self, found: NamedVersion) -> Staged:
         """One fetch for all who wait. It outlives them, so that a pull that timed out finds the file next time."""
         key = found.blob
         if key not in self._fetching:
@@ -169,16 +169,16 @@ class Pulls:
             self._fetching[key].add_done_callback(done)
         return await asyncio.shield(self._fetching[key])
 
-    def _stage(self, found: Found) -> Staged:
+    def _stage(self, found: NamedVersion) -> Staged:
         with self._metrics.fetch_seconds.time(), self._hold(found):
             chunks = self._catalog.read_blob(found)
             return self._staging.stage(found.blob, found.version.size_bytes, chunks, found.scope.tenant)
 
-    def _read_whole(self, found: Found) -> bytearray:
+    def _read_whole(self, found: NamedVersion) -> bytearray:
         content = bytearray()
         for chunk in self._catalog.read_blob(found):
             content += chunk
         return content
 
-    def _hold(self, found: Found) -> AbstractContextManager[None]:
+    def _hold(self, found: NamedVersion) -> AbstractContextManager[None]:
         return self._staging.hold(found.blob, found.version.size_bytes, found.scope.tenant)

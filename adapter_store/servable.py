@@ -23,7 +23,7 @@ _FLOAT16_OVERFLOW = 65520.0  # the smallest value that rounds to infinity
 
 
 def find_obstacle(
-    content: Path | bytearray, name: str, base_fingerprint: str, shape: Model, executors: Mapping[str, ExecutorLimits]
+    content: Path | bytearray, name: str, base_fingerprint: str, model: Model, executors: Mapping[str, ExecutorLimits]
 ) -> FailedPrecondition | None:
     """Why one of the executors would refuse the packed file, given by its path or its bytes. It blocks."""
     if not executors:
@@ -32,23 +32,23 @@ def find_obstacle(
     for limits, executor_id in {limits: executor_id for executor_id, limits in executors.items()}.items():
         try:
             check_base(base_fingerprint, limits.base_fingerprint, limits.accepted_bases, name)
-            _check(packed, shape, limits)
+            _check(packed, model, limits)
         except FailedPrecondition as error:  # a fresh one is returned, since its traceback keeps the file mapped
             message = f"The executor {quote(executor_id)} could not serve this version. {error.message}"
             return FailedPrecondition(message, error.reason)
     return None
 
 
-def image_size(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> int:
+def device_adapter_size(packed: PackedAdapter, model: Model, limits: ExecutorLimits) -> int:
     """The bytes that the adapter takes in the executor's pool, and in its host cache.
 
     Each rank takes as many as the first.
     """
-    share = shard_of(shape, 0, limits.ranks)
+    shard = shard_of(model, 0, limits.ranks)
     sizes = [limits.table_bytes]
     for name, tensor in packed.tensors.items():
         module_name, _, part = name.rpartition(".")
-        module = share.modules[module_name]
+        module = shard.modules[module_name]
         is_widened = (module.kind, part) in _VOCABULARY_PARTS
         width = limits.max_vocab_size if is_widened else _own_width(module, part, tensor.shape[-1])
         is_kept = part in _UNCONVERTED_PARTS or (limits.fp8 and tensor.dtype == DTYPES["F8_E4M3"])
@@ -64,9 +64,9 @@ def _own_width(module: Module, part: str, whole: int) -> int:
     return whole if own is None else len(own)
 
 
-def _check(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> None:
+def _check(packed: PackedAdapter, model: Model, limits: ExecutorLimits) -> None:
     for entry in packed.entries:
-        if entry.module not in shape.modules:
+        if entry.module not in model.modules:
             raise FailedPrecondition(f"The base model no longer has the module {entry.module}.", "MODEL_MISMATCH")
         if entry.rank > limits.max_rank:
             raise FailedPrecondition(
@@ -76,11 +76,11 @@ def _check(packed: PackedAdapter, shape: Model, limits: ExecutorLimits) -> None:
     vocab_size = TextProfile.decode(packed.profile).vocab_size if packed.profile else None
     if vocab_size and vocab_size > limits.max_vocab_size:
         raise FailedPrecondition(
-            f"The adapter adds {vocab_size - shape.vocab_size} tokens to the vocabulary, and there is room for "
-            f"{limits.max_vocab_size - shape.vocab_size}. Raise --max-added-tokens.",
+            f"The adapter adds {vocab_size - model.vocab_size} tokens to the vocabulary, and there is room for "
+            f"{limits.max_vocab_size - model.vocab_size}. Raise --max-added-tokens.",
             "VOCABULARY_LIMIT",
         )
-    _check_size(image_size(packed, shape, limits), limits)
+    _check_size(device_adapter_size(packed, model, limits), limits)
     if limits.dtype == "float16":
         _check_float16(packed)
 
@@ -98,13 +98,13 @@ def _check_size(size: int, limits: ExecutorLimits) -> None:
 def _check_float16(packed: PackedAdapter) -> None:
     for name, tensor in packed.tensors.items():
         is_converted = name.rpartition(".")[2] not in _UNCONVERTED_PARTS
-        if is_converted and tensor.dtype in (DTYPES["BF16"], DTYPES["F32"]) and _peak(tensor) >= _FLOAT16_OVERFLOW:
+        if is_converted and tensor.dtype in (DTYPES["BF16"], DTYPES["F32"]) and _absmax(tensor) >= _FLOAT16_OVERFLOW:
             raise FailedPrecondition(
                 f"{name} has values beyond the range of float16. Serve the model with --dtype bfloat16.", "OVERFLOW"
             )
 
 
-def _peak(tensor: np.ndarray) -> float:
+def _absmax(tensor: np.ndarray) -> float:
     """Without their sign, floats sort like their bits, which numpy compares far faster than bf16."""
     bits = tensor.view(f"u{tensor.itemsize}")
     unsigned = np.iinfo(bits.dtype).max >> 1

@@ -1,8 +1,10 @@
 """The store's scratch disk: uploads in progress, and copies of blobs for executors to pull. It is bounded."""
 
+import fcntl
 import logging
 import os
 import shutil
+import tempfile
 import threading
 import zlib
 from collections import Counter, OrderedDict
@@ -11,7 +13,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapter_store.staging_folder import claim_folder
 from adapter_store.storage.backend import disk_errors
 from loradock.errors import ResourceExhausted
 from loradock.names import DEFAULT_TENANT
@@ -94,7 +95,7 @@ class Staging:
         self._uploading: Counter[str] = Counter()
         self._holding: Counter[str] = Counter()
         with disk_errors():
-            self._folder, self._claim = claim_folder(parent)
+            self._folder, self._claim = _claim_folder(parent)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -248,3 +249,29 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
     except OSError as error:
         log.warning("staged file not removed", extra={"cause": str(error)})
+
+
+def _claim_folder(parent: Path) -> tuple[Path, int]:
+    """A new folder, and a descriptor whose lock shows that its owner lives."""
+    parent.mkdir(parents=True, exist_ok=True)
+    turn = os.open(parent, os.O_RDONLY)
+    try:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for other in parent.glob("store-*"):
+            try:
+                descriptor = os.open(other, os.O_RDONLY)
+            except OSError:  # just closed, or another user's
+                continue
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other, ignore_errors=True)
+            except BlockingIOError:
+                pass
+            finally:
+                os.close(descriptor)
+        folder = Path(tempfile.mkdtemp(prefix="store-", dir=parent))
+        claim = os.open(folder, os.O_RDONLY)
+        fcntl.flock(claim, fcntl.LOCK_EX)
+        return folder, claim
+    finally:
+        os.close(turn)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ from adapter_store.catalog.adapters import Added, Catalog, LocalOriginal
 from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.transitions import ReleaseOptions
-from adapter_store.fingerprints import fingerprint_of_executors
 from adapter_store.metrics import StoreMetrics
 from adapter_store.places import Places
 from adapter_store.reading.base_model import BaseModel
@@ -22,9 +21,12 @@ from adapter_store.settings import StoreSettings
 from adapter_store.spool import DeclaredFile, check_declared, spool
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import disk_errors
-from adapter_store.validation import Accepted, PackOptions, Verdict, check_request
+from adapter_store.validation import PackOptions, Verdict, accept, check_request
 from loradock.adapter_files import PICKLE_FILE, WEIGHTS_FILE
 from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, Unavailable
+from loradock.executor_limits import ExecutorLimits
+from loradock.fingerprint import RANDOM_WEIGHTS
+from loradock.names import quote
 from loradock.serving.lanes import Lane
 from loradock.serving.shares import FairShares
 from loradock.settings import format_bytes
@@ -104,7 +106,7 @@ class Uploads:
         tenant = upload.scope.tenant
         model_id = upload.scope.model_id
         with self._metrics.upload_seconds.time(), disk_errors(), self._staging.upload(tenant) as (folder, reserve):
-            fingerprint = upload.base.fingerprint or fingerprint_of_executors(model_id, self._fleet.running(model_id))
+            fingerprint = upload.base.fingerprint or _fingerprint_of_executors(model_id, self._fleet.running(model_id))
             try:
                 verdict, original = self._receive_and_pack(upload, folder, reserve, abandoned)
             except Exception as error:
@@ -124,7 +126,7 @@ class Uploads:
     def _hold_to_executors(self, upload: IncomingUpload, packed: Path, verdict: Verdict) -> Verdict:
         """What they could not serve may only be staged, with a warning."""
         executors = self._fleet.running(upload.scope.model_id)
-        obstacle = find_obstacle(packed, upload.name, verdict.base_fingerprint, upload.base.shape, executors)
+        obstacle = find_obstacle(packed, upload.name, verdict.base_fingerprint, upload.base.model, executors)
         if obstacle is None:
             return verdict
         if upload.release.takes_requests:
@@ -160,7 +162,7 @@ class Uploads:
         reserve(sum(file.size for file in files))
         spooled = spool(files, contents.chunks, folder, carry_on)
         paths = {file.name: spooled[file.name].path for file in to_read}
-        accepted = Accepted(paths, upload.base, upload.options, self._settings, contents.unused_files)
+        accepted = accept(paths, upload.base, upload.options, self._settings, contents.unused_files)
         reserve(accepted.size)
         with (folder / "packed").open("wb") as packed:
 
@@ -206,3 +208,22 @@ def _notes_on_original(added: Added, original: LocalOriginal | None) -> list[str
     if not others:
         return []
     return [f"The version keeps the files of its first upload, which pack alike but differ in {', '.join(others)}"]
+
+
+def _fingerprint_of_executors(model_id: str, executors: Mapping[str, ExecutorLimits]) -> str:
+    """Returns the fingerprint on which the running executors agree, for a store that cannot read the base itself."""
+    served = {limits.base_fingerprint for limits in executors.values()}
+    real = sorted(served - {""})
+    if len(real) == 1:
+        return real[0]
+    if served == {""}:
+        return RANDOM_WEIGHTS
+    cause, way_out = "no executor is running", "Start an executor"
+    if real:
+        cause, way_out = f"its executors serve different weights ({real[0]}, {real[1]})", "Wait until they agree"
+    raise FailedPrecondition(
+        f"The store cannot read the weights of the base model {quote(model_id)}, and {cause}, so it cannot record "
+        f"which weights this adapter is for. Nothing was stored. {way_out}, or give the store the weights; its log "
+        "says why it cannot read them.",
+        "NO_FINGERPRINT",
+    )

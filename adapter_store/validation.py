@@ -7,14 +7,13 @@ from pathlib import Path
 from adapter_store.hashing import BackgroundHash
 from adapter_store.narrowing import ERROR_LIMITS
 from adapter_store.packing import Packer
-from adapter_store.reading import hints
 from adapter_store.reading.base_model import BaseModel
-from adapter_store.reading.changes import Lora, PackOptions
+from adapter_store.reading.changes import Change, Lora, PackOptions
 from adapter_store.reading.config import EXPERT_LAYOUTS, MAX_CONFIG_SIZE, read_config
-from adapter_store.reading.findings import Findings, Refusal
+from adapter_store.reading.findings import Findings, Refusal, refused
 from adapter_store.reading.other_files import unapplied_files
 from adapter_store.reading.tensors import TensorFile
-from adapter_store.reading.trained_model import read_trained_model
+from adapter_store.reading.trained_model import base_warnings, read_trained_model
 from adapter_store.reading.weights import read_weights
 from adapter_store.settings import Limits
 from adapter_store.text.reader import ProfileReader
@@ -34,7 +33,7 @@ from loradock.formats.profile import profile_digest
 from loradock.names import quote
 from loradock.settings import format_bytes
 
-__all__ = ["PackOptions", "Verdict", "pack", "validate"]
+__all__ = ["PackOptions", "Verdict", "accept", "check_request", "pack", "validate"]
 
 _DTYPE_NAMES = {"F8_E4M3": "float8_e4m3", "BF16": "bfloat16", "F16": "float16"}
 
@@ -63,13 +62,13 @@ def validate(
     files: Mapping[str, Path], model: str, options: PackOptions | None = None, unused_files: Sequence[str] = ()
 ) -> Verdict:
     """What a store with the default limits would say of `files`, by name. A refusal is InvalidArgument."""
-    accepted = Accepted(files, BaseModel.open(model), options or PackOptions(), Limits(), unused_files)
+    accepted = accept(files, BaseModel.open(model), options or PackOptions(), Limits(), unused_files)
     return accepted.pack(lambda block: None)
 
 
 def pack(files: Mapping[str, Path], model: str, destination: Path, options: PackOptions | None = None) -> Verdict:
     """Like `validate`, and writes the packed file."""
-    accepted = Accepted(files, BaseModel.open(model), options or PackOptions(), Limits())
+    accepted = accept(files, BaseModel.open(model), options or PackOptions(), Limits())
     with destination.open("wb") as file:
         return accepted.pack(file.write)
 
@@ -124,50 +123,69 @@ def _check_size(what: str, size: int, limits: Limits, findings: Findings) -> Non
         )
 
 
-class Accepted:
-    """Files that have passed every rule. Otherwise the constructor raises InvalidArgument with all their problems."""
+def accept(
+    files: Mapping[str, Path], base: BaseModel, options: PackOptions, limits: Limits, unused_files: Sequence[str] = ()
+) -> "AcceptedAdapter":
+    """Holds the files to every rule, and raises InvalidArgument with all the problems that they have."""
+    check_request({name: path.stat().st_size for name, path in files.items()}, options, limits)
+    findings = Findings(options.ignore)
+    config = None
+    file = None
+    with findings, files[CONFIG_FILE].open("rb") as text:
+        config = read_config(text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout, MLX_WEIGHTS_FILE in files)
+    with findings:
+        file = _open_weights(files, limits)
+    if config is None or file is None:
+        _check_unused_files(unused_files, files, options, findings)
+        raise refused(findings.problems)
 
-    def __init__(
-        self,
-        files: Mapping[str, Path],
-        base: BaseModel,
-        options: PackOptions,
-        limits: Limits,
-        unused_files: Sequence[str] = (),
-    ) -> None:
-        check_request({name: path.stat().st_size for name, path in files.items()}, options, limits)
-        findings = Findings(options.ignore)
-        self._findings = findings
-        config = None
-        file = None
-        with findings, files[CONFIG_FILE].open("rb") as text:
-            config = read_config(
-                text.read(MAX_CONFIG_SIZE + 1), findings, limits.regex_timeout, MLX_WEIGHTS_FILE in files
-            )
-        with findings:
-            file = _open_weights(files, limits)
-        if config and file:
-            weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
-            trained_on = read_trained_model(files, base, findings)
-            reader = ProfileReader(files, base, weights.vocabulary, findings)
-            trained = [id for ids in config.token_indices.values() for id in ids]
-            profile = reader.keep_base_text() if options.base_text else reader.read(trained, trained_on.swift)
-            profile = replace(profile, invocation_tokens=config.invocation_tokens)
-        for item in unapplied_files(unused_files, files, options.base_text):
-            findings.not_applied(item)
-        findings.raise_problems()
-        assert config and file
-        self._changes = weights.changes
-        self.profile = profile
-        self._encoded_profile = profile.encode() if profile else b""
-        self._text_changes = text_changes(profile, base.shape.vocab_size)
-        self._packer = Packer(file, self._changes, weights.shape, self._encoded_profile)
-        self.size = self._packer.size
-        _check_size("The packed adapter", self.size, limits, findings)
-        findings.raise_problems()
-        self._base_fingerprint = base.fingerprint
-        findings.warnings += hints.warnings(config, trained_on, base)
-        findings.warnings += base.fingerprint_warnings
+    weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
+    trained_on = read_trained_model(files, base, findings)
+    reader = ProfileReader(files, base, weights.vocabulary, findings)
+    trained_ids = [id for ids in config.token_indices.values() for id in ids]
+    profile = reader.keep_base_text() if options.base_text else reader.read(trained_ids, trained_on.swift)
+    profile = replace(profile, invocation_tokens=config.invocation_tokens)
+    _check_unused_files(unused_files, files, options, findings)
+    findings.raise_problems()
+
+    encoded_profile = profile.encode() if profile else b""
+    packer = Packer(file, weights.changes, weights.model, encoded_profile)
+    _check_size("The packed adapter", packer.size, limits, findings)
+    findings.raise_problems()
+    findings.warnings += base_warnings(config, trained_on, base)
+    findings.warnings += base.fingerprint_warnings
+    return AcceptedAdapter(
+        changes=weights.changes,
+        packer=packer,
+        findings=findings,
+        profile_digest=profile_digest(encoded_profile) if profile else "",
+        text_changes=text_changes(profile, base.model.vocab_size),
+        base_fingerprint=base.fingerprint,
+    )
+
+
+def _check_unused_files(
+    unused_files: Sequence[str], files: Mapping[str, Path], options: PackOptions, findings: Findings
+) -> None:
+    for item in unapplied_files(unused_files, files, options.base_text):
+        findings.not_applied(item)
+
+
+@dataclass(frozen=True)
+class AcceptedAdapter:
+    """Holds an adapter that has passed every rule and is ready to be packed, so that room can be reserved first."""
+
+    changes: Sequence[Change]
+    packer: Packer
+    findings: Findings
+    profile_digest: str
+    text_changes: tuple[str, ...]
+    base_fingerprint: str
+
+    @property
+    def size(self) -> int:
+        """Returns the size that the packed file will have."""
+        return self.packer.size
 
     def pack(self, write: Callable[[memoryview], object]) -> Verdict:
         """Passes the packed file to `write`, in blocks. Call it once.
@@ -175,15 +193,15 @@ class Accepted:
         It raises InvalidArgument at the end if rounding moved a delta too far, so the file is good only on return.
         """
         with BackgroundHash() as hashed:
-            for block in self._packer.blocks():
+            for block in self.packer.blocks():
                 hashed.update(block)
                 write(block)
             digest = f"sha256:{hashed.hexdigest()}"
-        loras = [change for change in self._changes if isinstance(change, Lora) and not change.only_bias]
+        loras = [change for change in self.changes if isinstance(change, Lora) and not change.only_bias]
         types = {lora.dtype for lora in loras}
         errors = self._judge_rounding(loras)
         worst = max(errors, key=errors.__getitem__, default="")
-        modules = {change.module for change in self._changes}
+        modules = {change.module for change in self.changes}
         return Verdict(
             digest=digest,
             size_bytes=self.size,
@@ -191,28 +209,28 @@ class Accepted:
             ranks=tuple(sorted({lora.rank for lora in loras})),
             modules=tuple(sorted({module.split(".", 2)[-1] for module in modules})),
             module_count=len(modules),
-            notes=self._findings.notes,
-            warnings=tuple(self._findings.warnings),
+            notes=self.findings.notes,
+            warnings=tuple(self.findings.warnings),
             fp8_error=errors.get(worst),
             fp8_error_module=worst,
-            profile_digest=profile_digest(self._encoded_profile) if self.profile else "",
-            text_changes=self._text_changes,
-            base_fingerprint=self._base_fingerprint,
-            ignored=tuple(sorted(self._findings.ignored)),
+            profile_digest=self.profile_digest,
+            text_changes=self.text_changes,
+            base_fingerprint=self.base_fingerprint,
+            ignored=tuple(sorted(self.findings.ignored)),
         )
 
     def _judge_rounding(self, loras: Sequence[Lora]) -> dict[str, float]:
         """Reports or refuses what rounding did to each delta, and returns the errors of the modules in FP8."""
-        findings = self._findings
+        findings = self.findings
         fp8_errors: dict[str, float] = {}
         other_errors: dict[str, float] = {}
         for lora in loras:
-            error = self._packer.errors.get(lora.module)
+            error = self.packer.errors.get(lora.module)
             if error is None:
                 continue
             is_fp8 = lora.dtype == "F8_E4M3"
             (fp8_errors if is_fp8 else other_errors)[lora.module] = error
-            if lora.module in self._packer.refactored:
+            if lora.module in self.packer.refactored:
                 findings.note("Refactored before rounding, because the ranks cancel each other", lora.module)
             limit = ERROR_LIMITS[lora.dtype].refuse_above
             if error > limit:

@@ -14,13 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from adapter_store.catalog import layout, transitions
-from adapter_store.catalog.blobs import Blobs, Unreadable
+from adapter_store.catalog.blobs import Blobs, Unreadable, leading_profile
 from adapter_store.catalog.changes import Changes
 from adapter_store.catalog.fan_out import WIDTH, FanOut
-from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Marker, Scope
-from adapter_store.catalog.manifest import Manifest, Original, OriginalFile, Version
-from adapter_store.catalog.profiles import leading_profile
+from adapter_store.catalog.manifest import Manifest, NamedVersion, StoredFile, StoredOriginal, Version
 from adapter_store.catalog.table import Table
 from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.storage.backend import Backend
@@ -52,7 +50,7 @@ class LocalOriginal(NamedTuple):
 
 
 class Added(NamedTuple):
-    found: Found
+    found: NamedVersion
     unchanged: bool  # the name had this content already, and its current version is the same
     removed: tuple[int, ...] = ()  # by `keep`
     is_current: bool = False
@@ -83,10 +81,10 @@ class Catalog:
         self._fan_out.close()
         self.backend.close()
 
-    def resolve(self, scope: Scope, reference: Reference) -> Found:
+    def resolve(self, scope: Scope, reference: Reference) -> NamedVersion:
         return self.look_up(scope, reference)[0]
 
-    def look_up(self, scope: Scope, reference: Reference, *, fresh: bool = False) -> tuple[Found, Manifest]:
+    def look_up(self, scope: Scope, reference: Reference, *, fresh: bool = False) -> tuple[NamedVersion, Manifest]:
         """Also returns the manifest in which it was found."""
         if reference.name:
             names = [reference.name]
@@ -100,7 +98,7 @@ class Catalog:
             for name in names:
                 manifest = read(scope.manifest(name))
                 if version := manifest.look_up(reference):
-                    return Found(scope, name, version), manifest
+                    return NamedVersion(scope, name, version), manifest
         if reference.is_bare and manifest.versions:
             raise NotFound(
                 f"{quote(str(reference), 210)} has only staged versions. Ask for one by its number, or make it current "
@@ -149,12 +147,12 @@ class Catalog:
         """Stores the packed file as a version of the name. Unless the options say otherwise, it becomes current."""
         options = options or ReleaseOptions()
         manifest = self.manifests.fresh(scope.manifest(name))
-        new = Found(scope, name, _new_version(verdict, original, manifest.fence))
+        new = NamedVersion(scope, name, _new_version(verdict, original, manifest.fence))
         transitions.commit(manifest, new.version, options, self._max_versions)  # what it refuses need not be stored
         if transitions.deleted_copy(manifest, new.version, options):
             return _added(new, options, manifest, manifest)
         copy = transitions.existing_copy(manifest, new.version, options)
-        if copy and self._needs_no_blob(Found(scope, name, copy), new.version):
+        if copy and self._needs_no_blob(NamedVersion(scope, name, copy), new.version):
             without_blobs = replace(new.version, original=None)
             old, changed = self.change(scope, name, lambda m: transitions.reuse(m, without_blobs, options))
             if changed.find(copy.number) and transitions.existing_copy(changed, new.version, options):
@@ -187,8 +185,8 @@ class Catalog:
         for version in old.versions:
             if new.find(version.number):
                 continue
-            if twin := new.find(digest=version.digest):  # if an older release stored it, it has no marker of its own
-                self.backend.mark(scope.digest_marker(twin.digest, name, twin.number))
+            if copy := new.find(digest=version.digest):  # it may have no marker of its own: see `digest_marker`
+                self.backend.mark(scope.digest_marker(copy.digest, name, copy.number))
             else:
                 markers.add(scope.digest_marker(version.digest, name, old.first))
             if version.number != old.first:
@@ -199,7 +197,7 @@ class Catalog:
         self.each(self.backend.delete, markers)
         self.each(self.backend.delete_blob, blobs)
 
-    def read_blob(self, found: Found) -> Generator[bytes, None, None]:
+    def read_blob(self, found: NamedVersion) -> Generator[bytes, None, None]:
         """Yields the packed file's chunks. Trust them only if the iterator ends without an error."""
         version = found.version
         try:
@@ -207,14 +205,14 @@ class Catalog:
         except Unreadable as cause:
             raise self._unreadable(found, "stored file", str(cause)) from None
 
-    def read_original(self, found: Found, file: OriginalFile) -> Generator[bytes, None, None]:
+    def read_original(self, found: NamedVersion, file: StoredFile) -> Generator[bytes, None, None]:
         """Like `read_blob`, for one of the uploaded files that the version keeps."""
         try:
             yield from self._blobs.read(found.scope.blob(found.name, file.upload_id), file.size_bytes, file.sha256)
         except Unreadable as cause:
             raise self._unreadable(found, f"original {file.name}", str(cause)) from None
 
-    def read_profile(self, found: Found) -> bytes:
+    def read_profile(self, found: NamedVersion) -> bytes:
         """Of a version that has one. Only the start of the blob is read."""
         with closing(self.read_blob(found)) as chunks:
             profile = leading_profile(chunks, found.version.profile_digest)
@@ -235,7 +233,7 @@ class Catalog:
 
         return self.manifests.update(scope.manifest(name), announced)
 
-    def _commit(self, new: Found, manifest: Manifest, options: ReleaseOptions) -> Manifest:
+    def _commit(self, new: NamedVersion, manifest: Manifest, options: ReleaseOptions) -> Manifest:
         """Writes the markers that the changed manifest needs."""
         try:
             committed = transitions.commit(manifest, new.version, options, self._max_versions)
@@ -248,7 +246,7 @@ class Catalog:
             self.backend.mark(new.scope.digest_marker(new.version.digest, new.name, committed.last))
         return committed
 
-    def _unreadable(self, found: Found, file: str, cause: str) -> LoradockError:
+    def _unreadable(self, found: NamedVersion, file: str, cause: str) -> LoradockError:
         latest = self.manifests.fresh(found.scope.manifest(found.name)).find(found.version.number)
         if latest is None:  # deleted meanwhile
             return not_found(found.scope, Reference(found.name, found.version.number))
@@ -259,7 +257,7 @@ class Catalog:
             "DAMAGED_BLOB",
         )
 
-    def _needs_no_blob(self, copy: Found, new: Version) -> bool:
+    def _needs_no_blob(self, copy: NamedVersion, new: Version) -> bool:
         """Whether the stored version has, undamaged, all that it could take from an upload of its content."""
         version = copy.version
         blobs = [(version.upload_id, version.size_bytes, version.digest.removeprefix("sha256:"))]
@@ -273,7 +271,7 @@ class Catalog:
 def _new_version(verdict: Verdict, original: LocalOriginal | None, fence: str) -> Version:
     """Describes an upload as a version, whose blobs get ids above the fence. Its commit gives it a number."""
     files = tuple(
-        OriginalFile(name, file.size, file.sha256, layout.new_upload_id(fence))
+        StoredFile(name, file.size, file.sha256, layout.new_upload_id(fence))
         for name, file in (original.files.items() if original else ())
     )
     return Version(
@@ -288,12 +286,12 @@ def _new_version(verdict: Verdict, original: LocalOriginal | None, fence: str) -
         profile_digest=verdict.profile_digest,
         text_changes=verdict.text_changes,
         base_fingerprint=verdict.base_fingerprint,
-        original=Original(original.source, files) if original else None,
+        original=StoredOriginal(original.source, files) if original else None,
         ignored=verdict.ignored,
     )
 
 
-def _added(new: Found, options: ReleaseOptions, old: Manifest, changed: Manifest) -> Added:
+def _added(new: NamedVersion, options: ReleaseOptions, old: Manifest, changed: Manifest) -> Added:
     """Says what became of an upload, from the manifest before and after its commit."""
     if number := transitions.deleted_copy(changed, new.version, options):
         gone = replace(new.version, number=number, original=None)

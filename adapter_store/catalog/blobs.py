@@ -1,17 +1,23 @@
 """A version's blobs: its packed file, and the uploaded files that it keeps. They count towards the tenant's limit."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Generator, Iterable, Mapping
+import struct
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.layout import Scope
 from adapter_store.storage.backend import Backend, NoSuchBlob
 from loradock.errors import LoradockError, ResourceExhausted
-from loradock.settings import format_bytes
+from loradock.formats.packed import PROFILE_TENSOR
+from loradock.formats.profile import MAX_PROFILE_SIZE, profile_digest
+from loradock.settings import MIB, format_bytes
 
 log = logging.getLogger(__name__)
+_LENGTH = struct.Struct("<Q")
+_MAX_HEADER_SIZE = 100 * MIB  # safetensors' own limit
 
 
 class Unreadable(Exception):
@@ -88,3 +94,24 @@ class Blobs:
                 "store's --max-tenant-bytes.",
                 "STORAGE_LIMIT",
             )
+
+
+def leading_profile(chunks: Iterator[bytes], digest: str) -> bytes | None:
+    """None unless the file starts with a profile of that digest."""
+    start = bytearray()
+
+    def first(count: int) -> bytearray:
+        while len(start) < count and (chunk := next(chunks, b"")):
+            start.extend(chunk)
+        return start[:count]
+
+    try:
+        (length,) = _LENGTH.unpack(first(_LENGTH.size))
+        if length > _MAX_HEADER_SIZE:
+            return None
+        header_end = _LENGTH.size + length
+        (size,) = json.loads(first(header_end)[_LENGTH.size :])[PROFILE_TENSOR]["shape"]
+        profile = bytes(first(header_end + min(size, MAX_PROFILE_SIZE))[header_end:])
+    except (struct.error, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return profile if profile_digest(profile) == digest else None

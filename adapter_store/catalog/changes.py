@@ -60,9 +60,9 @@ class ChangeLog(StoredRecord):
         dropped = max((change.position for change in changes[:-MAX_NAMES]), default=self.dropped)
         return ChangeLog(position, dropped, tuple(changes[-MAX_NAMES:]))
 
-    def to_fields(self) -> tuple[int, dict[str, Any]]:
+    def to_fields(self) -> dict[str, Any]:
         rows = [[change.position, change.tenant, change.name, change.revision] for change in self.changes]
-        return self.NEWEST_FORMAT, {"position": self.position, "dropped": self.dropped, "rows": rows}
+        return {"position": self.position, "dropped": self.dropped, "rows": rows}
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:

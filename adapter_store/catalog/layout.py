@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-_SLASH = "="  # stands for one in a name. Releases without such names take these keys for another program's
+_SLASH = "="  # stands for a slash in a name, so that a name is never a folder
 _NAME = rf"(?P<lower>[a-z0-9._{_SLASH}-]+)(?:!(?P<capitals>[0-9a-f]+))?"
 _MARKER = re.compile(rf"(?:.*/names/|.*/digests/(?P<hash>[0-9a-f]+)!){_NAME}!(?P<rest>[0-9]+)")
 _BLOB = re.compile(rf".*/{_NAME}\.(?P<rest>[0-9]{{19}}-[0-9a-f]{{16}})")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
+from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.records import StoredRecord
 from loradock.names import Reference
 
@@ -12,11 +13,9 @@ MAX_RECEIPTS = 1000  # as many as a name has versions by default, so those of an
 _NUMBER_LIMIT = 1 << 32
 _END_OF_TIME = 253_402_300_800  # the year 10000, where timestamps end
 
-_LEFT_OUT_IF_EMPTY = ("profile_digest", "text_changes", "base_fingerprint", "original", "ignored")  # of a version
-
 
 @dataclass(frozen=True)
-class OriginalFile:
+class StoredFile:
     name: str
     size_bytes: int
     sha256: str
@@ -24,11 +23,11 @@ class OriginalFile:
 
 
 @dataclass(frozen=True)
-class Original:
+class StoredOriginal:
     """The files that a version was made from, as they were uploaded."""
 
     source: str
-    files: tuple[OriginalFile, ...]
+    files: tuple[StoredFile, ...]
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -48,7 +47,7 @@ class Version:
     profile_digest: str = ""
     text_changes: tuple[str, ...] = ()
     base_fingerprint: str = ""
-    original: Original | None = None
+    original: StoredOriginal | None = None
     ignored: tuple[str, ...] = ()  # what the uploader allowed to be left unapplied
 
     @property
@@ -63,7 +62,26 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Canary:
+class NamedVersion:
+    """A version, and whose it is."""
+
+    scope: Scope
+    name: str
+    version: Version
+
+    @property
+    def blob(self) -> str:
+        """The key of its packed file."""
+        return self.scope.blob(self.name, self.version.upload_id)
+
+    @property
+    def blobs(self) -> list[str]:
+        """The keys of its packed file, and then of its original files."""
+        return [self.scope.blob(self.name, upload_id) for upload_id in self.version.upload_ids]
+
+
+@dataclass(frozen=True)
+class CanaryRelease:
     number: int
     share: float
 
@@ -103,7 +121,7 @@ class Manifest(StoredRecord):
     last: int = 0  # the highest number ever given
     live_before: tuple[int, ...] = ()  # where rollbacks lead; the next is last
     aliases: dict[str, int] = field(default_factory=dict)
-    canary: Canary | None = None
+    canary: CanaryRelease | None = None
     labels: dict[str, str] = field(default_factory=dict)
     history: tuple[Event, ...] = ()  # oldest first
     revision: int = 0  # counts the changes to what the name's references mean
@@ -158,9 +176,9 @@ class Manifest(StoredRecord):
         fence = max([self.fence, *self.upload_ids])
         return Manifest(first=self.last + 1, last=self.last, fence=fence, revision=self.revision)
 
-    def to_fields(self) -> tuple[int, dict[str, Any]]:
+    def to_fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if not name.isupper()}
-        return self.NEWEST_FORMAT, fields | {
+        return fields | {
             "versions": [_version_fields(version) for version in self.versions],
             "canary": self.canary and vars(self.canary),
             "history": [vars(event) for event in self.history],
@@ -171,9 +189,9 @@ class Manifest(StoredRecord):
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         fields["versions"] = tuple(map(_read_version, fields["versions"]))
         if "last" not in fields:
-            return cls._from_older_format(**fields)._within_range()
+            return cls._from_format_1_or_2(**fields)._within_range()
         fields["live_before"] = tuple(fields["live_before"])
-        fields["canary"] = Canary(**fields["canary"]) if fields["canary"] else None
+        fields["canary"] = CanaryRelease(**fields["canary"]) if fields["canary"] else None
         fields["history"] = tuple(Event(**event) for event in fields["history"])
         fields["receipts"] = tuple(Receipt(**receipt) for receipt in fields.get("receipts", ()))
         return cls(**fields)._within_range()
@@ -192,7 +210,7 @@ class Manifest(StoredRecord):
         return self
 
     @classmethod
-    def _from_older_format(cls, first: int, versions: tuple[Version, ...], current: int, fence: str) -> Self:
+    def _from_format_1_or_2(cls, first: int, versions: tuple[Version, ...], current: int, fence: str) -> Self:
         """In formats 1 and 2 each upload went live, and a rollback left no trace but `current`."""
         last = first + len(versions) - 1
         if current and not 0 <= first <= current <= last:
@@ -212,7 +230,7 @@ class Manifest(StoredRecord):
 
 
 def _version_fields(version: Version) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(version).items() if value or name not in _LEFT_OUT_IF_EMPTY}
+    fields = dict(vars(version))
     if original := version.original:
         fields["original"] = {"source": original.source, "files": [vars(file) for file in original.files]}
     return fields
@@ -221,6 +239,6 @@ def _version_fields(version: Version) -> dict[str, Any]:
 def _read_version(fields: dict[str, Any]) -> Version:
     read: dict[str, Any] = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
     if original := fields.get("original"):
-        files = tuple(OriginalFile(**file) for file in original["files"])
-        read["original"] = Original(**original | {"files": files})
+        files = tuple(StoredFile(**file) for file in original["files"])
+        read["original"] = StoredOriginal(**original | {"files": files})
     return Version(**fields | read)

@@ -15,9 +15,9 @@ class StoredRecord:
 
     NEWEST_FORMAT: ClassVar[int] = 1
 
-    def to_fields(self) -> tuple[int, dict[str, Any]]:
-        """The format to store it in, and its fields there."""
-        return self.NEWEST_FORMAT, asdict(self)
+    def to_fields(self) -> dict[str, Any]:
+        """Returns its fields in the newest format, which is the only one that is written."""
+        return asdict(self)
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -37,7 +37,7 @@ class ModelState(StoredRecord):
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
-        fields.pop("deletion_token", None)  # earlier releases wrote it
+        fields.pop("deletion_token", None)  # stored records may have it, and nothing reads it
         pins = tuple(Pin(**pin) for pin in fields.pop("pins"))
         return cls(pins=pins, **fields)
 
@@ -46,8 +46,9 @@ Record = TypeVar("Record", bound=StoredRecord)
 
 
 def encode(record: StoredRecord) -> bytes:
-    format, fields = record.to_fields()
-    return json.dumps({"format": format, "crc32": _checksum(fields), **fields}, separators=(",", ":")).encode()
+    fields = record.to_fields()
+    stored = {"format": record.NEWEST_FORMAT, "crc32": _checksum(fields), **fields}
+    return json.dumps(stored, separators=(",", ":")).encode()
 
 
 def decode(data: bytes, kind: type[Record], key: str) -> Record:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from adapter_store.catalog import transitions
 from adapter_store.catalog.adapters import Catalog, not_found
-from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Event, Manifest
+from adapter_store.catalog.manifest import Event, Manifest, NamedVersion
 from loradock.names import Reference
 
 
 class RollbackTarget(NamedTuple):
-    found: Found
+    found: NamedVersion
     is_current: bool  # so the rollback only ends a canary
 
 
@@ -37,7 +36,7 @@ class Releases:
         version = manifest.find(number or transitions.rollback_target(manifest))
         if version is None:
             raise not_found(self.scope, Reference(self.name, number))
-        return RollbackTarget(Found(self.scope, self.name, version), version.number == manifest.current)
+        return RollbackTarget(NamedVersion(self.scope, self.name, version), version.number == manifest.current)
 
     def roll_back(self, number: int) -> Manifest:
         event = Event("rollback", number, time.time(), self.key_id)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog
-from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Manifest
+from adapter_store.catalog.manifest import Manifest, NamedVersion
 from adapter_store.catalog.records import ModelState, Pin
 from adapter_store.catalog.table import Table
 from loradock.errors import FailedPrecondition, LoradockError
@@ -23,14 +22,14 @@ class ModelStates:
     def read(self, model_id: str) -> ModelState:
         return self._states.cached(layout.model_state(model_id))
 
-    def pinned_versions(self, model_id: str, pins: Sequence[Pin]) -> dict[Pin, Found]:
+    def pinned_versions(self, model_id: str, pins: Sequence[Pin]) -> dict[Pin, NamedVersion]:
         """The current version of each pin whose name has not been deleted, in the pins' order."""
 
-        def current(pin: Pin) -> Found | None:
+        def current(pin: Pin) -> NamedVersion | None:
             scope = Scope(pin.tenant, model_id)
             manifest = self._catalog.readable(scope, pin.name, cached=True)
             version = manifest.find() if manifest and manifest.first == pin.first else None
-            return Found(scope, pin.name, version) if version else None
+            return NamedVersion(scope, pin.name, version) if version else None
 
         return {pin: found for pin, found in zip(pins, self._catalog.each(current, pins), strict=True) if found}
 

@@ -25,9 +25,9 @@ class UsageHour(StoredRecord):
     tallies: dict[tuple[str, int], Tally] = field(default_factory=dict)  # by name and version
     counted: dict[str, int] = field(default_factory=dict)  # each reporter's last report that is in the tallies
 
-    def to_fields(self) -> tuple[int, dict[str, Any]]:
+    def to_fields(self) -> dict[str, Any]:
         rows = [[*version, *astuple(tally)] for version, tally in self.tallies.items()]
-        return self.NEWEST_FORMAT, {"rows": rows, "counted": self.counted}
+        return {"rows": rows, "counted": self.counted}
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from adapter_store.catalog.adapters import Catalog
-from adapter_store.catalog.found import Found
+from adapter_store.catalog.manifest import NamedVersion
 from adapter_store.export.folder import write_folder
 from adapter_store.places import Places
 from adapter_store.pulls import Pulls
@@ -32,7 +32,7 @@ class ExportedFile:
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportedFolder:
     files: list[ExportedFile]
     notes: list[str]
 
@@ -51,7 +51,7 @@ class Exports:
         self._readers.close()
 
     @asynccontextmanager
-    async def open(self, found: Found, base: BaseModel) -> AsyncIterator[Export]:
+    async def open(self, found: NamedVersion, base: BaseModel) -> AsyncIterator[ExportedFolder]:
         tenant = found.scope.tenant
         self._places.take(tenant)
         cleanup = ExitStack()
@@ -64,7 +64,7 @@ class Exports:
             self._writer.start(cleanup.close).add_done_callback(lambda _: self._places.release(tenant))
 
     @asynccontextmanager
-    async def open_original(self, found: Found) -> AsyncIterator[Export]:
+    async def open_original(self, found: NamedVersion) -> AsyncIterator[ExportedFolder]:
         """Offers the files that the version was made from. They are sent from storage, and take no staging disk."""
         original = found.version.original
         if original is None:
@@ -79,22 +79,22 @@ class Exports:
         ]
         self._places.take(found.scope.tenant)
         try:
-            yield Export(files, [])
+            yield ExportedFolder(files, [])
         finally:
             self._places.release(found.scope.tenant)
 
-    async def chunks(self, export: Export) -> AsyncIterator[bytes]:
+    async def chunks(self, export: ExportedFolder) -> AsyncIterator[bytes]:
         for file in export.files:
             chunks = file.read()
             while chunk := await self._readers.start(next, chunks, b""):
                 yield chunk
 
-    def _write(self, tenant: str, packed: Path, base: BaseModel, cleanup: ExitStack) -> Export:
+    def _write(self, tenant: str, packed: Path, base: BaseModel, cleanup: ExitStack) -> ExportedFolder:
         with disk_errors():
             folder, reserve = cleanup.enter_context(self._staging.upload(tenant))
             notes = write_folder(map_packed(packed), base, folder, reserve)
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            return Export([_describe(path, folder) for path in paths], notes)
+            return ExportedFolder([_describe(path, folder) for path in paths], notes)
 
 
 def _describe(path: Path, folder: Path) -> ExportedFile:

@@ -15,7 +15,7 @@ _EMBEDDING_KEYS = ("lora_embedding_A", "lora_embedding_B")
 
 
 @dataclass(frozen=True)
-class _Factors:
+class _PeftFactors:
     """y += scale * (x @ a.T) @ b, with a [rank, in] and b [rank, out] after the experts, if there are any."""
 
     a: np.ndarray
@@ -35,15 +35,15 @@ class FactorWriter:
         self._entries = {entry.module: entry for entry in packed.entries if entry.kind in ("lora", "experts")}
 
     def write(self) -> None:
-        matrices = [weight for weight in self._peft.shape.weights.values() if isinstance(weight, Matrix)]
-        kinds = {self._peft.shape.modules[name].kind for name in self._entries}
+        matrices = [weight for weight in self._peft.model.weights.values() if isinstance(weight, Matrix)]
+        kinds = {self._peft.model.modules[name].kind for name in self._entries}
         has_biases = any(f"{name}.bias" in self._packed.tensors for name in self._entries)
         self._peft.lora_bias = has_biases and kinds <= {"linear", "head"}  # PEFT allows it with no others
         for matrix in matrices:
             if not matrix.experts:
                 for target in filter(self._is_adapted, _own_targets(matrix)):
                     self._write_plain(target)
-        for block in self._peft.shape.expert_layers.values():
+        for block in self._peft.model.expert_layers.values():
             self._write_experts([matrix for matrix in (block.gate_up, block.down) if self._is_adapted(matrix)])
         if has_biases and not self._peft.lora_bias:
             self._write_base_biases()
@@ -87,18 +87,18 @@ class FactorWriter:
 
     def _write_base_biases(self) -> None:
         """As `bias: all` saves them: the base's own, with what they gained."""
-        shape = self._base.shape
+        model = self._base.model
         biased = [name for name in self._entries if f"{name}.bias" in self._packed.tensors]
         for name in biased:
-            if name not in shape.biases or shape.modules[name].experts:
+            if name not in model.biases or model.modules[name].experts:
                 raise cannot_export(f"{name} has a LoRA bias, beside factors of the embedding, a router or experts")
-        stored = list(dict.fromkeys(shape.biases[name] for name in biased))
+        stored = list(dict.fromkeys(model.biases[name] for name in biased))
         for tensor, original in zip(stored, self._base.biases(stored), strict=True):
-            target = next(target for target in shape.targets.values() if target.parts == tensor.parts)
+            target = next(target for target in model.targets.values() if target.parts == tensor.parts)
             self._peft.add(f"{self._peft.path(target.path)}.base_layer.bias", original + self._bias(tensor.parts))
         self._peft.base_biases = True
 
-    def _declare(self, targets: list[str], path: str, factors: _Factors) -> None:
+    def _declare(self, targets: list[str], path: str, factors: _PeftFactors) -> None:
         targets.append(path)
         alpha = factors.scale * factors.rank
         self._peft.scalings[path] = (factors.rank, int(alpha) if float(alpha).is_integer() else alpha)
@@ -107,7 +107,7 @@ class FactorWriter:
         tensors = self._packed.tensors
         return np.concatenate([tensors.get(f"{p.name}.bias", np.zeros(p.out_features, np.float32)) for p in parts])
 
-    def _fused(self, parts: Sequence[Module]) -> _Factors:
+    def _fused(self, parts: Sequence[Module]) -> _PeftFactors:
         """One pair for parts whose outputs are stacked. Unless they share A, their ranks add up."""
         own = {part: self._unpacked(self._entries[part.name]) for part in parts if part.name in self._entries}
         if not own:
@@ -125,9 +125,9 @@ class FactorWriter:
                 b[..., row : row + factors.rank, column : column + part.out_features] = factors.b
                 row += 0 if shares_a else factors.rank
             column += part.out_features
-        return _Factors(a, b, first.scale)
+        return _PeftFactors(a, b, first.scale)
 
-    def _unpacked(self, entry: Entry) -> _Factors:
+    def _unpacked(self, entry: Entry) -> _PeftFactors:
         """Without the padding. Values stay as they are stored, unless the ranks have scales of their own."""
         a = self._packed.tensors[f"{entry.module}.a"][..., : entry.rank, :]
         b = self._packed.tensors[f"{entry.module}.b"][..., : entry.rank, :]
@@ -136,16 +136,18 @@ class FactorWriter:
             a = a.astype(DTYPES["BF16"])
             b = b.astype(DTYPES["BF16"])
         if entry.scale and (scales == np.float32(entry.scale)).all():
-            return _Factors(a, b, entry.scale)
+            return _PeftFactors(a, b, entry.scale)
         return _folded(a, b, scales)
 
 
-def _folded(a: np.ndarray, b: np.ndarray, scales: np.ndarray | float) -> _Factors:
-    return _Factors(a.astype(np.float32), b.astype(np.float32) * np.float32(scales), 1.0)
+def _folded(a: np.ndarray, b: np.ndarray, scales: np.ndarray | float) -> _PeftFactors:
+    return _PeftFactors(a.astype(np.float32), b.astype(np.float32) * np.float32(scales), 1.0)
 
 
-def _zeros(module: Module) -> _Factors:
-    return _Factors(np.zeros((1, module.in_features), np.float32), np.zeros((1, module.out_features), np.float32), 1.0)
+def _zeros(module: Module) -> _PeftFactors:
+    return _PeftFactors(
+        np.zeros((1, module.in_features), np.float32), np.zeros((1, module.out_features), np.float32), 1.0
+    )
 
 
 def _own_targets(matrix: Matrix) -> Iterator[Target]:

@@ -22,9 +22,9 @@ def write_folder(
 ) -> list[str]:
     """Returns what to know when loading it. `reserve` gets the files' size before they are written."""
     profile = TextProfile.decode(packed.profile) if packed.profile else TextProfile()
-    peft = PeftAdapter(base.shape.with_vocab_size(profile.vocab_size or base.shape.vocab_size))
+    peft = PeftAdapter(base.model.with_vocab_size(profile.vocab_size or base.model.vocab_size))
     for entry in packed.entries:
-        if entry.module not in peft.shape.modules:
+        if entry.module not in peft.model.modules:
             raise cannot_export(f"the store's base model no longer has the module {entry.module}")
     if peft.is_nested:
         peft.notes.append("Load the base model with AutoModelForImageTextToText.")

@@ -21,7 +21,7 @@ _PREFIX = "base_model.model."
 class PeftAdapter:
     """Paths are those of transformers' modules, from the top of the model."""
 
-    shape: Model
+    model: Model
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     target_modules: list[str] = field(default_factory=list)
     target_parameters: list[str] = field(default_factory=list)
@@ -35,11 +35,11 @@ class PeftAdapter:
     @cached_property
     def is_nested(self) -> bool:
         """Whether transformers keeps the text model one level further down, beside a vision tower."""
-        return served_families()[self.shape.model_type].packaging.nested
+        return served_families()[self.model.model_type].packaging.nested
 
     def path(self, text_path: str) -> str:
         """For a `Target.path`."""
-        if text_path == self.shape.head.targets[0].path:
+        if text_path == self.model.head.targets[0].path:
             return text_path
         return f"model.language_model.{text_path}" if self.is_nested else f"model.{text_path}"
 
@@ -69,7 +69,7 @@ class PeftAdapter:
 
     def _listed_targets(self) -> list[str] | str:
         """With experts it is a regex, since in a list PEFT takes names such as `up_proj` to mean the experts'."""
-        if self.shape.expert_layers and self.target_modules:
+        if self.model.expert_layers and self.target_modules:
             return "|".join(map(re.escape, self.target_modules))
         return self.target_modules
 

@@ -15,11 +15,11 @@ _MAX_TRAINABLE_TOKENS = 4096  # the config lists each one
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _PackedRows:
     ids: np.ndarray
     values: np.ndarray
 
-    def equals(self, other: "_Rows") -> bool:
+    def equals(self, other: "_PackedRows") -> bool:
         return np.array_equal(self.ids, other.ids) and np.array_equal(self.values, other.values)
 
 
@@ -32,11 +32,11 @@ class ReplacementWriter:
         self._packed = packed
         self._base = base
         self._peft = peft
-        self._shape = peft.shape
-        self._vocabulary = (self._shape.embedding, self._shape.head)
+        self._model = peft.model
+        self._vocabulary = (self._model.embedding, self._model.head)
         self._with_lora = {entry.module for entry in packed.entries if entry.kind == "lora"}
         self._rows = {
-            entry.module: _Rows(packed.tensors[f"{entry.module}.ids"], packed.tensors[f"{entry.module}.rows"])
+            entry.module: _PackedRows(packed.tensors[f"{entry.module}.ids"], packed.tensors[f"{entry.module}.rows"])
             for entry in packed.entries
             if entry.kind == "rows"
         }
@@ -44,7 +44,7 @@ class ReplacementWriter:
     def write(self) -> None:
         for entry in self._packed.entries:
             if entry.kind == "norm":
-                path = self._peft.path(self._shape.weights[entry.module].targets[0].path)
+                path = self._peft.path(self._model.weights[entry.module].targets[0].path)
                 self._save_module(path, self._packed.tensors[f"{entry.module}.weight"])
         if self._fit_trainable_tokens() and self._special_ids() == self._trained_token_ids:
             self._write_tokens()
@@ -53,15 +53,15 @@ class ReplacementWriter:
         self._note_vocabulary()
 
     def _fit_trainable_tokens(self) -> bool:
-        embedding = self._rows.get(self._shape.embedding.name)
-        head = self._rows.get(self._shape.head.name)
+        embedding = self._rows.get(self._model.embedding.name)
+        head = self._rows.get(self._model.head.name)
         are_few = all(len(rows.ids) <= _MAX_TRAINABLE_TOKENS for rows in self._rows.values())
-        head_follows = not (self._shape.declares_tied and embedding) or bool(
+        head_follows = not (self._model.declares_tied and embedding) or bool(
             embedding and head and head.equals(embedding)
         )
         # No tensor has the vocabulary's size then, so the last id has to show it.
-        size = max([self._base.shape.vocab_size, *(rows.ids[-1] + 1 for rows in self._rows.values())])
-        return are_few and head_follows and size == self._shape.vocab_size and self._with_lora.isdisjoint(self._rows)
+        size = max([self._base.model.vocab_size, *(rows.ids[-1] + 1 for rows in self._rows.values())])
+        return are_few and head_follows and size == self._model.vocab_size and self._with_lora.isdisjoint(self._rows)
 
     def _special_ids(self) -> set[int]:
         """The base's special tokens among the rows. Listing one as trainable changes an upload's text profile."""
@@ -76,12 +76,12 @@ class ReplacementWriter:
             if rows := self._rows.get(matrix.name):
                 self._peft.token_indices[matrix.targets[0].path] = rows.ids.tolist()
                 self._peft.add(f"{self._path(matrix)}.token_adapter.trainable_tokens_delta", rows.values)
-                if self._shape.declares_tied:  # PEFT gives a tied head the embedding's rows
+                if self._model.declares_tied:  # PEFT gives a tied head the embedding's rows
                     return
 
     def _write_whole(self) -> None:
         # A module with a LoRA gets its rows through the base's own weight, which on a tied base changes the other too.
-        changes_both = self._shape.declares_tied and not self._with_lora.isdisjoint(self._rows)
+        changes_both = self._model.declares_tied and not self._with_lora.isdisjoint(self._rows)
         shows_size = any(matrix.name in {*self._rows, *self._with_lora} for matrix in self._vocabulary)
         for matrix in self._vocabulary:
             if matrix.name in self._with_lora:
@@ -92,13 +92,13 @@ class ReplacementWriter:
 
     def _whole(self, matrix: Matrix) -> np.ndarray:
         rows = self._rows.get(matrix.name)
-        if rows and len(rows.ids) == self._shape.vocab_size:
+        if rows and len(rows.ids) == self._model.vocab_size:
             return rows.values
         weight = self._base.weight(matrix.name)
         if weight is None:
             raise cannot_export(f"it needs all of {matrix.name}, which the store's base model has only quantised")
         file, original = weight
-        kept = original[: self._shape.vocab_size]
+        kept = original[: self._model.vocab_size]
         is_one_type = rows is None or rows.values.dtype == kept.dtype
         whole = np.zeros(matrix.shape, kept.dtype if is_one_type else np.float32)
         whole[: len(kept)] = file.read(kept)
@@ -111,8 +111,8 @@ class ReplacementWriter:
         self._peft.add(f"{path}.weight", weight)
 
     def _note_vocabulary(self) -> None:
-        size = self._shape.vocab_size
-        base_size = self._base.shape.vocab_size
+        size = self._model.vocab_size
+        base_size = self._base.model.vocab_size
         if size != base_size:
             self._peft.notes.append(f"Call resize_token_embeddings({size}) on the base model before loading it.")
         for matrix in self._vocabulary:

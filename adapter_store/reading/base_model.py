@@ -1,16 +1,19 @@
 """What the store knows of a base model: its description, and on demand the weights that uploads carry copies of."""
 
-from collections.abc import Sequence
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from adapter_store.reading.base_fingerprint import BaseFingerprint
 from adapter_store.reading.findings import Refusal
 from adapter_store.reading.tensors import Tensor, TensorFile
 from loradock.errors import FailedPrecondition
+from loradock.fingerprint import fingerprint
 from loradock.model.description import Model
 from loradock.model.families import describe
 from loradock.model.parts import CheckpointTensor
@@ -21,13 +24,60 @@ from loradock.stored_values import READERS, UNQUANTIZED, list_tensors, read_valu
 
 _MAX_HEADER_SIZE = 100 * MIB
 _MAX_TENSORS = 1_000_000
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 60  # so that a hub that is down delays one upload a minute, and not each
+
+
+class BaseFingerprint:
+    """In memory only, and taken anew when a folder's weights are replaced."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._value = ""
+        self._stamps: set[tuple[str, int, int, int]] | None = None
+        self._retry_at = 0.0
+
+    def read(self, files: ModelFiles) -> str:
+        """Empty if the weights cannot be read."""
+        with self._lock:
+            stamps = _stamps(files)
+            worth_retrying = not self._value and self._clock() >= self._retry_at
+            if stamps != self._stamps or worth_retrying:
+                self._value = _fingerprint_or_nothing(files)
+                self._stamps = stamps
+                self._retry_at = self._clock() + RETRY_SECONDS
+            return self._value
+
+
+def _fingerprint_or_nothing(files: ModelFiles) -> str:
+    try:
+        return fingerprint(files)
+    except FailedPrecondition as error:
+        log.warning("the base model has no fingerprint", extra={"cause": error.message})
+        return ""
+
+
+def _stamps(files: ModelFiles) -> set[tuple[str, int, int, int]]:
+    """What changes when a weight file does. A commit on the hub never changes."""
+    if files.hub_id:
+        return set()
+    stamps = set()
+    for path in files.folder.glob("*.safetensors*"):
+        try:
+            status = path.stat()
+        except OSError:  # a broken link, or a file that is being replaced
+            continue
+        stamps.add((path.name, status.st_ino, status.st_size, status.st_ctime_ns))
+    return stamps
 
 
 @dataclass(frozen=True)
 class BaseModel:
     id: str
     files: ModelFiles
-    shape: Model
+    model: Model
     source: str  # as --model gave it
     _fingerprint: BaseFingerprint = field(default_factory=BaseFingerprint, compare=False)
 
@@ -53,20 +103,20 @@ class BaseModel:
     @cached_property
     def _as_stored(self) -> Model:
         """The description, with the names that this checkpoint has for its tensors."""
-        described = describe(self.files.config(), _Names(self.files))
-        return self.shape if described.norm.weight == self.shape.norm.weight else described
+        described = describe(self.files.config(), _CheckpointNames(self.files))
+        return self.model if described.norm.weight == self.model.norm.weight else described
 
     @cached_property
     def vocabulary(self) -> VocabularyTensors:
         """It may download weights, so ask only for an upload that has a copy of the embedding or the head."""
-        return vocabulary_tensors(self._as_stored, _Vocabulary(self.files, self.shape.embedding.shape))
+        return vocabulary_tensors(self._as_stored, _CheckpointVocabulary(self.files, self.model.embedding.shape))
 
     def weight(self, module: str) -> tuple[TensorFile, np.ndarray] | None:
         """The embedding, the head or a norm. None if it is quantised, so that no copy can equal it."""
-        described = self.shape.weights[module]
-        if described is self.shape.embedding:
+        described = self.model.weights[module]
+        if described is self.model.embedding:
             name = self.vocabulary.embedding
-        elif described is self.shape.head:
+        elif described is self.model.head:
             name = self.vocabulary.head
         else:
             name = self._as_stored.weights[module].weight
@@ -86,7 +136,7 @@ class BaseModel:
 
 
 @dataclass(frozen=True)
-class _Names:
+class _CheckpointNames:
     """The checkpoint's tensors, which are listed only if a family asks for one."""
 
     files: ModelFiles
@@ -97,7 +147,7 @@ class _Names:
 
 
 @dataclass(frozen=True)
-class _Vocabulary:
+class _CheckpointVocabulary:
     """The checkpoint's tensors of the embedding's shape."""
 
     files: ModelFiles

@@ -26,11 +26,11 @@ class BiasReader:
         saved = {site: group.parts["bias"] for site, group in groups.items() if "bias" in group.parts}
         for site, tensor in saved.items():
             with self.findings:
-                check_replacement(self.file, tensor, (self.base.shape.biases[site.modules[0]].rows,))
+                check_replacement(self.file, tensor, (self.base.model.biases[site.modules[0]].rows,))
         if self.findings.problems or not saved:  # spare the base's biases a download
             return loras
         by_module = {lora.module: lora for lora in loras}
-        stored = [self.base.shape.biases[site.modules[0]] for site in saved]
+        stored = [self.base.model.biases[site.modules[0]] for site in saved]
         for tensor, place, original in zip(saved.values(), stored, self.base.biases(stored), strict=True):
             gained = self.file.read(tensor.values).astype(np.float64) - original
             for module, change in _by_module(place, gained):

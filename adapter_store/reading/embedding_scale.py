@@ -18,12 +18,12 @@ _EMBEDDING = "embed_tokens"
 
 
 def with_trained_scale(
-    loras: list[Lora], groups: dict[Site, TensorGroup], config: AdapterConfig, shape: Model, findings: Findings
+    loras: list[Lora], groups: dict[Site, TensorGroup], config: AdapterConfig, model: Model, findings: Findings
 ) -> list[Lora]:
     """Returns `loras`, with the embedding's delta at the scale that it had in training."""
     parts = groups.get(Site((_EMBEDDING,)), TensorGroup()).parts
     release = config.peft_release
-    if not shape.embedding_scales_itself or (release and release >= _FIRST_SCALING_RELEASE):
+    if not model.embedding_scales_itself or (release and release >= _FIRST_SCALING_RELEASE):
         return loras
     if not parts.keys() & {"lora_embedding_A", "tokens"}:
         return loras
@@ -40,10 +40,10 @@ def with_trained_scale(
             "with PEFT 0.18 or later."
         )
         findings.not_applied(Unapplied(CONFIG_FILE, cause, (TOKEN_INDICES,)))
-    return [_unscaled(lora, shape, findings) if lora.module == _EMBEDDING else lora for lora in loras]
+    return [_unscaled(lora, model, findings) if lora.module == _EMBEDDING else lora for lora in loras]
 
 
-def _unscaled(lora: Lora, shape: Model, findings: Findings) -> Lora:
+def _unscaled(lora: Lora, model: Model, findings: Findings) -> Lora:
     findings.note("Served without the embedding's scale, as PEFT before 0.18 trained it", lora.module)
     factors = lora.factors[0]
-    return replace(lora, factors={0: replace(factors, scale=factors.scale / shape.embedding_multiplier)})
+    return replace(lora, factors={0: replace(factors, scale=factors.scale / model.embedding_multiplier)})

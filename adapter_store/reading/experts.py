@@ -23,7 +23,7 @@ _CHANGING_RELEASE = (0, 19, 1)  # its development versions have either layout
 
 
 @dataclass(frozen=True)
-class Pair:
+class FactorPair:
     site: Site
     path: str
     a: Tensor
@@ -40,16 +40,16 @@ class _Fit:
 
 
 class StackedExperts:
-    def __init__(self, pairs: list[Pair], shape: Model, config: AdapterConfig, chosen_layout: str) -> None:
+    def __init__(self, pairs: list[FactorPair], model: Model, config: AdapterConfig, chosen_layout: str) -> None:
         self._config = config
         self._chosen_layout = chosen_layout
         self._sites = {pair.site for pair in pairs}
-        self._blocks = {matrix.name: block for block in shape.expert_layers.values() for matrix in block.matrices}
+        self._blocks = {matrix.name: block for block in model.expert_layers.values() for matrix in block.matrices}
         fits = [self._fits(pair) for pair in pairs if isinstance(pair.site.expert, str)]
         # What the matrices that are not square say. One program wrote the file, so they speak for the square ones.
         self._transposed = {fit[0].transposed for fit in fits if len(fit) == 1}
 
-    def split(self, pair: Pair) -> tuple[tuple[str, ...], dict[int, Factors]]:
+    def split(self, pair: FactorPair) -> tuple[tuple[str, ...], dict[int, Factors]]:
         """The modules that the pair adapts, and each expert's factors."""
         block = self._block(pair)
         fits = self._fits(pair)
@@ -88,10 +88,10 @@ class StackedExperts:
             experts[expert] = Factors(b, a, scale) if transposed else Factors(a, b, scale)
         return _names(matrix), experts
 
-    def _block(self, pair: Pair) -> Experts:
+    def _block(self, pair: FactorPair) -> Experts:
         return self._blocks[pair.site.modules[0]]
 
-    def _fits(self, pair: Pair) -> list[_Fit]:
+    def _fits(self, pair: FactorPair) -> list[_Fit]:
         """No shape fits both gate_up and down."""
         block = self._block(pair)
         candidates = [matrix for matrix in block.matrices if _names(matrix) == pair.site.modules]
@@ -107,7 +107,7 @@ class StackedExperts:
                 fits.append(_Fit(matrix, transposed=True))
         return fits
 
-    def _is_transposed(self, pair: Pair) -> bool:
+    def _is_transposed(self, pair: FactorPair) -> bool:
         if len(self._transposed) > 1:
             raise Refusal(
                 pair.a.name, "EXPERT_LAYOUT", "the file mixes old and new expert layouts. Save the adapter again."
@@ -146,5 +146,5 @@ def _names(matrix: Matrix) -> tuple[str, ...]:
     return tuple(part.name for part in matrix.parts)
 
 
-def _widths(pair: Pair) -> tuple[int, int]:
+def _widths(pair: FactorPair) -> tuple[int, int]:
     return pair.a.shape[1], pair.b.shape[0]

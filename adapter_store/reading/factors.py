@@ -8,7 +8,7 @@ import numpy as np
 
 from adapter_store.reading.changes import Factors, Lora, PackOptions
 from adapter_store.reading.config import AdapterConfig
-from adapter_store.reading.experts import Pair, StackedExperts
+from adapter_store.reading.experts import FactorPair, StackedExperts
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.keys import VOCABULARY_PATHS, Site, TensorGroup
 from adapter_store.reading.misfits import FLATTENED, SAVE_AGAIN, TRANSPOSED, check_shape
@@ -25,7 +25,7 @@ _FP32_MAX = float(np.finfo(np.float32).max)
 class LoraReader:
     file: TensorFile
     config: AdapterConfig
-    shape: Model
+    model: Model
     options: PackOptions
     max_rank: int
     findings: Findings
@@ -36,7 +36,7 @@ class LoraReader:
             with self.findings:
                 if any(part.startswith("lora_") for part in group.parts):
                     pairs.append(self._pair(site, group))
-        stacked = StackedExperts(pairs, self.shape, self.config, self.options.expert_layout)
+        stacked = StackedExperts(pairs, self.model, self.config, self.options.expert_layout)
         modules: dict[str, dict[int, Factors]] = defaultdict(dict)
         trained = False
         for pair in pairs:
@@ -52,20 +52,20 @@ class LoraReader:
                 trained |= self._check_values(pair, first.scale)
         if pairs and not trained:
             self.findings.warnings.append("Every LoRA delta is zero: the factors look untrained, and change nothing.")
-        if self.shape.declares_tied and self.config.ensure_weight_tying:
+        if self.model.declares_tied and self.config.ensure_weight_tying:
             with self.findings:
                 self._tie(modules)
         self._warn_of_missing_experts(modules)
-        return [self._choose_type(name, modules[name]) for name in self.shape.modules if name in modules]
+        return [self._choose_type(name, modules[name]) for name in self.model.modules if name in modules]
 
     def _warn_of_missing_experts(self, modules: dict[str, dict[int, Factors]]) -> None:
         for name, experts in modules.items():
-            count = self.shape.modules[name].experts
+            count = self.model.modules[name].experts
             if len(experts) < count:
                 self.findings.warnings.append(f"Only {len(experts)} of the {count} experts of {name} are adapted.")
                 return
 
-    def _pair(self, site: Site, group: TensorGroup) -> Pair:
+    def _pair(self, site: Site, group: TensorGroup) -> FactorPair:
         embedding = site.modules == ("embed_tokens",)
         needed = ["lora_embedding_A", "lora_embedding_B"] if embedding else ["lora_A", "lora_B"]
         present = next(tensor for part, tensor in group.parts.items() if part.startswith("lora_"))
@@ -86,10 +86,10 @@ class LoraReader:
             raise Refusal(b.name, "SHAPE", f"its shape {list(b.shape)} does not fit A's {list(a.shape)}. {cause}")
         if (a.dtype == "F8_E4M3") != (b.dtype == "F8_E4M3"):
             raise Refusal(a.name, "MIXED_FP8", f"A is {a.dtype} but B is {b.dtype}. Save both as FP8, or neither.")
-        return Pair(site, group.path, a, b, group.parts.get("lora_B.bias"))
+        return FactorPair(site, group.path, a, b, group.parts.get("lora_B.bias"))
 
-    def _plain(self, pair: Pair) -> Factors:
-        modules = [self.shape.modules[name] for name in pair.site.modules]
+    def _plain(self, pair: FactorPair) -> Factors:
+        modules = [self.model.modules[name] for name in pair.site.modules]
         rank = pair.a.shape[0]
         outputs = sum(module.out_features for module in modules)
         if pair.a.shape[1] == pair.b.shape[0] != outputs == modules[0].in_features == rank:
@@ -116,7 +116,7 @@ class LoraReader:
             bias = self.file.read(pair.bias.values).astype(np.float64) * scale
         return Factors(pair.a.values, pair.b.values.T, scale, bias)
 
-    def _check_rank(self, pair: Pair, rank: int) -> None:
+    def _check_rank(self, pair: FactorPair, rank: int) -> None:
         if rank > self.max_rank:
             raise Refusal(
                 pair.a.name,
@@ -126,14 +126,18 @@ class LoraReader:
             )
 
     def _add(
-        self, modules: dict[str, dict[int, Factors]], pair: Pair, names: tuple[str, ...], experts: dict[int, Factors]
+        self,
+        modules: dict[str, dict[int, Factors]],
+        pair: FactorPair,
+        names: tuple[str, ...],
+        experts: dict[int, Factors],
     ) -> None:
         """Gives each module of a fused site all of A and its own columns of B."""
-        interleaved = len(names) > 1 and self.shape.matrices[names[0]].interleaved
+        interleaved = len(names) > 1 and self.model.matrices[names[0]].interleaved
         end = 0
         for index, name in enumerate(names):
             start = end
-            end += self.shape.modules[name].out_features
+            end += self.model.modules[name].out_features
             own = slice(index, None, len(names)) if interleaved else slice(start, end)
             if modules[name].keys() & experts.keys():
                 raise Refusal(pair.a.name, "DUPLICATE", f"other tensors adapt {name} too. Keep one set.")
@@ -143,8 +147,8 @@ class LoraReader:
             if pair.a.dtype == "F8_E4M3" and not self._is_moe(name):
                 self._check_alignment(pair, name)
 
-    def _check_alignment(self, pair: Pair, name: str) -> None:
-        module = self.shape.modules[name]
+    def _check_alignment(self, pair: FactorPair, name: str) -> None:
+        module = self.model.modules[name]
         other_way = "Upload the 16-bit adapter with --fp8 instead."
         for tensor, dimension, size, way_out in (
             (pair.a, "rank", 0 if self.options.pad else pair.a.shape[0], "Upload with --pad to fill it with zeros."),
@@ -158,21 +162,21 @@ class LoraReader:
                     f"{dimension} {size} is not a multiple of {RANK_MULTIPLE}, which FP8 adapters need. {way_out}",
                 )
 
-    def _check_values(self, pair: Pair, scale: float) -> bool:
+    def _check_values(self, pair: FactorPair, scale: float) -> bool:
         """Returns whether the pair changes anything."""
-        a = self._peak(pair.a)
-        b = self._peak(pair.b)
-        bias = self._peak(pair.bias) if pair.bias else 0.0
+        a = self._absmax(pair.a)
+        b = self._absmax(pair.b)
+        bias = self._absmax(pair.bias) if pair.bias else 0.0
         if max(a, b) >= _BF16_OVERFLOW or abs(scale) * max(a * b, bias) > _FP32_MAX:
             raise Refusal(pair.path, "NOT_FINITE", "its values overflow to infinity when packed. Training diverged.")
         return bool(scale and (a * b or bias))
 
-    def _peak(self, tensor: Tensor) -> float:
+    def _absmax(self, tensor: Tensor) -> float:
         """0 for a tensor that is refused, so that its partners are checked too."""
-        peak = 0.0
+        absmax = 0.0
         with self.findings:
-            peak = finite_peak(self.file, tensor)
-        return peak
+            absmax = finite_absmax(self.file, tensor)
+        return absmax
 
     def _tie(self, modules: dict[str, dict[int, Factors]]) -> None:
         """With ensure_weight_tying the head has the embedding's factors, transposed, under its own scale."""
@@ -193,10 +197,10 @@ class LoraReader:
             self.findings.note("Given the tied module's factors", name)
 
     def _is_moe(self, name: str) -> bool:
-        return self.shape.modules[name].kind in ("router", "experts")
+        return self.model.modules[name].kind in ("router", "experts")
 
     def _choose_type(self, name: str, experts: dict[int, Factors]) -> Lora:
-        module = self.shape.modules[name]
+        module = self.model.modules[name]
         types = {view.dtype for factors in experts.values() for view in (factors.a, factors.b)}
         is_fp8 = DTYPES["F8_E4M3"] in types
         dtype = "F16" if types == {DTYPES["F16"]} else "BF16"
@@ -224,12 +228,12 @@ def check_replacement(file: TensorFile, tensor: Tensor, shape: tuple[int, ...]) 
     check_shape(tensor, shape)
     if tensor.dtype == "F8_E4M3":
         raise Refusal(tensor.name, "DTYPE", "only LoRA factors may be FP8. Save this weight in 16 or 32 bits.")
-    finite_peak(file, tensor)
+    finite_absmax(file, tensor)
 
 
-def finite_peak(file: TensorFile, tensor: Tensor) -> float:
-    peak = file.peak(tensor)
-    if not math.isfinite(peak):
-        what = "NaN" if math.isnan(peak) else "infinity"
+def finite_absmax(file: TensorFile, tensor: Tensor) -> float:
+    absmax = file.absmax(tensor)
+    if not math.isfinite(absmax):
+        what = "NaN" if math.isnan(absmax) else "infinity"
         raise Refusal(tensor.name, "NOT_FINITE", f"it holds {what}. Upload a checkpoint from before training diverged.")
-    return peak
+    return absmax

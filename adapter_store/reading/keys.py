@@ -80,7 +80,7 @@ class TensorGroup:
     usable: bool = True  # false once one of its tensors is refused, so that no follow-up problems are reported
 
 
-def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[Site, TensorGroup]:
+def group_tensors(tensors: dict[str, Tensor], model: Model, findings: Findings) -> dict[Site, TensorGroup]:
     check_heads(tensors)
     if not tensors and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
@@ -96,16 +96,16 @@ def group_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) 
     for key, tensor in tensors.items():
         with findings:
             path, part, adapter = split_key(key)
-            site = _locate(tensor.name, path, shape)
-            _check_part(tensor.name, part, site, shape)
+            site = _locate(tensor.name, path, model)
+            _check_part(tensor.name, part, site, model)
             adapters.add(adapter)
             group = groups[site]
             group.path = tensor.module_path or path
-            twin = group.parts.setdefault(part, tensor)
+            first = group.parts.setdefault(part, tensor)
             was_usable = group.usable
             group.usable = False
-            if twin is not tensor:
-                raise Refusal(tensor.name, "DUPLICATE", f"it is the same weight as {quote(twin.name)}. Keep one.")
+            if first is not tensor:
+                raise Refusal(tensor.name, "DUPLICATE", f"it is the same weight as {quote(first.name)}. Keep one.")
             check_tensor(tensor)
             group.usable = was_usable
     names = sorted(quote(name, 40) for name in adapters if name)
@@ -147,17 +147,17 @@ def split_key(key: str) -> tuple[str, str, str | None]:
     raise Refusal(key, "UNKNOWN_TENSOR", "this is no part of a plain LoRA adapter. Save it with save_pretrained.")
 
 
-def _locate(key: str, path: str, shape: Model) -> Site:
+def _locate(key: str, path: str, model: Model) -> Site:
     path = ROOT.sub("", path, count=1)
     path = _ALIASES.get(path, path)
-    _check_layer(key, path, shape)
+    _check_layer(key, path, model)
     number = _EXPERT_NUMBER.search(path)
-    target = shape.targets.get(_EXPERT_NUMBER.sub(EXPERT, path))
+    target = model.targets.get(_EXPERT_NUMBER.sub(EXPERT, path))
     if target is None or EXPERT in path:
         raise Refusal(
             key,
             "UNKNOWN_MODULE",
-            f"the base model ({shape.model_type}) has no such module. If the trainer has names of its own, export the "
+            f"the base model ({model.model_type}) has no such module. If the trainer has names of its own, export the "
             "adapter with transformers' names. Otherwise it was trained on another base.",
         )
     modules = tuple(part.name for part in target.parts)
@@ -171,21 +171,21 @@ def _locate(key: str, path: str, shape: Model) -> Site:
     return Site(modules, expert)
 
 
-def _check_layer(key: str, path: str, shape: Model) -> None:
+def _check_layer(key: str, path: str, model: Model) -> None:
     """Says more than that there is no such module, where the adapter's base was deeper or had experts."""
     match = _LAYER.match(path)
     if match is None:
         return
     index = int(match[1])
-    if index >= len(shape.layers):
-        raise Refusal(key, "UNKNOWN_MODULE", f"the base model has only {len(shape.layers)} layers. {OTHER_BASE}")
-    if isinstance(shape.layers[index].feed_forward, Dense) and _ANY_EXPERT.match(path, match.end()):
+    if index >= len(model.layers):
+        raise Refusal(key, "UNKNOWN_MODULE", f"the base model has only {len(model.layers)} layers. {OTHER_BASE}")
+    if isinstance(model.layers[index].feed_forward, Dense) and _ANY_EXPERT.match(path, match.end()):
         raise Refusal(key, "NO_EXPERTS", f"layer {index} of the base model is dense, without experts. {OTHER_BASE}")
 
 
-def _check_part(key: str, part: str, site: Site, shape: Model) -> None:
-    kind = shape.modules[site.modules[0]].kind
-    if part == "bias" and site.modules[0] not in shape.biases:
+def _check_part(key: str, part: str, site: Site, model: Model) -> None:
+    kind = model.modules[site.modules[0]].kind
+    if part == "bias" and site.modules[0] not in model.biases:
         message = "this module of the base model has no bias. Only a LoRA's own (lora_bias) can add one."
         raise Refusal(key, "BASE_BIAS", message)
     if part in WHOLE_PARTS and part not in _PARTS_BY_KIND[kind]:

@@ -14,14 +14,14 @@ _ABOVE_A_TOWER = ("module", "base_model", "model", *WRAPPERS)
 
 
 def text_tensors(
-    tensors: dict[str, Tensor], file: TensorFile, shape: Model, text_only: bool, findings: Findings
+    tensors: dict[str, Tensor], file: TensorFile, model: Model, text_only: bool, findings: Findings
 ) -> dict[str, Tensor]:
     """The text model's tensors. The others must be untrained, unless `text_only` lets them go."""
     kept = {}
     modules: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in tensors.items():
         path = list(dropwhile(_ABOVE_A_TOWER.__contains__, name.split(".")))
-        if path and path[0] in shape.towers:
+        if path and path[0] in model.towers:
             modules[".".join(path).partition(".lora_")[0]].append(tensor)
         else:
             kept[name] = tensor
@@ -45,11 +45,11 @@ def text_tensors(
     return kept
 
 
-def used_tensors(tensors: dict[str, Tensor], file: TensorFile, shape: Model, findings: Findings) -> dict[str, Tensor]:
+def used_tensors(tensors: dict[str, Tensor], file: TensorFile, model: Model, findings: Findings) -> dict[str, Tensor]:
     """Without those of `Model.unused`, which some releases of transformers build, and trainers then adapt."""
     kept = {}
     for name, tensor in tensors.items():
-        module = next((path for path in shape.unused if f".{path}." in name), None)
+        module = next((path for path in model.unused if f".{path}." in name), None)
         if module is None:
             kept[name] = tensor
         elif _is_trained(file, tensor):
@@ -71,4 +71,4 @@ def _is_trained(file: TensorFile, tensor: Tensor) -> bool:
         return False
     is_factor = bool({"lora_B", "lora_b", "lora_embedding_A"} & set(pieces))
     is_readable = tensor.dtype in FLOATS and 0 not in tensor.shape
-    return not (is_factor and is_readable and file.peak(tensor) == 0)
+    return not (is_factor and is_readable and file.absmax(tensor) == 0)

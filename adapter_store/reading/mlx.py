@@ -57,24 +57,24 @@ def as_peft_config(keys: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def as_peft_tensors(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[str, Tensor]:
+def as_peft_tensors(tensors: dict[str, Tensor], model: Model, findings: Findings) -> dict[str, Tensor]:
     """Returns the tensors under PEFT's keys, as views in its orientation."""
     found: dict[str, Tensor] = {}
     for stored in tensors.values():
         with findings:
-            key, tensor = _as_peft(stored, shape)
+            key, tensor = _as_peft(stored, model)
             if found.setdefault(key, tensor) is not tensor:
                 raise Refusal(stored.name, "DUPLICATE", "the file has it under PEFT's name too. Keep one.")
     return found
 
 
-def _as_peft(stored: Tensor, shape: Model) -> tuple[str, Tensor]:
+def _as_peft(stored: Tensor, model: Model) -> tuple[str, Tensor]:
     path, _, ending = stored.name.rpartition(".")
     factor = _FACTORS.get(ending)
     if factor is None:
         return stored.name, stored
     is_embedding = path.endswith("embed_tokens")
-    if is_embedding and shape.embedding_scales_itself:
+    if is_embedding and model.embedding_scales_itself:
         raise Refusal(
             stored.name,
             "TIED_WEIGHTS",

@@ -24,7 +24,7 @@ class ReplacementReader:
     file: TensorFile
     config: AdapterConfig
     base: BaseModel
-    shape: Model  # the base's, with the adapter's vocabulary
+    model: Model  # the base's, with the adapter's vocabulary
     findings: Findings
 
     def read(self, groups: dict[Site, TensorGroup]) -> list[Rows | ReplacedNorm]:
@@ -35,7 +35,7 @@ class ReplacementReader:
             for part in WHOLE_PARTS:
                 if tensor := group.parts.get(part):
                     with self.findings:
-                        check_replacement(self.file, tensor, self.shape.weights[site.modules[0]].shape)
+                        check_replacement(self.file, tensor, self.model.weights[site.modules[0]].shape)
                         is_own = part == "saved" or (part == "weight" and self._has_own_weight(site, group))
                         (own if is_own else shared).setdefault(site.modules[0], []).append(tensor)
         tokens: dict[str, dict[int, np.ndarray]] = {name: {} for name in VOCABULARY_PATHS}
@@ -56,7 +56,7 @@ class ReplacementReader:
         if self.findings.problems:  # spare the base weights a download
             return []
         changes: list[Rows | ReplacedNorm | None] = []
-        for name in self.shape.modules:
+        for name in self.model.modules:
             if name in VOCABULARY_PATHS and (name in wholes or tokens[name]):
                 changes.append(self._rows(name, wholes.get(name), tokens[name]))
             elif name in wholes:
@@ -67,7 +67,7 @@ class ReplacementReader:
         """A module of modules_to_save was trained, so a file without its copy has lost a part of the fine-tune."""
         if self.findings.problems:  # a copy may have been refused
             return
-        norms = {name: f"model.{norm.path}" for name, norm in self.shape.weights.items() if isinstance(norm, RmsNorm)}
+        norms = {name: f"model.{norm.path}" for name, norm in self.model.weights.items() if isinstance(norm, RmsNorm)}
         paths = VOCABULARY_PATHS | norms
         endings = {name: _endings(path) for name, path in paths.items()}
         in_file = {ending for name in copies for ending in endings.get(name, ())}
@@ -79,7 +79,7 @@ class ReplacementReader:
     @property
     def _peft_ties(self) -> bool:
         """PEFT ties what it adds by the config's word, even where the base's own two weights differ."""
-        return self.shape.declares_tied and self.config.ensure_weight_tying
+        return self.model.declares_tied and self.config.ensure_weight_tying
 
     def _is_loaded_over_both(self, shared: dict[str, list[Tensor]]) -> bool:
         """Whether a copy of the base's embedding replaces its head too, and the other way round."""
@@ -114,10 +114,10 @@ class ReplacementReader:
 
     def _tokens(self, name: str, group: TensorGroup, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
         """The rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
-        shape = self.shape
+        model = self.model
         tensor = group.parts.get("tokens")
         ids = self._token_ids((group.path, VOCABULARY_PATHS[name]))
-        followed = found["embed_tokens"] if shape.declares_tied else {}
+        followed = found["embed_tokens"] if model.declares_tied else {}
         if tensor and followed and not ids:  # with copies of the weights, PEFT saves a tied head's rows again
             self._check_tied_tokens(tensor, followed)
             return followed
@@ -133,22 +133,22 @@ class ReplacementReader:
             raise Refusal(
                 tensor.name, "CONFIG_MISMATCH", f"{TOKEN_INDICES} in {CONFIG_FILE} must say which rows these are."
             )
-        if max(ids) >= shape.vocab_size:
+        if max(ids) >= model.vocab_size:
             raise Refusal(
                 TOKEN_INDICES,
                 "VOCABULARY",
-                f"it lists the token {max(ids)}, but the saved embedding or head has only {shape.vocab_size}. Use the "
+                f"it lists the token {max(ids)}, but the saved embedding or head has only {model.vocab_size}. Use the "
                 f"{CONFIG_FILE} that was saved with these weights.",
             )
         if len(set(ids)) < len(ids):
             raise Refusal(
                 TOKEN_INDICES, "BAD_CONFIG", "it lists a token twice, so its row is ambiguous. List each once."
             )
-        check_replacement(self.file, tensor, (len(ids), shape.hidden_size))
+        check_replacement(self.file, tensor, (len(ids), model.hidden_size))
         return dict(zip(ids, tensor.values, strict=True))
 
     def _check_tied_tokens(self, tensor: Tensor, followed: dict[int, np.ndarray]) -> None:
-        check_replacement(self.file, tensor, (len(followed), self.shape.hidden_size))
+        check_replacement(self.file, tensor, (len(followed), self.model.hidden_size))
         if not all(map(self.file.equal, tensor.values, followed.values())):
             raise Refusal(
                 tensor.name,
@@ -163,17 +163,17 @@ class ReplacementReader:
         return None
 
     def _rows(self, name: str, whole: np.ndarray | None, tokens: dict[int, np.ndarray]) -> Rows | None:
-        shape = self.shape
+        model = self.model
         if whole is None:
-            rows = Rows(name, np.array(sorted(tokens)), shape.hidden_size, None, tokens)
+            rows = Rows(name, np.array(sorted(tokens)), model.hidden_size, None, tokens)
         else:
-            rows = Rows(name, np.arange(shape.vocab_size), shape.hidden_size, whole, tokens)
+            rows = Rows(name, np.arange(model.vocab_size), model.hidden_size, whole, tokens)
             if weight := self.base.weight(name):
                 rows = replace(rows, ids=self._differing_ids(rows, *weight))
         if not len(rows.ids):
             self.findings.note("Dropped a copy that equals the base model's weight", name)
             return None
-        base_size = self.base.shape.vocab_size
+        base_size = self.base.model.vocab_size
         added = np.count_nonzero(rows.ids >= base_size)
         if replaced := len(rows.ids) - added:
             self.findings.note(f"Replaces {replaced} of {base_size} rows", name)

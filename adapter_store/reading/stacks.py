@@ -41,23 +41,23 @@ class _Stack:
     axes: tuple[int, int, int] = (0, 1, 2)  # the order that gives [E, r, in] or [E, out, r]
 
 
-def unstack_experts(tensors: dict[str, Tensor], shape: Model, findings: Findings) -> dict[str, Tensor]:
+def unstack_experts(tensors: dict[str, Tensor], model: Model, findings: Findings) -> dict[str, Tensor]:
     """Returns the same adapter with one pair of factors for each expert, under the keys that PEFT has for those."""
     found: dict[str, Tensor] = {}
     earlier = len(findings.problems)
     for key, stored in tensors.items():
         with findings:
-            stack = _recognize(key, tensors, shape)
+            stack = _recognize(key, tensors, model)
             for new_key, tensor in _by_expert(stack) if stack else [(key, stored)]:
-                twin = found.setdefault(new_key, tensor)
-                if twin is not tensor:
-                    raise Refusal(stored.name, "DUPLICATE", f"it is the same weight as {quote(twin.name)}. Keep one.")
+                first = found.setdefault(new_key, tensor)
+                if first is not tensor:
+                    raise Refusal(stored.name, "DUPLICATE", f"it is the same weight as {quote(first.name)}. Keep one.")
     if len(findings.problems) > earlier:  # the partners of refused stacks would only echo these
         findings.raise_problems()
     return found
 
 
-def _recognize(key: str, tensors: dict[str, Tensor], shape: Model) -> _Stack | None:
+def _recognize(key: str, tensors: dict[str, Tensor], model: Model) -> _Stack | None:
     stored = tensors[key]
     if automodel := _AUTOMODEL_KEY.fullmatch(key):
         projection = _DOWN if automodel["name"] == "down" else _GATE_UP
@@ -69,7 +69,7 @@ def _recognize(key: str, tensors: dict[str, Tensor], shape: Model) -> _Stack | N
     match = _PATH.fullmatch(path)
     if match is None or factor not in ("lora_A", "lora_B"):
         return None
-    experts = shape.expert_layers.get(int(match["layer"]))
+    experts = model.expert_layers.get(int(match["layer"]))
     name = match["name"]
     if experts is None:
         return None

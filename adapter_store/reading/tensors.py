@@ -77,7 +77,7 @@ class TensorFile:
         for start in range(0, len(view), step):
             yield self.read(view[start : start + step])
 
-    def peak(self, tensor: Tensor) -> float:
+    def absmax(self, tensor: Tensor) -> float:
         """The largest magnitude, or NaN if there is one. Without their sign, floats sort like their bits."""
         bits = tensor.values.view(f"u{tensor.values.itemsize}").ravel()
         unsigned = np.iinfo(bits.dtype).max >> 1

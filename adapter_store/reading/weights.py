@@ -1,15 +1,15 @@
 """Reads all that an adapter's tensors change in its base model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adapter_store.reading.activated import check_activated
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.biases import BiasReader
 from adapter_store.reading.changes import Change, PackOptions
-from adapter_store.reading.config import AdapterConfig
+from adapter_store.reading.config import INVOCATION_TOKENS, AdapterConfig
 from adapter_store.reading.embedding_scale import with_trained_scale
 from adapter_store.reading.factors import LoraReader
-from adapter_store.reading.findings import Findings, Refusal, refused
+from adapter_store.reading.findings import Findings, Refusal, refused, some
 from adapter_store.reading.keys import group_tensors
 from adapter_store.reading.left_out import text_tensors, used_tensors
 from adapter_store.reading.mlx import as_peft_tensors
@@ -20,11 +20,13 @@ from adapter_store.reading.vocabulary import Vocabulary, read_size, read_vocabul
 from loradock.adapter_files import WEIGHTS_FILE
 from loradock.model.description import Model
 
+MAX_INVOCATION_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class AdapterWeights:
     changes: list[Change]
-    shape: Model  # the base's, with the adapter's vocabulary
+    model: Model  # the base's, with the adapter's vocabulary
     vocabulary: Vocabulary
 
 
@@ -32,21 +34,51 @@ def read_weights(
     file: TensorFile, config: AdapterConfig, base: BaseModel, options: PackOptions, max_rank: int, findings: Findings
 ) -> AdapterWeights:
     """The result is complete only if `findings` has no problems."""
-    tensors = as_peft_tensors(file.tensors, base.shape, findings) if config.from_mlx else file.tensors
-    tensors = text_tensors(tensors, file, base.shape, options.text_only, findings)
-    tensors = unstack_experts(used_tensors(tensors, file, base.shape, findings), base.shape, findings)
-    groups = group_tensors(tensors, base.shape, findings)
+    tensors = as_peft_tensors(file.tensors, base.model, findings) if config.from_mlx else file.tensors
+    tensors = text_tensors(tensors, file, base.model, options.text_only, findings)
+    tensors = unstack_experts(used_tensors(tensors, file, base.model, findings), base.model, findings)
+    groups = group_tensors(tensors, base.model, findings)
     try:
-        size = read_size(groups, config, base.shape)
+        size = read_size(groups, config, base.model)
     except Refusal as refusal:  # with no size to go by, more findings would only echo this one
         raise refused([*findings.problems, refusal.problem]) from None
-    shape = base.shape.with_vocab_size(size)
-    loras = LoraReader(file, config, shape, options, max_rank, findings).read(groups)
-    loras = with_trained_scale(loras, groups, config, shape, findings)
+    model = base.model.with_vocab_size(size)
+    loras = LoraReader(file, config, model, options, max_rank, findings).read(groups)
+    loras = with_trained_scale(loras, groups, config, model, findings)
     with_biases = BiasReader(file, base, findings).add_to(loras, groups)
-    changes: list[Change] = [*with_biases, *ReplacementReader(file, config, base, shape, findings).read(groups)]
+    changes: list[Change] = [*with_biases, *ReplacementReader(file, config, base, model, findings).read(groups)]
     if config.invocation_tokens:
-        check_activated(config, base.shape, size, loras, changes, findings)
+        _check_activated(config, base.model, size, loras, changes, findings)
     if not changes and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
-    return AdapterWeights(changes, shape, read_vocabulary(size, changes, base.shape, findings))
+    return AdapterWeights(changes, model, read_vocabulary(size, changes, base.model, findings))
+
+
+def _check_activated(
+    config: AdapterConfig,
+    base: Model,
+    vocab_size: int,
+    loras: Sequence[Change],
+    changes: Sequence[Change],
+    findings: Findings,
+) -> None:
+    """`loras` are those of `changes` that come from pairs of factors alone."""
+    tokens = config.invocation_tokens
+    if len(tokens) > MAX_INVOCATION_TOKENS or max(tokens) >= base.vocab_size:
+        findings.refuse(
+            INVOCATION_TOKENS,
+            "BAD_CONFIG",
+            f"must be at most {MAX_INVOCATION_TOKENS} ids of the base's {base.vocab_size} tokens. Tokenise the "
+            "invocation with the base's tokenizer.",
+        )
+    activated = {lora for lora in loras if base.modules[lora.module].kind in ("linear", "head")}
+    always_on = [change.module for change in changes if change not in activated]
+    always_on += ["target_parameters"] if config.target_parameters else []
+    always_on += ["the vocabulary's size"] if vocab_size != base.vocab_size else []
+    if always_on:
+        findings.refuse(
+            INVOCATION_TOKENS,
+            "LORA_VARIANT",
+            f"the adapter also changes {some(always_on, 4)}, which PEFT does not switch off before the invocation. "
+            "Train an Activated LoRA with factors on linear layers alone.",
+        )

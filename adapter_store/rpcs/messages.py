@@ -2,15 +2,14 @@
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from adapter_store.catalog.found import Found
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Event, Manifest
+from adapter_store.catalog.manifest import Event, Manifest, NamedVersion
 from adapter_store.catalog.records import ModelState, Pin
 from loradock.names import Reference
 from loradock.v1 import adapter_store_pb2 as pb
 
 
-def version_message(found: Found) -> pb.AdapterVersion:
+def version_message(found: NamedVersion) -> pb.AdapterVersion:
     version = found.version
     message = pb.AdapterVersion(
         name=found.name,
@@ -38,7 +37,7 @@ def version_message(found: Found) -> pb.AdapterVersion:
 def canary_message(scope: Scope, name: str, manifest: Manifest) -> pb.Canary | None:
     canary = manifest.canary
     if canary and (version := manifest.find(canary.number)):
-        return pb.Canary(version=version_message(Found(scope, name, version)), share=canary.share)
+        return pb.Canary(version=version_message(NamedVersion(scope, name, version)), share=canary.share)
     return None
 
 
@@ -46,7 +45,7 @@ def resolve_message(scope: Scope, name: str, manifest: Manifest, reference: Refe
     """Returns what the reference means in the manifest. It has no version if the reference means none."""
     version = manifest.look_up(reference)
     return pb.ResolveAdapterResponse(
-        version=version_message(Found(scope, name, version)) if version else None,
+        version=version_message(NamedVersion(scope, name, version)) if version else None,
         canary=canary_message(scope, name, manifest) if reference.is_bare else None,
         revision=manifest.revision,
     )
@@ -55,7 +54,7 @@ def resolve_message(scope: Scope, name: str, manifest: Manifest, reference: Refe
 def adapter_message(scope: Scope, name: str, manifest: Manifest, state: ModelState) -> pb.Adapter:
     """Without its versions and history."""
     if version := manifest.find():
-        current = version_message(Found(scope, name, version))
+        current = version_message(NamedVersion(scope, name, version))
     else:
         current = pb.AdapterVersion(name=name, model_id=scope.model_id, tenant=scope.tenant, create_time=Timestamp())
     return pb.Adapter(

@@ -3,17 +3,20 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
 
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.transitions import ReleaseOptions
-from adapter_store.rpcs.base import Handlers, too_slow
+from adapter_store.imports import Imports
+from adapter_store.models import BaseModels
+from adapter_store.rpcs.common import too_slow
 from adapter_store.rpcs.messages import version_message
 from adapter_store.rpcs.releases import check_keep
 from adapter_store.spool import DeclaredFile
-from adapter_store.uploads import Contents, IncomingUpload, Source, Uploaded
+from adapter_store.uploads import Contents, IncomingUpload, Source, Uploaded, Uploads
 from adapter_store.validation import PackOptions
 from loradock.adapter_files import MAX_SOURCE_BYTES, MAX_UNUSED_FILES
 from loradock.errors import Cancelled, InvalidArgument
@@ -30,49 +33,54 @@ _MAX_IGNORED = MAX_UNUSED_FILES
 _MAX_IGNORED_BYTES = 255  # of one name, as of a file's
 
 
-class UploadHandlers(Handlers):
-    async def UploadAdapter(
-        self, requests: AsyncIterator[pb.UploadAdapterRequest], context: Context
-    ) -> pb.UploadAdapterResponse:
-        async with self._calls.handle(context, "UploadAdapter", "upload") as caller:
-            header = (await self._first(requests)).header
-            uploaded = await self._upload(caller, header, self._streamed(header, requests), pb.ReleaseOptions())
-            return pb.UploadAdapterResponse(**_reply_fields(uploaded))
+@dataclass(frozen=True)
+class UploadHandlers:
+    models: BaseModels
+    uploads: Uploads
+    imports: Imports
+    transfer_timeout: float
 
-    async def ImportAdapter(self, request: pb.ImportAdapterRequest, context: Context) -> pb.ImportAdapterResponse:
-        async with self._calls.handle(context, "ImportAdapter", "upload") as caller:
-            source = self._parts.imports.source(request.url, caller.tenant)
-            uploaded = await self._upload(caller, request, source, pb.ReleaseOptions())
-            return pb.ImportAdapterResponse(**_reply_fields(uploaded))
+    async def UploadAdapter(
+        self, requests: AsyncIterator[pb.UploadAdapterRequest], caller: Caller, context: Context
+    ) -> pb.UploadAdapterResponse:
+        header = (await self._first(requests)).header
+        uploaded = await self._upload(caller, header, self._streamed(header, requests), pb.ReleaseOptions())
+        return pb.UploadAdapterResponse(**_reply_fields(uploaded))
+
+    async def ImportAdapter(
+        self, request: pb.ImportAdapterRequest, caller: Caller, context: Context
+    ) -> pb.ImportAdapterResponse:
+        source = self.imports.source(request.url, caller.tenant)
+        uploaded = await self._upload(caller, request, source, pb.ReleaseOptions())
+        return pb.ImportAdapterResponse(**_reply_fields(uploaded))
 
     async def AddVersion(
-        self, requests: AsyncIterator[pb.AddVersionRequest], context: Context
+        self, requests: AsyncIterator[pb.AddVersionRequest], caller: Caller, context: Context
     ) -> pb.AddVersionResponse:
-        async with self._calls.handle(context, "AddVersion", "upload") as caller:
-            header = (await self._first(requests)).header
-            if header.HasField("from_s3"):
-                source = self._parts.imports.source(header.from_s3.url, caller.tenant)
-                uploaded = await self._upload(caller, header.from_s3, source, header.release)
-            else:
-                source = self._streamed(header.upload, requests)
-                uploaded = await self._upload(caller, header.upload, source, header.release)
-            added = uploaded.added
-            return pb.AddVersionResponse(
-                **_reply_fields(uploaded),
-                removed_versions=added.removed,
-                is_current=added.is_current,
-                is_deleted=added.is_deleted,
-            )
+        header = (await self._first(requests)).header
+        if header.HasField("from_s3"):
+            source = self.imports.source(header.from_s3.url, caller.tenant)
+            uploaded = await self._upload(caller, header.from_s3, source, header.release)
+        else:
+            source = self._streamed(header.upload, requests)
+            uploaded = await self._upload(caller, header.upload, source, header.release)
+        added = uploaded.added
+        return pb.AddVersionResponse(
+            **_reply_fields(uploaded),
+            removed_versions=added.removed,
+            is_current=added.is_current,
+            is_deleted=added.is_deleted,
+        )
 
     async def _first(self, requests: AsyncIterator[Request]) -> Request:
-        first = await _receive(requests, self._settings.transfer_timeout)
+        first = await _receive(requests, self.transfer_timeout)
         if first is None or not first.HasField("header"):
             raise InvalidArgument("An upload must begin with its header.", "BAD_UPLOAD")
         return first
 
     def _streamed(self, header: pb.UploadHeader, requests: AsyncIterator[Request]) -> Source:
         files = [DeclaredFile(file.name, file.size_bytes, file.sha256, file.converted) for file in header.files]
-        chunks = _chunks(requests, asyncio.get_running_loop(), self._settings.transfer_timeout)
+        chunks = _chunks(requests, asyncio.get_running_loop(), self.transfer_timeout)
         _check_text("An upload's source", header.source, MAX_SOURCE_BYTES)
         contents = Contents(files, chunks, header.unused_files[:MAX_UNUSED_FILES], header.source)
         return lambda: contents
@@ -84,7 +92,7 @@ class UploadHandlers(Handlers):
         source: Source,
         release: pb.ReleaseOptions,
     ) -> Uploaded:
-        base = self._parts.model(header.model_id)
+        base = self.models.get(header.model_id)
         upload = IncomingUpload(
             scope=Scope(caller.tenant, base.id),
             name=check_name(header.name),
@@ -94,7 +102,7 @@ class UploadHandlers(Handlers):
             release=_release_options(release, caller),
             keeps_original=not header.options.no_original,
         )
-        return await self._parts.uploads.run(upload)
+        return await self.uploads.run(upload)
 
 
 def _pack_options(asked: pb.PackOptions) -> PackOptions:

@@ -98,18 +98,18 @@ class FolderBackend:
             with connection.use() as database:
                 database.close()
 
-    def _run(self, connection: "_Connection", statement: str, values: Any = ()) -> "_Outcome":
+    def _run(self, connection: "_Connection", statement: str, values: Any = ()) -> "_StatementResult":
         """Runs one statement. Even a read may need room on the disk, for the index of SQLite's log."""
 
-        def run() -> _Outcome:
+        def run() -> _StatementResult:
             with connection.use() as database:
                 cursor = database.execute(statement, values)
-                return _Outcome(cursor.fetchall(), cursor.rowcount)
+                return _StatementResult(cursor.fetchall(), cursor.rowcount)
 
         return self._reserve.spend_on(run)
 
 
-class _Outcome(NamedTuple):
+class _StatementResult(NamedTuple):
     rows: list[Any]
     changed: int
 

@@ -12,31 +12,31 @@ _RACES = 16
 _WRITERS = 2
 
 
-class Fault(Enum):
+class BackendFault(Enum):
     IGNORES_CONDITIONS = auto()
     REFUSES_CURRENT_TAG = auto()
     SEVERAL_WINNERS = auto()
 
 
-def find_fault(backend: Backend) -> Fault | None:
+def find_fault(backend: Backend) -> BackendFault | None:
     if fault := _write_in_turn(backend):
         return fault
     with ThreadPoolExecutor(_RACES) as threads:
         races = [threads.submit(_count_winners, backend, replacing=n % 2 == 0) for n in range(_RACES)]
-    return Fault.SEVERAL_WINNERS if max(race.result() for race in races) > 1 else None
+    return BackendFault.SEVERAL_WINNERS if max(race.result() for race in races) > 1 else None
 
 
-def _write_in_turn(backend: Backend) -> Fault | None:
+def _write_in_turn(backend: Backend) -> BackendFault | None:
     key = _new_key()
     backend.read(key)  # the keys must be allowed to see that an object is missing
     first = backend.swap(key, b"first", None) and backend.read(key)
     try:
         if not first or backend.swap(key, b"again", None):
-            return Fault.IGNORES_CONDITIONS
+            return BackendFault.IGNORES_CONDITIONS
         if not backend.swap(key, b"second", first.tag):
-            return Fault.REFUSES_CURRENT_TAG
+            return BackendFault.REFUSES_CURRENT_TAG
         if backend.swap(key, b"stale", first.tag):
-            return Fault.IGNORES_CONDITIONS
+            return BackendFault.IGNORES_CONDITIONS
         return None
     finally:
         backend.delete(key)

@@ -19,7 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
 from adapter_store.storage.backend import CHUNK_SIZE, NoSuchBlob, Stored
-from adapter_store.storage.probe import Fault, find_fault
+from adapter_store.storage.probe import BackendFault, find_fault
 from loradock.errors import FailedPrecondition, InvalidArgument, Unavailable
 from loradock.names import quote
 from loradock.settings import MIB
@@ -37,19 +37,19 @@ _TRANSFER = TransferConfig(multipart_threshold=32 * MIB, multipart_chunksize=32 
 _BUSY_TRIES = 8
 _BUSY_PAUSE_SECONDS = 1.0
 _FAULTS = {
-    Fault.IGNORES_CONDITIONS: "ignores If-Match or If-None-Match on writes, so concurrent uploads would be lost",
-    Fault.REFUSES_CURRENT_TAG: "refuses If-Match with an object's own ETag, with or without its quotes",
-    Fault.SEVERAL_WINNERS: "lets racing conditional writes both win, so concurrent uploads would be lost",
+    BackendFault.IGNORES_CONDITIONS: "ignores If-Match or If-None-Match on writes, so concurrent uploads would be lost",
+    BackendFault.REFUSES_CURRENT_TAG: "refuses If-Match with an object's own ETag, with or without its quotes",
+    BackendFault.SEVERAL_WINNERS: "lets racing conditional writes both win, so concurrent uploads would be lost",
 }
 
 
 @dataclass(frozen=True)
-class Location:
+class S3Location:
     bucket: str
     prefix: str  # empty, or ending with a slash
 
     @classmethod
-    def parse(cls, url: str) -> "Location":
+    def parse(cls, url: str) -> "S3Location":
         match = re.fullmatch(r"s3://([A-Za-z0-9][A-Za-z0-9._-]{1,254})(?:/(.{0,900}?)/?)?", url)
         pieces = match[2].split("/") if match and match[2] else []
         # Some servers and proxies resolve such pieces, which would lead out of a prefix.
@@ -59,7 +59,7 @@ class Location:
             )
         return cls(match[1], "".join(f"{piece}/" for piece in pieces))
 
-    def contains(self, other: "Location") -> bool:
+    def contains(self, other: "S3Location") -> bool:
         return self.bucket == other.bucket and other.prefix.startswith(self.prefix)
 
 
@@ -132,7 +132,7 @@ def _when_not_busy(write: Callable[..., object], **request: Any) -> None:
 
 
 class S3Backend:
-    def __init__(self, client: "S3Client", location: Location, bare_tags: bool = False) -> None:
+    def __init__(self, client: "S3Client", location: S3Location, bare_tags: bool = False) -> None:
         """With `bare_tags`, If-Match has the ETag without its quotes, as Ceph wants it. `prepare` finds that out."""
         self.bare_tags = bare_tags
         self._client = client
@@ -146,7 +146,7 @@ class S3Backend:
             if create_bucket:
                 self._create_bucket()
             fault = find_fault(self)
-            if fault is Fault.REFUSES_CURRENT_TAG:
+            if fault is BackendFault.REFUSES_CURRENT_TAG:
                 self.bare_tags = True
                 fault = find_fault(self)
         except Unavailable as error:

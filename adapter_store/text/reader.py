@@ -29,7 +29,7 @@ class ProfileReader:
         self._base = base
         self._resized = TextProfile(vocab_size=vocabulary.vocab_size, ids_without_rows=vocabulary.ids_without_rows)
         self._findings = findings
-        self._base_rows = base.shape.vocab_size
+        self._base_rows = base.model.vocab_size
         self._rows = vocabulary.vocab_size or self._base_rows
 
     def read(self, trained_token_ids: Collection[int], swift: SwiftArgs) -> TextProfile:

@@ -54,7 +54,7 @@ class AdapterVersion(_message.Message):
     profile_digest: _builtins.str
     """`sha256:` and the hash of its text profile. Empty if it prepares text as the base does."""
     base_fingerprint: _builtins.str
-    """Of the base's weights when it was uploaded. Only a version from an earlier release may have none."""
+    """Of the base's weights when it was uploaded. It is empty for a version that was stored without one."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The distinct true ranks, ascending."""
@@ -254,14 +254,14 @@ Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Canary(_message.Message):
-    """A version that gets a share of the requests for the bare name."""
+    """A version that gets a fraction of the requests for the bare name."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     VERSION_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     share: _builtins.float
-    """Above 0, and at most 1."""
+    """The fraction, which is above 0 and at most 1."""
     @_builtins.property
     def version(self) -> Global___AdapterVersion: ...
     def __init__(
@@ -1392,7 +1392,7 @@ class PruneVersionsRequest(_message.Message):
     model_id: _builtins.str
     keep: _builtins.int
     """So many of the newest stay, at least 1. So do the current version, which is the one that a pin holds, the aliased
-    ones and the canary.
+    ones and the canary. Versions that were uploaded with `once` count as newer in the order of those uploads.
     """
     def __init__(
         self,

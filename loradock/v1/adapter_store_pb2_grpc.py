@@ -274,7 +274,7 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetCanary(self, request, context):
-        """Sends a share of a name's requests to another version, or stops that. Role: upload.
+        """Sends a fraction of a name's requests to another version, or stops that. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from adapter_store.storage.folder import FolderBackend
-from adapter_store.storage.s3 import Location, S3Backend
+from adapter_store.storage.s3 import S3Backend, S3Location
 from adapter_store.storage.s3 import connect as s3_client
 from adapter_store.validation import PackOptions, pack
 from loradock.errors import InvalidArgument
@@ -92,7 +92,7 @@ def odd(tmp_path, built_case):
 def connect(request, tmp_path):
     """Each call gives another replica's back end on the same empty storage."""
     server = request.getfixturevalue("s3") if request.param == "s3" else None
-    location, opened = server and Location.parse(server.new_url()), []
+    location, opened = server and S3Location.parse(server.new_url()), []
 
     def open_backend():
         opened.append(

@@ -18,18 +18,18 @@ from tests.support.resized import make_resized_adapter
 
 class Trial:
     def __init__(self, base, source, folder, **options):
-        self.shape = BaseModel.open(str(base)).shape
+        self.model = BaseModel.open(str(base)).model
         self.path = folder / "packed"
         pack(adapter_files(source), str(base), self.path, PackOptions(**options))
-        self.target = DeviceTarget(self.shape, "bfloat16", True, 256, 320)
+        self.target = DeviceTarget(self.model, "bfloat16", True, 256, 320)
 
-    def image(self, ranks=1, **changes):
+    def device_adapter(self, ranks=1, **changes):
         return DeviceAdapterMaker(replace(self.target, **changes), ranks)(map_packed(self.path))
 
     def executors_reason(self, **changes):
         try:
-            image = self.image(**changes)
-            image.write(memoryview(bytearray(image.size)))
+            device_adapter = self.device_adapter(**changes)
+            device_adapter.write(memoryview(bytearray(device_adapter.size)))
         except FailedPrecondition as error:
             return error.reason
 
@@ -40,7 +40,7 @@ class Trial:
             *(DeviceAdapter(PackedAdapter((), {}), target).size, table.UNIT, "", (), ranks),
         )
         roomy = replace(limits, max_rank=256, pool_bytes=1 << 30)
-        obstacle = find_obstacle(self.path, "a", "", self.shape, {"roomy": roomy, "other": limits})
+        obstacle = find_obstacle(self.path, "a", "", self.model, {"roomy": roomy, "other": limits})
         return obstacle and obstacle.reason
 
 
@@ -48,7 +48,7 @@ class Trial:
 @pytest.mark.parametrize("case", ["lora-bias", "tied-changed-embedding-copy", "qwen3_moe-experts", "norms"])
 def test_the_store_knows_an_adapters_size_in_an_executor_to_the_byte(case, engine, built_case, tmp_path):
     trial = Trial(*built_case(case)[:2], tmp_path, fp8=True)
-    size = trial.image(**engine).size
+    size = trial.device_adapter(**engine).size
     assert trial.stores_reason(size, size, **engine) is None
     assert trial.stores_reason(size - 1, size, **engine) == "ADAPTER_TOO_LARGE"
     assert trial.stores_reason(size, size - 1, **engine) == "ADAPTER_TOO_LARGE"

@@ -14,7 +14,7 @@ from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.fleet import ExecutorReport
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Canary
+from adapter_store.catalog.manifest import CanaryRelease
 from adapter_store.catalog.releases import Releases
 from adapter_store.catalog.state import ModelStates
 from adapter_store.catalog.table import Table
@@ -107,7 +107,7 @@ def test_data_with_releases_and_usage_still_opens(catalog):
     ((name, _, _),), _ = catalog.page(SCOPE, 10, "")
     manifest = catalog.get(SCOPE, name)
     assert (name, [version.number for version in manifest.versions]) == ("team/Kept", [2, 3, 4])
-    assert (manifest.current, manifest.live_before, manifest.canary) == (3, (2,), Canary(4, 0.25))
+    assert (manifest.current, manifest.live_before, manifest.canary) == (3, (2,), CanaryRelease(4, 0.25))
     assert (manifest.aliases, manifest.labels) == ({"staging": 4}, {"owner": "zoë"})
     assert [event.action for event in manifest.history] == ["upload", "upload", "upload", "alias", "canary"]
     assert manifest.history[0].key_id == "0123456789ab"

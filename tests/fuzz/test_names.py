@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.layout import Scope
-from adapter_store.storage.s3 import Location
+from adapter_store.storage.s3 import S3Location
 from loradock.labels import check_labels, check_selectors, is_selected
 from loradock.names import Reference, check_alias, check_name
 from loradock.serving.access import Access
@@ -64,7 +64,7 @@ def test_a_strange_object_in_the_bucket_is_read_or_passed_over(key):
 @given(near("s3://bucket/some/prefix"))
 def test_an_s3_url_is_refused_or_has_a_bucket(url):
     with result_or_refusal():
-        assert Location.parse(url).bucket
+        assert S3Location.parse(url).bucket
 
 
 @fuzz

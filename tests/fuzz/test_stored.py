@@ -10,11 +10,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from adapter_store.catalog import records
+from adapter_store.catalog.blobs import leading_profile
 from adapter_store.catalog.changes import Change, ChangeLog
 from adapter_store.catalog.fleet import ExecutorReport
 from adapter_store.catalog.layout import Scope
-from adapter_store.catalog.manifest import Canary, Event, Manifest, Original, OriginalFile, Receipt, Version
-from adapter_store.catalog.profiles import leading_profile
+from adapter_store.catalog.manifest import CanaryRelease, Event, Manifest, Receipt, StoredFile, StoredOriginal, Version
 from adapter_store.catalog.records import ModelState, Pin
 from adapter_store.catalog.usage import UsageHour
 from adapter_store.rpcs.messages import adapter_message, event_message
@@ -27,12 +27,14 @@ from tests.support.fuzzing import changed, damaged, dumps, fuzz, json_files, res
 DIGEST = "sha256:" + "ab" * 32
 VERSIONS = tuple(Version(n, DIGEST, 4580, "bfloat16", (2,), ("q_proj",), 1.8e9, f"{n:019}-{n:016}") for n in (1, 2))
 UPLOADS = tuple(Event("upload", version.number, version.created) for version in VERSIONS)
-ORIGINAL = Original("/runs/bot", (OriginalFile("adapter_config.json", 90, "cd" * 32, f"{3:019}-{3:016}"),))
+ORIGINAL = StoredOriginal("/runs/bot", (StoredFile("adapter_config.json", 90, "cd" * 32, f"{3:019}-{3:016}"),))
 KEPT = (VERSIONS[0], replace(VERSIONS[1], original=ORIGINAL, ignored=("args.json",)))
 RECEIPTS = (Receipt("ef" * 16, "", 2),)
 RECORDS = {
     "manifest 1": Manifest(1, VERSIONS, 2, "", 2, (1,), history=UPLOADS),
-    "manifest 4": Manifest(1, KEPT, 1, "", 3, (), {"next": 2}, Canary(2, 0.1), {"a": "b"}, UPLOADS[:1], 4, RECEIPTS),
+    "manifest 4": Manifest(
+        1, KEPT, 1, "", 3, (), {"next": 2}, CanaryRelease(2, 0.1), {"a": "b"}, UPLOADS[:1], 4, RECEIPTS
+    ),
     "pins": ModelState((Pin("acme", "bot", 1),)),
     "changes": ChangeLog(2, 1, (Change(2, "acme", "bot", 4),)),
     "usage": UsageHour({("bot", 1): Tally(1, 2, 3, 0, 1_800_000_000)}, {"reporter": 4}),

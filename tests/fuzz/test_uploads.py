@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import Limits
-from adapter_store.validation import Accepted, PackOptions
+from adapter_store.validation import PackOptions, accept
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from loradock.errors import InvalidArgument
 from loradock.formats.packed import read_packed
@@ -60,7 +60,7 @@ def upload(tmp_path_factory, tiny_llama):
         files[WEIGHTS_FILE].write_bytes(weights(HEADER) if tensors is None else tensors)
         packed = bytearray()
         with result_or_refusal(InvalidArgument):
-            Accepted(files, base, PackOptions(), Limits()).pack(lambda block: packed.extend(bytes(block)))
+            accept(files, base, PackOptions(), Limits()).pack(lambda block: packed.extend(bytes(block)))
         return read_packed(packed) if packed else None
 
     assert upload().entries

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from adapter_store.reading.base_fingerprint import RETRY_SECONDS, BaseFingerprint
-from adapter_store.reading.base_model import BaseModel
+from adapter_store.reading.base_model import RETRY_SECONDS, BaseFingerprint, BaseModel
 from adapter_store.validation import validate
 from loradock.errors import FailedPrecondition
 from loradock.fingerprint import check_base, fingerprint

@@ -2,16 +2,13 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 import torch
-from prometheus_client import CollectorRegistry
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from adapter_store.metrics import StoreMetrics
-from adapter_store.parts import Parts
+from adapter_store.models import BaseModels
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import StoreSettings
 from loradock.client.sources.hub import download
@@ -58,18 +55,18 @@ def test_revision_pins_the_files_and_leaves_the_id_alone(hub, tmp_path):
     hub.revisions["refs/pr/1"] = old
     pinned = BaseModel.open(f"{REPOSITORY}@refs/pr/1")
     assert pinned.id == default_model_id(REPOSITORY) == REPOSITORY
-    assert len(pinned.shape.layers) == 1
+    assert len(pinned.model.layers) == 1
     assert pinned.files.weight_files()[0].read_bytes() == (old / "model.safetensors").read_bytes()
     assert ModelFiles.open(f"{REPOSITORY}@{pinned.files.commit}") == pinned.files
-    assert len(BaseModel.open(REPOSITORY).shape.layers) == 2
+    assert len(BaseModel.open(REPOSITORY).model.layers) == 2
 
 
 def test_store_knows_a_pinned_model_by_its_id_and_as_it_was_given(hub, tmp_path):
     settings = StoreSettings(model=(f"{REPOSITORY}@main",), data_dir=tmp_path / "data")
-    with closing(Parts(settings, StoreMetrics(CollectorRegistry()))) as parts:
-        assert parts.model(REPOSITORY) is parts.model(f"{REPOSITORY}@main")
-        with pytest.raises(NotFound):
-            parts.model(f"{REPOSITORY}@v2")
+    models = BaseModels(settings)
+    assert models.get(REPOSITORY) is models.get(f"{REPOSITORY}@main")
+    with pytest.raises(NotFound):
+        models.get(f"{REPOSITORY}@v2")
 
 
 def test_bad_revision_is_refused_by_name(hub, base):
@@ -141,7 +138,7 @@ def test_store_reads_a_hub_models_fingerprint_and_biases_without_downloading_it(
     requests = hub.ranges
     assert model.fingerprint
     assert hub.ranges == requests
-    (bias,) = model.biases([model.shape.biases["layers.1.k_proj"]])
+    (bias,) = model.biases([model.model.biases["layers.1.k_proj"]])
     assert bias.tolist() == load_model(folder).model.layers[1].self_attn.k_proj.bias.tolist()
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 

@@ -84,14 +84,14 @@ def test_pushes_with_keep_leave_nothing_behind_and_pass_the_limit_on_versions(re
     assert [store.content(digest(content)) for content in (b"a", b"b", b"d")] == [None, b"b", b"d"]
 
 
-def test_a_deleted_version_leaves_its_twin_whole(replica):
+def test_a_deleted_version_leaves_another_with_its_content_whole(replica):
     store = replica()
-    for content in (b"one", b"twin", b"other", b"twin"):
+    for content in (b"one", b"same", b"other", b"same"):
         store.upload("a", content)
-    store.backend.delete(SCOPE.digest_marker(digest(b"twin"), "a", 4))  # an older release would have written none
+    store.backend.delete(SCOPE.digest_marker(digest(b"same"), "a", 4))  # data in manifest formats 1 and 2 has none
     store.releases("a").delete_version(2)
     store.gc()
-    assert (store.content("a@2"), store.content("a@4"), store.content(digest(b"twin"))) == (None, b"twin", b"twin")
+    assert (store.content("a@2"), store.content("a@4"), store.content(digest(b"same"))) == (None, b"same", b"same")
 
 
 def test_a_name_goes_with_its_last_staged_version_and_keeps_its_numbers(replica):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import Limits
-from adapter_store.validation import Accepted, PackOptions
+from adapter_store.validation import PackOptions, accept
 from loradock.formats.packed import read_packed
 from loradock.model import blocks
 from loradock.model.families import served_families
@@ -47,10 +47,10 @@ def test_bias_of_a_fused_projection_is_split_among_its_modules(odd, tmp_path):
     weights = folder / "model.safetensors"
     save_file(load_file(weights) | {f"{path}.bias": torch.ones(128)}, weights)
     base = BaseModel.open(str(folder))
-    base = replace(base, shape=blocks.model(Config(base.files.config(), served_families()["phi3"].defaults), layer))
+    base = replace(base, model=blocks.model(Config(base.files.config(), served_families()["phi3"].defaults), layer))
     adapter.tensors[f"{PREFIX}{path}.base_layer.bias"] = torch.tensor([3.0] * 64 + [1.0] * 32 + [0.5] * 32)
     packed = bytearray()
-    Accepted(adapter.save(), base, PackOptions(), Limits()).pack(packed.extend)
+    accept(adapter.save(), base, PackOptions(), Limits()).pack(packed.extend)
     biases = {name: bias.tolist() for name, bias in read_packed(packed).tensors.items() if name.endswith(".bias")}
     assert biases == {"layers.0.q_proj.bias": [2.0] * 64, "layers.0.v_proj.bias": [-0.5] * 32}
 

@@ -53,7 +53,7 @@ def test_views_that_span_a_large_tensor_are_read_whole(tmp_path):
     (tmp_path / "file").write_bytes(save({"x": values}))
     file = TensorFile(tmp_path / "file", 1 << 20, 100)
     assert np.array_equal(np.concatenate([*file.blocks(file.tensors["x"].values.T[1::3])]), values.T[1::3])
-    assert file.peak(file.tensors["x"]) == values.max()
+    assert file.absmax(file.tensors["x"]) == values.max()
 
 
 def _mutated(edits):

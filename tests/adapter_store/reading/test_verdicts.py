@@ -5,7 +5,7 @@ import torch
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.settings import Limits
-from adapter_store.validation import Accepted, PackOptions, validate
+from adapter_store.validation import PackOptions, accept, validate
 from loradock.errors import InvalidArgument
 from loradock.rpc import to_status
 from testkit.odd_adapters import PREFIX
@@ -75,7 +75,7 @@ def test_all_problems_come_at_once_and_fit_in_a_status(plain):
 )
 def test_limits_name_their_flag(limit, reason, plain):
     with pytest.raises(InvalidArgument, match=next(iter(limit)).replace("_", "-")) as caught:
-        Accepted(plain.save(), BaseModel.open(str(plain.base)), PackOptions(), Limits(**limit))
+        accept(plain.save(), BaseModel.open(str(plain.base)), PackOptions(), Limits(**limit))
     assert caught.value.reason == reason
 
 
@@ -90,7 +90,7 @@ def test_padding_cannot_swell_an_upload_past_the_size_limit(odd):
     files = adapter.save()
     limits = Limits(max_upload_size=sum(path.stat().st_size for path in files.values()))
     with pytest.raises(InvalidArgument, match="The packed adapter"):
-        Accepted(files, BaseModel.open(str(adapter.base)), PackOptions(), limits)
+        accept(files, BaseModel.open(str(adapter.base)), PackOptions(), limits)
 
 
 def test_warnings(plain):
