@@ -1,1 +1,1 @@
-"""The adapter store: reads, validates, packs, versions and stages adapters."""
+"""Reads, validates, packs, versions and stages adapters."""

@@ -31,5 +31,5 @@ def decode(codes: np.ndarray) -> np.ndarray:
 
 
 def row_scales(absmax: np.ndarray) -> np.ndarray:
-    """The fp32 scales that bring each row's largest magnitude to E4M3's."""
+    """Returns the fp32 scales that bring each row's absmax to E4M3's largest value."""
     return np.maximum(absmax / np.float32(E4M3_MAX), np.finfo(np.float32).tiny)

@@ -1,4 +1,4 @@
-"""SHA-256 in a thread of its own, beside the work that makes the bytes. Hashing is half of what an upload costs."""
+"""Computes SHA-256 in a thread beside the work that makes the bytes. Hashing is half of what an upload costs."""
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +10,7 @@ _BATCH_BYTES = 2 * MIB  # handing over a smaller one costs more than hashing it
 
 
 class BackgroundHash:
-    """It holds two batches at most. A block must not change once it has been given."""
+    """Hashes blocks, holding two batches at most. A block must not change once it has been given."""
 
     def __init__(self) -> None:
         self._digest = hashlib.sha256()

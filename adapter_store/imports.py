@@ -105,7 +105,7 @@ def _parent(location: S3Location) -> S3Location:
 
 
 def _objects(client: "S3Client", location: S3Location) -> dict[str, _Object]:
-    """A folder's own files and named templates. Where it cannot be listed whole, the well-known names are tried."""
+    """Returns a folder's own files and named templates. Where it cannot be listed whole, known names are tried."""
     objects = {}
     complete = True
     for prefix in (location.prefix, f"{location.prefix}{TEMPLATE_FOLDER}/"):
@@ -139,7 +139,7 @@ def _head(client: "S3Client", location: S3Location, name: str) -> _Object | None
 
 
 def _only_subfolder(client: "S3Client", location: S3Location) -> S3Location:
-    """A trainer's output has checkpoint-N folders, and a named adapter has one of its own."""
+    """Returns the one folder below that holds an adapter, such as a trainer's checkpoint-N or a named adapter's."""
     url = f"s3://{location.bucket}/{location.prefix}"
     try:
         reply = client.list_objects_v2(Bucket=location.bucket, Prefix=location.prefix, MaxKeys=_MAX_KEYS)

@@ -1,4 +1,4 @@
-"""The store's own metrics; calls and refusals are counted for both services alike. No label holds a user's text."""
+"""Defines the store's own metrics. No label holds a user's text. `Calls` counts calls and refusals."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 

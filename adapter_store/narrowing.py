@@ -14,7 +14,7 @@ from loradock.formats.packed import DTYPES
 
 
 class ErrorLimits(NamedTuple):
-    """Limits on a delta's relative error."""
+    """Sets limits on a delta's relative error."""
 
     refactor_above: float
     refuse_above: float
@@ -31,7 +31,7 @@ _MEASURABLE = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Narrowed:
-    """A pair in its packed type. Rank n contributes `scales[n] * outer(b[n], a[n])` to the delta."""
+    """Holds a pair in its packed type. Rank n contributes `scales[n] * outer(b[n], a[n])` to the delta."""
 
     a: np.ndarray
     b: np.ndarray
@@ -48,7 +48,10 @@ class _Rounded:
 
 
 def is_exact(factors: Factors, dtype: str) -> bool:
-    """Whether packing the pair as `dtype` rounds nothing. fp16 is never exact, since a bf16 executor narrows it."""
+    """Returns whether packing the pair as `dtype` rounds nothing.
+
+    fp16 is never exact, since a bf16 executor narrows it.
+    """
     exact = {DTYPES["F8_E4M3"], DTYPES[dtype]} - {DTYPES["F16"]}
     return {factors.a.dtype, factors.b.dtype} <= exact
 
@@ -70,7 +73,7 @@ def narrow(file: TensorFile, factors: Factors, dtype: str) -> Narrowed:
 
 
 def _sampled_error(a: np.ndarray, b: np.ndarray) -> float:
-    """What bf16 does to evenly spaced rows and columns of the delta."""
+    """Returns the relative error that bf16 causes in evenly spaced rows and columns of the delta."""
     samples = [widen(factor[:, :: math.ceil(factor.shape[1] / _SAMPLED_COLUMNS)]) for factor in (a, b)]
     rounded = [sample.astype(DTYPES["BF16"]).astype(np.float32) for sample in samples]
     exact = samples[1].T @ samples[0]

@@ -43,7 +43,7 @@ class Packer:
                 yield block.ravel().view(np.uint8).data
 
     def _order(self, change: Change) -> tuple[int, bool]:
-        """Canonical order, with a module's factors before its rows. The digest depends on it."""
+        """Sorts changes in canonical order, with a module's factors before its rows. The digest depends on it."""
         return self._model.module_indices[change.module], isinstance(change, Rows)
 
     def _add(self, entry: Entry, content: Iterable[np.ndarray], **parts: tuple[str, tuple[int, ...]]) -> None:
@@ -126,7 +126,7 @@ def _bias(factors: Factors | None, width: int) -> np.ndarray:
 
 
 def _narrowest(blocks: Callable[[], Iterable[np.ndarray]]) -> str:
-    """The smallest type that holds every fp32 value exactly."""
+    """Returns the smallest type that holds every fp32 value exactly."""
     with np.errstate(over="ignore"):
         for dtype in ("BF16", "F16"):
             if all(np.array_equal(block.astype(DTYPES[dtype]).astype(np.float32), block) for block in blocks()):

@@ -47,7 +47,7 @@ class Pulls:
 
     @contextmanager
     def place(self, tenant: str) -> Iterator[None]:
-        """One of those for clients' pulls."""
+        """Counts a client's pull against the limit until the block ends."""
         self._places.take(tenant)
         try:
             yield
@@ -72,7 +72,7 @@ class Pulls:
         await self._send_unstaged(found, write_and_count, sent)
 
     def hand_over(self, found: NamedVersion) -> Path | None:
-        """The blob's own file, if it has one, for an executor of this process. That checks the digest itself."""
+        """Returns the blob's own file, if it has one, for an executor of this process, which checks the digest."""
         path = self._catalog.backend.blob_path(found.blob)
         if path:
             self._metrics.pulls.labels("in_place").inc()
@@ -81,7 +81,7 @@ class Pulls:
 
     @asynccontextmanager
     async def staged_file(self, found: NamedVersion) -> AsyncIterator[Path]:
-        """The packed file, checked and on the staging disk until the block ends."""
+        """Yields the packed file, which has been checked and stays on the staging disk until the block ends."""
         with self._hold(found):
             staged = self._staging.find(found.blob)
             if staged and not await self._reads.start(staged.is_intact):
@@ -90,7 +90,7 @@ class Pulls:
 
     @asynccontextmanager
     async def checked_content(self, found: NamedVersion) -> AsyncIterator[Path | bytearray]:
-        """Like `staged_file`, which spares the executors' first pull a wait, but it works on a full disk too.
+        """Yields the checked packed file. It is staged for the executors' first pull, unless the disk is full.
 
         There a blob that is a file is checked in place. One from S3 is read into memory, one at a time.
         """
@@ -110,7 +110,7 @@ class Pulls:
             yield content
 
     def profile(self, found: NamedVersion) -> bytes:
-        """The version's text profile; empty if it has none. It blocks."""
+        """Returns the version's text profile, which is empty if it has none. It blocks."""
         digest = found.version.profile_digest
         if not digest:
             return b""
@@ -156,7 +156,10 @@ class Pulls:
         return await self._fetch(found)
 
     async def _fetch(self, found: NamedVersion) -> Staged:
-        """One fetch for all who wait. It outlives them, so that a pull that timed out finds the file next time."""
+        """Stages the blob once for all who wait.
+
+        The fetch outlives them, so a pull that timed out finds the file later.
+        """
         key = found.blob
         if key not in self._fetching:
 

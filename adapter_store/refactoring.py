@@ -19,7 +19,7 @@ _FROM_FP16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.floa
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """One factor, [rank, width]: a view of the uploaded file, or with `mix`, the product `mix @ view`."""
+    """Holds one factor, [rank, width]: a view of the uploaded file, or with `mix`, the product `mix @ view`."""
 
     file: TensorFile
     view: np.ndarray
@@ -59,7 +59,7 @@ def refactor(a: Factor, b: Factor) -> tuple[Factor, Factor]:
 
 
 def _triangle(factor: Factor) -> np.ndarray:
-    """R of the QR decomposition of the transposed factor, in fp64."""
+    """Returns R of the QR decomposition of the transposed factor, in fp64."""
     triangle: np.ndarray = np.empty((0, len(factor.view)))
     for _, values in factor.pieces():
         triangle = np.asarray(np.linalg.qr(np.concatenate([triangle, widen(values).T]), mode="r"))

@@ -1,4 +1,8 @@
-"""Whether the running executors could serve a packed adapter. These are the refusals of their loader, made earlier."""
+"""Finds out whether the running executors could serve a packed adapter, by making their loader's refusals earlier.
+
+Executors report their limits for this. The store cannot call an executor, and waiting for one's next poll would add a
+second to every push.
+"""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +29,7 @@ _FLOAT16_OVERFLOW = 65520.0  # the smallest value that rounds to infinity
 def find_obstacle(
     content: Path | bytearray, name: str, base_fingerprint: str, model: Model, executors: Mapping[str, ExecutorLimits]
 ) -> FailedPrecondition | None:
-    """Why one of the executors would refuse the packed file, given by its path or its bytes. It blocks."""
+    """Returns why an executor would refuse the packed file, which is given by its path or its bytes. It blocks."""
     if not executors:
         return None
     packed = map_packed(content) if isinstance(content, Path) else read_packed(content)
@@ -40,7 +44,7 @@ def find_obstacle(
 
 
 def device_adapter_size(packed: PackedAdapter, model: Model, limits: ExecutorLimits) -> int:
-    """The bytes that the adapter takes in the executor's pool, and in its host cache.
+    """Returns the bytes that the adapter takes in the executor's pool, and in its host cache.
 
     Each rank takes as many as the first.
     """
@@ -58,7 +62,7 @@ def device_adapter_size(packed: PackedAdapter, model: Model, limits: ExecutorLim
 
 
 def _own_width(module: Module, part: str, whole: int) -> int:
-    """Of a tensor's last axis, in a rank's share of the module."""
+    """Returns the length of a tensor's last axis in a rank's shard of the module."""
     cuts = {"a": module.inputs, "b": module.outputs, "bias": module.outputs, "rows": module.inputs or module.outputs}
     own = cuts.get(part)
     return whole if own is None else len(own)
@@ -105,7 +109,7 @@ def _check_float16(packed: PackedAdapter) -> None:
 
 
 def _absmax(tensor: np.ndarray) -> float:
-    """Without their sign, floats sort like their bits, which numpy compares far faster than bf16."""
+    """Returns the largest magnitude. Without their sign floats sort like their bits, which are far faster than bf16."""
     bits = tensor.view(f"u{tensor.itemsize}")
     unsigned = np.iinfo(bits.dtype).max >> 1
     return float((bits & unsigned).max(keepdims=True).view(tensor.dtype).item())

@@ -1,4 +1,4 @@
-"""What the adapter store is started with."""
+"""Defines the settings that the adapter store is started with."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from loradock.settings import GIB, MIB, MIN_FREE_DISK, Bytes, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one upload may cost. `validate` applies the same defaults as a server."""
+    """Says what one upload may cost. `validate` applies the same defaults as a server."""
 
     max_upload_size: Bytes = setting("An upload's files together, and its packed form.", 8 * GIB, minimum=1)
     max_header_size: Bytes = setting("The header of adapter_model.safetensors.", 16 * MIB, minimum=1)

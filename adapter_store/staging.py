@@ -1,4 +1,4 @@
-"""The store's scratch disk: uploads in progress, and copies of blobs for executors to pull. It is bounded."""
+"""Manages the store's bounded scratch disk, which holds uploads in progress and copies of blobs for pulls."""
 
 import fcntl
 import logging
@@ -32,7 +32,7 @@ class Staged:
     chunks: tuple[tuple[int, int, int], ...]  # offset, length and CRC-32, taken as the digest was checked
 
     def read(self, offset: int, length: int, checksum: int) -> bytes | None:
-        """None if the file is damaged there."""
+        """Returns one chunk, or None if the file is damaged there."""
         try:
             with self.path.open("rb", buffering=0) as file:
                 data = os.pread(file.fileno(), length, offset)
@@ -46,7 +46,7 @@ class Staged:
 
 @dataclass
 class _Reservation:
-    """Room for a file or a folder that is being written."""
+    """Holds room for a file or a folder that is being written."""
 
     path: Path
     size: int = 0
@@ -64,7 +64,7 @@ def _free_bytes(folder: Path) -> int:
 
 
 class Staging:
-    """Each process has a folder of its own, which the next to start removes if its owner has died.
+    """Hands out room in a folder of this process's own, which the next to start removes if its owner has died.
 
     It keeps within its capacity, and within what the disk has free at the time of each write, less `min_free`.
     `_lock` is never held during I/O, so `hold` and `find` may run on the event loop.
@@ -103,7 +103,7 @@ class Staging:
 
     @contextmanager
     def upload(self, tenant: str = DEFAULT_TENANT) -> Iterator[tuple[Path, Callable[[int], None]]]:
-        """A temporary folder, and a function to call with the size of anything before it is written there."""
+        """Yields a temporary folder, and a function to call with the size of anything before it is written there."""
         reservation = _Reservation(self._folder / f"upload-{os.urandom(8).hex()}")
         reservation.path.mkdir(mode=0o700, parents=True)  # with its parent, in case a cleaner took that
         try:
@@ -196,7 +196,10 @@ class Staging:
         return self._free_bytes(self._folder) - unwritten - self._min_free
 
     def _victims(self, size: int, room: int, upload: bool) -> list[str]:
-        """Enough to make room, and to leave as much of the disk free as the copies then take, if there are so many."""
+        """Chooses the copies to evict.
+
+        They make room, and leave as much of the disk free as the copies then take, if there are so many.
+        """
         copies = self.used - self._uploading.total() + (0 if upload else size)
         shortfall = size - room
         excess = max(self.used + size - self._capacity, shortfall, (copies + shortfall) // 2)
@@ -226,7 +229,7 @@ class Staging:
             )
 
     def _check_shares(self, tenant: str, size: int, room: int, upload: bool) -> None:
-        """On a disk that has less than the capacity, the shares are of what it has."""
+        """Holds the tenant to its quotas. On a disk that has less than the capacity, they are of what it has."""
         usable = min(self._capacity, self.used + room)
         already_held = not upload
         self._check_share(tenant, 0 if already_held else size, usable, self._uploading + self._holding)
@@ -252,7 +255,7 @@ def _remove(path: Path) -> None:
 
 
 def _claim_folder(parent: Path) -> tuple[Path, int]:
-    """A new folder, and a descriptor whose lock shows that its owner lives."""
+    """Returns a new folder and a descriptor whose lock shows that its owner lives. It removes dead owners' folders."""
     parent.mkdir(parents=True, exist_ok=True)
     turn = os.open(parent, os.O_RDONLY)
     try:

@@ -1,4 +1,4 @@
-"""An upload from its first byte to its commit: spool, validate, pack, store."""
+"""Takes an upload from its first byte to its commit: it is spooled, validated, packed and stored."""
 
 import asyncio
 import logging
@@ -124,7 +124,7 @@ class Uploads:
         return Uploaded(added, verdict)
 
     def _hold_to_executors(self, upload: IncomingUpload, packed: Path, verdict: Verdict) -> Verdict:
-        """What they could not serve may only be staged, with a warning."""
+        """Refuses a version that the executors could not serve. One that is only staged gets a warning instead."""
         executors = self._fleet.running(upload.scope.model_id)
         obstacle = find_obstacle(packed, upload.name, verdict.base_fingerprint, upload.base.model, executors)
         if obstacle is None:
@@ -135,7 +135,7 @@ class Uploads:
         return replace(verdict, warnings=(*verdict.warnings, obstacle.message))
 
     def _commit(self, upload: IncomingUpload, packed: Path, verdict: Verdict, original: LocalOriginal | None) -> Added:
-        """Uploads that prune a name overtake its slower ones. Those still have their files, and store them anew."""
+        """Adds the version, and tries again if an upload that prunes the name has overtaken this one."""
         add = partial(self._catalog.add, upload.scope, upload.name, packed, verdict, upload.release, original)
         for _ in range(_COMMIT_ATTEMPTS - 1):
             try:

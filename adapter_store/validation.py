@@ -1,4 +1,4 @@
-"""The store's verdict on an adapter's files, and their packed form. Works without a server."""
+"""Gives the store's verdict on an adapter's files, and their packed form. It works without a server."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ _DTYPE_NAMES = {"F8_E4M3": "float8_e4m3", "BF16": "bfloat16", "F16": "float16"}
 
 @dataclass(frozen=True)
 class Verdict:
-    """An accepted adapter. The fields are those of AdapterVersion and UploadReport in the API."""
+    """Describes an accepted adapter. The fields are those of AdapterVersion and UploadReport in the API."""
 
     digest: str
     size_bytes: int
@@ -61,20 +61,20 @@ class Verdict:
 def validate(
     files: Mapping[str, Path], model: str, options: PackOptions | None = None, unused_files: Sequence[str] = ()
 ) -> Verdict:
-    """What a store with the default limits would say of `files`, by name. A refusal is InvalidArgument."""
+    """Returns what a store with the default limits would say of `files`, by name. A refusal is InvalidArgument."""
     accepted = accept(files, BaseModel.open(model), options or PackOptions(), Limits(), unused_files)
     return accepted.pack(lambda block: None)
 
 
 def pack(files: Mapping[str, Path], model: str, destination: Path, options: PackOptions | None = None) -> Verdict:
-    """Like `validate`, and writes the packed file."""
+    """Returns the verdict as `validate` does, and writes the packed file."""
     accepted = accept(files, BaseModel.open(model), options or PackOptions(), Limits())
     with destination.open("wb") as file:
         return accepted.pack(file.write)
 
 
 def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits) -> None:
-    """What can be refused before any file is read or received."""
+    """Refuses what can be refused before any file is read or received."""
     if options.expert_layout not in ("", *EXPERT_LAYOUTS):
         raise InvalidArgument(
             f"{quote(options.expert_layout)} is not an expert layout. Use {' or '.join(EXPERT_LAYOUTS)}.", "BAD_OPTION"

@@ -1,1 +1,1 @@
-"""Names, versions and pins, and how they are kept in a back end. See docs/storage.md."""
+"""Keeps names, versions and pins in a back end. docs/storage.md describes what is stored."""

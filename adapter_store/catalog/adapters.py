@@ -1,4 +1,4 @@
-"""Names and their versions. A conditional write of the name's manifest is what commits any change.
+"""Stores names and their versions. Every change is committed by a conditional write of the name's manifest.
 
 Markers only make names findable, by listing or by digest. They are written before the manifest and removed after it,
 so there may be too many but never too few, and each is checked against the manifest.
@@ -43,7 +43,7 @@ class LocalFile(NamedTuple):
 
 
 class LocalOriginal(NamedTuple):
-    """The uploaded files that a version is to keep, by name."""
+    """Holds the uploaded files that a version is to keep, by name."""
 
     source: str
     files: Mapping[str, LocalFile]
@@ -58,7 +58,7 @@ class Added(NamedTuple):
 
 
 class Catalog:
-    """Every method blocks. Any number of catalogs may share a back end."""
+    """Adds, finds and deletes versions. Every method blocks, and any number of catalogs may share a back end."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Catalog:
         return self.look_up(scope, reference)[0]
 
     def look_up(self, scope: Scope, reference: Reference, *, fresh: bool = False) -> tuple[NamedVersion, Manifest]:
-        """Also returns the manifest in which it was found."""
+        """Returns the version that the reference means, and the manifest in which it was found."""
         if reference.name:
             names = [reference.name]
         else:
@@ -114,7 +114,7 @@ class Catalog:
         return manifest
 
     def readable(self, scope: Scope, name: str, *, cached: bool = False) -> Manifest | None:
-        """For work on many names, which one damaged manifest must not stop."""
+        """Returns the name's manifest, or None if it cannot be read, so that it does not stop work on other names."""
         try:
             return (self.manifests.cached if cached else self.manifests.fresh)(scope.manifest(name))
         except (DataLoss, FailedPrecondition) as error:
@@ -206,14 +206,14 @@ class Catalog:
             raise self._unreadable(found, "stored file", str(cause)) from None
 
     def read_original(self, found: NamedVersion, file: StoredFile) -> Generator[bytes, None, None]:
-        """Like `read_blob`, for one of the uploaded files that the version keeps."""
+        """Yields the chunks of one of the uploaded files that the version keeps, as `read_blob` does."""
         try:
             yield from self._blobs.read(found.scope.blob(found.name, file.upload_id), file.size_bytes, file.sha256)
         except Unreadable as cause:
             raise self._unreadable(found, f"original {file.name}", str(cause)) from None
 
     def read_profile(self, found: NamedVersion) -> bytes:
-        """Of a version that has one. Only the start of the blob is read."""
+        """Returns the text profile of a version that has one. Only the start of the blob is read."""
         with closing(self.read_blob(found)) as chunks:
             profile = leading_profile(chunks, found.version.profile_digest)
         if profile is None:
@@ -258,7 +258,7 @@ class Catalog:
         )
 
     def _needs_no_blob(self, copy: NamedVersion, new: Version) -> bool:
-        """Whether the stored version has, undamaged, all that it could take from an upload of its content."""
+        """Returns whether the stored version has, undamaged, all that it could take from an upload of its content."""
         version = copy.version
         blobs = [(version.upload_id, version.size_bytes, version.digest.removeprefix("sha256:"))]
         if transitions.takes_original(version, new):

@@ -1,4 +1,4 @@
-"""A version's blobs: its packed file, and the uploaded files that it keeps. They count towards the tenant's limit."""
+"""Stores a version's packed file and the uploaded files that it keeps. They count towards the tenant's limit."""
 
 import hashlib
 import json
@@ -21,11 +21,11 @@ _MAX_HEADER_SIZE = 100 * MIB  # safetensors' own limit
 
 
 class Unreadable(Exception):
-    """A blob is not what was stored. The message completes a sentence about it, as in "is damaged"."""
+    """Says that a blob is not what was stored. The message completes a sentence about it, as in "is damaged"."""
 
 
 class Blobs:
-    """Every method blocks."""
+    """Writes blobs within the tenant's limit, and checks them as they are read. Every method blocks."""
 
     def __init__(self, backend: Backend, max_tenant_bytes: int | None) -> None:
         self._backend = backend
@@ -97,7 +97,7 @@ class Blobs:
 
 
 def leading_profile(chunks: Iterator[bytes], digest: str) -> bytes | None:
-    """None unless the file starts with a profile of that digest."""
+    """Returns the text profile from the start of a packed file, or None if it has none with this digest."""
     start = bytearray()
 
     def first(count: int) -> bytearray:

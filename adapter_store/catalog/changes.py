@@ -1,4 +1,4 @@
-"""The change log, which tells executors whose versions or releases have changed since they last asked.
+"""Keeps the change log, which tells executors whose versions or releases have changed since they last asked.
 
 An entry names an adapter and the revision that its manifest is about to get. It is written before the manifest, so a
 store that is killed in between hides nothing. It may announce a change that never happens, which does no harm:
@@ -42,7 +42,7 @@ class Change:
 
 @dataclass(frozen=True)
 class ChangeLog(StoredRecord):
-    """It holds only the last change of each name, so a name that changes all the time pushes out no other."""
+    """Holds only the last change of each name, so a name that changes all the time pushes out no other."""
 
     position: int = 0  # of the last change
     dropped: int = 0  # changes up to this position may be missing
@@ -79,14 +79,14 @@ class RecentChanges:
 
 @dataclass
 class _Writers:
-    """The threads of this process that wait to write one model's log."""
+    """Holds the threads of this process that wait to write one model's log."""
 
     turn: threading.Lock = field(default_factory=threading.Lock)
     waiting: dict[object, Announcement] = field(default_factory=dict)
 
 
 class Changes:
-    """Every method blocks."""
+    """Writes and reads each base model's change log. Every method blocks."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

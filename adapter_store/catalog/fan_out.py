@@ -14,7 +14,10 @@ WIDTH = 16  # requests at once for one caller
 
 
 class FanOut:
-    """Each caller works through its own items, and free threads help. So none ever waits for another's items."""
+    """Runs a call on many items.
+
+    Each caller works through its own and free threads help, so none waits for another's.
+    """
 
     def __init__(self, width: int = WIDTH) -> None:
         self._width = width

@@ -1,4 +1,4 @@
-"""The limits of a base model's running executors, as they last reported them. Each has a record of its own."""
+"""Keeps the limits of a base model's running executors, as they last reported them. Each has a record of its own."""
 
 import logging
 import time
@@ -32,7 +32,7 @@ class ExecutorReport(StoredRecord):
 
 
 class Fleet:
-    """Every method blocks."""
+    """Records the executors' reports, and forgets those that are not renewed. Every method blocks."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -48,7 +48,7 @@ class Fleet:
         self._catalog.backend.delete(layout.executor(model_id, executor_id))
 
     def running(self, model_id: str) -> dict[str, ExecutorLimits]:
-        """By executor id."""
+        """Returns the limits of the running executors, by their ids."""
         keys = self._catalog.backend.keys(layout.executors(model_id), "", 10 * MAX_EXECUTORS)
         running = {}
         for key, report in zip(keys, self._catalog.each(self._read, keys), strict=True):

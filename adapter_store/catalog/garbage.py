@@ -45,7 +45,7 @@ def collect(catalog: Catalog, scopes: Iterable[Scope], commit_deadline: float, d
 def _sweep_blobs(
     catalog: Catalog, scope: Scope, commit_deadline: float, dry_run: bool, blobs: tuple[str, dict[str, int]]
 ) -> tuple[list[int], int]:
-    """The sizes of the name's blobs that were removed, and how many were too recent."""
+    """Removes a name's unused blobs. Returns their sizes, and how many others were too recent to remove."""
     name, sizes = blobs
     manifest = catalog.readable(scope, name)
     if manifest is None:
@@ -72,7 +72,10 @@ def _sweep_marker(catalog: Catalog, scope: Scope, key: str) -> None:
 
 
 def _is_spent(marker: layout.Marker, manifest: Manifest) -> bool:
-    """Whether it is sure never to be needed again. An upload may be about to commit under `first`, or above `last`."""
+    """Returns whether the marker will never be needed.
+
+    An upload may be about to commit under `first`, or above `last`.
+    """
     if marker.number < manifest.first:
         return True
     return manifest.first < marker.number <= manifest.last and marker.digest not in manifest.digests

@@ -1,4 +1,7 @@
-"""The keys under which everything is stored. They are part of the stored format: see docs/storage.md."""
+"""Makes and parses the keys under which everything is stored.
+
+They are part of the stored format: see docs/storage.md.
+"""
 
 import hashlib
 import re
@@ -23,7 +26,7 @@ class Marker(NamedTuple):
 
 @dataclass(frozen=True)
 class Scope:
-    """One tenant's adapters for one base model. Nothing is shared between scopes, so nothing can leak."""
+    """Stands for one tenant's adapters for one base model. Nothing is shared between scopes, so nothing can leak."""
 
     tenant: str
     model_id: str
@@ -50,7 +53,11 @@ class Scope:
         return f"{self.names}{_fold(name)}!{first}"
 
     def digest_marker(self, digest: str, name: str, number: int) -> str:
-        """`number` is the version's own. Older releases gave every version that of the name's first."""
+        """Returns the key that makes a version findable by its digest.
+
+        `number` is the version's own, but data that was stored with manifest formats 1 and 2 may have the number of the
+        name's first version instead.
+        """
         return f"{self.digests(digest)}{_fold(name)}!{number}"
 
     def blob(self, name: str, upload_id: str) -> str:
@@ -86,18 +93,18 @@ def tenant_usage(scope: Scope) -> str:
 
 
 def usage_hour(scope: Scope, seconds: float) -> str:
-    """These sort by time."""
+    """Returns the key of the hour's usage record. These keys sort by time."""
     return f"{tenant_usage(scope)}{time.strftime('%Y-%m-%dT%H', time.gmtime(seconds))}.json"
 
 
 def parse_usage(key: str) -> str | None:
-    """The tenant. None for a key that we did not write."""
+    """Returns the tenant of a usage record's key, or None for a key that we did not write."""
     match = _USAGE.fullmatch(key)
     return _unfold(match) if match else None
 
 
 def parse_marker(key: str) -> Marker | None:
-    """None for a key that we did not write."""
+    """Returns what a marker's key says, or None for a key that we did not write."""
     match = _MARKER.fullmatch(key)
     if match is None:
         return None
@@ -105,13 +112,13 @@ def parse_marker(key: str) -> Marker | None:
 
 
 def parse_blob(key: str) -> tuple[str, str] | None:
-    """The name and the upload id. None for a key that we did not write."""
+    """Returns the name and the upload id in a blob's key, or None for a key that we did not write."""
     match = _BLOB.fullmatch(key)
     return (_unfold(match), match["rest"]) if match else None
 
 
 def new_upload_id(after: str) -> str:
-    """Ids sort by time. The new one sorts above `after` even if this machine's clock is behind."""
+    """Returns an id that sorts by time, and above `after` even if this machine's clock is behind."""
     return f"{max(time.time_ns(), int(after[:19] or 0) + 1):019d}-{secrets.token_hex(8)}"
 
 
@@ -120,7 +127,7 @@ def upload_age(upload_id: str) -> float:
 
 
 def _fold(name: str) -> str:
-    """Lower case, and a bit mask of the capitals, so that file systems that ignore case keep names apart."""
+    """Spells a name in lower case with a bit mask of its capitals, for file systems that ignore case."""
     capitals = sum(1 << n for n, character in enumerate(name) if character.isupper())
     lower = name.lower().replace("/", _SLASH)
     return f"{lower}!{capitals:x}" if capitals else lower

@@ -1,4 +1,4 @@
-"""A name's manifest: its versions and which of them answer. `transitions.py` has the ways in which it changes."""
+"""Defines a name's manifest, which lists its versions and says which of them answer. `transitions.py` changes it."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,7 +24,12 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class StoredOriginal:
-    """The files that a version was made from, as they were uploaded."""
+    """Lists the files that a version was made from, as they were uploaded.
+
+    They are kept because packing rounds the weights and rewrites the config. Each is a blob of its own, which the
+    manifest lists beside the packed one. So one write commits them all, and limits, deletes and gc treat them alike.
+    They are no part of the digest, and executors never pull them.
+    """
 
     source: str
     files: tuple[StoredFile, ...]
@@ -52,18 +57,18 @@ class Version:
 
     @property
     def upload_ids(self) -> list[str]:
-        """The ids of all its blobs."""
+        """Returns the ids of all its blobs."""
         return [self.upload_id, *(file.upload_id for file in (self.original.files if self.original else ()))]
 
     def has_content(self, digest: str, base_fingerprint: str) -> bool:
-        """The same file for other base weights is other content. Weights that are not known count as the same."""
+        """Returns whether it has this file for these base weights. Weights that are not known count as the same."""
         fingerprints = {self.base_fingerprint, base_fingerprint} - {""}
         return self.digest == digest and len(fingerprints) <= 1
 
 
 @dataclass(frozen=True)
 class NamedVersion:
-    """A version, and whose it is."""
+    """Holds a version together with the name and the scope that it belongs to."""
 
     scope: Scope
     name: str
@@ -71,12 +76,12 @@ class NamedVersion:
 
     @property
     def blob(self) -> str:
-        """The key of its packed file."""
+        """Returns the key of its packed file."""
         return self.scope.blob(self.name, self.version.upload_id)
 
     @property
     def blobs(self) -> list[str]:
-        """The keys of its packed file, and then of its original files."""
+        """Returns the keys of its packed file, and then of its original files."""
         return [self.scope.blob(self.name, upload_id) for upload_id in self.version.upload_ids]
 
 
@@ -88,7 +93,7 @@ class CanaryRelease:
 
 @dataclass(frozen=True)
 class Event:
-    """A change to which version answers."""
+    """Records a change to which version answers."""
 
     action: Literal["upload", "promote", "rollback", "alias", "canary"]
     number: int  # 0 where an alias or the canary was removed
@@ -109,7 +114,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Manifest(StoredRecord):
-    """A deleted name keeps its manifest, without versions, so that numbers are never reused."""
+    """Holds all that is known of a name. A deleted name keeps an empty one, so that numbers are never reused."""
 
     NEWEST_FORMAT: ClassVar[int] = 4
 
@@ -128,7 +133,10 @@ class Manifest(StoredRecord):
     receipts: tuple[Receipt, ...] = ()  # oldest first
 
     def find(self, number: int | None = None, digest: str | None = None) -> Version | None:
-        """With neither argument, the current version. Of several with one digest, the current or else the newest."""
+        """Returns the version with this number or digest, or with neither argument the current one.
+
+        Of several with one digest it prefers the current one, and then the newest.
+        """
         if digest is None:
             return self._by_number.get(self.current if number is None else number)
         return next((v for v in (self.find(), *reversed(self.versions)) if v and v.digest == digest), None)
@@ -146,7 +154,7 @@ class Manifest(StoredRecord):
         return self.find(self.aliases.get(reference.alias, 0))
 
     def resolves_like(self, other: "Manifest") -> bool:
-        """Whether every reference means the same version, for the same base weights, in both."""
+        """Returns whether every reference means the same version, for the same base weights, in both."""
 
         def meaning(manifest: Manifest) -> tuple[object, ...]:
             versions = [(version.number, version.base_fingerprint) for version in manifest.versions]
@@ -211,7 +219,7 @@ class Manifest(StoredRecord):
 
     @classmethod
     def _from_format_1_or_2(cls, first: int, versions: tuple[Version, ...], current: int, fence: str) -> Self:
-        """In formats 1 and 2 each upload went live, and a rollback left no trace but `current`."""
+        """Reads the formats in which each upload went live, and a rollback left no trace but `current`."""
         last = first + len(versions) - 1
         if current and not 0 <= first <= current <= last:
             raise ValueError("the current version is not among the versions")

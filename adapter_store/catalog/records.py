@@ -1,4 +1,4 @@
-"""How a record is stored, and the record of a base model's pins."""
+"""Encodes and decodes stored records, and defines the record of a base model's pins."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ from loradock.field_types import checked
 
 @dataclass(frozen=True)
 class StoredRecord:
-    """A small object that is changed by conditional writes. One that was never written has the fields' defaults."""
+    """Is the base of small objects that conditional writes change. One that was never written has its defaults."""
 
     NEWEST_FORMAT: ClassVar[int] = 1
 

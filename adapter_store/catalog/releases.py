@@ -1,4 +1,4 @@
-"""Changes to a stored name other than an upload or its delete. Each is one write of its manifest."""
+"""Changes a stored name in every way but by an upload or its delete. Each change is one write of its manifest."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -19,7 +19,7 @@ class RollbackTarget(NamedTuple):
 
 @dataclass(frozen=True)
 class Releases:
-    """What one caller does to one name. Every method blocks."""
+    """Makes one caller's changes to one name. Every method blocks."""
 
     catalog: Catalog
     scope: Scope
@@ -43,12 +43,12 @@ class Releases:
         return self._change(lambda manifest: transitions.roll_back(manifest, event))
 
     def set_alias(self, alias: str, number: int) -> Manifest:
-        """0 removes it."""
+        """Points the alias at a version. The number 0 removes it."""
         event = Event("alias", number, time.time(), self.key_id, alias=alias)
         return self._change(lambda manifest: transitions.set_alias(manifest, event))
 
     def set_canary(self, number: int, share: float) -> Manifest:
-        """0 ends it."""
+        """Sends a fraction of the name's requests to a version. The number 0 ends the canary."""
         event = Event("canary", number, time.time(), self.key_id, share=share)
         return self._change(lambda manifest: transitions.set_canary(manifest, event))
 
@@ -56,7 +56,7 @@ class Releases:
         return self._change(lambda manifest: transitions.set_labels(manifest, labels, remove))
 
     def delete_version(self, number: int) -> None:
-        """The name goes with the last of its versions, which can only be a staged one."""
+        """Deletes one version. The name goes with the last of them, which can only be a staged one."""
         self.catalog.look_up(self.scope, Reference(self.name, number), fresh=True)
         self.catalog.change(self.scope, self.name, lambda manifest: transitions.delete_version(manifest, number))
 

@@ -1,4 +1,4 @@
-"""A base model's pins, which executors poll."""
+"""Keeps a base model's pins. They live beside the versions so that they outlast Redis and reach every executor."""
 
 import logging
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class ModelStates:
         return self._states.cached(layout.model_state(model_id))
 
     def pinned_versions(self, model_id: str, pins: Sequence[Pin]) -> dict[Pin, NamedVersion]:
-        """The current version of each pin whose name has not been deleted, in the pins' order."""
+        """Returns the current version of each pin whose name has not been deleted, in the pins' order."""
 
         def current(pin: Pin) -> NamedVersion | None:
             scope = Scope(pin.tenant, model_id)
@@ -73,7 +73,7 @@ class ModelStates:
         return deleted
 
     def _not_deleted(self, model_id: str, pins: Sequence[Pin]) -> list[Pin]:
-        """A manifest that cannot be read is no reason to drop its pin."""
+        """Returns the pins whose names still exist. A manifest that cannot be read is no reason to drop its pin."""
         manifests = self._catalog.each(lambda pin: self._catalog.readable(Scope(pin.tenant, model_id), pin.name), pins)
         both = zip(pins, manifests, strict=True)
         return [pin for pin, manifest in both if manifest is None or manifest.first == pin.first]

@@ -15,7 +15,7 @@ _CONTENTION_SECONDS = 120  # contended conditional writes take seconds each on S
 
 
 class Table(Generic[Record]):
-    """All records of one type. One that was never written reads as the type's defaults."""
+    """Reads and writes all records of one type. One that was never written reads as the type's defaults."""
 
     def __init__(self, backend: Backend, kind: type[Record]) -> None:
         self._backend = backend
@@ -26,7 +26,10 @@ class Table(Generic[Record]):
         self._swept = time.monotonic()
 
     def cached(self, key: str) -> Record:
-        """As it was at most CACHE_SECONDS ago, and never older than what this process has written or read."""
+        """Returns the record as it was at most CACHE_SECONDS ago.
+
+        It is never older than what this process has written or read.
+        """
         since, record = self._cache.get(key, (0.0, None))
         return record if record is not None and time.monotonic() - since < CACHE_SECONDS else self.fresh(key)
 

@@ -1,4 +1,4 @@
-"""The ways in which a manifest changes. No I/O and no clock.
+"""Defines the ways in which a manifest changes, as functions that use no I/O and no clock.
 
 A write whose reply was lost is tried again on its own result, so each of these may be applied twice.
 """
@@ -18,7 +18,7 @@ MAX_ALIASES = 32
 
 @dataclass(frozen=True)
 class ReleaseOptions:
-    """What becomes of an upload's version."""
+    """Says what becomes of an upload's version."""
 
     promote: bool = True
     expected: int | None = None  # the version that must be current; 0 for none
@@ -77,7 +77,10 @@ def deleted_copy(manifest: Manifest, new: Version, options: ReleaseOptions) -> i
 
 
 def takes_original(copy: Version, new: Version) -> bool:
-    """Whether a stored version takes the files of an upload of its content: it keeps none, or the very same."""
+    """Returns whether a stored version takes the files of an upload of its content.
+
+    It does if it keeps none, or the very same.
+    """
     return new.original is not None and (copy.original is None or copy.original.hashes == new.original.hashes)
 
 
@@ -123,7 +126,7 @@ def rollback_target(manifest: Manifest) -> int:
 
 
 def roll_back(manifest: Manifest, event: Event) -> Manifest:
-    """The versions that went live after the event's count as rejected: no later rollback leads to them."""
+    """Makes the event's version current and ends a canary. No later rollback leads to the versions that it rejects."""
     if event in manifest.history:
         return manifest
     if manifest.canary:
@@ -181,7 +184,7 @@ def prune(manifest: Manifest, keep: int, spared: int = 0) -> Manifest:
 
 
 def fenced(old: Manifest, new: Manifest) -> Manifest:
-    """The blobs that `new` lets go of are about to be removed, so no repeated write may commit them again."""
+    """Raises the fence above the blobs that `new` lets go of, so that no repeated write can commit them again."""
     dropped = old.upload_ids - new.upload_ids
     return replace(new, fence=max(new.fence, *dropped)) if dropped else new
 
@@ -236,7 +239,7 @@ def _completed(manifest: Manifest, new: Version, copy: Version | None) -> Manife
 
 
 def _has_been_live(manifest: Manifest, new: Version) -> bool:
-    """Whether a version with this content has had requests for the bare name, as far as the manifest remembers."""
+    """Returns whether the manifest remembers that a version with this content was current or the canary."""
     live = {manifest.current, *manifest.live_before}
     live |= {event.number for event in manifest.history if event.action != "alias"}
     return any(v.number in live and v.has_content(new.digest, new.base_fingerprint) for v in manifest.versions)
@@ -254,13 +257,13 @@ def _content_hash(version: Version) -> str:
 
 
 def _options_hash(options: ReleaseOptions) -> str:
-    """Empty for an upload that only stages its version."""
+    """Returns a hash of how the upload is released. It is empty for one that only stages its version."""
     asked = [options.promote, options.alias, options.keep, sorted(options.labels.items())]
     return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16] if any(asked) else ""
 
 
 def _uses(manifest: Manifest) -> dict[int, str]:
-    """The versions that must stay, each with the reason and the way out. A pin holds the current one."""
+    """Returns the versions that must stay, each with the reason and the way out. A pin holds the current one."""
     uses = {number: f"has the alias {alias}. Move or remove that first." for alias, number in manifest.aliases.items()}
     if manifest.canary:
         uses[manifest.canary.number] = "is the canary. End that first."

@@ -1,4 +1,4 @@
-"""Usage records: for each tenant and hour, the requests and tokens of each version."""
+"""Keeps usage records, which count each version's requests and tokens by tenant and hour."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,14 +44,14 @@ class UsageHour(StoredRecord):
 
 
 class UsageRecords:
-    """Every method blocks. Times are seconds since 1970."""
+    """Adds to usage records and adds them up. Every method blocks, and times are seconds since 1970."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._hours = Table(catalog.backend, UsageHour)
 
     def add(self, model_id: str, reporter: str, sequence: int, tallies: Sequence[tuple[UsageKey, Tally]]) -> None:
-        """Each hour's record takes its part of a report once, so one that failed halfway can be sent again."""
+        """Adds a report. Each hour's record takes its part once, so a report that failed halfway can be sent again."""
         parts: dict[str, list[tuple[UsageKey, Tally]]] = {}
         for key, tally in tallies:
             parts.setdefault(layout.usage_hour(Scope(key.tenant, model_id), tally.last_used), []).append((key, tally))
@@ -64,7 +64,7 @@ class UsageRecords:
                 log.error("usage not recorded", extra={"cause": error.message, "usage": part})
 
     def totals(self, scopes: Iterable[Scope], since: float, until: float) -> dict[UsageKey, Tally]:
-        """From the hour of `since` up to that of `until`, which is left out."""
+        """Adds up the records from the hour of `since` to that of `until`, which is left out."""
         totals: dict[UsageKey, Tally] = {}
         for scope in scopes:
             for hours in self._hours_between(scope, since, until):
@@ -80,7 +80,7 @@ class UsageRecords:
         return dict(sorted(totals.items()))
 
     def scopes(self, model_id: str) -> Iterator[Scope]:
-        """Those with any record."""
+        """Yields the scopes that have any record."""
         after = ""
         while keys := self._catalog.backend.keys(layout.usage(model_id), after, 1):
             after = keys[0]
@@ -94,7 +94,7 @@ class UsageRecords:
             self._catalog.each(self._catalog.backend.delete, hours)
 
     def _hours_between(self, scope: Scope, since: float, until: float) -> Iterator[list[str]]:
-        """Their keys, a batch at a time."""
+        """Yields the keys of the period's records, a batch at a time."""
         after = layout.usage_hour(scope, since).removesuffix(".json")  # just below that hour's own key
         end = layout.usage_hour(scope, until)
         while keys := [

@@ -1,4 +1,4 @@
-"""Exports in progress. A folder for PEFT is written to the staging disk, sent, and removed."""
+"""Runs exports. A folder for PEFT is written to the staging disk, sent, and removed."""
 
 import hashlib
 from collections.abc import AsyncIterator, Callable, Iterator

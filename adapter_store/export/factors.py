@@ -1,4 +1,4 @@
-"""Packed LoRA entries as PEFT's factors, for each matrix of the model's description."""
+"""Writes packed LoRA entries as PEFT's factors, for each matrix of the model's description."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _EMBEDDING_KEYS = ("lora_embedding_A", "lora_embedding_B")
 
 @dataclass(frozen=True)
 class _PeftFactors:
-    """y += scale * (x @ a.T) @ b, with a [rank, in] and b [rank, out] after the experts, if there are any."""
+    """Holds y += scale * (x @ a.T) @ b. a is [rank, in] and b is [rank, out], after any axis of experts."""
 
     a: np.ndarray
     b: np.ndarray
@@ -69,7 +69,7 @@ class FactorWriter:
             peft.add(f"{path}.lora_B.bias", self._bias(target.parts) / np.float32(factors.scale))
 
     def _write_experts(self, matrices: list[Matrix]) -> None:
-        """PEFT wraps a block's experts once for each adapted parameter, the first innermost.
+        """Writes a block's factors. PEFT wraps its experts once for each adapted parameter, the first innermost.
 
         A is [experts * rank, in] and B is [out, rank * experts], whether or not the parameter is transposed.
         """
@@ -86,7 +86,7 @@ class FactorWriter:
             self._peft.add(f"{wrapper}.lora_B.weight", b.transpose(2, 1, 0).reshape(b.shape[-1], -1))
 
     def _write_base_biases(self) -> None:
-        """As `bias: all` saves them: the base's own, with what they gained."""
+        """Writes the base's own biases plus what they gained, as `bias: all` saves them."""
         model = self._base.model
         biased = [name for name in self._entries if f"{name}.bias" in self._packed.tensors]
         for name in biased:
@@ -108,7 +108,7 @@ class FactorWriter:
         return np.concatenate([tensors.get(f"{p.name}.bias", np.zeros(p.out_features, np.float32)) for p in parts])
 
     def _fused(self, parts: Sequence[Module]) -> _PeftFactors:
-        """One pair for parts whose outputs are stacked. Unless they share A, their ranks add up."""
+        """Returns one pair for parts whose outputs are stacked. Unless they share A, their ranks add up."""
         own = {part: self._unpacked(self._entries[part.name]) for part in parts if part.name in self._entries}
         if not own:
             own = {parts[0]: _zeros(parts[0])}
@@ -128,7 +128,7 @@ class FactorWriter:
         return _PeftFactors(a, b, first.scale)
 
     def _unpacked(self, entry: Entry) -> _PeftFactors:
-        """Without the padding. Values stay as they are stored, unless the ranks have scales of their own."""
+        """Returns the factors without their padding. Values stay as stored, unless ranks have scales of their own."""
         a = self._packed.tensors[f"{entry.module}.a"][..., : entry.rank, :]
         b = self._packed.tensors[f"{entry.module}.b"][..., : entry.rank, :]
         scales = self._packed.tensors[f"{entry.module}.scale"][..., : entry.rank, None]
@@ -151,7 +151,7 @@ def _zeros(module: Module) -> _PeftFactors:
 
 
 def _own_targets(matrix: Matrix) -> Iterator[Target]:
-    """The modules that transformers has. A description lists them first, and then what other programs call them."""
+    """Yields the modules that transformers has. A description lists them before other programs' names for them."""
     covered: set[Module] = set()
     for target in matrix.targets:
         if covered.isdisjoint(target.parts):
@@ -160,7 +160,7 @@ def _own_targets(matrix: Matrix) -> Iterator[Target]:
 
 
 def _fused_parameter(matrix: Matrix) -> str:
-    """The path of the parameter in which transformers holds all of a matrix's experts."""
+    """Returns the path of the parameter in which transformers holds all of a matrix's experts."""
     wrapper = next(target.path for target in matrix.targets if target.experts != "each" and ".experts" in target.path)
     stored = next(layout[0].weight for layout in matrix.layouts if EXPERT not in layout[0].weight)
     return f"{wrapper.removesuffix('.base_layer')}.{stored.rpartition('.')[2]}"

@@ -1,4 +1,4 @@
-"""A PEFT adapter as it is put together: its tensors, and the config that makes PEFT expect exactly those."""
+"""Collects a PEFT adapter's tensors, and makes the config with which PEFT expects exactly those."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ _PREFIX = "base_model.model."
 
 @dataclass
 class PeftAdapter:
-    """Paths are those of transformers' modules, from the top of the model."""
+    """Holds the adapter while it is written. Paths are those of transformers' modules, from the top of the model."""
 
     model: Model
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
@@ -34,11 +34,11 @@ class PeftAdapter:
 
     @cached_property
     def is_nested(self) -> bool:
-        """Whether transformers keeps the text model one level further down, beside a vision tower."""
+        """Returns whether transformers keeps the text model one level further down, beside a vision tower."""
         return served_families()[self.model.model_type].packaging.nested
 
     def path(self, text_path: str) -> str:
-        """For a `Target.path`."""
+        """Returns the full path in transformers for a `Target.path`."""
         if text_path == self.model.head.targets[0].path:
             return text_path
         return f"model.language_model.{text_path}" if self.is_nested else f"model.{text_path}"
@@ -68,7 +68,10 @@ class PeftAdapter:
         }
 
     def _listed_targets(self) -> list[str] | str:
-        """With experts it is a regex, since in a list PEFT takes names such as `up_proj` to mean the experts'."""
+        """Returns `target_modules`.
+
+        With experts it is a regex, since in a list PEFT takes names such as `up_proj` to mean the experts'.
+        """
         if self.model.expert_layers and self.target_modules:
             return "|".join(map(re.escape, self.target_modules))
         return self.target_modules

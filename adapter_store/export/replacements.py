@@ -1,4 +1,7 @@
-"""Replaced norms and rows as PEFT saves them. Rows are trainable tokens where that says the same, and else whole."""
+"""Writes replaced norms and rows as PEFT saves them.
+
+Rows become trainable tokens where that means the same, and a whole weight otherwise.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ class ReplacementWriter:
     def __init__(
         self, packed: PackedAdapter, base: BaseModel, peft: PeftAdapter, trained_token_ids: Collection[int]
     ) -> None:
-        """`trained_token_ids` are the text profile's."""
+        """Takes `trained_token_ids` from the text profile."""
         self._trained_token_ids = set(trained_token_ids)
         self._packed = packed
         self._base = base
@@ -64,7 +67,10 @@ class ReplacementWriter:
         return are_few and head_follows and size == self._model.vocab_size and self._with_lora.isdisjoint(self._rows)
 
     def _special_ids(self) -> set[int]:
-        """The base's special tokens among the rows. Listing one as trainable changes an upload's text profile."""
+        """Returns the base's special tokens among the rows.
+
+        Listing one as trainable changes an upload's text profile.
+        """
         ids = {id for rows in self._rows.values() for id in rows.ids.tolist()}
         tokenizer = read_base(self._base.files.folder).tokenizer if ids else None
         return (

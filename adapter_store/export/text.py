@@ -1,4 +1,4 @@
-"""A text profile as transformers' files: the base's, with the profile's changes."""
+"""Writes a text profile as transformers' files, which are the base's with the profile's changes."""
 
 import json
 from dataclasses import asdict, replace
@@ -28,7 +28,7 @@ _PLAIN_CLASS = "PreTrainedTokenizerFast"  # it follows tokenizer.json, where a m
 
 
 def text_files(profile: TextProfile, base: BaseModel) -> dict[str, bytes]:
-    """By name. An adapter that handles text as its base does has none."""
+    """Returns the files' contents by name. An adapter that handles text as its base does has none."""
     files = {}
     if profile.sampling is not None or profile.end_token_ids is not None:
         files[GENERATION_FILE] = as_json(_generation_config(profile, base))

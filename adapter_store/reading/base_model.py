@@ -1,4 +1,4 @@
-"""What the store knows of a base model: its description, and on demand the weights that uploads carry copies of."""
+"""Gives a base model's description and fingerprint, and on demand the weights that uploads carry copies of."""
 
 import logging
 import threading
@@ -30,7 +30,7 @@ RETRY_SECONDS = 60  # so that a hub that is down delays one upload a minute, and
 
 
 class BaseFingerprint:
-    """In memory only, and taken anew when a folder's weights are replaced."""
+    """Keeps the fingerprint in memory, so that an upload pays only for a look at the weight files' dates."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -40,7 +40,7 @@ class BaseFingerprint:
         self._retry_at = 0.0
 
     def read(self, files: ModelFiles) -> str:
-        """Empty if the weights cannot be read."""
+        """Returns the fingerprint, taken anew if the weights were replaced. It is empty if they cannot be read."""
         with self._lock:
             stamps = _stamps(files)
             worth_retrying = not self._value and self._clock() >= self._retry_at
@@ -60,7 +60,7 @@ def _fingerprint_or_nothing(files: ModelFiles) -> str:
 
 
 def _stamps(files: ModelFiles) -> set[tuple[str, int, int, int]]:
-    """What changes when a weight file does. A commit on the hub never changes."""
+    """Returns what changes when a weight file does. A commit on the hub never changes."""
     if files.hub_id:
         return set()
     stamps = set()
@@ -88,7 +88,7 @@ class BaseModel:
 
     @property
     def fingerprint(self) -> str:
-        """Empty if the weights cannot be read. The first call reads from them, so it blocks."""
+        """Returns the weights' fingerprint, or "" if they cannot be read. The first call reads them, so it blocks."""
         return self._fingerprint.read(self.files)
 
     @property
@@ -102,17 +102,20 @@ class BaseModel:
 
     @cached_property
     def _as_stored(self) -> Model:
-        """The description, with the names that this checkpoint has for its tensors."""
+        """Returns the description, with the names that this checkpoint has for its tensors."""
         described = describe(self.files.config(), _CheckpointNames(self.files))
         return self.model if described.norm.weight == self.model.norm.weight else described
 
     @cached_property
     def vocabulary(self) -> VocabularyTensors:
-        """It may download weights, so ask only for an upload that has a copy of the embedding or the head."""
+        """Returns the names of the embedding and the head in the checkpoint.
+
+        It may download weights, so ask only for an upload that has a copy of one.
+        """
         return vocabulary_tensors(self._as_stored, _CheckpointVocabulary(self.files, self.model.embedding.shape))
 
     def weight(self, module: str) -> tuple[TensorFile, np.ndarray] | None:
-        """The embedding, the head or a norm. None if it is quantised, so that no copy can equal it."""
+        """Returns the embedding, the head or a norm, or None if it is quantised, so that no copy can equal it."""
         described = self.model.weights[module]
         if described is self.model.embedding:
             name = self.vocabulary.embedding
@@ -124,7 +127,7 @@ class BaseModel:
         return (file, tensor.values) if tensor.dtype in UNQUANTIZED else None
 
     def biases(self, stored: Sequence[CheckpointTensor]) -> list[np.ndarray]:
-        """In fp32. They lie in every shard, so a hub model's are fetched alone."""
+        """Returns these biases in fp32. They lie in every shard, so a hub model's are fetched alone."""
         names = [str(self._as_stored.biases[tensor.parts[0].name].bias) for tensor in stored]
         with ThreadPoolExecutor(READERS) as pool:
             tensors = list_tensors(self.files, pool)
@@ -137,7 +140,7 @@ class BaseModel:
 
 @dataclass(frozen=True)
 class _CheckpointNames:
-    """The checkpoint's tensors, which are listed only if a family asks for one."""
+    """Says which tensors the checkpoint has. They are listed only if a family asks for one."""
 
     files: ModelFiles
 
@@ -148,7 +151,7 @@ class _CheckpointNames:
 
 @dataclass(frozen=True)
 class _CheckpointVocabulary:
-    """The checkpoint's tensors of the embedding's shape."""
+    """Finds and compares the checkpoint's tensors of the embedding's shape."""
 
     files: ModelFiles
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""The base's own biases, which `bias: all` and `lora_only` train. What they gained joins the LoRA's bias."""
+"""Reads the base's own biases, which `bias: all` and `lora_only` train. What they gained joins the LoRA's bias."""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ class BiasReader:
     findings: Findings
 
     def add_to(self, loras: list[Lora], groups: dict[Site, TensorGroup]) -> list[Lora]:
-        """`loras` with the changes of the biases, and one more for each module of which only the bias changed."""
+        """Returns `loras` with the biases' changes, and one more for each module of which only the bias changed."""
         saved = {site: group.parts["bias"] for site, group in groups.items() if "bias" in group.parts}
         for site, tensor in saved.items():
             with self.findings:
@@ -44,7 +44,7 @@ class BiasReader:
 
 
 def _by_module(stored: CheckpointTensor, values: np.ndarray) -> list[tuple[Module, np.ndarray]]:
-    """A fused projection's bias stacks those of its modules."""
+    """Splits a fused projection's bias into those of its modules."""
     ends = np.cumsum([part.out_features for part in stored.parts])
     return list(zip(stored.parts, np.split(values, ends[:-1]), strict=True))
 

@@ -1,4 +1,7 @@
-"""What reading yields and packing consumes: an adapter's changes to its base model, as views of the uploaded file."""
+"""Defines an adapter's changes to its base model, as views of the upload.
+
+Reading makes them, and packing takes them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +13,9 @@ from adapter_store.reading.tensors import BLOCK_VALUES, TensorFile
 
 @dataclass(frozen=True)
 class PackOptions:
-    """`fp8` quantises the factors. `pad` lets an FP8 file's rank be filled with zeros to a multiple of 16.
+    """Says how the uploader wants the adapter read and packed.
 
+    `fp8` quantises the factors. `pad` lets an FP8 file's rank be filled with zeros to a multiple of 16.
     `expert_layout` is `rank_major` or `grouped_by_expert`, for fused expert factors whose config does not say.
     `base_text` keeps the base's text handling, whatever the folder holds.
     `text_only` drops what was trained in a vision tower.
@@ -28,7 +32,7 @@ class PackOptions:
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """y += scale * (x @ a.T) @ b + bias, with a [rank, in] and b [rank, out]."""
+    """Holds y += scale * (x @ a.T) @ b + bias, with a [rank, in] and b [rank, out]."""
 
     a: np.ndarray
     b: np.ndarray
@@ -50,7 +54,7 @@ class Lora:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Row `ids[n]` of the embedding or head becomes `tokens[id]` if that exists, and otherwise `whole[id]`."""
+    """Says that row `ids[n]` of the embedding or head becomes `tokens[id]` if that exists, and else `whole[id]`."""
 
     module: str
     ids: np.ndarray
@@ -59,7 +63,7 @@ class Rows:
     tokens: dict[int, np.ndarray]
 
     def blocks(self, file: TensorFile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Some of the ids at a time, with their rows in fp32."""
+        """Yields some of the ids at a time, with their rows in fp32."""
         step = max(1, BLOCK_VALUES // self.width)
         block_starts = np.flatnonzero(np.diff(self.ids // step)) + 1
         for ids in np.split(self.ids, block_starts):

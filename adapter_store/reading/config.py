@@ -66,12 +66,12 @@ class AdapterConfig:
 
     @property
     def peft_release(self) -> tuple[int, ...] | None:
-        """The three numbers of `peft_version`, if it has them."""
+        """Returns the three numbers of `peft_version`, if it has them."""
         match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?", self.peft_version)
         return tuple(map(int, match.groups("0"))) if match else None
 
     def rank_and_scale(self, path: str) -> tuple[int, float]:
-        """For the module or parameter that PEFT knew as `path`."""
+        """Returns the rank and the scale of the module or parameter that PEFT knew as `path`."""
         rank = int(self.patterns.look_up("rank_pattern", self.rank_pattern, path, self.rank))
         alpha = self.patterns.look_up("alpha_pattern", self.alpha_pattern, path, self.alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)

@@ -1,4 +1,6 @@
-"""Gemma's embedding module multiplies its own output, and PEFT before 0.18 left that factor off what it trained.
+"""Gives an embedding's delta the scale that it had in training.
+
+Gemma's embedding module multiplies its own output, and PEFT before 0.18 left that factor off what it trained.
 
 A LoRA's delta was then added unscaled. With `trainable_token_indices`, no token's embedding was scaled at all.
 """

@@ -33,7 +33,7 @@ class FactorPair:
 
 @dataclass(frozen=True)
 class _Fit:
-    """A reading of a pair that its shapes allow."""
+    """Holds one way to read a pair that its shapes allow."""
 
     matrix: Matrix
     transposed: bool
@@ -50,7 +50,7 @@ class StackedExperts:
         self._transposed = {fit[0].transposed for fit in fits if len(fit) == 1}
 
     def split(self, pair: FactorPair) -> tuple[tuple[str, ...], dict[int, Factors]]:
-        """The modules that the pair adapts, and each expert's factors."""
+        """Returns the modules that the pair adapts, and each expert's factors."""
         block = self._block(pair)
         fits = self._fits(pair)
         if not fits:
@@ -92,7 +92,7 @@ class StackedExperts:
         return self._blocks[pair.site.modules[0]]
 
     def _fits(self, pair: FactorPair) -> list[_Fit]:
-        """No shape fits both gate_up and down."""
+        """Returns the ways to read the pair that its shapes allow. No shape fits both gate_up and down."""
         block = self._block(pair)
         candidates = [matrix for matrix in block.matrices if _names(matrix) == pair.site.modules]
         if pair.site.expert == "outer" and Site(_names(block.gate_up), "all") not in self._sites:

@@ -172,14 +172,14 @@ class LoraReader:
         return bool(scale and (a * b or bias))
 
     def _absmax(self, tensor: Tensor) -> float:
-        """0 for a tensor that is refused, so that its partners are checked too."""
+        """Returns the tensor's absmax, or 0 if it is refused, so that its partners are checked too."""
         absmax = 0.0
         with self.findings:
             absmax = finite_absmax(self.file, tensor)
         return absmax
 
     def _tie(self, modules: dict[str, dict[int, Factors]]) -> None:
-        """With ensure_weight_tying the head has the embedding's factors, transposed, under its own scale."""
+        """Gives the head the embedding's factors, transposed and under its own scale, as ensure_weight_tying does."""
         embedding = modules.get("embed_tokens", {}).get(0)
         head = modules.get("lm_head", {}).get(0)
         if embedding and head:
@@ -224,7 +224,7 @@ class LoraReader:
 
 
 def check_replacement(file: TensorFile, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    """For a tensor whose values take the place of the base's."""
+    """Checks a tensor whose values take the place of the base's."""
     check_shape(tensor, shape)
     if tensor.dtype == "F8_E4M3":
         raise Refusal(tensor.name, "DTYPE", "only LoRA factors may be FP8. Save this weight in 16 or 32 bits.")

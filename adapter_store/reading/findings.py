@@ -13,7 +13,7 @@ _SHOWN_UNAPPLIED = 4  # each has a cause and a flag of its own, so the first few
 
 
 class Refusal(Exception):
-    """One problem that ends the reading of a file or a module, but not of the others."""
+    """Reports one problem that ends the reading of a file or a module, but not of the others."""
 
     def __init__(self, place: str, reason: str, message: str) -> None:
         super().__init__(message)
@@ -41,7 +41,7 @@ class Findings:
             self.warnings.append(f"Ignored as asked: {quote(item.file, 160)[1:-1]}: {item.message}")
 
     def note(self, text: str, module: str) -> None:
-        """Modules with the same `text` share one line of the report."""
+        """Adds a note about a module. Modules with the same `text` share one line of the report."""
         self._notes[text].append(module)
 
     @property
@@ -49,7 +49,7 @@ class Findings:
         return tuple(f"{text}: {some(modules, 2)}." for text, modules in self._notes.items())
 
     def __enter__(self) -> None:
-        """`with findings:` records a Refusal and carries on after the block."""
+        """Begins a block whose Refusal is recorded, so that the work carries on after it."""
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, Refusal):
@@ -62,7 +62,7 @@ class Findings:
 
 
 def refused(problems: Sequence[Problem]) -> InvalidArgument:
-    """One line for each kind of problem: the first in full, and the places of the others."""
+    """Returns the error, with a line for each kind of problem: the first in full, and the places of the others."""
     problems = list(dict.fromkeys(problems))
     if any(problem.reason == "BAD_CONFIG" for problem in problems):
         # A bad value was read as its default, and that the tensors contradict the default is no news.

@@ -66,7 +66,7 @@ _ANY_EXPERT = re.compile(r"(mlp|block_sparse_moe)\.(experts|gate|router|input_li
 
 @dataclass(frozen=True)
 class Site:
-    """A module as PEFT saw it. A fused one stands for several of ours, whose outputs it stacks in this order."""
+    """Names a module as PEFT saw it. A fused one stands for several of ours, whose outputs it stacks in this order."""
 
     modules: tuple[str, ...]
     # An expert's number; "all" for a parameter that holds every expert, and "outer" if its key does not say which.
@@ -117,7 +117,7 @@ def group_tensors(tensors: dict[str, Tensor], model: Model, findings: Findings) 
 
 
 def split_key(key: str) -> tuple[str, str, str | None]:
-    """The module's path, the part, and the adapter's name if the key has one."""
+    """Returns the module's path, the part, and the adapter's name if the key has one."""
     if "lora_magnitude_vector" in key:
         raise Refusal(key, "DORA", NOT_DORA)
     if _DELTA_NET_PARAMETER.search(key):

@@ -16,7 +16,7 @@ _ABOVE_A_TOWER = ("module", "base_model", "model", *WRAPPERS)
 def text_tensors(
     tensors: dict[str, Tensor], file: TensorFile, model: Model, text_only: bool, findings: Findings
 ) -> dict[str, Tensor]:
-    """The text model's tensors. The others must be untrained, unless `text_only` lets them go."""
+    """Returns the text model's tensors. The others must be untrained, unless `text_only` lets them go."""
     kept = {}
     modules: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in tensors.items():
@@ -46,7 +46,7 @@ def text_tensors(
 
 
 def used_tensors(tensors: dict[str, Tensor], file: TensorFile, model: Model, findings: Findings) -> dict[str, Tensor]:
-    """Without those of `Model.unused`, which some releases of transformers build, and trainers then adapt."""
+    """Drops the tensors of `Model.unused`, which some releases of transformers build, and trainers then adapt."""
     kept = {}
     for name, tensor in tensors.items():
         module = next((path for path in model.unused if f".{path}." in name), None)
@@ -65,7 +65,10 @@ def used_tensors(tensors: dict[str, Tensor], file: TensorFile, model: Model, fin
 
 
 def _is_trained(file: TensorFile, tensor: Tensor) -> bool:
-    """B starts as zeros, and stays so where no image was seen. A then has no effect."""
+    """Returns whether the tensor has an effect.
+
+    B starts as zeros and stays so where no image was seen, and A then has none.
+    """
     pieces = tensor.name.split(".")
     if {"lora_A", "lora_a", "lora_embedding_B"} & set(pieces):  # in an embedding, the two swap their roles
         return False

@@ -18,7 +18,10 @@ _EMPTY_PICKLE_SIZE = 4096
 
 
 def unapplied_files(unused: Collection[str], files: Mapping[str, Path], base_text: bool) -> Iterator[Unapplied]:
-    """`unused` are the names that the client left out, and `files` is what it sent."""
+    """Yields the files that change answers and are not applied.
+
+    `unused` are the names that the client left out, and `files` is what it sent.
+    """
     for name in sorted({*unused, *files.keys() & {NON_LORA_FILE}}):
         if name.endswith(".py"):  # code runs only if `auto_map` names it, which is judged with that key
             continue
@@ -37,7 +40,10 @@ def unapplied_files(unused: Collection[str], files: Mapping[str, Path], base_tex
 
 
 def _holds_no_tensors(path: Path) -> bool:
-    """LLaVA's scripts save the file even if nothing else was trained. torch keeps each tensor's bytes under data/."""
+    """Returns whether a pickle is empty, without unpickling it.
+
+    LLaVA's scripts save the file even if nothing else was trained. torch keeps each tensor's bytes under data/.
+    """
     if path.stat().st_size > _EMPTY_PICKLE_SIZE:
         return False
     try:

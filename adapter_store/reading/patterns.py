@@ -15,7 +15,7 @@ _MAX_REPEATS = 100  # the regex library unrolls counted repeats as it compiles, 
 
 
 class Patterns:
-    """One upload's patterns, which share `seconds` of processor time."""
+    """Matches one upload's patterns, which share `seconds` of processor time."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = self._left = seconds
@@ -23,7 +23,7 @@ class Patterns:
         self._matchers: dict[str, Callable[[str], object]] = {}
 
     def look_up(self, place: str, table: Mapping[str, float], path: str, default: float) -> float:
-        """PEFT's rule: the value of the first key for which `(.*\\.)?(key)$` matches the module's path."""
+        """Returns the value of the first key for which `(.*\\.)?(key)$` matches the module's path, as PEFT does."""
         if not table:
             return default
         self._deadline = time.thread_time() + self._left

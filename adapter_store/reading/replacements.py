@@ -64,7 +64,7 @@ class ReplacementReader:
         return [change for change in changes if change]
 
     def _check_saved_modules(self, copies: Collection[str]) -> None:
-        """A module of modules_to_save was trained, so a file without its copy has lost a part of the fine-tune."""
+        """Refuses a file that lacks a module of modules_to_save, because it has lost a part of the fine-tune."""
         if self.findings.problems:  # a copy may have been refused
             return
         norms = {name: f"model.{norm.path}" for name, norm in self.model.weights.items() if isinstance(norm, RmsNorm)}
@@ -78,11 +78,11 @@ class ReplacementReader:
 
     @property
     def _peft_ties(self) -> bool:
-        """PEFT ties what it adds by the config's word, even where the base's own two weights differ."""
+        """Returns whether PEFT ties what it adds. It goes by the config, even where the base's two weights differ."""
         return self.model.declares_tied and self.config.ensure_weight_tying
 
     def _is_loaded_over_both(self, shared: dict[str, list[Tensor]]) -> bool:
-        """Whether a copy of the base's embedding replaces its head too, and the other way round."""
+        """Returns whether a copy of the base's embedding replaces its head too, and the other way round."""
         copies = _vocabulary_copies(shared)
         if not copies:
             return False
@@ -94,7 +94,10 @@ class ReplacementReader:
         return any(path.endswith(name) for name in self.config.modules_to_save)
 
     def _has_own_weight(self, site: Site, group: TensorGroup) -> bool:
-        """With ensure_weight_tying PEFT lists only the embedding in modules_to_save, and gives the head that copy."""
+        """Returns whether PEFT gave the module a weight of its own.
+
+        With ensure_weight_tying it lists only the embedding in modules_to_save, and gives the head that copy.
+        """
         paths = [group.path]
         if self._peft_ties and site.modules[0] in VOCABULARY_PATHS:
             paths += VOCABULARY_PATHS.values()
@@ -113,7 +116,7 @@ class ReplacementReader:
         return first.values
 
     def _tokens(self, name: str, group: TensorGroup, found: dict[str, dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
-        """The rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
+        """Returns the rows of `trainable_tokens_delta` by token. Despite the name they replace the base's."""
         model = self.model
         tensor = group.parts.get("tokens")
         ids = self._token_ids((group.path, VOCABULARY_PATHS[name]))
@@ -182,7 +185,7 @@ class ReplacementReader:
         return rows
 
     def _differing_ids(self, rows: Rows, base_file: TensorFile, base: np.ndarray) -> np.ndarray:
-        """A row that the base lacks differs."""
+        """Returns the ids whose rows differ from the base's, or that the base lacks."""
         differing = []
         for ids, block in replace(rows, ids=rows.ids[: len(base)]).blocks(self.file):
             base_block = base_file.read(base[ids[0] : ids[-1] + 1]).astype(np.float32, copy=False)
@@ -201,7 +204,7 @@ class ReplacementReader:
 
 
 def _endings(path: str) -> set[str]:
-    """The names by which modules_to_save can mean the module at `path`."""
+    """Returns the names by which modules_to_save can mean the module at `path`."""
     pieces = path.split(".")
     return {".".join(pieces[start:]) for start in range(len(pieces))}
 

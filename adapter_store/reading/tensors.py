@@ -60,7 +60,10 @@ class TensorFile:
             raise _damaged(f"{len(data) - end} bytes follow its last tensor")
 
     def read(self, view: np.ndarray) -> np.ndarray:
-        """A contiguous copy of a view. A column of a large matrix spans all of it, so this goes piece by piece."""
+        """Returns a contiguous copy of a view.
+
+        A column of a large matrix spans all of it, so it goes piece by piece.
+        """
         bits = view.view(f"u{view.itemsize}")
         copy = np.empty(bits.shape, bits.dtype)
         axis = int(np.argmax(bits.strides))
@@ -72,13 +75,13 @@ class TensorFile:
         return copy.view(view.dtype)
 
     def blocks(self, view: np.ndarray) -> Iterator[np.ndarray]:
-        """Copies of a view's rows, a few at a time."""
+        """Yields copies of a view's rows, a few at a time."""
         step = max(1, BLOCK_VALUES // math.prod(view.shape[1:]))
         for start in range(0, len(view), step):
             yield self.read(view[start : start + step])
 
     def absmax(self, tensor: Tensor) -> float:
-        """The largest magnitude, or NaN if there is one. Without their sign, floats sort like their bits."""
+        """Returns the largest magnitude, or NaN if there is one. Without their sign, floats sort like their bits."""
         bits = tensor.values.view(f"u{tensor.values.itemsize}").ravel()
         unsigned = np.iinfo(bits.dtype).max >> 1
         largest = max(np.bitwise_and(block, unsigned, out=block).max() for block in self.blocks(bits))

@@ -25,14 +25,14 @@ _QUANTIZED_NAME = re.compile(r"(?<!bnb)-([2-8]bit|gptq|awq)\b", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """What the folder says of the training run. Both parts are empty if it has no such file."""
+    """Holds what the folder says of the training run. Both parts are empty if it has no such file."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
     swift: SwiftArgs = field(default_factory=lambda: SwiftArgs({}))
 
 
 def read_trained_model(files: Mapping[str, Path], base: BaseModel, findings: Findings) -> TrainedModel:
-    """Whatever makes that model compute something else than the base goes to `findings`."""
+    """Reads that model's settings, and reports to `findings` those that make it compute otherwise than the base."""
     trained = TrainedModel(
         _read(files, MODEL_CONFIG_FILE, findings), SwiftArgs(_read(files, SWIFT_ARGS_FILE, findings))
     )

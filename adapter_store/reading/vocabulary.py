@@ -1,4 +1,4 @@
-"""An adapter's vocabulary, which resize_token_embeddings may have made larger or smaller than its base's.
+"""Finds an adapter's vocabulary, which resize_token_embeddings may have made larger or smaller than its base's.
 
 PEFT records no size, so it is read from the tensors.
 """
@@ -25,14 +25,14 @@ _SAVE_THE_ROWS = "To keep them, save with both embed_tokens and lm_head in modul
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The fields are those of TextProfile."""
+    """Holds the fields of TextProfile that come from the tensors."""
 
     vocab_size: int | None = None
     ids_without_rows: tuple[int, ...] = ()
 
 
 def read_size(groups: dict[Site, TensorGroup], config: AdapterConfig, base: Model) -> int:
-    """The number of rows that the embedding and the head had in training, as far as the files show it."""
+    """Returns the number of rows that the embedding and the head had in training, as far as the files show it."""
     sizes = list(_sizes(groups, base.hidden_size))
     if sizes:
         first, size = sizes[0]
@@ -90,7 +90,7 @@ def read_vocabulary(size: int, changes: Sequence[Change], base: Model, findings:
 
 
 def _sizes(groups: dict[Site, TensorGroup], hidden_size: int) -> Iterator[tuple[Tensor, int]]:
-    """Each tensor that has an axis of tokens, and its length. One that is misshapen otherwise says nothing."""
+    """Yields each tensor that has an axis of tokens, with its length. One that is misshapen otherwise is skipped."""
     for module, axes in _TOKEN_AXES.items():
         group = groups.get(Site((module,)), TensorGroup())
         for part, tensor in group.parts.items():

@@ -33,7 +33,7 @@ class AdapterWeights:
 def read_weights(
     file: TensorFile, config: AdapterConfig, base: BaseModel, options: PackOptions, max_rank: int, findings: Findings
 ) -> AdapterWeights:
-    """The result is complete only if `findings` has no problems."""
+    """Returns what the tensors change. The result is complete only if `findings` has no problems."""
     tensors = as_peft_tensors(file.tensors, base.model, findings) if config.from_mlx else file.tensors
     tensors = text_tensors(tensors, file, base.model, options.text_only, findings)
     tensors = unstack_experts(used_tensors(tensors, file, base.model, findings), base.model, findings)
@@ -62,7 +62,10 @@ def _check_activated(
     changes: Sequence[Change],
     findings: Findings,
 ) -> None:
-    """`loras` are those of `changes` that come from pairs of factors alone."""
+    """Refuses an Activated LoRA unless the model is exactly the base before its invocation.
+
+    `loras` are those of `changes` that come from pairs of factors alone.
+    """
     tokens = config.invocation_tokens
     if len(tokens) > MAX_INVOCATION_TOKENS or max(tokens) >= base.vocab_size:
         findings.refuse(

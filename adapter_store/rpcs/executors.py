@@ -1,4 +1,4 @@
-"""The RPCs by which executors keep in step with the store."""
+"""Handles the RPCs by which executors keep in step with the store."""
 
 from dataclasses import dataclass
 

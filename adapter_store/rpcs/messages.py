@@ -1,4 +1,4 @@
-"""The catalog's records as the API's messages."""
+"""Turns the catalog's records into the API's messages."""
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -52,7 +52,7 @@ def resolve_message(scope: Scope, name: str, manifest: Manifest, reference: Refe
 
 
 def adapter_message(scope: Scope, name: str, manifest: Manifest, state: ModelState) -> pb.Adapter:
-    """Without its versions and history."""
+    """Returns a name's message, without its versions and history."""
     if version := manifest.find():
         current = version_message(NamedVersion(scope, name, version))
     else:

@@ -1,4 +1,4 @@
-"""The RPCs that find adapters and hand them out."""
+"""Handles the RPCs that find adapters and hand them out."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The RPCs that decide which of a name's versions answer, and which are kept."""
+"""Handles the RPCs that decide which of a name's versions answer, and which are kept."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The RPCs that add a version."""
+"""Handles the RPCs that add a version."""
 
 import asyncio
 import time
@@ -140,7 +140,7 @@ def _release_options(asked: pb.ReleaseOptions, caller: Caller) -> ReleaseOptions
 
 
 def _reply_fields(uploaded: Uploaded) -> dict[str, Any]:
-    """Those that all three replies have."""
+    """Returns the fields that the replies of all three RPCs have."""
     report = {field.name: getattr(uploaded.verdict, field.name) for field in pb.UploadReport.DESCRIPTOR.fields}
     return {"version": version_message(uploaded.added.found), "report": report, "unchanged": uploaded.added.unchanged}
 
@@ -156,7 +156,7 @@ async def _receive(requests: AsyncIterator[Request], seconds: float) -> Request 
 
 
 def _chunks(requests: AsyncIterator[Request], loop: asyncio.AbstractEventLoop, seconds: float) -> Iterator[bytes]:
-    """The stream's bytes, for an upload's thread. Time is counted by the MiB, so a trickle cannot hold a place."""
+    """Yields the stream's bytes in an upload's thread. Time is counted by the MiB, so a trickle cannot hold it open."""
     deadline = time.monotonic() + seconds
     received = 0
     while (left := deadline - time.monotonic()) > 0:

@@ -1,1 +1,1 @@
-"""Where adapters are kept: a folder or S3, behind one small interface."""
+"""Keeps the store's data in a folder or in S3, behind one small interface."""

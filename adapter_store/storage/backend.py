@@ -1,4 +1,4 @@
-"""What the store needs of a place to keep things: small objects with conditional writes, and write-once blobs."""
+"""Defines what the store needs of a back end: small objects with conditional writes, and write-once blobs."""
 
 import errno
 import logging
@@ -27,7 +27,7 @@ class NoSuchBlob(Exception):
 
 
 class Backend(Protocol):
-    """Every call blocks, and may come from any thread. A write is durable when it returns.
+    """Keeps objects and blobs. Every call blocks and may come from any thread. A write is durable when it returns.
 
     A failure is a retryable LoradockError, and a write that failed may still have happened.
     """
@@ -43,21 +43,21 @@ class Backend(Protocol):
     def delete(self, key: str) -> None: ...
 
     def keys(self, prefix: str, after: str = "", limit: int = 1000) -> list[str]:
-        """The first keys above `after`, in order. The cost does not depend on how many others there are."""
+        """Returns the first keys above `after`, in order. The cost does not depend on how many others there are."""
 
     def put_blob(self, key: str, source: Path) -> None:
-        """`source` must not be written to afterwards. An interrupted call may leave part of the blob."""
+        """Stores the file, which must not be written to afterwards. An interrupted call may leave part of the blob."""
 
     def read_blob(self, key: str) -> Iterator[bytes]:
-        """In chunks of CHUNK_SIZE, but for the last. Raises NoSuchBlob."""
+        """Yields the blob in chunks of CHUNK_SIZE, of which the last may be shorter. It raises NoSuchBlob."""
 
     def blob_path(self, key: str) -> Path | None:
-        """Where this machine can read it, if it is a file."""
+        """Returns the blob's path, if it is a file on this machine."""
 
     def delete_blob(self, key: str) -> None: ...
 
     def blobs(self, prefix: str) -> Iterator[tuple[str, int]]:
-        """The key and size of every blob below `prefix`, which ends with a slash."""
+        """Yields the key and size of every blob below `prefix`, which ends with a slash."""
 
     def close(self) -> None: ...
 

@@ -134,7 +134,10 @@ class _Connection:
             raise Unavailable(f"The store's {self._path.name} failed ({error}). Try again.", "DISK_FAILED") from error
 
     def _found_disk_full(self, error: sqlite3.Error) -> bool:
-        """SQLite says so only of a failed write. It has other words for a file that it could not make or grow."""
+        """Returns whether a full disk caused the error.
+
+        SQLite says so only of a failed write, and has other words for a file that it could not make or grow.
+        """
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
             with suppress(OSError):

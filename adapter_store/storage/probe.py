@@ -43,7 +43,7 @@ def _write_in_turn(backend: Backend) -> BackendFault | None:
 
 
 def _count_winners(backend: Backend, replacing: bool) -> int:
-    """Of a race to create an object, or to replace one."""
+    """Returns how many writers win a race to create an object, or to replace one."""
     key = _new_key()
     try:
         if replacing:

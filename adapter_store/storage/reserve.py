@@ -1,4 +1,4 @@
-"""Room that a folder store keeps for itself, so that rollbacks and deletes work when its disk has been filled.
+"""Keeps some room for a folder store, so that rollbacks and deletes work when its disk has been filled.
 
 Both must write a few pages to SQLite before they free anything.
 """
@@ -25,7 +25,7 @@ _FREE_TO_REFILL = 2 * SIZE
 
 
 class Reserve:
-    """A file that only takes up room. The processes that share a folder share it."""
+    """Manages a file that only takes up room. The processes that share a folder share it."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "reserve"

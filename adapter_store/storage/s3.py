@@ -133,7 +133,10 @@ def _when_not_busy(write: Callable[..., object], **request: Any) -> None:
 
 class S3Backend:
     def __init__(self, client: "S3Client", location: S3Location, bare_tags: bool = False) -> None:
-        """With `bare_tags`, If-Match has the ETag without its quotes, as Ceph wants it. `prepare` finds that out."""
+        """Sends If-Match without the ETag's quotes if `bare_tags` is set.
+
+        Ceph wants that, and `prepare` finds it out.
+        """
         self.bare_tags = bare_tags
         self._client = client
         self._bucket = location.bucket

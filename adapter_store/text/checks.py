@@ -55,7 +55,7 @@ def check_programs(profile: TextProfile, base: TextFolder, folder: TextFolder, f
 
 
 def takes_system_prompt(template: str, profile: TextProfile, base: TextFolder) -> bool:
-    """Some templates refuse a system message, and some leave it out."""
+    """Returns whether the template writes a system message. Some refuse one, and some leave it out."""
     try:
         with Sandbox() as sandbox:
             return bool(sandbox.call(probes.shows_system_message, template, _named_tokens(profile, base)))

@@ -1,4 +1,7 @@
-"""How one folder's text handling differs from another's. `loradock.text.tokenizer_change.apply` is the inverse."""
+"""Finds how one folder's text handling differs from another's.
+
+`loradock.text.tokenizer_change.apply` is the inverse.
+"""
 
 import math
 from collections.abc import Mapping

@@ -22,7 +22,7 @@ def too_large(place: str, cause: str) -> Refusal:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """The files have no schema, so code that takes one apart may meet any type in any place."""
+    """Turns errors into a refusal of the file. It has no schema, so its reader may meet any type in any place."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -46,7 +46,7 @@ def read_text(files: Mapping[str, Path], name: str) -> str:
 
 
 def read_object(files: Mapping[str, Path], name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the file's JSON object, which is empty if there is no such file."""
     if name not in files:
         return {}
     text = read_text(files, name)

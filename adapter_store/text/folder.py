@@ -1,4 +1,4 @@
-"""What the text files of a base's or an adapter's folder say, read as transformers 5 reads them."""
+"""Reads the text files of a base's or an adapter's folder as transformers 5 reads them."""
 
 import filecmp
 import re
@@ -86,7 +86,7 @@ def _read_base(folder: Path, stamped: tuple[tuple[Path, int], ...]) -> TextFolde
 
 
 def read_adapter(files: Mapping[str, Path], base: TextFolder) -> TextFolder:
-    """What the folder has no file for is as the base has it."""
+    """Reads an adapter's text files. What it has no file for is as the base has it."""
     assert base.tokenizer
     if TOKENIZER_FILE in files:
         saved = base.saved if same_file(TOKENIZER_FILE, files, base.files) else read_tokenizer_json(files)
@@ -144,7 +144,7 @@ def _listed_templates(config: Mapping[str, Any], file: str) -> dict[str, Templat
 
 
 def _template(text: str, file: str) -> Template:
-    """Jinja reads every kind of line end as a line feed, and drops one at the very end."""
+    """Normalises a template as Jinja does, which reads each line end as a line feed and drops one at the very end."""
     if len(text.encode()) > MAX_TEMPLATE_SIZE:
         raise too_large(file, f"a chat template is over the limit of {format_bytes(MAX_TEMPLATE_SIZE)}")
     text = re.sub(r"\r\n?", "\n", text)

@@ -1,4 +1,4 @@
-"""What runs in a sandbox: all that gives an upload's text files to Jinja or to native code.
+"""Holds what runs in a sandbox, which is all code that gives an upload's text files to Jinja or to native code.
 
 Each function imports its own library, so that a sandbox starts quickly.
 """
@@ -46,7 +46,7 @@ _TEXTS = [
 
 
 def try_template(template: str, named_tokens: Mapping[str, str]) -> tuple[bool, str]:
-    """Whether its output stays within the limit, and its error if it answers no chat at all."""
+    """Returns whether the template's output stays within the limit, and its error if it answers no chat at all."""
     from loradock.text.templates import render
 
     errors = []
@@ -63,7 +63,7 @@ def try_template(template: str, named_tokens: Mapping[str, str]) -> tuple[bool, 
 
 
 def shows_system_message(template: str, named_tokens: Mapping[str, str]) -> bool:
-    """Whether the template takes a system message, and writes its text."""
+    """Returns whether the template takes a system message, and writes its text."""
     from loradock.text.templates import render
 
     variables = {**named_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
@@ -72,7 +72,7 @@ def shows_system_message(template: str, named_tokens: Mapping[str, str]) -> bool
 
 
 def try_response_template(template: Mapping[str, Any]) -> None:
-    """Its size, outline and patterns. The rest needs transformers, which only executors have."""
+    """Checks the template's size, outline and patterns. The rest needs transformers, which only executors have."""
     import regex
 
     check_tenant_template(template)
@@ -87,7 +87,7 @@ def try_response_template(template: Mapping[str, Any]) -> None:
 
 
 def try_rules(rules: Mapping[str, Any], more_texts: list[str]) -> None:
-    """With one token a byte, so that the time is the rules' own."""
+    """Runs the rules on hard texts, with one token for each byte, so that the time is the rules' own."""
     from tokenizers import Tokenizer
 
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
@@ -124,7 +124,7 @@ def try_change(base: Mapping[str, Any], profile: str, own_file: str | None, adde
 
 
 def read_pieces(path: str) -> tuple[list[str], list[float]]:
-    """Of a tokenizer.model, with their scores."""
+    """Returns the pieces of a tokenizer.model, and their scores."""
     from sentencepiece import SentencePieceProcessor
 
     try:

@@ -1,4 +1,4 @@
-"""From an upload's text files to its checked profile."""
+"""Turns an upload's text files into its checked profile."""
 
 import threading
 from collections.abc import Collection, Mapping
@@ -57,7 +57,7 @@ class ProfileReader:
 
     @cached_property
     def _base_text(self) -> TextFolder:
-        """Read only for an upload that needs it."""
+        """Reads the base's text files, which only some uploads need."""
         with _PARSING:
             return read_base(self._base.files.folder)
 
@@ -137,7 +137,7 @@ class ProfileReader:
             self._warn_of_rows_without_text(profile)
 
     def _warn_of_tokens_without_rows(self, profile: TextProfile) -> None:
-        """`read_vocabulary` warns of those below the adapter's vocabulary size."""
+        """Warns of tokens beyond the adapter's vocabulary size. `read_vocabulary` warns of those below it."""
         tokens = self._token_ids(profile)
         if self._rows >= self._base_rows:  # what the base itself lacks is not the adapter's doing
             tokens -= self._token_ids(TextProfile())
@@ -148,7 +148,10 @@ class ProfileReader:
             )
 
     def _warn_of_rows_without_text(self, profile: TextProfile) -> None:
-        """Spare rows, as `pad_to_multiple_of` leaves them, are usual where the folder's own tokenizer is served."""
+        """Warns of new ids that have no text.
+
+        Spare rows, as `pad_to_multiple_of` leaves them, are usual where the folder's own tokenizer is served.
+        """
         if self._rows <= self._base_rows or profile.tokenizer:
             return
         if textless := sorted(set(range(self._base_rows, self._rows)) - self._token_ids(profile)):

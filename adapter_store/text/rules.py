@@ -1,4 +1,4 @@
-"""One spelling for the rules of tokenizer.json, whichever release of the library saved them.
+"""Gives the rules of tokenizer.json one spelling, whichever release of the library saved them.
 
 Rules that give the same ids and the same text are spelt alike. Offsets, type ids and pairs of texts are never served.
 """
@@ -28,7 +28,7 @@ def canonical_rules(tokenizer: Mapping[str, Any]) -> dict[str, Rule | None]:
 
 
 def added_ends(rules: Mapping[str, Rule | None]) -> tuple[bool, bool]:
-    """Whether the post-processor puts a token before a text, and whether after it."""
+    """Returns whether the post-processor puts a token before a text, and whether after it."""
     templates = [step["single"] for step in steps("post_processor", rules["post_processor"]) if "single" in step]
     before = any(template[:1] != [_FIRST_TEXT] for template in templates)
     after = any(template[-1:] != [_FIRST_TEXT] for template in templates)
@@ -36,7 +36,7 @@ def added_ends(rules: Mapping[str, Rule | None]) -> tuple[bool, bool]:
 
 
 def is_unbounded(decoder_step: Rule) -> bool:
-    """Whether a text that no test foresaw could make it slow, or grow with each such step."""
+    """Returns whether a text that no test foresaw could make the step slow, or grow with each such step."""
     if decoder_step.get("type") == "Replace":
         old = decoder_step["pattern"].get("String")
         return not old or len(decoder_step["content"].encode()) > len(old.encode())
@@ -67,7 +67,7 @@ def steps(name: str, rule: Rule | None) -> Iterator[Rule]:
 
 
 def _canonical_step(name: str, step: Rule) -> Rule | None:
-    """None for a step that does nothing."""
+    """Returns the step in its one spelling, or None if it does nothing."""
     match name, step.get("type"):
         case "post_processor", "ByteLevel":
             return None

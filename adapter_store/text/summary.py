@@ -1,4 +1,4 @@
-"""What a profile changes, in a few short lines. A manifest holds them for each version, so they are bounded."""
+"""Says what a profile changes, in a few short lines. A manifest holds them for each version, so they are bounded."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""A tokenizer as plain data, from any of the files that may hold one. No native code sees an upload here."""
+"""Reads a tokenizer as plain data, from any of the files that may hold one. No native code sees an upload here."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -26,7 +26,7 @@ _BPE_DEFAULTS = {
 
 @dataclass(frozen=True)
 class TokenModel:
-    """The `model` of tokenizer.json. None stands for what the files leave to transformers' classes."""
+    """Holds the `model` of tokenizer.json. None stands for what the files leave to transformers' classes."""
 
     tokens: dict[int, str]
     scores: list[float] | None = None  # by id, for Unigram and SentencePiece

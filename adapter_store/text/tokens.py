@@ -1,4 +1,4 @@
-"""The named and added tokens that a folder's small files list, with transformers' order of precedence."""
+"""Reads the named and added tokens that a folder's small files list, with transformers' order of precedence."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class ListedTokens:
 
     @classmethod
     def read(cls, files: Mapping[str, Path], config: Mapping[str, Any]) -> "ListedTokens":
-        """`config` is tokenizer_config.json."""
+        """Reads the tokens from the files. `config` is the content of tokenizer_config.json."""
         with reading(TOKENIZER_CONFIG_FILE):
             named, extra = _special_tokens(config)
             if "added_tokens_decoder" in config:
