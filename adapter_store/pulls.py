@@ -4,20 +4,19 @@ import asyncio
 import logging
 import zlib
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.blobs import leading_profile
 from adapter_store.catalog.manifest import NamedVersion
 from adapter_store.metrics import StoreMetrics
-from adapter_store.places import Places
 from adapter_store.staging import Staged, Staging
 from adapter_store.storage.backend import CHUNK_SIZE
 from loradock.errors import ResourceExhausted, Unavailable
+from loradock.serving.fairness import Tenants
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import FairShares
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +25,11 @@ _NO_ROOM = ("STAGING_FULL", "DISK_FULL")
 
 
 class Pulls:
-    def __init__(
-        self, catalog: Catalog, staging: Staging, metrics: StoreMetrics, places: Places, shares: FairShares
-    ) -> None:
+    def __init__(self, catalog: Catalog, staging: Staging, metrics: StoreMetrics, tenants: Tenants) -> None:
         self._catalog = catalog
         self._staging = staging
         self._metrics = metrics
-        self._places = places
-        self._fetches = Lane("store-fetch", 16, shares)
+        self._fetches = Lane("store-fetch", 16, tenants)
         self._reads = Lane("store-read", 4)  # a hung S3 holds up no staged pull
         self._fetching: dict[str, asyncio.Future[Staged]] = {}
         self._in_memory = asyncio.Lock()
@@ -44,15 +40,6 @@ class Pulls:
     def close(self) -> None:
         self._fetches.close()
         self._reads.close()
-
-    @contextmanager
-    def place(self, tenant: str) -> Iterator[None]:
-        """Counts a client's pull against the limit until the block ends."""
-        self._places.take(tenant)
-        try:
-            yield
-        finally:
-            self._places.release(tenant)
 
     async def send(self, found: NamedVersion, write: Callable[[bytes], Awaitable[None]]) -> None:
         sent = 0

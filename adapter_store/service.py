@@ -19,7 +19,6 @@ from adapter_store.export.exports import Exports
 from adapter_store.imports import Imports
 from adapter_store.metrics import StoreMetrics
 from adapter_store.models import BaseModels
-from adapter_store.places import Places
 from adapter_store.pulls import Pulls
 from adapter_store.rpcs.accounting import AccountingHandlers
 from adapter_store.rpcs.executors import ExecutorHandlers
@@ -33,12 +32,13 @@ from adapter_store.storage import s3
 from adapter_store.storage.backend import Backend
 from adapter_store.storage.folder import FolderBackend
 from adapter_store.storage.reserve import Reserve
+from adapter_store.transfers import OpenTransfers
 from adapter_store.uploads import Uploads
 from loradock.errors import FailedPrecondition, LoradockError, Unavailable
 from loradock.serving.access import Caller
 from loradock.serving.calls import Calls, Context
+from loradock.serving.fairness import Tenants
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import FairShares
 from loradock.v1 import adapter_store_pb2_grpc
 
 if TYPE_CHECKING:
@@ -132,8 +132,8 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
         cleanup.callback(part.close)
         return part
 
-    writers = calls.shares("upload")  # the tenants that may upload, export and pull
-    readers = calls.shares("upload", "generate")  # and also those for which executors pull
+    writers = calls.tenants("upload")  # the tenants that may upload, export and pull
+    readers = calls.tenants("upload", "generate")  # and also those for which executors pull
 
     models = BaseModels(settings)
     staging = owned(_open_staging(settings, writers))
@@ -145,8 +145,7 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
     states = ModelStates(catalog)
     fleet = Fleet(catalog)
     uploads = owned(Uploads(settings, catalog, fleet, staging, metrics, writers))
-    places = Places(settings.max_client_pulls, writers, "pulls", "--max-client-pulls", "PULL_LIMIT")
-    pulls = owned(Pulls(catalog, staging, metrics, places, readers))
+    pulls = owned(Pulls(catalog, staging, metrics, readers))
     changes = owned(Lane("store-change", 8, readers))
     reports = owned(Lane("store-report", 8))
     return [
@@ -156,6 +155,7 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
             catalog,
             states,
             pulls,
+            client_pulls=OpenTransfers(settings.max_client_pulls, writers, "pulls", "--max-client-pulls", "PULL_LIMIT"),
             exports=owned(Exports(catalog, pulls, staging, writers)),
             listings=owned(Listings(catalog, states, readers)),
             lookups=owned(Lane("store-lookup", 32, readers)),
@@ -178,7 +178,7 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
             catalog,
             UsageRecords(catalog),
             reports=reports,
-            totals=owned(Lane("store-usage", 2, calls.shares("admin"))),
+            totals=owned(Lane("store-usage", 2, calls.tenants("admin"))),
             sweeps=owned(Lane("store-gc", 1)),
             commit_deadline=settings.commit_deadline,
             usage_days=settings.usage_days,
@@ -186,9 +186,9 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
     ]
 
 
-def _open_staging(settings: StoreSettings, shares: FairShares) -> Staging:
+def _open_staging(settings: StoreSettings, tenants: Tenants) -> Staging:
     folder = settings.data_dir / "staging"
-    make = partial(Staging, folder, settings.staging_size, min_free=settings.min_free_disk, shares=shares)
+    make = partial(Staging, folder, settings.staging_size, min_free=settings.min_free_disk, tenants=tenants)
     try:
         return Reserve(settings.data_dir / "adapters").spend_on(make)  # so that a store starts on a full disk
     except LoradockError as error:

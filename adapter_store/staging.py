@@ -16,12 +16,12 @@ from pathlib import Path
 from adapter_store.storage.backend import disk_errors
 from loradock.errors import ResourceExhausted
 from loradock.names import DEFAULT_TENANT
-from loradock.serving.shares import UNSHARED, FairShares
+from loradock.serving.fairness import NO_TENANTS, TenantLimiter, Tenants
 from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
 
-_UPLOAD_SHARE = 0.75  # the rest is always there for pulls
+_UPLOAD_FRACTION = 0.75  # the rest is always there for pulls
 MAX_FILES = 10_000  # each has an entry in memory, so the disk's size alone would not bound that
 
 
@@ -77,13 +77,12 @@ class Staging:
         max_files: int = MAX_FILES,
         *,
         min_free: int = 0,
-        shares: FairShares = UNSHARED,
+        tenants: Tenants = NO_TENANTS,
         free_bytes: Callable[[Path], int] = _free_bytes,
     ) -> None:
         self._capacity = capacity
         self._max_files = max_files
         self._min_free = min_free
-        self._shares = shares
         self._free_bytes = free_bytes
         self.used = 0
         self._lock = threading.Lock()
@@ -91,9 +90,9 @@ class Staging:
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently pulled first
         self._writing: dict[Path, _Reservation] = {}
         self._held: Counter[str] = Counter()
-        # Bytes by tenant.
-        self._uploading: Counter[str] = Counter()
-        self._holding: Counter[str] = Counter()
+        # Each tenant has a quota of the bytes that cannot be evicted, and another of those among them that are uploads.
+        self._in_use = TenantLimiter(capacity, tenants)
+        self._uploading = TenantLimiter(int(capacity * _UPLOAD_FRACTION), tenants)
         with disk_errors():
             self._folder, self._claim = _claim_folder(parent)
 
@@ -113,15 +112,16 @@ class Staging:
             with self._lock:
                 self._writing.pop(reservation.path, None)
                 self.used -= reservation.size
-                self._uploading -= Counter({tenant: reservation.size})
+                self._in_use.release(tenant, reservation.size)
+                self._uploading.release(tenant, reservation.size)
 
     @contextmanager
     def hold(self, key: str, size: int = 0, tenant: str = DEFAULT_TENANT) -> Iterator[None]:
-        """Keeps the key's file, present or future, from being evicted. Meanwhile it is part of the tenant's share."""
+        """Keeps the key's file, present or future, from being evicted. It counts towards the tenant's quota."""
         with self._lock:
             if key not in self._held:
-                self._check_share(tenant, size, self._capacity, self._uploading + self._holding)
-                self._holding[tenant] += size
+                _check_quota(self._in_use, tenant, size, self._capacity)
+                self._in_use.acquire(tenant, size)
             self._held[key] += 1
         try:
             yield
@@ -129,7 +129,7 @@ class Staging:
             with self._lock:
                 self._held -= Counter([key])
                 if key not in self._held:
-                    self._holding -= Counter({tenant: size})
+                    self._in_use.release(tenant, size)
 
     def find(self, key: str) -> Staged | None:
         with self._lock:
@@ -178,11 +178,12 @@ class Staging:
                 victims = self._victims(size, room, upload)
                 freed = sum(self._staged[key].size for key in victims)
                 self._check_room(size, room, freed, upload)
-                self._check_shares(tenant, size, room, upload)
+                self._check_quotas(tenant, size, room, upload)
                 evicted = [self._staged.pop(key) for key in victims]
                 self.used += size - freed
                 if upload:
-                    self._uploading[tenant] += size
+                    self._in_use.acquire(tenant, size)
+                    self._uploading.acquire(tenant, size)
                 reservation.size += size
                 self._writing[reservation.path] = reservation
             for staged in evicted:
@@ -200,7 +201,7 @@ class Staging:
 
         They make room, and leave as much of the disk free as the copies then take, if there are so many.
         """
-        copies = self.used - self._uploading.total() + (0 if upload else size)
+        copies = self.used - self._uploading.total + (0 if upload else size)
         shortfall = size - room
         excess = max(self.used + size - self._capacity, shortfall, (copies + shortfall) // 2)
         victims: list[str] = []
@@ -213,11 +214,11 @@ class Staging:
         return victims
 
     def _check_room(self, size: int, room: int, freed: int, upload: bool) -> None:
-        uploads_are_over = upload and self._uploading.total() + size > self._capacity * _UPLOAD_SHARE
+        uploads_are_over = upload and self._uploading.total + size > self._uploading.capacity
         if uploads_are_over or self.used + size - freed > self._capacity:
             raise ResourceExhausted(
                 f"The store has no room to stage {format_bytes(size)} more: it has {format_bytes(self._capacity)}, "
-                f"of which uploads may take {_UPLOAD_SHARE:.0%}. Try again, or raise its --staging-size.",
+                f"of which uploads may take {_UPLOAD_FRACTION:.0%}. Try again, or raise its --staging-size.",
                 "STAGING_FULL",
             )
         if size > room + freed:
@@ -228,23 +229,24 @@ class Staging:
                 "DISK_FULL",
             )
 
-    def _check_shares(self, tenant: str, size: int, room: int, upload: bool) -> None:
+    def _check_quotas(self, tenant: str, size: int, room: int, upload: bool) -> None:
         """Holds the tenant to its quotas. On a disk that has less than the capacity, they are of what it has."""
         usable = min(self._capacity, self.used + room)
         already_held = not upload
-        self._check_share(tenant, 0 if already_held else size, usable, self._uploading + self._holding)
+        _check_quota(self._in_use, tenant, 0 if already_held else size, usable)
         if upload:
-            self._check_share(tenant, size, min(usable, int(self._capacity * _UPLOAD_SHARE)), self._uploading)
+            _check_quota(self._uploading, tenant, size, min(usable, self._uploading.capacity))
 
-    def _check_share(self, tenant: str, size: int, capacity: int, held: Counter[str]) -> None:
-        share = self._shares.limit(capacity, tenant, held)
-        is_alone = share >= capacity
-        if not is_alone and held[tenant] + size > share:
-            raise ResourceExhausted(
-                f"This tenant would stage {format_bytes(held[tenant] + size)}, and its share of the store's staging "
-                f"disk is now {format_bytes(share)}. Try again, or raise the store's --staging-size.",
-                "STAGING_FULL",
-            )
+
+def _check_quota(limiter: TenantLimiter, tenant: str, size: int, capacity: int) -> None:
+    quota = limiter.quota(tenant, capacity)
+    is_alone = quota >= capacity
+    if not is_alone and limiter.held(tenant) + size > quota:
+        raise ResourceExhausted(
+            f"This tenant would stage {format_bytes(limiter.held(tenant) + size)}, and its quota of the store's "
+            f"staging disk is now {format_bytes(quota)}. Try again, or raise the store's --staging-size.",
+            "STAGING_FULL",
+        )
 
 
 def _remove(path: Path) -> None:

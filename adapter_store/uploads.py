@@ -14,21 +14,21 @@ from adapter_store.catalog.fleet import Fleet
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.transitions import ReleaseOptions
 from adapter_store.metrics import StoreMetrics
-from adapter_store.places import Places
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.servable import find_obstacle
 from adapter_store.settings import StoreSettings
 from adapter_store.spool import DeclaredFile, check_declared, spool
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import disk_errors
+from adapter_store.transfers import OpenTransfers
 from adapter_store.validation import PackOptions, Verdict, accept, check_request
 from loradock.adapter_files import PICKLE_FILE, WEIGHTS_FILE
 from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, Unavailable
 from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import RANDOM_WEIGHTS
 from loradock.names import quote
+from loradock.serving.fairness import Tenants
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import FairShares
 from loradock.settings import format_bytes
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Uploads:
         fleet: Fleet,
         staging: Staging,
         metrics: StoreMetrics,
-        shares: FairShares,
+        tenants: Tenants,
     ) -> None:
         self._settings = settings
         self._catalog = catalog
@@ -80,17 +80,17 @@ class Uploads:
         self._staging = staging
         self._metrics = metrics
         self._lane = Lane("store-upload", settings.max_uploads)
-        self._places = Places(settings.max_uploads, shares, "uploads", "--max-uploads", "UPLOAD_LIMIT")
-        metrics.open_uploads.set_function(lambda: self._places.taken)
+        self._open = OpenTransfers(settings.max_uploads, tenants, "uploads", "--max-uploads", "UPLOAD_LIMIT")
+        metrics.open_uploads.set_function(lambda: self._open.count)
 
     def close(self) -> None:
         self._lane.close()
 
     async def run(self, upload: IncomingUpload) -> Uploaded:
-        self._places.take(upload.scope.tenant)
+        self._open.begin(upload.scope.tenant)
 
         def done(work: asyncio.Future[Uploaded]) -> None:
-            self._places.release(upload.scope.tenant)
+            self._open.end(upload.scope.tenant)
             if not work.cancelled():
                 work.exception()  # the client may have left
 
@@ -98,7 +98,7 @@ class Uploads:
         work = self._lane.start(self._run, upload, abandoned)
         work.add_done_callback(done)
         try:
-            return await asyncio.shield(work)  # the place is taken until the thread has cleaned up
+            return await asyncio.shield(work)  # it counts as open until the thread has cleaned up
         finally:
             abandoned.set()
 

@@ -88,7 +88,7 @@ class NamedVersion:
 @dataclass(frozen=True)
 class CanaryRelease:
     number: int
-    share: float
+    share: float  # the fraction of requests, under the name that it has in stored manifests and in the API
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,9 @@ class Releases:
         event = Event("alias", number, time.time(), self.key_id, alias=alias)
         return self._change(lambda manifest: transitions.set_alias(manifest, event))
 
-    def set_canary(self, number: int, share: float) -> Manifest:
+    def set_canary(self, number: int, fraction: float) -> Manifest:
         """Sends a fraction of the name's requests to a version. The number 0 ends the canary."""
-        event = Event("canary", number, time.time(), self.key_id, share=share)
+        event = Event("canary", number, time.time(), self.key_id, share=fraction)
         return self._change(lambda manifest: transitions.set_canary(manifest, event))
 
     def set_labels(self, labels: Mapping[str, str], remove: Collection[str] = ()) -> Manifest:

@@ -49,7 +49,7 @@ class ModelStates:
                     )
                 if max_tenant_pins and sum(other.tenant == pin.tenant for other in pins) >= max_tenant_pins:
                     raise FailedPrecondition(
-                        f"This tenant has its share of the model's {max_pins} pins, which is {max_tenant_pins}. Unpin "
+                        f"This tenant has its quota of the model's {max_pins} pins, which is {max_tenant_pins}. Unpin "
                         "an adapter, or raise --max-slots.",
                         "PIN_LIMIT",
                     )

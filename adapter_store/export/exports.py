@@ -10,15 +10,15 @@ from pathlib import Path
 from adapter_store.catalog.adapters import Catalog
 from adapter_store.catalog.manifest import NamedVersion
 from adapter_store.export.folder import write_folder
-from adapter_store.places import Places
 from adapter_store.pulls import Pulls
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.staging import Staging
 from adapter_store.storage.backend import CHUNK_SIZE, disk_errors
+from adapter_store.transfers import OpenTransfers
 from loradock.errors import FailedPrecondition
 from loradock.formats.packed import map_packed
+from loradock.serving.fairness import Tenants
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import FairShares
 
 MAX_EXPORTS = 4  # at once. One at a time is in memory, and the others are on disk
 
@@ -38,13 +38,13 @@ class ExportedFolder:
 
 
 class Exports:
-    def __init__(self, catalog: Catalog, pulls: Pulls, staging: Staging, shares: FairShares) -> None:
+    def __init__(self, catalog: Catalog, pulls: Pulls, staging: Staging, tenants: Tenants) -> None:
         self._catalog = catalog
         self._pulls = pulls
         self._staging = staging
         self._writer = Lane("store-export", 1)
         self._readers = Lane("store-export-read", MAX_EXPORTS)
-        self._places = Places(MAX_EXPORTS, shares, "exports", "", "EXPORT_LIMIT")
+        self._open = OpenTransfers(MAX_EXPORTS, tenants, "exports", "", "EXPORT_LIMIT")
 
     def close(self) -> None:
         self._writer.close()
@@ -53,7 +53,7 @@ class Exports:
     @asynccontextmanager
     async def open(self, found: NamedVersion, base: BaseModel) -> AsyncIterator[ExportedFolder]:
         tenant = found.scope.tenant
-        self._places.take(tenant)
+        self._open.begin(tenant)
         cleanup = ExitStack()
         try:
             async with self._pulls.staged_file(found) as packed:
@@ -61,7 +61,7 @@ class Exports:
             yield export
         finally:
             # In the lane's one thread, so that it comes after the writing even if the caller has left before that.
-            self._writer.start(cleanup.close).add_done_callback(lambda _: self._places.release(tenant))
+            self._writer.start(cleanup.close).add_done_callback(lambda _: self._open.end(tenant))
 
     @asynccontextmanager
     async def open_original(self, found: NamedVersion) -> AsyncIterator[ExportedFolder]:
@@ -77,11 +77,8 @@ class Exports:
             ExportedFile(file.name, file.size_bytes, file.sha256, partial(self._catalog.read_original, found, file))
             for file in original.files
         ]
-        self._places.take(found.scope.tenant)
-        try:
+        with self._open.during(found.scope.tenant):
             yield ExportedFolder(files, [])
-        finally:
-            self._places.release(found.scope.tenant)
 
     async def chunks(self, export: ExportedFolder) -> AsyncIterator[bytes]:
         for file in export.files:

@@ -18,8 +18,8 @@ from adapter_store.catalog.state import ModelStates
 from adapter_store.rpcs.list_entries import list_entries
 from loradock.errors import ResourceExhausted
 from loradock.sandbox import LimitReached, Sandbox
+from loradock.serving.fairness import Tenants
 from loradock.serving.lanes import Lane
-from loradock.serving.shares import FairShares
 from loradock.settings import GIB
 from loradock.v1 import adapter_store_pb2 as pb
 
@@ -35,10 +35,10 @@ _HELPER_MEMORY = 4 * GIB
 
 
 class Listings:
-    def __init__(self, catalog: Catalog, states: ModelStates, shares: FairShares) -> None:
+    def __init__(self, catalog: Catalog, states: ModelStates, tenants: Tenants) -> None:
         self._catalog = catalog
         self._states = states
-        self._lane = Lane("store-list", _THREADS, shares)
+        self._lane = Lane("store-list", _THREADS, tenants)
         self._helpers = [Sandbox(_HELPER_SECONDS, _HELPER_MEMORY) for _ in range(_THREADS)]
         self._idle: queue.LifoQueue[Sandbox] = queue.LifoQueue()  # so that the one whose process runs is used again
         for helper in self._helpers:

@@ -12,6 +12,7 @@ from adapter_store.pulls import Pulls
 from adapter_store.rpcs.common import act_for, read_storage, send
 from adapter_store.rpcs.listings import Listings
 from adapter_store.rpcs.messages import adapter_message, event_message, resolve_message, version_message
+from adapter_store.transfers import OpenTransfers
 from loradock.labels import check_selectors
 from loradock.names import Reference, check_name
 from loradock.serving.access import Caller
@@ -31,6 +32,7 @@ class ReadingHandlers:
     catalog: Catalog
     states: ModelStates
     pulls: Pulls
+    client_pulls: OpenTransfers
     exports: Exports
     listings: Listings
     lookups: Lane
@@ -55,7 +57,7 @@ class ReadingHandlers:
             version = None
 
         # Executors keep to their own --max-pulls, and a refusal would fail the requests that wait.
-        with nullcontext() if "executor" in caller.roles else self.pulls.place(caller.tenant):
+        with nullcontext() if "executor" in caller.roles else self.client_pulls.during(caller.tenant):
             await self.pulls.send(found, write)
 
     async def ExportAdapter(self, request: pb.ExportAdapterRequest, caller: Caller, context: Context) -> None:

@@ -2,7 +2,6 @@ import pytest
 
 from adapter_store.staging import Staging
 from loradock.errors import DataLoss, ResourceExhausted
-from loradock.serving.shares import FairShares
 
 
 def disk_use(folder):
@@ -87,20 +86,20 @@ def test_room_that_is_promised_counts_once_whether_or_not_it_is_written(tmp_path
         second(40)
 
 
-@pytest.mark.parametrize("disk, share", [(100, 50), (100_000, 3750)])
-def test_a_tenants_uploads_take_only_its_share(tmp_path, disk, share):
-    staging = on_disk_of(disk, tmp_path, shares=FairShares(lambda: {"a", "b"}))
+@pytest.mark.parametrize("disk, quota", [(100, 50), (100_000, 3750)])
+def test_a_tenants_uploads_take_only_its_quota(tmp_path, disk, quota):
+    staging = on_disk_of(disk, tmp_path, tenants=lambda: {"a", "b"})
     with staging.upload("a") as (_, first), staging.upload("a") as (_, second), staging.upload("b") as (_, other):
-        first(share)
-        with pytest.raises(ResourceExhausted, match="its share"):
+        first(quota)
+        with pytest.raises(ResourceExhausted, match="its quota"):
             second(1)
-        other(share)
+        other(quota)
 
 
-def test_a_tenants_slow_pulls_hold_only_its_share(tmp_path):
-    staging = Staging(tmp_path, 40, shares=FairShares(lambda: {"a", "b"}))
+def test_a_tenants_slow_pulls_hold_only_its_quota(tmp_path):
+    staging = Staging(tmp_path, 40, tenants=lambda: {"a", "b"})
     with staging.hold("one", 20, "a"), staging.hold("one", 20, "a"):
-        with pytest.raises(ResourceExhausted, match="its share"), staging.hold("two", 1, "a"):
+        with pytest.raises(ResourceExhausted, match="its quota"), staging.hold("two", 1, "a"):
             pass
         with staging.hold("other", 20, "b"):
             staging.stage("other", 20, [bytes(20)], "b")

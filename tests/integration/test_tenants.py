@@ -197,7 +197,7 @@ def test_a_tenant_pins_only_its_share_of_the_slots(acme, zeta, tiny_adapters):
             client.upload(f"pin-{name}", folder)
     acme.pin("pin-a")
     acme.pin("pin-b")
-    with pytest.raises(FailedPrecondition, match="its share of the model's 4 pins, which is 2"):
+    with pytest.raises(FailedPrecondition, match="its quota of the model's 4 pins, which is 2"):
         acme.pin("pin-c")
     for client in acme, zeta:
         client.pin("pin-a")

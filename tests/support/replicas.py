@@ -17,7 +17,7 @@ from adapter_store.rpcs.listings import Listings
 from adapter_store.validation import Verdict
 from loradock.errors import NotFound
 from loradock.names import Reference
-from loradock.serving.shares import UNSHARED
+from loradock.serving.fairness import NO_TENANTS
 
 SCOPE = Scope("tenant", "org/model")
 WRITES = ("put_blob", "mark", "swap", "delete", "delete_blob")
@@ -88,7 +88,7 @@ class Replica(Catalog):
         return self.changes.since(SCOPE.model_id, cursor)
 
     def names(self, scope=SCOPE, size=100):
-        names, token, listings = [], "", Listings(self, self.states, UNSHARED)
+        names, token, listings = [], "", Listings(self, self.states, NO_TENANTS)
         while True:
             page = asyncio.run(listings.page(scope, size, token, (), include_staged=True))
             names += [adapter.name for adapter in page.adapters]

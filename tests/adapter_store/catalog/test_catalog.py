@@ -14,7 +14,7 @@ from adapter_store.catalog.layout import Scope, tenant_blobs
 from adapter_store.rpcs.listings import Listings
 from loradock.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from loradock.names import Reference
-from loradock.serving.shares import UNSHARED
+from loradock.serving.fairness import NO_TENANTS
 from tests.support.replicas import SCOPE, WRITES, Killed, die, digest
 
 
@@ -100,7 +100,7 @@ def test_cost_of_resolving_and_listing_ignores_other_names(replica):
         store.remove(f"a{n}")
     store = replica()
     store.backend.before = calls.append
-    with closing(Listings(store, store.states, UNSHARED)) as listings:
+    with closing(Listings(store, store.states, NO_TENANTS)) as listings:
         assert len(asyncio.run(listings.page(SCOPE, 2, "", (), False)).adapters) == 2
     store.resolve(SCOPE, Reference("a7")), store.resolve(SCOPE, Reference(None, digest=digest(bytes([6]))))
     assert calls == ["keys", "read", "read", "read", "read", "keys", "read"]

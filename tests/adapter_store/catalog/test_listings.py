@@ -9,7 +9,7 @@ import pytest
 
 from adapter_store.catalog.fan_out import FanOut
 from adapter_store.rpcs import list_entries, listings
-from loradock.serving.shares import UNSHARED
+from loradock.serving.fairness import NO_TENANTS
 from tests.support.replicas import SCOPE
 
 
@@ -21,7 +21,7 @@ def test_a_large_page_is_decoded_in_another_process_and_equals_a_small_one(repli
     store.states.set_pin(SCOPE, "pinned", True, 1)
     store.delete(SCOPE, "gone")
     store.backend.swap(SCOPE.manifest("damaged"), b"\xff\n", store.backend.read(SCOPE.manifest("damaged")).tag)
-    with closing(listings.Listings(store, store.states, UNSHARED)) as lister:
+    with closing(listings.Listings(store, store.states, NO_TENANTS)) as lister:
         small = asyncio.run(lister.page(SCOPE, 10, "", ["team=zoë"], include_staged=True))
         monkeypatch.setattr(listings, "_SMALL_BYTES", -1)
         monkeypatch.setattr(listings, "_BATCH_BYTES", 1000)

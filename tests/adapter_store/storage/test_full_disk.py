@@ -12,14 +12,13 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from adapter_store.metrics import StoreMetrics
-from adapter_store.places import Places
 from adapter_store.pulls import Pulls
 from adapter_store.staging import Staging
 from adapter_store.storage import reserve
 from adapter_store.storage.folder import FolderBackend
 from loradock.errors import DataLoss
 from loradock.names import Reference
-from loradock.serving.shares import UNSHARED
+from loradock.serving.fairness import NO_TENANTS
 from loradock.settings import MIB
 from tests.support.replicas import SCOPE, Replica
 
@@ -73,10 +72,9 @@ def test_a_version_is_checked_without_any_staging_disk(replica, tmp_path):
     store = replica()
     store.upload("a", b"one")
     found = store.resolve(SCOPE, Reference("a"))
-    places = Places(1, UNSHARED, "pulls", "", "PULL_LIMIT")
     with (
         closing(Staging(tmp_path / "staging", MIB, free_bytes=lambda folder: 0)) as staging,
-        closing(Pulls(store, staging, StoreMetrics(CollectorRegistry()), places, UNSHARED)) as pulls,
+        closing(Pulls(store, staging, StoreMetrics(CollectorRegistry()), NO_TENANTS)) as pulls,
     ):
         assert asyncio.run(check(found)) == b"one"
         store.backend.delete_blob(found.blob)

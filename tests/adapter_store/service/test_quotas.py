@@ -40,7 +40,7 @@ def test_a_tenants_stalled_uploads_leave_places_for_another(store, keys, tiny_ad
     try:
         eventually(lambda: store.metrics()["loradock_store_open_uploads"] == 1)
         with store.client(api_key=keys["acme"]) as acme:
-            with refused(errors.ResourceExhausted, "UPLOAD_LIMIT", "its share"):
+            with refused(errors.ResourceExhausted, "UPLOAD_LIMIT", "its quota"):
                 acme.upload("second", tiny_adapters["b"])
             assert acme.with_api_key(keys["zeta"]).upload("second", tiny_adapters["b"]).version.version == 1
     finally:
@@ -110,7 +110,7 @@ def test_a_tenants_stalled_pulls_and_exports_leave_places_for_another(tmp_path, 
             call = getattr(stub(store), method)
             stalled = [call(request, metadata=bearer(keys["acme"])) for _ in range(2)]
             assert all(next(stream) for stream in stalled)
-            with refused(errors.ResourceExhausted, reason, "its share"):
+            with refused(errors.ResourceExhausted, reason, "its quota"):
                 next(call(request, metadata=bearer(keys["acme"])))
             assert len(list(call(request, metadata=bearer(keys["zeta"])))) > 20
             for stream in stalled:
