@@ -17,7 +17,7 @@ from loradock.names import REQUEST_ID_METADATA, quote
 from loradock_gateway import vllm_routes
 from loradock_gateway.calls import NumberedPart, generate_all
 from loradock_gateway.errors import IF_NO_KEYS, REFUSAL, ApiError, json_response
-from loradock_gateway.gate import Entry, Gate
+from loradock_gateway.gate import Gate, KeylessRules
 from loradock_gateway.guard import Guard
 from loradock_gateway.models import BaseCache, base_of, client_of
 from loradock_gateway.replies import ChatReply, CompletionReply, Reply, json_in_steps
@@ -40,7 +40,7 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app.include_router(_routes)
     app.include_router(vllm_routes.routes)
     app.add_middleware(Guard, settings)
-    entry = Entry.of(settings)
+    entry = KeylessRules.of(settings)
     if entry.origins:
         app.add_middleware(
             CORSMiddleware,

@@ -33,7 +33,7 @@ class _NamedSchema(Shape):
     text: Schema = Field(alias="schema")
 
 
-class ResponseFormat(Shape):
+class ResponseFormatField(Shape):
     type: FormatType
     json_schema: _NamedSchema | None = None
 
@@ -55,7 +55,7 @@ class _StructuredOutputs(Shape):
     grammar: str | None = None
 
 
-class Constraints(Shape):
+class ConstraintFields(Shape):
     structured_outputs: _StructuredOutputs = Field(default_factory=lambda: _StructuredOutputs.model_validate({}))
     guided_json: Schema | None = None
     guided_regex: str | None = None

@@ -26,7 +26,7 @@ _HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?")
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeylessRules:
     """The rules for requests to a server that has no keys."""
 
     key_hash: str  # of the gateway's own key, or empty
@@ -35,7 +35,7 @@ class Entry:
     hosts: frozenset[str]
 
     @classmethod
-    def of(cls, settings: GatewaySettings) -> "Entry":
+    def of(cls, settings: GatewaySettings) -> "KeylessRules":
         """Raises FailedPrecondition for a key, an origin or a host that no request could match."""
         key_hash = "" if settings.api_key is None else hash_secret(check_secret(settings.api_key))
         origins = frozenset(map(_checked_origin, settings.allow_origin))
@@ -79,12 +79,12 @@ class Entry:
 class Gate:
     """ASGI middleware that marks the requests which only a server with keys may serve."""
 
-    def __init__(self, app: ASGIApp, entry: Entry) -> None:
+    def __init__(self, app: ASGIApp, rules: KeylessRules) -> None:
         self._app = app
-        self._entry = entry
+        self._rules = rules
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if refusal := self._entry.refusal(Request(scope)):
+        if refusal := self._rules.refusal(Request(scope)):
             scope[IF_NO_KEYS] = refusal
         await self._app(scope, receive, send)
 

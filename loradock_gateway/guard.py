@@ -1,12 +1,12 @@
 """Bounds the number of requests and each one's body, and cancels a request's work when the caller hangs up."""
 
 import asyncio
-from collections import Counter
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loradock.serving import logs
+from loradock.serving.fairness import TenantLimiter
 from loradock.settings import format_bytes
 from loradock_gateway.errors import ApiError
 from loradock_gateway.settings import GatewaySettings
@@ -18,32 +18,18 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._settings = settings
-        self._in_progress: Counter[str] = Counter()  # by tenant
+        self._in_progress = TenantLimiter(settings.max_connections)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = logs.tenant.get()
-        if not self._has_room(tenant):
-            total = self._in_progress.total()
+        if not self._in_progress.has_room_or_overflow(tenant):
+            total = self._in_progress.total
             message = f"The gateway has {total} requests in progress (--max-connections). Try again."
             refusal = ApiError(503, message, "too_many_connections").response()
             refusal.headers["connection"] = "close"
             return await refusal(scope, receive, send)
-        self._in_progress[tenant] += 1
-        try:
+        with self._in_progress.hold(tenant):
             await self._serve(scope, receive, send)
-        finally:
-            self._in_progress[tenant] -= 1
-            if not self._in_progress[tenant]:
-                del self._in_progress[tenant]
-
-    def _has_room(self, tenant: str) -> bool:
-        """One tenant may fill the limit. Another is then still let in, up to an equal share, and twice it in all."""
-        limit = self._settings.max_connections
-        total = self._in_progress.total()
-        if total < limit:
-            return True
-        share = max(limit // len(self._in_progress.keys() | {tenant}), 1)
-        return total < 2 * limit and self._in_progress[tenant] < share
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

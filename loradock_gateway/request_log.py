@@ -12,7 +12,7 @@ from loradock.names import REQUEST_ID_METADATA
 from loradock.serving import logs
 from loradock_gateway.errors import REFUSAL, ApiError
 from loradock_gateway.models import client_of, key_of
-from loradock_gateway.tenants import Tenants
+from loradock_gateway.tenants import KeyOwners
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class RequestLog:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._tenants = Tenants()
+        self._tenants = KeyOwners()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Discriminator, Field
 
 from loradock.canary import MAX_KEY_LENGTH
 from loradock.names import quote
-from loradock_gateway.constraints import Constraints, ResponseFormat
+from loradock_gateway.constraints import ConstraintFields, ResponseFormatField
 from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, tool_arguments
 from loradock_gateway.parsing import Count, Entries, Items, Json, Positive, Shape, TokenIds, alternative, invalid
 
@@ -45,7 +45,7 @@ class _StreamOptions(Shape):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Sampling, Constraints):
+class GenerationBody(_Sampling, ConstraintFields):
     """What every route that generates takes."""
 
     LABELS: ClassVar = {
@@ -108,7 +108,7 @@ class ChoicesBody(GenerationBody):
     """A request whose reply has `choices`."""
 
     n: Positive = 1
-    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
+    response_format: ResponseFormatField = Field(default_factory=lambda: ResponseFormatField(type="text"))
     return_token_ids: bool = False
 
     def arguments(self) -> Json:

@@ -12,11 +12,11 @@ import uvicorn
 
 from loradock.client import AsyncClient
 from loradock.errors import DeadlineExceeded, FailedPrecondition, Unauthenticated, Unavailable
+from loradock.serving.event_loop import switch_threads_quickly
 from loradock.serving.exposure import is_loopback
-from loradock.serving.interpreter import switch_threads_quickly
 from loradock_gateway.app import make_app
 from loradock_gateway.connections import http_protocol
-from loradock_gateway.gate import Entry
+from loradock_gateway.gate import KeylessRules
 from loradock_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def run_gateway(settings: GatewaySettings, connect: Callable[[], AsyncClient]) -
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    if closed := Entry.of(settings).closed:
+    if closed := KeylessRules.of(settings).closed:
         if is_loopback(settings.host):
             log.info("the server checks the keys of --keys-file; no request is served unless it has keys")
         elif not asyncio.run(_server_has_keys(connect)):

@@ -31,7 +31,7 @@ class GatewaySettings:
     )
     body_timeout: float = setting("Seconds that a request's body may take to arrive.", 60.0, minimum=0.1)
     max_connections: int = setting(
-        "Connections with a request in progress; beyond them, 503 for tenants over their share.", 2048, minimum=2
+        "Connections with a request in progress; beyond them, 503 for tenants over their quota.", 2048, minimum=2
     )
     grace: int = setting("Seconds that open requests get to finish after SIGTERM.", 30, minimum=0)
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")

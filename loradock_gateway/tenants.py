@@ -15,7 +15,7 @@ _MAX_QUESTIONS = 256  # open at once
 _ANSWER_SECONDS = 2.0
 
 
-class Tenants:
+class KeyOwners:
     """For logs and for taking turns only: the server checks the key of each call."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Tenants:
     async def _ask(self, hashed: bytes, client: AsyncClient) -> str:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                tenant = (await client.status()).tenant or UNKNOWN_TENANT  # an older server does not say
+                tenant = (await client.status()).tenant
         except (LoradockError, TimeoutError):
             return UNKNOWN_TENANT
         finally:

@@ -1,7 +1,10 @@
-"""An adapter's image: its row of the slot table, then its tensors, exactly as they lie in the pool.
+"""Lays out a device adapter: its row of the slot table and then its tensors, exactly as they lie in the pool.
 
-The front builds it in the host cache, off the step path, so that the engine loads a slot with one copy. Offsets in
-the table row count from the start of the image.
+The front builds it in the host cache, off the step path. The table row comes with it, so that one copy loads both.
+Offsets in that row count from the start of the device adapter.
+
+The store uses the same layout to refuse a version that a running executor could not hold. It cannot call an executor,
+and waiting for one's next poll would add a second to every push, so executors report their limits in advance.
 """
 
 import math
@@ -70,9 +73,9 @@ class DeviceAdapter:
     """Lays out `packed` for one engine. FailedPrecondition if that engine could not apply all of it."""
 
     def __init__(self, packed: PackedAdapter, target: DeviceTarget) -> None:
-        shape = target.shape
+        model = target.shape
         self._target = target
-        self._row = np.zeros((len(shape.modules), table.FIELDS), np.int32)
+        self._row = np.zeros((len(model.modules), table.FIELDS), np.int32)
         self._placements: list[_Placement] = []
         self.size = _aligned(self._row.nbytes)
         # What it changes beyond the seven projections, so that its steps launch those kernels.
@@ -86,17 +89,17 @@ class DeviceAdapter:
                     "Raise --max-rank.",
                     "RANK_LIMIT",
                 )
-            parts = _parts(entry, packed, shape, self.vocab_size)
-            kind = shape.modules[entry.module].kind
+            parts = _parts(entry, packed, model, self.vocab_size)
+            kind = model.modules[entry.module].kind
             self.extras |= kind in ("embedding", "head", "norm")
             self.experts |= kind in ("router", "experts")
-            fields = self._row[shape.module_indices[entry.module]]
+            fields = self._row[model.module_indices[entry.module]]
             self._add(fields, entry, parts)
         if len(self._placements) != len(packed.tensors):
             raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")
 
     def write(self, out: memoryview) -> None:
-        """Fills all `size` bytes of `out`, so nothing of an earlier image travels to the device."""
+        """Fills all `size` bytes of `out`, so nothing of an earlier adapter travels to the device."""
         target = np.frombuffer(out, np.uint8, self.size)
         end = self._row.nbytes
         target[:end] = self._row.view(np.uint8).ravel()
@@ -121,14 +124,14 @@ class DeviceAdapter:
 
     def _add_vocabulary(self, packed: PackedAdapter) -> int:
         """Returns its size."""
-        shape = self._target.shape
+        model = self._target.shape
         size = TextProfile.decode(packed.profile).vocab_size if packed.profile else None
         if size is None:
-            return shape.vocab_size
-        check_vocab_size(size, shape.vocab_size, self._target.max_vocab_size)
+            return model.vocab_size
+        check_vocab_size(size, model.vocab_size, self._target.max_vocab_size)
         self.extras = True
-        if size < shape.vocab_size:
-            self._row[shape.module_indices[shape.head.name], table.SHRUNK_TO] = size
+        if size < model.vocab_size:
+            self._row[model.module_indices[model.head.name], table.SHRUNK_TO] = size
         return size
 
     def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
@@ -236,9 +239,9 @@ def check_vocab_size(size: int, base_size: int, max_vocab_size: int) -> None:
         )
 
 
-def _parts(entry: Entry, packed: PackedAdapter, shape: Model, vocab_size: int) -> dict[str, np.ndarray]:
+def _parts(entry: Entry, packed: PackedAdapter, model: Model, vocab_size: int) -> dict[str, np.ndarray]:
     """The entry's tensors. The kernels trust their shapes, and the store's base may not be the one served here."""
-    module = shape.modules.get(entry.module)
+    module = model.modules.get(entry.module)
     if module is None or entry.kind not in _ENTRY_KINDS[module.kind]:
         raise _mismatch(f"it has no module {entry.module} that takes {entry.kind}")
     names = {part: f"{entry.module}.{part}" for part in _FIELDS}
@@ -250,7 +253,7 @@ def _parts(entry: Entry, packed: PackedAdapter, shape: Model, vocab_size: int) -
         count = len(found.get("ids", ()))
         if count and not 0 <= found["ids"][0] <= found["ids"][-1] < vocab_size:
             raise _mismatch(f"{entry.module} replaces rows beyond its vocabulary")
-        expected = {"ids": (count,), "rows": (count, shape.embedding.shape[1])}
+        expected = {"ids": (count,), "rows": (count, model.embedding.shape[1])}
     else:
         experts = module.expert_axis
         rows = (*experts, padded_rank(entry.rank))

@@ -14,6 +14,7 @@ Item = TypeVar("Item", bound=Hashable)
 # Returns the tenants that could ask for something. It is a function because keys are added while a server runs.
 Tenants = Callable[[], Collection[str]]
 NO_TENANTS: Tenants = frozenset  # nobody else is expected, so whoever asks may have everything
+_OVERFLOW_FACTOR = 2
 
 
 class RoundRobin(Generic[Item]):
@@ -110,6 +111,18 @@ class TenantLimiter:
     def has_room(self, tenant: str, amount: int = 1) -> bool:
         """Returns whether `amount` more would stay within both the capacity and the tenant's quota."""
         return self.total + amount <= self.capacity and self._held[tenant] + amount <= self.quota(tenant)
+
+    def has_room_or_overflow(self, tenant: str, amount: int = 1) -> bool:
+        """Returns whether `amount` more may be held, under a rule that keeps no room free for idle tenants.
+
+        It suits open requests, where the capacity is a soft limit. One tenant may fill it. Another is then still let
+        in, up to an equal part among those that hold something, and the total may reach twice the capacity.
+        """
+        if self.total + amount <= self.capacity:
+            return True
+        held = self._held[tenant]
+        is_modest = not held or held + amount <= self.capacity // len(self._held)
+        return is_modest and self.total + amount <= _OVERFLOW_FACTOR * self.capacity
 
     def acquire(self, tenant: str, amount: int = 1) -> None:
         """Counts `amount` as held. The caller has checked that there is room."""

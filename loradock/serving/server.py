@@ -20,11 +20,10 @@ from loradock.errors import FailedPrecondition
 from loradock.rpc import SERVER_OPTIONS
 from loradock.serving.access import Access
 from loradock.serving.calls import Calls
+from loradock.serving.event_loop import cancel_and_wait, switch_threads_quickly
 from loradock.serving.exposure import ANONYMOUS_ADVICE
-from loradock.serving.interpreter import switch_threads_quickly
 from loradock.serving.logs import configure_logging
 from loradock.serving.settings import ServerSettings
-from loradock.serving.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ _NEUTRAL = {
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    # Defaults for a request's fields. It has a temperature only if the file says how to draw.
+    # Defaults for a request's fields. It has a temperature only if the file says how to sample.
     sampling: dict[str, Any]
     end_token_ids: tuple[int, ...]  # ascending
     unapplied: tuple[str, ...]  # keys that change transformers' answers and not ours

@@ -18,7 +18,7 @@ from loradock.v1 import adapter_store_pb2
 from loradock.v1 import executor_pb2 as pb
 from loradock_gateway import server as gateway_server
 from loradock_gateway.app import make_app
-from loradock_gateway.gate import Entry
+from loradock_gateway.gate import KeylessRules
 from loradock_gateway.settings import GatewaySettings
 
 KEY = {"authorization": "Bearer right"}
@@ -164,14 +164,14 @@ async def test_allowing_anonymous_programs_lets_no_web_page_in(start):
 )
 def test_an_origin_or_a_host_that_could_never_match_stops_the_start(option, value):
     with pytest.raises(FailedPrecondition, match=option.replace("_", "-")):
-        Entry.of(GatewaySettings(**{option: (value,)}))
+        KeylessRules.of(GatewaySettings(**{option: (value,)}))
 
 
 @settings(derandomize=True, deadline=None)
 @given(*[st.lists(st.sampled_from(["localhost", "127.0.0.1", "::1", *".:@/#?[]\\% 8a"]), max_size=5).map("".join)] * 2)
 def test_no_host_header_with_a_foreign_name_passes(before, after):
     request = Request({"type": "http", "headers": [(b"host", f"{before}page.example.{after}".encode())]})
-    assert Entry.of(GatewaySettings()).refusal(request).code == "host_not_allowed"
+    assert KeylessRules.of(GatewaySettings()).refusal(request).code == "host_not_allowed"
 
 
 @pytest.fixture

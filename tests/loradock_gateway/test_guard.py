@@ -5,7 +5,7 @@ from loradock_gateway.guard import Guard
 from loradock_gateway.settings import GatewaySettings
 
 
-async def test_a_tenant_that_fills_the_limit_on_requests_leaves_others_their_share():
+async def test_a_tenant_that_fills_the_limit_on_requests_leaves_others_their_quota():
     served = []
     refused = []
 

@@ -1,4 +1,4 @@
-"""Where each image lies in the host cache or the spill file. No memory and no I/O."""
+"""Where each adapter lies in the host cache or the spill file. No memory and no I/O."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ class Arena:
         return None
 
     def gaps_within(self, extent: Extent) -> list[Extent]:
-        """The parts of it that no image takes."""
+        """The parts of it that no adapter takes."""
         clipped = (Extent(max(start, extent.start), min(end, extent.end)) for start, end in self._gaps.ends.items())
         return [gap for gap in clipped if gap.start < gap.end]
 

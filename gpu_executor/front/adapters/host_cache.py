@@ -1,4 +1,4 @@
-"""The host cache: one shared-memory file, which the front fills with images and the engine copies from.
+"""The host cache: one shared-memory file, which the front fills with adapters and the engine copies from.
 
 These are only the bytes. `AdapterRegistry` knows what lies where.
 """

@@ -18,7 +18,7 @@ class Pull:
 
 @dataclass(frozen=True)
 class Write:
-    """Put the pulled adapter's image into the host cache. `written` or `load_failed`."""
+    """Put the pulled adapter's adapter into the host cache. `written` or `load_failed`."""
 
     key: AdapterKey
     offset: int
@@ -33,7 +33,7 @@ class Discard:
 
 @dataclass(frozen=True)
 class Spill:
-    """Copy an image from the host cache to the spill file. `spilled` or `copy_failed`."""
+    """Copy an adapter from the host cache to the spill file. `spilled` or `copy_failed`."""
 
     key: AdapterKey
     offset: int
@@ -61,7 +61,7 @@ class FreeMemory:
 
 @dataclass(frozen=True)
 class FreeDisk:
-    """The image at `file_offset` is not needed, and the spill file holds nothing from `file_size` on."""
+    """The adapter at `file_offset` is not needed, and the spill file holds nothing from `file_size` on."""
 
     file_offset: int
     file_size: int
@@ -69,7 +69,7 @@ class FreeDisk:
 
 @dataclass(frozen=True)
 class Measured:
-    """The answer to `measure`: the image's size, or why there is no image."""
+    """The answer to `measure`: the adapter's size, or why there is no adapter."""
 
     key: AdapterKey
     outcome: int | LoradockError

@@ -33,7 +33,7 @@ class LoadLimits:
 
 
 class _Pulled(NamedTuple):
-    image: DeviceAdapter | ShardedAdapter
+    adapter: DeviceAdapter | ShardedAdapter
     version: ResolvedVersion
     request_id: str
     began: float
@@ -64,7 +64,7 @@ class Loader:
         self._on_pulled = on_pulled
         self._on_profile = on_profile
         target = DeviceTarget(ready.shape, ready.dtype, ready.fp8, limits.max_rank, ready.max_vocab_size)
-        self._make_image = DeviceAdapterMaker(target, ready.ranks)
+        self._lay_out = DeviceAdapterMaker(target, ready.ranks)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self._spare = Extent(0, 0)
@@ -93,7 +93,7 @@ class Loader:
                 self._measurements.pop(job.key).set_result(job.outcome)
 
     async def measure(self, version: ResolvedVersion) -> int:
-        """The size of the adapter's image. It fails as a request for the adapter would."""
+        """The size of the adapter's adapter. It fails as a request for the adapter would."""
         measurement = self._measurements.setdefault(version.key, asyncio.Future())
         self._registry.measure(version, time.monotonic())
         outcome = await asyncio.shield(measurement)
@@ -109,12 +109,12 @@ class Loader:
             self._measurements.popitem()[1].set_result(error)
 
     def _free_memory(self, extent: Extent) -> None:
-        """The last image's pages stay until the next is freed. Writing into new ones takes six times as long."""
+        """The last adapter's pages stay until the next is freed. Writing into new ones takes six times as long."""
         if not self._registry.host.extents:  # nothing is being replaced
             self._cache.free(0, self._cache.size)
             return
         for gap in self._registry.host.gaps_within(self._spare):
-            # Not those that this extent shares with the last, which an image has used again meanwhile.
+            # Not those that this extent shares with the last, which an adapter has used again meanwhile.
             for start, end in ((gap.start, min(gap.end, extent.start)), (max(gap.start, extent.end), gap.end)):
                 if start < end:
                     self._cache.free(start, end)
@@ -132,22 +132,22 @@ class Loader:
         try:
             version, content = await self._pull_any(job.versions)
             packed = await asyncio.to_thread(read_packed, content)
-            image = await asyncio.to_thread(self._make_image, packed)
-            self._check_size(version, image.size, "needs")
+            adapter = await asyncio.to_thread(self._lay_out, packed)
+            self._check_size(version, adapter.size, "needs")
         except Exception as error:
             self._fail(job.key, error)
         else:
             if packed.profile:
                 self._on_profile(job.key.tenant, packed.profile)
-            self._pulled[job.key] = _Pulled(image, version, job.request_id, began)
-            self._registry.pulled(job.key, DeviceAdapterInfo(image.size, image.extras, image.experts))
+            self._pulled[job.key] = _Pulled(adapter, version, job.request_id, began)
+            self._registry.pulled(job.key, DeviceAdapterInfo(adapter.size, adapter.extras, adapter.experts))
 
     async def _write(self, job: jobs.Write, pulled: _Pulled) -> None:
         logs.request_id.set(pulled.request_id)
         logs.tenant.set(job.key.tenant)
-        image = pulled.image
+        adapter = pulled.adapter
         try:
-            await asyncio.to_thread(lambda: image.write(self._cache.reserve(job.offset, image.size)))
+            await asyncio.to_thread(lambda: adapter.write(self._cache.reserve(job.offset, adapter.size)))
         except Exception as error:
             self._fail(job.key, error)
         else:

@@ -34,11 +34,11 @@ def choose_pins(
     for pin in pins:
         if pin.key in chosen:
             continue
-        if pin.measuring and not pin.image:
+        if pin.measuring and not pin.info:
             break  # or the quicker pull would win, and not the older pin
         tenant = pin.key.tenant
         room = min(pinned.capacity - pinned.total, pin_quota(pinned, tenant) - pinned.held(tenant))
-        if pin.image and pin.size <= room and len(chosen) < max_slots - 1:
+        if pin.info and pin.size <= room and len(chosen) < max_slots - 1:
             chosen.add(pin.key)
             pinned.acquire(tenant, pin.size)
     return tuple(pin.key for pin in pins if pin.key in chosen)

@@ -41,7 +41,7 @@ class Recency:
 
     async def read_hottest(self, count: int) -> list[tuple[str, str]]:
         """(tenant, reference) pairs, hottest first: this executor's own from before, else those of the model's
-        other executors. Waits for as long as Redis is away. Call it before `write_behind`, which overwrites them."""
+        other executors. Waits for as long as Redis is unreachable. Call it before `write_behind`, which overwrites them."""
         while True:
             try:
                 members = await self._order(self._member, count) or await self._peers_orders(count)
@@ -69,7 +69,7 @@ class Recency:
                 due = time.monotonic() + _HEARTBEAT_SECONDS
 
     async def read_fleet(self) -> list[bytes]:
-        """The status of each other live executor; none while Redis is away."""
+        """The status of each other live executor; none while Redis is unreachable."""
         if self.reachable:
             with suppress(*FAILURES):
                 if others := sorted(await self._others()):
@@ -115,7 +115,7 @@ class Recency:
 
     def _note(self, failure: Exception | None) -> None:
         if failure and self.reachable:
-            log.warning("Redis is away; serving goes on without it", extra={"cause": str(failure)})
+            log.warning("Redis is unreachable; serving goes on without it", extra={"cause": str(failure)})
         elif not failure and not self.reachable:
             log.info("Redis is back")
         self.reachable = failure is None

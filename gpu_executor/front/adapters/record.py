@@ -28,18 +28,18 @@ class ResolvedVersion(NamedTuple):
         return f"{self.name}@{self.digest}"
 
 
-class Route(NamedTuple):
+class VersionRoute(NamedTuple):
     """The store's answer to a reference. Only a bare name can have a canary."""
 
     version: ResolvedVersion
     canary: ResolvedVersion | None = None
-    share: float = 0.0
+    fraction: float = 0.0  # of the keys, which go to the canary
     revision: int = 0  # of the name; it grows with each change to what the name's references mean
 
     def choices(self, canary_key: str | None) -> list[ResolvedVersion]:
-        """The version that a request is to get, and then any that may stand in while the store is away."""
+        """The version that a request is to get, and then any that may stand in while the store is unreachable."""
         canary = self.canary
-        if canary and canary_key is not None and goes_to_canary(canary_key, canary.name, canary.number, self.share):
+        if canary and canary_key is not None and goes_to_canary(canary_key, canary.name, canary.number, self.fraction):
             return [canary, self.version]
         return [self.version]
 
@@ -59,7 +59,7 @@ class ChangedName(NamedTuple):
 
 
 class DeviceAdapterInfo(NamedTuple):
-    """What an `Offer` says of an image, apart from its place."""
+    """What an `Offer` says of an adapter, apart from its place."""
 
     size: int
     extras: bool = False
@@ -98,7 +98,7 @@ AT_REST = (AdapterState.KNOWN, AdapterState.IN_HOST_MEMORY, AdapterState.ON_DISK
 
 @dataclass(eq=False)
 class Record:
-    """Names with the same content share one record, one image and one slot.
+    """Names with the same content share one record, one adapter and one slot.
 
     `resident` and `retired` are beside the state, because an adapter may be either in any state.
     """
@@ -107,7 +107,7 @@ class Record:
     latest: ResolvedVersion  # what status shows
     versions: dict[str, ResolvedVersion] = field(default_factory=dict)  # by name, oldest use first
     state: AdapterState = AdapterState.KNOWN
-    image: DeviceAdapterInfo | None = None  # from the first pull on
+    info: DeviceAdapterInfo | None = None  # from the first pull on
     resident: bool = False  # it has a slot, by the engine's last word
     leases: int = 0  # open requests
     started: bool = False  # it has had a slot under these leases, so a stream may be halfway
@@ -126,8 +126,8 @@ class Record:
 
     @property
     def size(self) -> int:
-        """Of the image; 0 before the first pull."""
-        return self.image.size if self.image else 0
+        """Of the adapter; 0 before the first pull."""
+        return self.info.size if self.info else 0
 
     @property
     def is_local(self) -> bool:
@@ -145,5 +145,5 @@ class Record:
 
     @property
     def is_urgent(self) -> bool:
-        """Whether its image waits for room in the host cache, where a prefetched one would give up."""
+        """Whether its adapter waits for room in the host cache, where a prefetched one would give up."""
         return self.fetches > 0 or self.pinned or self.resident

@@ -3,8 +3,8 @@
 Requests, the engine, the store and `Loader` report events. The registry answers with commands for the engine and
 jobs for the loader.
 
-A lease keeps an image within reach: one that must leave the host cache goes to the spill file. So a displaced or
-preempted request finishes on its version even if that has been deleted, or the store is away.
+A lease keeps an adapter within reach: one that must leave the host cache goes to the spill file. So a displaced or
+preempted request finishes on its version even if that has been deleted, or the store is unreachable.
 """
 
 import mmap
@@ -33,8 +33,8 @@ LINGER_SECONDS = 3.0
 PIN_RETRY_SECONDS = 10.0
 _PRELOAD_SECONDS = 600.0  # preloads are pulled when the engine gets to them, with no request open
 _MAX_NAMES = 1000  # of one adapter; the least recently used go first
-_PREFETCH_SHARE = 0.5  # of the host cache; the rest keeps what was used lately
-_QUEUED_SPILL_SHARE = 0.5  # of the spill file; the rest is for streams that may be halfway
+_PREFETCH_FRACTION = 0.5  # of the host cache; the rest keeps what was used lately
+_QUEUED_SPILL_FRACTION = 0.5  # of the spill file; the rest is for streams that may be halfway
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Capacity:
     host_cache_bytes: int
     spill_bytes: int
     max_pulls: int  # also bounds the packed files that are in memory
-    widening: int = 1  # an image's expected size, over its packed file's
+    widening: int = 1  # an adapter's expected size, over its packed file's
     pin_tenants: Tenants = NO_TENANTS  # those that may pin
     pull_tenants: Tenants = NO_TENANTS  # those whose requests cause pulls
 
@@ -54,7 +54,7 @@ class CacheCounters:
     hits: int = 0
     misses: int = 0
     spills: int = 0
-    spill_failures: int = 0  # needed images that were dropped, because the spill file was full or failed
+    spill_failures: int = 0  # needed adapters that were dropped, because the spill file was full or failed
 
 
 class AdapterRegistry:
@@ -96,7 +96,7 @@ class AdapterRegistry:
         return [version for record in records for version in record.versions.values()]
 
     def pins_over_limit(self) -> list[ResolvedVersion]:
-        return [pin.latest for pin in self._pins if pin.image and pin.key not in self.held_pins]
+        return [pin.latest for pin in self._pins if pin.info and pin.key not in self.held_pins]
 
     # From requests
 
@@ -112,7 +112,7 @@ class AdapterRegistry:
             return
         if not record.resident:
             self._to_prefetch[record] = None
-        elif record.image is None:  # uploaded again before the engine dropped the deleted one's slot
+        elif record.info is None:  # uploaded again before the engine dropped the deleted one's slot
             self._measure(record)
         self._advance()
 
@@ -128,7 +128,7 @@ class AdapterRegistry:
     def measure(self, version: ResolvedVersion, now: float) -> None:
         """`Measured` follows. The adapter is pulled if need be, so this fails as a request for it would."""
         record = self._note(version, now)
-        if record.image and record.is_local:
+        if record.info and record.is_local:
             self._start(jobs.Measured(record.key, record.size))
         else:
             self._measure(record)
@@ -142,7 +142,7 @@ class AdapterRegistry:
     def unload(self, tenant: str, name: str) -> tuple[list[int], list[int]]:
         """Frees the slots of the name's versions. Returns their numbers, and those of the pinned ones, which stay.
 
-        The images stay in the host cache, from where a request can load them even if the store is unreachable.
+        The adapters stay in the host cache, from where a request can load them even if the store is unreachable.
         """
         unloaded: list[int] = []
         pinned: list[int] = []
@@ -176,7 +176,7 @@ class AdapterRegistry:
             self._advance()
 
     def slot_loaded(self, key: AdapterKey) -> None:
-        """It comes before the offer's release, so the image is protected without waiting for a snapshot."""
+        """It comes before the offer's release, so the adapter is protected without waiting for a snapshot."""
         self._slots.add(key)
         self._update_residency(key)
 
@@ -196,7 +196,7 @@ class AdapterRegistry:
         if retry:
             self._pins_tried_at = now
         for record in pins:
-            if record.image is None and (retry or not record.pinned):
+            if record.info is None and (retry or not record.pinned):
                 self._measure(record)
         for record in self._pins:
             record.pinned = False
@@ -219,7 +219,7 @@ class AdapterRegistry:
         gone = [record for record in self.records.values() if _may_forget(record, now)]
         for record in gone:
             if record.state is not AdapterState.KNOWN:
-                self._drop_image(record)
+                self._drop_local_copy(record)
             self._in_state[AdapterState.KNOWN].remove(record)
             del self.records[record.key]
         for key in sorted({record.key for record in gone} | (self._slots - self.records.keys())):
@@ -228,10 +228,10 @@ class AdapterRegistry:
 
     # From the loader
 
-    def pulled(self, key: AdapterKey, image: DeviceAdapterInfo) -> None:
-        """The image must be no larger than the host cache."""
+    def pulled(self, key: AdapterKey, info: DeviceAdapterInfo) -> None:
+        """The adapter must be no larger than the host cache."""
         record = self.records[key]
-        record.image = image
+        record.info = info
         self._move(record, AdapterState.PULLED)
         _enqueue(self._to_place, record)
         self._advance()
@@ -244,7 +244,7 @@ class AdapterRegistry:
 
     def load_failed(self, key: AdapterKey, error: LoradockError) -> None:
         record = self.records[key]
-        self._drop_image(record)
+        self._drop_local_copy(record)
         for _ in range(record.fetches):
             self._send(FetchFailed(key, error))
         record.fetches = 0
@@ -269,7 +269,7 @@ class AdapterRegistry:
         """A spill or a restore. The store is then the only source."""
         record = self.records[key]
         self.counters.spill_failures += 1
-        self._drop_image(record)
+        self._drop_local_copy(record)
         self._continue_fetch(record)
         self._advance()
 
@@ -311,7 +311,7 @@ class AdapterRegistry:
             self.held_pins = chosen
             self._send(SetPins(chosen))
 
-    # An image's way to the engine
+    # An adapter's way to the engine
 
     def _continue_fetch(self, record: Record) -> None:
         """Takes the next step towards answering the engine. In the other states, a job's end will."""
@@ -325,7 +325,7 @@ class AdapterRegistry:
             _enqueue(self._to_place, record)
 
     def _offer(self, record: Record) -> None:
-        assert record.image
+        assert record.info
         if record.state is not AdapterState.OFFERED:
             self._move(record, AdapterState.OFFERED)
         if record.offered_before:
@@ -333,7 +333,7 @@ class AdapterRegistry:
         record.offered_before = True
         self.host.touch(record.key)
         for _ in range(record.fetches):
-            self._send(Offer(record.key, self.host.extents[record.key].start, *record.image))
+            self._send(Offer(record.key, self.host.extents[record.key].start, *record.info))
         record.offers += record.fetches
         record.fetches = 0
 
@@ -383,7 +383,7 @@ class AdapterRegistry:
             return None
         waiting = sum(other.size for other in self._leased if other.awaits_slot and other.state in CACHED)
         coming = sum(other.latest.size for other in [record, *self._loading()]) * self.capacity.widening
-        return record if waiting + coming <= self.host.size * _PREFETCH_SHARE else None
+        return record if waiting + coming <= self.host.size * _PREFETCH_FRACTION else None
 
     # Room in the host cache
 
@@ -426,7 +426,7 @@ class AdapterRegistry:
             return False
         if record.resident or record.started:
             return True
-        return self.disk.used + record.size <= self.disk.size * _QUEUED_SPILL_SHARE
+        return self.disk.used + record.size <= self.disk.size * _QUEUED_SPILL_FRACTION
 
     def _spill(self, record: Record) -> None:
         target = self.disk.allocate(record.key, record.size)
@@ -437,7 +437,7 @@ class AdapterRegistry:
         vacated = [self._evict(victim) for victim in victims]
         extent = self.host.allocate(record.key, record.size)
         for old in vacated:
-            if old.end > extent.end:  # the pages that the new image takes over stay, which spares their faults
+            if old.end > extent.end:  # the pages that the new adapter takes over stay, which spares their faults
                 self._start(jobs.FreeMemory(extent.end, old.end))
         if record.state is AdapterState.ON_DISK:
             self._move(record, AdapterState.RESTORING)
@@ -452,7 +452,7 @@ class AdapterRegistry:
         self._move(record, AdapterState.KNOWN)
         return self.host.free(record.key)
 
-    def _drop_image(self, record: Record) -> None:
+    def _drop_local_copy(self, record: Record) -> None:
         if record.key in self.host.extents:
             self._start(jobs.FreeMemory(*self.host.free(record.key)))
         if record.key in self.disk.extents:
@@ -461,7 +461,7 @@ class AdapterRegistry:
 
     def _drop_needless_spill(self, record: Record) -> None:
         if record.state is AdapterState.ON_DISK and not (record.is_needed or record.fetches):
-            self._drop_image(record)
+            self._drop_local_copy(record)
 
     def _free_disk(self, key: AdapterKey) -> None:
         freed = self.disk.free(key)

@@ -13,7 +13,7 @@ from loradock.usage import HOUR, MAX_REPORT_RECORDS, Tally, UsageKey
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING_RECORDS = 100_000  # while the store is away; about 40 MB
+MAX_WAITING_RECORDS = 100_000  # while the store is unreachable; about 40 MB
 _RENEWAL_SECONDS = REPORT_LIFETIME / 4
 _RETRY_SECONDS = 1.0
 

@@ -10,20 +10,20 @@ from collections import OrderedDict
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from gpu_executor.front.adapters.record import Gone, ResolvedVersion, Route
-from gpu_executor.front.adapters.store_client import StoreClient, StoreSlow, store_away, store_slow
+from gpu_executor.front.adapters.record import Gone, ResolvedVersion, VersionRoute
+from gpu_executor.front.adapters.store_client import StoreClient, StoreSlow, store_slow, store_unreachable
 from loradock.errors import LoradockError, NotFound, Unavailable
 from loradock.names import Reference
 
 _MAX_ANSWERS = 65536
-_DEADLINE_SHARE = 0.75  # the rest is for telling the caller that it is the store that is slow
-_PROBE_SECONDS = 0.05  # while the store is away: enough for one that is back to answer
-_PATIENCE_SECONDS = 0.25  # between looks at whether a store that has not answered now counts as away
+_DEADLINE_FRACTION = 0.75  # the rest is for telling the caller that it is the store that is slow
+_PROBE_SECONDS = 0.05  # while the store is unreachable: enough for one that is back to answer
+_RECHECK_SECONDS = 0.25  # between looks at whether a store that has not answered now counts as unreachable
 _MIN_WAIT_SECONDS = 0.25  # a tighter deadline is no fault of the store's, and ends the request as DEADLINE_EXCEEDED
 _CACHE_SECONDS = 2.0  # the longest that a store's answer lags behind a change made through another replica
 
 _Question = tuple[str, str]  # tenant and reference
-_Call = asyncio.Task[Route | LoradockError]
+_Lookup = asyncio.Task[VersionRoute | LoradockError]
 
 
 class Resolution(NamedTuple):
@@ -32,7 +32,7 @@ class Resolution(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    route: Route
+    route: VersionRoute
     asked: float
 
     def is_outdated_by(self, revision: int, asked: float) -> bool:
@@ -45,7 +45,7 @@ class Remembered(NamedTuple):
 
     tenant: str
     reference: str
-    route: Route
+    route: VersionRoute
 
     @property
     def named_reference(self) -> str:
@@ -61,7 +61,7 @@ class Resolver:
         self._max_stale = max_stale
         self._can_serve = can_serve
         self._answers: OrderedDict[_Question, _Answer] = OrderedDict()
-        self._asking: dict[_Question, _Call] = {}  # the newest open call for each
+        self._asking: dict[_Question, _Lookup] = {}  # the newest open call for each
 
     async def resolve(
         self, tenant: str, reference: str, time_left: float | None = None, canary_key: str | None = None
@@ -69,9 +69,9 @@ class Resolver:
         """Without a key, a name means its current version and never its canary."""
         question = (tenant, reference)
         if question in self._asking and self._may_fall_back(question, canary_key):
-            return self._fall_back(question, canary_key, store_away("it did not answer in time"))
+            return self._fall_back(question, canary_key, store_unreachable("it did not answer in time"))
         # An open call is never joined: it may have been answered before an upload that this request must see.
-        # It outlives the wait, so that one impatient caller cannot make the store look away to all others.
+        # It outlives the wait, so that one impatient caller cannot make the store look unreachable to all others.
         call = asyncio.create_task(self._ask(question))
         self._asking[question] = call
         await self._wait(call, lambda: self._may_fall_back(question, canary_key), time_left)
@@ -90,7 +90,7 @@ class Resolver:
         question = (version.tenant, version.name)
         last = self._answers.get(question)
         if last is None or last.route.version == version:
-            self._remember(question, last.route if last else Route(version), asked)
+            self._remember(question, last.route if last else VersionRoute(version), asked)
 
     def remembered(self, names: Container[tuple[str, str]] | None = None) -> list[Remembered]:
         """Returns the last answers: all of them, or those from these (tenant, name) pairs."""
@@ -100,7 +100,7 @@ class Resolver:
             if names is None or (tenant, route.version.name) in names
         ]
 
-    def correct(self, remembered: Remembered, new: Route | Gone, asked: float) -> None:
+    def correct(self, remembered: Remembered, new: VersionRoute | Gone, asked: float) -> None:
         """Takes the store's new answer to a remembered reference, unless a request has got a newer one meanwhile."""
         question = (remembered.tenant, remembered.reference)
         last = self._answers.get(question)
@@ -112,31 +112,31 @@ class Resolver:
             self._answers[question] = _Answer(new, asked)
 
     def retain(self, keep: Callable[[ResolvedVersion], bool]) -> None:
-        def is_kept(route: Route) -> bool:
+        def is_kept(route: VersionRoute) -> bool:
             return keep(route.version) or bool(route.canary and keep(route.canary))
 
         for question in [question for question, answer in self._answers.items() if not is_kept(answer.route)]:
             del self._answers[question]
 
-    def _remember(self, question: _Question, route: Route, asked: float) -> None:
+    def _remember(self, question: _Question, route: VersionRoute, asked: float) -> None:
         if question not in self._answers or self._answers[question].is_outdated_by(route.revision, asked):
             self._answers[question] = _Answer(route, asked)
         self._answers.move_to_end(question)
         if len(self._answers) > _MAX_ANSWERS:
             self._answers.popitem(last=False)
 
-    async def _wait(self, call: _Call, may_fall_back: Callable[[], bool], time_left: float | None) -> None:
+    async def _wait(self, call: _Lookup, may_fall_back: Callable[[], bool], time_left: float | None) -> None:
         """Until the store answers, the request's time is nearly up, or the last answer may serve."""
-        patience = float("inf") if time_left is None else max(time_left * _DEADLINE_SHARE, _MIN_WAIT_SECONDS)
-        deadline = time.monotonic() + patience
-        pause = _PATIENCE_SECONDS if self._store.reachable else _PROBE_SECONDS
+        timeout = float("inf") if time_left is None else max(time_left * _DEADLINE_FRACTION, _MIN_WAIT_SECONDS)
+        deadline = time.monotonic() + timeout
+        pause = _RECHECK_SECONDS if self._store.reachable else _PROBE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             await asyncio.wait([call], timeout=min(pause, left))
             if call.done() or may_fall_back():
                 return
-            pause = _PATIENCE_SECONDS
+            pause = _RECHECK_SECONDS
 
-    async def _ask(self, question: _Question) -> Route | LoradockError:
+    async def _ask(self, question: _Question) -> VersionRoute | LoradockError:
         asked = time.monotonic()
         try:
             route = await self._store.resolve(*question)

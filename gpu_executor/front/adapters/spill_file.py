@@ -1,4 +1,4 @@
-"""Disk for the images that requests still need and that the host cache has no room for."""
+"""Disk for the adapters that requests still need and that the host cache has no room for."""
 
 import errno
 import os
@@ -31,16 +31,16 @@ class SpillFile:
                     f"Cannot write to {str(folder)!r}: {error.strerror}. Choose another --spill-dir."
                 ) from error
 
-    def write(self, offset: int, image: memoryview) -> None:
+    def write(self, offset: int, content: memoryview) -> None:
         descriptor = self._open()
-        growth = offset + len(image) - os.fstat(descriptor).st_size
+        growth = offset + len(content) - os.fstat(descriptor).st_size
         disk = os.fstatvfs(descriptor)
         if growth > 0 and disk.f_bavail * disk.f_frsize - growth < self._min_free:
             raise OSError(errno.ENOSPC, "the disk is nearly full")
         done = 0
-        while done < len(image):
-            done += os.pwrite(descriptor, image[done:], offset + done)
-        self._checksums[offset] = zlib.crc32(image)
+        while done < len(content):
+            done += os.pwrite(descriptor, content[done:], offset + done)
+        self._checksums[offset] = zlib.crc32(content)
 
     def read(self, offset: int, out: memoryview) -> None:
         descriptor = self._open()
@@ -48,10 +48,10 @@ class SpillFile:
         while done < len(out) and (count := os.preadv(descriptor, [out[done:]], offset + done)):
             done += count
         if done < len(out) or zlib.crc32(out) != self._checksums[offset]:
-            raise OSError(errno.EIO, "the spilled image is damaged")
+            raise OSError(errno.EIO, "the spilled adapter is damaged")
 
     def free(self, offset: int, size: int) -> None:
-        """Forgets the image at `offset`, and cuts the file to `size`."""
+        """Forgets the adapter at `offset`, and cuts the file to `size`."""
         self._checksums.pop(offset, None)
         if self._file:
             with suppress(OSError):  # the space is then only reused

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from gpu_executor.front.adapters.record import ChangedName, Gone, ResolvedVersion, Route
+from gpu_executor.front.adapters.record import ChangedName, Gone, ResolvedVersion, VersionRoute
 from loradock.errors import DataLoss, LoradockError, Unavailable
 from loradock.executor_limits import ExecutorLimits
 from loradock.formats.profile import profile_digest
@@ -35,14 +35,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PULL_CHECK_SECONDS = 1.0  # between looks at whether a silent pull's store is away
+_PULL_CHECK_SECONDS = 1.0  # between looks at whether a silent pull's store is unreachable
 _SLOW_SECONDS = 30.0  # for a contended write, or for reading many records
 _MAX_REFERENCES = 1000  # in one call, as the store has it
 _ANSWERS = ("NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS")  # the rest say: no answer now
 
 
 class StoreSlow(Unavailable):
-    """One call ran out of time. That alone does not make the store away."""
+    """One call ran out of time. That alone does not make the store unreachable."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class StoreClient:
         self, address: str, security: ChannelSecurity, api_key: str | None, model_id: str, timeout: float
     ) -> None:
         """`timeout` is for reading one small record."""
-        self.reachable = True  # false while the store is away: it refuses calls, or has stopped answering any
+        self.reachable = True  # false while the store is unreachable: it refuses calls, or has stopped answering any
         self._timeout = timeout
         self._answered_at = -math.inf
         self._address = address
@@ -68,14 +68,14 @@ class StoreClient:
         self._authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
         self._model_id = model_id
 
-    async def resolve(self, tenant: str, reference: str) -> Route:
+    async def resolve(self, tenant: str, reference: str) -> VersionRoute:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
         return _route(await self._read("ResolveAdapter", request))
 
     async def text_profile(self, version: ResolvedVersion) -> bytes:
         request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
         if not self.reachable:
-            raise store_away("it does not answer")
+            raise store_unreachable("it does not answer")
         profile = (await self._call("GetTextProfile", request, _SLOW_SECONDS)).profile
         if profile_digest(profile) != version.profile_digest:
             raise _damaged(version)
@@ -90,9 +90,9 @@ class StoreClient:
             missed_changes=state.missed_changes,
         )
 
-    async def resolve_all(self, references: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Route | Gone]:
+    async def resolve_all(self, references: Sequence[tuple[str, str]]) -> dict[tuple[str, str], VersionRoute | Gone]:
         """Returns what each (tenant, reference) means now. It leaves out those whose manifest is damaged."""
-        answers: dict[tuple[str, str], Route | Gone] = {}
+        answers: dict[tuple[str, str], VersionRoute | Gone] = {}
         for start in range(0, len(references), _MAX_REFERENCES):
             request = pb.ResolveAdaptersRequest(model_id=self._model_id)
             for tenant, reference in references[start : start + _MAX_REFERENCES]:
@@ -177,7 +177,7 @@ class StoreClient:
         try:
             while not (await asyncio.wait([reading], timeout=_PULL_CHECK_SECONDS))[0]:
                 if not self.reachable:
-                    raise store_away("it stopped answering during a pull", "STORE_SILENT")
+                    raise store_unreachable("it stopped answering during a pull", "STORE_SILENT")
             return reading.result()
         finally:
             reading.cancel()
@@ -204,7 +204,9 @@ class StoreClient:
         if isinstance(failure, StoreSlow) and answers_others:
             return
         if self.reachable:
-            log.warning("the store is away; adapters that are here keep serving", extra={"cause": failure.message})
+            log.warning(
+                "the store is unreachable; adapters that are here keep serving", extra={"cause": failure.message}
+            )
         self.reachable = False
 
     async def _call(self, method: str, request: object, timeout: float) -> Any:
@@ -254,13 +256,13 @@ def _map_in_place(path: bytes, version: ResolvedVersion) -> memoryview | None:
     return memoryview(content) if f"sha256:{hashlib.sha256(content).hexdigest()}" == version.digest else None
 
 
-def store_away(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:
+def store_unreachable(cause: str, reason: str = "STORE_UNAVAILABLE") -> Unavailable:
     cause = cause.removesuffix(" Try again.").rstrip(".")
     return Unavailable(f"The adapter store cannot be used now: {cause}. Try again.", reason)
 
 
 def store_slow(cause: str) -> StoreSlow:
-    error = store_away(cause)
+    error = store_unreachable(cause)
     return StoreSlow(error.message, error.reason)
 
 
@@ -285,12 +287,12 @@ def _translate(rpc_error: grpc.RpcError) -> LoradockError:
         return store_slow("it did not answer in time")
     if error.reason == "STORAGE_TIMEOUT":
         return store_slow(error.message)
-    return store_away(error.message)
+    return store_unreachable(error.message)
 
 
-def _route(answer: pb.ResolveAdapterResponse) -> Route:
+def _route(answer: pb.ResolveAdapterResponse) -> VersionRoute:
     canary = _version(answer.canary.version) if answer.HasField("canary") else None
-    return Route(_version(answer.version), canary, answer.canary.share, answer.revision)
+    return VersionRoute(_version(answer.version), canary, answer.canary.share, answer.revision)
 
 
 def _version(version: pb.AdapterVersion) -> ResolvedVersion:

@@ -88,7 +88,7 @@ class StoreSync:
         log.info("preloading", extra={"adapters": len(versions)})
         self._registry.preload(versions, time.monotonic())
         for version in versions:
-            # The bare name can then serve if the store goes away before its first request.
+            # The bare name can then serve if the store becomes unreachable before its first request.
             with suppress(LoradockError):
                 await self._resolver.resolve(version.tenant, version.name)
 
@@ -136,7 +136,7 @@ class StoreSync:
 
     def _best_known_size(self, version: ResolvedVersion) -> int:
         record = self._registry.records.get(version.key)
-        return record.size if record and record.image else version.size
+        return record.size if record and record.info else version.size
 
     def _warn_of_pins(self) -> None:
         over_limit = self._registry.pins_over_limit()

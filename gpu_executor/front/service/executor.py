@@ -13,14 +13,14 @@ from prometheus_client import CollectorRegistry
 from gpu_executor.front.adapters.host_cache import HostCache
 from gpu_executor.front.adapters.recency import Recency
 from gpu_executor.front.adapters.reports import LimitsReporter
-from gpu_executor.front.adapters.resolver import Resolution
 from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
+from gpu_executor.front.service.admission import ServedModel
 from gpu_executor.front.service.config_check import check_config
 from gpu_executor.front.service.engine_process import EngineProcess
-from gpu_executor.front.service.front import Front, ServedModel
+from gpu_executor.front.service.front import Front
 from gpu_executor.front.service.metrics import Metrics
-from gpu_executor.front.service.requests import count_samples
+from gpu_executor.front.service.replies import MAX_REPLY_BYTES
 from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from gpu_executor.front.text.base import read_base_text
 from gpu_executor.front.text.handling import TextHandling
@@ -36,8 +36,7 @@ from loradock.names import check_name
 from loradock.rpc import ChannelSecurity
 from loradock.serving.access import Caller
 from loradock.serving.calls import Calls, Context
-from loradock.serving.tasks import cancel_and_wait
-from loradock.settings import MIB
+from loradock.serving.event_loop import cancel_and_wait
 from loradock.unapplied import unapplied
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
@@ -47,7 +46,6 @@ log = logging.getLogger(__name__)
 
 Reply = TypeVar("Reply", pb.TokenizeResponse, pb.DetokenizeResponse)
 
-MAX_REPLY_BYTES = 4 * MIB  # what gRPC clients accept unless they are told otherwise
 _REPORT_SECONDS = 2.0  # that a start or a stop waits for the store to take a report
 
 
@@ -120,12 +118,12 @@ class Executor:
         for warning in await asyncio.to_thread(unapplied, files, settings.ignore):
             log.warning("%s", warning)
         await self._engine.start(settings.engine_settings(), self._cache.fileno())
-        text = await asyncio.to_thread(self._read_with_transformers, files)
+        handling = await asyncio.to_thread(self._read_with_transformers, files)
         ready = await self._engine.wait_ready(
-            BaseTokenizer(text.tokenizer.backend.to_str() if text.tokenizer else None)
+            BaseTokenizer(handling.tokenizer.backend.to_str() if handling.tokenizer else None)
         )
         weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
-        return ServedModel(ready, text, weights)
+        return ServedModel(ready, handling, weights, settings.accept_base)
 
     def _read_with_transformers(self, files: ModelFiles) -> TextHandling:
         with torch_hidden():
@@ -146,7 +144,7 @@ class Executor:
             table_bytes=DeviceAdapter(PackedAdapter((), {}), target).size,
             alignment=table.UNIT,
             base_fingerprint=model.fingerprint,
-            accepted_bases=self._settings.accept_base,
+            accepted_bases=model.accepted_bases,
             ranks=ready.ranks,
         )
 
@@ -179,51 +177,12 @@ class Executor:
         self._spill_file.close()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with (
-            self._calls.handle(context, "Generate", "generate") as caller,
-            self._front.generate(request, caller.tenant, context.time_remaining(), False) as (generation, adapter),
-        ):
-            reply = pb.GenerateResponse()
-            size = 0
-            texts: list[list[str]] = [[] for _ in range(count_samples(request))]
-            thoughts: list[list[str]] = [[] for _ in texts]
-            reply.choices.extend(pb.Choice() for _ in texts)
-            while generation.unsent:
-                message = await generation.next_message()
-                size += message.ByteSize()
-                if size > MAX_REPLY_BYTES - 1024:  # less room for the digest and the like
-                    raise ResourceExhausted(
-                        "The answer is over 4 MiB, the limit of one gRPC message. Use GenerateStream, or ask for "
-                        "fewer tokens, samples or top_logprobs.",
-                        "REPLY_TOO_LARGE",
-                    )
-                for choice in message.choices:
-                    reply.choices[choice.index].MergeFrom(choice)
-                    texts[choice.index].append(choice.text)
-                    thoughts[choice.index].append(choice.reasoning)
-                if message.HasField("prompt"):
-                    reply.prompt.CopyFrom(message.prompt)
-                reply.prompt_logprobs.extend(message.prompt_logprobs)
-                reply.usage.MergeFrom(message.usage)
-            for choice in reply.choices:
-                choice.text = "".join(texts[choice.index])
-                choice.reasoning = "".join(thoughts[choice.index])
-            _name_adapter(reply, adapter)
-            return reply
+        async with self._calls.handle(context, "Generate", "generate") as caller:
+            return await self._front.generate(request, caller.tenant, context.time_remaining())
 
     async def GenerateStream(self, stream: pb.GenerateStreamRequest, context: Context) -> None:
-        async with (
-            self._calls.handle(context, "GenerateStream", "generate") as caller,
-            self._front.generate(stream.request, caller.tenant, context.time_remaining(), True) as (
-                generation,
-                adapter,
-            ),
-        ):
-            message = await generation.next_message()
-            _name_adapter(message, adapter)
-            await context.write(message)
-            while generation.unsent:
-                await context.write(await generation.next_message())
+        async with self._calls.handle(context, "GenerateStream", "generate") as caller:
+            await self._front.generate_stream(stream.request, caller.tenant, context.time_remaining(), context.write)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._calls.handle(context, "Tokenize", "generate") as caller:
@@ -289,14 +248,6 @@ def _within_one_message(reply: Reply) -> Reply:
     if reply.ByteSize() > MAX_REPLY_BYTES:
         raise ResourceExhausted("The reply is over 4 MiB, the limit of one gRPC message. Send less.", "REPLY_TOO_LARGE")
     return reply
-
-
-def _name_adapter(reply: pb.GenerateResponse | pb.GenerateStreamResponse, adapter: Resolution | None) -> None:
-    if adapter:
-        reply.adapter_name = adapter.version.name
-        reply.adapter_digest = adapter.version.digest
-        reply.adapter_version = adapter.version.number
-        reply.adapter_stale = adapter.stale
 
 
 def _as_seen_by(caller: Caller, status: pb.ExecutorStatus) -> pb.ExecutorStatus:

@@ -1,10 +1,18 @@
-"""The parts of a running executor, wired to a ready engine, and the tasks that keep them going."""
+"""Wires the front's parts to a ready engine, and takes each request through them.
+
+A request to generate goes this way (`Front._start_generation`):
+
+1. admission.py counts it against the queue's limit, and resolves its adapter to a version.
+2. requests.py checks it, with prompts.py for its template and tokenizer, and structures.py for its grammar and parser.
+3. admission.py leases the version, which ../adapters/ then brings into the host cache for the engine.
+4. generations.py submits each of its samples to the engine (engine_process.py), and receives their tokens.
+5. replies.py makes the reply's messages of those.
+"""
 
 import secrets
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from time import monotonic, time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from time import time
 from typing import Any
 
 from gpu_executor import protocol
@@ -12,40 +20,27 @@ from gpu_executor.front.adapters import jobs
 from gpu_executor.front.adapters.host_cache import HostCache
 from gpu_executor.front.adapters.loader import Loader, LoadLimits
 from gpu_executor.front.adapters.record import ResolvedVersion
-from gpu_executor.front.adapters.registry import AdapterRegistry, Capacity, adapter_deleted
+from gpu_executor.front.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.front.adapters.reports import UsageReporter
 from gpu_executor.front.adapters.resolver import Resolution, Resolver
 from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
 from gpu_executor.front.adapters.store_sync import StoreSync
-from gpu_executor.front.service.admission import Admission
+from gpu_executor.front.service.admission import Admission, AdmittedRequest, QueueLimit, ServedModel
 from gpu_executor.front.service.engine_process import EngineProcess
 from gpu_executor.front.service.generations import Generations
 from gpu_executor.front.service.metrics import Metrics
 from gpu_executor.front.service.prompts import PromptReader
-from gpu_executor.front.service.replies import OpenGeneration
+from gpu_executor.front.service.replies import OpenGeneration, name_adapter
 from gpu_executor.front.service.requests import RequestReader, check_ids, count_samples
 from gpu_executor.front.service.settings import ExecutorSettings
 from gpu_executor.front.service.structures import StructureReader
-from gpu_executor.front.text.handling import TextHandling
 from gpu_executor.front.text.profiles import Profiles
 from gpu_executor.front.text.sandboxes import Sandboxes
-from loradock import canary
-from loradock.errors import InvalidArgument, NotFound, Unavailable
-from loradock.fingerprint import check_base
-from loradock.formats.device_adapter import check_vocab_size
-from loradock.names import Reference
-from loradock.serving import logs
+from loradock.errors import InvalidArgument, Unavailable
 from loradock.serving.calls import Calls
 from loradock.usage import Tally, UsageKey
 from loradock.v1 import executor_pb2 as pb
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    ready: protocol.Ready
-    text: TextHandling
-    fingerprint: str
 
 
 class Front:
@@ -64,9 +59,7 @@ class Front:
         self.ready = ready
         self._engine = engine
         self._metrics = metrics
-        self._fingerprint = model.fingerprint
-        self._accepted_bases = settings.accept_base
-        self._profiles = Profiles(model.text, store.text_profile)
+        self._profiles = Profiles(model.handling, store.text_profile)
         self._snapshot = protocol.Snapshot()
         cache.pinned = ready.host_cache_pinned
         capacity = Capacity(
@@ -86,7 +79,8 @@ class Front:
         )
         self._resolver = Resolver(store, settings.max_stale, self._adapters.can_serve)
         self.store_sync = StoreSync(store, self._adapters, self._resolver, self._loader.measure)
-        self._admission = Admission(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
+        self._queue = QueueLimit(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
+        self._admission = Admission(model, self._queue, self._resolver, self._adapters, self._profiles)
         self._sandboxes = Sandboxes()
         self._prompts = PromptReader(
             ready.max_model_len, settings.max_prompt_size, self._sandboxes, calls.tenants("generate")
@@ -96,36 +90,51 @@ class Front:
         self.usage = UsageReporter(store, settings.usage_interval)
         self._export_metrics()
 
+    async def generate(self, request: pb.GenerateRequest, tenant: str, time_left: float | None) -> pb.GenerateResponse:
+        async with self._start_generation(request, tenant, time_left, streaming=False) as (generation, resolution):
+            reply = await generation.whole_reply()
+            name_adapter(reply, resolution)
+            return reply
+
+    async def generate_stream(
+        self,
+        request: pb.GenerateRequest,
+        tenant: str,
+        time_left: float | None,
+        write: Callable[[pb.GenerateStreamResponse], Awaitable[None]],
+    ) -> None:
+        """Passes each message of the reply to `write`. The first names the version that answers."""
+        async with self._start_generation(request, tenant, time_left, streaming=True) as (generation, resolution):
+            first = await generation.next_message()
+            name_adapter(first, resolution)
+            await write(first)
+            while generation.open_samples:
+                await write(await generation.next_message())
+
     @asynccontextmanager
-    async def generate(
+    async def _start_generation(
         self, request: pb.GenerateRequest, tenant: str, time_left: float | None, streaming: bool
     ) -> AsyncIterator[tuple[OpenGeneration, Resolution | None]]:
-        """A request's way in: admitted, its adapter resolved, checked and tokenised, and handed to the engine."""
-        arrived = monotonic()
-        async with AsyncExitStack() as stack:
-            stack.enter_context(self._admission.admit(tenant, count_samples(request)))
-            canary_key = request.canary_key or secrets.token_hex(8)
-            resolution, text = await self._resolve(request.adapter, tenant, time_left, canary_key)
-            job = await self._reader.read(request, tenant, text)
-            key = None
-            if resolution:
-                key = resolution.version.key
-                self._adapters.acquire(resolution.version, monotonic(), logs.request_id.get())
-                stack.callback(self._adapters.release, key)
-                await stack.enter_async_context(self._again_if_replaced(request.adapter, resolution.version))
-            generation = stack.enter_context(self._generations.run(job, tenant, key, arrived, streaming))
-            stack.callback(self._count_usage, tenant, resolution, len(job.prompt), generation)
-            yield generation, resolution
+        """Admits, checks and submits the request. Leaving the block cancels what is left of it and counts its usage."""
+        canary_key = request.canary_key or secrets.token_hex(8)  # without a key, its side of a canary is random
+        samples = count_samples(request)
+        async with self._admission.admit(tenant, request.adapter, canary_key, time_left, samples) as admitted:
+            checked = await self._reader.read(request, tenant, admitted.handling)
+            async with self._admission.lease(admitted) as adapter:
+                with self._generations.submit(checked, tenant, adapter, admitted.arrived, streaming) as generation:
+                    try:
+                        yield generation, admitted.resolution
+                    finally:
+                        self._count_usage(admitted, len(checked.prompt), generation)
 
     async def tokenize(self, request: pb.TokenizeRequest, tenant: str, time_left: float | None) -> pb.TokenizeResponse:
-        with self._admission.admit(tenant, 1):
-            resolution, text = await self._resolve(request.adapter, tenant, time_left, request.canary_key or None)
-            tokenizer = text.need_tokenizer("text")
-            ids = (await self._prompts.read(request, tenant, text, must_fit=False)).token_ids
+        async with self._admission.admit(tenant, request.adapter, request.canary_key or None, time_left) as admitted:
+            tokenizer = admitted.handling.need_tokenizer("text")
+            ids = (await self._prompts.read(request, tenant, admitted.handling, must_fit=False)).token_ids
             reply = pb.TokenizeResponse(token_ids=ids, max_model_len=self.ready.max_model_len)
-            reply.adapter_version = resolution.version.number if resolution else 0
+            reply.adapter_version = admitted.resolution.version.number if admitted.resolution else 0
             if request.token_texts:
-                await self._prompts.run(len(ids), reply.token_texts.extend, map(tokenizer.piece, ids))
+                await self._prompts.run_by_size(len(ids), reply.token_texts.extend, map(tokenizer.piece, ids))
             return reply
 
     async def detokenize(
@@ -135,13 +144,12 @@ class Front:
             raise InvalidArgument(
                 f"Send at most {self.ready.max_model_len} tokens, as the context has.", "OUT_OF_RANGE"
             )
-        with self._admission.admit(tenant, 1):
-            _, text = await self._resolve(request.adapter, tenant, time_left, request.canary_key or None)
-            tokenizer = text.need_tokenizer("text")
-            check_ids("token_ids", request.token_ids, text)
+        async with self._admission.admit(tenant, request.adapter, request.canary_key or None, time_left) as admitted:
+            tokenizer = admitted.handling.need_tokenizer("text")
+            check_ids("token_ids", request.token_ids, admitted.handling)
             hidden = tokenizer.special_ids if request.skip_special_tokens else ()
             ids = [id for id in request.token_ids if id not in hidden]
-            return pb.DetokenizeResponse(text=await self._prompts.run(len(ids), tokenizer.decode, ids, True))
+            return pb.DetokenizeResponse(text=await self._prompts.run_by_size(len(ids), tokenizer.decode, ids, True))
 
     def unload(self, tenant: str, name: str) -> pb.UnloadAdapterResponse:
         unloaded, pinned = self._adapters.unload(tenant, name)
@@ -150,7 +158,7 @@ class Front:
     def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
         """None of it ends while the executor is well."""
         return [
-            self._engine.run(self._handle),
+            self._engine.run(self._on_engine_event),
             self.store_sync.keep_polling(),
             self.store_sync.keep_sweeping(),
             self.usage.keep_reporting(),
@@ -200,53 +208,20 @@ class Front:
         self._sandboxes.close()
         self._profiles.close()
 
-    async def _resolve(
-        self, adapter: str, tenant: str, time_left: float | None, canary_key: str | None
-    ) -> tuple[Resolution | None, TextHandling]:
-        canary.check_key(canary_key or "")
-        if not adapter:
-            return None, self._profiles.base
-        Reference.parse(adapter)
-        resolution = await self._resolver.resolve(tenant, adapter, time_left, canary_key)
-        version = resolution.version
-        check_base(version.base_fingerprint, self._fingerprint, self._accepted_bases, version.name)
-        async with self._again_if_replaced(adapter, version):
-            text = await self._profiles.find(version)
-        check_vocab_size(text.vocab_size, self.ready.shape.vocab_size, self.ready.max_vocab_size)
-        return resolution, text
-
-    @asynccontextmanager
-    async def _again_if_replaced(self, adapter: str, version: ResolvedVersion) -> AsyncIterator[None]:
-        """A version may be replaced and pruned before it is pulled. Its name is still there, and clients try again."""
-        try:
-            yield
-        except NotFound:
-            if Reference.parse(adapter).is_fixed:
-                raise
-            try:
-                await self._resolver.resolve(version.tenant, adapter)
-            except NotFound:
-                raise adapter_deleted() from None
-            raise Unavailable(
-                f"{version.name}@{version.number} was replaced and removed before this request could start. Try again.",
-                "ADAPTER_CHANGED",
-            ) from None
-
-    def _count_usage(
-        self, tenant: str, resolution: Resolution | None, prompt_tokens: int, generation: OpenGeneration
-    ) -> None:
-        """However the request ended. One that never got to a token is free."""
+    def _count_usage(self, request: AdmittedRequest, prompt_tokens: int, generation: OpenGeneration) -> None:
+        """Records what the request used, however it ended. One that never got to a token is free."""
         if not generation.generated_tokens:
             return
-        version = resolution.version if resolution else None
+        tenant = request.tenant
+        version = request.resolution.version if request.resolution else None
         key = UsageKey(tenant, version.name, version.number) if version else UsageKey(tenant, "", 0)
         tally = Tally(1, prompt_tokens, generation.generated_tokens, generation.cached_tokens, int(time()))
         self.usage.count(key, tally)
 
-    def _start_job(self, job: jobs.Job) -> None:
+    def _start_job(self, job: jobs.CheckedRequest) -> None:
         self._loader.start(job)
 
-    def _handle(self, event: protocol.Event) -> None:
+    def _on_engine_event(self, event: protocol.Event) -> None:
         match event:
             case protocol.Tokens():
                 self._generations.on_tokens(event)
@@ -284,7 +259,7 @@ class Front:
     def _export_metrics(self) -> None:
         gauge = self._metrics.export_gauge
         counter = self._metrics.export_counter
-        gauge("open_requests", "Samples that count against the queue's limit.", lambda: self._admission.open)
+        gauge("open_requests", "Samples that count against the queue's limit.", lambda: self._queue.open)
         gauge("known_adapters", "Adapters that the front keeps a record of.", lambda: len(self._adapters.records))
         counter("pull_retries", "Pulls that were cut or damaged, and tried again.", lambda: self._loader.retries)
         counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)

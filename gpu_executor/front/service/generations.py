@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gpu_executor.front.service.metrics import Metrics
-from gpu_executor.front.service.replies import MESSAGE_TOKENS, OpenGeneration, Sample
-from gpu_executor.front.service.requests import Job
+from gpu_executor.front.service.replies import MESSAGE_TOKENS, OpenGeneration, OpenSample
+from gpu_executor.front.service.requests import CheckedRequest
 from gpu_executor.front.structure.sets import SetFilter
-from gpu_executor.front.text.answer_text import AnswerText
+from gpu_executor.front.text.detokenizer import Detokenizer
 from gpu_executor.protocol import AdapterKey, Cancel, Command, Ended, PromptLogprobs, Started, Submit, Tokens
 from loradock.errors import Internal, LoradockError, ResourceExhausted
 
@@ -29,7 +29,7 @@ class Generations:
         self._send = send
         self._metrics = metrics
         self._max_backlog = max_backlog
-        self._samples: dict[int, Sample] = {}  # by request id; events for any other id are late, and dropped
+        self._samples: dict[int, OpenSample] = {}  # by request id; events for any other id are late, and dropped
         self._request_ids = itertools.count()
         self._closed: LoradockError | None = None
         self._due: set[OpenGeneration] = set()  # streams with tokens for the next round of messages
@@ -37,40 +37,43 @@ class Generations:
         self._next_round_at = 0.0
 
     @contextmanager
-    def run(
-        self, job: Job, tenant: str, adapter: AdapterKey | None, arrived: float, streaming: bool
+    def submit(
+        self, request: CheckedRequest, tenant: str, adapter: AdapterKey | None, arrived: float, streaming: bool
     ) -> Iterator[OpenGeneration]:
         """However the block is left, nothing of the request stays in the engine."""
         if self._closed:
             raise self._closed
-        generation = OpenGeneration(job, arrived, streaming)
-        generation.request_ids = [next(self._request_ids) for _ in job.samples]
-        prompt_id = generation.request_ids[0] if len(job.samples) > 1 else None
-        structure = job.structure
-        cache_answer = not (structure.new_parser or structure.sets or (job.style and job.style.stops))
+        generation = OpenGeneration(request, arrived, streaming)
+        generation.request_ids = [next(self._request_ids) for _ in request.samples]
+        prompt_id = generation.request_ids[0] if len(request.samples) > 1 else None
+        structure = request.structure
+        # Only the front knows where such an answer ends, so the engine may compute tokens that are no part of it.
+        cache_answer = not (structure.new_parser or structure.sets or (request.style and request.style.stops))
         try:
-            for index, sampling in enumerate(job.samples):
+            for index, sampling in enumerate(request.samples):
                 parser = structure.new_parser() if structure.new_parser else None
-                text = AnswerText(job.style, is_parsed=parser is not None) if job.style else None
+                detokenizer = Detokenizer(request.style, is_parsed=parser is not None) if request.style else None
                 request_id = generation.request_ids[index]
                 sets = SetFilter(structure.sets) if structure.sets else None
-                sample = Sample(generation, index, text, parser, sampling.stop_token_ids, structure.holds_text, sets)
+                sample = OpenSample(
+                    generation, index, detokenizer, parser, sampling.stop_token_ids, structure.holds_text, sets
+                )
                 self._samples[request_id] = sample
-                generation.unsent.append(sample)
+                generation.open_samples.append(sample)
                 self._send(
                     Submit(
                         request_id,
                         tenant,
                         adapter,
-                        job.prompt,
+                        request.prompt,
                         sampling,
-                        cache_answer,
-                        prompt_id,
-                        structure.constraint,
-                        job.adapter_from,
+                        cache_answer=cache_answer,
+                        prompt_id=prompt_id,
+                        constraint=structure.constraint,
+                        adapter_from=request.adapter_from,
                     )
                 )
-            self._metrics.prompt_tokens.inc(len(job.prompt))
+            self._metrics.prompt_tokens.inc(len(request.prompt))
             yield generation
         finally:
             self._abandon(generation)
@@ -83,14 +86,14 @@ class Generations:
             if sample is None:
                 continue
             generation = sample.generation
-            answer = sample.text
-            text = answer.add(token_id) if answer and token_id not in sample.stop_token_ids else ""
+            detokenizer = sample.detokenizer
+            text = detokenizer.add(token_id) if detokenizer and token_id not in sample.stop_token_ids else ""
             try:
                 part = sample.take(text) if sample.parser or sample.sets else text
             except LoradockError as error:
                 self._fail(generation, error)
                 continue
-            sample.waiting.append((token_id, logprob, part, step.top.get(request_id)))
+            sample.unsent_tokens.append((token_id, logprob, part, step.top.get(request_id)))
             first = not sample.last_token_at
             if first:
                 self._metrics.first_token.observe(now - generation.arrived)
@@ -102,12 +105,12 @@ class Generations:
             if sample.is_complete:
                 self._send(Cancel(request_id))
                 self.on_ended(Ended(request_id, "stop"))
-            elif generation.reader:
-                if (first and generation.streaming) or len(sample.waiting) >= MESSAGE_TOKENS:
+            elif generation.waiter:
+                if (first and generation.streaming) or len(sample.unsent_tokens) >= MESSAGE_TOKENS:
                     generation.wake()
                 elif generation.streaming:
                     self._due.add(generation)
-            elif len(sample.waiting) > self._max_backlog:
+            elif len(sample.unsent_tokens) > self._max_backlog:
                 self._fail(generation, _slow_reader(self._max_backlog))
         self._metrics.generated_tokens.inc(counted)
         if self._due and not self._round:
@@ -159,8 +162,8 @@ class Generations:
         for request_id in generation.request_ids:
             if self._samples.pop(request_id, None):
                 self._send(Cancel(request_id))
-        for sample in generation.unsent:
-            sample.waiting.clear()
+        for sample in generation.open_samples:
+            sample.unsent_tokens.clear()
 
 
 def _slow_reader(max_backlog: int) -> ResourceExhausted:

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 import tokenizers
 
 from gpu_executor.front.service.conversations import read_conversation
-from gpu_executor.front.text.chat import Conversation
+from gpu_executor.front.text.chat import Conversation, last_turn
 from gpu_executor.front.text.control_tokens import ControlTokens, unmarked
 from gpu_executor.front.text.efforts import LEVELS
 from gpu_executor.front.text.encoding import PromptText, encode_prompt
 from gpu_executor.front.text.handling import TextHandling
-from gpu_executor.front.text.last_turn import last_turn
 from gpu_executor.front.text.rehearsal import Rehearse, no_rehearsal, rehearse_in
 from gpu_executor.front.text.remote_tokenizers import RemoteTokenizer
 from gpu_executor.front.text.rendering import render_chat
@@ -39,7 +38,7 @@ _SECONDS_PER_MESSAGE = 0.01  # four times what gpt-oss's template, which is quad
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TokenizedPrompt:
     token_ids: list[int] = field(default_factory=list)
     text: str | None = None  # None if it came as token ids
     conversation: Conversation | None = None
@@ -58,21 +57,25 @@ class PromptReader:
         self._long = Lane("tokenise-long", 3, max_per_tenant=1)
 
     async def read(
-        self, request: pb.GenerateRequest | pb.TokenizeRequest, tenant: str, text: TextHandling, must_fit: bool = True
-    ) -> Prompt:
+        self,
+        request: pb.GenerateRequest | pb.TokenizeRequest,
+        tenant: str,
+        handling: TextHandling,
+        must_fit: bool = True,
+    ) -> TokenizedPrompt:
         """The prompt may be empty, or longer than the context: `must_fit` only refuses a long text early."""
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         if isinstance(request, pb.GenerateRequest) and request.prompt_ids.ids:
             self.check_length(len(request.prompt_ids.ids))
-            return Prompt(list(request.prompt_ids.ids))
+            return TokenizedPrompt(list(request.prompt_ids.ids))
         if prompt := request.prompt:
-            text.need_tokenizer("text")
+            handling.need_tokenizer("text")
             size = self._checked_size(len(prompt.encode()))
-            raw = PromptText(prompt, add_special_tokens is not False, self._count_up_to(size, text, must_fit))
-            return Prompt(await self._tokenize(tenant, text, size, raw, None), prompt)
+            raw = PromptText(prompt, add_special_tokens is not False, self._count_up_to(size, handling, must_fit))
+            return TokenizedPrompt(await self._tokenize(tenant, handling, size, raw, None), prompt)
         if request.chat.messages:
-            return await self._read_chat(request.chat, tenant, text, bool(add_special_tokens), must_fit)
-        return Prompt()
+            return await self._read_chat(request.chat, tenant, handling, bool(add_special_tokens), must_fit)
+        return TokenizedPrompt()
 
     def check_length(self, length: int) -> None:
         if length >= self.max_model_len:
@@ -82,35 +85,35 @@ class PromptReader:
                 "TOO_LONG",
             )
 
-    async def run(self, size: int, work: Callable[..., Result], *arguments: object) -> Result:
+    async def run_by_size(self, size: int, work: Callable[..., Result], *arguments: object) -> Result:
         """On the event loop if it concerns few bytes, and otherwise beside it."""
         if size <= _INLINE_BYTES:
             return work(*arguments)
         lane = self._long if size > _LONG_BYTES else self._short
         return await lane.start(work, *arguments)
 
-    async def run_beside(self, work: Callable[..., Result], *arguments: object) -> Result:
+    async def run_in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Runs work of unknown length beside the event loop, in the tenant's turn."""
         return await self._short.start(work, *arguments)
 
     async def _read_chat(
-        self, chat: pb.Chat, tenant: str, text: TextHandling, add_special_tokens: bool, must_fit: bool
-    ) -> Prompt:
-        text.need_tokenizer("chat")
+        self, chat: pb.Chat, tenant: str, handling: TextHandling, add_special_tokens: bool, must_fit: bool
+    ) -> TokenizedPrompt:
+        handling.need_tokenizer("chat")
         # Reading a chat takes little memory, so even a long one need not wait for other long texts.
-        effort = chat.ByteSize() + _BYTES_PER_MESSAGE * len(chat.messages) + len(text.profile.system_prompt or "")
-        conversation, marked_chat = await self.run(min(effort, _LONG_BYTES), self._prepare_chat, chat, text)
+        effort = chat.ByteSize() + _BYTES_PER_MESSAGE * len(chat.messages) + len(handling.profile.system_prompt or "")
+        conversation, marked_chat = await self.run_by_size(min(effort, _LONG_BYTES), self._prepare_chat, chat, handling)
         arguments = (marked_chat, self._max_size + _TEMPLATE_ROOM)
         try:
-            if text.profile.chat_templates or not _is_simple(chat):
+            if handling.profile.chat_templates or not _is_simple(chat):
                 seconds = MAX_SECONDS + _SECONDS_PER_MESSAGE * (len(chat.messages) - 1)
                 rendered = await self._sandboxes.run(
                     tenant, lambda sandbox: sandbox.call(render_chat, *arguments, seconds=seconds)
                 )
             else:
-                rendered = await self.run(chat.ByteSize(), render_chat, *arguments)
+                rendered = await self.run_by_size(chat.ByteSize(), render_chat, *arguments)
         except LimitReached as error:
-            owner = "adapter" if text.profile.chat_templates else "model"
+            owner = "adapter" if handling.profile.chat_templates else "model"
             raise InvalidArgument(f"On these messages, the {owner}'s chat template {error}.", "BAD_TEMPLATE") from error
         except Exception as error:  # a template is a program, and may raise anything
             cause = quote(unmarked(str(error)), 300)
@@ -131,31 +134,31 @@ class PromptReader:
             size = len(marked.encode())
         except UnicodeError as error:
             raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
-        prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, text, must_fit))
-        ids = await self._tokenize(tenant, text, size, prompt, text.control_tokens)
-        turn = await self.run(min(size, _LONG_BYTES), last_turn, ids, conversation, text)
-        return Prompt(ids, unmarked(marked), conversation, turn)
+        prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, handling, must_fit))
+        ids = await self._tokenize(tenant, handling, size, prompt, handling.control_tokens)
+        turn = await self.run_by_size(min(size, _LONG_BYTES), last_turn, ids, conversation, handling)
+        return TokenizedPrompt(ids, unmarked(marked), conversation, turn)
 
-    def _prepare_chat(self, chat: pb.Chat, text: TextHandling) -> tuple[Conversation, dict[str, Any]]:
+    def _prepare_chat(self, chat: pb.Chat, handling: TextHandling) -> tuple[Conversation, dict[str, Any]]:
         conversation = read_conversation(chat)
         self._checked_size(_size_of(chat))
-        return conversation, conversation.marked(text, self._max_size)
+        return conversation, conversation.marked(handling, self._max_size)
 
-    def _count_up_to(self, size: int, text: TextHandling, must_fit: bool) -> int | None:
-        return self.max_model_len if must_fit and size > _LONG_BYTES and text.can_count_in_pieces else None
+    def _count_up_to(self, size: int, handling: TextHandling, must_fit: bool) -> int | None:
+        return self.max_model_len if must_fit and size > _LONG_BYTES and handling.can_count_in_pieces else None
 
     async def _tokenize(
-        self, tenant: str, text: TextHandling, size: int, prompt: PromptText, chat: ControlTokens | None
+        self, tenant: str, handling: TextHandling, size: int, prompt: PromptText, chat: ControlTokens | None
     ) -> list[int]:
-        tokenizer = text.need_tokenizer("text")
-        rules = text.unbounded_rules
+        tokenizer = handling.need_tokenizer("text")
+        rules = handling.unbounded_rules
         if isinstance(tokenizer, RemoteTokenizer):
             return await tokenizer.workers.encode(tokenizer, prompt, chat, rehearses=rules is not None)
         encode = partial(encode_prompt, prompt, tokenizer, chat)
         if size > _LONG_BYTES:
             return await self._tokenize_long(encode, rules)
         if rules is None:
-            return await self.run(size, encode, no_rehearsal)
+            return await self.run_by_size(size, encode, no_rehearsal)
         # Rules that pass may still take seconds, so they use the tenant's turn and not the loop or a shared thread.
         return await self._sandboxes.run(tenant, lambda sandbox: encode(partial(rehearse_in, sandbox, rules)))
 

@@ -2,18 +2,17 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_executor.front.service.forced_tool import with_tool_as_text
-from gpu_executor.front.service.prompts import Prompt, PromptReader
-from gpu_executor.front.service.structures import Structure, StructureReader, ends_by_itself
-from gpu_executor.front.text.answer_text import AnswerStyle
+from gpu_executor.front.service.prompts import PromptReader, TokenizedPrompt
+from gpu_executor.front.service.structures import Structure, StructureReader, ends_by_itself, with_tool_as_text
+from gpu_executor.front.text.detokenizer import AnswerStyle
 from gpu_executor.front.text.handling import TextHandling
-from gpu_executor.front.text.invocation import find_invocation
 from gpu_executor.protocol import MAX_TOP_LOGPROBS, Sampling
 from loradock.errors import InvalidArgument
+from loradock.names import quote
 from loradock.settings import MIB
 from loradock.text.generation import RANGES
 from loradock.v1 import executor_pb2 as pb
@@ -31,17 +30,17 @@ _CANDIDATE_BYTES = 32  # on the wire, with its text and its bytes
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckedRequest:
     """A request that has passed every check."""
 
     prompt: list[int]
-    samples: list[Sampling]
+    samples: list[Sampling]  # one for each of the n answers
     style: AnswerStyle | None = None  # None without a tokenizer
     token_texts: bool = False
     structure: Structure = Structure()
     echo: pb.Prompt | None = None
     continuous_usage: bool = False
-    adapter_from: int = 0
+    adapter_from: int = 0  # the position in the prompt at which an Activated LoRA takes over from the base
 
 
 class RequestReader:
@@ -49,38 +48,42 @@ class RequestReader:
         self._prompts = prompts
         self._structures = structures
 
-    async def read(self, request: pb.GenerateRequest, tenant: str, text: TextHandling) -> Job:
-        _check_stops(request, text)
-        options = _options(request, text)
-        described = await self._structures.tool_to_describe(request, text)
-        prompt = await self._prompts.read(with_tool_as_text(request, described) if described else request, tenant, text)
+    async def read(self, request: pb.GenerateRequest, tenant: str, handling: TextHandling) -> CheckedRequest:
+        _check_stops(request, handling)
+        options = _sampling_options(request, handling)
+        forced_tool = await self._structures.tool_to_describe(request, handling)
+        prompt = await self._prompts.read(
+            with_tool_as_text(request, forced_tool) if forced_tool else request, tenant, handling
+        )
         length = len(prompt.token_ids)
         if not length:
             raise InvalidArgument("The prompt is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
         self._prompts.check_length(length)
-        _check_prompt_ids(prompt.token_ids, text)
+        _check_prompt_ids(prompt.token_ids, handling)
         adapter_from = 0
-        if text.profile.invocation_tokens:
-            adapter_from = await self._prompts.run(length, find_invocation, prompt.token_ids, text)
+        if handling.profile.invocation_tokens:
+            adapter_from = await self._prompts.run_by_size(length, _find_invocation, prompt.token_ids, handling)
         max_tokens = self._max_tokens(request, length)
         min_tokens = _within("min_tokens", request.min_tokens, 0, max_tokens)
-        if described:
-            structure = await self._structures.read_described(described, prompt, tenant, text)
+        if forced_tool:
+            structure = await self._structures.read_forced_tool(forced_tool, prompt, tenant, handling)
         else:
-            structure = await self._structures.read(request, prompt, tenant, text)
-        options["stop_token_ids"] |= _stop_string_ids(request, structure, text)
+            structure = await self._structures.read(request, prompt, tenant, handling)
+        options["stop_token_ids"] |= _stop_string_ids(request, structure, handling)
         first = Sampling(max_tokens, min_length=length + min_tokens if min_tokens else 0, **options)
         others = [
             replace(first, seed=_sample_seed(first.seed, index), prompt_logprobs=False)
             for index in range(1, count_samples(request))
         ]
-        return Job(
+        return CheckedRequest(
             prompt=prompt.token_ids,
             samples=[first, *others],
-            style=_style(request, structure, text),
+            style=_style(request, structure, handling),
             token_texts=request.token_texts,
             structure=structure,
-            echo=await self._prompts.run(length, _echo, request, prompt, first, text) if request.echo else None,
+            echo=await self._prompts.run_by_size(length, _echo, request, prompt, first, handling)
+            if request.echo
+            else None,
             continuous_usage=request.continuous_usage,
             adapter_from=adapter_from,
         )
@@ -103,50 +106,50 @@ def count_samples(request: pb.GenerateRequest) -> int:
     return _within("n", request.n, 1, MAX_SAMPLES) if request.HasField("n") else 1
 
 
-def check_ids(place: str, ids: Collection[int], text: TextHandling) -> None:
+def check_ids(place: str, ids: Collection[int], handling: TextHandling) -> None:
     highest = max(ids, default=0)
-    if highest >= text.vocab_size:
+    if highest >= handling.vocab_size:
         raise InvalidArgument(
-            f"{place} has the token id {highest}, and the vocabulary of {text.vocab_size} tokens ends at "
-            f"{text.vocab_size - 1}.",
+            f"{place} has the token id {highest}, and the vocabulary of {handling.vocab_size} tokens ends at "
+            f"{handling.vocab_size - 1}.",
             "BAD_TOKEN_ID",
         )
 
 
-def _check_prompt_ids(ids: list[int], text: TextHandling) -> None:
-    check_ids("The prompt", ids, text)
-    if text.profile.ids_without_rows and (missing := set(text.profile.ids_without_rows).intersection(ids)):
+def _check_prompt_ids(ids: list[int], handling: TextHandling) -> None:
+    check_ids("The prompt", ids, handling)
+    if handling.profile.ids_without_rows and (missing := set(handling.profile.ids_without_rows).intersection(ids)):
         raise InvalidArgument(
             f"The prompt has the token id {min(missing)}, whose embedding the adapter's folder did not hold.",
             "BAD_TOKEN_ID",
         )
 
 
-def _options(request: pb.GenerateRequest, text: TextHandling) -> dict[str, Any]:
+def _sampling_options(request: pb.GenerateRequest, handling: TextHandling) -> dict[str, Any]:
     default_temperature = _within("default_temperature", request.default_temperature, *RANGES["temperature"])
-    options = {"temperature": default_temperature, **text.sampling}
+    options = {"temperature": default_temperature, **handling.sampling}
     for name, (low, high) in RANGES.items():
         if request.HasField(name):  # type: ignore[arg-type]
             options[name] = _within(name, getattr(request, name), low, high)
     top_k = request.top_k if request.HasField("top_k") else int(options.get("top_k", 0))
-    options["top_k"] = top_k if 0 < top_k < text.vocab_size else 0
-    if options["temperature"] < _GREEDY_BELOW or options.get("top_p") == 0:  # either leaves one token to draw
+    options["top_k"] = top_k if 0 < top_k < handling.vocab_size else 0
+    if options["temperature"] < _GREEDY_BELOW or options.get("top_p") == 0:  # either leaves one token to sample
         options |= {"temperature": 0.0, "top_p": 1.0}
     top_logprobs = _within("top_logprobs", request.top_logprobs, 0, MAX_TOP_LOGPROBS)
     return options | {
         "seed": request.seed if request.HasField("seed") else secrets.randbits(63),
-        "stop_token_ids": _stop_token_ids(request, text),
-        "logit_bias": _logit_bias(request, text),
+        "stop_token_ids": _stop_token_ids(request, handling),
+        "logit_bias": _logit_bias(request, handling),
         "top_logprobs": top_logprobs,
         "prompt_logprobs": request.prompt_logprobs,
         "prompt_top_logprobs": top_logprobs if request.echo and request.prompt_logprobs else 0,
     }
 
 
-def _check_stops(request: pb.GenerateRequest, text: TextHandling) -> None:
+def _check_stops(request: pb.GenerateRequest, handling: TextHandling) -> None:
     _within("The number of stop strings", len(request.stop), 0, MAX_STOPS)
     for stop in request.stop:
-        text.need_tokenizer("stop strings")
+        handling.need_tokenizer("stop strings")
         _within("The length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
 
 
@@ -154,34 +157,34 @@ def _stops(request: pb.GenerateRequest) -> tuple[str, ...]:
     return () if ends_by_itself(request) else tuple(request.stop)
 
 
-def _stop_token_ids(request: pb.GenerateRequest, text: TextHandling) -> frozenset[int]:
+def _stop_token_ids(request: pb.GenerateRequest, handling: TextHandling) -> frozenset[int]:
     _within("The number of stop_token_ids", len(request.stop_token_ids), 0, MAX_STOP_TOKENS)
     ids = set(request.stop_token_ids)
-    check_ids("stop_token_ids", ids, text)
-    return frozenset(ids if request.ignore_eos else ids | text.end_token_ids)
+    check_ids("stop_token_ids", ids, handling)
+    return frozenset(ids if request.ignore_eos else ids | handling.end_token_ids)
 
 
-def _stop_string_ids(request: pb.GenerateRequest, structure: Structure, text: TextHandling) -> set[int]:
+def _stop_string_ids(request: pb.GenerateRequest, structure: Structure, handling: TextHandling) -> set[int]:
     """Returns the special tokens among the stop strings. The markers around reasoning and calls are no answer."""
-    if text.tokenizer is None:
+    if handling.tokenizer is None:
         return set()
-    named = (text.tokenizer.added_ids.get(stop) for stop in _stops(request) if stop not in structure.markers)
-    return {id for id in named if id is not None and id in text.tokenizer.special_ids and id < text.vocab_size}
+    named = (handling.tokenizer.added_ids.get(stop) for stop in _stops(request) if stop not in structure.markers)
+    return {id for id in named if id is not None and id in handling.tokenizer.special_ids and id < handling.vocab_size}
 
 
-def _logit_bias(request: pb.GenerateRequest, text: TextHandling) -> tuple[tuple[int, float], ...]:
+def _logit_bias(request: pb.GenerateRequest, handling: TextHandling) -> tuple[tuple[int, float], ...]:
     _within("The number of tokens in logit_bias", len(request.logit_bias), 0, MAX_BIASED_TOKENS)
-    check_ids("logit_bias", request.logit_bias, text)
+    check_ids("logit_bias", request.logit_bias, handling)
     for bias in request.logit_bias.values():
         _within("A logit_bias", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
     return tuple(sorted(request.logit_bias.items()))
 
 
-def _style(request: pb.GenerateRequest, structure: Structure, text: TextHandling) -> AnswerStyle | None:
-    tokenizer = text.tokenizer
+def _style(request: pb.GenerateRequest, structure: Structure, handling: TextHandling) -> AnswerStyle | None:
+    tokenizer = handling.tokenizer
     if tokenizer is None:
         return None
-    hidden = text.hidden_ids
+    hidden = handling.hidden_ids
     if request.HasField("skip_special_tokens"):
         hidden = tokenizer.special_ids if request.skip_special_tokens else frozenset()
     # Neither a stop string nor the parser could find a token that is left out of the text.
@@ -198,14 +201,16 @@ def _style(request: pb.GenerateRequest, structure: Structure, text: TextHandling
     )
 
 
-def _echo(request: pb.GenerateRequest, prompt: Prompt, sampling: Sampling, text: TextHandling) -> pb.Prompt:
+def _echo(
+    request: pb.GenerateRequest, prompt: TokenizedPrompt, sampling: Sampling, handling: TextHandling
+) -> pb.Prompt:
     ids = prompt.token_ids
     echo = pb.Prompt(text=prompt.text or "", token_ids=ids)
-    if text.tokenizer and prompt.text is None:
-        echo.text = text.tokenizer.decode(ids, at_start=True)
+    if handling.tokenizer and prompt.text is None:
+        echo.text = handling.tokenizer.decode(ids, at_start=True)
     if request.token_texts:
-        echo.token_texts.extend(map(text.tokenizer.piece, ids) if text.tokenizer else [""] * len(ids))
-        echo.token_bytes.extend(map(text.tokenizer.piece_bytes, ids) if text.tokenizer else [b""] * len(ids))
+        echo.token_texts.extend(map(handling.tokenizer.piece, ids) if handling.tokenizer else [""] * len(ids))
+        echo.token_bytes.extend(map(handling.tokenizer.piece_bytes, ids) if handling.tokenizer else [b""] * len(ids))
     if echo.ByteSize() + len(ids) * sampling.prompt_top_logprobs * _CANDIDATE_BYTES > MAX_ECHO_BYTES:
         raise InvalidArgument(
             f"The echo of {len(ids)} tokens would be over the limit of {MAX_ECHO_BYTES // MIB} MiB. Ask for fewer "
@@ -224,3 +229,22 @@ def _within(name: str, value: Any, low: float, high: float) -> Any:
 def _sample_seed(seed: int, index: int) -> int:
     """Not seed + index, or requests with neighbouring seeds would share samples."""
     return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]) >> 1
+
+
+def _find_invocation(prompt: Sequence[int], handling: TextHandling) -> int:
+    """The position at which it last starts. PEFT would answer a prompt without one from the base, and we refuse it."""
+    invocation = handling.profile.invocation_tokens
+    position = _as_text(prompt).rfind(_as_text(invocation))
+    if position < 0:
+        spelt = f" ({quote(handling.tokenizer.decode(invocation, True), 200)})" if handling.tokenizer else ""
+        raise InvalidArgument(
+            f"This is an Activated LoRA, and the prompt lacks its invocation, the token ids {list(invocation)}{spelt}. "
+            "Add it, so that it is not tokenised together with its neighbours, or ask the base model.",
+            "NO_INVOCATION",
+        )
+    return position
+
+
+def _as_text(ids: Sequence[int]) -> str:
+    """One character for each token, which lets `str` do the search."""
+    return "".join(map(chr, ids))

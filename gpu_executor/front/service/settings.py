@@ -42,10 +42,10 @@ class ExecutorSettings(EngineSettings):
     max_pulls: int = setting("Adapters pulled from the store at once.", 4, minimum=1, maximum=64)
     pull_timeout: float = setting("Seconds that one attempt to pull an adapter may take.", 300.0, minimum=0.1)
     max_stale: float = setting(
-        "Seconds for which a name's last known version serves while the store is away.", 86400.0, minimum=0
+        "Seconds for which a name's last known version serves while the store is unreachable.", 86400.0, minimum=0
     )
     store_timeout: float = setting(
-        "Seconds to wait for a slow store. One that answers nothing for this long is away.", 10.0, minimum=0.1
+        "Seconds to wait for a slow store. One that answers nothing for this long is unreachable.", 10.0, minimum=0.1
     )
     usage_interval: float = setting("Seconds between reports of usage to the store.", 5.0, minimum=0.1)
     spill_size: Bytes = setting(

@@ -8,7 +8,7 @@ from typing import Any
 import regex
 
 from gpu_executor.front.structure import gemma, harmony
-from gpu_executor.front.structure.regions import Delimiter, Kind, Place, Region
+from gpu_executor.front.structure.regions import Delimiter, Place, Region, RegionKind
 from gpu_executor.front.structure.tools import NAME
 from gpu_executor.front.structure.values import read_value
 
@@ -66,7 +66,7 @@ def _read_gemma_call(body: str, groups: Mapping[str, str]) -> Any:
 
 
 def _object_call(opening: str, place: Place = Place.ANYWHERE) -> Region:
-    return Region(Kind.CALLS, Delimiter.of(opening), place=place, ends_with_object=True, read=_read_object)
+    return Region(RegionKind.CALLS, Delimiter.of(opening), place=place, ends_with_object=True, read=_read_object)
 
 
 def arguments_region(tool: str) -> Region:
@@ -76,7 +76,7 @@ def arguments_region(tool: str) -> Region:
 
 
 def _after_call(pattern: str) -> Region:
-    return Region(Kind.PUNCTUATION, Delimiter.of(pattern), place=Place.AFTER_CALL)
+    return Region(RegionKind.PUNCTUATION, Delimiter.of(pattern), place=Place.AFTER_CALL)
 
 
 def _list_of_calls(marker: str) -> tuple[Region, ...]:
@@ -93,7 +93,7 @@ QWEN_XML = CallFormat(
     markers=("<tool_call>", "</tool_call>"),
     regions=(
         Region(
-            Kind.CALLS,
+            RegionKind.CALLS,
             Delimiter.of(rf"<tool_call>{_SPACE}<function=(?P<name>{NAME})>"),
             Delimiter.of(rf"</function>{_SPACE}</tool_call>"),
             read=_read_parameters,
@@ -190,7 +190,7 @@ GEMMA4 = CallFormat(
     markers=(gemma.CALL_START, gemma.CALL_END, gemma.QUOTE),
     regions=(
         Region(
-            Kind.CALLS,
+            RegionKind.CALLS,
             Delimiter.of(rf"{regex.escape(gemma.CALL_START)}{_SPACE}call:(?P<name>{NAME}){_SPACE}\{{"),
             Delimiter.literal(gemma.CALL_END),
             read=_read_gemma_call,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_executor.front.structure.locations import Location, root_location
+from gpu_executor.front.structure.locations import SchemaLocation, root_location
 from gpu_executor.front.structure.regions import Place, Region
 from gpu_executor.front.structure.schemas import STRING_RULES, Schema, branches, listed_values, resolved
 from gpu_executor.front.structure.sets import without_repeats
@@ -21,7 +21,7 @@ _UNTYPED_CONTENTS = ("xml-inline", "kv-lines")
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ParsedCall:
     id: str
     name: str
     arguments_json: str
@@ -33,27 +33,27 @@ class CallMaker:
     def __init__(self, tools: Sequence[Tool], is_constrained: bool) -> None:
         self.parameters = parameters_by_name(tools)
         self._enforced = set(self.parameters if is_constrained else strict_names(tools))
-        self._locations: dict[str, Location] = {}
+        self._locations: dict[str, SchemaLocation] = {}
 
-    def from_region(self, value: Any, region: Region) -> list[ToolCall]:
+    def from_region(self, value: Any, region: Region) -> list[ParsedCall]:
         """`value` is what the region has read: one call, or a list of them."""
         items = value if isinstance(value, list) and value else [value]
         return [self._from_object(item, region) for item in items]
 
-    def new(self, name: str, arguments: Any) -> ToolCall:
+    def new(self, name: str, arguments: Any) -> ParsedCall:
         """The tool need not be one of the request's: an agent answers such a call with an error, and goes on."""
         if not isinstance(arguments, dict):
             raise ValueError("The arguments are no object.")
         location = self._location(name)
         arguments = without_repeats(arguments, location) if name in self._enforced else arguments
-        return ToolCall(_new_id(), name, write_value(typed(arguments, location)))
+        return ParsedCall(_new_id(), name, write_value(typed(arguments, location)))
 
-    def _location(self, name: str) -> Location:
+    def _location(self, name: str) -> SchemaLocation:
         if name not in self._locations:
             self._locations[name] = root_location(self.parameters.get(name, {}))
         return self._locations[name]
 
-    def _from_object(self, call: Any, region: Region) -> ToolCall:
+    def _from_object(self, call: Any, region: Region) -> ParsedCall:
         if isinstance(call, dict):
             call = call.get("function", call)
         if not isinstance(call, dict) or call.keys() - _CALL_KEYS:
@@ -76,7 +76,7 @@ def is_any_string(schema: Schema) -> bool:
     return schema.get("type") == "string" and schema.keys().isdisjoint(STRING_RULES)
 
 
-def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: Location) -> dict[str, Any]:
+def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: SchemaLocation) -> dict[str, Any]:
     properties = resolved(schema, schema).get("properties", {})
     return {
         key: _read_bare(value, branches(properties.get(key), schema), location.member(key))
@@ -86,7 +86,7 @@ def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: Loca
     }
 
 
-def _read_bare(text: str, alternatives: list[Schema], location: Location) -> Any:
+def _read_bare(text: str, alternatives: list[Schema], location: SchemaLocation) -> Any:
     """Between tags a string has no quotes, so only the schema tells 7 from "7"."""
     if any(text in listed_values(alternative) for alternative in alternatives):
         return text

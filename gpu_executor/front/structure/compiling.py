@@ -11,10 +11,10 @@ from gpu_executor.front.structure.call_formats import CALL_FORMATS, LLAMA
 from gpu_executor.front.structure.call_grammar import CallRules, arguments_schema
 from gpu_executor.front.structure.harmony_grammar import write_messages
 from gpu_executor.front.structure.lark import Writer, literal, sequence
-from gpu_executor.front.structure.plan import Plan
+from gpu_executor.front.structure.plan import GrammarPlan
+from gpu_executor.front.structure.regions import MARKER
 from gpu_executor.front.structure.rewriting import simplified
 from gpu_executor.front.structure.schemas import Schema
-from gpu_executor.front.structure.strict_grammar import write_free_answer
 
 _JSON_KINDS = ("json_schema", "json_object", "arguments")
 _LINE_BREAKS = r"/\n{1,2}/?"
@@ -26,12 +26,12 @@ _ONE_OF_ADVICE = "Enable 'coerce_one_of' option to approximate oneOf with anyOf"
 
 def make_grammar(plan_json: str) -> str:
     """Raises with the cause where the plan cannot be enforced."""
-    plan = Plan(**json.loads(plan_json))
+    plan = GrammarPlan(**json.loads(plan_json))
     writer = Writer(plan.token_ids)
     if plan.harmony_stage is not None:
         start = write_messages(writer, plan, _constrained(writer, plan))
     elif plan.strict is not None:
-        start = write_free_answer(writer, plan)
+        start = _free_answer(writer, plan)
     else:
         start = _thinking_and_answer(writer, plan)
     grammar = writer.grammar(start, plan.spells_token)
@@ -56,7 +56,7 @@ def _compile(grammar: str, is_schema: bool) -> None:
             raise ValueError(f"no answer can begin under it ({matcher.get_error().splitlines()[0]}).")
 
 
-def _thinking_and_answer(writer: Writer, plan: Plan) -> str:
+def _thinking_and_answer(writer: Writer, plan: GrammarPlan) -> str:
     calls = None
     if plan.call_format is not None:
         calls = CallRules(writer, CALL_FORMATS[plan.call_format], plan.parameters, plan.parallel)
@@ -79,13 +79,13 @@ def _thinking_and_answer(writer: Writer, plan: Plan) -> str:
     return f"{writer.marked(plan.thinking_opening)} {thought} | {answer}"
 
 
-def _answer(writer: Writer, plan: Plan, calls: CallRules | None) -> str:
+def _answer(writer: Writer, plan: GrammarPlan, calls: CallRules | None) -> str:
     if plan.kind in _JSON_KINDS and plan.call_format == LLAMA.name:
         return writer.json(_bare_call_or(_schema(plan), plan.parameters))
     return writer.rule(" | ".join(filter(None, [_constrained(writer, plan), calls.whole if calls else None])))
 
 
-def _constrained(writer: Writer, plan: Plan) -> str | None:
+def _constrained(writer: Writer, plan: GrammarPlan) -> str | None:
     """None where only calls are allowed."""
     if plan.kind in _JSON_KINDS:
         return writer.json(_schema(plan))
@@ -98,7 +98,7 @@ def _constrained(writer: Writer, plan: Plan) -> str | None:
     return None
 
 
-def _schema(plan: Plan) -> Schema:
+def _schema(plan: GrammarPlan) -> Schema:
     if plan.kind == "json_object":
         return {"type": "object"}
     if plan.kind == "arguments":
@@ -126,3 +126,21 @@ def _lark(text: str) -> str:
         return gbnf_to_lark(text)
     except Exception as error:
         raise ValueError(f"it has no Lark rule `start`, and is not valid GBNF: {error}") from error
+
+
+def _free_answer(writer: Writer, plan: GrammarPlan) -> str:
+    """Reasoning is text like any other here, so a call is held to its schema wherever the parser would read it."""
+    assert plan.call_format is not None
+    format = CALL_FORMATS[plan.call_format]
+    # Where each call has markers of its own, more text may follow it, and the next call is opened anew.
+    stands_alone = not format.end and format.separator is not None
+    calls = CallRules(writer, format, plan.parameters, plan.parallel and not stands_alone, plan.strict)
+    closing = plan.thinking_closing
+    spelled_closing = closing if closing and not writer.is_token(closing) else None
+    text = calls.free_text(bare_after=spelled_closing)
+    call = writer.rule(" | ".join([*calls.after(text), *calls.bare(spelled_closing)]))
+    markers = MARKER.findall((plan.thinking_opening or "") + (closing or ""))
+    pieces = [sequence(text, writer.marked(marker)) for marker in markers if writer.is_token(marker)]
+    if stands_alone:
+        return f"({' | '.join([*pieces, call])})* {text}"
+    return sequence(f"({' | '.join(pieces)})*" if pieces else "", f"({text} | {call})")

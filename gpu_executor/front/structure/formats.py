@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_executor.front.structure import harmony
 from gpu_executor.front.structure.call_formats import CALL_FORMATS, GEMMA4, HARMONY, PHI, CallFormat
-from gpu_executor.front.structure.regions import MARKER, THINKING, Kind, Region, Thinking
+from gpu_executor.front.structure.regions import MARKER, THINKING, Region, RegionKind, Thinking
 from gpu_executor.front.structure.response_templates import OwnFormat, read_response_template
 from loradock.errors import InvalidArgument
 
@@ -43,13 +43,13 @@ class ResponseFormat:
 
     @property
     def has_tools(self) -> bool:
-        return self.is_harmony or any(region.kind is Kind.CALLS for region in self.regions)
+        return self.is_harmony or any(region.kind is RegionKind.CALLS for region in self.regions)
 
     @property
     def has_reasoning(self) -> bool:
         if self.is_harmony or self.thinking is not None:
             return True
-        return any(region.kind is Kind.REASONING for region in self.regions)
+        return any(region.kind is RegionKind.REASONING for region in self.regions)
 
     def open_thought(self, prompt: str) -> str | None:
         """What the prompt holds of reasoning that it leaves open. None if it leaves none open."""
@@ -88,12 +88,12 @@ def find_format(
     regions = own.regions
     markers = set(own.markers)
 
-    if calls is not None and Kind.CALLS not in kinds:
+    if calls is not None and RegionKind.CALLS not in kinds:
         regions += calls.regions
         markers.update(calls.markers)
 
     thinking = own.thinking
-    if thinking is None and Kind.REASONING not in kinds and calls is not HARMONY:
+    if thinking is None and RegionKind.REASONING not in kinds and calls is not HARMONY:
         thinking = _shown_thinking(template)
     if thinking is not None:
         markers.update(MARKER.findall(thinking.opening + thinking.closing))

@@ -28,14 +28,14 @@ _END_OF_STRING = re.compile(r"\s*+(?:[,}\]]|\w{1,128}+:)")
 
 def read_arguments(text: str) -> Any:
     """Raises ValueError unless all of `text` is one value."""
-    reader = _Reader(text)
+    reader = _NotationReader(text)
     value = reader.value(depth=0)
     if text[reader.position :].strip():
         raise ValueError("More follows the arguments.")
     return value
 
 
-class _Reader:
+class _NotationReader:
     def __init__(self, text: str) -> None:
         self.position = 0
         self._text = text

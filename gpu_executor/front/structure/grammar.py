@@ -10,7 +10,7 @@ from typing import Any
 
 from gpu_executor.front.structure import compiling, harmony
 from gpu_executor.front.structure.formats import ResponseFormat, unknown_format
-from gpu_executor.front.structure.plan import Plan
+from gpu_executor.front.structure.plan import GrammarPlan
 from gpu_executor.front.structure.regions import MARKER
 from gpu_executor.front.structure.tools import Tool, parameters_by_name, strict_names
 from loradock.errors import InvalidArgument
@@ -34,7 +34,7 @@ def for_constraint(
     parallel: bool = True,
 ) -> str:
     """With `tools`, the model chooses between calls and an answer. `format` is None where the input is no chat."""
-    plan = Plan(kind, _checked_value(kind, value), parameters_by_name(tools), parallel=parallel)
+    plan = GrammarPlan(kind, _checked_value(kind, value), parameters_by_name(tools), parallel=parallel)
     if format is not None:
         may_think = separate_reasoning or bool(tools) or format.has_channels
         plan = _in_format(plan, format, prompt, token_id, may_think)
@@ -57,7 +57,7 @@ def for_calls(
         if required_tool not in parameters:
             raise InvalidArgument(f"tool_choice names {required_tool[:128]!r}, which is not a tool.", "BAD_TOOL")
         parameters = {required_tool: parameters[required_tool]}
-    plan = Plan(parameters=parameters, parallel=parallel and not required_tool)
+    plan = GrammarPlan(parameters=parameters, parallel=parallel and not required_tool)
     return _written(_in_format(plan, format, prompt, token_id, may_think=True), token_id)
 
 
@@ -67,7 +67,9 @@ def for_strict_tools(
     """Any answer, in which each call of a strict tool fits its schema."""
     strict = strict_names(tools)
     parameters = {name: schema if name in strict else {} for name, schema in parameters_by_name(tools).items()}
-    plan = _in_format(Plan(parameters=parameters, strict=strict, parallel=parallel), format, prompt, token_id, True)
+    plan = _in_format(
+        GrammarPlan(parameters=parameters, strict=strict, parallel=parallel), format, prompt, token_id, True
+    )
     if format.thinking is not None:  # they stay as free as they are without a grammar
         plan = replace(plan, thinking_opening=format.thinking.opening, thinking_closing=format.thinking.closing)
     return _written(plan, token_id)
@@ -76,7 +78,9 @@ def for_strict_tools(
 def for_arguments(tool: Tool, format: ResponseFormat, prompt: str, token_id: TokenId) -> str:
     """The arguments of one tool, as bare JSON."""
     (parameters,) = parameters_by_name([tool]).values()
-    return _written(_in_format(Plan("arguments", parameters), format, prompt, token_id, may_think=True), token_id)
+    return _written(
+        _in_format(GrammarPlan("arguments", parameters), format, prompt, token_id, may_think=True), token_id
+    )
 
 
 def check(plan: str, sandbox: Sandbox) -> str:
@@ -89,7 +93,7 @@ def check(plan: str, sandbox: Sandbox) -> str:
         raise _refusal(f"The schema or grammar is too large: compiling it {error}. Simplify it.") from error
 
 
-def _written(plan: Plan, token_id: TokenId) -> str:
+def _written(plan: GrammarPlan, token_id: TokenId) -> str:
     unescaped = json.dumps([plan.value, plan.parameters], ensure_ascii=False).replace("\\", "")
     spells_token = any(token_id(marker) is not None for marker in MARKER.findall(unescaped))
     return json.dumps(vars(replace(plan, spells_token=spells_token)))
@@ -109,7 +113,9 @@ def _checked_value(kind: str, value: Any) -> str | list[str] | None:
     return value
 
 
-def _in_format(plan: Plan, format: ResponseFormat, prompt: str, token_id: TokenId, may_think: bool) -> Plan:
+def _in_format(
+    plan: GrammarPlan, format: ResponseFormat, prompt: str, token_id: TokenId, may_think: bool
+) -> GrammarPlan:
     markers: list[str] = []
     if plan.parameters:
         if format.calls is None:

@@ -5,10 +5,10 @@ from gpu_executor.front.structure.call_formats import HARMONY
 from gpu_executor.front.structure.call_grammar import arguments_schema
 from gpu_executor.front.structure.harmony import CHANNEL, MESSAGE, NEW_MESSAGE, Stage
 from gpu_executor.front.structure.lark import Writer, literal, sequence
-from gpu_executor.front.structure.plan import Plan
+from gpu_executor.front.structure.plan import GrammarPlan
 
 
-def write_messages(writer: Writer, plan: Plan, text: str | None) -> str:
+def write_messages(writer: Writer, plan: GrammarPlan, text: str | None) -> str:
     """`text` is the grammar of the final message, if there may be one."""
     if plan.strict is not None:
         text = writer.text_without(harmony.MARKERS)
@@ -20,7 +20,7 @@ def write_messages(writer: Writer, plan: Plan, text: str | None) -> str:
     return sequence(_lead(writer, plan), writer.rule(" | ".join(alternatives)))
 
 
-def _lead(writer: Writer, plan: Plan) -> str:
+def _lead(writer: Writer, plan: GrammarPlan) -> str:
     """From the end of the prompt to the header of the last message."""
     if plan.harmony_stage == Stage.TEXT:
         return writer.marked(harmony.END + NEW_MESSAGE)
@@ -35,7 +35,7 @@ def _lead(writer: Writer, plan: Plan) -> str:
     return sequence(opening, further or f"({writer.marked(f'{CHANNEL}analysis{MESSAGE}')} {thought})?")
 
 
-def _calls(writer: Writer, plan: Plan) -> list[str]:
+def _calls(writer: Writer, plan: GrammarPlan) -> list[str]:
     """The model puts the recipient after the channel, and its chat template before it."""
     channel = f"{CHANNEL}commentary"
     content_type = f"({writer.marked(f' {harmony.CONSTRAIN}json')} | {literal(' json')})?"

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpu_executor.front.structure import harmony
-from gpu_executor.front.structure.calls import CallMaker, ToolCall
+from gpu_executor.front.structure.calls import CallMaker, ParsedCall
 from gpu_executor.front.structure.harmony import Header, Stage
-from gpu_executor.front.structure.json_object import JsonObject
 from gpu_executor.front.structure.parser import Delta
 from gpu_executor.front.structure.tools import Tool
-from gpu_executor.front.structure.values import read_value
+from gpu_executor.front.structure.values import JsonObject, read_value
 
 MAX_HEADER_LENGTH = 256  # room for the longest name of a tool
 _LONGEST_MARKER = max(map(len, harmony.MARKERS))
@@ -37,9 +36,9 @@ class HarmonyParser:
         self._unread = ""
         self._text = _Channel()
         self._reasoning = _Channel()
-        self._calls: list[ToolCall] = []
+        self._calls: list[ParsedCall] = []
         open_channels = {Stage.REASONING: self._reasoning, Stage.TEXT: self._text}
-        self._body: _Channel | _Call | None = open_channels.get(harmony.stage_after(prompt))  # None in a header
+        self._body: _Channel | _OpenCall | None = open_channels.get(harmony.stage_after(prompt))  # None in a header
 
     def feed(self, text: str) -> Delta:
         if not self.done:
@@ -71,7 +70,7 @@ class HarmonyParser:
         while moved and not self.done:
             if self._body is None:
                 moved = self._read_header(final)
-            elif isinstance(self._body, _Call):
+            elif isinstance(self._body, _OpenCall):
                 moved = self._read_call(self._body, final)
             else:
                 moved = self._read_prose(self._body, final)
@@ -82,7 +81,7 @@ class HarmonyParser:
             header = Header.read(self._take(end.end()))
             name = header.recipient.removeprefix(harmony.FUNCTIONS)
             is_function = name in self._maker.parameters or (name and name != header.recipient)
-            self._body = _Call(name, header) if self._reads_calls and is_function else self._begin_prose(header)
+            self._body = _OpenCall(name, header) if self._reads_calls and is_function else self._begin_prose(header)
         elif end or final or len(self._unread) >= MAX_HEADER_LENGTH:
             # The model left <|message|> out. The body begins with the first word that no header has.
             self._body = self._begin_prose(Header.read(self._take(self._length_of_header_parts())))
@@ -118,7 +117,7 @@ class HarmonyParser:
             self._body = None
         return True
 
-    def _read_call(self, call: "_Call", final: bool) -> bool:
+    def _read_call(self, call: "_OpenCall", final: bool) -> bool:
         end = call.object.find_end(self._unread)
         call.body.append(self._take(len(self._unread) if end is None else end))
         if end is None and not final:
@@ -142,7 +141,7 @@ class HarmonyParser:
 
 
 @dataclass
-class _Call:
+class _OpenCall:
     name: str
     header: Header
     body: list[str] = field(default_factory=list)

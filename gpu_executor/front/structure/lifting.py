@@ -1,6 +1,6 @@
 """Takes out of a schema the rules that are enforced beside llguidance, and refuses those that nothing could hold.
 
-The engine counts a string's characters (`engine/string_limits.py`), and the front drops a set's repeats (`sets.py`).
+The engine counts a string's characters (`grammar/string_limits.py`), and the front drops a set's repeats (`sets.py`).
 Neither knows which branch of a union the answer has taken, so a rule is lifted only where all branches agree.
 """
 
@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 
 from gpu_executor.front.structure.keys import check_shared_patterns
-from gpu_executor.front.structure.locations import Branch, Location, has_unique_items, mapping, root_location
+from gpu_executor.front.structure.locations import Branch, SchemaLocation, has_unique_items, mapping, root_location
 from gpu_executor.front.structure.schemas import STRING_RULES, Schema, listed_values, subschemas
 from gpu_executor.grammar.json_cursor import NO_LIMITS, LimitNode
 
@@ -32,7 +32,7 @@ class Lifted:
 
 @dataclass
 class _Visit:
-    location: Location
+    location: SchemaLocation
     members: dict[str, int] = field(default_factory=dict)
     other_members: int = 0
     items: list[int] = field(default_factory=list)
@@ -63,12 +63,12 @@ def lift_rules(schema: Schema, nodes: list[LimitNode]) -> Lifted:
     return Lifted(schema, _add_nodes(visits, limits, nodes), counted)
 
 
-def _visit_all(root: Location) -> list[_Visit] | None:
+def _visit_all(root: SchemaLocation) -> list[_Visit] | None:
     """Returns each distinct location once, the root first. Returns None if they cannot all be known."""
     visits: list[_Visit] = []
-    indices: dict[Location, int] = {}
+    indices: dict[SchemaLocation, int] = {}
 
-    def index_of(location: Location) -> int:
+    def index_of(location: SchemaLocation) -> int:
         if location not in indices:
             indices[location] = len(visits)
             visits.append(_Visit(location))
@@ -85,7 +85,7 @@ def _visit_all(root: Location) -> list[_Visit] | None:
     return visits
 
 
-def _check_set(location: Location) -> None:
+def _check_set(location: SchemaLocation) -> None:
     if not location.is_set:
         return
     branches = location.branches_of("array")
@@ -138,7 +138,7 @@ def _lift_lengths(visits: list[_Visit]) -> list[int | None]:
     return [limit if parts else None for limit, parts in zip(limits, bounded, strict=True)]
 
 
-def _limit(location: Location) -> int | None:
+def _limit(location: SchemaLocation) -> int | None:
     """Returns the length that no string at the location may exceed, whichever branch it takes."""
     longest = []
     for branch in location.branches_of("string"):

@@ -16,17 +16,17 @@ _KINDS = {type(None): "null", bool: "boolean", str: "string", list: "array", dic
 _ALL_KINDS = frozenset({*_KINDS.values(), "number"})
 
 
-def root_location(schema: Schema) -> "Location":
+def root_location(schema: Schema) -> "SchemaLocation":
     return _Finder(schema).location([[schema]])
 
 
-class Location:
+class SchemaLocation:
     """A location in the values of one schema. Its children are found when they are first asked for."""
 
     def __init__(self, finder: "_Finder", branches: list[Branch] | None) -> None:
         self.is_known = branches is not None  # false if a reference leads nowhere, or the unions are too many
         self._finder = finder
-        self._children: dict[str | int | None, Location] = {}
+        self._children: dict[str | int | None, SchemaLocation] = {}
         self._by_kind: dict[str, list[Branch]] = {}
         for branch in [()] if branches is None else branches:
             for kind in _ALL_KINDS.intersection(*map(finder.kinds, branch)):
@@ -52,7 +52,7 @@ class Location:
         """How many of an array's first items have schemas of their own."""
         return max((len(_prefix(part)) for branch in self.branches_of("array") for part in branch), default=0)
 
-    def member(self, key: str | None) -> "Location":
+    def member(self, key: str | None) -> "SchemaLocation":
         """Returns the location of an object's member. None stands for all keys that are not listed."""
         key = key if key in self.keys else None
         if key not in self._children:
@@ -60,7 +60,7 @@ class Location:
             self._children[key] = self._finder.location(starts)
         return self._children[key]
 
-    def item(self, index: int) -> "Location":
+    def item(self, index: int) -> "SchemaLocation":
         index = min(index, self.prefix_length)
         if index not in self._children:
             starts = ([_item_schema(part, index) for part in branch] for branch in self.branches_of("array"))
@@ -74,15 +74,15 @@ class _Finder:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._steps_left = _MAX_STEPS
-        self._locations: dict[frozenset[frozenset[int]] | None, Location] = {}
+        self._locations: dict[frozenset[frozenset[int]] | None, SchemaLocation] = {}
         self._kinds: dict[int, frozenset[str]] = {}
 
-    def location(self, starts: Iterable[Sequence[Any]]) -> Location:
+    def location(self, starts: Iterable[Sequence[Any]]) -> SchemaLocation:
         """Returns the location whose values fit all the schemas of one of `starts`."""
         branches = self._expand(starts)
         key = None if branches is None else frozenset(branches)
         if key not in self._locations:
-            self._locations[key] = Location(self, None if branches is None else list(branches.values()))
+            self._locations[key] = SchemaLocation(self, None if branches is None else list(branches.values()))
         return self._locations[key]
 
     def kinds(self, part: Schema) -> frozenset[str]:

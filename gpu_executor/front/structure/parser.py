@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_executor.front.structure.budget import Budget
-from gpu_executor.front.structure.calls import CallMaker, ToolCall
+from gpu_executor.front.structure.calls import CallMaker, ParsedCall
 from gpu_executor.front.structure.formats import ResponseFormat
-from gpu_executor.front.structure.json_object import JsonObject
-from gpu_executor.front.structure.regions import Delimiter, Kind, Place, Region
+from gpu_executor.front.structure.regions import Delimiter, Place, Region, RegionKind
 from gpu_executor.front.structure.tools import Tool
+from gpu_executor.front.structure.values import JsonObject
 from loradock.errors import InvalidArgument
 
-__all__ = ["AnswerParser", "Delta", "ToolCall"]
+__all__ = ["AnswerParser", "Delta", "ParsedCall"]
 
 _MAX_TRAILING_PIECES = 256  # enough for the longest stop string
 _MAX_DRAFTS = 8  # malformed calls in one answer's reasoning, after each of which some text is read a second time
@@ -26,7 +26,7 @@ _MAX_DRAFTS = 8  # malformed calls in one answer's reasoning, after each of whic
 class Delta:
     text: str = ""
     reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    tool_calls: tuple[ParsedCall, ...] = ()
     is_reasoning: bool = False  # the piece that was fed is reasoning, or completes one of its markers
 
 
@@ -46,14 +46,14 @@ class AnswerParser:
         self._parallel = parallel
         self._requires_call = requires_call
         self._maker = CallMaker(tools, is_constrained)
-        self._regions = [region for region in format.regions if tools or region.kind is not Kind.CALLS]
+        self._regions = [region for region in format.regions if tools or region.kind is not RegionKind.CALLS]
         self._budget = None if format.trusted else Budget()
         self._unread = ""
         self._place = Place.START
         self._open: _OpenRegion | None = None
         self._text = _Prose()
         self._reasoning = _Prose()
-        self._calls: list[ToolCall] = []
+        self._calls: list[ParsedCall] = []
         self._held: _HeldCalls | None = None
         self._early_calls: list[tuple[str, str]] = []  # those that ended the reasoning
         self._drafts = 0
@@ -92,7 +92,7 @@ class AnswerParser:
 
     @property
     def _is_reasoning(self) -> bool:
-        return self._open is not None and self._open.region.kind is Kind.REASONING
+        return self._open is not None and self._open.region.kind is RegionKind.REASONING
 
     def _delta(self, is_reasoning: bool) -> Delta:
         calls = tuple(self._calls)
@@ -142,13 +142,15 @@ class AnswerParser:
         """Reads up to the end of the reasoning, or up to a call that the model makes without closing it."""
         regions = _closing_of(reasoning)
         if self._drafts < _MAX_DRAFTS:
-            regions += [each for each in self._regions if each.kind is Kind.CALLS and each.place is Place.ANYWHERE]
+            regions += [
+                each for each in self._regions if each.kind is RegionKind.CALLS and each.place is Place.ANYWHERE
+            ]
         first = self._first_opening(regions, final)
         self._reasoning.add(self._take(first[0].start if first else len(self._unread)))
         if first is None or not first[0].is_settled:
             return False
         found, region = first
-        if region.kind is Kind.CALLS:
+        if region.kind is RegionKind.CALLS:
             self._held = _HeldCalls(reasoning, self._place)
             self._enter(region, found)
         else:
@@ -163,7 +165,7 @@ class AnswerParser:
         if not self._unread:
             return False
         closing = _closing_of(held.reasoning)
-        others = [each for each in self._regions if each.kind is Kind.CALLS or each.place is Place.AFTER_CALL]
+        others = [each for each in self._regions if each.kind is RegionKind.CALLS or each.place is Place.AFTER_CALL]
         first = self._first_opening(
             closing + [each for each in others if each.place in (Place.ANYWHERE, self._place)], final
         )
@@ -195,11 +197,11 @@ class AnswerParser:
     def _enter(self, region: Region, found: "_Found") -> None:
         end = found.match.start("body") if region.ends_with_object else found.end
         opening = self._take(end - found.start)
-        if region.kind is Kind.PUNCTUATION:
+        if region.kind is RegionKind.PUNCTUATION:
             self._place = Place.ANYWHERE
             return
         self._open = _OpenRegion(region, opening, found.groups())
-        if region.kind is Kind.REASONING:
+        if region.kind is RegionKind.REASONING:
             self._text.interrupt()
             self._reasoning.interrupt()
 
@@ -214,10 +216,10 @@ class AnswerParser:
     def _read_to_closing(self, current: "_OpenRegion", final: bool) -> bool:
         closing = current.region.closing
         found = self._find(closing, final) if closing else None
-        if closing and not found and final and current.region.kind is Kind.CALLS:
+        if closing and not found and final and current.region.kind is RegionKind.CALLS:
             found = self._find(closing, final=False)  # the rest of it may be the end token, which is never fed
         body = self._take(found.start if found else len(self._unread))
-        if current.region.kind is Kind.CALLS:
+        if current.region.kind is RegionKind.CALLS:
             current.body.append(body)
         else:
             self._text.add(body)
@@ -226,7 +228,7 @@ class AnswerParser:
         if not is_closed and not final:
             return False
         closing_text = self._take(found.end - found.start) if found else ""
-        if current.region.kind is Kind.CALLS:
+        if current.region.kind is RegionKind.CALLS:
             current.groups |= found.groups() if found else {}
             # JSON shows by itself whether it is whole. Tags do not.
             is_whole = is_closed or closing is None or current.region.content == "json"
@@ -258,7 +260,7 @@ class AnswerParser:
             self._drafts += 1
             self._resume_reasoning(self._held)
 
-    def _add_calls(self, calls: list[ToolCall]) -> None:
+    def _add_calls(self, calls: list[ParsedCall]) -> None:
         self._text.interrupt()
         for call in calls:
             if (call.name, call.arguments_json) in self._early_calls:  # it is written again after the reasoning
@@ -267,7 +269,7 @@ class AnswerParser:
                 self._calls.append(call)
                 self.done = not self._parallel
 
-    def _read_calls(self, region: Region, body: str, groups: dict[str, str]) -> list[ToolCall]:
+    def _read_calls(self, region: Region, body: str, groups: dict[str, str]) -> list[ParsedCall]:
         assert region.read is not None
         try:
             if self._budget is not None and region.content_args is not None:
@@ -329,12 +331,12 @@ class _HeldCalls:
     reasoning: Region
     place: Place  # where the parser stood before them
     text: list[str] = field(default_factory=list)
-    calls: list[ToolCall] = field(default_factory=list)
+    calls: list[ParsedCall] = field(default_factory=list)
 
 
 def _closing_of(region: Region) -> list[Region]:
     """Returns the region's closing as a region of its own, if it has one."""
-    return [] if region.closing is None else [Region(Kind.PUNCTUATION, region.closing)]
+    return [] if region.closing is None else [Region(RegionKind.PUNCTUATION, region.closing)]
 
 
 class _Prose:

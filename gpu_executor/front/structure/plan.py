@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Plan:
+class GrammarPlan:
     """Reasoning, and then either an answer under the constraint or calls. With `strict`, any text and calls."""
 
     kind: str | None = None  # of the constraint, if there may be an answer

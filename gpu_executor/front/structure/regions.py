@@ -10,7 +10,7 @@ import regex
 MARKER = regex.compile(r"((?<!\?P)<[^<>\s]{1,64}>|\[/?[A-Z_]{2,64}\])")  # text that may be an added token
 
 
-class Kind(Enum):
+class RegionKind(Enum):
     TEXT = auto()
     REASONING = auto()
     CALLS = auto()
@@ -39,7 +39,7 @@ class Delimiter:
 
 @dataclass(frozen=True)
 class Region:
-    kind: Kind
+    kind: RegionKind
     opening: Delimiter
     closing: Delimiter | None = None
     place: Place = Place.ANYWHERE
@@ -61,11 +61,15 @@ class Thinking:
     is_channel: bool = False  # its opening has a word in it, which would be left in the text if nothing parsed it
 
     def region(self) -> Region:
-        return Region(Kind.REASONING, Delimiter.literal(self.opening), Delimiter.literal(self.closing), Place.START)
+        return Region(
+            RegionKind.REASONING, Delimiter.literal(self.opening), Delimiter.literal(self.closing), Place.START
+        )
 
     def stray_regions(self) -> tuple[Region, ...]:
         """Reasoning that follows text or a call, and a closing that closes nothing."""
-        return replace(self.region(), place=Place.ANYWHERE), Region(Kind.PUNCTUATION, Delimiter.literal(self.closing))
+        return replace(self.region(), place=Place.ANYWHERE), Region(
+            RegionKind.PUNCTUATION, Delimiter.literal(self.closing)
+        )
 
 
 THINKING = (

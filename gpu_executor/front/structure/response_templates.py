@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_executor.front.structure.regions import MARKER, THINKING, Delimiter, Kind, Region, Thinking
+from gpu_executor.front.structure.regions import MARKER, THINKING, Delimiter, Region, RegionKind, Thinking
 from loradock.errors import InvalidArgument
 from loradock.text.response_template import check_tenant_template
 
@@ -45,17 +45,17 @@ def _own_format(template: Any) -> OwnFormat:
         elif name in _REASONING_FIELDS:
             thinking = _thinking(field)
             if thinking is None:
-                regions.append(_region(Kind.REASONING, field))
+                regions.append(_region(RegionKind.REASONING, field))
         elif name == "tool_calls":
-            regions.append(_region(Kind.CALLS, field))
+            regions.append(_region(RegionKind.CALLS, field))
         elif name == "content":
-            regions.append(_region(Kind.TEXT, field))
+            regions.append(_region(RegionKind.TEXT, field))
         else:
             continue  # the API has no place for it, so it stays in the text
         if field.open_re is not None:
             markers.update(_markers(field))
     if template.implicit is None:  # such a model opens its turn again between regions
-        regions.append(Region(Kind.PUNCTUATION, _delimiter(template.start_anchor_re)))
+        regions.append(Region(RegionKind.PUNCTUATION, _delimiter(template.start_anchor_re)))
         markers.update(MARKER.findall(_unescaped(template.start_anchor_re.pattern)))
     return OwnFormat(tuple(regions), thinking, frozenset(markers))
 
@@ -74,7 +74,7 @@ def _thinking(field: Any) -> Thinking | None:
     return None
 
 
-def _region(kind: Kind, field: Any) -> Region:
+def _region(kind: RegionKind, field: Any) -> Region:
     from transformers.utils.chat_parsing.content_parsers import process_field
 
     return Region(

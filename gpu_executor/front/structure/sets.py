@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_executor.front.structure.locations import Location
+from gpu_executor.front.structure.locations import SchemaLocation
 from gpu_executor.front.structure.schemas import Schema, subschemas
 from gpu_executor.front.structure.values import DECODER, identity
 
@@ -17,7 +17,7 @@ def has_sets(schema: Schema) -> bool:
     return any(part.get("uniqueItems") is True for part in subschemas(schema))
 
 
-def without_repeats(value: Any, location: Location) -> Any:
+def without_repeats(value: Any, location: SchemaLocation) -> Any:
     """Returns a whole value with only the first of equal items in each of its sets."""
     if isinstance(value, dict):
         return {key: without_repeats(item, location.member(key)) for key, item in value.items()}
@@ -34,7 +34,7 @@ def without_repeats(value: Any, location: Location) -> Any:
 
 @dataclass
 class _Container:
-    location: Location
+    location: SchemaLocation
     is_object: bool
     key: str | None = None  # of an object's current member, once it has been read
     index: int = 0
@@ -45,7 +45,7 @@ class _Container:
 class SetFilter:
     """Does the same for JSON that streams. An item of a set is held back until it is whole."""
 
-    def __init__(self, root: Location) -> None:
+    def __init__(self, root: SchemaLocation) -> None:
         self._root = root
         self._containers: list[_Container] = []
         self._held: list[str] = []
@@ -104,7 +104,7 @@ class SetFilter:
             if container.item_start is not None:
                 container.item_start = len(self._held)
 
-    def _next_location(self) -> Location:
+    def _next_location(self) -> SchemaLocation:
         if not self._containers:
             return self._root
         container = self._containers[-1]

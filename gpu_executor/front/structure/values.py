@@ -3,19 +3,22 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, NoReturn
 
-from gpu_executor.front.structure.locations import Location, kind_of
+from gpu_executor.front.structure.locations import SchemaLocation, kind_of
 
 _MAX_PYTHON_LENGTH = 16 << 10  # Python's own parser is slow
 
+_JSON_SYNTAX = re.compile(r'[{}"\\]')
+
 
 @dataclass(frozen=True)
-class Number:
+class ExactNumber:
     """A number as the model wrote it. A float would round a long one, and cannot hold 9e9999."""
 
     text: str
@@ -26,7 +29,9 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 # Models write line breaks into strings without escaping them.
-DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=_refuse_constant, strict=False)
+DECODER = json.JSONDecoder(
+    parse_float=ExactNumber, parse_int=ExactNumber, parse_constant=_refuse_constant, strict=False
+)
 
 
 def read_value(text: str) -> Any:
@@ -41,7 +46,7 @@ def read_value(text: str) -> Any:
 
 def write_value(value: Any) -> str:
     """Writes JSON as `json.dumps` does. Raises ValueError or TypeError for what JSON cannot hold."""
-    if isinstance(value, Number):
+    if isinstance(value, ExactNumber):
         return value.text
     if isinstance(value, dict):
         return "{" + ", ".join(f"{write_value(str(key))}: {write_value(item)}" for key, item in value.items()) + "}"
@@ -53,7 +58,7 @@ def write_value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
-def typed(value: Any, location: Location) -> Any:
+def typed(value: Any, location: SchemaLocation) -> Any:
     """Converts each part of `value` whose type the schema forbids, if it spells a value of a type that is allowed."""
     if kind_of(value) not in location.kinds:
         value = _converted(value, location.kinds)
@@ -70,7 +75,7 @@ def identity(value: Any) -> Hashable:
         return frozenset((key, identity(item)) for key, item in value.items())
     if isinstance(value, list):
         return tuple(map(identity, value))
-    if isinstance(value, Number):
+    if isinstance(value, ExactNumber):
         with suppress(InvalidOperation):  # the exponent has over 18 digits
             return ("number", Decimal(value.text))
     return value
@@ -85,3 +90,27 @@ def _converted(value: Any, kinds: frozenset[str]) -> Any:
     elif value is not None and "string" in kinds:
         return write_value(value)
     return value
+
+
+class JsonObject:
+    """Follows an object's braces across pieces of text."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._escaped_at = -1  # from the start of the next piece
+
+    def find_end(self, piece: str) -> int | None:
+        for match in _JSON_SYNTAX.finditer(piece):
+            if match.start() == self._escaped_at:
+                continue
+            if match[0] == "\\":
+                self._escaped_at = match.end()
+            elif match[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if match[0] == "{" else -1
+                if self._depth == 0:
+                    return match.end()
+        self._escaped_at -= len(piece)
+        return None

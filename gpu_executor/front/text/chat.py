@@ -1,11 +1,20 @@
 """A request's chat, and the marked form in which it goes to its template."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
+from gpu_executor.front.structure import harmony
+from gpu_executor.front.structure.regions import MARKER, THINKING
 from gpu_executor.front.text.control_tokens import GAP_MARK, MarkBudget
 from gpu_executor.front.text.handling import ROLES, TextHandling
+
+_THINKING_MARKERS = [marker for each in THINKING for marker in MARKER.findall(each.opening + each.closing)]
+_WITHIN_TURN = frozenset((*_THINKING_MARKERS, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE))
+_ANY_MARKER = re.compile("|".join(map(re.escape, (*_THINKING_MARKERS, *harmony.MARKERS))))
 
 
 @dataclass(frozen=True)
@@ -18,18 +27,18 @@ class Conversation:
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def marked(self, text: TextHandling, max_size: int = 0) -> dict[str, Any]:
+    def marked(self, handling: TextHandling, max_size: int = 0) -> dict[str, Any]:
         """Returns the argument of `render_chat`. All the caller's texts are marked, except the usual roles."""
-        mark = partial(text.control_tokens.mark, budget=MarkBudget(max_size))
+        mark = partial(handling.control_tokens.mark, budget=MarkBudget(max_size))
         messages = [
             {key: value if key == "role" and value in ROLES else mark(value) for key, value in message.items()}
-            for message in self._with_system_prompt(text.profile.system_prompt)
+            for message in self._with_system_prompt(handling.profile.system_prompt)
         ]
         variables = {name: mark(value) for name, value in self.template_kwargs.items()}
         return {
-            "template": text.chat_template(bool(self.tools)),
-            "named_tokens": text.named_tokens,
-            "fallback_format": text.fallback_format,
+            "template": handling.chat_template(bool(self.tools)),
+            "named_tokens": handling.named_tokens,
+            "fallback_format": handling.fallback_format,
             "messages": messages,
             "tools": mark(self.tools),
             "variables": variables | {"add_generation_prompt": self.add_generation_prompt},
@@ -42,3 +51,32 @@ class Conversation:
         if system_prompt is None or any(message["role"] in ("system", "developer") for message in self.messages):
             return self.messages
         return [{"role": "system", "content": system_prompt}, *self.messages]
+
+
+def last_turn(ids: Sequence[int], conversation: Conversation, handling: TextHandling) -> str:
+    """Decodes the prompt from its last control token on, not counting those that divide a turn.
+
+    Where the tokenizer has a token for a marker, text that only spells that marker is left out.
+    """
+    tokenizer = handling.need_tokenizer("chat")
+    added = tokenizer.added_tokens
+    controls = (index for index in reversed(range(len(ids))) if ids[index] in handling.control_tokens)
+    start = next((index for index in controls if added[ids[index]].content not in _WITHIN_TURN), 0)
+    parts = []
+    for is_added, run in groupby(ids[start:], added.__contains__):
+        if is_added:
+            parts += [added[id].content for id in run]
+        else:
+            spelt = tokenizer.decode(list(run))
+            parts.append(_ANY_MARKER.sub(lambda marker: "_" if marker[0] in tokenizer.added_ids else marker[0], spelt))
+    return _after_finished_messages("".join(parts), conversation, handling.chat_template(bool(conversation.tools)))
+
+
+def _after_finished_messages(turn: str, conversation: Conversation, template: str) -> str:
+    """A template that divides turns by ordinary text leaves earlier messages behind the last control token."""
+    finished = conversation.messages[:-1] if conversation.continue_final_message else conversation.messages
+    for message in reversed(finished):
+        content = message["content"].strip()
+        if len(content) <= len(turn) and _ANY_MARKER.search(content) and content not in template:
+            return turn.rpartition(content)[2]
+    return turn

@@ -24,7 +24,7 @@ _Key = tuple[str, str]  # tenant and digest
 
 
 @dataclass
-class _Load:
+class _SharedLoad:
     task: asyncio.Task[TextHandling | LoradockError]
     waiting: int = 0
 
@@ -37,12 +37,12 @@ class Profiles:
         self._fetch = fetch
         self._stored: TenantCache[bytes] = TenantCache(_STORED_BYTES)
         self._ready: TenantCache[TextHandling] = TenantCache(_READY_BYTES)
-        self._loading: dict[tuple[str, str, str], _Load] = {}
+        self._loading: dict[tuple[str, str, str], _SharedLoad] = {}
         self._threads = Lane("profile", 4, max_per_tenant=1)
         self._workers = TokenizerWorkers(base.tokenizer) if base.tokenizer else None
 
     def remember(self, tenant: str, profile: bytes) -> None:
-        """From a pulled adapter, so that one that is pinned or preloaded can serve while the store is away."""
+        """From a pulled adapter, so that one that is pinned or preloaded can serve while the store is unreachable."""
         self._stored.put(tenant, profile_digest(profile), profile, len(profile))
 
     async def find(self, version: ResolvedVersion) -> TextHandling:
@@ -53,7 +53,7 @@ class Profiles:
             return handling
         key = (version.tenant, version.profile_digest, version.name)  # one name's delete fails no other's request
         if key not in self._loading:
-            self._loading[key] = _Load(asyncio.create_task(self._load(version)))
+            self._loading[key] = _SharedLoad(asyncio.create_task(self._load(version)))
         load = self._loading[key]
         load.waiting += 1
         try:

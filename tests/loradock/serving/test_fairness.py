@@ -67,3 +67,16 @@ def test_a_quota_is_everything_alone_equal_among_busy_tenants_and_never_shrunk_t
         many.acquire(tenant, many.quota(tenant))
     assert [many.held(tenant) for tenant in "abc"] == [4, 2, 1]
     assert many.equal_quota("a") == 1
+
+
+@given(st.integers(1, 12), st.lists(st.tuples(TENANTS, st.integers(1, 3)), max_size=40))
+def test_the_overflow_is_bounded_and_only_for_newcomers_and_tenants_within_an_equal_part(capacity, requests):
+    limiter = TenantLimiter(capacity)
+    for tenant, amount in requests:
+        is_new = not limiter.held(tenant)
+        if not limiter.has_room_or_overflow(tenant, amount):
+            assert limiter.total + amount > (2 * capacity if is_new else capacity)
+            continue
+        limiter.acquire(tenant, amount)
+        assert limiter.total <= 2 * capacity
+        assert limiter.total <= capacity or is_new or limiter.held(tenant) * len(limiter.holders()) <= capacity

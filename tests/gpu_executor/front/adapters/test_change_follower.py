@@ -14,7 +14,7 @@ from adapter_store.catalog.manifest import Event, Manifest, Version
 from adapter_store.catalog.transitions import ReleaseOptions
 from gpu_executor.front.adapters import change_follower
 from gpu_executor.front.adapters.change_follower import WATCH_SECONDS, ChangeFollower
-from gpu_executor.front.adapters.record import ChangedName, Gone, ResolvedVersion, Route
+from gpu_executor.front.adapters.record import ChangedName, Gone, ResolvedVersion, VersionRoute
 from gpu_executor.front.adapters.registry import AdapterRegistry, Capacity
 from gpu_executor.front.adapters.resolver import Resolver
 from gpu_executor.protocol import Drop
@@ -75,11 +75,11 @@ class Site:
         if version is None:
             return Gone(manifest.revision)
         canary = resolved(manifest.find(manifest.canary.number)) if parsed.is_bare and manifest.canary else None
-        return Route(resolved(version), canary, 1.0 if canary else 0.0, manifest.revision)
+        return VersionRoute(resolved(version), canary, 1.0 if canary else 0.0, manifest.revision)
 
     async def resolve(self, tenant, reference):
         if not self.reachable:
-            raise Unavailable("away")
+            raise Unavailable("unreachable")
         route = self.route(reference, self.cache or self.manifests)
         if isinstance(route, Gone):
             raise NotFound("gone")
@@ -87,7 +87,7 @@ class Site:
 
     async def resolve_all(self, references):
         if not self.reachable:
-            raise Unavailable("away")
+            raise Unavailable("unreachable")
         self.batches.append([reference for _, reference in references])
         return {(tenant, reference): self.route(reference, self.manifests) for tenant, reference in references}
 
@@ -230,15 +230,15 @@ async def test_a_change_that_no_log_tells_of_is_found_within_an_hour(site):
 
 @pytest.mark.parametrize("seed", range(20))
 async def test_after_a_poll_an_outage_serves_only_what_the_store_would(seed):
-    draw, site = random.Random(seed), Site()
+    rng, site = random.Random(seed), Site()
     references = ["a", "a@1", "a@2", "a@3", "a@next", "a@latest", "a@canary", f"a@{digest(1)}"]
     served = 0
 
     def any_change():
-        event = Event("promote", draw.randint(0, 4), site.clock, alias="next", share=1)
-        return draw.choice(
+        event = Event("promote", rng.randint(0, 4), site.clock, alias="next", share=1)
+        return rng.choice(
             [
-                *[site.adding(draw.randint(1, 3), promote=draw.random() < 0.7, keep=draw.choice([None, 2]))] * 3,
+                *[site.adding(rng.randint(1, 3), promote=rng.random() < 0.7, keep=rng.choice([None, 2]))] * 3,
                 rolling_back,
                 lambda manifest: transitions.promote(manifest, event),
                 lambda manifest: transitions.set_alias(manifest, event),
@@ -250,14 +250,14 @@ async def test_after_a_poll_an_outage_serves_only_what_the_store_would(seed):
     for _ in range(40):
         before = dict(site.manifests)
         site.announce("a")
-        if draw.random() < 0.3:
+        if rng.random() < 0.3:
             await site.poll()
         with suppress(LoradockError):
             site.write("a", any_change())
-        if draw.random() < 0.3:
+        if rng.random() < 0.3:
             await site.poll()
-        site.cache = draw.choice([None, before])
-        for reference in draw.sample(references, 2):
+        site.cache = rng.choice([None, before])
+        for reference in rng.sample(references, 2):
             with suppress(NotFound):
                 await site.ask(reference)
         await site.poll()

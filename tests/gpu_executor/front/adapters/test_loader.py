@@ -1,4 +1,4 @@
-"""The registry with its real loader, host cache and spill file. The cache has room for one image."""
+"""The registry with its real loader, host cache and spill file. The cache has room for one adapter."""
 
 import asyncio
 import mmap
@@ -19,7 +19,7 @@ from loradock.model.families import describe
 from loradock.model_files import ModelFiles
 from loradock.settings import MIB
 
-ONE_IMAGE = 192 * 1024
+ONE_ADAPTER = 192 * 1024
 
 
 class Front:
@@ -33,12 +33,12 @@ class Front:
             verdict = pack(files, str(model), folder / name)
             self.versions[name] = ResolvedVersion("acme", name, 1, verdict.digest, verdict.size_bytes)
         self.sent = asyncio.Queue()
-        self.cache = HostCache(ONE_IMAGE)
+        self.cache = HostCache(ONE_ADAPTER)
         self.spill_file = SpillFile(folder)
         capacity = Capacity(2, MIB, self.cache.size, MIB, max_pulls=1)
         self.registry = AdapterRegistry(capacity, self.sent.put_nowait, lambda job: self.loader.start(job))
-        shape = describe(ModelFiles.open(str(model)).config())
-        ready = Ready(shape, "cpu", "float32", True, 64, 320, MIB, 4, False)
+        described = describe(ModelFiles.open(str(model)).config())
+        ready = Ready(described, "cpu", "float32", True, 64, 320, MIB, 4, False)
         limits = loading.LoadLimits(256, 60)
         self.loader = loading.Loader(
             self.registry,
@@ -94,7 +94,7 @@ async def test_a_lost_blob_does_not_fail_another_name_with_the_same_content(fron
     assert (front.pulls[0], front.pulls[-1]) == ("lost", "a")
 
 
-async def test_a_spilled_image_comes_back_whole_and_the_disk_is_freed_with_the_last_lease(front):
+async def test_a_spilled_adapter_comes_back_whole_and_the_disk_is_freed_with_the_last_lease(front):
     first = await front.run("a")
     assert await front.run("b") != first
     assert await front.run("a") == first
@@ -134,7 +134,7 @@ def test_a_spill_folder_that_cannot_be_used_is_refused_at_the_start(tmp_path):
         SpillFile(tmp_path / "absent")
 
 
-def test_only_the_last_freed_images_pages_stay_and_none_in_use_go(front):
+def test_only_the_last_freed_adapters_pages_stay_and_none_in_use_go(front):
     page = mmap.PAGESIZE
     keys = [AdapterKey("acme", name) for name in "abcd"]
 

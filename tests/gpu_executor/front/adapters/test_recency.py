@@ -9,7 +9,7 @@ import redis
 
 from gpu_executor.front.adapters.recency import Recency
 from gpu_executor.front.adapters.record import ResolvedVersion
-from loradock.serving.tasks import cancel_and_wait
+from loradock.serving.event_loop import cancel_and_wait
 from testkit.services import RedisServer, free_port, program
 from testkit.stack import eventually
 
@@ -70,7 +70,7 @@ async def executors(url):
 
 async def test_the_writer_ends_at_whichever_turn_of_the_loop_it_is_cancelled(start, monkeypatch):
     monkeypatch.setattr("gpu_executor.front.adapters.recency._BATCH_SECONDS", 0)
-    monkeypatch.setattr("loradock.serving.tasks._REPEAT_SECONDS", 0.01)
+    monkeypatch.setattr("loradock.serving.event_loop._REPEAT_SECONDS", 0.01)
     recency = Recency(start().url, "model", "writer")
     for turns in range(40):
         writing = asyncio.create_task(recency.write_behind(list, lambda: b"status"))
@@ -132,7 +132,7 @@ async def test_cluster_through_a_node_that_has_none_of_the_keys_and_through_a_fa
         assert replica.ask("INFO", "replication")["role"] == "master"
 
 
-async def test_cluster_that_is_away_is_no_failure():
+async def test_cluster_that_is_unreachable_is_no_failure():
     recency = Recency(f"redis+cluster://127.0.0.1:{free_port()}", "model", "executor")
     writing = asyncio.create_task(recency.write_behind(list, bytes))
     while recency.reachable and not writing.done():

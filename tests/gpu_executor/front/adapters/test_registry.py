@@ -21,21 +21,21 @@ def version(name, pages=1, number=1):
 
 
 class Front:
-    """A registry whose jobs all succeed, unless the store is away."""
+    """A registry whose jobs all succeed, unless the store is unreachable."""
 
     def __init__(self, cache_pages=4, disk_pages=16, pool_pages=8):
         self.sent = []
         self.jobs = deque()
         self.pulls = []
-        self.store_is_away = False
+        self.store_is_unreachable = False
         capacity = Capacity(4, pool_pages * PAGE, cache_pages * PAGE, disk_pages * PAGE, max_pulls=4)
         self.registry = AdapterRegistry(capacity, self.sent.append, self.jobs.append)
 
     def work(self):
         while self.jobs:
             match job := self.jobs.popleft():
-                case jobs.Pull() if self.store_is_away:
-                    self.registry.load_failed(job.key, Unavailable("away"))
+                case jobs.Pull() if self.store_is_unreachable:
+                    self.registry.load_failed(job.key, Unavailable("unreachable"))
                 case jobs.Pull():
                     name, pages = job.key.digest.split(":")
                     self.pulls.append(name)
@@ -132,7 +132,7 @@ def test_those_that_wait_for_room_are_served_in_order():
         assert front.names(AdapterState.OFFERED) == offered
 
 
-def test_a_request_that_starts_in_a_slot_whose_image_has_left_the_cache_needs_no_store():
+def test_a_request_that_starts_in_a_slot_whose_adapter_has_left_the_cache_needs_no_store():
     front = Front(cache_pages=1)
     a = version("a")
     front.start(a)
@@ -140,7 +140,7 @@ def test_a_request_that_starts_in_a_slot_whose_image_has_left_the_cache_needs_no
     front.use(version("b"))
     front.registry.acquire(a, 0)
     front.registry.slots_seen([])
-    front.store_is_away = True
+    front.store_is_unreachable = True
     front.registry.fetch(a.key)
     front.work()
     assert front.names(AdapterState.OFFERED) == "a"
@@ -184,9 +184,9 @@ def test_the_older_pin_wins_even_if_the_younger_is_pulled_first():
 
 def test_a_pin_that_could_not_be_pulled_is_tried_again():
     front = Front()
-    front.store_is_away = True
+    front.store_is_unreachable = True
     assert front.pin(version("a")) == []
-    front.store_is_away = False
+    front.store_is_unreachable = False
     assert front.pin(version("a"), now=1) == []
     assert front.pin(version("a"), now=PIN_RETRY_SECONDS) == [(version("a").key,)]
 

@@ -35,7 +35,7 @@ def span(offset, key):
     return slice(offset // PAGE, offset // PAGE + PAGES[key.digest])
 
 
-def image(key):
+def content_of(key):
     return [key] * PAGES[key.digest]
 
 
@@ -120,12 +120,12 @@ class RegistryMachine(RuleBasedStateMachine):
                 self.registry.load_failed(key, NotFound("deleted"))
             case jobs.Pull() | jobs.Write() if fails:
                 self.packed_files.remove(key)
-                self.registry.load_failed(key, Unavailable("away"))
+                self.registry.load_failed(key, Unavailable("unreachable"))
             case jobs.Pull():
                 self.registry.pulled(key, DeviceAdapterInfo(PAGES[key.digest] * PAGE - 7))
             case jobs.Write():
                 self.packed_files.remove(key)
-                self.host[span(job.offset, key)] = image(key)
+                self.host[span(job.offset, key)] = content_of(key)
                 self.registry.written(key)
             case _ if fails and self.faulty_disk:
                 self.registry.copy_failed(key)
@@ -148,10 +148,10 @@ class RegistryMachine(RuleBasedStateMachine):
         if name not in self.stored:
             return
         version = self.stored[name][-1]
-        had_image = version.key in self.registry.records and self.registry.records[version.key].image
+        was_pulled = version.key in self.registry.records and self.registry.records[version.key].info
         self.leases.append(version.key)
         self.registry.acquire(version, self.now)
-        if version.key in self.slots and had_image:
+        if version.key in self.slots and was_pulled:
             self.halfway.add(version.key)
         self.fetch(version.key)
 
@@ -252,16 +252,16 @@ class RegistryMachine(RuleBasedStateMachine):
     @invariant()
     def offered_bytes_are_the_adapters_own(self):
         for key, offer in self.offers.items():
-            assert self.host[span(offer.offset, key)] == image(key)
+            assert self.host[span(offer.offset, key)] == content_of(key)
 
     @invariant()
-    def every_image_lies_where_its_state_says(self):
+    def every_adapter_lies_where_its_state_says(self):
         registry = self.registry
         for key, record in registry.records.items():
             if record.state in (AdapterState.IN_HOST_MEMORY, AdapterState.OFFERED, AdapterState.SPILLING):
-                assert self.host[span(registry.host.extents[key].start, key)] == image(key)
+                assert self.host[span(registry.host.extents[key].start, key)] == content_of(key)
             if record.state in (AdapterState.ON_DISK, AdapterState.RESTORING):
-                assert self.disk[span(registry.disk.extents[key].start, key)] == image(key)
+                assert self.disk[span(registry.disk.extents[key].start, key)] == content_of(key)
             if record.state is AdapterState.KNOWN:
                 assert key not in registry.host.extents and key not in registry.disk.extents
 

@@ -16,7 +16,7 @@ class Store:
     async def report_usage(self, reporter, sequence, tallies):
         self.reports.append((sequence, list(tallies)))
         if not self.answers:
-            raise Unavailable("away")
+            raise Unavailable("unreachable")
 
 
 async def test_a_report_is_repeated_unchanged_until_it_is_confirmed_and_hours_stay_apart():

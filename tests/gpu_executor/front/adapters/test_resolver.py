@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpu_executor.front.adapters.record import ResolvedVersion, Route
+from gpu_executor.front.adapters.record import ResolvedVersion, VersionRoute
 from gpu_executor.front.adapters.resolver import Resolution, Resolver
 from gpu_executor.front.adapters.store_client import store_slow
 from loradock.errors import NotFound, Unavailable
@@ -21,7 +21,7 @@ class Store:
     async def resolve(self, tenant, reference):
         self.calls.put_nowait(answer := asyncio.get_running_loop().create_future())
         found = await answer
-        return found if isinstance(found, Route) else Route(found)
+        return found if isinstance(found, VersionRoute) else VersionRoute(found)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ async def test_a_request_never_takes_an_answer_that_was_asked_for_before_it_came
     assert await resolve(resolver, store, NEW) == Resolution(NEW, stale=False)
     slow_call.set_result(OLD)
     assert await early == Resolution(OLD, stale=False)
-    assert await resolve(resolver, store, Unavailable("away")) == Resolution(NEW, stale=True)
+    assert await resolve(resolver, store, Unavailable("unreachable")) == Resolution(NEW, stale=True)
 
 
 @pytest.mark.parametrize(("max_stale", "held", "tenant"), [(0, True, "acme"), (60, False, "acme"), (60, True, "zeta")])
@@ -51,7 +51,7 @@ async def test_the_last_answer_does_not_serve_if_too_old_not_here_or_anothers(st
     resolver = Resolver(store, max_stale, lambda version: held)
     await resolve(resolver, store, OLD)
     with pytest.raises(Unavailable):
-        await resolve(resolver, store, Unavailable("away"), tenant=tenant)
+        await resolve(resolver, store, Unavailable("unreachable"), tenant=tenant)
     assert resolver.stale_answers == 0
 
 
@@ -63,7 +63,7 @@ async def test_a_deleted_name_does_not_come_back_in_an_outage_under_any_referenc
         await resolve(resolver, store, NotFound("gone"))
     for reference in references:
         with pytest.raises(Unavailable):
-            await resolve(resolver, store, Unavailable("away"), reference)
+            await resolve(resolver, store, Unavailable("unreachable"), reference)
 
 
 async def test_requests_neither_wait_for_a_hung_store_nor_pile_up_calls(store):
@@ -82,7 +82,7 @@ async def test_a_call_that_times_out_while_the_store_answers_others_gets_no_olde
         await resolve(resolver, store, store_slow("it did not answer in time"))
 
 
-async def test_a_waiting_request_takes_the_last_answer_once_the_store_counts_as_away(store):
+async def test_a_waiting_request_takes_the_last_answer_once_the_store_counts_as_unreachable(store):
     resolver = Resolver(store, 60, lambda version: True)
     await resolve(resolver, store, OLD)
     waiting = asyncio.create_task(resolver.resolve("acme", "a"))
@@ -102,22 +102,22 @@ async def test_a_very_tight_deadline_is_not_blamed_on_the_store(store):
     assert await waiting == Resolution(NEW, stale=False)
 
 
-async def test_a_key_keeps_its_side_of_a_canary_while_the_store_is_away(store):
+async def test_a_key_keeps_its_side_of_a_canary_while_the_store_is_unreachable(store):
     resolver = Resolver(store, 60, lambda version: True)
 
     async def sides(answer):
         return [(await resolve(resolver, store, answer, canary_key=f"user-{n}")).version for n in range(20)]
 
-    before = await sides(Route(OLD, NEW, 0.5))
+    before = await sides(VersionRoute(OLD, NEW, 0.5))
     resolver.remember_pin(OLD, time.monotonic())
     assert set(before) == {OLD, NEW}
-    assert await sides(Unavailable("away")) == before
+    assert await sides(Unavailable("unreachable")) == before
 
 
 async def test_in_an_outage_the_current_version_stands_in_for_a_canary_that_is_not_here(store):
     resolver = Resolver(store, 60, lambda version: version == OLD)
-    assert await resolve(resolver, store, Route(OLD, NEW, 1), canary_key="user") == Resolution(NEW)
-    assert await resolve(resolver, store, Unavailable("away"), canary_key="user") == Resolution(OLD, stale=True)
+    assert await resolve(resolver, store, VersionRoute(OLD, NEW, 1), canary_key="user") == Resolution(NEW)
+    assert await resolve(resolver, store, Unavailable("unreachable"), canary_key="user") == Resolution(OLD, stale=True)
 
 
 async def test_a_request_for_a_removed_alias_does_not_cost_the_name_its_last_answer(store):
@@ -126,6 +126,6 @@ async def test_a_request_for_a_removed_alias_does_not_cost_the_name_its_last_ans
     await resolve(resolver, store, OLD, "a@old")
     with pytest.raises(NotFound):
         await resolve(resolver, store, NotFound("gone"), "a@old")
-    assert await resolve(resolver, store, Unavailable("away")) == Resolution(NEW, stale=True)
+    assert await resolve(resolver, store, Unavailable("unreachable")) == Resolution(NEW, stale=True)
     with pytest.raises(Unavailable):
-        await resolve(resolver, store, Unavailable("away"), "a@old")
+        await resolve(resolver, store, Unavailable("unreachable"), "a@old")

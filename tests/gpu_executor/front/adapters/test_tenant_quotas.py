@@ -48,5 +48,5 @@ def test_pins_that_outgrow_their_tenants_quota_leave_room_for_anothers():
 def test_spilling_leaves_room_on_the_disk(tmp_path):
     spill_file = SpillFile(tmp_path, min_free=1 << 60)
     with pytest.raises(OSError, match="nearly full"):
-        spill_file.write(0, memoryview(b"image"))
+        spill_file.write(0, memoryview(b"bytes"))
     spill_file.close()

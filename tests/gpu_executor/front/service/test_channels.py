@@ -40,7 +40,7 @@ async def streamed_choices(name, written, tools, **fields):
         for token_id in text.tokenizer.encode(written):
             generations.on_tokens(Tokens([0], [token_id], [-1.0], {}))
             choices += (await generation.next_message()).choices
-            if not generation.unsent:
+            if not generation.open_samples:
                 return choices
             if token_id in job.samples[0].stop_token_ids:
                 break

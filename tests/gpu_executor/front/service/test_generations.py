@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from gpu_executor.front.service.generations import Generations
 from gpu_executor.front.service.metrics import Metrics
-from gpu_executor.front.service.requests import Job
+from gpu_executor.front.service.requests import CheckedRequest
 from gpu_executor.protocol import Cancel, Ended, Sampling, Tokens
 from loradock.errors import Internal, ResourceExhausted
 
@@ -26,7 +26,7 @@ def generations(sent):
 
 
 def run(generations, samples=1):
-    return generations.run(Job([1], [Sampling(max_tokens=1000)] * samples), "default", None, 0.0, True)
+    return generations.submit(CheckedRequest([1], [Sampling(max_tokens=1000)] * samples), "default", None, 0.0, True)
 
 
 def step(generations, request_ids, token_id):
@@ -34,7 +34,7 @@ def step(generations, request_ids, token_id):
 
 
 async def read_into(messages, generation):
-    while generation.unsent:
+    while generation.open_samples:
         messages.append(list((await generation.next_message()).choices[0].token_ids))
 
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpu_executor.front.service.admission import Admission
+from gpu_executor.front.service.admission import QueueLimit
 from gpu_executor.front.text.base import read_base_text
 from loradock.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from loradock.model_files import ModelFiles
@@ -86,7 +86,7 @@ async def test_unset_fields_mean_greedy_until_the_context_is_full(reader):
     assert (sampling.temperature, sampling.top_k, sampling.max_tokens, sampling.stop_token_ids) == (0, 0, 97, {EOS})
 
 
-async def test_values_that_leave_one_token_to_draw_are_greedy(reader):
+async def test_values_that_leave_one_token_to_sample_are_greedy(reader):
     for fields in {"temperature": 1e-30}, {"temperature": 1, "top_p": 0}:
         assert (await reader.read(request(**fields))).samples[0].temperature == 0
 
@@ -143,27 +143,27 @@ async def test_a_model_without_a_tokenizer_takes_ids_only(tmp_path):
 
 
 def test_admission_counts_samples_for_each_tenant_and_for_all():
-    admission = Admission(5, 3)
-    with admission.admit("a", 3):
-        with pytest.raises(ResourceExhausted, match="--max-tenant-requests"), admission.admit("a", 1):
+    queue = QueueLimit(5, 3)
+    with queue.hold("a", 3):
+        with pytest.raises(ResourceExhausted, match="--max-tenant-requests"), queue.hold("a", 1):
             pass
-        with admission.admit("b", 2), pytest.raises(ResourceExhausted, match="--max-queue"), admission.admit("b", 1):
+        with queue.hold("b", 2), pytest.raises(ResourceExhausted, match="--max-queue"), queue.hold("b", 1):
             pass
-    with pytest.raises(InvalidArgument, match="from 1 to 3"), admission.admit("a", 4):
+    with pytest.raises(InvalidArgument, match="from 1 to 3"), queue.hold("a", 4):
         pass
-    assert admission.open == 0
+    assert queue.open == 0
 
 
-def test_a_tenant_that_fills_the_queue_keeps_no_other_from_its_share():
-    admission = Admission(12, None)
+def test_a_tenant_that_fills_the_queue_keeps_no_other_from_its_quota():
+    queue = QueueLimit(12, None)
     with ExitStack() as stack:
 
         def fill(tenant):
-            before = admission.open
+            before = queue.open
             with pytest.raises(ResourceExhausted, match="--max-queue"):
                 for _ in range(100):
-                    stack.enter_context(admission.admit(tenant, 1))
-            return admission.open - before
+                    stack.enter_context(queue.hold(tenant, 1))
+            return queue.open - before
 
         assert [fill(tenant) for tenant in "abacde"] == [12, 6, 0, 4, 2, 0]
-        assert admission.open == 2 * 12
+        assert queue.open == 2 * 12

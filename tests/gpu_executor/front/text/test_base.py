@@ -9,8 +9,8 @@ import tokenizers
 from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer
 
-from gpu_executor.front.text.answer_text import AnswerText
 from gpu_executor.front.text.base import read_base_text
+from gpu_executor.front.text.detokenizer import Detokenizer
 from loradock.errors import FailedPrecondition
 from loradock.model_files import ModelFiles
 from loradock.v1.executor_pb2 import GenerateRequest
@@ -60,7 +60,7 @@ def test_a_base_with_only_tokenizer_model_tokenises_as_sentencepiece_does(only_t
 )
 async def test_only_a_new_chat_answer_drops_its_first_space(only_tokenizer_model, fields, expected):
     text = read_base_text(only_tokenizer_model)
-    answer = AnswerText((await Reader(text).read(GenerateRequest(**fields))).style)
+    answer = Detokenizer((await Reader(text).read(GenerateRequest(**fields))).style)
     assert "".join(map(answer.add, text.tokenizer.encode("the cat"))) + answer.finish() == expected
 
 

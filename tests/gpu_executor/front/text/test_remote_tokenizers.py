@@ -88,16 +88,14 @@ async def test_it_encodes_and_decodes_as_the_librarys_tokenizer_does(both, base,
     for token in [*WORDS, "<b>", "Up", *adapters.written["model"]["vocab"]]:
         assert remote.tokenizer.token_to_id(token) == local.tokenizer.token_to_id(token)
 
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(20):
-        text = "".join(draw.choices(WORDS, k=6))
+        text = "".join(rng.choices(WORDS, k=6))
         assert await adapters.ids(text, remote) == local.tokenizer.encode(text)
         chat = [{"role": "user", "content": text}]
         assert await adapters.reader.chat(chat, remote) == await adapters.reader.chat(chat, local)
-        ids = draw.choices(range(adapters.size + 5), k=3) + draw.choices(
-            range(adapters.size - 3, adapters.size + 5), k=3
-        )
-        draw.shuffle(ids)
+        ids = rng.choices(range(adapters.size + 5), k=3) + rng.choices(range(adapters.size - 3, adapters.size + 5), k=3)
+        rng.shuffle(ids)
         for at_start in (False, True):
             assert remote.tokenizer.decode(ids, at_start) == local.tokenizer.decode(ids, at_start)
         assert list(map(remote.tokenizer.piece_bytes, ids)) == list(map(local.tokenizer.piece_bytes, ids))

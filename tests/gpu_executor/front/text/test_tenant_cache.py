@@ -19,7 +19,7 @@ def test_a_tenant_loses_its_least_recently_used_entry():
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(TENANTS), st.sampled_from("uvwxyz"), st.integers(1, 12)), max_size=40))
-def test_it_keeps_its_capacity_and_never_evicts_from_a_tenant_within_an_equal_share(puts):
+def test_it_keeps_its_capacity_and_never_evicts_from_a_tenant_within_an_equal_quota(puts):
     cache = TenantCache(CAPACITY)
     held = {tenant: {} for tenant in TENANTS}
     for tenant, key, size in puts:

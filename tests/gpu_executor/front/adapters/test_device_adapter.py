@@ -1,4 +1,4 @@
-"""The kernels trust an image, so whatever this engine could not apply must stop before it."""
+"""The kernels trust a device adapter, so whatever this engine could not apply must stop before it."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from testkit.engine import LocalEngine
 from testkit.shapes import TINY, random_adapter
 
 CONFIG = TINY | {"num_hidden_layers": 2}
-SHAPE = describe(CONFIG)
+MODEL = describe(CONFIG)
 WITHOUT_FP8 = Hardware(torch.device("cpu"), "older card", triton=False, fp8=False)
 
 
@@ -41,24 +41,24 @@ def test_device_without_fp8_refuses_to_quantize(tiny_llama):
 )
 def test_adapter_of_another_model_is_refused(other, named):
     with pytest.raises(FailedPrecondition, match=named) as caught:
-        DeviceAdapter(random_adapter(SHAPE, 0), DeviceTarget(describe(CONFIG | other), "float32", True, 16, 512))
+        DeviceAdapter(random_adapter(MODEL, 0), DeviceTarget(describe(CONFIG | other), "float32", True, 16, 512))
     assert caught.value.reason == "MODEL_MISMATCH"
 
 
 def test_value_that_float16_cannot_hold_is_refused():
-    packed = random_adapter(SHAPE, 0)
+    packed = random_adapter(MODEL, 0)
     packed.tensors["layers.1.o_proj.a"] = packed.tensors["layers.1.o_proj.a"].copy()
     packed.tensors["layers.1.o_proj.a"][3, 5] = 1e5
-    image = DeviceAdapter(packed, DeviceTarget(SHAPE, "float16", True, 16, 512))
+    adapter = DeviceAdapter(packed, DeviceTarget(MODEL, "float16", True, 16, 512))
     with pytest.raises(FailedPrecondition, match=r"layers\.1\.o_proj\.a .* --dtype bfloat16"):
-        image.write(memoryview(bytearray(image.size)))
+        adapter.write(memoryview(bytearray(adapter.size)))
 
 
-def delta_in_float16_image(packed: PackedAdapter, module: str) -> np.ndarray:
-    image = DeviceAdapter(packed, DeviceTarget(SHAPE, "float16", True, 16, 512))
-    written = bytearray(image.size)
-    image.write(memoryview(written))
-    fields = np.frombuffer(written, np.int32, table.FIELDS, 4 * table.FIELDS * SHAPE.module_indices[module])
+def delta_in_float16(packed: PackedAdapter, module: str) -> np.ndarray:
+    adapter = DeviceAdapter(packed, DeviceTarget(MODEL, "float16", True, 16, 512))
+    written = bytearray(adapter.size)
+    adapter.write(memoryview(written))
+    fields = np.frombuffer(written, np.int32, table.FIELDS, 4 * table.FIELDS * MODEL.module_indices[module])
 
     def read(part: str, field: int, dtype: type) -> np.ndarray:
         source = packed.tensors[f"{module}.{part}"]
@@ -72,11 +72,11 @@ def delta_in_float16_image(packed: PackedAdapter, module: str) -> np.ndarray:
 @pytest.mark.parametrize(("a_size", "b_size"), [(1, 1), (1e-2, 1e-6), (1e-9, 1e3), (1e-12, 1e-12), (1e-2, 0)])
 def test_small_bfloat16_factors_keep_their_delta_in_float16(a_size: float, b_size: float) -> None:
     module = "layers.1.o_proj"
-    packed = random_adapter(SHAPE, 0, rank=12)
+    packed = random_adapter(MODEL, 0, rank=12)
     for part, size in (("a", a_size), ("b", b_size)):
         factor = packed.tensors[f"{module}.{part}"]
         row_sizes = size * np.geomspace(1, 1e-3, len(factor))
         packed.tensors[f"{module}.{part}"] = (factor * row_sizes[:, None]).astype(factor.dtype)
     a, b, scale = (packed.tensors[f"{module}.{part}"].astype(np.float64) for part in ("a", "b", "scale"))
     exact = (a.T * scale) @ b
-    assert np.linalg.norm(delta_in_float16_image(packed, module) - exact) <= 1e-5 * np.linalg.norm(exact)
+    assert np.linalg.norm(delta_in_float16(packed, module) - exact) <= 1e-5 * np.linalg.norm(exact)

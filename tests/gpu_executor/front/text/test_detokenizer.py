@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_executor.front.text.answer_text import AnswerStyle, AnswerText
+from gpu_executor.front.text.detokenizer import AnswerStyle, Detokenizer
 from gpu_executor.front.text.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level, sentencepiece
 
@@ -17,7 +17,7 @@ WRAPPED = {backend: Tokenizer(backend) for backend in (BYTE_LEVEL, SENTENCEPIECE
 
 
 def stream(backend, ids, stops=(), hidden=(0,), **style):
-    answer = AnswerText(AnswerStyle(WRAPPED[backend], frozenset(hidden), tuple(stops), **style))
+    answer = Detokenizer(AnswerStyle(WRAPPED[backend], frozenset(hidden), tuple(stops), **style))
     parts = []
     for token in ids:
         parts.append(answer.add(token))

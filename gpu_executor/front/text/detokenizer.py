@@ -20,7 +20,7 @@ class AnswerStyle:
     at_start: bool = False  # the answer is a text of its own, and does not continue the prompt
 
 
-class AnswerText:
+class Detokenizer:
     def __init__(self, style: AnswerStyle, is_parsed: bool = False) -> None:
         """If the text goes on to a parser, the caller applies `stops` to the part of it that is the answer."""
         self.stops = StopStrings(style.stops, style.min_tokens)
