@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP front for the gRPC API."""
+"""Serves OpenAI's HTTP API in front of the gRPC API."""

@@ -1,4 +1,4 @@
-"""OpenAI's routes. Each is made of calls of the gRPC client, with the caller's own key."""
+"""Defines OpenAI's routes. Each is made of calls of the gRPC client, with the caller's own key."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing

@@ -25,7 +25,7 @@ _Call = Callable[[], AsyncGenerator[NumberedPart, None]]
 def generate_all(
     client: AsyncClient, prompts: list[Any], arguments: Json, stream: bool
 ) -> AsyncGenerator[NumberedPart, None]:
-    """The parts, or else the whole answers, as they come. One failure, or closing this, cancels every call."""
+    """Yields the parts, or else the whole answers, as they come. One failure, or closing this, cancels every call."""
     calls: list[_Call] = [partial(_call, client, n, prompt, arguments, stream) for n, prompt in enumerate(prompts)]
     if len(calls) == 1:
         return calls[0]()
@@ -117,7 +117,7 @@ class _Batch:
 
 
 async def _of_one_version(parts: AsyncGenerator[NumberedPart, None]) -> AsyncGenerator[NumberedPart, None]:
-    """Each call resolves the adapter's name anew, but a reply has one fingerprint."""
+    """Fails if the parts are of two versions. Each call resolves the name anew, but a reply has one fingerprint."""
     digests = set()
     async with aclosing(parts):
         async for number, part in parts:

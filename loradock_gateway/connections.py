@@ -12,7 +12,7 @@ _READ_SIZE = 8192  # a body in chunks of one byte takes h11 about 2 ms for each 
 
 
 class _Idle:
-    """The connections that wait for a request, oldest first. Each is closed at its deadline, or to make room."""
+    """Holds the connections that wait for a request, oldest first. Each is closed at its deadline, or to make room."""
 
     def __init__(self, seconds: float, limit: int) -> None:
         self._seconds = seconds

@@ -1,4 +1,4 @@
-"""OpenAI's and vLLM's ways to constrain an answer, as arguments for the client."""
+"""Turns OpenAI's and vLLM's ways to constrain an answer into arguments for the client."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,7 +12,7 @@ SCHEMA_LABELS = {"name", "description", "strict"}  # a schema always holds, and 
 
 
 def _as_text(schema: Any) -> Any:
-    """Written once here, and not again for each of a list of prompts."""
+    """Writes a schema as JSON once, so that the client does not do it again for each of a list of prompts."""
     return json.dumps(schema, ensure_ascii=False, allow_nan=False) if isinstance(schema, dict) else schema
 
 
@@ -63,7 +63,7 @@ class ConstraintFields(Shape):
     guided_grammar: str | None = None
 
     def constraint(self, format_param: str, from_format: Json) -> Json:
-        """The one that was asked for, here or by OpenAI's own field."""
+        """Returns the one constraint that was asked for, here or by OpenAI's own field."""
         outputs = self.structured_outputs
         spellings = [
             *((format_param, kind, value) for kind, value in from_format.items()),

@@ -1,4 +1,4 @@
-"""Failures in the shape that OpenAI's clients parse."""
+"""Writes failures in the form that OpenAI's clients parse."""
 
 import json
 from typing import Any

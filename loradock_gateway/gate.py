@@ -27,7 +27,7 @@ _HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?")
 
 @dataclass(frozen=True)
 class KeylessRules:
-    """The rules for requests to a server that has no keys."""
+    """Holds the rules for requests to a server that has no keys."""
 
     key_hash: str  # of the gateway's own key, or empty
     closed: str  # why such a server may serve nobody, or empty
@@ -43,7 +43,7 @@ class KeylessRules:
         return cls(key_hash, _why_closed(settings), origins, frozenset(hosts))
 
     def refusal(self, request: Request) -> ApiError | None:
-        """What the request is answered with if the server has no keys. None means that it is served."""
+        """Returns the request's answer if the server has no keys, or None if it is to be served even so."""
         if self.closed:
             return ApiError(503, self.closed, "no_keys")
         if self.key_hash:
@@ -63,7 +63,10 @@ class KeylessRules:
         return ApiError(403, message, "origin_not_allowed")
 
     def _foreign_host(self, request: Request) -> ApiError | None:
-        """A page can make its own name resolve to the gateway's address, and then needs no Origin to read from it."""
+        """Refuses an unknown Host.
+
+        A page can point its own name at the gateway, and then needs no Origin to read it.
+        """
         header = request.headers.get("host")
         if header is None or "*" in self.hosts:  # a browser always sends one
             return None
@@ -77,7 +80,7 @@ class KeylessRules:
 
 
 class Gate:
-    """ASGI middleware that marks the requests which only a server with keys may serve."""
+    """Marks the requests which only a server with keys may serve. It is ASGI middleware."""
 
     def __init__(self, app: ASGIApp, rules: KeylessRules) -> None:
         self._app = app

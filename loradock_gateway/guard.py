@@ -13,7 +13,7 @@ from loradock_gateway.settings import GatewaySettings
 
 
 class Guard:
-    """ASGI middleware. Starlette notices a hang-up only once a stream has begun, not while a request is queued."""
+    """Watches each request, as ASGI middleware. Starlette notices a hang-up only once a stream has begun."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app

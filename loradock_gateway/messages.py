@@ -1,4 +1,4 @@
-"""The messages and tools of a chat, and how its template is to be used."""
+"""Reads the messages and tools of a chat, and how its template is to be used."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal
@@ -24,7 +24,7 @@ def _as_parts(content: Any) -> Any:
 
 
 def _refusal_as_text(part: Any) -> Any:
-    """A refusal in an earlier turn is what the model answered."""
+    """Turns a refusal in an earlier turn into text, since it is what the model answered."""
     match part:
         case {"type": "refusal", "refusal": str(text)}:
             return {"type": "text", "text": text}

@@ -1,4 +1,4 @@
-"""What `model` may name: the base model, by its id or a served name, or else an adapter."""
+"""Works out what `model` names: the base model, by its id or a served name, or else an adapter."""
 
 import time
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Base:
         return name == self.id or name in self.names
 
     def adapter(self, name: str | None) -> str | None:
-        """The reference that `model` stands for; None for the base model."""
+        """Returns the reference that `model` stands for, or None for the base model."""
         if name is None or self.is_named(name):
             return None
         try:
@@ -36,7 +36,7 @@ class Base:
         return name
 
     def card(self, name: str, version: AdapterVersion | None = None) -> Json:
-        """OpenAI's model object, for this model or one of its adapters."""
+        """Returns OpenAI's model object, for this model or one of its adapters."""
         return {
             "id": name,
             "object": "model",
@@ -67,7 +67,7 @@ def key_of(request: Request) -> str | None:
 
 
 def client_of(request: Request) -> AsyncClient:
-    """The client, with the caller's own key and the request's id."""
+    """Returns the client, with the caller's own key and the request's id."""
     client = request.app.state.client.with_api_key(key_of(request)).with_request_id(logs.request_id.get())
     return client.with_key_check(IF_NO_KEYS in request.scope)
 

@@ -1,4 +1,4 @@
-"""From a body's bytes to a checked shape. A field is served or refused by name, and never ignored.
+"""Parses and checks a body's bytes. A field is served or refused by name, and never ignored.
 
 Streams share the interpreter with this, so no body may cost much more than reading it once. Hence the rules for every
 shape: a list is an `Items`, which stops at its first bad item; a union has a discriminator, so that only one
@@ -50,7 +50,7 @@ def alternative(name: str) -> Tag:
 
 
 class Shape(BaseModel):
-    """A JSON object. Null never asks for anything, so it counts as left out."""
+    """Describes a JSON object. Null never asks for anything, so it counts as left out."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
@@ -74,7 +74,7 @@ class Shape(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _keep_what_matters(cls, fields: Any) -> Any:
-        """The known fields, and the first unknown one that asks for something: one is enough to refuse."""
+        """Keeps the known fields, and the first unknown one that asks for something: one is enough to refuse."""
         if not isinstance(fields, dict):
             return fields
         known = _names(cls)
@@ -116,7 +116,7 @@ def _read_object(content: bytes) -> Json:
 
 
 def _check_nesting(content: bytes) -> None:
-    """Before it is parsed: a million empty arrays would take Python a second to make."""
+    """Checks the nesting before the body is parsed: a million empty arrays would take Python a second to make."""
     without_escapes = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     between_strings = without_escapes.split(b'"')[::2]
     brackets = b"".join(between_strings).translate(None, delete=_ALL_BUT_BRACKETS)

@@ -1,4 +1,4 @@
-"""Generations, whole or in parts, as the replies to completions and chats."""
+"""Turns generations, whole or in parts, into the replies to completions and chats."""
 
 import json
 import time
@@ -19,7 +19,7 @@ _LEAST_LOGPROB = -9999.0  # what OpenAI reports for an impossible token; JSON ha
 
 
 class Reply(Protocol):
-    """One request's reply: either `whole`, or server-sent events. `number` counts the request's prompts."""
+    """Writes one request's reply, either `whole` or as server-sent events. `number` counts the request's prompts."""
 
     def whole(self, answers: list[Generation]) -> Json: ...
 
@@ -35,7 +35,7 @@ def event(data: Json) -> str:
 
 
 def json_in_steps(reply: Json) -> str:
-    """Each choice by itself, since no other thread runs during one call of `json.dumps`."""
+    """Writes the reply as JSON, each choice by itself, since no other thread runs during one `json.dumps`."""
     write = json.JSONEncoder(allow_nan=False).encode
     fields = []
     for name, value in reply.items():
@@ -121,7 +121,7 @@ class _ChoicesReply(ABC):
 
 @dataclass
 class _Echo:
-    """What a stream has said of one prompt. Its choices wait until that is all that they need."""
+    """Holds what a stream has said of one prompt. Its choices wait until that is all that they need."""
 
     prompt: Prompt | None = None
     logprobs: tuple[float, ...] = ()

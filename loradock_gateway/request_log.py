@@ -21,7 +21,7 @@ _HUNG_UP = 499  # nginx's status for a caller who left before the reply began
 
 
 class RequestLog:
-    """ASGI middleware. It lies outside the guard, so that the guard's refusals are logged too."""
+    """Logs each request, as ASGI middleware. It lies outside the guard, so that the guard's refusals are logged too."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The bodies of completions and chats, as arguments for the client."""
+"""Turns the bodies of completions and chats into arguments for the client."""
 
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar
@@ -21,7 +21,7 @@ def _as_list(value: Any) -> Any:
 
 
 class _Sampling(Shape):
-    """The fields that the client takes under the same names."""
+    """Holds the fields that the client takes under the same names."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -46,7 +46,7 @@ class _StreamOptions(Shape):
 
 
 class GenerationBody(_Sampling, ConstraintFields):
-    """What every route that generates takes."""
+    """Holds what every route that generates takes."""
 
     LABELS: ClassVar = {
         "metadata",
@@ -79,7 +79,7 @@ class GenerationBody(_Sampling, ConstraintFields):
     user: Any = None
 
     def end_user(self) -> str | None:
-        """In a form that a canary's key may have."""
+        """Returns the end user's id, in a form that a canary's key may have."""
         user = self.safety_identifier or self.user
         if not isinstance(user, str | int):
             return None
@@ -87,10 +87,10 @@ class GenerationBody(_Sampling, ConstraintFields):
 
     @abstractmethod
     def prompts(self) -> list[Any]:
-        """Each is one call of the client."""
+        """Returns the prompts, each of which is one call of the client."""
 
     def arguments(self) -> Json:
-        """For `AsyncClient.generate`, less the prompt and the adapter."""
+        """Returns the arguments of `AsyncClient.generate`, less the prompt and the adapter."""
         return self.model_dump(include=set(_Sampling.model_fields), exclude_none=True) | {
             "top_k": 0 if self.top_k == -1 else self.top_k,  # both spell "off"
             "logit_bias": {_token_id(key): bias for key, bias in self.logit_bias.items()},
@@ -105,7 +105,7 @@ def _token_id(key: str) -> int:
 
 
 class ChoicesBody(GenerationBody):
-    """A request whose reply has `choices`."""
+    """Holds a request whose reply has `choices`."""
 
     n: Positive = 1
     response_format: ResponseFormatField = Field(default_factory=lambda: ResponseFormatField(type="text"))

@@ -1,4 +1,4 @@
-"""What the gateway is started with."""
+"""Defines what the gateway is started with."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Whose key a request has. The gateway holds no keys file, so it asks the server, and remembers the answer."""
+"""Finds out whose key a request has.
+
+The gateway holds no keys file, so it asks the server, and remembers the answer.
+"""
 
 import asyncio
 import hashlib
@@ -16,7 +19,7 @@ _ANSWER_SECONDS = 2.0
 
 
 class KeyOwners:
-    """For logs and for taking turns only: the server checks the key of each call."""
+    """Knows each key's tenant, for logs and for taking turns only. The server checks the key of each call."""
 
     def __init__(self) -> None:
         self._known: TTLCache[bytes, str] = TTLCache(_MAX_KEYS, _KEEP_SECONDS)  # by the key's hash
@@ -32,7 +35,7 @@ class KeyOwners:
         return UNKNOWN_TENANT
 
     async def find(self, key: str | None, client: AsyncClient) -> str:
-        """Like `recall`, but waits for the server's answer."""
+        """Returns the tenant as `recall` does, but waits for the server's answer."""
         tenant = self.recall(key, client)
         question = self._questions.get(_hash(key))
         return await asyncio.shield(question) if question else tenant

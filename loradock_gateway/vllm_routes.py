@@ -1,4 +1,4 @@
-"""vLLM's routes for tokens and for loading adapters."""
+"""Defines vLLM's routes for tokens and for loading adapters."""
 
 from contextlib import suppress
 from typing import ClassVar
@@ -127,7 +127,7 @@ async def unload_lora_adapter(request: Request) -> Response:
 
 
 async def _json_body(request: Request) -> bytes:
-    """A web page may post other types to a gateway on its reader's machine, and these routes change what it serves."""
+    """Returns a body that is declared as JSON. A web page may post other types, and these routes change things."""
     media_type = request.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise ApiError(415, "Send the header Content-Type: application/json.", "unsupported_media_type")

@@ -10,7 +10,7 @@ _HIGH_SURROGATES = (b"d8", b"d9", b"da", b"db")
 
 
 class LimitNode(NamedTuple):
-    """The limits at one location of a value and below it. Other nodes are named by their index in one list."""
+    """Holds the limits at one location of a value and below it. Other nodes are named by their index in one list."""
 
     max_length: int | None
     members: dict[str, int]
@@ -35,7 +35,7 @@ class JsonCursor:
 
     @property
     def escape_bytes_due(self) -> int:
-        """How many bytes an unfinished escape needs at least. Its character has been counted already."""
+        """Returns how many bytes an unfinished escape needs at least. Its character is counted already."""
         length = len(self._escape)
         return length and (2 if length == 1 else 6 if length < 6 else 12) - length
 

@@ -26,7 +26,7 @@ def probe(root: int) -> str:
 
 
 class ListedLimits(NamedTuple):
-    """What the front lists in a grammar."""
+    """Holds the limits as the front lists them in a grammar."""
 
     nodes: list[LimitNode]
     roots: list[int]  # the node of each schema that has limits
@@ -47,7 +47,7 @@ class ListedLimits(NamedTuple):
 
 @dataclass(frozen=True)
 class GrammarLimits:
-    """The limits of one grammar, which its samples share."""
+    """Holds the limits of one grammar, which its samples share."""
 
     lengths: TokenLengths
     nodes: list[LimitNode]
@@ -89,7 +89,7 @@ class StringLimits:
             bits[token // 8] &= ~(1 << token % 8)
 
     def allows(self, text: bytes) -> bool:
-        """Whether text that the grammar allows keeps within the limits."""
+        """Returns whether text that the grammar allows keeps within the limits."""
         return PROBE not in text and self._follow(self._cursor and self._cursor.copy(), text)[1]
 
     def consume(self, token: int, own_text: bytes | None) -> bool:

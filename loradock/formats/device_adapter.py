@@ -50,7 +50,7 @@ _BF16_MAGNITUDE = 0x7FFF
 
 @dataclass(frozen=True)
 class DeviceTarget:
-    """The engine that an image is for."""
+    """Describes the engine that an adapter is laid out for."""
 
     shape: Model
     dtype: str
@@ -240,7 +240,7 @@ def check_vocab_size(size: int, base_size: int, max_vocab_size: int) -> None:
 
 
 def _parts(entry: Entry, packed: PackedAdapter, model: Model, vocab_size: int) -> dict[str, np.ndarray]:
-    """The entry's tensors. The kernels trust their shapes, and the store's base may not be the one served here."""
+    """Returns the entry's tensors. It checks their shapes, which the kernels trust: the store's base may differ."""
     module = model.modules.get(entry.module)
     if module is None or entry.kind not in _ENTRY_KINDS[module.kind]:
         raise _mismatch(f"it has no module {entry.module} that takes {entry.kind}")

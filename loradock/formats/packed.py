@@ -1,4 +1,4 @@
-"""The packed format: the one form in which adapters are stored, pulled and loaded. See docs/storage.md.
+"""Reads and writes the packed format, the one form in which adapters are stored, pulled and loaded.
 
 A packed adapter is a safetensors file whose metadata key `loradock` holds, as JSON, the format version and a list of
 entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `Model.modules`:
@@ -79,7 +79,7 @@ class PackedAdapter:
 
 
 def encode_header(entries: Sequence[Entry], tensors: Sequence[TensorSpec]) -> bytes:
-    """The start of a packed file. The tensors' bytes follow it in the order given, so a writer needs one at a time."""
+    """Returns the start of a packed file. The tensors' bytes follow in this order, so a writer needs one at a time."""
     has_profile = bool(tensors) and tensors[0].name == PROFILE_TENSOR
     description = {"version": FORMAT_VERSION if has_profile else 1, "entries": [asdict(entry) for entry in entries]}
     header: dict[str, Any] = {"__metadata__": {"loradock": json.dumps(description, separators=(",", ":"))}}
@@ -121,6 +121,6 @@ def _tensor(body: memoryview, spec: dict[str, Any]) -> np.ndarray:
 
 
 def map_packed(path: Path) -> PackedAdapter:
-    """The file stays mapped for as long as any of the tensors lives."""
+    """Maps and reads a packed file, which stays mapped for as long as any of the tensors lives."""
     with path.open("rb") as file:
         return read_packed(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))

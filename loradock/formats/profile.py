@@ -1,4 +1,4 @@
-"""The text profile: how an adapter's text handling differs from its base's. docs/storage.md has its stored form."""
+"""Defines the text profile, which says how an adapter's text handling differs from its base's, and its stored form."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ RULES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 @dataclass(frozen=True)
 class AddedToken:
-    """As in tokenizer.json."""
+    """Describes an added token, as tokenizer.json does."""
 
     id: int
     content: str
@@ -30,7 +30,7 @@ class AddedToken:
 
 @dataclass(frozen=True)
 class ModelChange:
-    """To the `model` of tokenizer.json: its own vocabulary, without the added tokens, and its merges."""
+    """Describes a change to the `model` of tokenizer.json: its vocabulary, without added tokens, and its merges."""
 
     size: int
     entries: list[list[Any]]  # [id, token] for each id that differs from the base's; for Unigram, [id, token, score]
@@ -49,7 +49,7 @@ class TokenizerChange:
 
 @dataclass(frozen=True)
 class TextProfile:
-    """A field that is empty or None means: as the base."""
+    """Lists what differs from the base. A field that is empty or None means the same as the base's."""
 
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name, such as `default`; all of the base's go
     named_tokens: dict[str, str | None] = field(default_factory=dict)  # such as `eos_token`; None unsets the base's
@@ -68,7 +68,7 @@ class TextProfile:
         return self != TextProfile()
 
     def encode(self) -> bytes:
-        """Equal profiles give equal bytes. Defaults are left out, so a later field changes no digest."""
+        """Returns the same bytes for equal profiles. Defaults are left out, so a later field changes no digest."""
         defaults = asdict(TextProfile())
         fields = {name: value for name, value in asdict(self).items() if value != defaults[name]}
         # The order of a response template's fields decides ties between them.

@@ -1,1 +1,1 @@
-"""What both services need to face a network: the server, keys and tenants, call accounting and logs."""
+"""Provides what the services need to face a network: the server, keys, fairness among tenants, metrics and logs."""

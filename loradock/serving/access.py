@@ -1,4 +1,4 @@
-"""Who is calling: turns an API key into a tenant and roles."""
+"""Finds out who is calling, by turning an API key into a tenant and roles."""
 
 import logging
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ class Caller:
     key_id: str = ""  # empty without a keys file
 
     def require(self, *roles: str) -> None:
-        """Any one of `roles` will do. With none given, any caller will."""
+        """Refuses a caller who has none of `roles`. With none given, any caller will do."""
         if roles and self.roles.isdisjoint(roles):
             raise PermissionDenied(f"This call needs a key with the role {' or '.join(roles)}.", "MISSING_ROLE")
 
     def acting_for(self, tenant: str) -> str:
-        """The tenant that a request's `tenant` field means. Only executors may name another than their own."""
+        """Returns the tenant that a request's `tenant` field means. Only executors may name another than their own."""
         if tenant in ("", self.tenant):
             return self.tenant
         if "executor" not in self.roles:
@@ -54,14 +54,14 @@ class Access:
         return self._path is not None or bool(self._keys)
 
     def tenants_with(self, roles: tuple[str, ...]) -> frozenset[str]:
-        """Those that had a key with any of `roles` at the last call. Any thread may ask."""
+        """Returns the tenants that had a key with any of `roles` at the last call. Any thread may ask."""
         known = self._tenants  # a reload replaces it, after the keys
         if roles not in known:
             known[roles] = frozenset(key.tenant for key in self._keys.values() if _roles_of(key).intersection(roles))
         return known[roles]
 
     def identify(self, authorization: str, request_id: str) -> Caller:
-        """`authorization` is the metadata value, or empty."""
+        """Returns the caller whose key is in `authorization`, which is the metadata value or empty."""
         scheme, _, secret = authorization.strip().partition(" ")
         # Hashes are compared, not keys, so the time that it takes tells nothing about any key.
         hashed = hash_secret(secret.strip()) if scheme.lower() == "bearer" else ""

@@ -1,4 +1,4 @@
-"""What happens around every RPC: the key is checked, the call is logged and counted, and errors become statuses."""
+"""Wraps every RPC: the key is checked, the call is logged and counted, and errors become statuses."""
 
 import asyncio
 import logging

@@ -8,7 +8,7 @@ ANONYMOUS_ADVICE = (
 
 
 def is_loopback(host: str) -> bool:
-    """Any name but `localhost` counts as reachable from outside, whatever it resolves to today."""
+    """Returns whether the host is loopback. No name but `localhost` counts, whatever it resolves to today."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -18,7 +18,7 @@ _OVERFLOW_FACTOR = 2
 
 
 class RoundRobin(Generic[Item]):
-    """A queue in which tenants take turns, so that one tenant's thousand items do not delay another's one.
+    """Queues items so that tenants take turns: one tenant's thousand items do not delay another's one.
 
     Each tenant's own items keep their order.
     """

@@ -1,4 +1,4 @@
-"""The keys file: JSON with a format version and, for each API key, its hash, tenant and roles.
+"""Reads and writes the keys file: JSON with a format version and, for each API key, its hash, tenant and roles.
 
 A key is 256 random bits, so a plain SHA-256 protects it as well as a slow password hash would.
 """

@@ -21,7 +21,7 @@ class _Job(NamedTuple):
 
 
 class Lane:
-    """A thread pool in which tenants take turns, each within its quota of threads. A tenant's jobs begin in order."""
+    """Runs jobs in a thread pool. Tenants take turns, each within its quota, and a tenant's jobs begin in order."""
 
     def __init__(
         self, name: str, threads: int, tenants: Tenants = NO_TENANTS, max_per_tenant: int | None = None

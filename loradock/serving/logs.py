@@ -1,4 +1,4 @@
-"""One line an event on standard error, as text or JSON. Fields go in `extra=`; the call's tenant and id join them."""
+"""Logs one line for each event, as text or JSON. Fields go in `extra=`, and the call's tenant and id join them."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""One gRPC server for one or more services: TLS, health, reflection, metrics, and the way up and down."""
+"""Runs one gRPC server for one or more services, with TLS, health, reflection, metrics, and the way up and down."""
 
 import asyncio
 import logging
@@ -42,22 +42,22 @@ class Service(Protocol):
         """Returns the reason if the service can serve no more."""
 
     async def leave(self) -> None:
-        """Called before `close`, while the process's other services can still be reached."""
+        """Ends the service's work before `close`, while the process's other services can still be reached."""
 
     async def close(self) -> None:
-        """Called once `start` has been, even if that failed or was cancelled."""
+        """Frees what the service holds. It is called once `start` has been, even if that failed or was cancelled."""
 
 
 @dataclass(frozen=True)
 class LocalAccess:
-    """How one service of a process reaches another, whatever keys and TLS the public port requires."""
+    """Says how one service of a process reaches another, whatever keys and TLS the public port requires."""
 
     address: str
     key: str = field(repr=False)
 
 
 class Server:
-    """Make it inside the event loop. It takes its port at once, so that a clash shows before any model is read."""
+    """Takes its port at once, so that a clash shows before any model is read. Make it inside the event loop."""
 
     def __init__(self, settings: ServerSettings) -> None:
         if settings.open_to_anyone and not settings.allow_anonymous:
@@ -80,7 +80,7 @@ class Server:
         self.name = f"{socket.gethostname()}:{port}"  # the same after a restart, and unlike any other server's
 
     def open_local(self) -> LocalAccess:
-        """Also listens on a socket in a private folder, for a key with the executor role. Call it before `start`."""
+        """Listens on a socket in a private folder too, for a key with the executor role. Call it before `start`."""
         # A socket's path has at most 107 bytes.
         parent = None if len(tempfile.gettempdir()) < 64 else "/tmp"
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loradock-", dir=parent))
@@ -111,7 +111,10 @@ class Server:
         log.info("ready", extra={"address": self.address})
 
     async def drain(self) -> None:
-        """The server keeps listening meanwhile: probes must see NOT_SERVING, and an embedded executor still pulls."""
+        """Turns health down, and waits for the open calls.
+
+        The server keeps listening meanwhile: probes must see NOT_SERVING, and an embedded executor still pulls.
+        """
         self.calls.phase = "leaving"
         await self._health.enter_graceful_shutdown()
         log.info("draining", extra={"grace": self._settings.grace})
@@ -194,7 +197,7 @@ async def _run(settings: ServerSettings, build: Callable[[Server], Sequence[Serv
 
 
 async def _first(*work: Awaitable[Any]) -> Any:
-    """The outcome of whichever ends first. The others are cancelled."""
+    """Returns the outcome of whichever ends first. The others are cancelled."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""What every server is started with, whichever services it carries."""
+"""Defines what every server is started with, whichever services it carries."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""How text is prepared for a model, as far as both the store and the executor need to know."""
+"""Prepares text for a model, as far as both the store and the executor need to."""

@@ -1,4 +1,4 @@
-"""How a byte-level vocabulary writes bytes: each printable one as itself, and the others from U+0100 on."""
+"""Says how a byte-level vocabulary writes bytes: each printable one as itself, and the others from U+0100 on."""
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 

@@ -45,7 +45,7 @@ class GenerationConfig:
 
     @classmethod
     def read(cls, written: Mapping[str, Any]) -> "GenerationConfig":
-        """As transformers does, except that an absent top_k is off rather than 50. Raises ValueError."""
+        """Reads it as transformers does, except that an absent top_k is off rather than 50. Raises ValueError."""
         config = {key: value for key, value in written.items() if value is not None}
         sampling = {name: config[name] for name in _SAMPLING if name in config}
         if config.get("do_sample"):
@@ -65,7 +65,7 @@ def unapplied_keys(written: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def end_token_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
-    """Of a generation_config.json or a config.json, which for a vision model may leave them to its text model."""
+    """Returns the end tokens of a generation_config.json or a config.json, or else those of its text model."""
     listed = config.get("eos_token_id")
     if listed is None and isinstance(config.get("text_config"), dict):
         return end_token_ids(config["text_config"])

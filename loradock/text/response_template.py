@@ -1,4 +1,4 @@
-"""What an adapter's `response_template` may hold. The store warns by these rules, and executors refuse by them."""
+"""Says what an adapter's `response_template` may hold. The store warns by these rules, and executors refuse by them."""
 
 import json
 import math

@@ -30,18 +30,18 @@ class SwiftArgs:
 
     @property
     def is_from_swift(self) -> bool:
-        """Other training scripts write a file of this name too."""
+        """Says whether ms-swift wrote the file. Other training scripts use its name too."""
         return any(key in self.written for key in _SWIFT_KEYS)
 
     @property
     def system_prompt(self) -> str | None:
-        """The one that a chat gets if it has none of its own."""
+        """Returns the system prompt that a chat gets if it has none of its own."""
         system = self.written.get("system")
         return system if self.is_from_swift and isinstance(system, str) and system else None
 
     @property
     def is_qlora(self) -> bool:
-        """Whether the run's base was quantised to NF4, which is ms-swift's default for four bits."""
+        """Returns whether the run's base was quantised to NF4, which is ms-swift's default for four bits."""
         is_4_bit = self.written.get("quant_method") == "bnb" and self.written.get("quant_bits") == 4
         return is_4_bit and self.written.get("bnb_4bit_quant_type") in (None, "nf4")
 

@@ -56,7 +56,7 @@ def as_tokenizer_json(tekken: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _special_tokens(tekken: Mapping[str, Any]) -> list[str]:
-    """They take the first ids. Those that the file leaves unnamed are numbered."""
+    """Returns the special tokens, which take the first ids. Those that the file leaves unnamed are numbered."""
     listed = {entry["rank"]: entry["token_str"] for entry in tekken.get("special_tokens") or ()}
     named = listed or dict(enumerate(_UNLISTED_SPECIAL_TOKENS))
     count = tekken["config"].get("default_num_special_tokens", len(named))

@@ -28,7 +28,7 @@ def syntax_tree(template: str) -> nodes.Template:
 
 
 def render(template: str, variables: Mapping[str, Any], max_length: int) -> str | None:
-    """None if the text would have over `max_length` characters. A template is a program, and may raise anything."""
+    """Returns the text, or None if it has over `max_length` characters. A template may raise anything."""
     pieces = []
     length = 0
     for piece in _compile(template).generate(variables):
@@ -40,7 +40,7 @@ def render(template: str, variables: Mapping[str, Any], max_length: int) -> str 
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks what a trainer learns from, and changes no text."""
+    """Accepts `{% generation %}`, which marks what a trainer learns from and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -60,7 +60,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys."""
+    """Replaces Jinja's own filter, which escapes HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -39,7 +39,7 @@ def apply(base: tokenizers.Tokenizer, change: TokenizerChange) -> tokenizers.Tok
 
 
 def with_rules(model: Model, source: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A tokenizer without added tokens. It copies neither the model nor the rules."""
+    """Returns a tokenizer without added tokens. It copies neither the model nor the rules."""
     tokenizer = tokenizers.Tokenizer(model)
     for name in RULES:
         setattr(tokenizer, name, getattr(source, name))
@@ -47,13 +47,13 @@ def with_rules(model: Model, source: tokenizers.Tokenizer) -> tokenizers.Tokeniz
 
 
 def add_tokens(tokenizer: tokenizers.Tokenizer, tokens: Iterable[AddedToken]) -> None:
-    """Those that the model lacks get the next free ids, in this order."""
+    """Adds the tokens. Those that the model lacks get the next free ids, in this order."""
     options = [{name: value for name, value in asdict(token).items() if name != "id"} for token in tokens]
     tokenizer.add_tokens([tokenizers.AddedToken(**one) for one in options])
 
 
 def holder(parts: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """The library reads rules and models from JSON only as parts of a whole tokenizer."""
+    """Returns an empty tokenizer with these parts. The library reads rules and models from JSON in no other way."""
     empty_model = {"type": "BPE", "vocab": {}, "merges": []}
     return tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", "model": empty_model, **parts}))
 

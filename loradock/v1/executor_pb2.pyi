@@ -352,14 +352,14 @@ class GenerateRequest(_message.Message):
     frequency_penalty: _builtins.float
     """Subtracted for each time a token is in the answer."""
     seed: _builtins.int
-    """The same seed draws the same random numbers, whatever shares the batch."""
+    """The same seed gives the same random numbers, whatever shares the batch."""
     ignore_eos: _builtins.bool
     top_logprobs: _builtins.int
     """How many of the likeliest tokens to report at each position; at most 20."""
     prompt_logprobs: _builtins.bool
     """Also report the log-probability of each prompt token after the first."""
     n: _builtins.int
-    """How many samples to draw. 1 when unset."""
+    """How many samples to generate. 1 when unset."""
     token_texts: _builtins.bool
     """Also report each token's own text and bytes, in `token_texts` and `token_bytes`."""
     min_tokens: _builtins.int
@@ -373,12 +373,12 @@ class GenerateRequest(_message.Message):
     add_special_tokens: _builtins.bool
     """Whether the tokenizer adds its own tokens, such as the one that begins a text. When unset, only to `prompt`."""
     default_temperature: _builtins.float
-    """The temperature where neither the request nor a generation_config.json says how to draw. 0 when unset."""
+    """The temperature where neither the request nor a generation_config.json says how to sample. 0 when unset."""
     continuous_usage: _builtins.bool
     """Every message of a stream has the usage so far."""
     canary_key: _builtins.str
-    """While the name has a canary, requests with one key get one version. Without a key each is drawn by itself. At most
-    256 characters.
+    """While the name has a canary, requests with one key get one version. Without a key, each request is assigned at
+    random. At most 256 characters.
     """
     @_builtins.property
     def prompt_ids(self) -> Global___TokenIds: ...
@@ -398,7 +398,7 @@ class GenerateRequest(_message.Message):
     def constraint(self) -> Global___Constraint: ...
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """Added to these tokens' logits before the draw; -100 to 100."""
+        """Added to these tokens' logits before sampling; -100 to 100."""
 
     def __init__(
         self,
@@ -705,7 +705,7 @@ class GenerateResponse(_message.Message):
     """Empty for the base model."""
     adapter_version: _builtins.int
     adapter_stale: _builtins.bool
-    """The store was away, so the reference's last known version answered. It may have been replaced or deleted."""
+    """The store was unreachable, so the reference's last known version answered. It may have been replaced or deleted."""
     adapter_name: _builtins.str
     """With `adapter_version`, the version that answered."""
     @_builtins.property
@@ -1070,7 +1070,7 @@ class ExecutorStatus(_message.Message):
     self_check_passed: _builtins.bool
     """False if the self-check was off. An executor that fails it does not start."""
     ranks: _builtins.int
-    """How many ranks share the model. Sizes in the pool are those of all together."""
+    """How many ranks the model is sharded across. Sizes in the pool are those of all together."""
     tuned: _builtins.bool
     """Whether it has found a file of `loradock tune` that fits its device and model."""
     @_builtins.property

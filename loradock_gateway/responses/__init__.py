@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without stored state."""
+"""Serves OpenAI's Responses API, without stored state."""

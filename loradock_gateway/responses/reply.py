@@ -1,4 +1,4 @@
-"""A generation as a Response: a list of output items, and in a stream the events that build it."""
+"""Turns a generation into a Response: a list of output items, and in a stream the events that build it."""
 
 import time
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from loradock_gateway.responses.request import ResponsesBody
 
 @dataclass(frozen=True)
 class _Kind:
-    """A kind of item whose text comes in pieces, with the fixed fields of the item, its part and its events."""
+    """Describes a kind of item whose text comes in pieces, with the fixed fields of the item, its part and events."""
 
     id_prefix: str
     item: Json
@@ -41,7 +41,7 @@ class _OpenItem:
 
 
 class ResponsesReply:
-    """A whole reply is the last event's response, so the two cannot differ."""
+    """Writes a Response. A whole reply is the last event's response, so the two cannot differ."""
 
     def __init__(self, body: ResponsesBody) -> None:
         self._head = _head(body)

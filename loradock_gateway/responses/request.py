@@ -1,4 +1,4 @@
-"""The body of `/v1/responses`, as a chat for the client."""
+"""Turns the body of `/v1/responses` into a chat for the client."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -159,7 +159,7 @@ class ResponsesBody(GenerationBody, TemplateOptions):
 
 
 def _add(messages: list[Json], item: _Item) -> None:
-    """An answer's reasoning, text and calls are several items, but one message to a template."""
+    """Adds an item to the messages. An answer's reasoning, text and calls are several items, but one message."""
     match item:
         case _Reasoning():
             _assistant_turn(messages, lacking="reasoning")["reasoning"] = text_of(item.content or item.summary)
@@ -176,7 +176,7 @@ def _add(messages: list[Json], item: _Item) -> None:
 
 
 def _assistant_turn(messages: list[Json], lacking: str | None = None) -> Json:
-    """The last message, if it is the assistant's and lacks that field; otherwise a new one."""
+    """Returns the last message, if it is the assistant's and lacks that field; otherwise a new one."""
     if not messages or messages[-1]["role"] != "assistant" or lacking in messages[-1]:
         messages.append({"role": "assistant"})
     return messages[-1]

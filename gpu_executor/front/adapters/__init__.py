@@ -1,1 +1,1 @@
-"""An adapter's way from the store to the engine's door."""
+"""Brings an adapter from the store into the host cache, from where the engine copies it to a slot."""

@@ -1,4 +1,4 @@
-"""Where each adapter lies in the host cache or the spill file. No memory and no I/O."""
+"""Tracks where each adapter lies in the host cache or the spill file. It touches no memory and does no I/O."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ class Arena:
         self._gaps.add(0, size)
 
     def victims(self, size: int, candidates: Iterable[AdapterKey]) -> list[AdapterKey] | None:
-        """Those that must go for `size` bytes to fit; None if all candidates are not enough.
+        """Returns the adapters that must go for `size` bytes to fit, or None if all candidates are not enough.
 
         Candidates are tried in order until some of them join into a run that is long enough.
         """
@@ -39,7 +39,7 @@ class Arena:
         return None
 
     def gaps_within(self, extent: Extent) -> list[Extent]:
-        """The parts of it that no adapter takes."""
+        """Returns the parts of the extent that no adapter takes."""
         clipped = (Extent(max(start, extent.start), min(end, extent.end)) for start, end in self._gaps.ends.items())
         return [gap for gap in clipped if gap.start < gap.end]
 
@@ -47,7 +47,7 @@ class Arena:
         return self._first_gap(self._aligned(size)) is not None
 
     def allocate(self, key: AdapterKey, size: int) -> Extent:
-        """There must be room."""
+        """Gives the adapter the first gap that is large enough. The caller has checked that there is one."""
         size = self._aligned(size)
         start = self._first_gap(size)
         assert start is not None
@@ -75,7 +75,7 @@ class Arena:
 
 
 class _Runs:
-    """Disjoint ranges; neighbours merge."""
+    """Holds disjoint ranges, and merges those that touch."""
 
     def __init__(self) -> None:
         self.ends: dict[int, int] = {}  # by start

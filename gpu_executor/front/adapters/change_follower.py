@@ -43,7 +43,7 @@ class ChangeFollower:
         self._audited_at: float | None = None
 
     def hear(self, changed: Iterable[ChangedName], missed: bool, now: float) -> None:
-        """Takes the log's new entries. `missed` says that there were more than these."""
+        """Starts watching the names of the log's new entries. `missed` says that there were more than these."""
         self._missed |= missed
         for change in changed:
             self._watches[change.tenant, change.name] = _Watch(change.revision, now + WATCH_SECONDS)

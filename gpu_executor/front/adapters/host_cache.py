@@ -1,4 +1,4 @@
-"""The host cache: one shared-memory file, which the front fills with adapters and the engine copies from.
+"""Provides the host cache: one shared-memory file, which the front fills with adapters and the engine copies from.
 
 These are only the bytes. `AdapterRegistry` knows what lies where.
 """
@@ -23,7 +23,7 @@ _MFD_CLOEXEC = 1
 
 class HostCache:
     def __init__(self, size: int, beside_nccl: bool = False) -> None:
-        """NCCL needs room in /dev/shm, which is often sized for this cache alone."""
+        """Maps the cache. `beside_nccl` keeps it out of /dev/shm, which is often too small for both it and NCCL."""
         self.size = size - size % mmap.PAGESIZE
         self.pinned = False  # once the device has registered the pages, they must never go back to the system
         self._file = open_anonymous_file() if beside_nccl else _open_shared_file(self.size)
@@ -43,7 +43,7 @@ class HostCache:
         return memoryview(self._memory)[offset : offset + size]
 
     def reserve(self, offset: int, size: int) -> memoryview:
-        """A view that is safe to write: without its pages, a full /dev/shm would be a SIGBUS. It blocks."""
+        """Allocates the pages and returns a view, so that a full /dev/shm is an error and not a SIGBUS. It blocks."""
         try:
             os.posix_fallocate(self.fileno(), offset, size)
         except OSError as error:
@@ -64,7 +64,7 @@ class HostCache:
 
 
 def _open_shared_file(size: int) -> BinaryIO:
-    """The file has no name, so it is gone with the last process that has it open, however that ends."""
+    """Opens a file in /dev/shm, if that has room. It has no name, so it goes with the last process that has it open."""
     with suppress(OSError):
         if shutil.disk_usage(_SHARED_MEMORY).free >= size:
             return tempfile.TemporaryFile(dir=_SHARED_MEMORY, buffering=0)
@@ -73,7 +73,7 @@ def _open_shared_file(size: int) -> BinaryIO:
 
 
 def open_anonymous_file() -> BinaryIO:
-    """It calls libc, since a Python that was built for an old glibc, as conda's is, has no `os.memfd_create`."""
+    """Opens a file in memory, through libc: a Python built for an old glibc, as conda's is, lacks `memfd_create`."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"loradock-host-cache", _MFD_CLOEXEC)
     if descriptor < 0:
         raise FailedPrecondition(f"Cannot make a file in memory for the host cache: {os.strerror(ctypes.get_errno())}.")

@@ -1,4 +1,4 @@
-"""The I/O that `AdapterRegistry` asks of `Loader`. Each docstring names the events that end the job."""
+"""Defines the I/O that `AdapterRegistry` asks of `Loader`. Each docstring names the events that end the job."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from loradock.errors import LoradockError
 
 @dataclass(frozen=True)
 class Pull:
-    """Get the packed file under any of these names, and keep it for a `Write`. `pulled` or `load_failed`."""
+    """Gets the packed file under any of these names, and keeps it for a `Write`. Ends in `pulled` or `load_failed`."""
 
     key: AdapterKey
     versions: tuple[ResolvedVersion, ...]
@@ -18,7 +18,7 @@ class Pull:
 
 @dataclass(frozen=True)
 class Write:
-    """Put the pulled adapter's adapter into the host cache. `written` or `load_failed`."""
+    """Lays the pulled adapter out in the host cache. Ends in `written` or `load_failed`."""
 
     key: AdapterKey
     offset: int
@@ -26,14 +26,14 @@ class Write:
 
 @dataclass(frozen=True)
 class Discard:
-    """No `Write` will follow the pull."""
+    """Drops a pulled adapter for which no `Write` will follow."""
 
     key: AdapterKey
 
 
 @dataclass(frozen=True)
 class Spill:
-    """Copy an adapter from the host cache to the spill file. `spilled` or `copy_failed`."""
+    """Copies an adapter from the host cache to the spill file. Ends in `spilled` or `copy_failed`."""
 
     key: AdapterKey
     offset: int
@@ -43,7 +43,7 @@ class Spill:
 
 @dataclass(frozen=True)
 class Restore:
-    """Copy it back. `restored` or `copy_failed`."""
+    """Copies an adapter from the spill file back to the host cache. Ends in `restored` or `copy_failed`."""
 
     key: AdapterKey
     offset: int
@@ -53,7 +53,7 @@ class Restore:
 
 @dataclass(frozen=True)
 class FreeMemory:
-    """These bytes of the host cache may go back to the system, for as long as the registry leaves them free."""
+    """Lets these bytes of the host cache go back to the system, for as long as the registry leaves them free."""
 
     start: int
     end: int
@@ -61,7 +61,7 @@ class FreeMemory:
 
 @dataclass(frozen=True)
 class FreeDisk:
-    """The adapter at `file_offset` is not needed, and the spill file holds nothing from `file_size` on."""
+    """Frees the adapter at `file_offset`, and says that the spill file holds nothing from `file_size` on."""
 
     file_offset: int
     file_size: int
@@ -69,7 +69,7 @@ class FreeDisk:
 
 @dataclass(frozen=True)
 class Measured:
-    """The answer to `measure`: the adapter's size, or why there is no adapter."""
+    """Answers `measure` with the adapter's size on the device, or with the reason why it cannot be loaded."""
 
     key: AdapterKey
     outcome: int | LoradockError

@@ -40,7 +40,7 @@ class _Pulled(NamedTuple):
 
 
 class Loader:
-    """No caller's deadline or cancellation reaches a job."""
+    """Runs each job as a task of its own, so that no caller's deadline or cancellation reaches it."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Loader:
         on_pulled: Callable[[float], None],
         on_profile: Callable[[str, bytes], None],
     ) -> None:
-        """`on_profile` gets the tenant and the text profile of each pulled adapter that has one."""
+        """Takes two callbacks: `on_pulled` gets each pull's seconds, and `on_profile` a tenant and a pulled profile."""
         self.retries = 0
         self._registry = registry
         self._store = store
@@ -93,7 +93,7 @@ class Loader:
                 self._measurements.pop(job.key).set_result(job.outcome)
 
     async def measure(self, version: ResolvedVersion) -> int:
-        """The size of the adapter's adapter. It fails as a request for the adapter would."""
+        """Returns the adapter's size on the device. It fails as a request for the adapter would."""
         measurement = self._measurements.setdefault(version.key, asyncio.Future())
         self._registry.measure(version, time.monotonic())
         outcome = await asyncio.shield(measurement)
@@ -109,7 +109,7 @@ class Loader:
             self._measurements.popitem()[1].set_result(error)
 
     def _free_memory(self, extent: Extent) -> None:
-        """The last adapter's pages stay until the next is freed. Writing into new ones takes six times as long."""
+        """Hands pages back to the system, one adapter late: writing into fresh pages takes six times as long."""
         if not self._registry.host.extents:  # nothing is being replaced
             self._cache.free(0, self._cache.size)
             return
@@ -193,7 +193,10 @@ class Loader:
         self._registry.load_failed(key, type(error)(error.message, error.reason))
 
     async def _pull_any(self, versions: tuple[ResolvedVersion, ...]) -> tuple[ResolvedVersion, memoryview]:
-        """Each name has a blob of its own, so one that is deleted or damaged does not fail the others."""
+        """Pulls the first version that works.
+
+        Each name has its own blob, so a deleted or damaged one fails no other.
+        """
         failure: LoradockError = adapter_deleted()
         for version in versions:
             self._check_size(version, version.size // 2, "needs at least")  # fp32 rows may halve

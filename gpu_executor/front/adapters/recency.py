@@ -1,7 +1,9 @@
-"""Redis's copy of this executor's eviction order and status. Nothing ever waits for it.
+"""Keeps a copy of this executor's eviction order and status in Redis. Nothing ever waits for it.
 
 The engine evicts by its own order. That order is written behind, whole, so a write that runs twice or a flushed
-Redis does no harm. The keys share a hash tag, so that one MULTI covers them on a cluster too:
+Redis does no harm. Losing Redis loses only the list to preload and the view of the fleet.
+
+The keys share a hash tag, so that one MULTI covers them on a cluster too:
 
     {loradock}:v1:order:MODEL:EXECUTOR    sorted set of TENANT/NAME@DIGEST; the next victim has the lowest score
     {loradock}:v1:status:MODEL:EXECUTOR   the executor's status; expires within seconds of its last heartbeat
@@ -40,8 +42,10 @@ class Recency:
         self._redis = self._connection.client
 
     async def read_hottest(self, count: int) -> list[tuple[str, str]]:
-        """(tenant, reference) pairs, hottest first: this executor's own from before, else those of the model's
-        other executors. Waits for as long as Redis is unreachable. Call it before `write_behind`, which overwrites them."""
+        """Returns (tenant, reference) pairs, hottest first, from this executor's last run or else from its peers.
+
+        It waits for as long as Redis is unreachable. Call it before `write_behind`, which overwrites the order.
+        """
         while True:
             try:
                 members = await self._order(self._member, count) or await self._peers_orders(count)
@@ -52,7 +56,7 @@ class Recency:
                 return [(member.partition("/")[0], member.partition("/")[2]) for member in members]
 
     async def write_behind(self, order: Callable[[], list[ResolvedVersion]], status: Callable[[], bytes]) -> None:
-        """Runs until it is cancelled."""
+        """Writes the order when it has changed, and the status with each heartbeat, until it is cancelled."""
         written = None
         due = 0.0
         while True:
@@ -69,7 +73,7 @@ class Recency:
                 due = time.monotonic() + _HEARTBEAT_SECONDS
 
     async def read_fleet(self) -> list[bytes]:
-        """The status of each other live executor; none while Redis is unreachable."""
+        """Returns the status of each other live executor, or none while Redis is unreachable."""
         if self.reachable:
             with suppress(*FAILURES):
                 if others := sorted(await self._others()):

@@ -1,4 +1,4 @@
-"""All that the front knows of one adapter. Only `AdapterRegistry` changes it."""
+"""Defines what the front knows of one adapter. Only `AdapterRegistry` changes it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,7 +9,7 @@ from loradock.canary import goes_to_canary
 
 
 class ResolvedVersion(NamedTuple):
-    """What the store says that a reference means."""
+    """Describes the version that a reference means, as the store has answered."""
 
     tenant: str
     name: str
@@ -29,7 +29,10 @@ class ResolvedVersion(NamedTuple):
 
 
 class VersionRoute(NamedTuple):
-    """The store's answer to a reference. Only a bare name can have a canary."""
+    """Holds the store's answer to a reference: a version and, for a bare name, perhaps a canary.
+
+    The executor chooses between the two, and not the store, so that a key keeps its side during an outage.
+    """
 
     version: ResolvedVersion
     canary: ResolvedVersion | None = None
@@ -37,7 +40,7 @@ class VersionRoute(NamedTuple):
     revision: int = 0  # of the name; it grows with each change to what the name's references mean
 
     def choices(self, canary_key: str | None) -> list[ResolvedVersion]:
-        """The version that a request is to get, and then any that may stand in while the store is unreachable."""
+        """Returns the version that a request is to get, then any that may stand in if the store is unreachable."""
         canary = self.canary
         if canary and canary_key is not None and goes_to_canary(canary_key, canary.name, canary.number, self.fraction):
             return [canary, self.version]
@@ -45,13 +48,13 @@ class VersionRoute(NamedTuple):
 
 
 class Gone(NamedTuple):
-    """The store's answer to a reference that means no version."""
+    """Says that a reference means no version."""
 
     revision: int
 
 
 class ChangedName(NamedTuple):
-    """An entry of the store's change log. Answers of a lower revision may be out of date."""
+    """Says that a name has changed, so that answers of a lower revision may be out of date."""
 
     tenant: str
     name: str
@@ -59,7 +62,7 @@ class ChangedName(NamedTuple):
 
 
 class DeviceAdapterInfo(NamedTuple):
-    """What an `Offer` says of an adapter, apart from its place."""
+    """Holds what an `Offer` says of an adapter, apart from its place."""
 
     size: int
     extras: bool = False
@@ -67,7 +70,7 @@ class DeviceAdapterInfo(NamedTuple):
 
 
 class AdapterState(Enum):
-    """Where the front's copy of the adapter is."""
+    """Says where the front's copy of the adapter is."""
 
     KNOWN = auto()  # only the store has it
     PULLING = auto()
@@ -98,7 +101,7 @@ AT_REST = (AdapterState.KNOWN, AdapterState.IN_HOST_MEMORY, AdapterState.ON_DISK
 
 @dataclass(eq=False)
 class Record:
-    """Names with the same content share one record, one adapter and one slot.
+    """Holds the state of one adapter. Names with the same content share one record, one copy and one slot.
 
     `resident` and `retired` are beside the state, because an adapter may be either in any state.
     """
@@ -121,22 +124,22 @@ class Record:
 
     @property
     def retired(self) -> bool:
-        """All its names are deleted. It goes with its last lease."""
+        """Says whether all its names are deleted. It then goes with its last lease."""
         return not self.versions
 
     @property
     def size(self) -> int:
-        """Of the adapter; 0 before the first pull."""
+        """Returns its size on the device, or 0 before the first pull."""
         return self.info.size if self.info else 0
 
     @property
     def is_local(self) -> bool:
-        """Whether it can serve without the store."""
+        """Says whether it can serve without the store."""
         return self.resident or self.state not in (AdapterState.KNOWN, *LOADING)
 
     @property
     def is_needed(self) -> bool:
-        """A resident adapter counts, as a request can start on it at any moment and then be displaced."""
+        """Says whether a copy must stay within reach. A resident adapter's must: it can be used and then displaced."""
         return self.leases > 0 or self.resident
 
     @property
@@ -145,5 +148,5 @@ class Record:
 
     @property
     def is_urgent(self) -> bool:
-        """Whether its adapter waits for room in the host cache, where a prefetched one would give up."""
+        """Says whether it waits for room in the host cache, where a prefetched adapter would give up."""
         return self.fetches > 0 or self.pinned or self.resident

@@ -1,4 +1,4 @@
-"""One client for a Redis server, a cluster, or the master that sentinels name. It connects when it is first used."""
+"""Connects, on first use, to a Redis server, a cluster, or the master that sentinels name."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ class RedisConnection:
 
 
 def _check_tls(options: dict[str, Any]) -> None:
-    """redis-py reads the files only when it connects, where a mistake would look like an outage."""
+    """Reads the TLS files now. redis-py would wait until it connects, where a mistake looks like an outage."""
     tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
     try:
         SSLConnection(**tls).ssl_context.get()

@@ -1,7 +1,8 @@
-"""The one owner of what the front knows of adapters: their states, leases and pins. No I/O and no clock.
+"""Owns what the front knows of adapters: their states, leases and pins. It does no I/O and reads no clock.
 
 Requests, the engine, the store and `Loader` report events. The registry answers with commands for the engine and
-jobs for the loader.
+jobs for the loader. The engine asks for each adapter and the front pushes none, because only the scheduler knows which
+it needs next.
 
 A lease keeps an adapter within reach: one that must leave the host cache goes to the spill file. So a displaced or
 preempted request finishes on its version even if that has been deleted, or the store is unreachable.
@@ -58,7 +59,7 @@ class CacheCounters:
 
 
 class AdapterRegistry:
-    """`send` and `start` must not report events before they return."""
+    """Decides where each adapter is kept. `send` and `start` must not report events before they return."""
 
     def __init__(self, capacity: Capacity, send: Callable[[Command], None], start: Callable[[jobs.Job], None]) -> None:
         self.capacity = capacity
@@ -87,7 +88,7 @@ class AdapterRegistry:
         return record is not None and version.name in record.versions
 
     def can_serve(self, version: ResolvedVersion) -> bool:
-        """Without the store."""
+        """Returns whether the version can be served without the store."""
         return self.knows(version) and self.records[version.key].is_local
 
     def versions(self) -> list[ResolvedVersion]:
@@ -126,7 +127,7 @@ class AdapterRegistry:
             self._drop_needless_spill(record)
 
     def measure(self, version: ResolvedVersion, now: float) -> None:
-        """`Measured` follows. The adapter is pulled if need be, so this fails as a request for it would."""
+        """Finds the adapter's size on the device, by pulling it if need be. A `Measured` job brings the answer."""
         record = self._note(version, now)
         if record.info and record.is_local:
             self._start(jobs.Measured(record.key, record.size))
@@ -135,7 +136,7 @@ class AdapterRegistry:
             self._advance()
 
     def preload(self, versions: Sequence[ResolvedVersion], now: float) -> None:
-        """Hottest first."""
+        """Asks the engine to fill its free slots with these versions, hottest first."""
         keys = [self._note(version, now, _PRELOAD_SECONDS).key for version in versions]
         self._send(Preload(tuple(dict.fromkeys(keys))))
 
@@ -176,7 +177,7 @@ class AdapterRegistry:
             self._advance()
 
     def slot_loaded(self, key: AdapterKey) -> None:
-        """It comes before the offer's release, so the adapter is protected without waiting for a snapshot."""
+        """Notes the slot at once. This comes before the offer's release, so the copy is never unprotected."""
         self._slots.add(key)
         self._update_residency(key)
 
@@ -190,7 +191,7 @@ class AdapterRegistry:
     # From the store
 
     def set_pins(self, versions: Sequence[ResolvedVersion], now: float) -> None:
-        """The current version of every pinned name, oldest pin first. Repeating it retries those that failed."""
+        """Takes the current version of every pinned name, oldest pin first. Repeating it retries those that failed."""
         pins = list(dict.fromkeys(self._note(version, now) for version in versions))
         retry = now - self._pins_tried_at >= PIN_RETRY_SECONDS
         if retry:
@@ -207,7 +208,7 @@ class AdapterRegistry:
         self._advance()
 
     def versions_deleted(self, versions: Iterable[ResolvedVersion]) -> None:
-        """Spares the same content if it has been uploaded again since: that has a new number."""
+        """Forgets these versions. Content that was uploaded again since has a new number, and stays."""
         for version in versions:
             record = self.records.get(version.key)
             if record and record.versions.get(version.name) == version:
@@ -229,7 +230,7 @@ class AdapterRegistry:
     # From the loader
 
     def pulled(self, key: AdapterKey, info: DeviceAdapterInfo) -> None:
-        """The adapter must be no larger than the host cache."""
+        """Queues the adapter for room in the host cache. The loader has checked that it can fit."""
         record = self.records[key]
         record.info = info
         self._move(record, AdapterState.PULLED)
@@ -266,7 +267,7 @@ class AdapterRegistry:
         self._advance()
 
     def copy_failed(self, key: AdapterKey) -> None:
-        """A spill or a restore. The store is then the only source."""
+        """Drops the copy whose spill or restore has failed. The store is then the only source."""
         record = self.records[key]
         self.counters.spill_failures += 1
         self._drop_local_copy(record)
@@ -369,7 +370,10 @@ class AdapterRegistry:
         return [record for state in LOADING for record in self._in_state[state]]
 
     def _next_pull(self) -> Record | None:
-        """Prefetching stops at a share of the cache, so later requests do not push out what earlier ones wait for."""
+        """Returns the adapter to pull next: one that the engine or a pin waits for, or else one to prefetch.
+
+        Prefetching stops at a fraction of the cache, so later requests do not push out what earlier ones wait for.
+        """
         if not (self._to_pull or self._to_prefetch):
             return None
         pulls = TenantLimiter(self.capacity.max_pulls, self.capacity.pull_tenants)

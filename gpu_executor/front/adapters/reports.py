@@ -1,4 +1,4 @@
-"""What an executor tells the store: the limits of what it can serve, and what its requests have used."""
+"""Tells the store the limits of what this executor can serve, and what its requests have used."""
 
 import asyncio
 import itertools
@@ -26,7 +26,7 @@ class LimitsReporter:
         self._limits = limits
 
     async def keep_reporting(self) -> None:
-        """Runs until it is cancelled."""
+        """Renews the report before it expires, until it is cancelled."""
         while True:
             pause = _RETRY_SECONDS
             with suppress(LoradockError):  # the polls log what is wrong with the store
@@ -41,7 +41,10 @@ class LimitsReporter:
 
 
 class UsageReporter:
-    """A report is sent, unchanged and under the same number, until the store confirms it. So it counts exactly once."""
+    """Sends each report, unchanged and under the same number, until the store confirms it.
+
+    So it counts exactly once.
+    """
 
     def __init__(self, store: StoreClient, interval: float) -> None:
         self.dropped_requests = 0
@@ -67,13 +70,13 @@ class UsageReporter:
         self.dropped_requests += tally.requests
 
     async def keep_reporting(self) -> None:
-        """Runs until it is cancelled."""
+        """Flushes at each interval, until it is cancelled."""
         while True:
             await asyncio.sleep(self._interval)
             await self.flush()
 
     async def flush(self) -> None:
-        """What the store does not take waits for the next time."""
+        """Sends the waiting records. What the store does not take waits for the next time."""
         async with self._sending:
             with suppress(LoradockError):
                 # Counted first, since requests may keep ending for as long as reports are sent.

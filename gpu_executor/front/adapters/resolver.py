@@ -1,7 +1,8 @@
-"""Turns a reference into a version. The store is asked every time, and a slow one is waited for.
+"""Turns a reference into a version.
 
-Only while the store is unreachable does its last answer serve, marked as stale. `ChangeFollower` keeps those answers up
-to date in between requests.
+The store is asked on every request, which makes an update visible at once, and a slow store is waited for. Only while
+it is unreachable does its last answer serve, marked as stale. `ChangeFollower` keeps those answers up to date in
+between requests.
 """
 
 import asyncio
@@ -36,12 +37,15 @@ class _Answer(NamedTuple):
     asked: float
 
     def is_outdated_by(self, revision: int, asked: float) -> bool:
-        """A lower revision comes from a replica's cache, unless it lasts: then the storage was restored."""
+        """Returns whether another answer replaces this one.
+
+        A lower revision comes from a replica's cache, unless it lasts: then the storage was restored.
+        """
         return (revision, asked) > (self.route.revision, self.asked) or asked > self.asked + _CACHE_SECONDS
 
 
 class Remembered(NamedTuple):
-    """The last answer to a tenant's reference."""
+    """Holds the last answer to a tenant's reference."""
 
     tenant: str
     reference: str
@@ -49,13 +53,13 @@ class Remembered(NamedTuple):
 
     @property
     def named_reference(self) -> str:
-        """The reference, with the name that answered before it if it is a bare digest."""
+        """Returns the reference. A bare digest gets the name that answered it in front."""
         return self.route.version.reference if self.reference == self.route.version.digest else self.reference
 
 
 class Resolver:
     def __init__(self, store: StoreClient, max_stale: float, can_serve: Callable[[ResolvedVersion], bool]) -> None:
-        """`can_serve` says whether a version can be served without the store."""
+        """Takes `can_serve`, which says whether a version can be served without the store."""
         self.stale_answers = 0
         self._store = store
         self._max_stale = max_stale
@@ -66,7 +70,10 @@ class Resolver:
     async def resolve(
         self, tenant: str, reference: str, time_left: float | None = None, canary_key: str | None = None
     ) -> Resolution:
-        """Without a key, a name means its current version and never its canary."""
+        """Returns the version that is to answer.
+
+        Without a key, a name means its current version and never its canary.
+        """
         question = (tenant, reference)
         if question in self._asking and self._may_fall_back(question, canary_key):
             return self._fall_back(question, canary_key, store_unreachable("it did not answer in time"))
@@ -126,7 +133,7 @@ class Resolver:
             self._answers.popitem(last=False)
 
     async def _wait(self, call: _Lookup, may_fall_back: Callable[[], bool], time_left: float | None) -> None:
-        """Until the store answers, the request's time is nearly up, or the last answer may serve."""
+        """Waits until the store answers, the request's time is nearly up, or the last answer may serve."""
         timeout = float("inf") if time_left is None else max(time_left * _DEADLINE_FRACTION, _MIN_WAIT_SECONDS)
         deadline = time.monotonic() + timeout
         pause = _RECHECK_SECONDS if self._store.reachable else _PROBE_SECONDS

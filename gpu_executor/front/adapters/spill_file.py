@@ -1,4 +1,4 @@
-"""Disk for the adapters that requests still need and that the host cache has no room for."""
+"""Keeps on disk the adapters that requests still need and that the host cache has no room for."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ from loradock.settings import MIN_FREE_DISK
 
 
 class SpillFile:
-    """It has no name, so it is gone with the process. `write` and `read` block, and raise OSError."""
+    """Wraps a file without a name, which is gone with the process. `write` and `read` block, and raise OSError."""
 
     def __init__(self, folder: Path | None, min_free: int = MIN_FREE_DISK) -> None:
         self._min_free = min_free

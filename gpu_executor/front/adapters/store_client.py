@@ -1,4 +1,4 @@
-"""The executor's calls to the adapter store. It raises errors that make sense to the executor's own callers."""
+"""Makes the executor's calls to the adapter store, and raises errors that make sense to the executor's own callers."""
 
 import asyncio
 import hashlib
@@ -42,7 +42,7 @@ _ANSWERS = ("NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "DATA_LOSS")
 
 
 class StoreSlow(Unavailable):
-    """One call ran out of time. That alone does not make the store unreachable."""
+    """Says that one call ran out of time. That alone does not make the store unreachable."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class StoreClient:
     def __init__(
         self, address: str, security: ChannelSecurity, api_key: str | None, model_id: str, timeout: float
     ) -> None:
-        """`timeout` is for reading one small record."""
+        """Opens the channel. `timeout` is for reading one small record."""
         self.reachable = True  # false while the store is unreachable: it refuses calls, or has stopped answering any
         self._timeout = timeout
         self._answered_at = -math.inf
@@ -108,7 +108,7 @@ class StoreClient:
         await self._call("SetPin", request, _SLOW_SECONDS)
 
     async def report_limits(self, executor_id: str, limits: ExecutorLimits | None) -> None:
-        """None withdraws them."""
+        """Reports the executor's limits, or withdraws them if `limits` is None."""
         message = pb.ExecutorLimits(**asdict(limits)) if limits else None
         request = pb.ReportLimitsRequest(model_id=self._model_id, executor_id=executor_id, limits=message)
         await self._call("ReportLimits", request, self._timeout)
@@ -119,7 +119,7 @@ class StoreClient:
         await self._call("ReportUsage", request, _SLOW_SECONDS)
 
     async def pull(self, version: ResolvedVersion, timeout: float) -> memoryview:
-        """One attempt at the packed file, checked against its size and digest."""
+        """Makes one attempt to pull the packed file, and checks it against its size and digest."""
 
         async def pull_from(stub: Any, time_left: float) -> memoryview:
             content = await self._pull(stub, version, time_left, accepts_path=True)
@@ -136,7 +136,7 @@ class StoreClient:
         await self._channel.close()
 
     async def _pull(self, stub: Any, version: ResolvedVersion, timeout: float, accepts_path: bool) -> memoryview | None:
-        """None if the store gave a path, and that does not have the version's bytes."""
+        """Returns the packed file, or None if the store gave a path that does not have the version's bytes."""
         content = np.empty(version.size, np.uint8)
         digest = hashlib.sha256()
         received = 0
@@ -172,7 +172,7 @@ class StoreClient:
         return content.data
 
     async def _next_message(self, call: Any) -> Any:
-        """Staging a large adapter may keep a healthy store silent for long, so silence alone does not end a pull."""
+        """Waits for the pull's next message while the store is reachable. Staging can keep a healthy one silent."""
         reading = asyncio.ensure_future(call.read())
         try:
             while not (await asyncio.wait([reading], timeout=_PULL_CHECK_SECONDS))[0]:
@@ -210,7 +210,7 @@ class StoreClient:
         self.reachable = False
 
     async def _call(self, method: str, request: object, timeout: float) -> Any:
-        """All of these calls are safe to repeat."""
+        """Makes a unary call, and repeats it at another store if need be. All of these calls are safe to repeat."""
 
         async def call(stub: Any, time_left: float) -> Any:
             return await getattr(stub, method)(request, timeout=time_left, metadata=self._metadata())
@@ -247,7 +247,7 @@ class StoreClient:
 
 
 def _map_in_place(path: bytes, version: ResolvedVersion) -> memoryview | None:
-    """A blob is never written to again, and a mapping outlasts its removal."""
+    """Maps the blob's file if it has the right digest. A blob never changes, and a mapping outlasts its removal."""
     try:
         with open(path, "rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

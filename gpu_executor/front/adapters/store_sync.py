@@ -40,7 +40,10 @@ class StoreSync:
         self._follower = ChangeFollower(store, registry, resolver)
 
     async def pin(self, tenant: str, name: str) -> None:
-        """Refuses what is over the limits now. The registry keeps to them as versions and other pins change."""
+        """Pins the name, unless that is over the limits now. The registry keeps to them as versions and pins change.
+
+        The pin is recorded in the store, so that it outlasts Redis and reaches every executor.
+        """
         capacity = self._registry.capacity
         max_pins = capacity.max_slots - 1
         version = (await self._store.resolve(tenant, name)).version
@@ -93,7 +96,7 @@ class StoreSync:
                 await self._resolver.resolve(version.tenant, version.name)
 
     async def keep_polling(self) -> None:
-        """Runs until it is cancelled."""
+        """Polls the store every second, until it is cancelled."""
         complaint = ""
         while True:
             try:
@@ -107,7 +110,10 @@ class StoreSync:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def keep_sweeping(self) -> None:
-        """Runs until it is cancelled. It is apart from the polls because one audit may read many records."""
+        """Forgets unused adapters and audits the rest, until it is cancelled.
+
+        An audit is slow, so no poll waits for it.
+        """
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             self._sweep()

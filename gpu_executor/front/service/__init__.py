@@ -1,1 +1,1 @@
-"""The executor's gRPC front: it checks requests, turns text into tokens and back, and runs the engine process."""
+"""Serves the executor's RPCs. Start with front.py, which takes a request through the other files."""

@@ -1,4 +1,4 @@
-"""The engine's process, and the front's end of the socket to it."""
+"""Starts and watches the engine's process, and holds the front's end of the socket to it."""
 
 import asyncio
 import logging
@@ -36,7 +36,7 @@ _RANKS_FIRST_SECONDS = 2.0  # if another rank hangs, the engine should have time
 
 
 class EngineProcess:
-    """It exits when its standard input closes, so it cannot outlive the front, even one that was killed."""
+    """Runs the engine, which exits when its standard input closes. So it cannot outlive a front that was killed."""
 
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
@@ -53,7 +53,7 @@ class EngineProcess:
         self._hung = False
 
     async def start(self, settings: EngineSettings, host_cache_fd: int) -> None:
-        """It loads the model while the front loads the tokenizer. `wait_ready` follows."""
+        """Starts the process, which loads the model while the front loads the tokenizer. Call `wait_ready` next."""
         self._settings = settings
         self._host_cache_fd = host_cache_fd
         self._messages = wire.MessageReader()
@@ -71,7 +71,7 @@ class EngineProcess:
         self._writer.write(wire.encode([settings]))
 
     async def wait_ready(self, vocabulary: BaseTokenizer) -> Ready:
-        """With --kernels auto, an engine that crashes in a kernel is started once more, on torch.
+        """Waits for the engine. With --kernels auto, one that crashes in a kernel is started once more, on torch.
 
         That takes a new process, since a fault such as an illegal address leaves CUDA unusable in the old one.
         """
@@ -131,7 +131,7 @@ class EngineProcess:
             self._writer.close()
 
     async def _watch(self) -> None:
-        """It counts its own turns and not the clock's, so that a front that was suspended does not blame the engine."""
+        """Kills an engine that stays silent. It counts its own turns, so that a suspended front blames no engine."""
         while self._silent_seconds < self._step_seconds + _RANKS_FIRST_SECONDS:
             await asyncio.sleep(_PING_SECONDS)
             if self._silent_seconds:
@@ -142,13 +142,13 @@ class EngineProcess:
         self._writer.transport.abort()  # a process that hangs in a driver may not die at once
 
     def _kill(self) -> None:
-        """The engine, and the ranks that it has started."""
+        """Kills the engine, and the ranks that it has started."""
         assert self._process
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
     async def _receive(self) -> list[Event]:
-        """At least one event. An engine that dies without a word gets a `Failed` made up for it."""
+        """Returns at least one event. An engine that dies without a word gets a `Failed` made up for it."""
         with suppress(ConnectionError):
             while data := await self._reader.read(1 << 20):
                 if events := self._messages.feed(data):

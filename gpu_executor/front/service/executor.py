@@ -1,4 +1,4 @@
-"""ExecutorService: its RPCs, and the executor's start and end. protos/loradock/v1/executor.proto is the contract."""
+"""Implements ExecutorService of protos/loradock/v1/executor.proto, and starts and stops the executor."""
 
 import asyncio
 import gc
@@ -63,7 +63,7 @@ class Executor:
         store: RemoteStoreSettings,
         default_id: str,
     ) -> None:
-        """`default_id` names the executor unless the settings do; pass `Server.name`."""
+        """Sets up what needs no model. `default_id` names the executor unless the settings do; pass `Server.name`."""
         self._settings = settings
         self._calls = calls
         self._id = settings.executor_id or default_id
@@ -81,7 +81,7 @@ class Executor:
         add_ExecutorServiceServicer_to_server(self, server)  # type: ignore[arg-type]
 
     async def start(self) -> None:
-        """Needs neither the store nor Redis: the base model is served without them."""
+        """Loads the model and starts the front. The base model is served even without the store and Redis."""
         log.info("loading the model", extra={"model": self._settings.model})
         files = await asyncio.to_thread(ModelFiles.open, self._settings.model)
         model = await self._load_model(files)

@@ -156,7 +156,7 @@ class Front:
         return pb.UnloadAdapterResponse(unloaded_versions=unloaded, pinned_versions=pinned)
 
     def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
-        """None of it ends while the executor is well."""
+        """Returns the loops that keep the front going. None of them ends while the executor is well."""
         return [
             self._engine.run(self._on_engine_event),
             self.store_sync.keep_polling(),

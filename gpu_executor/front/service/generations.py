@@ -1,4 +1,4 @@
-"""The requests that are in the engine: its events go in, and their readers are woken.
+"""Submits requests to the engine, detokenises what it sends back, and wakes the RPCs that wait for that.
 
 This is the front's hot path. A token costs a few dictionary look-ups and one append; a message is built only when
 the reader is ready for it, from all the tokens that are waiting by then. A message costs far more than a token, so
@@ -40,7 +40,7 @@ class Generations:
     def submit(
         self, request: CheckedRequest, tenant: str, adapter: AdapterKey | None, arrived: float, streaming: bool
     ) -> Iterator[OpenGeneration]:
-        """However the block is left, nothing of the request stays in the engine."""
+        """Sends the engine one `Submit` for each sample. Leaving the block cancels those that have not ended."""
         if self._closed:
             raise self._closed
         generation = OpenGeneration(request, arrived, streaming)

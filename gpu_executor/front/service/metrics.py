@@ -1,4 +1,4 @@
-"""The executor's Prometheus metrics. No label names an adapter or a tenant, so their number stays fixed."""
+"""Defines the executor's Prometheus metrics. No label names an adapter or a tenant, so their number stays fixed."""
 
 import itertools
 from bisect import bisect_left
@@ -65,7 +65,7 @@ class Metrics:
         registry.register(self.between_tokens)
 
     def export_status(self, status: Callable[[], pb.ExecutorStatus]) -> None:
-        """`status`, like `read` below, is called from the metrics server's thread."""
+        """Exports the fields of the status. The metrics server's thread calls `status`, as it does `read` below."""
         self._registry.register(_Scraped(lambda: _status_metrics(status())))
 
     def export_gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
@@ -98,7 +98,7 @@ class _Scraped(Collector):
 
 
 class _QuickHistogram(Collector):
-    """For a value that comes with every token: the library's histogram takes two locks and a linear search."""
+    """Counts a value that comes with every token. The library's histogram takes two locks and a linear search."""
 
     def __init__(self, name: str, text: str) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""The front's commands on their way to the engine, which reads only so much of them between two steps.
+"""Holds the front's commands on their way to the engine, which reads only so much of them between two steps.
 
 Prompts are the only large ones. They wait here until the socket has room, and tenants take turns. So any other command
 waits behind one prompt at most, and a new prompt behind one of each other tenant.
@@ -24,7 +24,7 @@ class Outbox:
         writer.transport.set_write_buffer_limits(high=0)
 
     def send(self, command: Command) -> None:
-        """A request that is cancelled while it waits here never reaches the engine, and gets no `Ended`."""
+        """Queues the command. A request that is cancelled while it waits here never reaches the engine, nor `Ended`."""
         if isinstance(command, Submit):
             self._submits[command.request_id] = command
             self._turns.add(command.tenant, command.request_id)
@@ -38,7 +38,7 @@ class Outbox:
             self._others.append(command)
 
     async def keep_sending(self) -> None:
-        """Until the engine is gone."""
+        """Writes the waiting prompts whenever the socket has room, until the engine is gone."""
         while True:
             await self._has_prompts.wait()
             try:

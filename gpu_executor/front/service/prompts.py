@@ -63,7 +63,7 @@ class PromptReader:
         handling: TextHandling,
         must_fit: bool = True,
     ) -> TokenizedPrompt:
-        """The prompt may be empty, or longer than the context: `must_fit` only refuses a long text early."""
+        """Returns the input as tokens. It may be empty or too long: `must_fit` only refuses a long text early."""
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         if isinstance(request, pb.GenerateRequest) and request.prompt_ids.ids:
             self.check_length(len(request.prompt_ids.ids))
@@ -86,14 +86,14 @@ class PromptReader:
             )
 
     async def run_by_size(self, size: int, work: Callable[..., Result], *arguments: object) -> Result:
-        """On the event loop if it concerns few bytes, and otherwise beside it."""
+        """Runs the work on the event loop if it concerns few bytes, and otherwise in a thread."""
         if size <= _INLINE_BYTES:
             return work(*arguments)
         lane = self._long if size > _LONG_BYTES else self._short
         return await lane.start(work, *arguments)
 
     async def run_in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
-        """Runs work of unknown length beside the event loop, in the tenant's turn."""
+        """Runs work of unknown length in a thread, in the tenant's turn."""
         return await self._short.start(work, *arguments)
 
     async def _read_chat(
@@ -163,7 +163,7 @@ class PromptReader:
         return await self._sandboxes.run(tenant, lambda sandbox: encode(partial(rehearse_in, sandbox, rules)))
 
     async def _tokenize_long(self, encode: Callable[[Rehearse], list[int]], rules: dict[str, Any] | None) -> list[int]:
-        """If the caller leaves, the work stops before its next piece."""
+        """Tokenises a long text in the lane for those. If the caller leaves, the work stops before its next piece."""
         has_left = threading.Event()
 
         def rehearse(sandbox: Sandbox, tokenizer: tokenizers.Tokenizer, piece: str) -> None:
@@ -195,14 +195,14 @@ class PromptReader:
 
 
 def _is_simple(chat: pb.Chat) -> bool:
-    """Whether any published template renders the chat in about a millisecond. Some are quadratic in its messages."""
+    """Returns whether any published template renders the chat in about a millisecond. Some are quadratic."""
     if len(chat.messages) > _SIMPLE_MESSAGES or chat.ByteSize() > _SIMPLE_BYTES:
         return False
     return not chat.tools and not any(message.tool_calls for message in chat.messages)
 
 
 def _size_of(chat: pb.Chat) -> int:
-    """Of its texts, without what the wire adds to each message."""
+    """Returns the bytes of the chat's texts, without what the wire adds to each message."""
     texts = [*chat.tools, chat.template_kwargs]
     for message in chat.messages:
         texts += (message.role, message.content, message.name, message.reasoning, message.tool_call_id)

@@ -1,4 +1,4 @@
-"""One request's samples, and the reply messages that their waiting tokens make."""
+"""Holds one request's samples, and makes the reply's messages of the tokens that they have not yet sent."""
 
 import asyncio
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class OpenSample:
 
     @property
     def is_complete(self) -> bool:
-        """By its text, which the engine does not see."""
+        """Says whether the text has ended the sample, as a stop string does. The engine does not see that."""
         return bool(self.detokenizer and self.detokenizer.stopped) or bool(self.parser and self.parser.done)
 
     def take(self, text: str) -> str | Delta:
@@ -78,7 +78,7 @@ class OpenSample:
 
 
 class OpenGeneration:
-    """One request with its n samples."""
+    """Collects the output of one request's n samples, until its RPC takes it as messages."""
 
     def __init__(self, request: CheckedRequest, arrived: float, streaming: bool) -> None:
         self.arrived = arrived
@@ -103,7 +103,7 @@ class OpenGeneration:
             self.waiter.set_result(None)
 
     async def next_message(self) -> pb.GenerateStreamResponse:
-        """Call it while `open_samples` is not empty. The last message has the usage."""
+        """Waits for news, and returns it. Call it while there are `open_samples`. The last message has the usage."""
         while not (self.error or self._has_news()):
             self.waiter = asyncio.get_running_loop().create_future()
             await self.waiter

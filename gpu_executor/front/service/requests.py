@@ -31,7 +31,7 @@ _CANDIDATE_BYTES = 32  # on the wire, with its text and its bytes
 
 @dataclass(frozen=True)
 class CheckedRequest:
-    """A request that has passed every check."""
+    """Describes a request that has passed every check, with its prompt as tokens."""
 
     prompt: list[int]
     samples: list[Sampling]  # one for each of the n answers
@@ -227,12 +227,15 @@ def _within(name: str, value: Any, low: float, high: float) -> Any:
 
 
 def _sample_seed(seed: int, index: int) -> int:
-    """Not seed + index, or requests with neighbouring seeds would share samples."""
+    """Returns a further sample's seed. With seed + index, requests with neighbouring seeds would share samples."""
     return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]) >> 1
 
 
 def _find_invocation(prompt: Sequence[int], handling: TextHandling) -> int:
-    """The position at which it last starts. PEFT would answer a prompt without one from the base, and we refuse it."""
+    """Returns where in the prompt an Activated LoRA's invocation last starts.
+
+    PEFT would answer a prompt without one from the base, and we refuse it.
+    """
     invocation = handling.profile.invocation_tokens
     position = _as_text(prompt).rfind(_as_text(invocation))
     if position < 0:
@@ -246,5 +249,5 @@ def _find_invocation(prompt: Sequence[int], handling: TextHandling) -> int:
 
 
 def _as_text(ids: Sequence[int]) -> str:
-    """One character for each token, which lets `str` do the search."""
+    """Returns one character for each token, which lets `str` do a search."""
     return "".join(map(chr, ids))

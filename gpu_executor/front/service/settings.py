@@ -1,4 +1,4 @@
-"""What an executor is started with: the engine's settings, the front's, and the way to the store."""
+"""Defines what an executor is started with: the engine's settings, the front's, and the way to the store."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -61,7 +61,7 @@ class ExecutorSettings(EngineSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteStoreSettings:
-    """`executor` takes these as flags; `serve` fills them in from `Server.open_local()`."""
+    """Says how to reach the store. `executor` takes these as flags; `serve` gets them from `Server.open_local`."""
 
     store_address: str = setting("The adapter store, as HOST:PORT.")
     store_api_key: str | None = setting(

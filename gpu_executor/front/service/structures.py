@@ -51,7 +51,7 @@ class StructureReader:
     async def read_forced_tool(
         self, tool: Tool, prompt: TokenizedPrompt, tenant: str, handling: TextHandling
     ) -> Structure:
-        """The structure of an answer that is the arguments of `tool_to_describe`."""
+        """Returns the structure of an answer that is the arguments of `tool_to_describe`."""
         format = await self._response_format(handling, has_tools=False)
         if effort := _effort(prompt):
             formats.check_effort(format, effort, prompt.last_turn)
@@ -160,7 +160,7 @@ def _grammar(
 
 
 def ends_by_itself(request: pb.GenerateRequest) -> bool:
-    """Whether the answer is over as soon as it is valid, so that a stop string could only break it."""
+    """Returns whether the answer is over as soon as it is valid, so that a stop string could only break it."""
     return _requires_call(request.chat) or _constraint_kind(request) in ("json_schema", "json_object", "choices")
 
 
@@ -188,7 +188,7 @@ def _only_tool(chat: pb.Chat) -> Tool | None:
 
 
 def with_tool_as_text(request: pb.GenerateRequest, tool: Tool) -> pb.GenerateRequest:
-    """Returns a copy without tools, whose last user message also describes this one."""
+    """Returns a copy without tools, whose last user message describes this one, for a model that knows no tools."""
     function = tool["function"]
     schema = json.dumps(function.get("parameters") or {"type": "object", "properties": {}}, ensure_ascii=False)
     lines = [

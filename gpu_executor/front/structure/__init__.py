@@ -1,1 +1,1 @@
-"""Answers with a structure: constraints, tool calls and reasoning."""
+"""Holds answers to a structure, and takes them apart: constraints, tool calls and reasoning."""

@@ -18,7 +18,7 @@ _QUOTED = regex.compile(r'"(?:\\.|[^"\\])*"')
 
 
 class Budget:
-    """One answer's processor time. Text earns more, up to `MAX_SECONDS`."""
+    """Counts one answer's processor time. Text earns more, up to `MAX_SECONDS`."""
 
     def __init__(self) -> None:
         self._seconds = MAX_SECONDS
@@ -39,7 +39,7 @@ class Budget:
             self._seconds -= time.thread_time() - start
 
     def rehearse(self, content: str, arguments: Mapping[str, Any], text: str) -> None:
-        """Transformers' content parsers take no time-out, so their patterns first run here, on the same text."""
+        """Runs a content parser's patterns on the text first, since transformers' parsers take no time-out."""
         if content not in _CONTENTS:
             raise _refusal(f"an adapter's may not use the content parser {content!r}")
         if len(text) > MAX_CALL_LENGTH:

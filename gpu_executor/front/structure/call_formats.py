@@ -1,4 +1,4 @@
-"""How the common families of models write tool calls."""
+"""Describes how the common families of models write tool calls."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _ONLY_PARAMETERS = regex.compile(rf"(?>\s*{_PARAMETER})*+\s*", regex.DOTALL)
 
 
 class Notation(Enum):
-    """Of a call's arguments."""
+    """Says how a call's arguments are written."""
 
     JSON = auto()
     XML = auto()

@@ -1,4 +1,4 @@
-"""The grammar of tool calls, in a format's own spelling."""
+"""Writes the grammar of tool calls, in a format's own spelling."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ class CallRules:
         parallel: bool,
         strict: Sequence[str] | None = None,
     ) -> None:
-        """If `strict` is given, the tools that it does not name take any arguments."""
+        """Writes the rules for these tools. If `strict` is given, those that it does not name take any arguments."""
         self._writer = writer
         self._format = format
         self._endings: dict[str, str] = {}  # of each tool's call, from its arguments on
@@ -52,7 +52,7 @@ class CallRules:
         self.whole = sequence(writer.marked(format.start), call, self._rest)
 
     def free_text(self, bare_after: str | None) -> str:
-        """Text in which the parser finds no call. A bare one may also follow the marker `bare_after`."""
+        """Returns a terminal for text in which the parser finds no call. A bare call may also follow `bare_after`."""
         starts = []
         if self._format.bare_opening is not None:
             names = "|".join(map(escaped, self._endings))
@@ -60,7 +60,7 @@ class CallRules:
         return self._writer.text_without(self._format.markers[:1], starts)
 
     def after(self, text: str) -> list[str]:
-        """The alternatives for calls that follow the terminal `text`."""
+        """Returns the alternatives for calls that follow the terminal `text`."""
         writer, format = self._writer, self._format
         marker = format.markers[0]
         if writer.is_token(marker):
@@ -73,7 +73,7 @@ class CallRules:
         return [sequence(opening, self._call(rest), self._rest) for opening, rest in openings.items()]
 
     def bare(self, after: str | None) -> list[str]:
-        """The alternatives for calls without a marker. Such a call is open once it has named a tool."""
+        """Returns the alternatives for calls without a marker. Such a call is open once it has named a tool."""
         if self._format.bare_opening is None:
             return []
         opening = self._bare_opening(after) + r'\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"'
@@ -92,7 +92,7 @@ class CallRules:
 
 
 def _any_ending(writer: Writer, format: CallFormat) -> str:
-    """Any arguments, and the end of their call."""
+    """Returns the expression for any arguments, and the end of their call."""
     opening = format.markers[0]
     match format.notation:
         case Notation.JSON:
@@ -106,7 +106,7 @@ def _any_ending(writer: Writer, format: CallFormat) -> str:
 
 
 def arguments_schema(parameters: Schema) -> Schema:
-    """A function takes no arguments but those that it lists, unless its schema says so."""
+    """Returns the schema of a call's arguments. It allows only those that are listed, unless the tool says so."""
     schema = simplified(parameters)
     if "$ref" not in schema:
         schema["type"] = "object"
@@ -151,7 +151,7 @@ def _xml_arguments(writer: Writer, tool: str, root: Schema) -> str:
 
 
 def _xml_value(writer: Writer, schema: Any, root: Schema) -> str:
-    """Free and listed strings stand bare. All else is JSON, so that llguidance enforces its schema."""
+    """Returns a value's expression. Free and listed strings stand bare. All else is JSON, which llguidance enforces."""
     alternatives = schemas.branches(schema, root)
     if any(map(is_any_string, alternatives)):
         return sequence(writer.text_through("</parameter>"), literal("\n"))
@@ -162,7 +162,7 @@ def _xml_value(writer: Writer, schema: Any, root: Schema) -> str:
 
 
 def _words(alternatives: list[Schema]) -> list[str]:
-    """Empty unless the value is one of some strings, or null."""
+    """Returns the strings that the value may be, with null as a word. It returns none if it may be anything else."""
     words: list[str] = []
     for alternative in alternatives:
         values = ["null"] if alternative.get("type") == "null" else schemas.listed_values(alternative)

@@ -36,12 +36,12 @@ class CallMaker:
         self._locations: dict[str, SchemaLocation] = {}
 
     def from_region(self, value: Any, region: Region) -> list[ParsedCall]:
-        """`value` is what the region has read: one call, or a list of them."""
+        """Returns the calls in `value`, which is what the region has read: one call, or a list of them."""
         items = value if isinstance(value, list) and value else [value]
         return [self._from_object(item, region) for item in items]
 
     def new(self, name: str, arguments: Any) -> ParsedCall:
-        """The tool need not be one of the request's: an agent answers such a call with an error, and goes on."""
+        """Makes a call. The tool need not be one of the request's: an agent answers that with an error, and goes on."""
         if not isinstance(arguments, dict):
             raise ValueError("The arguments are no object.")
         location = self._location(name)
@@ -87,7 +87,7 @@ def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: Sche
 
 
 def _read_bare(text: str, alternatives: list[Schema], location: SchemaLocation) -> Any:
-    """Between tags a string has no quotes, so only the schema tells 7 from "7"."""
+    """Reads a value from between tags. A string has no quotes there, so only the schema tells 7 from "7"."""
     if any(text in listed_values(alternative) for alternative in alternatives):
         return text
     if "null" in location.kinds and text in ("null", "None"):

@@ -86,7 +86,7 @@ def _answer(writer: Writer, plan: GrammarPlan, calls: CallRules | None) -> str:
 
 
 def _constrained(writer: Writer, plan: GrammarPlan) -> str | None:
-    """None where only calls are allowed."""
+    """Returns the expression for an answer under the constraint, or None where only calls are allowed."""
     if plan.kind in _JSON_KINDS:
         return writer.json(_schema(plan))
     if plan.kind == "choices":
@@ -107,7 +107,7 @@ def _schema(plan: GrammarPlan) -> Schema:
 
 
 def _bare_call_or(answer: Schema, parameters: dict[str, Schema]) -> Schema:
-    """Both begin with a brace. llguidance's lexer never goes back, so they must be one schema."""
+    """Returns one schema for the answer or a call. Both begin with a brace, and llguidance's lexer never goes back."""
     alternatives = [schemas.moved(answer, "#/anyOf/0")]
     for name, schema in parameters.items():
         arguments = schemas.moved(arguments_schema(schema), f"#/anyOf/{len(alternatives)}/properties/parameters")
@@ -129,7 +129,10 @@ def _lark(text: str) -> str:
 
 
 def _free_answer(writer: Writer, plan: GrammarPlan) -> str:
-    """Reasoning is text like any other here, so a call is held to its schema wherever the parser would read it."""
+    """Returns the expression for an answer that is free until the model opens a call, for `strict` tools.
+
+    Reasoning is text like any other here, so a call is held to its schema wherever the parser would read it.
+    """
     assert plan.call_format is not None
     format = CALL_FORMATS[plan.call_format]
     # Where each call has markers of its own, more text may follow it, and the next call is opened anew.

@@ -38,7 +38,7 @@ class ResponseFormat:
 
     @property
     def has_channels(self) -> bool:
-        """Its answers have headers, which are no text. So they are taken apart, whatever the request asks for."""
+        """Says whether answers have headers. Those are no text, so such answers are always taken apart."""
         return self.is_harmony or (self.thinking is not None and self.thinking.is_channel)
 
     @property
@@ -52,7 +52,7 @@ class ResponseFormat:
         return any(region.kind is RegionKind.REASONING for region in self.regions)
 
     def open_thought(self, prompt: str) -> str | None:
-        """What the prompt holds of reasoning that it leaves open. None if it leaves none open."""
+        """Returns the reasoning that the prompt leaves open, or None if it leaves none open."""
         if self.thinking is None:
             return None
         before, opening, thought = prompt.rpartition(self.thinking.opening)
@@ -69,14 +69,14 @@ class ResponseFormat:
         return self.open_thought(prompt) is not None
 
     def has_thought(self, prompt: str) -> bool:
-        """Whether the prompt ends by closing the reasoning, as it does with thinking switched off."""
+        """Returns whether the prompt ends by closing the reasoning, as it does with thinking switched off."""
         return self.thinking is not None and prompt.rstrip().endswith(self.thinking.closing)
 
 
 def find_format(
     template: str | None, response_template: dict[str, Any] | None, forced: str | None, trusted: bool
 ) -> ResponseFormat:
-    """What the response template says comes first, then what the chat template shows, and then `forced`."""
+    """Returns the format. The response template comes first, then what the chat template shows, then `forced`."""
     template = template or ""
     calls = call_format(template, forced)
     own = OwnFormat((), None, frozenset())
@@ -111,7 +111,7 @@ def find_format(
 
 
 def call_format(template: str, forced: str | None = None) -> CallFormat | None:
-    """Unlike `find_format`, it is quick also on a tenant's template."""
+    """Returns only the format of calls. Unlike `find_format`, it is quick also on a tenant's template."""
     calls = _shown_calls(template)
     if calls is None and forced not in (None, "", "auto"):
         return CALL_FORMATS[str(forced)]
@@ -124,7 +124,7 @@ def shows_channels(template: str, forced: str | None) -> bool:
 
 
 def takes_tools_in_message(template: str) -> bool:
-    """Phi-4-mini's template wants them as a string on the system message."""
+    """Returns whether the template wants the tools as a string on the system message, as Phi-4-mini's does."""
     return _shown_calls(template) is PHI and any(key in template for key in _TOOLS_OF_MESSAGE)
 
 
@@ -166,7 +166,7 @@ def unknown_format(consequence: str) -> InvalidArgument:
 
 
 def _is_superseded(response_template: dict[str, Any], calls: CallFormat | None) -> bool:
-    """The published ones for harmony and Gemma 4 miss calls that these models write."""
+    """Returns whether it is a published template for harmony or Gemma 4, which miss calls that these models write."""
     if calls is not HARMONY and calls is not GEMMA4:
         return False
     patterns = json.dumps(response_template).replace("\\", "")

@@ -1,4 +1,4 @@
-"""The grammar of arguments in Gemma 4's notation.
+"""Writes the grammar of arguments in Gemma 4's notation.
 
 llguidance enforces a schema only on JSON. So the usual shapes are spelled out here as the model knows them, and a value
 with any other rule is left to llguidance and written as JSON, which `gemma.read_arguments` takes too.
@@ -18,7 +18,7 @@ _MAX_COUNTED_ITEMS = 1024  # llguidance unrolls a repeat
 
 
 class GemmaValues:
-    """For the parts of one schema."""
+    """Writes the expressions for the parts of one schema."""
 
     def __init__(self, writer: Writer, root: Schema) -> None:
         self._writer = writer
@@ -50,7 +50,7 @@ class GemmaValues:
         return None
 
     def _reference(self, reference: Any) -> str | None:
-        """Where a schema recurs, the inner value is JSON."""
+        """Returns the rule for a reference. Where a schema recurs, the inner value is JSON."""
         target = schemas.resolved({"$ref": reference}, self._root)
         if not target:
             return None
@@ -60,7 +60,7 @@ class GemmaValues:
         return self._references[reference]
 
     def _union(self, branches: Any) -> str | None:
-        """llguidance's lexer never goes back, so the first character must tell the branches apart."""
+        """Returns a union's rule if its branches differ in the first character: llguidance's lexer never goes back."""
         if not isinstance(branches, list) or not branches:
             return None
         kinds = [schemas.resolved(branch, self._root).get("type") for branch in branches]

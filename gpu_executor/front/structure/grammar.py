@@ -1,4 +1,4 @@
-"""The grammars of constraints and of required calls.
+"""Plans and checks the grammars of constraints and of required calls.
 
 Each `for_` function is quick, and gives a plan: equal plans make equal grammars. `check` makes the grammar.
 """
@@ -33,7 +33,7 @@ def for_constraint(
     tools: Sequence[Tool] = (),
     parallel: bool = True,
 ) -> str:
-    """With `tools`, the model chooses between calls and an answer. `format` is None where the input is no chat."""
+    """Plans a constrained answer, or with `tools` a choice between that and calls. Only a chat has a `format`."""
     plan = GrammarPlan(kind, _checked_value(kind, value), parameters_by_name(tools), parallel=parallel)
     if format is not None:
         may_think = separate_reasoning or bool(tools) or format.has_channels
@@ -49,7 +49,7 @@ def for_calls(
     prompt: str,
     token_id: TokenId,
 ) -> str:
-    """One call of `required_tool`, or else calls of any of the tools."""
+    """Plans one call of `required_tool`, or else calls of any of the tools."""
     parameters = parameters_by_name(tools)
     if not parameters:
         raise InvalidArgument("tool_choice requires a call, but the request has no tools.", "BAD_TOOL")
@@ -64,7 +64,7 @@ def for_calls(
 def for_strict_tools(
     tools: Sequence[Tool], parallel: bool, format: ResponseFormat, prompt: str, token_id: TokenId
 ) -> str:
-    """Any answer, in which each call of a strict tool fits its schema."""
+    """Plans any answer in which each call of a strict tool fits its schema."""
     strict = strict_names(tools)
     parameters = {name: schema if name in strict else {} for name, schema in parameters_by_name(tools).items()}
     plan = _in_format(
@@ -76,7 +76,7 @@ def for_strict_tools(
 
 
 def for_arguments(tool: Tool, format: ResponseFormat, prompt: str, token_id: TokenId) -> str:
-    """The arguments of one tool, as bare JSON."""
+    """Plans an answer that is the arguments of one tool, as bare JSON."""
     (parameters,) = parameters_by_name([tool]).values()
     return _written(
         _in_format(GrammarPlan("arguments", parameters), format, prompt, token_id, may_think=True), token_id

@@ -1,4 +1,4 @@
-"""gpt-oss's format, in which an answer is several messages and each one's header says what it is.
+"""Describes gpt-oss's format, in which an answer is several messages and each one's header says what it is.
 
 <|start|>assistant<|channel|>analysis<|message|>REASONING<|end|>
 <|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS<|call|>
@@ -36,19 +36,19 @@ class Header:
 
     @classmethod
     def read(cls, text: str) -> "Header":
-        """The model sometimes writes a part twice. The last one counts."""
+        """Reads a header. The model sometimes writes a part twice, and then the last one counts."""
         channels = _CHANNEL.findall(text)
         recipients = _RECIPIENT.findall(text)
         return cls(channels[-1] if channels else None, recipients[-1] if recipients else "")
 
     @property
     def is_reasoning(self) -> bool:
-        """What goes to a channel that the model made up is not meant for the user either."""
+        """Says whether the message is not meant for the user, as on a channel that the model made up."""
         return self.channel not in (None, "final", "commentary")
 
 
 class Stage(StrEnum):
-    """Where a prompt leaves off."""
+    """Says where a prompt leaves off."""
 
     BETWEEN_MESSAGES = auto()
     HEADER = auto()

@@ -1,4 +1,4 @@
-"""The grammar of an answer in the harmony format: reasoning, and then one call or the final message."""
+"""Writes the grammar of an answer in the harmony format: reasoning, and then one call or the final message."""
 
 from gpu_executor.front.structure import harmony
 from gpu_executor.front.structure.call_formats import HARMONY
@@ -9,7 +9,7 @@ from gpu_executor.front.structure.plan import GrammarPlan
 
 
 def write_messages(writer: Writer, plan: GrammarPlan, text: str | None) -> str:
-    """`text` is the grammar of the final message, if there may be one."""
+    """Returns the whole answer's expression. `text` is that of the final message, if there may be one."""
     if plan.strict is not None:
         text = writer.text_without(harmony.MARKERS)
     if plan.harmony_stage == Stage.TEXT and text is not None:
@@ -21,7 +21,7 @@ def write_messages(writer: Writer, plan: GrammarPlan, text: str | None) -> str:
 
 
 def _lead(writer: Writer, plan: GrammarPlan) -> str:
-    """From the end of the prompt to the header of the last message."""
+    """Returns the expression from the end of the prompt to the header of the last message."""
     if plan.harmony_stage == Stage.TEXT:
         return writer.marked(harmony.END + NEW_MESSAGE)
     thought = sequence(writer.text_through(harmony.END, without=harmony.MARKERS), writer.marked(NEW_MESSAGE))
@@ -36,7 +36,7 @@ def _lead(writer: Writer, plan: GrammarPlan) -> str:
 
 
 def _calls(writer: Writer, plan: GrammarPlan) -> list[str]:
-    """The model puts the recipient after the channel, and its chat template before it."""
+    """Returns an expression for each tool. The model puts the recipient after the channel, its template before it."""
     channel = f"{CHANNEL}commentary"
     content_type = f"({writer.marked(f' {harmony.CONSTRAIN}json')} | {literal(' json')})?"
     calls = []

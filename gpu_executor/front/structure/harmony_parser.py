@@ -21,7 +21,7 @@ _BETWEEN_MESSAGES = "\n\n"
 
 
 class HarmonyParser:
-    """For one answer."""
+    """Parses one answer."""
 
     def __init__(
         self, prompt: str, tools: Sequence[Tool], parallel: bool, requires_call: bool, is_constrained: bool
@@ -57,7 +57,7 @@ class HarmonyParser:
 
     @property
     def trailing_space(self) -> str:
-        """The whitespace after the text that is held back. This format holds none."""
+        """Returns the whitespace after the text that is held back. This format holds none."""
         return ""
 
     def _delta(self, is_reasoning: bool) -> Delta:
@@ -88,7 +88,7 @@ class HarmonyParser:
         return self._body is not None
 
     def _is_within_header(self) -> bool:
-        """Whether all that is unread is the start of a header."""
+        """Returns whether all that is unread is the start of a header."""
         last_word = self._unread[self._length_of_header_parts() :]
         return self._body is None and any(word.startswith(last_word) for word in _WORDS_OF_HEADER)
 
@@ -149,7 +149,7 @@ class _OpenCall:
 
 
 class _Channel:
-    """The bodies of several messages as one text."""
+    """Joins the bodies of several messages into one text."""
 
     def __init__(self) -> None:
         self._ready: list[str] = []
@@ -172,7 +172,7 @@ class _Channel:
 
 
 def _start_of_partial_marker(text: str) -> int:
-    """The length of `text` if it does not end in the start of a marker."""
+    """Returns where an unfinished marker starts at the end of `text`, or else the text's length."""
     start = text.rfind("<", -_LONGEST_MARKER)
     is_partial = start >= 0 and any(marker.startswith(text[start:]) for marker in harmony.MARKERS)
     return start if is_partial else len(text)

@@ -71,7 +71,10 @@ def _as_pattern(names: Schema) -> str | None:
 
 
 def _fold_spent_pattern(part: Schema, pattern: str) -> None:
-    """llguidance would allow a comma for a further key of this pattern, and then find that none is left."""
+    """Moves a pattern into the listed keys, if it matches no others.
+
+    llguidance would allow a comma for a further key of this pattern, and then find that none is left.
+    """
     keys = _listed_keys(part)
     if not _is_spent(pattern, keys):
         return
@@ -87,7 +90,7 @@ def _fold_spent_pattern(part: Schema, pattern: str) -> None:
 
 
 def _is_spent(pattern: str, keys: Collection[str]) -> bool:
-    """Whether the pattern matches no key beyond these."""
+    """Returns whether the pattern matches no key beyond these."""
     if not keys:
         return False
     rules = {"properties": dict.fromkeys(keys, False), "patternProperties": {pattern: {}}}

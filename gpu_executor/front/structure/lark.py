@@ -26,7 +26,7 @@ ANYTHING = "(?s:.*)"
 
 
 class Writer:
-    """Each method returns an expression, and keeps the rules and the grammars that it refers to."""
+    """Collects a grammar. Each method returns an expression, and keeps the rules and grammars that it refers to."""
 
     def __init__(self, token_ids: Mapping[str, int]) -> None:
         self._token_ids = token_ids
@@ -72,7 +72,7 @@ class Writer:
         return self._part("lark_grammar", text)
 
     def marked(self, text: str) -> str:
-        """Text in which markers that are tokens stand as those, since llguidance never matches them as text."""
+        """Matches the text, with markers that are tokens as those tokens: llguidance never matches them as text."""
         terms = []
         plain = ""
         for piece in MARKER.split(text):
@@ -85,21 +85,21 @@ class Writer:
         return sequence(*terms, literal(plain))
 
     def text_through(self, marker: str, without: Sequence[str] = ()) -> str:
-        """Any text that has none of the markers `without`, up to and with the first `marker`."""
+        """Matches any text that has none of the markers `without`, up to and with the first `marker`."""
         text = self.text_without([marker, *without])
         if marker in self._token_ids:
             return sequence(text, self.marked(marker))
         return self.text_until(text, literal(marker))
 
     def text_without(self, markers: Sequence[str], starts: Sequence[str] = ()) -> str:
-        """Any text that has none of the markers, and whose start matches none of the patterns `starts`."""
+        """Matches any text that has none of the markers, and whose start matches none of the patterns `starts`."""
         # The parser reads text, and would take a marker's spelling for the marker.
         spelled = "|".join(map(escaped, sorted(set(markers))))
         excluded = [f"~/{start}{ANYTHING}/" for start in (f"{ANYTHING}({spelled})", *starts)]
         return self.terminal(" & ".join([f"/{ANYTHING}/", *excluded]))
 
     def text_until(self, text: str, ending: str) -> str:
-        """The terminal `text`, up to and with the first match of the terminal `ending`."""
+        """Matches the terminal `text`, up to and with the first match of the terminal `ending`."""
         return self.rule(self.terminal(sequence(text, ending)), "[lazy]")
 
     def _part(self, kind: str, value: Any) -> str:

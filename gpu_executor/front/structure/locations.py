@@ -21,7 +21,7 @@ def root_location(schema: Schema) -> "SchemaLocation":
 
 
 class SchemaLocation:
-    """A location in the values of one schema. Its children are found when they are first asked for."""
+    """Stands for a location in the values of one schema. Its children are found when they are first asked for."""
 
     def __init__(self, finder: "_Finder", branches: list[Branch] | None) -> None:
         self.is_known = branches is not None  # false if a reference leads nowhere, or the unions are too many
@@ -43,13 +43,13 @@ class SchemaLocation:
 
     @cached_property
     def keys(self) -> frozenset[str]:
-        """The keys that any branch lists."""
+        """Returns the keys that any branch lists."""
         parts = {id(part): part for branch in self.branches_of("object") for part in branch}
         return frozenset(key for part in parts.values() for key in mapping(part, "properties"))
 
     @cached_property
     def prefix_length(self) -> int:
-        """How many of an array's first items have schemas of their own."""
+        """Returns how many of an array's first items have schemas of their own."""
         return max((len(_prefix(part)) for branch in self.branches_of("array") for part in branch), default=0)
 
     def member(self, key: str | None) -> "SchemaLocation":

@@ -31,7 +31,7 @@ class Delta:
 
 
 class AnswerParser:
-    """For one answer. It raises InvalidArgument only where a tenant's response template is over its limits."""
+    """Parses one answer. It raises InvalidArgument only where a tenant's response template is over its limits."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class AnswerParser:
 
     @property
     def trailing_space(self) -> str:
-        """The whitespace after the text, which is held back until it is known that no call follows."""
+        """Returns the whitespace after the text, which is held back until it is known that no call follows."""
         return self._text.trailing_space
 
     @property
@@ -340,7 +340,10 @@ def _closing_of(region: Region) -> list[Region]:
 
 
 class _Prose:
-    """Text that other regions interrupt. Whitespace beside them is kept only where it parts two pieces of text."""
+    """Collects text that other regions interrupt.
+
+    Whitespace beside them stays only where it parts two pieces of text.
+    """
 
     def __init__(self) -> None:
         self._ready: list[str] = []

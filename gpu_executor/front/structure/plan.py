@@ -1,4 +1,4 @@
-"""What a grammar is to allow, in a form that crosses to the sandbox as JSON."""
+"""Says what a grammar is to allow, in a form that crosses to the sandbox as JSON."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class GrammarPlan:
-    """Reasoning, and then either an answer under the constraint or calls. With `strict`, any text and calls."""
+    """Allows reasoning, and then an answer under the constraint or calls.
+
+    With `strict`, it allows any text and calls.
+    """
 
     kind: str | None = None  # of the constraint, if there may be an answer
     value: Any = None

@@ -1,4 +1,4 @@
-"""The parts that an answer may have, and how each begins and ends."""
+"""Describes the parts that an answer may have, and how each begins and ends."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Thinking:
-    """The markers around reasoning."""
+    """Holds the markers around reasoning."""
 
     opening: str
     closing: str
@@ -66,7 +66,7 @@ class Thinking:
         )
 
     def stray_regions(self) -> tuple[Region, ...]:
-        """Reasoning that follows text or a call, and a closing that closes nothing."""
+        """Returns regions for reasoning that follows text or a call, and for a closing that closes nothing."""
         return replace(self.region(), place=Place.ANYWHERE), Region(
             RegionKind.PUNCTUATION, Delimiter.literal(self.closing)
         )

@@ -93,7 +93,7 @@ def _delimiter(compiled: Any) -> Delimiter:
 
 
 def _trimmed(pattern: str) -> str:
-    """The parser sees to whitespace and to the answer's end, and a pattern that waited for them would delay it."""
+    """Drops a pattern's whitespace and end anchor. The parser sees to those, and waiting for them would delay it."""
     return pattern.removeprefix(r"\s*").removesuffix("|$").removesuffix(r"\s*") or pattern
 
 

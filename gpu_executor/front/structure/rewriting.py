@@ -39,7 +39,7 @@ def _narrow_bounds(part: Schema) -> None:
 
 
 def _open_tagged_union(union: Schema, root: Schema) -> None:
-    """Where a required tag tells the branches apart, `anyOf` means the same as `oneOf`."""
+    """Turns `oneOf` into `anyOf` where a required tag tells the branches apart, so that the two mean the same."""
     if not isinstance(union["oneOf"], list) or not all(isinstance(branch, dict) for branch in union["oneOf"]):
         return
     members = [referenced(branch, root) for branch in union["oneOf"]]

@@ -36,7 +36,7 @@ def read_object(text: str, what: str, reason: str) -> Schema:
 
 
 def moved(schema: Schema, pointer: str) -> Schema:
-    """A copy whose references hold when its root lies at `pointer` in another schema."""
+    """Returns a copy whose references hold when its root lies at `pointer` in another schema."""
     root = copy.deepcopy(schema)
     root.pop("$id", None)
     for part in subschemas(root):
@@ -47,7 +47,7 @@ def moved(schema: Schema, pointer: str) -> Schema:
 
 
 def standalone(part: Any, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own."""
+    """Returns a part of `root` as a schema of its own."""
     if not has_references(part):
         return {"allOf": [part]}
     pointer = "#/$defs/arguments"
@@ -59,7 +59,7 @@ def has_references(schema: Any) -> bool:
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
-    """What a reference points at, with its neighbours. Empty if it leads nowhere."""
+    """Returns what a reference points at, with its neighbours. That is empty if it leads nowhere."""
     if not isinstance(schema, dict):
         return {}
     neighbours = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
@@ -67,7 +67,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives of a union, each with at most one type and with its rules for strings."""
+    """Returns the alternatives of a union, each with at most one type and with its rules for strings."""
     found: list[Schema] = []
     waiting = [_outline(schema, root)]
     for _ in range(_MAX_BRANCHES):

@@ -15,7 +15,7 @@ NAME = r"[A-Za-z0-9_.:/-]{1,128}"  # OpenAI's and MCP's names, none of which nee
 
 
 def read_tools(texts: Sequence[str]) -> list[Tool]:
-    """Each as it was given, since templates print it."""
+    """Checks the tools, and returns each as it was given, since templates print it."""
     if len(texts) > MAX_TOOLS:
         raise _refusal(f"The request has {len(texts)} tools, and the limit is {MAX_TOOLS}.")
     length = sum(map(len, texts))

@@ -1,4 +1,4 @@
-"""Reads and writes the JSON values of a call, and gives them the types that the tool's schema asks for."""
+"""Reads and writes the JSON values of a call, finds where they end, and gives them the types of the tool's schema."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ _JSON_SYNTAX = re.compile(r'[{}"\\]')
 
 @dataclass(frozen=True)
 class ExactNumber:
-    """A number as the model wrote it. A float would round a long one, and cannot hold 9e9999."""
+    """Keeps a number as the model wrote it. A float would round a long one, and cannot hold 9e9999."""
 
     text: str
 

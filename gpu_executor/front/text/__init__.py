@@ -1,1 +1,1 @@
-"""Between text and tokens, for the base and for each adapter's text profile."""
+"""Turns text into tokens and back, for the base and for each adapter's text profile."""

@@ -32,7 +32,10 @@ _UNAPPLIED_OPTIONS = ("split_special_tokens", "clean_up_tokenization_spaces", "a
 def read_base_text(
     files: ModelFiles, exact_tokenizer: bool = False, fallback_format: str = "auto", chat_template: Path | None = None
 ) -> TextHandling:
-    """`chat_template` is the file of --chat-template. It logs a warning for whatever in the folder is not applied."""
+    """Returns the base's text handling, and logs a warning for whatever in its folder is not applied.
+
+    `chat_template` is the file of --chat-template.
+    """
     config = files.config()
     try:
         generation = GenerationConfig.read(files.read_json("generation_config.json"))

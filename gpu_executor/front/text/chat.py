@@ -1,4 +1,4 @@
-"""A request's chat, and the marked form in which it goes to its template."""
+"""Holds a request's chat, marks it for its template, and finds the turn that its prompt leaves open."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _ANY_MARKER = re.compile("|".join(map(re.escape, (*_THINKING_MARKERS, *harmony.M
 
 @dataclass(frozen=True)
 class Conversation:
-    """In the form that transformers gives to templates."""
+    """Holds a chat in the form that transformers gives to templates."""
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -54,7 +54,9 @@ class Conversation:
 
 
 def last_turn(ids: Sequence[int], conversation: Conversation, handling: TextHandling) -> str:
-    """Decodes the prompt from its last control token on, not counting those that divide a turn.
+    """Returns the open turn, from which the parser and the grammar start.
+
+    That is the prompt from its last control token on, not counting those that divide a turn.
 
     Where the tokenizer has a token for a marker, text that only spells that marker is left out.
     """
@@ -73,7 +75,7 @@ def last_turn(ids: Sequence[int], conversation: Conversation, handling: TextHand
 
 
 def _after_finished_messages(turn: str, conversation: Conversation, template: str) -> str:
-    """A template that divides turns by ordinary text leaves earlier messages behind the last control token."""
+    """Cuts off earlier messages, which stay in the turn if the template divides turns by ordinary text."""
     finished = conversation.messages[:-1] if conversation.continue_final_message else conversation.messages
     for message in reversed(finished):
         content = message["content"].strip()

@@ -1,4 +1,4 @@
-"""A chat template as a program that can be run, with what its source says about the texts that it looks for."""
+"""Wraps a chat template as a program that can be run, with what its source says about the texts that it looks for."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ class ChatTemplate:
             return ""
 
     def could_write(self, text: str) -> bool:
-        """Whether the template has all of a text's words, so that finding the text in a prompt proves nothing."""
+        """Returns whether the template has all of a text's words, so that finding it in a prompt proves nothing."""
         return self._words.issuperset(_WORD.findall(text))
 
     @cached_property

@@ -56,11 +56,14 @@ def tagged_chat(
 
 
 def surely_holds(template: ChatTemplate, prompt: str, messages: list[Message], tools: Sequence[Tool]) -> bool:
-    """Whether each text has a place of its own in the prompt. It takes linear time, and False means "not sure"."""
+    """Returns whether each text has a place of its own in the prompt.
+
+    It takes linear time, and False means "not sure".
+    """
     search = _Search(prompt)
 
     def finds_details(texts: Iterator[str]) -> bool:
-        """The other texts of a call or a tool vouch for a word such as `name`."""
+        """Looks for the texts of a call or a tool. The others among them vouch for a word such as `name`."""
         return search.finds([text for text in texts if len(text) > _SHORT or not template.could_write(text)])
 
     for tool in tools if template.reads_tools else ():
@@ -87,7 +90,7 @@ class _Search:
         self._detours = 0
 
     def finds(self, texts: list[str]) -> bool:
-        """`texts` stand together, in any order."""
+        """Returns whether `texts` come next in the prompt, together and in any order."""
         start = self.position
         end = start + 2 * sum(map(len, texts)) + _MARKUP_ROOM
         for text in sorted(filter(None, map(str.strip, texts)), key=len, reverse=True):

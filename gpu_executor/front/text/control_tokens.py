@@ -37,7 +37,7 @@ _SEARCH_WINDOW = 65_536  # characters; a search takes over 50 times their size
 
 
 def _mark(number: int) -> str:
-    """It names its token, since a template that cuts a text at that token leaves the mark in front of another."""
+    """Returns a token's mark. It names the token: a template that cuts a text there leaves the mark before another."""
     return f"{MARK_START}{number:07}"
 
 
@@ -55,10 +55,10 @@ def _stripped(text: str, left: bool, right: bool) -> str:
 
 
 class MarkBudget:
-    """Of one chat. A mark is far longer than what it marks, so a small chat could otherwise fill memory."""
+    """Bounds one chat's marks. A mark is far longer than what it marks, so a small chat could otherwise fill memory."""
 
     def __init__(self, max_size: int = 0) -> None:
-        """`max_size` is that of the rendered chat. A template may leave texts out, so it only raises the limit."""
+        """Takes the rendered chat's `max_size`. A template may leave texts out, so that only raises the limit."""
         self._limit = max(_MIN_MARKS, max_size // len(_ANY_TOKEN_MARK))
         self._spent = 0
 
@@ -90,7 +90,7 @@ class ControlTokens:
         return id in self._tokens
 
     def mark(self, value: Any, budget: MarkBudget) -> Any:
-        """A copy of a JSON value, with all of its strings marked."""
+        """Returns a copy of a JSON value, with all of its strings marked."""
         match value:
             case str():
                 return self._mark_text(value, budget)
@@ -101,7 +101,7 @@ class ControlTokens:
         return value
 
     def encode(self, chat: str, add_special_tokens: bool, rehearse: Rehearse = no_rehearsal) -> list[int]:
-        """`chat` was rendered from marked values."""
+        """Returns the ids of a chat that was rendered from marked values."""
         rehearse(self._tokenizer.backend, chat)
         if MARK_START not in chat and not self._has_lookalikes:
             return self._tokenizer.encode(chat, add_special_tokens)
@@ -122,7 +122,7 @@ class ControlTokens:
         return self._encode_plain(joined, [id for id, _ in genuine], add_special_tokens)
 
     def has_more_tokens(self, chat: str, limit: int, rehearse: Rehearse) -> bool:
-        """Whether `encode` is sure to give more than `limit`."""
+        """Returns whether `encode` is sure to give more than `limit`."""
         if MARK_START not in chat:
             return has_more_tokens(self._tokenizer.backend, chat, limit, rehearse)
         between = []
@@ -139,7 +139,7 @@ class ControlTokens:
         return has_more_tokens(plain, unmarked(_GAP.join(between)), limit, rehearse)
 
     def _find(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """The number, start and end of each control token that the text spells."""
+        """Yields the number, start and end of each control token that the text spells."""
         position = 0
         while position < len(text):
             origin = position
@@ -176,7 +176,7 @@ class ControlTokens:
         yield from ((start, _ANY_TOKEN_MARK) for start in chain(unfinished, self._changeable_into_token(text)))
 
     def _pieces_after_cutting(self, text: str, budget: MarkBudget) -> Iterator[tuple[int, str]]:
-        """A template that cuts a text at `</think>` or takes a word out gives it new ends, and may join those."""
+        """Yields the pieces that a template could make, and then join, by cutting at `</think>` or dropping a word."""
         for cut in (*self._joints.cuts, *self._joints.removed):
             if len(cut) > 1 and cut in text:
                 offset = 0
@@ -187,7 +187,7 @@ class ControlTokens:
                     offset += len(piece) + len(cut)
 
     def _unfinished_at_end(self, text: str) -> Iterator[int]:
-        """The template may put another of the caller's texts right behind this one, to complete a token."""
+        """Yields where the text's end begins a control token, which another of the caller's texts could complete."""
         trimmed = text.rstrip()
         for start in range(max(len(trimmed) - self._longest, 0), len(trimmed)):
             if trimmed[start] in self._first_characters:
@@ -197,7 +197,10 @@ class ControlTokens:
                     yield start
 
     def _changeable_into_token(self, text: str) -> Iterator[int]:
-        """A template could take `/think` out of `<|im_/thinkend|>`, or write `[inst]` in capitals."""
+        """Yields where a template could make a control token by changing the text.
+
+        It could take `/think` out of `<|im_/thinkend|>`, or write `[inst]` in capitals.
+        """
         removed = self._joints.removed
         if any(word in text for word in removed) or self._has_token_in_other_case(text):
             for start, character in enumerate(text):
@@ -224,7 +227,7 @@ class ControlTokens:
         return 0 < number <= len(self._texts) and not self._texts[number - 1].startswith(content)
 
     def _encode_plain(self, joined: str, control_ids: list[int], add_special_tokens: bool) -> list[int]:
-        """`control_ids` fill the gaps."""
+        """Encodes the text without control tokens, and fills its gaps with `control_ids`."""
         plain, real_ids = self._plain
         (encoding,) = plain.encode_batch_fast([joined], add_special_tokens=add_special_tokens)
         gap = plain.token_to_id(_GAP)
@@ -246,14 +249,14 @@ class ControlTokens:
 
     @cached_property
     def _finder(self) -> tokenizers.Tokenizer:
-        """It numbers `_texts` from 1, and gives 0 to all text between them. Unlike a regex, it lets threads run."""
+        """Returns a tokenizer that numbers `_texts` from 1, and all else 0. Unlike a regex, it lets threads run."""
         finder = tokenizers.Tokenizer(WordLevel({_GAP: 0}, _GAP))
         add_tokens(finder, [AddedToken(0, text) for text in self._texts])
         return finder
 
     @cached_property
     def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """The tokenizer without its control tokens, and what the ids of its other added tokens stand for."""
+        """Returns the tokenizer without its control tokens, and what the ids of its other added tokens stand for."""
         backend = self._tokenizer.backend
         others = [token for id, token in self._tokenizer.added_tokens.items() if id not in self._tokens]
         plain = with_rules(backend.model, backend)

@@ -20,7 +20,7 @@ _LONG_SPACE = re.compile(rf"(?<!\s)\s{{{_OVERLAP // 2},}}")
 
 
 def has_more_tokens(tokenizer: tokenizers.Tokenizer, text: str, limit: int, rehearse: Rehearse) -> bool:
-    """False also for a text that is too close to the limit to tell."""
+    """Returns whether the text surely has over `limit` tokens. One too close to the limit to tell gives False."""
 
     def count(part: str) -> int:
         rehearse(tokenizer, part)
@@ -37,7 +37,7 @@ def has_more_tokens(tokenizer: tokenizers.Tokenizer, text: str, limit: int, rehe
 
 
 def _without_swallowed_spaces(tokenizer: tokenizers.Tokenizer, text: str) -> str:
-    """An added token may take in all the white space beside it, which can reach further than the overlap."""
+    """Drops the long runs of white space that an added token takes in. They can reach further than the overlap."""
     tokens = added_tokens(tokenizer).values()
     swallow_left = tuple(token.content for token in tokens if token.lstrip)
     swallow_right = tuple(token.content for token in tokens if token.rstrip)

@@ -11,7 +11,7 @@ _MAX_CHARACTER_TOKENS = 4  # UTF-8's longest character, at one byte a token
 
 @dataclass(frozen=True)
 class AnswerStyle:
-    """How the samples of one request become text."""
+    """Says how the samples of one request become text."""
 
     tokenizer: Tokenizer
     hidden_ids: frozenset[int]  # they add no text
@@ -22,7 +22,7 @@ class AnswerStyle:
 
 class Detokenizer:
     def __init__(self, style: AnswerStyle, is_parsed: bool = False) -> None:
-        """If the text goes on to a parser, the caller applies `stops` to the part of it that is the answer."""
+        """Starts a sample's text. If it `is_parsed`, the caller applies `stops` to the part that is the answer."""
         self.stops = StopStrings(style.stops, style.min_tokens)
         self._applies_stops = bool(style.stops) and not is_parsed
         self._tokenizer = style.tokenizer
@@ -37,7 +37,7 @@ class Detokenizer:
         return self.stops.stopped
 
     def add(self, token_id: int) -> str:
-        """The text that is now certain."""
+        """Takes the next token, and returns the text that is now certain."""
         self.stops.tokens_to_wait -= 1
         if token_id in self._hidden_ids:
             return ""
@@ -47,7 +47,7 @@ class Detokenizer:
         return self.stops.watch(text) if self._applies_stops else text
 
     def finish(self) -> str:
-        """Whatever was kept back."""
+        """Returns whatever was kept back."""
         if self.stopped:
             return ""
         rest = self._decode_open()[self._given :] if self._open else ""
@@ -73,7 +73,7 @@ class Detokenizer:
         return text[given : self._given]
 
     def _ends_run(self, text: str) -> bool:
-        """One bad byte turns a whole run of SentencePiece's bytes into U+FFFD, so a run waits for the next token."""
+        """Returns whether to give out a run of SentencePiece's bytes. One bad byte would turn it all into U+FFFD."""
         if text.endswith(BROKEN):
             return len(self._open) >= _MAX_OPEN_TOKENS + _MAX_CHARACTER_TOKENS
         return len(self._open) >= _MAX_OPEN_TOKENS or self.stops.would_stop(text[self._given :])

@@ -40,7 +40,7 @@ def in_dialect(template: str, messages: list[Message], tools: list[Tool]) -> tup
 
 
 def tokens_written_for(template: str) -> tuple[str, ...]:
-    """The control tokens that `in_dialect` writes, and that the template itself may not mention."""
+    """Returns the control tokens that `in_dialect` writes, and that the template itself may not mention."""
     return PHI.markers if takes_tools_in_message(template) else ()
 
 
@@ -49,13 +49,13 @@ def _takes_reasoning_in_content(template: str) -> bool:
 
 
 def _described(tool: Tool) -> Tool:
-    """Without a description, gpt-oss's template fails and Gemma 4's may print `None`."""
+    """Gives the tool a description. Without one, gpt-oss's template fails and Gemma 4's may print `None`."""
     function = tool["function"]
     return tool | {"function": function | {"description": function.get("description") or ""}}
 
 
 def _with_text_defaults(tool: Tool) -> Tool:
-    """gpt-oss's template adds the default of an `enum` or a `oneOf` to a string."""
+    """Makes text of the default of an `enum` or a `oneOf`, which gpt-oss's template adds to a string."""
     parameters = tool["function"].get("parameters") or {}
     properties = dict(parameters.get("properties", {}))
     for key, schema in properties.items():
@@ -86,7 +86,7 @@ def _recast_rounds(messages: list[Message], recast: RecastRound) -> list[Message
 
 
 def results_by_call(message: Message, results: list[Message]) -> list[list[Message]]:
-    """A result that names no call goes by its position."""
+    """Returns the results of each of the message's calls. A result that names no call goes by its position."""
     calls = message["tool_calls"]
     positions = {call["id"]: position for position, call in enumerate(calls) if "id" in call}
     has_distinct_ids = len(positions) == len(calls)
@@ -99,7 +99,7 @@ def results_by_call(message: Message, results: list[Message]) -> list[list[Messa
 
 
 def _results_in_order(message: Message, results: list[Message]) -> Iterator[Message]:
-    """Where a template shows no ids, only the order tells whose result is whose."""
+    """Yields the message, and its results in the order of its calls, for a template that shows no ids."""
     yield message
     for its_results in results_by_call(message, results):
         yield from its_results
@@ -115,7 +115,7 @@ def calls_in_turn(message: Message, results: list[Message]) -> Iterator[Message]
 
 
 def _with_one_analysis(message: Message) -> Message:
-    """Beside a call, gpt-oss's template shows either text or reasoning as analysis, and refuses both."""
+    """Adds a call's text to its reasoning. gpt-oss's template shows either as analysis, and refuses both."""
     has_both = "tool_calls" in message and "thinking" in message and message["content"]
     return _with_text_as_reasoning(message) if has_both else message
 
@@ -126,7 +126,10 @@ def _with_text_as_reasoning(message: Message) -> Message:
 
 
 def _with_last_preamble_first(template: str, messages: list[Message]) -> list[Message]:
-    """Gemma 4's template puts a call's text after its result. It then ends the turn, and opens none for the answer."""
+    """Moves the last call's text before its result.
+
+    Gemma 4's template puts it after the result. It then ends the turn, and opens none for the answer.
+    """
     last = len(messages) - 1
     while last > 0 and messages[last]["role"] == "tool":
         last -= 1
@@ -143,7 +146,7 @@ def _with_last_preamble_first(template: str, messages: list[Message]) -> list[Me
 
 
 def _with_thinking_block(message: Message) -> Message:
-    """Ministral 3's template takes reasoning only as a part of the content."""
+    """Makes the reasoning a part of the content, which is the only place where Ministral 3's template takes it."""
     if message["role"] != "assistant" or "thinking" not in message:
         return message
     blocks = [{"type": "thinking", "thinking": message["thinking"]}, {"type": "text", "text": message["content"]}]
@@ -159,7 +162,7 @@ def _with_tools_on_system(messages: list[Message], tools: list[Tool]) -> list[Me
 
 
 def _with_calls_as_content(message: Message) -> Message:
-    """Phi-4-mini's template shows nothing of a message but its content."""
+    """Writes the calls into the content, since Phi-4-mini's template shows nothing else of a message."""
     if "tool_calls" not in message:
         return message
     opening, closing = PHI.markers

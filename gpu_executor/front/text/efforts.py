@@ -15,7 +15,7 @@ _CHAT = [{"role": "user", "content": "Probe text"}]
 
 
 def with_own_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """A variable that the caller has set under the template's own name stays as it is."""
+    """Returns the variables in the template's own terms. One that the caller has set under such a name stays."""
     variables = dict(variables)
     effort = variables.get("reasoning_effort")
     if effort not in ("none", *LEVELS):
@@ -37,7 +37,7 @@ def with_own_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> dic
 
 
 def _nearest(effort: str, levels: tuple[str, ...]) -> str:
-    """Of two levels that are equally near, it takes the higher."""
+    """Returns the level that is nearest to the effort. Of two that are equally near, it takes the higher."""
     return min(reversed(levels), key=lambda level: abs(LEVELS.index(level) - LEVELS.index(effort)))
 
 

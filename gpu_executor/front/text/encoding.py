@@ -19,7 +19,7 @@ class PromptText:
 def encode_prompt(
     prompt: PromptText, tokenizer: Tokenizer, chat: ControlTokens | None, rehearse: Rehearse
 ) -> list[int]:
-    """`chat` is given for a rendered chat, and not for a raw prompt."""
+    """Returns the prompt's token ids. `chat` is given for a rendered chat, and not for a raw prompt."""
     if prompt.context is not None and _has_more_tokens(prompt.text, prompt.context, tokenizer, chat, rehearse):
         raise InvalidArgument(
             f"The prompt has more tokens than the context of {prompt.context} tokens, which must hold the "

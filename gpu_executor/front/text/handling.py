@@ -1,4 +1,4 @@
-"""How text is handled for the base or for one adapter, and how a text profile changes that."""
+"""Says how text is handled for the base or for one adapter, and how a text profile changes that."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -38,7 +38,7 @@ class TextHandling:
     _formats: dict[bool, ResponseFormat] = field(default_factory=dict, init=False)
 
     def with_profile(self, profile: TextProfile, tokenizer: Tokenizer | None) -> "TextHandling":
-        """`tokenizer` is this one's with the profile's change."""
+        """Returns an adapter's handling. `tokenizer` is the base's with the profile's change."""
         named = self.named_tokens | profile.named_tokens
         return replace(
             self,
@@ -61,7 +61,7 @@ class TextHandling:
         return self.tokenizer
 
     def chat_template(self, has_tools: bool) -> str:
-        """The one that transformers would choose."""
+        """Returns the template that transformers would choose."""
         template = self.chat_templates.get("tool_use") if has_tools else None
         template = template or self.chat_templates.get("default")
         if not template:
@@ -79,12 +79,15 @@ class TextHandling:
         return self._formats[has_tools]
 
     def has_channels(self, has_tools: bool) -> bool:
-        """Every chat asks, so it does not read the response template, which may be slow or broken."""
+        """Returns whether answers have headers.
+
+        Every chat asks, so it skips the response template, which may be slow.
+        """
         return shows_channels(self.chat_template(has_tools), self.fallback_format)
 
     @cached_property
     def unbounded_rules(self) -> dict[str, Any] | None:
-        """The adapter's rules, if they are many or have patterns of its own. Those can take any time."""
+        """Returns the adapter's rules, if they are many or have patterns of its own. Those can take any time."""
         change = self.profile.tokenizer
         if change is None or change.rules is None:
             return None
@@ -98,7 +101,7 @@ class TextHandling:
 
     @cached_property
     def can_count_in_pieces(self) -> bool:
-        """Not if the adapter has a pattern that removes text, since that may span any number of pieces."""
+        """Says whether a text can be counted in pieces. A pattern that removes text may span any number of them."""
         if self.base is None or self.unbounded_rules is None:
             return True
         return not any(
@@ -117,7 +120,7 @@ class TextHandling:
 
     @cached_property
     def hidden_ids(self) -> frozenset[int]:
-        """The special tokens that are left out of an answer. An adapter may have been trained to use any other."""
+        """Returns the special tokens that are left out of an answer. An adapter may be trained to use any other."""
         if self.tokenizer is None:
             return frozenset()
         if self.base is None:
@@ -126,7 +129,7 @@ class TextHandling:
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        """Those that only a template may write."""
+        """Returns the tokens that only a template may write."""
         tokenizer = self.need_tokenizer("chat")
         trained = tokenizer.own_ids | set(self.profile.trained_token_ids)
         tags = {tokenizer.added_ids.get(tag) for tag in _ANSWER_TAGS} - tokenizer.special_ids
@@ -135,14 +138,14 @@ class TextHandling:
 
     @cached_property
     def own_tokens(self) -> tuple[tuple[int, bytes], ...]:
-        """As `Constraint` takes them."""
+        """Returns the tokens that the adapter adds or changes, as `Constraint` takes them."""
         tokenizer = self.need_tokenizer("constraints")
         ids = sorted(id for id in tokenizer.own_ids if id < self.vocab_size)
         return tuple((id, b"" if id in tokenizer.special_ids else tokenizer.piece_bytes(id)) for id in ids)
 
     @cached_property
     def _structure_ids(self) -> frozenset[int]:
-        """The added tokens that mark turns and endings, to this model or to its base."""
+        """Returns the added tokens that mark turns and endings, to this model or to its base."""
         assert self.tokenizer
         templates = "\0".join(self.chat_templates.values())
         ids = {*self.end_token_ids, *map(self._named_id, self.named_tokens)}

@@ -79,6 +79,6 @@ def _openings(templates: str, tokens: Sequence[str], longest: int) -> set[str]:
 
 
 def begins_token(text: str, tokens: Sequence[str]) -> bool:
-    """Whether one of the sorted `tokens` starts with `text` and goes on."""
+    """Returns whether one of the sorted `tokens` starts with `text` and goes on."""
     index = bisect_right(tokens, text)
     return index < len(tokens) and tokens[index].startswith(text)

@@ -1,4 +1,7 @@
-"""Finds each adapter version's text handling. What it keeps is bounded, and keyed by tenant and content."""
+"""Finds each adapter version's text handling. What it keeps is bounded, and keyed by tenant and content.
+
+The store has an RPC for the profile alone, because tokenising needs it long before the engine asks for the weights.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -42,11 +45,11 @@ class Profiles:
         self._workers = TokenizerWorkers(base.tokenizer) if base.tokenizer else None
 
     def remember(self, tenant: str, profile: bytes) -> None:
-        """From a pulled adapter, so that one that is pinned or preloaded can serve while the store is unreachable."""
+        """Keeps a pulled adapter's profile, so that a pinned or preloaded one can serve if the store is unreachable."""
         self._stored.put(tenant, profile_digest(profile), profile, len(profile))
 
     async def find(self, version: ResolvedVersion) -> TextHandling:
-        """Requests share one load, which is dropped when the last of them has left."""
+        """Returns the version's handling. Requests share one load, which is dropped when the last of them has left."""
         if not version.profile_digest:
             return self._without_profile
         if handling := self._ready.get(version.tenant, version.profile_digest):

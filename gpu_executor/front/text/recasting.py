@@ -18,7 +18,7 @@ _ID_LENGTH = 9  # Mistral's templates insist on it
 
 
 class Can(Flag):
-    """What a template can show."""
+    """Says what a template can show."""
 
     SYSTEM = auto()
     DEVELOPER = auto()

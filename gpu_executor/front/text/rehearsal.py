@@ -18,11 +18,11 @@ Rehearse = Callable[[Tokenizer, str], None]  # to be called with each tokenizer 
 
 
 def no_rehearsal(tokenizer: Tokenizer, text: str) -> None:
-    """For rules that are the base's, or harmless."""
+    """Does nothing. It is for rules that are the base's, or harmless."""
 
 
 def rehearse_in(sandbox: Sandbox, rules: dict[str, Any], tokenizer: Tokenizer, text: str) -> None:
-    """`rules` are those of `tokenizer`. They see only what lies between its added tokens."""
+    """Runs the tokenizer's `rules` on the text in the sandbox. They see only what lies between its added tokens."""
     added = [asdict(token) for token in added_tokens(tokenizer).values()]
     try:
         sandbox.call(_run_rules, rules, added, text)

@@ -33,7 +33,7 @@ def is_large(change: TokenizerChange) -> bool:
 
 
 class TokenizerWorkers:
-    """A tenant uses one process at a time, and stays with it. A process starts when it is first needed."""
+    """Runs the workers, each from when it is first needed. A tenant uses one at a time, and stays with it."""
 
     def __init__(self, base: Tokenizer) -> None:
         self._base_file = open_anonymous_file()
@@ -94,7 +94,7 @@ class RemoteTokenizer(Tokenizer):
         stored_profile: bytes,
         built: tuple[str, dict[str, str]],
     ) -> None:
-        """`built` is what `workers.build` returned for the profile."""
+        """Takes as `built` what `workers.build` returned for the profile."""
         self.workers = workers
         self.tenant = tenant
         self.stored_profile = stored_profile

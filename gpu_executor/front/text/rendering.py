@@ -34,7 +34,7 @@ _PLAINEST = Can.SYSTEM | Can.EMPTY_QUESTION
 
 
 class Unshown(Exception):
-    """No form of the chat makes the template show the part that the message names."""
+    """Says that no form of the chat makes the template show the part that the message names."""
 
 
 class _TooLong(Exception):
@@ -76,7 +76,7 @@ def render_chat(chat: dict[str, Any], max_length: int) -> dict[str, Any] | None:
 
 
 def _with_think_switch(chat: dict[str, Any], switch: str) -> tuple[list[Message], dict[str, Any]]:
-    """A system message that starts with what `enable_thinking` would write there sets that variable instead."""
+    """Sets `enable_thinking` in place of a system message's start, if that is what the variable would write."""
     messages, variables = chat["messages"], chat["variables"]
     first = messages[0]
     if not switch or first["role"] not in ("system", "developer") or variables.get("enable_thinking") is False:
@@ -88,7 +88,7 @@ def _with_think_switch(chat: dict[str, Any], switch: str) -> tuple[list[Message]
 
 
 def _lacks_reasoning(prompt: str, start: str) -> bool:
-    """Whether the template took the reasoning out of `start`, the answer that is continued, as out of an old one."""
+    """Returns whether the template took the reasoning out of `start`, the answer that is continued."""
     end = prompt[-len(start) - _MARKUP_ROOM :]
     return any(thinking.closing in start and thinking.closing not in end for thinking in THINKING)
 

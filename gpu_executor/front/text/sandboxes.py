@@ -16,7 +16,7 @@ _GRACE_SECONDS = 0.1  # starting another process takes about as long, so shorter
 
 
 class Sandboxes:
-    """A tenant gets a sandbox that it has used before, or else the one that has been idle the longest.
+    """Gives a tenant a sandbox that it has used before, or else the one that has been idle the longest.
 
     So it finds its templates compiled, and a process that another tenant's program has ended is rarely its own.
     """
@@ -28,7 +28,7 @@ class Sandboxes:
         new_sandbox: Callable[[], Sandbox] = Sandbox,
         stop_abandoned: bool = True,
     ) -> None:
-        """`stop_abandoned` ends the work of a caller who has left, and with it all that its process has cached."""
+        """Makes the sandboxes. `stop_abandoned` ends the work of a caller who has left, and its process's cache."""
         self._idle = [new_sandbox() for _ in range(count)]  # the longest idle comes first
         self._users: dict[Sandbox, set[str]] = {sandbox: set() for sandbox in self._idle}
         self._lock = threading.Lock()

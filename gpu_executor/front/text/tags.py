@@ -13,10 +13,10 @@ _ESCAPED_TAG = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")
 
 
 class Tags:
-    """A tag replaces a character, so a template that goes by a text's length treats the copy like the text."""
+    """Puts tags in place of characters, so a template that goes by a text's length treats the copy like the text."""
 
     def __init__(self, *others: Any) -> None:
-        """`others` are all else that the template may print, as JSON values. No tag is a character of theirs."""
+        """Takes as `others` all else that the template may print, as JSON values. No tag is a character of theirs."""
         self._taken = set(_TAG.findall(json.dumps(others, ensure_ascii=False)))
         self._given: list[tuple[str, Hashable]] = []
         self._next = 0
@@ -38,7 +38,7 @@ class Tags:
         return list(dict.fromkeys(owner for tag, owner in self._given if shown[tag] < 0))
 
     def _tag(self, owner: Hashable) -> str:
-        """A chat with more texts than there are tags gets each tag several times, and they are counted."""
+        """Returns the next tag. A chat with more texts than tags gets each several times, and they are counted."""
         while True:
             tag = chr(_FIRST + self._next % (_LAST - _FIRST + 1))
             self._next += 1

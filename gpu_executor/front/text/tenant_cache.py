@@ -1,4 +1,4 @@
-"""A cache that tenants share, in which none can push out another that holds less."""
+"""Provides a cache that tenants share, in which none can push out another that holds less."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class TenantCache(Generic[Value]):
-    """When it is over its capacity, the tenant that holds the most loses its least recently used entry."""
+    """Keeps within its capacity by evicting the least recently used entry of the tenant that holds the most."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -22,7 +22,7 @@ class TenantCache(Generic[Value]):
         return entries[key][0]
 
     def put(self, tenant: str, key: str, value: Value, size: int) -> None:
-        """The entry itself goes too if it alone is larger than what any other tenant holds, and there is no room."""
+        """Adds the entry. It goes again at once if there is no room and it is larger than any other tenant's total."""
         if key in self._entries.get(tenant, ()):
             self._remove(tenant, key)
         self._entries.setdefault(tenant, OrderedDict())[key] = (value, size)

@@ -1,4 +1,4 @@
-"""One vocabulary with its rules: the base's, or an adapter's where that differs."""
+"""Wraps one vocabulary with its rules: the base's, or an adapter's where that differs."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
 def rule_steps(rule: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A rule of tokenizer.json, without its nesting and without what changes only offsets."""
+    """Returns the steps of a rule of tokenizer.json, without its nesting and without what changes only offsets."""
     if rule is None:
         return []
     if rule.get("type") != "Sequence":
@@ -31,7 +31,7 @@ def rule_steps(rule: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def mismatch(cause: Exception) -> FailedPrecondition:
-    """The error for an adapter's change that cannot be made to the base's tokenizer."""
+    """Returns the error for an adapter's change that cannot be made to the base's tokenizer."""
     return FailedPrecondition(
         f"The adapter's tokenizer does not fit this executor's: {quote(str(cause), 300)}. Give the store and the "
         "executor the same --model.",
@@ -40,7 +40,7 @@ def mismatch(cause: Exception) -> FailedPrecondition:
 
 
 class Tokenizer:
-    """Safe to use from several threads. `encode` lets other threads run while it works."""
+    """Encodes and decodes, from any thread. `encode` lets other threads run while it works."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         backend.no_truncation()
@@ -75,7 +75,7 @@ class Tokenizer:
             self._like = base
 
     def steps(self, name: str) -> list[dict[str, Any]]:
-        """Of one of `RULES`."""
+        """Returns the steps of one of `RULES`."""
         rule = getattr(self.rules, name)
         return [] if rule is None else rule_steps(json.loads(rule.__getstate__()))
 
@@ -89,13 +89,13 @@ class Tokenizer:
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, token_ids: Sequence[int], at_start: bool = False) -> str:
-        """The text that the tokens add to a text, or that they begin. Ids that the tokenizer lacks add none."""
+        """Returns the text that the tokens add to a text, or that they begin. Ids that the tokenizer lacks add none."""
         if at_start:
             return self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
         return self.backend.decode([*self.anchor, *token_ids], skip_special_tokens=False)[self._anchor_length :]
 
     def piece(self, token_id: int) -> str:
-        """`decode([token_id])`, remembered."""
+        """Returns `decode([token_id])`, and remembers it."""
         if self._like is not None and token_id not in self.own_ids:
             return self._like.piece(token_id)
         piece = self._pieces.get(token_id)
@@ -104,7 +104,7 @@ class Tokenizer:
         return piece
 
     def piece_bytes(self, token_id: int) -> bytes:
-        """Exact, also where they are part of a character."""
+        """Returns the token's exact bytes, also where they are part of a character."""
         piece = self.piece(token_id)
         if BROKEN not in piece:
             return piece.encode()
@@ -117,7 +117,7 @@ class Tokenizer:
 
     @cached_property
     def fallback_byte_ids(self) -> frozenset[int]:
-        """SentencePiece's tokens for single bytes. A run of them is decoded as a whole."""
+        """Returns SentencePiece's tokens for single bytes. A run of them is decoded as a whole."""
         if {"type": "ByteFallback"} not in self.steps("decoder"):
             return frozenset()
         ids = (self.token_to_id(f"<0x{byte:02X}>") for byte in range(256))

@@ -1,4 +1,4 @@
-"""What runs in a process that builds and keeps adapters' large tokenizers. `remote_tokenizers.py` calls it."""
+"""Builds and keeps adapters' large tokenizers in a worker process. `remote_tokenizers.py` calls it."""
 
 import os
 from dataclasses import dataclass

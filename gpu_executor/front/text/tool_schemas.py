@@ -49,7 +49,7 @@ NESTED_TOOL = _probe_tool(
 
 
 def is_flat(tool: Tool) -> bool:
-    """Whether the tool has only such parts as `FLAT_TOOL`."""
+    """Returns whether the tool has only such parts as `FLAT_TOOL`."""
     parameters = tool["function"].get("parameters") or {}
     if "description" in parameters or any(map(_has_texts, _inner_schemas(parameters | {"properties": {}}))):
         return False
@@ -115,7 +115,7 @@ def _skipped_names(template: ChatTemplate) -> frozenset[str]:
 
 
 def _tagged_name(name: str, tag: Callable[[str], str], skipped: frozenset[str]) -> str:
-    """The template would not recognise a skipped name with tags, so that name goes without and its tags are missed."""
+    """Returns the name with its tags. A skipped name goes without, or the template would not recognise it."""
     tagged = tag(name)
     return name if name in skipped else tagged
 
@@ -150,7 +150,7 @@ class _Inliner:
         return _with_function(tool, parameters=body) if isinstance(body.get("properties", {}), dict) else tool
 
     def _inlined(self, schema: Any, root: Schema, path: tuple[Any, ...]) -> Any:
-        """`path` has one entry for each schema around this one: its reference, or None."""
+        """Returns the schema with its references inlined. `path` has each outer schema's reference, or None."""
         if not isinstance(schema, dict):
             return schema
         reference = schema.get("$ref")
@@ -207,7 +207,7 @@ def _with_schema_described(tool: Tool, unshown: set[str | None]) -> Tool:
 
 
 def _kept_keywords(field: Schema) -> tuple[str, ...]:
-    """Gemma 4's template takes any further keyword of an object without properties for a property."""
+    """Returns the keywords to keep. Gemma 4's template takes any other of a bare object for a property."""
     if not isinstance(field.get("type"), str):
         return ()
     return ("type",) if field["type"] == "object" else ("type", "default")
