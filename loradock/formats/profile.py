@@ -1,4 +1,4 @@
-"""Defines the text profile, which says how an adapter's text handling differs from its base's, and its stored form."""
+"""Defines the text profile: how an adapter's text handling differs from its base's. See docs/storage.md."""
 
 import hashlib
 import json

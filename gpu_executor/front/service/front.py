@@ -218,7 +218,7 @@ class Front:
         tally = Tally(1, prompt_tokens, generation.generated_tokens, generation.cached_tokens, int(time()))
         self.usage.count(key, tally)
 
-    def _start_job(self, job: jobs.CheckedRequest) -> None:
+    def _start_job(self, job: jobs.Job) -> None:
         self._loader.start(job)
 
     def _on_engine_event(self, event: protocol.Event) -> None:

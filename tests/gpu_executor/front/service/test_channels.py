@@ -36,7 +36,7 @@ async def streamed_choices(name, written, tools, **fields):
     job = await Reader(text, max_model_len=10_000).read(GenerateRequest(chat=chat, **fields))
     generations = Generations([].append, Metrics(CollectorRegistry()), max_backlog=10)
     choices = []
-    with generations.run(job, "default", None, 0.0, streaming=True) as generation:
+    with generations.submit(job, "default", None, 0.0, streaming=True) as generation:
         for token_id in text.tokenizer.encode(written):
             generations.on_tokens(Tokens([0], [token_id], [-1.0], {}))
             choices += (await generation.next_message()).choices
