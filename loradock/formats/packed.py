@@ -1,4 +1,4 @@
-"""Reads and writes the packed format, the one form in which adapters are stored, pulled and loaded.
+"""Reads and writes the packed format, the one form in which adapters are stored and pulled. See docs/storage.md.
 
 A packed adapter is a safetensors file whose metadata key `loradock` holds, as JSON, the format version and a list of
 entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `Model.modules`:
