@@ -17,7 +17,6 @@ from loradock.rpc import to_status
 from loradock.serving import logs
 from loradock.serving.access import Access, Caller
 from loradock.serving.fairness import Tenants
-from loradock.serving.shares import FairShares
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +88,6 @@ class Calls:
     def tenants(self, *roles: str) -> Tenants:
         """Returns a function that lists the tenants which have a key with any of `roles`."""
         return partial(self._access.tenants_with, roles)
-
-    def shares(self, *roles: str) -> FairShares:
-        return FairShares(self.tenants(*roles))
 
     async def wait_idle(self) -> None:
         await self._idle.wait()
