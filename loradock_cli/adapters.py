@@ -40,7 +40,14 @@ def _labels(adapter: Adapter) -> list[str]:
 
 
 @client_command("list")
-@click.option("--label", "-l", "labels", multiple=True, metavar="KEY[=VALUE]", help="Only those with it. Repeatable.")
+@click.option(
+    "--label",
+    "-l",
+    "labels",
+    multiple=True,
+    metavar="KEY[=VALUE]",
+    help="List only adapters with this label. Repeatable.",
+)
 @model_option
 def list_(connection: Connection, labels: tuple[str, ...], model_id: str | None, as_json: bool) -> None:
     """List the adapters, each at its current version."""
@@ -67,7 +74,7 @@ def _name_remarks(adapter: Adapter) -> list[str]:
 @click.argument("name", metavar="NAME[@VERSION]")
 @model_option
 def show(connection: Connection, name: str, model_id: str | None, as_json: bool) -> None:
-    """Show an adapter, all its versions, and what went live when. With a VERSION, show all about that one."""
+    """Show an adapter's versions and release history, or the details of one version."""
     with connection.client() as client:
         if not Reference.parse(name).is_bare:
             return _show_version(client.resolve(name, model_id=model_id), as_json)
@@ -136,8 +143,8 @@ def _event_cells(event: ReleaseEvent) -> list[str]:
     return [when, change, event.key_id or "-"]
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:g}%"
+def _percent(fraction: float) -> str:
+    return f"{100 * fraction:g}%"
 
 
 @client_command("label")
@@ -153,7 +160,7 @@ def label(
     model_id: str | None,
     as_json: bool,
 ) -> None:
-    """Set or remove an adapter's labels, and print all that it has."""
+    """Set, remove or show an adapter's labels."""
     with connection.client() as client:
         if labels or remove:
             adapter = client.set_labels(name, labels, remove=remove, model_id=model_id)
@@ -165,12 +172,15 @@ def label(
 @client_command("export")
 @click.argument("adapter", metavar="NAME[@VERSION]")
 @click.argument("folder")
-@click.option("--original", is_flag=True, help="Write the files that were uploaded, byte for byte.")
+@click.option("--original", is_flag=True, help="Write the originally uploaded files, byte for byte.")
 @model_option
 def export(
     connection: Connection, adapter: str, folder: str, original: bool, model_id: str | None, as_json: bool
 ) -> None:
-    """Write a version to a new folder that PEFT loads, with its tokenizer and template."""
+    """Save a version as a folder that PEFT can load.
+
+    FOLDER must be new or empty. It also gets the version's tokenizer and chat template.
+    """
     with connection.client() as client:
         exported = client.export(adapter, folder, model_id=model_id, original=original)
     if as_json:
@@ -182,7 +192,7 @@ def export(
 
 @client_command("delete")
 @click.argument("name", metavar="NAME[@VERSION]")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 @model_option
 def delete(connection: Connection, name: str, yes: bool, model_id: str | None, as_json: bool) -> None:
     """Delete an adapter with all its versions, or one version."""
@@ -208,10 +218,13 @@ def _confirm(question: str) -> None:
 
 @client_command("prune")
 @click.argument("name")
-@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="So many of the newest stay.")
+@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Keep the N newest versions.")
 @model_option
 def prune(connection: Connection, name: str, keep: int, model_id: str | None, as_json: bool) -> None:
-    """Delete an adapter's older versions, except the current, the aliased and the canary."""
+    """Delete an adapter's older versions.
+
+    The current version, the canary and every version with an alias are always kept.
+    """
     with connection.client() as client:
         removed = client.prune(name, keep, model_id=model_id)
     done(as_json, f"Deleted {counted(len(removed), 'version')} of {name}.", name=name, removed_versions=removed)
@@ -220,7 +233,7 @@ def prune(connection: Connection, name: str, keep: int, model_id: str | None, as
 @client_command("pin")
 @click.argument("name")
 def pin(connection: Connection, name: str, as_json: bool) -> None:
-    """Keep an adapter in a slot on every executor, across restarts."""
+    """Keep an adapter loaded on every executor, across restarts."""
     with connection.client() as client:
         client.pin(name)
     done(as_json, f"Pinned {name}.", name=name, pinned=True)
@@ -236,15 +249,14 @@ def unpin(connection: Connection, name: str, as_json: bool) -> None:
 
 
 @client_command("gc")
-@click.option("--dry-run", is_flag=True, help="Count only; remove nothing.")
+@click.option("--dry-run", is_flag=True, help="Report what would be removed, and remove nothing.")
 def gc(connection: Connection, dry_run: bool, as_json: bool) -> None:
-    """Remove stored blobs that no version refers to."""
+    """Free the storage that no version uses any more."""
     with connection.client() as client:
         garbage = client.gc(dry_run=dry_run)
     if as_json:
         return print_json(garbage)
     verb = "Would remove" if dry_run else "Removed"
-    count = garbage.removed_blobs
-    say(f"{verb} {count} blob{'s' * (count != 1)} ({format_bytes(garbage.removed_bytes)}).")
+    say(f"{verb} {counted(garbage.removed_blobs, 'blob')} ({format_bytes(garbage.removed_bytes)}).")
     if garbage.recent_blobs:
         say(f"Left {garbage.recent_blobs} that an upload could still commit.")

@@ -1,4 +1,4 @@
-"""`loradock bench`: a fixed number of streams against a running server, each followed at once by the next."""
+"""`loradock bench`: keeps a fixed number of requests open against a running server, and times them."""
 
 import asyncio
 import math
@@ -14,8 +14,8 @@ import click
 from loradock.client import AsyncClient, Usage
 from loradock.errors import LoradockError
 from loradock_cli.connection import Connection, client_command
-from loradock_cli.flags import Number
-from loradock_cli.terminal import console, print_json, progress_bar, table, text
+from loradock_cli.flags import FiniteNumber
+from loradock_cli.terminal import console, counted, print_json, progress_bar, table, text
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 _LATENCIES = {"first_token_ms": "First token", "between_tokens_ms": "Between tokens", "request_ms": "Whole request"}
@@ -36,7 +36,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Timing:
     adapter: str | None
     first_token: float  # seconds from sending, like `total`
     total: float
@@ -44,22 +44,45 @@ class Sample:
 
 
 @client_command("bench")
-@click.option("--adapter", "-a", "adapters", multiple=True, help="Repeatable. Default: every stored adapter.")
+@click.option(
+    "--adapter", "-a", "adapters", multiple=True, help="An adapter to call. Repeatable. Default: every stored adapter."
+)
 @click.option(
     "--mix",
     type=click.Choice(["uniform", "zipf", "distinct", "identical"]),
     default="uniform",
     show_default=True,
-    help="Adapters are drawn evenly, drawn by rank, taken in turn, or always the first.",
+    help="How each request picks its adapter: at random (uniform), at random and favouring the first ones (zipf), "
+    "in turn (distinct), or always the first (identical).",
 )
-@click.option("--zipf-exponent", type=Number(0, 10), default=1.0, show_default=True)
-@click.option("--base-share", type=Number(0, 1), default=0.0, help="The share of requests without an adapter.")
-@click.option("--requests", "-n", type=click.IntRange(1, 10**6), default=64, show_default=True)
-@click.option("--concurrency", "-c", type=click.IntRange(1, 4096), default=16, show_default=True)
-@click.option("--prompt-tokens", type=click.IntRange(1, 10**6), default=128, show_default=True)
-@click.option("--max-tokens", type=click.IntRange(1, 10**6), default=64, show_default=True)
-@click.option("--seed", type=int, default=0, help="Fixes the order of adapters.")
-@click.option("--timeout", type=Number(0, min_open=True), default=600.0, show_default=True, help="Seconds a request.")
+@click.option(
+    "--zipf-exponent",
+    type=FiniteNumber(0, 10),
+    default=1.0,
+    show_default=True,
+    help="How strongly --mix zipf favours the first adapters.",
+)
+@click.option(
+    "--base-share", type=FiniteNumber(0, 1), default=0.0, help="The fraction of requests that use no adapter."
+)
+@click.option("--requests", "-n", type=click.IntRange(1, 10**6), default=64, show_default=True, help="Requests in all.")
+@click.option(
+    "--concurrency", "-c", type=click.IntRange(1, 4096), default=16, show_default=True, help="Requests at once."
+)
+@click.option(
+    "--prompt-tokens", type=click.IntRange(1, 10**6), default=128, show_default=True, help="Tokens in each prompt."
+)
+@click.option(
+    "--max-tokens", type=click.IntRange(1, 10**6), default=64, show_default=True, help="Tokens in each answer."
+)
+@click.option("--seed", type=int, default=0, help="The seed for picking adapters.")
+@click.option(
+    "--timeout",
+    type=FiniteNumber(0, min_open=True),
+    default=600.0,
+    show_default=True,
+    help="The time limit for each request, in seconds.",
+)
 def bench(connection: Connection, adapters: Sequence[str], as_json: bool, **load: Any) -> None:
     """Measure a running server's throughput and latency.
 
@@ -80,22 +103,22 @@ def bench(connection: Connection, adapters: Sequence[str], as_json: bool, **load
 
 
 def plan(adapters: Sequence[str], load: Load) -> list[str | None]:
-    """Each request's adapter."""
-    draw = random.Random(load.seed)
+    """Picks each request's adapter. None stands for the base model."""
+    rng = random.Random(load.seed)
     if not adapters:
         return [None] * load.requests
     if load.mix in ("distinct", "identical"):
         chosen = [adapters[n % len(adapters) if load.mix == "distinct" else 0] for n in range(load.requests)]
     else:
         exponent = load.zipf_exponent if load.mix == "zipf" else 0
-        chosen = draw.choices(adapters, [rank**-exponent for rank in range(1, len(adapters) + 1)], k=load.requests)
-    return [None if draw.random() < load.base_share else adapter for adapter in chosen]
+        chosen = rng.choices(adapters, [rank**-exponent for rank in range(1, len(adapters) + 1)], k=load.requests)
+    return [None if rng.random() < load.base_share else adapter for adapter in chosen]
 
 
 async def _measure(
     connection: Connection, adapters: Sequence[str], load: Load, advance: Callable[[], None]
 ) -> tuple[dict[str, Any], list[LoradockError]]:
-    samples = []
+    timings = []
     failures = []
     async with connection.async_client(retries=0) as client:  # a retry would hide a failure inside a latency
         server = (await client.status()).executor
@@ -106,7 +129,7 @@ async def _measure(
         async def keep_one_open() -> None:
             for adapter in waiting:
                 try:
-                    samples.append(await _request(client, adapter, load))
+                    timings.append(await _request(client, adapter, load))
                 except LoradockError as error:
                     failures.append(error)
                 advance()
@@ -114,11 +137,11 @@ async def _measure(
         start = time.perf_counter()
         await asyncio.gather(*(keep_one_open() for _ in range(load.concurrency)))
         seconds = time.perf_counter() - start
-    report = {"model_id": server.model_id, "device": server.device, "load": load, **summarise(samples, seconds)}
+    report = {"model_id": server.model_id, "device": server.device, "load": load, **summarise(timings, seconds)}
     return report | {"failed": len(failures), "failures": Counter(error.reason for error in failures)}, failures
 
 
-async def _request(client: AsyncClient, adapter: str | None, load: Load) -> Sample:
+async def _request(client: AsyncClient, adapter: str | None, load: Load) -> Timing:
     prompt = random.choices(_PROMPT_IDS, k=load.prompt_tokens)
     start = time.perf_counter()
     first = 0.0
@@ -129,47 +152,47 @@ async def _request(client: AsyncClient, adapter: str | None, load: Load) -> Samp
         if not first and part.token_ids:
             first = time.perf_counter() - start
         usage = part.usage or usage
-    return Sample(adapter, first, time.perf_counter() - start, usage)
+    return Timing(adapter, first, time.perf_counter() - start, usage)
 
 
-def summarise(samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
+def summarise(timings: Sequence[Timing], seconds: float) -> dict[str, Any]:
     # A message may hold several tokens, so the time between tokens is each request's mean.
     gaps = [
         (one.total - one.first_token) / (one.usage.completion_tokens - 1)
-        for one in samples
+        for one in timings
         if one.usage.completion_tokens > 1
     ]
-    output = sum(one.usage.completion_tokens for one in samples)
-    prompts = sum(one.usage.prompt_tokens for one in samples)
+    output = sum(one.usage.completion_tokens for one in timings)
+    prompts = sum(one.usage.prompt_tokens for one in timings)
     return {
-        "completed": len(samples),
-        "adapters": len({one.adapter for one in samples} - {None}),
+        "completed": len(timings),
+        "adapters": len({one.adapter for one in timings} - {None}),
         "seconds": seconds,
         "output_tokens": output,
         "prompt_tokens": prompts,
-        "cached_tokens": sum(one.usage.cached_tokens for one in samples),
-        "requests_per_second": len(samples) / seconds,
+        "cached_tokens": sum(one.usage.cached_tokens for one in timings),
+        "requests_per_second": len(timings) / seconds,
         "output_tokens_per_second": output / seconds,
         "prompt_tokens_per_second": prompts / seconds,
-        "first_token_ms": _percentiles([one.first_token for one in samples]),
+        "first_token_ms": _percentiles([one.first_token for one in timings]),
         "between_tokens_ms": _percentiles(gaps),
-        "request_ms": _percentiles([one.total for one in samples]),
+        "request_ms": _percentiles([one.total for one in timings]),
     }
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float] | None:
-    """By nearest rank, so each is a time that was measured."""
+    """Returns percentiles in milliseconds. They go by nearest rank, so each is a time that was measured."""
     if not seconds:
         return None
     seconds.sort()
-    return {name: 1000 * seconds[math.ceil(share * len(seconds)) - 1] for name, share in _PERCENTILES.items()}
+    return {name: 1000 * seconds[math.ceil(fraction * len(seconds)) - 1] for name, fraction in _PERCENTILES.items()}
 
 
 def _print(report: dict[str, Any]) -> None:
     load = report["load"]
     screen = console()
     count = report["adapters"]
-    target = f"{count} adapter{'s' * (count > 1)} ({load.mix})" if count else "the base model"
+    target = f"{counted(count, 'adapter')} ({load.mix})" if count else "the base model"
     facts = {
         "Server": f"{report['model_id']} on {report['device']}",
         "Load": f"{report['completed']:,} requests, {load.concurrency} at a time, to {target}",

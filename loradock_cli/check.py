@@ -20,6 +20,7 @@ from loradock.errors import FailedPrecondition, LoradockError
 from loradock.settings import MIB, format_bytes
 from loradock_cli import flags
 from loradock_cli.extras import require
+from loradock_cli.help_sections import ServerCommand
 from loradock_cli.terminal import clean, print_json, print_rows, say
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _HOST_CACHE_BYTES = 512 * MIB  # holds one made-up adapter at a time; those for 
 
 
 @dataclass
-class _Outcome:
+class _CheckResult:
     report: "Report"
     settings: dict[str, Any]
     replacements: tuple[Replacement, ...] = ()
@@ -37,31 +38,33 @@ class _Outcome:
     traceback: str | None = None
 
 
-@click.command(params=[option for option in flags.options(RuntimeSettings) if option.name != "self_check"])
+@click.command(
+    cls=ServerCommand, params=[option for option in flags.options(RuntimeSettings) if option.name != "self_check"]
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def check(as_json: bool, **values: Any) -> None:
-    """Hold the kernels and graphs to a plain reference, on this machine.
+    """Check that the kernels give correct results on this machine.
 
-    It loads the model as an executor with the same flags would, and exits with 1 if any kernel fails. It reports every
-    one that does, and what `--kernels auto` would run in its place.
+    It loads the model as an executor with the same flags would, and compares the kernels and CUDA graphs with a plain
+    reference. If any kernel fails, it exits with 1, and reports what `--kernels auto` would run in place of each.
     """
     require("executor")
 
-    def show(outcome: _Outcome) -> None:
+    def show(result: _CheckResult) -> None:
         if as_json:
-            print_json(_as_json(outcome))
+            print_json(_as_json(result))
         else:
-            _print(outcome)
+            _print(result)
 
     kernels = "torch" if values["kernels"] == "torch" else "auto"  # `triton` would stop before the later faults
-    outcome = _run(flags.settings(RuntimeSettings, values | {"self_check": True, "kernels": kernels}), show)
-    show(outcome)
-    if outcome.failure:
-        raise FailedPrecondition(outcome.failure)
+    result = _run(flags.settings(RuntimeSettings, values | {"self_check": True, "kernels": kernels}), show)
+    show(result)
+    if result.failure:
+        raise FailedPrecondition(result.failure)
 
 
-def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcome:
-    """Whatever goes wrong belongs in the report, also a kernel that fails to compile or crashes."""
+def _run(settings: RuntimeSettings, show: Callable[[_CheckResult], None]) -> _CheckResult:
+    """Runs the check. Every failure goes into the result, even a kernel that does not compile or that crashes."""
     limit_spinning()
     from gpu_executor.core.parallel.team import Team
     from gpu_executor.core.runner.startup import start_runtime
@@ -71,13 +74,13 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
     from gpu_executor.front.service.config_check import check_config
     from loradock.model_files import ModelFiles
 
-    outcome = _Outcome(Report(describe_environment(None)), {"model": settings.model})
+    result = _CheckResult(Report(describe_environment(None)), {"model": settings.model})
     ending = threading.Lock()
 
     def stop_with(failure: str) -> None:
-        """Another rank has failed, and this one may be waiting for it in a collective."""
+        """Reports another rank's failure and exits at once, since this rank may be stuck in a collective."""
         if ending.acquire(blocking=False):
-            show(replace(outcome, failure=failure))
+            show(replace(result, failure=failure))
             click.echo(f"Error: {clean(failure)}", err=True)
             sys.stdout.flush()
             os._exit(1)
@@ -89,10 +92,10 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
             file.truncate(_HOST_CACHE_BYTES)
             host_cache = mmap.mmap(file.fileno(), 0)
             hardware, ranks = team.gather(file.fileno(), len(host_cache))
-        outcome.report.environment = describe_environment(hardware)
+        result.report.environment = describe_environment(hardware)
         runtime = start_runtime(settings, host_cache, hardware, ranks)
-        outcome.report.faults += _faults_behind(runtime.kernels.replacements, settings)
-        outcome.settings |= {
+        result.report.faults += _faults_behind(runtime.kernels.replacements, settings)
+        result.settings |= {
             "model_type": runtime.shape.model_type,
             "dtype": runtime.dtype,
             "quantization": settings.quantization,
@@ -104,20 +107,20 @@ def _run(settings: RuntimeSettings, show: Callable[[_Outcome], None]) -> _Outcom
             "pool_size": format_bytes(runtime.runner.pool.size),
             **asdict(runtime.runner.limits),
         }
-        runtime, _ = run_self_check(runtime, host_cache, outcome.report)
+        runtime, _ = run_self_check(runtime, host_cache, result.report)
         team.lead(runtime.runner, host_cache)  # which waits until the other ranks have passed too
-        outcome.replacements = runtime.kernels.replacements
-        if _faults_behind(outcome.replacements, settings):
-            names = ", ".join(one.kernel for one in outcome.replacements)
-            outcome.failure = f"These failed the self-check: {names}. With --kernels auto, an executor replaces them."
+        result.replacements = runtime.kernels.replacements
+        if _faults_behind(result.replacements, settings):
+            names = ", ".join(one.kernel for one in result.replacements)
+            result.failure = f"These failed the self-check: {names}. With --kernels auto, an executor replaces them."
     except LoradockError as error:
-        outcome.failure = str(error)
+        result.failure = str(error)
     except Exception as error:
-        outcome.failure = f"The engine failed: {error!r}"
-        outcome.traceback = traceback.format_exc()
+        result.failure = f"The engine failed: {error!r}"
+        result.traceback = traceback.format_exc()
     ending.acquire()
-    team.close(outcome.failure)
-    return outcome
+    team.close(result.failure)
+    return result
 
 
 def _faults_behind(replacements: tuple[Replacement, ...], settings: RuntimeSettings) -> list[KernelFault]:
@@ -125,27 +128,27 @@ def _faults_behind(replacements: tuple[Replacement, ...], settings: RuntimeSetti
     return [KernelFault(one.kernel, one.reason) for one in replacements if one.kernel != asked_for]
 
 
-def _as_json(outcome: _Outcome) -> dict[str, Any]:
-    report = outcome.report
+def _as_json(result: _CheckResult) -> dict[str, Any]:
+    report = result.report
     return {
-        "passed": outcome.failure is None,
-        "failure": outcome.failure,
-        "traceback": outcome.traceback,
+        "passed": result.failure is None,
+        "failure": result.failure,
+        "traceback": result.traceback,
         "environment": report.environment,
-        "settings": outcome.settings,
+        "settings": result.settings,
         "comparisons": [asdict(comparison) for comparison in report.comparisons.values()],
         "mismatches": [fault.finding for fault in report.faults],
-        "replaced": [one._asdict() for one in outcome.replacements],
+        "replaced": [one._asdict() for one in result.replacements],
         "left_out": report.left_out,
         "seconds": report.seconds,
     }
 
 
-def _print(outcome: _Outcome) -> None:
-    report = outcome.report
+def _print(result: _CheckResult) -> None:
+    report = result.report
     print_rows(["Environment", ""], report.environment.items())
     say("")
-    print_rows(["Settings", ""], outcome.settings.items())
+    print_rows(["Settings", ""], result.settings.items())
     if report.comparisons:
         say("")
         rows = [
@@ -156,10 +159,10 @@ def _print(outcome: _Outcome) -> None:
     say("")
     for fault in report.faults:
         say(f"Mismatch: {fault.finding}.")
-    for one in outcome.replacements:
+    for one in result.replacements:
         say(f"Replaced {one.kernel} by {one.by}, and then the check passed.")
     for part in report.left_out:
         say(f"Left out: {part}.")
-    if outcome.traceback:
-        say(outcome.traceback)
-    say("Failed." if outcome.failure else f"Passed in {report.seconds:.1f} s.", bold=True)
+    if result.traceback:
+        say(result.traceback)
+    say("Failed." if result.failure else f"Passed in {report.seconds:.1f} s.", bold=True)

@@ -12,7 +12,7 @@ from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import MIB
 from loradock_cli.connection import Connection, client_command
-from loradock_cli.flags import Number
+from loradock_cli.flags import FiniteNumber
 from loradock_cli.terminal import console, counted, print_json, say, text
 from loradock_cli.text_input import read_text
 
@@ -28,12 +28,22 @@ _Prompt = str | list[Message]
 @click.argument("second", metavar="B")
 @click.argument("path", metavar="[PROMPTS]", required=False)
 @click.option("--chat", is_flag=True, help="Send each prompt as a user's message, through the chat template.")
-@click.option("--system", help="A system message before each. Implies --chat.")
-@click.option("--jsonl", is_flag=True, help="Read PROMPTS as JSON Lines, whatever its name.")
-@click.option("--max-tokens", type=click.IntRange(1), default=128, show_default=True)
-@click.option("--temperature", type=Number(0), default=0, show_default=True, help="0 is greedy.")
-@click.option("--seed", type=int, default=0, show_default=True, help="Both draw the same random numbers.")
-@click.option("--concurrency", type=click.IntRange(1, MAX_CONCURRENCY), default=8, show_default=True)
+@click.option("--system", help="Send this system message before each prompt. Implies --chat.")
+@click.option("--jsonl", is_flag=True, help="Read PROMPTS as JSON Lines, whatever the file's name.")
+@click.option(
+    "--max-tokens", type=click.IntRange(1), default=128, show_default=True, help="The longest answer, in tokens."
+)
+@click.option(
+    "--temperature", type=FiniteNumber(0), default=0, show_default=True, help="The sampling temperature. 0 is greedy."
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="The sampling seed, the same for both versions.")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, MAX_CONCURRENCY),
+    default=8,
+    show_default=True,
+    help="How many prompts run at once.",
+)
 def compare(
     connection: Connection,
     first: str,
@@ -45,10 +55,11 @@ def compare(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run a file of prompts through two versions, and show the answers side by side.
+    """Show two versions' answers to the same prompts, side by side.
 
-    A and B are references such as NAME and NAME@4, or `-` for the base model. PROMPTS, or else standard input, has a
-    prompt on each line. In a .jsonl file each line is a string, or an object with `prompt` or `messages`.
+    A and B are each NAME, NAME@VERSION, or `-` for the base model. PROMPTS is a file with one prompt on each line;
+    without it, standard input is read. In a .jsonl file each line is a string, or an object with `prompt` or
+    `messages`.
     """
     prompts = _read_prompts(path, jsonl)
     if chat or system is not None:

@@ -37,9 +37,16 @@ _PIPED_WIDTH = 100
 
 @click.command()
 @click.argument("prompt", default="What is the capital of France?")
-@click.option("--max-tokens", type=click.IntRange(1, 1024), default=64, show_default=True)
 @click.option(
-    "--device", type=click.Choice(get_args(DeviceChoice)), default="auto", envvar="LORADOCK_DEVICE", show_default=True
+    "--max-tokens", type=click.IntRange(1, 1024), default=64, show_default=True, help="The longest answer, in tokens."
+)
+@click.option(
+    "--device",
+    type=click.Choice(get_args(DeviceChoice)),
+    default="auto",
+    envvar="LORADOCK_DEVICE",
+    show_default=True,
+    help="Where the model runs. auto uses the GPU if there is one.",
 )
 def demo(prompt: str, max_tokens: int, device: DeviceChoice) -> None:
     """Stream one prompt through three adapters, side by side.
@@ -58,7 +65,7 @@ def demo(prompt: str, max_tokens: int, device: DeviceChoice) -> None:
 
 
 def _adapters_folder() -> Path:
-    """In a wheel they lie inside this package, and in a checkout under examples/."""
+    """Finds the demo's adapters, which are inside this package in a wheel and under examples/ in a checkout."""
     package = Path(__file__).parent
     for folder in (package / "demo_adapters", package.parent / "examples" / "adapters"):
         if folder.is_dir():

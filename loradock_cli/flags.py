@@ -27,11 +27,11 @@ class Size(click.ParamType):
         except ValueError as error:
             self.fail(str(error), param, ctx)
         if size < self._minimum:
-            self.fail(f"the least is {format_bytes(self._minimum)}", param, ctx)
+            self.fail(f"the minimum is {format_bytes(self._minimum)}", param, ctx)
         return size
 
 
-class Number(click.FloatRange):
+class FiniteNumber(click.FloatRange):
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -53,7 +53,7 @@ def read_labels(context: click.Context, option: click.Parameter, pairs: tuple[st
 
 
 def options(*classes: Any) -> list[click.Parameter]:
-    """One option for each field. Of two fields with one name, the first class's counts."""
+    """Returns an option for each field of the classes. If two fields have the same name, the first is used."""
     found: dict[str, click.Parameter] = {}
     for cls in classes:
         for field in fields(cls):
@@ -95,7 +95,7 @@ def _type(kind: Any, minimum: Any, maximum: Any) -> Any:
         bool: click.BOOL,
         str: click.STRING,
         int: click.IntRange(minimum, maximum),
-        float: Number(minimum, maximum),
+        float: FiniteNumber(minimum, maximum),
         Bytes: Size(minimum),
         Path: click.Path(path_type=Path, readable=False),
     }[kind]

@@ -10,7 +10,7 @@ import click
 from loradock.client import Choice, Generation, Message
 from loradock.names import quote
 from loradock_cli.connection import Connection, client_command
-from loradock_cli.flags import Number
+from loradock_cli.flags import FiniteNumber
 from loradock_cli.terminal import clean, console, print_json, say, table
 from loradock_cli.text_input import read_text
 
@@ -49,32 +49,43 @@ def _read_file(path: str) -> str:
 
 @client_command("generate")
 @click.argument("prompt", required=False)
-@click.option("--adapter", "-a", metavar="NAME[@VERSION]", help="Default: the base model.")
-@click.option("--canary-key", metavar="KEY", help="While the adapter has a canary, one key gets one version.")
+@click.option("--adapter", "-a", metavar="NAME[@VERSION]", help="The adapter that answers. Default: the base model.")
+@click.option(
+    "--canary-key",
+    metavar="KEY",
+    help="An id such as a user's. During a canary, requests with the same key get the same version.",
+)
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
-@click.option("--system", help="A system message. Implies --chat.")
-@click.option("--prompt-ids", callback=_token_ids, metavar="1,2,3", help="Token ids instead of PROMPT.")
-@click.option("--max-tokens", type=int, help="Default: what the context has room for.")
-@click.option("--temperature", type=float, help="0 is greedy.")
-@click.option("--top-k", type=int, help="0 turns it off.")
-@click.option("--top-p", type=float)
-@click.option("--min-p", type=float)
-@click.option("--repetition-penalty", type=float, help="1 turns it off.")
-@click.option("--presence-penalty", type=float)
-@click.option("--frequency-penalty", type=float)
-@click.option("--seed", type=int)
+@click.option("--system", help="Send this system message first. Implies --chat.")
+@click.option("--prompt-ids", callback=_token_ids, metavar="1,2,3", help="Send these token ids instead of PROMPT.")
+@click.option("--max-tokens", type=int, help="The longest answer, in tokens. Default: the rest of the context.")
+@click.option("--temperature", type=float, help="The sampling temperature. 0 is greedy.")
+@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens. 0 turns it off.")
+@click.option("--top-p", type=float, help="Sample from the likeliest tokens whose probabilities add up to this.")
+@click.option("--min-p", type=float, help="Drop tokens below this fraction of the likeliest token's probability.")
+@click.option("--repetition-penalty", type=float, help="Penalise tokens of the prompt and the answer. 1 turns it off.")
+@click.option("--presence-penalty", type=float, help="Penalise each token that the answer already has.")
+@click.option("--frequency-penalty", type=float, help="Penalise each token by how often the answer has it.")
+@click.option("--seed", type=int, help="Make the sampling repeatable.")
 @click.option("--stop", multiple=True, help="End the text before this string. Repeatable.")
 @click.option("--stop-token-ids", callback=_token_ids, metavar="1,2,3", help="End at any of these tokens.")
 @click.option("--ignore-eos", is_flag=True, help="Carry on past the end-of-sequence token.")
 @click.option("--json-schema", callback=_schema, metavar="FILE|JSON", help="Answer with JSON that fits this schema.")
 @click.option("--json-object", is_flag=True, help="Answer with any JSON object.")
-@click.option("--regex", metavar="PATTERN", help="Answer with text that matches this as a whole.")
-@click.option("--choice", "choices", multiple=True, help="Answer with one of these. Repeatable.")
+@click.option("--regex", metavar="PATTERN", help="Answer with text that fully matches this regular expression.")
+@click.option(
+    "--choice", "choices", multiple=True, help="Answer with one of the given choices. Repeat the flag for each."
+)
 @click.option("--grammar", callback=_grammar, metavar="FILE", help="Answer in this grammar (Lark or GBNF).")
 @click.option("--logprobs", "top_logprobs", type=int, metavar="K", help="Report the K likeliest tokens at each step.")
 @click.option("--prompt-logprobs", is_flag=True, help="Report the prompt's log-probabilities too.")
-@click.option("--n", "-n", type=int, help="How many samples to draw.")
-@click.option("--timeout", type=Number(0, min_open=True), metavar="SECONDS", help="Default: none.")
+@click.option("--n", "-n", type=int, help="How many answers to sample.")
+@click.option(
+    "--timeout",
+    type=FiniteNumber(0, min_open=True),
+    metavar="SECONDS",
+    help="The time limit for the whole answer. Default: none.",
+)
 def generate(
     connection: Connection,
     prompt: str | None,
@@ -87,8 +98,8 @@ def generate(
 ) -> None:
     """Stream an answer from an adapter or the base model.
 
-    PROMPT is continued as it is, unless --chat is given. Without it, or with `-`, standard input is read. Sampling
-    flags that are left out take the model's own defaults.
+    The model continues PROMPT as plain text. To ask a chat model a question, add --chat. If PROMPT is missing or `-`,
+    it is read from standard input. Sampling flags that you leave out take the model's own defaults.
     """
     if options["adapter"] == "":  # an unset shell variable must not get an answer from the base model
         raise click.BadParameter("it is empty. Leave it out to use the base model.", param_hint="--adapter")
@@ -113,7 +124,7 @@ def generate(
     answer = Generation.join(parts)
     if answer.adapter_stale:
         say(
-            f"The adapter store is away, so the last known version ({answer.adapter_version}) answered. "
+            f"The adapter store is unreachable, so the last known version ({answer.adapter_version}) answered. "
             "It may have been replaced or deleted.",
             err=True,
         )
@@ -154,7 +165,7 @@ def _request(
 
 
 def _read_input() -> str:
-    """Without the newline that `echo` and editors add."""
+    """Reads standard input, without the final newline that `echo` and editors add."""
     text = read_text(sys.stdin.buffer, "Standard input")
     if not text:
         raise click.UsageError("Standard input is empty. Give a PROMPT or --prompt-ids.")

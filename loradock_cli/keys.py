@@ -26,12 +26,19 @@ def keys() -> None:
 
 @keys.command()
 @_file_option
-@click.option("--tenant", default=DEFAULT_TENANT, show_default=True, help="Whose adapters the key reaches.")
-@click.option("--role", "roles", type=click.Choice(ROLES), multiple=True, required=True, help="Repeat it for several.")
-@click.option("--note", default="", help="What the key is for.")
+@click.option("--tenant", default=DEFAULT_TENANT, show_default=True, help="The tenant whose adapters the key may use.")
+@click.option(
+    "--role",
+    "roles",
+    type=click.Choice(ROLES),
+    multiple=True,
+    required=True,
+    help="What the key may do. admin includes generate and upload, and executor is for servers. Repeatable.",
+)
+@click.option("--note", default="", help="A note on what the key is for, which `keys list` shows.")
 @json_option
 def add(keys_file: Path, tenant: str, roles: tuple[str, ...], note: str, as_json: bool) -> None:
-    """Make a key and print it. The file keeps only its hash."""
+    """Create a key and print it once. The file keeps only its hash."""
     key, secret = add_key(keys_file, tenant, roles, note)
     if as_json:
         return print_json({**_public(key), "key": secret})

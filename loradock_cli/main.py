@@ -67,7 +67,7 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    """0 on success, 1 on failure, 2 for wrong usage, and the shell's 130 after Ctrl-C."""
+    """Runs a command, and returns 0 on success, 1 on failure, 2 for wrong usage and 130 after Ctrl-C."""
     try:
         return cli.main(arguments, "loradock", standalone_mode=False) or 0  # a closed pipe exits quietly in there
     except click.ClickException as error:

@@ -21,15 +21,19 @@ from loradock_cli.extras import require
 @dataclass(frozen=True, kw_only=True)
 class RankSettings:
     rendezvous: str = setting("The executor's --rendezvous, as HOST:PORT.")
-    rank: int = setting("The first of this machine's ranks.", minimum=1, maximum=MAX_RANKS - 1)
+    rank: int = setting(
+        "The number of this machine's first rank. The executor is rank 0.", minimum=1, maximum=MAX_RANKS - 1
+    )
     local_ranks: int = setting("How many ranks run on this machine.", 1, minimum=1, maximum=MAX_RANKS - 1)
-    model: str | None = setting("The same base model, where this machine has it elsewhere.", None)
+    model: str | None = setting("The base model's folder, if its path differs from the executor's.", None)
     join_timeout: float = setting("Seconds to wait for the executor.", 600.0, minimum=1, maximum=86400)
-    allow_anonymous: bool = setting("Join a rendezvous beyond loopback, although ranks have no keys and no TLS.", False)
+    allow_anonymous: bool = setting(
+        "Allow a --rendezvous on another machine, although ranks use no keys and no TLS.", False
+    )
 
 
 def check_rendezvous(rendezvous: str, allow_anonymous: bool) -> None:
-    """Every rank listens for the others on the network of the rendezvous."""
+    """Refuses a rendezvous beyond loopback unless it is allowed, because every rank listens on that network."""
     if not (allow_anonymous or is_loopback(Address.parse(rendezvous).host)):
         raise FailedPrecondition(
             f"Ranks take neither keys nor TLS, so anyone who reaches --rendezvous {rendezvous} can read prompts and "
@@ -39,9 +43,10 @@ def check_rendezvous(rendezvous: str, allow_anonymous: bool) -> None:
 
 @click.command(params=flags.options(RankSettings))
 def rank(**values: Any) -> int:
-    """Lend this machine's GPUs to an executor with --tensor-parallel.
+    """Add this machine's GPUs to an executor on another machine.
 
-    All other settings come from the executor. It exits when that does, and with 1 if any rank has failed.
+    The executor needs --tensor-parallel and --rendezvous, and all other settings come from it. This command exits when
+    the executor does. Its exit code is 1 if any rank has failed.
     """
     require("executor")
     settings = flags.settings(RankSettings, values)

@@ -16,7 +16,10 @@ from loradock_cli.terminal import done, short_digest
 def promote(
     connection: Connection, adapter: str, expected_version: int | None, model_id: str | None, as_json: bool
 ) -> None:
-    """Make a version current. An alias may stand for VERSION."""
+    """Make a version the current one.
+
+    Requests for NAME then get that version. VERSION is a number or an alias.
+    """
     with connection.client() as client:
         current = client.promote(adapter, expected_version=expected_version, model_id=model_id)
     done(as_json, f"{current.name} is now version {current.version} ({short_digest(current.digest)}).", version=current)
@@ -27,10 +30,10 @@ def promote(
 @click.option("--to", "version", type=click.IntRange(1), metavar="VERSION", help="The same as NAME@VERSION.")
 @model_option
 def rollback(connection: Connection, name: str, version: int | None, model_id: str | None, as_json: bool) -> None:
-    """Undo a name's last release.
+    """Undo an adapter's last release.
 
-    If NAME has a canary, that ends and the current version stays. Otherwise the version that was live before becomes
-    current. With a VERSION, that one becomes current, and a canary ends too.
+    If NAME has a canary, the canary ends and the current version stays. Otherwise the version that was current before
+    becomes current again. If you give a VERSION, it becomes current and any canary ends.
     """
     reference = Reference.parse(name)
     if not reference.name or reference.digest or reference.alias or (version and reference.version):
@@ -48,10 +51,13 @@ def rollback(connection: Connection, name: str, version: int | None, model_id: s
 @client_command("alias")
 @click.argument("adapter", metavar="NAME[@VERSION]")
 @click.argument("alias")
-@click.option("--remove", is_flag=True, help="Remove the alias from NAME. Its version stays.")
+@click.option("--remove", is_flag=True, help="Remove the alias. The version that it pointed at stays.")
 @model_option
 def alias(connection: Connection, adapter: str, alias: str, remove: bool, model_id: str | None, as_json: bool) -> None:
-    """Make NAME@ALIAS mean a version, as in `loradock alias pirate@4 staging`."""
+    """Give a version an alias, such as staging.
+
+    After `loradock alias pirate@4 staging`, requests for pirate@staging get version 4.
+    """
     with connection.client() as client:
         if remove:
             changed = client.remove_alias(adapter, alias, model_id=model_id)
@@ -62,36 +68,38 @@ def alias(connection: Connection, adapter: str, alias: str, remove: bool, model_
     done(as_json, message, adapter=changed)
 
 
-def _share(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+def _fraction(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        fraction = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        share = math.nan
-    if not 0 <= share <= 1:
+        fraction = math.nan
+    if not 0 <= fraction <= 1:
         raise click.BadParameter(f"give a percentage such as 10%, or a fraction such as 0.1, not {quote(text)}")
-    if share == 1 and not text.endswith("%"):
+    if fraction == 1 and not text.endswith("%"):
         raise click.BadParameter(f"{quote(text)} could mean 1% or 100%. Write one of those")
-    return share
+    return fraction
 
 
 @client_command("canary")
 @click.argument("adapter", metavar="NAME[@VERSION]")
-@click.argument("share", required=False, callback=_share)
+@click.argument("fraction", required=False, callback=_fraction)
 @click.option("--end", is_flag=True, help="Send all requests for NAME to its current version again.")
 @model_option
 def canary(
-    connection: Connection, adapter: str, share: float | None, end: bool, model_id: str | None, as_json: bool
+    connection: Connection, adapter: str, fraction: float | None, end: bool, model_id: str | None, as_json: bool
 ) -> None:
-    """Send a share of a name's requests to another version, as in `loradock canary pirate@4 10%`.
+    """Send a fraction of an adapter's requests to another version.
 
-    Requests with one canary key get one version. Promoting the version, or a rollback, ends the canary.
+    For example, `loradock canary pirate@4 10%` sends a tenth of the requests for pirate to version 4. FRACTION is a
+    percentage, or a number such as 0.1. Requests with the same canary key get the same version. The canary ends when
+    you promote its version or roll back.
     """
-    if end == (share is not None):
-        raise click.UsageError("Give NAME@VERSION SHARE, or NAME --end.")
+    if end == (fraction is not None):
+        raise click.UsageError("Give NAME@VERSION FRACTION, or NAME --end.")
     with connection.client() as client:
-        changed = client.set_canary(adapter, share or 0, model_id=model_id)
+        changed = client.set_canary(adapter, fraction or 0, model_id=model_id)
     message = f"{changed.name} has no canary now."
     if running := changed.canary:
         message = (

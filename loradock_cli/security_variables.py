@@ -21,7 +21,7 @@ _CLIENT_TLS = ("TLS_CA", "TLS_CLIENT_CERT", "TLS_CLIENT_KEY")
 
 
 def check_variables(environment: Mapping[str, str], command: click.Command, others: Collection[click.Command]) -> None:
-    """`command` is the server that starts. The variables of `others` are spelt right, even if it does not read them."""
+    """Refuses a security variable that is empty or misspelt. A variable of one of the `others` counts as known."""
     own = _variables(command)
     known = own.union(*map(_variables, others))
     for name, value in sorted(environment.items()):
@@ -35,7 +35,7 @@ def check_variables(environment: Mapping[str, str], command: click.Command, othe
 
 
 def check_server_tls(environment: Mapping[str, str], has_certificate: bool) -> None:
-    """A client's variables turn no TLS on in a server."""
+    """Refuses to start a server without TLS while a client's TLS variable is set, which a server does not read."""
     asked = _given(environment, _CLIENT_TLS)
     if environment.get(f"{_PREFIX}TLS", "").strip().lower() not in ("", "0", "false", "f", "no", "n", "off"):
         asked.append(f"{_PREFIX}TLS")

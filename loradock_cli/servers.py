@@ -10,8 +10,9 @@ from adapter_store.settings import StoreSettings
 from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
-from loradock_cli.connection import Route
+from loradock_cli.connection import ServerAddress
 from loradock_cli.extras import require
+from loradock_cli.help_sections import ServerCommand
 from loradock_cli.rank import check_rendezvous
 from loradock_cli.security_variables import check_gateway_tls, check_server_tls, check_variables
 from loradock_gateway.settings import GatewaySettings
@@ -20,9 +21,12 @@ if TYPE_CHECKING:
     from loradock.serving.server import Server, Service
 
 
-@click.command(params=flags.options(ExecutorSettings, StoreSettings, ServerSettings))
+@click.command(cls=ServerCommand, params=flags.options(ExecutorSettings, StoreSettings, ServerSettings))
 def serve(**values: Any) -> int:
-    """Run the adapter store and an executor on one port."""
+    """Run the adapter store and an executor on one port.
+
+    Only --model is required. The port speaks gRPC; for the OpenAI API, run `loradock gateway` as well.
+    """
     require("store", "executor")
     from loradock.serving.server import run_server
 
@@ -37,9 +41,12 @@ def embedded(server: "Server", store: StoreSettings, executor: ExecutorSettings)
     return [_store(server, store), _executor(server, executor, route)]
 
 
-@click.command(params=flags.options(StoreSettings, ServerSettings))
+@click.command(cls=ServerCommand, params=flags.options(StoreSettings, ServerSettings))
 def store(**values: Any) -> int:
-    """Run the adapter store alone."""
+    """Run the adapter store alone.
+
+    It checks uploads and keeps their versions, in a folder or in S3. It needs no GPU.
+    """
     require("store")
     from loradock.serving.server import run_server
 
@@ -47,9 +54,12 @@ def store(**values: Any) -> int:
     return run_server(_server_settings(values), lambda server: [_store(server, settings)])
 
 
-@click.command(params=flags.options(ExecutorSettings, RemoteStoreSettings, ServerSettings))
+@click.command(cls=ServerCommand, params=flags.options(ExecutorSettings, RemoteStoreSettings, ServerSettings))
 def executor(**values: Any) -> int:
-    """Run an executor that pulls from a separate store."""
+    """Run an executor that uses a separate store.
+
+    It runs the base model, and pulls adapters from the store when requests ask for them.
+    """
     require("executor")
     from loradock.serving.server import run_server
 
@@ -60,7 +70,7 @@ def executor(**values: Any) -> int:
     return run_server(_server_settings(values), lambda server: [_executor(server, *settings)])
 
 
-@click.command(params=flags.options(GatewaySettings, Route))
+@click.command(cls=ServerCommand, params=flags.options(GatewaySettings, ServerAddress))
 def gateway(**values: Any) -> None:
     """Run an OpenAI-compatible HTTP API in front of a server.
 
@@ -74,13 +84,13 @@ def gateway(**values: Any) -> None:
     _check_variables()
     check_gateway_tls(os.environ)
     settings = flags.settings(GatewaySettings, values)
-    route = flags.settings(Route, values)
+    server = flags.settings(ServerAddress, values)
     configure_logging("info", settings.log_format)
-    run_gateway(settings, lambda: AsyncClient(route.address, route.store_address, security=route.security()))
+    run_gateway(settings, lambda: AsyncClient(server.address, server.store_address, security=server.security()))
 
 
 def _server_settings(values: dict[str, Any]) -> ServerSettings:
-    """Raises FailedPrecondition where the server would be less protected than it was asked to be."""
+    """Reads the server's settings. Raises FailedPrecondition if it would be less protected than it was asked to be."""
     settings = flags.settings(ServerSettings, values)
     _check_variables()
     check_server_tls(os.environ, has_certificate=settings.tls_cert is not None)

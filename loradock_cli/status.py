@@ -11,7 +11,7 @@ from loradock.errors import DeadlineExceeded, Unavailable, Unimplemented
 from loradock.names import DEFAULT_TENANT
 from loradock.settings import format_bytes
 from loradock_cli.connection import Connection, client_command
-from loradock_cli.flags import Number
+from loradock_cli.flags import FiniteNumber
 from loradock_cli.terminal import console, print_json, say, short_digest, table, text
 
 if TYPE_CHECKING:
@@ -23,11 +23,17 @@ _TIMEOUT = 10
 
 @client_command("status")
 @click.option("--watch", "-w", is_flag=True, help="Keep updating until Ctrl-C.")
-@click.option("--interval", type=Number(0.05), default=1.0, metavar="SECONDS", help="Between updates; 1 by default.")
+@click.option(
+    "--interval",
+    type=FiniteNumber(0.05),
+    default=1.0,
+    metavar="SECONDS",
+    help="The time between updates with --watch. Default: 1.",
+)
 def status(connection: Connection, watch: bool, interval: float, as_json: bool) -> None:
     """Show slots, memory, queue and hit rates.
 
-    Exits with 0 only when the server is ready to serve. With Redis it shows the whole fleet.
+    It exits with 0 only if the server is ready to serve. If the executors use Redis, it shows all of them.
     """
     with connection.client(timeout=_TIMEOUT, retries=0) as client:
         if watch:
@@ -117,10 +123,10 @@ def _counts(here: ExecutorStatus) -> dict[str, Any]:
             links.append(", " * bool(links)).append(f"{name} {'up' if up else 'unreachable'}", "" if up else "red")
     return {
         "Requests": f"{here.running_requests} running, {here.queued_requests} queued, {here.preemptions:,} preempted",
-        "Slot hits": _share(here.slot_hits, here.slot_misses),
+        "Slot hits": _hit_rate(here.slot_hits, here.slot_misses),
         "Slot loads": f"{here.slot_loads:,}, with {here.evictions:,} evictions",
-        "Host hits": _share(here.host_cache_hits, here.host_cache_misses),
-        "Graph steps": _share(here.graph_steps, here.steps - here.graph_steps),
+        "Host hits": _hit_rate(here.host_cache_hits, here.host_cache_misses),
+        "Graph steps": _hit_rate(here.graph_steps, here.steps - here.graph_steps),
         "Self-check": "passed" if here.self_check_passed else "not run",
         "Kernels": _kernels(here),
         "Connections ": links,  # as wide as the gauges' longest name
@@ -132,7 +138,7 @@ def _kernels(here: ExecutorStatus) -> Any:
     return text(("tuned" if here.tuned else "not tuned") + replaced, "yellow" if replaced else "")
 
 
-def _share(hits: int, misses: int) -> str:
+def _hit_rate(hits: int, misses: int) -> str:
     return f"{hits / (hits + misses):.0%} of {hits + misses:,}" if hits + misses else "none yet"
 
 
@@ -153,6 +159,6 @@ def _fleet_row(one: ExecutorStatus) -> list[Any]:
         f"{one.used_slots}/{one.max_slots}",
         one.running_requests,
         one.queued_requests,
-        _share(one.slot_hits, one.slot_misses),
+        _hit_rate(one.slot_hits, one.slot_misses),
         " ".join(sorted(map(_label, one.slots))),
     ]

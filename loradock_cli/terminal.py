@@ -1,4 +1,4 @@
-"""Output. Whatever a model or a server wrote stays text here: it is never read as an escape sequence or as markup."""
+"""Prints the commands' output. Text from a model or a server is never interpreted as escape sequences or markup."""
 
 import json
 import math
@@ -53,7 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 def print_rows(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Like `table`, for long lists of ASCII cells: rich takes a millisecond for each row."""
+    """Prints a long table of ASCII cells without rich, which takes a millisecond for each row."""
     lines = [[name.lstrip(">") for name in headers], *([clean(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     layout = "  ".join(f"{{:{'>' if name[:1] == '>' else '<'}{widths[n]}}}" for n, name in enumerate(headers))
@@ -92,7 +92,7 @@ def text(value: object, style: str = "") -> "Text":
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]] = ()) -> "Table":
-    """A header that starts with `>` aligns its column to the right. Without any header's text there is no header."""
+    """Builds a table. A header that starts with `>` aligns its column right. If all are empty, none is shown."""
     from rich.table import Table
 
     made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(name.lstrip(">") for name in headers))
@@ -104,7 +104,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]] = ()) -> "Table"
 
 
 def progress_bar(*columns: "ProgressColumn") -> "Progress":
-    """On standard error, only if that is a terminal, and gone when it is done."""
+    """Returns a bar that shows on standard error if that is a terminal, and disappears when it is done."""
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
     screen = console(stderr=True)

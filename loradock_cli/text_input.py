@@ -1,4 +1,4 @@
-"""Text from a file or from standard input."""
+"""Reads text from a file or from standard input."""
 
 import codecs
 from typing import BinaryIO
@@ -10,7 +10,7 @@ _MAX_REQUEST = 4 * MIB  # gRPC's largest message
 
 
 def read_text(file: BinaryIO, name: str, limit: int = _MAX_REQUEST, what: str = "a request") -> str:
-    """The same text however the file was saved."""
+    """Decodes UTF-8 or UTF-16 and normalises line ends, so the text is the same however the file was saved."""
     content = file.read(limit + 1)
     if len(content) > limit:
         raise InvalidArgument(f"{name} is longer than {what} may be ({format_bytes(limit)}).")

@@ -13,6 +13,7 @@ from loradock.errors import FailedPrecondition
 from loradock.settings import MIB
 from loradock_cli import flags
 from loradock_cli.extras import require
+from loradock_cli.help_sections import ServerCommand
 from loradock_cli.terminal import clean, print_json, print_rows, say
 
 if TYPE_CHECKING:
@@ -23,20 +24,23 @@ _HOST_CACHE_BYTES = 1024 * MIB  # holds one made-up adapter at a time
 _NOT_FLAGS = ("self_check", "kernels", "local_ranks", "rendezvous", "join_timeout", "step_timeout")
 
 
-@click.command(params=[option for option in flags.options(RuntimeSettings) if option.name not in _NOT_FLAGS])
+@click.command(
+    cls=ServerCommand, params=[option for option in flags.options(RuntimeSettings) if option.name not in _NOT_FLAGS]
+)
 @click.option(
     "--time-limit",
-    type=flags.Number(1, 86400),
+    type=flags.FiniteNumber(1, 86400),
     default=300.0,
     metavar="SECONDS",
-    help="For the tuning, once the model is loaded and checked; 300 by default.",
+    help="How long to tune, after the model is loaded and checked. Default: 300.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def tune(time_limit: float, as_json: bool, **values: Any) -> None:
     """Find the fastest kernel settings for a model on this machine.
 
-    Give it the flags that the executor has. It checks and times the candidates, and keeps the winners in a file that
-    an executor with the same device, model shape and types then uses. Run it while nothing else uses the device.
+    Give it the same flags as the executor, and run it while nothing else uses the device. It checks and times the
+    candidates, and saves the winners in a file. Executors with the same device, model dimensions and dtypes then use
+    that file automatically.
     """
     require("executor")
     limit_spinning()
@@ -78,7 +82,7 @@ def tune(time_limit: float, as_json: bool, **values: Any) -> None:
 
 
 def _start(settings: RuntimeSettings, host_cache: mmap.mmap) -> "Runtime":
-    """Of several ranks, the first is tuned alone: the others run the same kernels on the same shapes."""
+    """Loads and checks the model. Only the first rank is tuned, as the others run the same kernels and shapes."""
     from gpu_executor.core.model.collectives import Ranks
     from gpu_executor.core.runner.hardware import find_hardware
     from gpu_executor.core.runner.startup import start_runtime

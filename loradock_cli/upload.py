@@ -19,26 +19,33 @@ if TYPE_CHECKING:
 
 def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
-        click.option("--fp8", is_flag=True, help="Quantise to E4M3, which halves the size."),
-        click.option("--pad", is_flag=True, help="Fill an FP8 file's rank with zeros to a multiple of 16."),
+        click.option("--fp8", is_flag=True, help="Store the weights in FP8 (E4M3), which halves their size."),
+        click.option(
+            "--pad",
+            is_flag=True,
+            help="Pad the ranks of an adapter that is already in FP8 with zeros, to a multiple of 16.",
+        ),
         click.option(
             "--expert-layout",
             type=click.Choice(["rank_major", "grouped_by_expert"]),
-            help="For fused expert factors whose config does not say.",
+            help="How the factors of fused MoE experts are laid out, if the adapter's config does not say.",
         ),
         click.option(
             "--base-text",
             is_flag=True,
-            help="Keep the base's tokenizer, chat template, end tokens and sampling defaults.",
+            help="Use the base model's tokenizer, chat template, end tokens and sampling defaults, not the adapter's.",
         ),
         click.option("--text-only", is_flag=True, help="Drop what the adapter trained in a vision tower."),
         click.option(
             "--ignore",
             multiple=True,
             metavar="NAME",
-            help="Leave this file or setting unapplied, though it changes answers. A refusal gives NAME. Repeatable.",
+            help="Accept the adapter without applying this file or setting, although that changes its answers. The "
+            "error that refuses an upload says which NAME to give. Repeatable.",
         ),
-        click.option("--max-expanded-size", type=Size(), help="What an archive may expand to; 16GiB by default."),
+        click.option(
+            "--max-expanded-size", type=Size(), help="The largest size that an archive may unpack to. Default: 16GiB."
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -49,23 +56,41 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.argument("name")
 @click.argument("source")
 @_pack_options
-@click.option("--promote/--no-promote", default=True, help="Make the version current, or only stage it.")
+@click.option(
+    "--promote/--no-promote",
+    default=True,
+    help="Make the new version current (the default), or only store it, to promote it later.",
+)
 @expect_option
-@click.option("--alias", help="Point this alias at the version.")
-@click.option("--label", "-l", "labels", multiple=True, metavar="KEY=VALUE", callback=read_labels, help="Repeatable.")
-@click.option("--keep", type=click.IntRange(1), metavar="N", help="Then delete older versions, as `prune` does.")
-@click.option("--original/--no-original", default=True, help="Keep the uploaded files, for `export --original`.")
+@click.option("--alias", help="Point this alias at the new version.")
+@click.option(
+    "--label",
+    "-l",
+    "labels",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=read_labels,
+    help="Set this label on the adapter. Repeatable.",
+)
+@click.option(
+    "--keep", type=click.IntRange(1), metavar="N", help="Afterwards keep only the N newest versions, as `prune` does."
+)
+@click.option(
+    "--original/--no-original",
+    default=True,
+    help="Also store the uploaded files (the default), for `export --original`.",
+)
 @click.option("--each", is_flag=True, help="Upload every adapter and checkpoint in and below the folder SOURCE.")
 @model_option
 def upload(connection: Connection, name: str, source: str, each: bool, as_json: bool, **options: Any) -> int | None:
-    """Store SOURCE as a new version of NAME.
+    """Store SOURCE as a new version of the adapter NAME.
 
     SOURCE is a PEFT adapter's folder or either of its two files, a trainer's output folder, a .zip or .tar.gz of one,
     a Hugging Face id (OWNER/NAME[@REVISION][/SUBFOLDER]), or s3://BUCKET/PREFIX.
 
     With --each, the adapter in SOURCE/SUB is named NAME/SUB, or SUB if NAME is a dot. Checkpoints become versions of
-    one name, and all but the last are only staged. Repeating it changes nothing, and after more training it adds only
-    the new checkpoints.
+    one adapter, and only the last becomes current. Repeating the command changes nothing, and after more training it
+    adds only the new checkpoints.
     """
     if each:
         return _upload_each(connection, name, source, as_json, options)
@@ -90,7 +115,7 @@ def _print_upload(result: "Upload", is_promoted: bool) -> None:
 
 
 def _upload_each(connection: Connection, name: str, source: str, as_json: bool, options: dict[str, Any]) -> int:
-    """Returns the exit code."""
+    """Uploads a folder of adapters, prints the results and returns the exit code."""
     with connection.client() as client, _progress(name) as progress:
         results = client.upload_each(name, source, progress=progress, **options)
     failed = sum(result.upload is None for result in results)
@@ -136,7 +161,10 @@ def validate(
     max_expanded_size: int | None,
     as_json: bool,
 ) -> None:
-    """Give the store's verdict on SOURCE, without a server."""
+    """Check that an adapter would be accepted, without a server.
+
+    It runs the same checks as an upload. SOURCE is as for `loradock upload`, except that it cannot be in S3.
+    """
     require("store")
     from adapter_store import validation
     from loradock.client.sources import open_source

@@ -30,14 +30,24 @@ def _time(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 
 @client_command("usage")
-@click.option("--since", callback=_time, metavar="TIME", help="A date or time in UTC, or 7d or 12h ago. Default: 30d.")
-@click.option("--until", callback=_time, metavar="TIME", help="The first hour that is left out. Default: the next.")
-@click.option("--tenant", help="Another tenant than the key's own. It needs the role executor.")
-@click.option("--all-tenants", is_flag=True, help="It needs the role executor.")
-@click.option("--unused", is_flag=True, help="List the adapters that had no request instead.")
+@click.option(
+    "--since",
+    callback=_time,
+    metavar="TIME",
+    help="The start: a date or time in UTC, or an age such as 7d or 12h. Default: 30d.",
+)
+@click.option(
+    "--until",
+    callback=_time,
+    metavar="TIME",
+    help="The end, which is not included, written like --since. Default: the end of this hour.",
+)
+@click.option("--tenant", help="Show another tenant's usage. This needs a key with the role executor.")
+@click.option("--all-tenants", is_flag=True, help="Show every tenant's usage. This needs a key with the role executor.")
+@click.option("--unused", is_flag=True, help="List only the adapters that had no requests.")
 @model_option
 def usage(connection: Connection, unused: bool, as_json: bool, **question: Any) -> None:
-    """Show the requests and tokens of each version, or the adapters that had none."""
+    """Show the requests and tokens that each version has served."""
     if unused and (question["tenant"] or question["all_tenants"]):
         raise click.UsageError("--unused lists the key's own tenant's adapters. Use a key of the other tenant.")
     with connection.client() as client:

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from loradock.client import Usage
-from loradock_cli.bench import Load, Sample, plan, summarise
+from loradock_cli.bench import Load, Timing, plan, summarise
 from testkit.clients import COMMAND, GREEDY
 
 
@@ -127,6 +127,6 @@ def test_bench_mixes_and_percentiles():
     assert shares("zipf") == pytest.approx({"a": 6 / 11, "b": 3 / 11, "c": 2 / 11}, abs=0.02)
     assert shares("uniform") == pytest.approx(shares("distinct"), abs=0.02)
     assert shares("identical", 0.25) == pytest.approx({"a": 0.75, None: 0.25}, abs=0.02)
-    report = summarise([Sample("a", n, n + 8, Usage(1, 5, 0)) for n in range(100, 0, -1)], seconds=10)
+    report = summarise([Timing("a", n, n + 8, Usage(1, 5, 0)) for n in range(100, 0, -1)], seconds=10)
     assert report["first_token_ms"] == {"p50": 50_000, "p90": 90_000, "p99": 99_000, "max": 100_000}
     assert (report["between_tokens_ms"]["max"], report["output_tokens_per_second"]) == (2000, 50)

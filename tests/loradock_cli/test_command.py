@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from itertools import chain
 
 import click
 import pytest
@@ -45,6 +47,25 @@ def test_help_and_version(loradock):
     overview = loradock("--help").out
     for name in cli.list_commands(click.Context(cli)):
         assert f"  {name} " in overview and f"loradock {name}" in loradock(name, "--help").out
+
+
+@pytest.mark.parametrize("name", ["serve", "executor", "store", "gateway", "check", "tune"])
+def test_a_servers_help_leads_with_a_dozen_flags_at_most_and_puts_each_other_in_a_section(loradock, name):
+    parts = re.split(r"(?m)^(\w.*):$", loradock(name, "--help").out)
+    listed = [re.findall(r"(?m)^  (-[\w-]+)", part) for part in parts[2::2]]
+    sections = dict(zip(parts[1::2], listed, strict=True))
+    assert parts[1] == "Common options" and 1 <= len(listed[0]) <= 12
+    assert sections["Other options"] == ["-h"], "add the new flag to loradock_cli/help_sections.py"
+    options = cli.get_command(click.Context(cli), name).params
+    assert sorted(chain(*listed[:-1])) == sorted(option.opts[0] for option in options)
+    assert {option.opts[0] for option in options if option.required} <= set(listed[0])
+
+
+def test_every_flag_is_explained():
+    commands = [cli.get_command(click.Context(cli), name) for name in cli.list_commands(click.Context(cli))]
+    commands += [sub for command in commands if isinstance(command, click.Group) for sub in command.commands.values()]
+    options = [(command, one) for command in commands for one in command.params if isinstance(one, click.Option)]
+    assert [f"{command.name} {option.opts[0]}" for command, option in options if not option.help] == []
 
 
 def test_completion_offers_commands_and_flags(loradock):
