@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpu_executor.core.runner.faults import KernelFault
 from gpu_executor.core.threads import limit_spinning
-from gpu_executor.front.adapters.host_cache import open_anonymous_file
-from gpu_executor.protocol import ALL_KERNELS, Replacement
 from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition, LoradockError
 from loradock.settings import MIB, format_bytes
@@ -23,8 +20,11 @@ from loradock_cli.extras import require
 from loradock_cli.help_sections import ServerCommand
 from loradock_cli.terminal import clean, print_json, print_rows, say
 
+# `loradock --help` imports this file, even without the executor's extra, so the engine is imported where it is used.
 if TYPE_CHECKING:
+    from gpu_executor.core.runner.faults import KernelFault
     from gpu_executor.core.self_check.report import Report
+    from gpu_executor.protocol import Replacement
 
 _HOST_CACHE_BYTES = 512 * MIB  # holds one made-up adapter at a time; those for experts are the largest
 
@@ -33,7 +33,7 @@ _HOST_CACHE_BYTES = 512 * MIB  # holds one made-up adapter at a time; those for 
 class _CheckResult:
     report: "Report"
     settings: dict[str, Any]
-    replacements: tuple[Replacement, ...] = ()
+    replacements: tuple["Replacement", ...] = ()
     failure: str | None = None
     traceback: str | None = None
 
@@ -71,6 +71,7 @@ def _run(settings: RuntimeSettings, show: Callable[[_CheckResult], None]) -> _Ch
     from gpu_executor.core.self_check.environment import describe_environment
     from gpu_executor.core.self_check.report import Report
     from gpu_executor.core.self_check.run import run_self_check
+    from gpu_executor.front.adapters.host_cache import open_anonymous_file
     from gpu_executor.front.service.config_check import check_config
     from loradock.model_files import ModelFiles
 
@@ -123,7 +124,10 @@ def _run(settings: RuntimeSettings, show: Callable[[_CheckResult], None]) -> _Ch
     return result
 
 
-def _faults_behind(replacements: tuple[Replacement, ...], settings: RuntimeSettings) -> list[KernelFault]:
+def _faults_behind(replacements: tuple["Replacement", ...], settings: RuntimeSettings) -> list["KernelFault"]:
+    from gpu_executor.core.runner.faults import KernelFault
+    from gpu_executor.protocol import ALL_KERNELS
+
     asked_for = ALL_KERNELS if settings.kernels == "torch" else None
     return [KernelFault(one.kernel, one.reason) for one in replacements if one.kernel != asked_for]
 

@@ -65,7 +65,7 @@ class ClientCommand(click.Command):
 
 
 def _by_flag(parameters: Iterable[click.Parameter]) -> dict[str, click.Parameter]:
-    return {parameter.opts[0]: parameter for parameter in parameters}
+    return {parameter.opts[0]: parameter for parameter in parameters if isinstance(parameter, click.Option)}
 
 
 def _take(remaining: dict[str, click.Parameter], flags: str) -> list[click.Parameter]:
