@@ -20,6 +20,7 @@ from loradock.v1 import adapter_store_pb2 as pb
 
 _MAX_REFERENCES = 1000
 _MAX_LIMITS_REPORT_BYTES = 16 << 10
+_DTYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,10 @@ class ExecutorHandlers:
 
 
 def _limits(message: pb.ExecutorLimits) -> ExecutorLimits:
-    if not (message.alignment and 1 <= message.ranks <= MAX_RANKS):
-        raise InvalidArgument(f"An executor has an alignment, and 1 to {MAX_RANKS} ranks.", "BAD_REQUEST")
+    if not (message.dtype in _DTYPES and 1 <= message.ranks <= MAX_RANKS):
+        raise InvalidArgument(
+            f"An executor has 1 to {MAX_RANKS} ranks, and one of the types {', '.join(_DTYPES)}.", "BAD_REQUEST"
+        )
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     fields["accepted_bases"] = tuple(message.accepted_bases)
     return ExecutorLimits(**fields)

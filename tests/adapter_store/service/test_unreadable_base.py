@@ -2,6 +2,9 @@
 
 import shutil
 
+import grpc
+import pytest
+
 from loradock.errors import FailedPrecondition
 from loradock.fingerprint import check_base, fingerprint
 from loradock.model_files import ModelFiles
@@ -18,11 +21,14 @@ def test_an_upload_takes_the_fingerprint_of_the_running_executors_or_fails(tiny_
     with Store(base) as store, store.client() as client:
 
         def executor_serves(executor, weights):
-            limits = pb.ExecutorLimits(**ROOM, dtype="bfloat16", alignment=256, ranks=1, base_fingerprint=weights)
+            limits = pb.ExecutorLimits(**ROOM, dtype="bfloat16", ranks=1, base_fingerprint=weights)
             stub(store).ReportLimits(pb.ReportLimitsRequest(executor_id=executor, limits=limits))
 
         with refused(FailedPrecondition, "NO_FINGERPRINT", "no executor is running"):
             client.upload("a", tiny_adapters["a"])
+        unusable = pb.ReportLimitsRequest(executor_id="odd", limits=pb.ExecutorLimits(**ROOM, dtype="int8", ranks=1))
+        with pytest.raises(grpc.RpcError, match="one of the types bfloat16"):  # or every upload would fail on it
+            stub(store).ReportLimits(unusable)
         executor_serves("one", "")
         made_up = client.upload("benchmarked", tiny_adapters["a"]).version.base_fingerprint
         with refused(FailedPrecondition, "BASE_MISMATCH"):
