@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its twin in torch for CPUs, and a plain reference for both."""
+"""Triton kernels, each beside its torch fallback, and a plain reference for both."""

@@ -7,17 +7,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, quantize, store_activations
 from loradock_kernels.projection import Projection, read, read_torch
 
+MAX_FUSED_ROW = 16384  # the kernel spills if it also quantises a wider row, such as a 70B model's
 # GELU's tanh form is x * sigmoid(2z), where z = √(2/π) * (x + 0.044715 * x³).
 _GELU_SLOPE = tl.constexpr(1.5957691216057308)
 _GELU_CUBIC = tl.constexpr(0.044715)
 
 
 class Gating(NamedTuple):
-    """With a limit: gate ≤ limit and |up| ≤ limit by clamping, and then gate * sigmoid(slope * gate) * (up + 1)."""
+    """The function that an MLP applies to its gate.
+
+    With a limit: gate ≤ limit and |up| ≤ limit by clamping, and then gate * sigmoid(slope * gate) * (up + 1).
+    """
 
     function: Literal["silu", "gelu"] = "silu"
     limit: float | None = None
@@ -27,17 +31,17 @@ class Gating(NamedTuple):
 def activate(
     y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
 ) -> Activations:
-    """function(gate) * up. Returns [rows, width].
+    """Returns function(gate) * up, as [rows, width].
 
     y: [rows, 2 * width], gate first. Or y is the gate alone, and `up` is [rows, width], with any stride between rows.
     """
-    rows, width = y.product.shape
+    rows, width = y.gemm.shape
     if up is None:
         width //= 2
     # The scale comes from the whole row, so a program must hold all of that.
-    fused = quantized and width <= tuning.MAX_FUSED_ROW
-    out = new_activations(y.product, rows, width, dtype, fused)
-    block = triton.next_power_of_2(width) if fused else tuning.ROW_BLOCK
+    fused = quantized and width <= MAX_FUSED_ROW
+    out = new_activations(y.gemm, rows, width, dtype, fused)
+    block = triton.next_power_of_2(width) if fused else programs.ROW_BLOCK
     _activate[rows, triton.cdiv(width, block)](
         y,
         up,
@@ -48,7 +52,7 @@ def activate(
         WIDTH=width,
         UP_STRIDE=0 if up is None else up.stride(0),
         BLOCK=block,
-        num_warps=tuning.row_warps(block) if fused else 4,
+        num_warps=programs.row_warps(block) if fused else 4,
     )
     return Activations(out.wide, quantize(out.wide)) if quantized and not fused else out
 
@@ -90,7 +94,7 @@ def activate_torch(
     y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
 ) -> Activations:
     if up is None:
-        width = y.product.shape[1] // 2
+        width = y.gemm.shape[1] // 2
         gate, up = read_torch(y, (width, width)).chunk(2, 1)
     else:
         gate = read_torch(y)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache. One kernel serves prompts, decoding and any mix of the two."""
+"""Causal attention over the paged KV cache. One kernel serves prefill, decoding and any mix of the two."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.contexts import Contexts
 from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, store_quantized
 from loradock_kernels.pool import read_tile, widen
@@ -16,25 +16,26 @@ from loradock_kernels.prefixes import Earlier, attend_to_prefixes
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import PAGE_TOKENS
 
-# A value's scale is its peak over 448. Times this it is about the peak again, which fp16 holds without underflow.
+# A value's scale is its absmax over 448. Times this it is about the absmax again, which fp16 holds without underflow.
 _VALUE_GAIN = tl.constexpr(256.0)
 _UNROLLED_ROW = tl.constexpr(8192)  # four wider rows at once would not fit in registers
+_MERGE_REGISTERS = 96  # for a row of 32 heads of 512, which would otherwise take a few more than any other
 _MERGED_AT_ONCE = 512  # values: 16 bytes for each thread of four warps
 _FALLBACK_SCORES = 1 << 25  # that exist at once: 128 MiB
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _Partials(NamedTuple):
-    """The result of each span for each of its tokens."""
+    """The result of each KV split for each of its tokens."""
 
     means: Tensor  # fp32 [partials, heads, head_dim]
-    weights: Tensor  # fp32 [partials, heads]: log2 of the span's sum of exponentials
+    weights: Tensor  # fp32 [partials, heads]: log2 of the split's sum of exponentials
 
 
 def attention(
     q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
-    """softmax(q @ keys.T * scale) @ values, over each token's context.
+    """Returns softmax(q @ keys.T * scale) @ values, over each token's context.
 
     q: [tokens, heads, head_dim]; the step's own keys are in the cache already. sinks: fp32 [heads], one more score
     for each, whose value is zero. Returns [tokens, heads * head_dim], with padding tokens undefined.
@@ -43,7 +44,7 @@ def attention(
     kv_heads = cache.k.shape[1]
     settings = contexts.tuning
     out = new_activations(q, tokens, heads * dim, q.dtype, quantized)
-    # Every tile that is cut has a spare program, so there are at most twice as many kv_splits as those.
+    # Every tile that is split has a spare program, so there are at most twice as many KV splits as spare programs.
     most = 2 * settings.kv_splits * settings.tile
     partials = _Partials(
         q.new_empty((most, heads, dim), dtype=torch.float32), q.new_empty((most, heads), dtype=torch.float32)
@@ -73,15 +74,15 @@ def attention(
         BLOCK_D=block_d,
         num_warps=settings.warps,
         num_stages=settings.stages,
-        maxnreg=None if cache.k_scales is None and sinks is None else tuning.MAX_REGISTERS,
+        maxnreg=None if cache.k_scales is None and sinks is None else programs.MAX_REGISTERS,
     )
-    # A scale comes from the whole row. With prompts most tokens have nothing to merge, and few programs skip them best.
+    # A scale comes from the whole row. In prefill most tokens have nothing to merge, and few programs skip them best.
     block_h = triton.next_power_of_2(heads)
     if settings.tile == 1 and not quantized:
         block_h = min(block_h, max(_MERGED_AT_ONCE // block_d, 4))
-    warps = max(tuning.row_warps(block_h * block_d), 4)
+    warps = max(programs.row_warps(block_h * block_d), 4)
     grid = (tokens, triton.cdiv(heads, block_h))
-    registers = tuning.MERGE_REGISTERS if block_h * block_d > _UNROLLED_ROW.value else None
+    registers = _MERGE_REGISTERS if block_h * block_d > _UNROLLED_ROW.value else None
     _merge[grid](
         contexts.token_splits, partials, *out, heads, dim, block_h, block_d, num_warps=warps, maxnreg=registers
     )
@@ -114,17 +115,17 @@ def _attend(
     # The spare programs come first in the grid, because they have the most to read.
     kv_head = tl.program_id(0)
     tile = tl.program_id(1) - SPARE
-    span = tl.zeros((), tl.int32)
+    split = tl.zeros((), tl.int32)
     if tile < 0:
         tile = tl.load(kv_splits + tl.program_id(1) * 2)
-        span = tl.load(kv_splits + tl.program_id(1) * 2 + 1)
-    if (tl.program_id(1) < SPARE) & (span == 0):
+        split = tl.load(kv_splits + tl.program_id(1) * 2 + 1)
+    if (tl.program_id(1) < SPARE) & (split == 0):
         return
     start, first, count, position = read_tile(tiles, tile)
     if count == 0:
         return
     first_partial = tl.load(token_splits + first * 2)
-    num_spans = tl.load(token_splits + first * 2 + 1)
+    num_splits = tl.load(token_splits + first * 2 + 1)
 
     # A row is one query head of one token, so each key is read once for all the heads that share it.
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -141,20 +142,20 @@ def _attend(
         begin = oldest // BLOCK_N * BLOCK_N
     if earlier is not None:
         begin = tl.load(earlier.keys + first)
-    length = tl.cdiv(position + count - begin, tl.maximum(num_spans, 1) * BLOCK_N) * BLOCK_N
-    begin += span * length
+    length = tl.cdiv(position + count - begin, tl.maximum(num_splits, 1) * BLOCK_N) * BLOCK_N
+    begin += split * length
     end = tl.minimum(position + count, begin + length)
 
-    peak = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a wholly masked block gives 0 and not NaN
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a wholly masked block gives 0 and not NaN
     mass = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     if sinks is not None:
-        peak = tl.where(span == 0, tl.load(sinks + head) * _LOG2_E, peak)
-        mass = tl.where(span == 0, mass + 1, mass)
+        row_max = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, row_max)
+        mass = tl.where(split == 0, mass + 1, mass)
     if earlier is not None:
-        peak = tl.load(earlier.weights + rows, mask=(token < count) & (span == 0), other=-1e30)
-        mass = tl.where(peak == -1e30, 0.0, 1.0)
-        total = tl.load(earlier.means + rows[:, None] * DIM + dims, mask=live & (span == 0), other=0.0)
+        row_max = tl.load(earlier.weights + rows, mask=(token < count) & (split == 0), other=-1e30)
+        mass = tl.where(row_max == -1e30, 0.0, 1.0)
+        total = tl.load(earlier.means + rows[:, None] * DIM + dims, mask=live & (split == 0), other=0.0)
         if cache.v_scales is not None:
             total *= _VALUE_GAIN
     # Each turn loads the next one's page numbers. If the keys waited for a load of their own turn, Triton would spend
@@ -185,25 +186,25 @@ def _attend(
             if WINDOW > 0:
                 visible &= tl.arange(0, BLOCK_N)[None, :] > own - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        shares = tl.exp2(scores - new_peak[:, None])
-        mass = mass * decay + tl.sum(shares, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        decay = tl.exp2(row_max - new_max)
+        probs = tl.exp2(scores - new_max[:, None])
+        mass = mass * decay + tl.sum(probs, 1)
         if cache.v_scales is not None:
-            shares *= tl.load(cache.v_scales + stored, mask=held, other=0.0)[None, :] * _VALUE_GAIN
-        total = tl.dot(shares.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+            probs *= tl.load(cache.v_scales + stored, mask=held, other=0.0)[None, :] * _VALUE_GAIN
+        total = tl.dot(probs.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        row_max = new_max
 
-    mass = tl.where(mass == 0, 1.0, mass)  # a span that the token cannot see; its peak gives it no weight
+    mass = tl.where(mass == 0, 1.0, mass)  # a split that the token cannot see; its maximum gives it no weight
     mean = total / mass[:, None]
     if cache.v_scales is not None:
         mean /= _VALUE_GAIN
-    if num_spans == 0:
+    if num_splits == 0:
         tl.store(out + rows[:, None] * DIM + dims, mean, mask=live)
     else:
-        partial = (first_partial + token * num_spans + span) * HEADS + head
+        partial = (first_partial + token * num_splits + split) * HEADS + head
         tl.store(partials.means + partial[:, None] * DIM + dims, mean, mask=live)
-        tl.store(partials.weights + partial, peak + tl.log2(mass), mask=token < count)
+        tl.store(partials.weights + partial, row_max + tl.log2(mass), mask=token < count)
 
 
 @triton.jit
@@ -217,29 +218,29 @@ def _merge(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Weighs the kv_splits of a token whose context was cut, and quantises every token's row if that is wanted."""
+    """Merges the results of a token's KV splits, and quantises every token's row if that is wanted."""
     token = tl.program_id(0).to(tl.int64)
     first = tl.load(token_splits + token * 2)
-    num_spans = tl.load(token_splits + token * 2 + 1)
+    num_splits = tl.load(token_splits + token * 2 + 1)
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     columns = heads * DIM + dims
     mask = (heads < HEADS) & (dims < DIM)
     row = out + token * (HEADS * DIM) + columns
-    if num_spans > 0:
-        peak = tl.full((BLOCK_H, 1), -1e30, tl.float32)
+    if num_splits > 0:
+        row_max = tl.full((BLOCK_H, 1), -1e30, tl.float32)
         mass = tl.zeros((BLOCK_H, 1), tl.float32)
         total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
         UNROLL: tl.constexpr = 4 if BLOCK_H * BLOCK_D <= _UNROLLED_ROW else 1
-        for partial in tl.range(first, first + num_spans, loop_unroll_factor=UNROLL):
+        for partial in tl.range(first, first + num_splits, loop_unroll_factor=UNROLL):
             weight = tl.load(partials.weights + partial * HEADS + heads, mask=heads < HEADS, other=0.0)
             mean = tl.load(partials.means + partial * (HEADS * DIM) + columns, mask=mask, other=0.0)
-            new_peak = tl.maximum(peak, weight)
-            decay = tl.exp2(peak - new_peak)
-            share = tl.exp2(weight - new_peak)
-            mass = mass * decay + share
-            total = total * decay + mean * share
-            peak = new_peak
+            new_max = tl.maximum(row_max, weight)
+            decay = tl.exp2(row_max - new_max)
+            factor = tl.exp2(weight - new_max)
+            mass = mass * decay + factor
+            total = total * decay + mean * factor
+            row_max = new_max
         merged = (total / mass).to(out.dtype.element_ty)
         tl.store(row, merged, mask=mask)
         if narrow is not None:

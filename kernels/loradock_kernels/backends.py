@@ -1,4 +1,4 @@
-"""`Ops` as Triton kernels, and as their twins in torch. cpu/ops.py has the kernels for CPUs."""
+"""`Ops` as Triton kernels, and as their torch fallbacks. cpu/ops.py has the kernels for CPUs."""
 
 from loradock_kernels import (
     activation,
@@ -56,7 +56,7 @@ class TritonOps:
 
 
 class TorchOps:
-    """Slow, but for any type. A CPU takes them where it is asked for 16-bit activations."""
+    """The torch fallbacks are slow, but take any type. A CPU runs them if it is asked for 16-bit activations."""
 
     embed = staticmethod(vocabulary.embed_torch)
     add_norm = staticmethod(norm.add_norm_torch)

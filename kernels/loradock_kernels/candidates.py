@@ -36,7 +36,7 @@ def cpu_lora(default: LoraTuning) -> list[LoraTuning]:
 
 
 def attention(default: AttentionTuning, group: int) -> list[AttentionTuning]:
-    """`group` query heads share a KV head."""
+    """Returns the options to try where `group` query heads share a KV head."""
     others = [
         replace(default, block_n=2 * default.block_n, stages=2),
         replace(default, block_n=max(default.block_n // 2, 16), stages=4),

@@ -33,15 +33,16 @@ class Chip:
 
     @property
     def async_mma(self) -> bool:
-        """Whether its tensor cores read from shared memory."""
+        """Tells whether its tensor cores read from shared memory."""
         return self.capability[0] in _ASYNC_MMA_MAJORS
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Each choice has a name and a list of options. It takes the tuned option if there is one, or else the first.
+    """Hands out the launch settings of each operation, among which is whether a library's kernel runs in place of ours.
 
-    A name starts with the operation that it is for. Options that need a failed kernel are left out of the list.
+    Each choice has a name, which starts with the operation that it is for, and a list of options. It takes the tuned
+    option if there is one, or else the first. Options that need a failed kernel are left out of the list.
     """
 
     chip: Chip
@@ -96,8 +97,12 @@ class Choices:
         return tuning.BLACKWELL_DELTA_WARPS if self.chip.capability[0] == 10 else tuning.DELTA_WARPS
 
     def expert_tile(self, rows_per_expert: int) -> int:
-        """The rows in a tile, which all of an expert's matrices and its adapters share."""
+        """Returns the rows in a tile, which all of an expert's matrices and its adapters share."""
         return tuning.matmul(rows_per_expert, itemsize=2).block_m
+
+    def panel_expert_tile(self) -> int:
+        """Returns the number of an expert's rows in a tile, for a CPU's panels."""
+        return tuning.PANELS.block_m
 
     def expert_matmul(self, matrices: Matrices, pairs: int) -> MatmulTuning:
         count, width, depth = matrices.weight.shape
@@ -168,7 +173,7 @@ class Choices:
 
 
 def choice_is_for(choice: str, kernel: str) -> bool:
-    """Whether a choice, by its name, has a say in how that kernel is launched."""
+    """Returns whether a choice, by its name, has a say in how that kernel is launched."""
     operation = names.operation_of(kernel)
     return choice.partition(",")[0] in _CHOICES_OF.get(operation, (operation,))
 

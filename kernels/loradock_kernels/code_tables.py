@@ -32,7 +32,7 @@ NF4: CodeTable = (
 
 @cache
 def lookup_ptx(table: CodeTable, dtype: torch.dtype) -> str:
-    """PTX that turns the four bytes in $4 into 16-bit values: low halves into $0 and $1, high ones into $2 and $3.
+    """Returns PTX that turns the four bytes in $4 into 16-bit values: low halves in $0 and $1, high ones in $2 and $3.
 
     `prmt` picks four of eight bytes by four 3-bit numbers. So a value's low and high bytes are looked up apart, each in
     both halves of the table, and the code's fourth bit then picks the half. That is under 3 instructions for a value.

@@ -12,9 +12,9 @@ import triton
 
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
-    """Inside it, `kernel[grid](...)` starts compiling that variant and launches nothing, so its outputs are garbage.
+    """Makes `kernel[grid](...)` start compiling that variant and launch nothing, so its outputs are garbage.
 
-    It ends when all have compiled, and the list then holds them. One that fails raises when it is next launched.
+    The block ends when all have compiled, and the list then holds them. One that fails raises when it is next launched.
     Triton has no switch for this that callers of a launch can reach, so the method is replaced meanwhile.
     """
     started = {}

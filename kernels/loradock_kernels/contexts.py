@@ -1,4 +1,4 @@
-"""How a step's attention is shared out among programs."""
+"""How a step's attention is divided among programs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _BLOCK_KEYS = 1 << 16  # the torch fallback gathers this many at once, or one re
 
 
 class _Request(NamedTuple):
-    """For the twin: the tiles of one request, joined."""
+    """The tiles of one request, joined for the torch fallback."""
 
     pages_start: int
     first: int
@@ -23,7 +23,7 @@ class _Request(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """For the twin: requests with equally many new tokens, their contexts padded to the longest."""
+    """Requests with equally many new tokens, whose contexts the torch fallback pads to the longest."""
 
     tokens: Tensor  # [requests, new tokens]
     positions: Tensor  # likewise
@@ -44,15 +44,14 @@ class Prefix(NamedTuple):
 class Contexts:
     """What each of a step's tokens attends to. A tile is up to `tuning.tile` consecutive tokens of one request.
 
-    A tile's program scans its context. The host cuts a long context into splits, so that no program has much more to
-    read than the others: the tile's own program takes the first span, and spare programs take the rest.
+    A tile's program scans its context. The host divides a long context into KV splits, so that no program has much
+    more to read than the others. The grid has a fixed number of spare programs, and so can be captured in a graph: the
+    tile's own program takes the first split, and spare programs take the rest. That holds in steps with prefill too.
     """
 
     tiles: Tensor  # int32 [tiles, 4]: where its request starts in `pages`, first token, tokens, first position
-    kv_splits: Tensor  # int32 [tuning.kv_splits, 2]: a spare program's tile, and which span of it (0 for padding)
-    token_splits: (
-        Tensor  # int32 [tokens, 2]: where a token's partial results start, and their number (0 if it is not cut)
-    )
+    kv_splits: Tensor  # int32 [tuning.kv_splits, 2]: a spare program's tile, and which split of it (0 for padding)
+    token_splits: Tensor  # int32 [tokens, 2]: where a token's partial results start, and their number (0 for no split)
     pages: Tensor  # int32: the requests' page numbers, one list after another
     tuning: AttentionTuning
     window: int = 0  # a token sees this many, itself included, and older pages are not read; 0 for all
@@ -60,7 +59,7 @@ class Contexts:
 
     @cached_property
     def blocks(self) -> list[_Block]:
-        """Worked out on the host, once for all layers."""
+        """Groups the requests for the torch fallback, on the host and once for all layers."""
         requests: dict[int, _Request] = {}
         for start, first, count, position in self.tiles.tolist():
             if count:
@@ -77,7 +76,7 @@ class Contexts:
         return blocks
 
     def oldest(self, position: int) -> int:
-        """The first position that a token at this one sees."""
+        """Returns the first position that a token at this one sees."""
         return max(position - self.window + 1, 0) if self.window else 0
 
     def _block(self, requests: list[_Request], count: int) -> _Block:

@@ -5,26 +5,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.pool import read_tile
 from loradock_kernels.projection import Projection, read, read_torch
 from loradock_kernels.sequences import Sequences
+from loradock_kernels.tuning import SEQUENCE_TILE
 
 
 def convolve(
     qkv: Projection, widths: tuple[int, ...], weight: Tensor, inputs: Tensor, sequences: Sequences, dtype: torch.dtype
 ) -> Tensor:
-    """out[t] = silu(sum over j of weight[j] * qkv[t - (taps - 1) + j]), with `inputs` before a sequence's first token.
+    """Returns out[t] = silu(sum over j of weight[j] * qkv[t - (taps - 1) + j]), with `inputs` before the first token.
 
     qkv: [tokens, channels], in three parts of these widths, of which the first two are equal. weight: fp32 [taps,
     channels]. inputs: see LayerState; each sequence leaves its latest there. Returns [tokens, channels], with padding
     tokens undefined.
     """
     keys, _, values = widths
-    out = torch.empty_like(qkv.product, dtype=dtype)
-    block = min(tuning.ROW_BLOCK, triton.next_power_of_2(max(widths)))
+    out = torch.empty_like(qkv.gemm, dtype=dtype)
+    block = min(programs.ROW_BLOCK, triton.next_power_of_2(max(widths)))
     blocks = 2 * triton.cdiv(keys, block) + triton.cdiv(values, block)
-    sizes = {"KEYS": keys, "VALUES": values, "TAPS": len(weight), "TILE": tuning.SEQUENCE_TILE, "BLOCK": block}
+    sizes = {"KEYS": keys, "VALUES": values, "TAPS": len(weight), "TILE": SEQUENCE_TILE, "BLOCK": block}
     _convolve[len(sequences.tiles), blocks](qkv, weight, inputs, sequences.tiles, out, **sizes)
     return out
 
@@ -63,10 +64,10 @@ def _convolve(
 
     # No other tile reaches back to the kept inputs, so the first can replace them, oldest first.
     if start == 0:
-        for place in tl.static_range(TAPS - 1):
-            latest = _input(qkv, kept, first, count - (TAPS - 1) + place, part, columns, mask, TAPS, WIDTH)
+        for index in tl.static_range(TAPS - 1):
+            latest = _input(qkv, kept, first, count - (TAPS - 1) + index, part, columns, mask, TAPS, WIDTH)
             tl.debug_barrier()
-            tl.store(kept + place * WIDTH, latest, mask=mask)
+            tl.store(kept + index * WIDTH, latest, mask=mask)
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def _input(
     TAPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """That of a sequence's token `at`, which is negative for the tokens of earlier steps."""
+    """Returns the input of a sequence's token `at`, which is negative for the tokens of earlier steps."""
     if at < 0:
         value = tl.load(kept + (at + TAPS - 1) * WIDTH, mask=mask, other=0.0)
     else:

@@ -1,4 +1,4 @@
-"""The gated delta rule: a token at a time for decoding, and for prompts in tiles of tokens, as matrix products."""
+"""The gated delta rule: a token at a time for decoding, and for prefill in tiles of tokens, as GEMMs."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.pool import read_tile
 from loradock_kernels.projection import Projection, read, read_torch
 from loradock_kernels.sequences import Sequences
+from loradock_kernels.tuning import SEQUENCE_TILE
 
 _LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
+_DECODE_COLUMNS = 32  # of one head's state, for each program that decodes: a cache line of each row
+_PREFILL_COLUMNS = 16  # and for each program of the prefill scan; 32 spill on sm_120
 _TORCH_BLOCK = 64
 
 
@@ -24,7 +27,7 @@ class Decay(NamedTuple):
 
 
 class _Solved(NamedTuple):
-    """For each token and value head, in fp32. With a tile's q, k and v as stored, and the state S before it:
+    """The factors of each token and value head, in fp32. With a tile's q, k and v, and the state S before it:
 
     written = writes @ (v - key_factors * (k @ S))
     out = query_factors * (q @ S) + reads @ written
@@ -40,7 +43,7 @@ class _Solved(NamedTuple):
 
 
 def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
-    """For each token of a sequence in turn and each value head, with S = memory[row, head], which is updated:
+    """Advances each value head's state S = memory[row, head] in place, by each token of its sequence in turn:
 
         S *= the decay;  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S / sqrt(key_dim)
 
@@ -61,18 +64,18 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
     def grid(columns: int) -> tuple[int, int]:
         return heads * triton.cdiv(value_dim, columns), len(sequences.table)
 
-    columns = tuning.DELTA_COLUMNS
+    columns = _DECODE_COLUMNS
     _delta_token[grid(columns)](qkv, rates, decay, memory, sequences.table, out, **sizes, BLOCK_V=columns)
     if not sequences.prefill:
         return out
-    tile = tuning.SEQUENCE_TILE
+    tile = SEQUENCE_TILE
     matrices = [memory.new_empty((len(qkv), heads, tile)) for _ in range(2)]
     factors = [memory.new_empty((len(qkv), heads)) for _ in range(4)]
     solved = _Solved(*matrices, *factors)
     levels = tile.bit_length() - 1
     _delta_solve[len(sequences.tiles), heads](qkv, rates, decay, sequences.tiles, solved, **sizes, LEVELS=levels)
-    columns = tuning.DELTA_PROMPT_COLUMNS
-    sizes |= {"BLOCK_V": columns, "TILE": tile, "num_stages": 2, "maxnreg": tuning.MAX_REGISTERS}
+    columns = _PREFILL_COLUMNS
+    sizes |= {"BLOCK_V": columns, "TILE": tile, "num_stages": 2, "maxnreg": programs.MAX_REGISTERS}
     _delta_tiles[grid(columns)](qkv, solved, memory, sequences.table, out, **sizes, num_warps=sequences.warps)
     return out
 
@@ -97,7 +100,7 @@ def _delta_token(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """Some value columns of one head, for a sequence of one token. It is bound by reading and writing the state."""
+    """Advances some value columns of one head by one token. It is bound by reading and writing the state."""
     row, first, count, _start = read_tile(sequences, tl.program_id(1))
     if count != 1:
         return
@@ -139,7 +142,7 @@ def _delta_solve(
     BLOCK_K: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """All that one head needs for a tile of 2 ** LEVELS tokens and that does not depend on the state.
+    """Works out all that one head needs for a tile of 2 ** LEVELS tokens and that does not depend on the state.
 
     What a token writes depends on what the tile's earlier tokens wrote, which makes a triangular system.
     """
@@ -197,7 +200,7 @@ def _delta_tiles(
     BLOCK_V: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Some value columns of one head, for a longer sequence. Its state stays in registers from tile to tile."""
+    """Advances some value columns of one head by several tokens. The state stays in registers from tile to tile."""
     row, first, count, _start = read_tile(sequences, tl.program_id(1))
     if count < 2:
         return
@@ -247,7 +250,7 @@ def _inverse_length(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 def _rates(
     rates: Projection, decay: Decay, tokens: tl.tensor, head: tl.tensor, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For a column of tokens: how strongly each writes, and the logarithm of its decay."""
+    """Returns how strongly each of a column of tokens writes, and the logarithm of its decay."""
     column = head + tl.zeros(tokens.shape, tl.int32)
     b = read(rates, tokens, 0, column, column < HEADS, 2 * HEADS)
     a = read(rates, tokens, 1, column + HEADS, column < HEADS, 2 * HEADS) + tl.load(decay.bias + head)
@@ -258,7 +261,7 @@ def _rates(
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """A state sums over a whole context, so an fp32 operand is taken in two parts, and not rounded to one."""
+    """Returns a @ b. A state sums over a whole context, so an fp32 operand is taken in two parts and not rounded."""
     if a.dtype == b.dtype:
         product = tl.dot(a, b, input_precision="tf32x3")
     elif a.dtype == tl.bfloat16:
@@ -272,9 +275,10 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _invert(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """The inverse of 1 + the part of `matrix` below its diagonal. Each level joins pairs of inverted diagonal blocks.
+    """Returns the inverse of 1 + the part of `matrix` below its diagonal.
 
-    A power series takes as many products, but its terms grow huge where keys repeat.
+    Each level joins pairs of inverted diagonal blocks. A power series takes as many dots, but its terms grow huge where
+    keys repeat.
     """
     inverse = tl.where(rows == columns, 1.0, 0.0) - _corners(matrix, rows, columns, 0)
     for level in tl.static_range(1, LEVELS):
@@ -284,7 +288,7 @@ def _invert(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVELS: tl.c
 
 @triton.jit
 def _corners(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
-    """The lower left quarter of each diagonal block of 2 ** (LEVEL + 1) rows."""
+    """Returns the lower left quarter of each diagonal block of 2 ** (LEVEL + 1) rows."""
     return tl.where((rows > columns) & ((rows ^ columns) >> LEVEL == 1), matrix, 0.0)
 
 
@@ -328,5 +332,5 @@ def _block_torch(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tenso
 
 
 def _kept(log_decay: Tensor) -> Tensor:
-    """exp, with zero for what is far below rounding: subnormal numbers slow a CPU down many times."""
+    """Returns exp, with zero for what is far below rounding: subnormal numbers slow a CPU down many times."""
     return log_decay.masked_fill(log_decay < -40, -torch.inf).exp()

@@ -7,13 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table
 from loradock_kernels.pool import BIAS, FIELDS, HAS_BIAS, IS_FP8, RANK, RANK_BLOCK, SCALE, B, Pool, locate, read_tile
 from loradock_kernels.tiles import Tiles, expert_of, group_tiles, tile_rows
 
+_FP16_EXPAND_REGISTERS = 200  # given no limit, the kernel spills to reach 168
+
 
 class _Widths(NamedTuple):
-    """Of a site's parts. Absent parts repeat the last width, which keeps what the compiler knows of its alignment."""
+    """The widths of a site's parts. Absent parts repeat the last, so that the compiler still knows its alignment."""
 
     first: int
     second: int
@@ -22,7 +24,7 @@ class _Widths(NamedTuple):
 
 
 def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
-    """delta[t, part p] = (sums[t, p].sum(0) * scale[slot(t), p]) @ B[slot(t), p] + bias[slot(t), p].
+    """Returns delta[t, part p] = (sums[t, p].sum(0) * scale[slot(t), p]) @ B[slot(t), p] + bias[slot(t), p].
 
     sums: from shrink, with the same tiles. widths: of up to three parts. Returns [rows, sum(widths)] in the model's
     type, written only where a row's adapter has the part.
@@ -30,7 +32,7 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
     rows, parts, splits, max_rank = sums.shape
     delta = pool.wide.new_empty((rows, sum(widths)))
     site = _Widths(widths[0], widths[min(1, parts - 1)], widths[-1], sum(widths))
-    block = tuning.ROW_BLOCK if tiles.table is None else tiles.tuning.block_n
+    block = programs.ROW_BLOCK if tiles.table is None else tiles.tuning.block_n
     block = min(block, max(16, triton.next_power_of_2(max(widths))))
     blocks = sum(triton.cdiv(width, block) for width in widths)
     if tiles.table is None:
@@ -38,16 +40,16 @@ def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> T
     else:
         sizes = {"SPLITS": splits, "MAX_RANK": max_rank, "TILE": tiles.tuning.tile, "BLOCK": block}
         if delta.dtype == torch.float16:  # which takes a second accumulator
-            sizes["maxnreg"] = tuning.FP16_EXPAND_REGISTERS
+            sizes["maxnreg"] = _FP16_EXPAND_REGISTERS
         grid = (len(tiles.table), blocks)
-        # The loop over the rank mostly runs once, so pipelining it would only take shared memory from the base product.
+        # The loop over the rank mostly runs once, so pipelining it would only take shared memory from the base GEMM.
         _expand_tiles[grid](sums, pool, tiles.table, tiles.order, delta, site, parts, **sizes, num_stages=1)
     return delta
 
 
 @triton.jit
 def _find_part(site: _Widths, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's part, where that starts in a row, its width, and the program's columns within it."""
+    """Returns this program's part, where that starts in a row, its width, and the program's columns within it."""
     block = tl.program_id(1)
     first_blocks = tl.cdiv(site.first, BLOCK)
     second_blocks = tl.cdiv(site.second, BLOCK)
@@ -102,7 +104,7 @@ def _expand_vectors(
 def _one_row(
     total: tl.tensor, sums: tl.tensor, scale: tl.tensor, b: tl.tensor, rank: int, width: int, columns: tl.tensor
 ) -> tl.tensor:
-    """Plain multiply-add. Each thread keeps its own columns through all rank rows, so nothing is reduced."""
+    """Expands one row by plain multiply-add. A thread keeps its columns through all ranks, so nothing is reduced."""
     for block in range(0, rank, RANK_BLOCK):
         for offset in tl.static_range(RANK_BLOCK):
             index = block + offset
@@ -145,8 +147,8 @@ def _expand_tiles(
         hidden = _add_splits(row_sums + ranks[None, :], live, SPLITS, MAX_RANK) * tl.load(scale + ranks[None, :])
         if factor.dtype == tl.float16:
             # With an FP8 adapter's scales in them, these values can lie far outside fp16's range.
-            peak = tl.maximum(tl.max(tl.abs(hidden), 1, keep_dims=True), 1e-30)
-            total += tl.dot((hidden / peak).to(tl.float16), factor) * peak
+            absmax = tl.maximum(tl.max(tl.abs(hidden), 1, keep_dims=True), 1e-30)
+            total += tl.dot((hidden / absmax).to(tl.float16), factor) * absmax
         else:
             total = tl.dot(hidden.to(factor.dtype), factor, total, input_precision="ieee")
     total += _load_bias(pool, entry, expert, width, columns)[None, :]
@@ -155,7 +157,7 @@ def _expand_tiles(
 
 @triton.jit
 def _load_factor(pool: Pool, entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A block of B in the model's type, whichever type it is stored in."""
+    """Loads a block of B in the model's type, whichever type it is stored in."""
     wide = locate(pool.wide, entry, B) + offsets
     if pool.fp8 is None:  # noqa: SIM114 (one test is made when compiling, the other when running)
         factor = tl.load(wide, mask=mask, other=0.0)
@@ -174,10 +176,10 @@ def _add_splits(sums: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, MAX_RANK
         # Two at a time, and a reduction last. With plain additions before a dot, Triton 3.6 would send each split
         # through shared memory by itself, and so wait for each load in turn.
         pair = tl.arange(0, 2)[:, None, None]
-        kv_indices = sums[None] + pair * MAX_RANK
-        halves = tl.load(kv_indices, mask=mask[None], other=0.0)
+        pointers = sums[None] + pair * MAX_RANK
+        halves = tl.load(pointers, mask=mask[None], other=0.0)
         for split in tl.static_range(2, SPLITS, 2):
-            halves += tl.load(kv_indices + split * MAX_RANK, mask=mask[None] & (pair < SPLITS - split), other=0.0)
+            halves += tl.load(pointers + split * MAX_RANK, mask=mask[None] & (pair < SPLITS - split), other=0.0)
         total = tl.sum(halves, 0)
     return total
 
@@ -189,8 +191,8 @@ def expand_torch(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles
         width = widths[group.part]
         hidden = sums[group.rows, group.part, :, : group.rank].sum(1).view(-1, group.height, group.rank)
         hidden *= group.gather(pool.f32, table.SCALE, 1, group.rank)
-        product = torch.bmm(hidden, group.gather(group.factors, table.B, group.rank, width))
+        result = torch.bmm(hidden, group.gather(group.factors, table.B, group.rank, width))
         if group.has_bias:
-            product += group.gather(pool.f32, table.BIAS, 1, width)
-        parts[group.part][group.rows] = product.view(-1, width).to(delta.dtype)
+            result += group.gather(pool.f32, table.BIAS, 1, width)
+        parts[group.part][group.rows] = result.view(-1, width).to(delta.dtype)
     return delta

@@ -9,23 +9,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 
+_THRESHOLD_BLOCK = 8192  # logits that the search reads at once
 # The leading bits of an fp32 that tell two values of each type apart, rounded up to an even number.
 _BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def find_thresholds(scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
-    """The lowest score of each row that top-k, then top-p, then min-p leave. Equal scores stay or go together.
+    """Returns the lowest score of each row that top-k, then top-p, then min-p leave.
 
+    Equal scores stay or go together.
     scores: [rows, vocabulary]. temperatures: fp32 [rows]. filters: fp32 [rows, 3]: top-k (0 for none), top-p, min-p.
     Returns fp32 [rows]: a number that is above every score that goes, and above none that stays.
     """
     rows, vocabulary = scores.shape
     out = temperatures.new_empty(rows)
-    block = min(tuning.THRESHOLD_BLOCK, triton.next_power_of_2(vocabulary))
-    warps = tuning.row_warps(block)
+    block = min(_THRESHOLD_BLOCK, triton.next_power_of_2(vocabulary))
+    warps = programs.row_warps(block)
     _find_thresholds[(rows,)](
         scores, temperatures, filters, out, vocabulary, block, _BITS[scores.dtype], num_warps=warps
     )
@@ -51,14 +53,14 @@ def _find_thresholds(
     if (top_k > 0) & (top_k < VOCABULARY):
         threshold = _search(scores, top_k, None, None, threshold, VOCABULARY, BLOCK, BITS)
     if (top_p < 1) | (min_p > 0):
-        peak = _peak(scores, VOCABULARY, BLOCK)
+        row_max = _row_max(scores, VOCABULARY, BLOCK)
         rate = _LOG2_E / tl.load(temperatures + row)
         if top_p < 1:
-            # The best token's share is 1, and it stays however small top-p is.
-            wanted = tl.maximum(top_p * _mass(scores, peak, rate, threshold, VOCABULARY, BLOCK), 0.5)
-            threshold = _search(scores, wanted, peak, rate, threshold, VOCABULARY, BLOCK, BITS)
+            # Probabilities are relative to the best token's, which is 1, and that token stays however small top-p is.
+            wanted = tl.maximum(top_p * _mass(scores, row_max, rate, threshold, VOCABULARY, BLOCK), 0.5)
+            threshold = _search(scores, wanted, row_max, rate, threshold, VOCABULARY, BLOCK, BITS)
         if min_p > 0:
-            threshold = tl.minimum(tl.maximum(threshold, peak + tl.log2(min_p) / rate), peak)
+            threshold = tl.minimum(tl.maximum(threshold, row_max + tl.log2(min_p) / rate), row_max)
     tl.store(out + row, threshold)
 
 
@@ -69,17 +71,17 @@ def _load_scores(scores: tl.tensor, start: int, VOCABULARY: tl.constexpr, BLOCK:
 
 
 @triton.jit
-def _peak(scores: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
+def _row_max(scores: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    maxima = tl.full((BLOCK,), float("-inf"), tl.float32)
     for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=2):
-        peaks = tl.maximum(peaks, _load_scores(scores, start, VOCABULARY, BLOCK))
-    return tl.max(peaks)
+        maxima = tl.maximum(maxima, _load_scores(scores, start, VOCABULARY, BLOCK))
+    return tl.max(maxima)
 
 
 @triton.jit
 def _mass(
     scores: tl.tensor,
-    peak: tl.tensor,
+    row_max: tl.tensor,
     rate: tl.tensor,
     threshold: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -88,7 +90,7 @@ def _mass(
     total = tl.zeros((BLOCK,), tl.float32)
     for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=2):
         score = _load_scores(scores, start, VOCABULARY, BLOCK)
-        total += tl.where(score >= threshold, tl.exp2((score - peak) * rate), 0.0)
+        total += tl.where(score >= threshold, tl.exp2((score - row_max) * rate), 0.0)
     return tl.sum(total)
 
 
@@ -101,14 +103,14 @@ def _as_float(key: tl.tensor) -> tl.tensor:
 def _search(
     scores: tl.tensor,
     wanted: tl.tensor,
-    peak: tl.tensor,
+    row_max: tl.tensor,
     rate: tl.tensor,
     threshold: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Raises `threshold` as far as leaves `wanted` at or above it: tokens, or with a peak and a rate, their shares."""
+    """Raises `threshold` as far as leaves `wanted` at or above it: tokens, or with `row_max`, their probability."""
     key = tl.full((), -(2**31), tl.int32)
     step = tl.full((), 2**30, tl.int32)
     for _ in range(BITS // 2):
@@ -120,10 +122,10 @@ def _search(
         above_high = tl.zeros((BLOCK,), tl.float32)
         for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=2):
             score = _load_scores(scores, start, VOCABULARY, BLOCK)
-            share = 1.0 if peak is None else tl.exp2((score - peak) * rate)
-            above_low += tl.where(score >= _as_float(low), share, 0.0)
-            above_middle += tl.where(score >= _as_float(middle), share, 0.0)
-            above_high += tl.where(score >= _as_float(high), share, 0.0)
+            prob = 1.0 if row_max is None else tl.exp2((score - row_max) * rate)
+            above_low += tl.where(score >= _as_float(low), prob, 0.0)
+            above_middle += tl.where(score >= _as_float(middle), prob, 0.0)
+            above_high += tl.where(score >= _as_float(high), prob, 0.0)
         key = tl.where(tl.sum(above_low) >= wanted, low, key)
         key = tl.where(tl.sum(above_middle) >= wanted, middle, key)
         key = tl.where(tl.sum(above_high) >= wanted, high, key)
@@ -141,9 +143,9 @@ def find_thresholds_torch(scores: Tensor, temperatures: Tensor, filters: Tensor)
         if top_k:
             kept = kept[~(kept < kept.topk(min(int(top_k), len(kept))).values[-1])]
         ranked = kept.sort(descending=True).values
-        shares = ((ranked - ranked[0]) / temperatures[row]).exp()  # relative to the likeliest
-        stays = shares >= min_p
+        probs = ((ranked - ranked[0]) / temperatures[row]).exp()  # relative to the likeliest
+        stays = probs >= min_p
         if top_p < 1:
-            stays &= shares.cumsum(0) - shares < top_p * shares.sum()
+            stays &= probs.cumsum(0) - probs < top_p * probs.sum()
         out[row] = ranked[max(int(stays.sum()) - 1, 0)]
     return out

@@ -1,6 +1,6 @@
-"""The product with 4-bit weights, dense or one matrix for each expert. Activations stay in the model's type."""
+"""The GEMM with 4-bit weights, dense or one matrix for each expert. Activations stay in the model's type."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,16 +9,9 @@ from torch import Tensor
 
 from loradock_kernels.code_tables import CodeTable, lookup_ptx
 from loradock_kernels.pool import read_tile
+from loradock_kernels.programs import FALLBACK_ROWS, MAX_REGISTERS
 from loradock_kernels.routing import Groups, pairs_by_expert
-from loradock_kernels.tuning import (
-    FALLBACK_ROWS,
-    MAX_REGISTERS,
-    REORDER_BLOCK,
-    WIDEN_COLUMNS,
-    WIDEN_ROWS,
-    WIDENED_VALUES,
-    FourBitTuning,
-)
+from loradock_kernels.tuning import WIDENED_VALUES, FourBitTuning
 
 # A run of this many columns lies in 16 bytes: its first half in their low bits, and its second half in their high
 # bits. Each half then goes to the tensor cores as it is looked up, with no interleaving.
@@ -26,6 +19,9 @@ RUN = 32
 SPANS = (128, 64, 32, 16)  # the numbers of columns that may share a scale
 _HALF_RUN = tl.constexpr(RUN // 2)
 _CUBLAS_TILE = 256  # a piece of a widened matrix is a multiple of this many rows
+_WIDEN_ROWS = 16  # that one program widens
+_WIDEN_COLUMNS = 256
+_REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order matrix
 
 
 class Section(NamedTuple):
@@ -37,7 +33,7 @@ class Section(NamedTuple):
 
 
 class FourBitMatrices(NamedTuple):
-    """(table[code[e, n, k]] - zeros[e, k // span, n]) * scales[e, k // span, n]"""
+    """4-bit weights that stand for (table[code[e, n, k]] - zeros[e, k // span, n]) * scales[e, k // span, n]."""
 
     codes: Tensor  # uint8 [matrices, out, in / 2], from `pack`
     table: CodeTable
@@ -48,21 +44,23 @@ class FourBitMatrices(NamedTuple):
 
 
 def pack(codes: Tensor) -> Tensor:
-    """uint8 [..., in], one code in each, as `FourBitMatrices` holds them."""
+    """Packs uint8 [..., in], with one code in each byte, as `FourBitMatrices` holds them."""
     low, high = codes.unflatten(-1, (-1, 2, RUN // 2)).unbind(-2)
     return (low | high << 4).flatten(-2)
 
 
 def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None, tuning: FourBitTuning) -> Tensor:
-    """out[p] = x[p // fanout] @ matrices[expert(p)].T for each pair p; without groups, x @ matrices[0].T.
+    """Returns out[p] = x[p // fanout] @ matrices[expert(p)].T for each pair p; without groups, x @ matrices[0].T.
 
     x: [tokens, in] or [pairs, in], with `in` a multiple of RUN and `out` even. `groups` has tiles of tuning.block_m
     pairs. Returns [pairs, out] in the model's type, with padding undefined.
     """
-    if tuning.library:
-        return _widen_and_multiply(x, matrices)
     width = matrices.codes.shape[1]
     depth = x.shape[1]
+    lookup = lookup_ptx(matrices.table, x.dtype) if x.itemsize == 2 else None
+    decoding = {"TABLE": matrices.table, "LOOKUP": lookup, "N": width, "K": depth, "SPAN": matrices.span}
+    if tuning.library:
+        return _widen_and_multiply(x, matrices, decoding)
     rows = len(groups.order) if groups else len(x)
     out = x.new_empty((rows, width))
     tiles = len(groups.tiles) if groups else triton.cdiv(rows, tuning.block_m)
@@ -70,8 +68,8 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
         inputs = x
         if section.columns is not None:
             inputs = x.new_empty((rows, depth))
-            _reorder[tiles, triton.cdiv(depth, REORDER_BLOCK)](
-                x, section.columns, groups, inputs, rows, depth, rows // len(x), tuning.block_m, REORDER_BLOCK
+            _reorder[tiles, triton.cdiv(depth, _REORDER_BLOCK)](
+                x, section.columns, groups, inputs, rows, depth, rows // len(x), tuning.block_m, _REORDER_BLOCK
             )
         _four_bit_matmul[tiles, triton.cdiv(section.rows, tuning.block_n)](
             inputs,
@@ -81,13 +79,8 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
             groups,
             out,
             rows,
-            TABLE=matrices.table,
-            LOOKUP=lookup_ptx(matrices.table, x.dtype) if x.itemsize == 2 else None,
-            N=width,
-            K=depth,
             FIRST=section.first,
             END=section.first + section.rows,
-            SPAN=matrices.span,
             FANOUT=rows // len(inputs),
             BLOCK_M=tuning.block_m,
             BLOCK_N=tuning.block_n,
@@ -96,12 +89,13 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
             STAGES=tuning.stages,
             num_warps=tuning.warps,
             maxnreg=MAX_REGISTERS,
+            **decoding,
         )
     return out
 
 
-def _widen_and_multiply(x: Tensor, matrices: FourBitMatrices) -> Tensor:
-    """Looks each code up once for all of a long prompt's tokens, and leaves the product to cuBLAS."""
+def _widen_and_multiply(x: Tensor, matrices: FourBitMatrices, decoding: dict[str, Any]) -> Tensor:
+    """Looks each code up once for all tokens of a long prefill, and leaves the GEMM to cuBLAS."""
     _, width, _ = matrices.codes.shape
     rows, depth = x.shape
     out = x.new_empty((rows, width))
@@ -111,20 +105,16 @@ def _widen_and_multiply(x: Tensor, matrices: FourBitMatrices) -> Tensor:
         inputs = x if section.columns is None else x.index_select(1, section.columns[0])
         for first in range(section.first, section.first + section.rows, height):
             end = min(first + height, section.first + section.rows)
-            _widen[triton.cdiv(depth, WIDEN_COLUMNS), triton.cdiv(end - first, WIDEN_ROWS)](
+            _widen[triton.cdiv(depth, _WIDEN_COLUMNS), triton.cdiv(end - first, _WIDEN_ROWS)](
                 matrices.codes,
                 matrices.scales,
                 matrices.zeros,
                 scratch,
                 first,
                 end,
-                TABLE=matrices.table,
-                LOOKUP=lookup_ptx(matrices.table, x.dtype) if x.itemsize == 2 else None,
-                N=width,
-                K=depth,
-                SPAN=matrices.span,
-                BLOCK_N=WIDEN_ROWS,
-                BLOCK_K=WIDEN_COLUMNS,
+                BLOCK_N=_WIDEN_ROWS,
+                BLOCK_K=_WIDEN_COLUMNS,
+                **decoding,
             )
             torch.mm(inputs, scratch[: end - first].T, out=out[:, first:end])
     return out
@@ -146,7 +136,7 @@ def _widen(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """out = weight[first:end], in the type of `out`. Tensors are [row, run, byte]."""
+    """Writes out = weight[first:end], in the type of `out`. Tensors are [row, run, byte]."""
     n = (first + tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None, None]
     start = (tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K // (2 * _HALF_RUN)) * (2 * _HALF_RUN))[None, :, None]
     byte = tl.arange(0, _HALF_RUN)[None, None, :]
@@ -166,7 +156,7 @@ def _widen(
 def _find_tile(
     groups: Groups, tile: tl.tensor, total_rows: int, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where its rows begin, how many there are, and their expert."""
+    """Returns where a tile's rows begin, how many there are, and their expert."""
     if groups is not None:
         _slot, first, count, expert = read_tile(groups.tiles, tile)
     else:
@@ -200,7 +190,7 @@ def _reorder(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """out[p, k] = x[p // fanout, columns[expert(p), k]]. Done once here, it leaves the product its wide loads."""
+    """Writes out[p, k] = x[p // fanout, columns[expert(p), k]]. Done once here, it leaves the GEMM its wide loads."""
     first, count, expert = _find_tile(groups, tl.program_id(0), total_rows, BLOCK_M)
     if count == 0:
         return
@@ -290,7 +280,7 @@ def _four_bit_matmul(
 
 @triton.jit
 def _look_up(packed: tl.tensor, TABLE: tl.constexpr, LOOKUP: tl.constexpr, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The values of the bytes' low halves, and of their high halves, in the type of x."""
+    """Returns the values of the bytes' low halves, and of their high halves, in the type of x."""
     if LOOKUP is not None:
         low, high = tl.inline_asm_elementwise(
             LOOKUP, "=r,=r,=r,=r,r", [packed], (x.dtype.element_ty, x.dtype.element_ty), is_pure=True, pack=4
@@ -316,7 +306,7 @@ def _spread(
     SPAN: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """The scale or zero point for each byte of `packed`, which holds the rows n from the columns `start` on."""
+    """Returns the scale or zero point for each byte of `packed`, which holds the rows n from column `start` on."""
     SHARING: tl.constexpr = min(max(SPAN, 2 * _HALF_RUN), BLOCK_K)  # columns
     k = start + tl.arange(0, BLOCK_K // SHARING)[None, :] * SHARING
     inside = (n < N) & (k < K)
@@ -343,7 +333,7 @@ def four_bit_matmul_torch(x: Tensor, matrices: FourBitMatrices, groups: Groups |
 
 
 def _multiply_torch(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
-    products = []
+    pieces = []
     for first, rows, columns in matrices.sections:
         inputs = (x if columns is None else x[:, columns[index]]).float()
         for start in range(first, first + rows, FALLBACK_ROWS):
@@ -352,12 +342,12 @@ def _multiply_torch(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
             codes = torch.stack((runs & 15, runs >> 4), 2).flatten(1)
             zeros = None if matrices.zeros is None else matrices.zeros[index].T[piece]
             weight = decode(codes, matrices.table, matrices.scales[index].T[piece], zeros, matrices.span)
-            products.append((inputs @ weight.T).to(x.dtype))
-    return torch.cat(products, 1)
+            pieces.append((inputs @ weight.T).to(x.dtype))
+    return torch.cat(pieces, 1)
 
 
 def decode(codes: Tensor, table: CodeTable, scales: Tensor, zeros: Tensor | None, span: int) -> Tensor:
-    """fp32 [out, in], from one code in each byte of [out, in], and scales and zero points [out, spans]."""
+    """Returns fp32 [out, in], from one code in each byte of [out, in], and scales and zero points [out, spans]."""
     depth = codes.shape[1]
     values = torch.tensor(table, device=codes.device).index_select(0, codes.flatten().int()).view(-1, depth)
     if zeros is not None:

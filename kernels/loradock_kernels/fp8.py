@@ -1,4 +1,4 @@
-"""FP8 activations, and their product with FP8 weights."""
+"""FP8 activations, and their GEMM with FP8 weights."""
 
 from typing import NamedTuple
 
@@ -7,22 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.pool import widen
 
 E4M3_MAX = tl.constexpr(448.0)
-SMALLEST_PEAK = tl.constexpr(1e-12)  # keeps a row of zeros from being divided by zero
+SMALLEST_ABSMAX = tl.constexpr(1e-12)  # keeps a row of zeros from being divided by zero
 
 
 class Quantized(NamedTuple):
-    """data * scales[:, None]"""
+    """FP8 rows that stand for data * scales[:, None]."""
 
     data: Tensor  # E4M3 [rows, width]
     scales: Tensor  # fp32 [rows]
 
 
 class Activations(NamedTuple):
-    """The input of a product. The kernel that computes it writes both forms, so quantising costs no launch."""
+    """The input of a linear layer. The kernel that computes it writes both forms, so quantising costs no launch."""
 
     wide: Tensor  # [rows, width], the model's type; adapters always read this one
     narrow: Quantized | None = None  # for FP8 weights
@@ -40,14 +40,17 @@ def _new_quantized(x: Tensor) -> Quantized:
 
 @triton.jit
 def magnitude(values: tl.tensor) -> tl.tensor:
-    """A maximum drops a NaN, so a NaN counts as infinite."""
+    """Returns |values|, with infinity for a NaN, which a maximum would drop."""
     return tl.where(values == values, tl.abs(values), float("inf"))
 
 
 @triton.jit
-def scale_for(peak: tl.tensor) -> tl.tensor:
-    """Saturation hides what is not finite. It must live on in the scale, or a broken request would seem to be fine."""
-    return tl.where(peak < float("inf"), tl.maximum(peak, SMALLEST_PEAK) / E4M3_MAX, float("nan"))
+def scale_for(absmax: tl.tensor) -> tl.tensor:
+    """Returns the scale that maps `absmax` to E4M3's largest value, or NaN if it is not finite.
+
+    Saturation hides such a value, so without the NaN a broken request would seem to be fine.
+    """
+    return tl.where(absmax < float("inf"), tl.maximum(absmax, SMALLEST_ABSMAX) / E4M3_MAX, float("nan"))
 
 
 @triton.jit
@@ -59,7 +62,7 @@ def to_e4m3(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 def store_quantized(
     out: Quantized, row: tl.tensor, columns: tl.tensor, mask: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """`values` are a whole row, and zero outside of `mask`."""
+    """Quantises and stores `values`, which are a whole row, and zero outside of `mask`."""
     values = values.to(tl.float32)
     scale = scale_for(tl.max(magnitude(values)))
     tl.store(out.data + row * WIDTH + columns, to_e4m3(values, scale), mask=mask)
@@ -92,18 +95,18 @@ def _quantize(x: tl.tensor, out: Quantized, WIDTH: tl.constexpr, BLOCK: tl.const
 
 
 def quantize(x: Tensor) -> Quantized:
-    """Scales each row so that its peak is E4M3's, and casts with saturation. x: [rows, width]."""
+    """Scales each row so that its absmax is E4M3's, and casts with saturation. x: [rows, width]."""
     rows, width = x.shape
     out = _new_quantized(x)
     block = triton.next_power_of_2(width)
-    _quantize[(rows,)](x, out, width, block, num_warps=tuning.row_warps(block))
+    _quantize[(rows,)](x, out, width, block, num_warps=programs.row_warps(block))
     return out
 
 
 def quantize_torch(x: Tensor) -> Quantized:
     x = x.float()
     limit = E4M3_MAX.value
-    scales = x.abs().amax(-1).clamp(min=SMALLEST_PEAK.value) / limit
+    scales = x.abs().amax(-1).clamp(min=SMALLEST_ABSMAX.value) / limit
     return Quantized((x / scales[..., None]).clamp(-limit, limit).to(torch.float8_e4m3fn), scales)
 
 
@@ -112,7 +115,7 @@ def activations_torch(wide: Tensor, quantized: bool) -> Activations:
 
 
 def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
-    """x @ weight.T on FP8 tensor cores, unscaled: the kernel that reads it applies row and channel scales.
+    """Returns x @ weight.T from FP8 tensor cores, unscaled: the kernel that reads it applies row and channel scales.
 
     x: E4M3 [rows, in]. weight: E4M3 [out, in]. one: fp32 scalar 1. Returns bf16, whose range holds such sums.
     """
@@ -121,4 +124,4 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
 
 def fp8_matmul_torch(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
     inputs = widen(x)
-    return torch.cat([(inputs @ widen(piece).T * one).bfloat16() for piece in weight.split(tuning.FALLBACK_ROWS)], 1)
+    return torch.cat([(inputs @ widen(piece).T * one).bfloat16() for piece in weight.split(programs.FALLBACK_ROWS)], 1)

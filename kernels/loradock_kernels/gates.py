@@ -5,24 +5,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, store_activations
 from loradock_kernels.norm import Norm, norm_weight, normalize_torch
 from loradock_kernels.projection import Projection, read, read_torch
 
 
 def gate_attention(x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
-    """x * sigmoid(gate). x: [tokens, heads, dim]. qkv starts with each head's query and then its gate.
+    """Returns x * sigmoid(gate). x: [tokens, heads, dim]. qkv starts with each head's query and then its gate.
 
     Returns [tokens, heads * dim].
     """
     out, grid, sizes = _plan(x, quantized)
-    _gate_attention[grid](x, qkv, *out, QKV_WIDTH=qkv.product.shape[1], **sizes)
+    _gate_attention[grid](x, qkv, *out, QKV_WIDTH=qkv.gemm.shape[1], **sizes)
     return out
 
 
 def gated_norm(x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations:
-    """norm(x) * silu(gate), normed head by head. x: [tokens, heads, dim]. gate and result: [tokens, heads * dim]."""
+    """Returns norm(x) * silu(gate), normed head by head.
+
+    x: [tokens, heads, dim]. gate and the result: [tokens, heads * dim].
+    """
     out, grid, sizes = _plan(x, quantized)
     _gated_norm[grid](x, gate, norm, *out, **sizes)
     return out
@@ -33,8 +36,8 @@ def _plan(x: Tensor, quantized: bool) -> tuple[Activations, tuple[int, int], dic
     block_d = triton.next_power_of_2(dim)
     block_h = triton.next_power_of_2(heads)
     if not quantized:  # a scale would come from the whole row
-        block_h = min(block_h, max(tuning.ROW_BLOCK // block_d, 1))
-    warps = max(tuning.row_warps(block_h * block_d), 4)
+        block_h = min(block_h, max(programs.ROW_BLOCK // block_d, 1))
+    warps = max(programs.row_warps(block_h * block_d), 4)
     sizes = {"HEADS": heads, "DIM": dim, "BLOCK_H": block_h, "BLOCK_D": block_d, "num_warps": warps}
     return new_activations(x, tokens, heads * dim, x.dtype, quantized), (tokens, triton.cdiv(heads, block_h)), sizes
 
@@ -88,7 +91,7 @@ def _gated_norm(
 def gate_attention_torch(x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
     tokens, heads, dim = x.shape
     width = 2 * heads * dim
-    queries = read_torch(qkv, (width, qkv.product.shape[1] - width))[:, :width]
+    queries = read_torch(qkv, (width, qkv.gemm.shape[1] - width))[:, :width]
     gate = queries.view(tokens, heads, 2, dim)[:, :, 1]
     return activations_torch((x * gate.sigmoid()).flatten(1).to(x.dtype), quantized)
 
@@ -99,10 +102,10 @@ def gated_norm_torch(x: Tensor, gate: Projection, norm: Norm, quantized: bool = 
 
 
 def add_gated(total: Tensor, y: Projection, gate: Projection) -> Tensor:
-    """total + sigmoid(gate) * y. gate: [tokens, 1]. The others and the result: [tokens, width]."""
+    """Returns total + sigmoid(gate) * y. gate: [tokens, 1]. The others and the result: [tokens, width]."""
     tokens, width = total.shape
     out = torch.empty_like(total)
-    _add_gated[tokens, triton.cdiv(width, tuning.ROW_BLOCK)](total, y, gate, out, width, tuning.ROW_BLOCK)
+    _add_gated[tokens, triton.cdiv(width, programs.ROW_BLOCK)](total, y, gate, out, width, programs.ROW_BLOCK)
     return out
 
 
@@ -114,9 +117,9 @@ def _add_gated(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     only = tl.arange(0, 1)
-    share = tl.sigmoid(read(gate, token, 0, only, only < 1, 1))
+    opening = tl.sigmoid(read(gate, token, 0, only, only < 1, 1))
     before = tl.load(total + token * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, before + share * read(y, token, 0, columns, mask, WIDTH), mask=mask)
+    tl.store(out + token * WIDTH + columns, before + opening * read(y, token, 0, columns, mask, WIDTH), mask=mask)
 
 
 def add_gated_torch(total: Tensor, y: Projection, gate: Projection) -> Tensor:

@@ -5,18 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 
 
 def mask_scores(scores: Tensor, rows: Tensor, masks: Tensor) -> None:
-    """scores[rows[n], token] = -inf, unless bit token % 32 of masks[n, token // 32] is set.
+    """Sets scores[rows[n], token] = -inf, unless bit token % 32 of masks[n, token // 32] is set.
 
-    scores: fp32 [drawn, vocabulary]. rows: int32 [masked], all different. masks: int32 [masked, words].
+    scores: fp32 [outputs, vocabulary]. rows: int32 [masked], all different. masks: int32 [masked, words].
     """
     vocabulary = scores.shape[1]
-    block = min(tuning.VOCABULARY_BLOCK, triton.next_power_of_2(vocabulary))
+    block = min(programs.VOCABULARY_BLOCK, triton.next_power_of_2(vocabulary))
     grid = len(rows), triton.cdiv(vocabulary, block)
-    _mask_scores[grid](scores, rows, masks, vocabulary, masks.shape[1], block, num_warps=tuning.row_warps(block))
+    _mask_scores[grid](scores, rows, masks, vocabulary, masks.shape[1], block, num_warps=programs.row_warps(block))
 
 
 @triton.jit

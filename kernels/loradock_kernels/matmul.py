@@ -1,4 +1,4 @@
-"""The base model's products with one matrix for each expert, or with FP8 weights that have block scales."""
+"""The base model's GEMMs with one matrix for each expert, or with FP8 weights that have block scales."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from loradock_kernels.fp8 import Activations
 from loradock_kernels.pool import read_tile, widen
+from loradock_kernels.programs import FALLBACK_ROWS
 from loradock_kernels.routing import Groups, pairs_by_expert
 from loradock_kernels.tiles import tile_rows
-from loradock_kernels.tuning import FALLBACK_ROWS, MatmulTuning
+from loradock_kernels.tuning import MatmulTuning
 
 MIN_SPAN = 32  # the shortest FP8 dot
 CUBLAS_SPAN = 128  # the only one that `scaled_mm` takes
@@ -19,7 +20,7 @@ _CUBLAS_ROWS = 4  # with block scales, it takes only multiples of this
 
 
 class Matrices(NamedTuple):
-    """weight[e, n, k] * scales[e, k // span, n]"""
+    """Weights that stand for weight[e, n, k] * scales[e, k // span, n]."""
 
     weight: Tensor  # [matrices, out, in], the model's type or E4M3
     scales: Tensor | None  # fp32 [matrices, spans, out]
@@ -27,7 +28,7 @@ class Matrices(NamedTuple):
 
 
 def dequantize(matrices: Matrices, index: int) -> Tensor:
-    """One of the matrices in fp32."""
+    """Returns one of the matrices in fp32."""
     weight = widen(matrices.weight[index])
     if matrices.scales is None:
         return weight
@@ -35,7 +36,7 @@ def dequantize(matrices: Matrices, index: int) -> Tensor:
 
 
 def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
-    """out[p] = x[p // fanout] @ matrices[expert(p)].T for each pair p; without groups, x @ matrices[0].T.
+    """Returns out[p] = x[p // fanout] @ matrices[expert(p)].T for each pair p; without groups, x @ matrices[0].T.
 
     x: [tokens, in] or [pairs, in], quantised if the weights are. `groups` has tiles of tuning.block_m pairs.
     Returns [pairs, out] in the model's type, with padding undefined.
@@ -69,7 +70,7 @@ def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tu
 
 
 def _with_scaled_mm(x: Activations, matrices: Matrices) -> Tensor:
-    """cuBLAS takes a scale for each row and each 128 columns of both sides, with a span's scales side by side."""
+    """Multiplies with cuBLAS, which takes a scale for each row and 128 columns of both sides, a span's side by side."""
     assert x.narrow is not None and matrices.scales is not None
     data, row_scales = x.narrow
     rows = len(data)
@@ -82,15 +83,18 @@ def _with_scaled_mm(x: Activations, matrices: Matrices) -> Tensor:
 
 
 def _with_grouped_mm(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-    """torch takes the pairs sorted by expert. The padding joins the last expert, and its results go to a spare row."""
+    """Multiplies with torch, which takes the pairs sorted by expert.
+
+    The padding joins the last expert, and its results go to a spare row.
+    """
     pairs = len(groups.order)
     counts = groups.tiles.new_zeros(len(weight)).index_add_(0, groups.tiles[:, 3], groups.tiles[:, 2])
     ends = counts.cumsum(0, dtype=torch.int32)
     order = torch.where(torch.arange(pairs, device=x.device) < ends[-1:], groups.order, pairs).long()
     ends[-1:].fill_(pairs)
     inputs = x.index_select(0, order % pairs // (pairs // len(x)))
-    products = torch.nn.functional.grouped_mm(inputs, weight.mT, offs=ends)
-    return x.new_empty((pairs + 1, weight.shape[1])).index_copy_(0, order, products)[:pairs]
+    by_expert = torch.nn.functional.grouped_mm(inputs, weight.mT, offs=ends)
+    return x.new_empty((pairs + 1, weight.shape[1])).index_copy_(0, order, by_expert)[:pairs]
 
 
 @triton.jit(do_not_specialize=["total_rows"])
@@ -164,9 +168,9 @@ def grouped_matmul_torch(x: Activations, matrices: Matrices, groups: Groups | No
 
 def _multiply_torch(x: Tensor, matrices: Matrices, index: int, dtype: torch.dtype) -> Tensor:
     weight, scales, span = matrices
-    products = []
+    pieces = []
     for start in range(0, weight.shape[1], FALLBACK_ROWS):
         rows = slice(start, start + FALLBACK_ROWS)
         piece = Matrices(weight[:, rows], None if scales is None else scales[:, :, rows], span)
-        products.append((x @ dequantize(piece, index).T).to(dtype))
-    return torch.cat(products, 1)
+        pieces.append((x @ dequantize(piece, index).T).to(dtype))
+    return torch.cat(pieces, 1)

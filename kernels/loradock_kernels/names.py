@@ -7,8 +7,8 @@ only the steps that use the feature.
 from collections.abc import Sequence
 from typing import Any
 
+from loradock_kernels.activation import MAX_FUSED_ROW
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import MAX_FUSED_ROW
 
 CUDNN_ATTENTION = "attention (cuDNN)"
 GROUPED_MM = "grouped_matmul (grouped_mm)"
@@ -35,7 +35,7 @@ def operation_of(kernel: str) -> str:
 
 
 def reads_factors(kernel: str) -> bool:
-    """Whether the kernel has code for FP8 adapters."""
+    """Returns whether the kernel has code for FP8 adapters."""
     return kernel == ADAPTED_EMBED or operation_of(kernel) in ("shrink", "expand")
 
 
@@ -52,7 +52,7 @@ def kernels_in(operation: str, arguments: Sequence[Any]) -> tuple[str, ...]:
             return ADAPTED_EMBED, operation
         case "add_norm" | "rope" | "gated_norm", _ if _replaces_norms(operation, arguments):
             return f"{operation} (adapters' norms)", operation
-        case "activate", (y, _, _, True, *_) if y.product.shape[1] > 2 * MAX_FUSED_ROW:
+        case "activate", (y, _, _, True, *_) if y.gemm.shape[1] > 2 * MAX_FUSED_ROW:
             return operation, "quantize"
         case "attention", (_, _, contexts, *_) if contexts.prefixes:
             return CUDNN_ATTENTION, operation

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table
 from loradock_kernels.fp8 import Activations, Quantized, activations_torch, new_activations, store_activations
 from loradock_kernels.pool import COUNT, ROWS, Pool, gather, locate, read_field
 from loradock_kernels.projection import Projection, read, read_torch
@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 
 
 class Update(NamedTuple):
-    """residual = (residual + norm(y) * multiplier) * scale"""
+    """A block's output that is still to be added: residual = (residual + norm(y) * multiplier) * scale."""
 
     y: Projection
     multiplier: float = 1.0
@@ -51,7 +51,7 @@ def _replacement(pool: Pool, slot: tl.tensor) -> tl.tensor:
 
 
 def weights_torch(norm: Norm) -> Tensor:
-    """[width], or [rows, width] where an adapter replaces it."""
+    """Returns the norm's weight: [width], or [rows, width] where an adapter replaces it."""
     weight = norm.weight
     if norm.pool is not None and norm.slots is not None:
         entries = norm.pool.entries[norm.slots, 0]
@@ -64,7 +64,7 @@ def weights_torch(norm: Norm) -> Tensor:
 
 
 def normalize_torch(x: Tensor, norm: Norm) -> Tensor:
-    """x: fp32 [rows, width] or [rows, heads, width]."""
+    """Returns norm(x). x: fp32 [rows, width] or [rows, heads, width]."""
     weight = weights_torch(norm)
     if weight.ndim == 2 and x.ndim == 3:
         weight = weight[:, None]
@@ -90,7 +90,7 @@ def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantiz
         NORMED=norm is not None,
         WIDTH=width,
         BLOCK=block,
-        num_warps=tuning.row_warps(block),
+        num_warps=programs.row_warps(block),
     )
     return out
 

@@ -28,7 +28,9 @@ from loradock_kernels.vocabulary import Embedding
 
 
 class Ops(Protocol):
-    def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor: ...
+    def embed(
+        self, ids: Tensor, last_token_ids: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor
+    ) -> Tensor: ...
 
     def add_norm(
         self, residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False
@@ -138,7 +140,7 @@ class Ops(Protocol):
     def find_thresholds(self, scores: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor: ...
 
     def sample(
-        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor
+        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, inputs: SamplingInputs, last_token_ids: Tensor
     ) -> Tensor: ...
 
 

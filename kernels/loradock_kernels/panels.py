@@ -1,6 +1,7 @@
 """Weights as a CPU multiplies them: in their stored type, in panels of a few rows that are stored column by column.
 
-One load then gives a column's weights for a whole vector of outputs, and no sum ever runs across a vector.
+One load then gives a column's weights for a whole vector of outputs, and no sum ever runs across a vector. So one
+kernel is near the memory's speed for one token, and near the arithmetic's for many. They lie in huge pages.
 """
 
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ _AS_INTEGERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 @dataclass(frozen=True)
 class Panels:
-    """weight[e, n, k] = values[e, n // LANES, k, n % LANES]. It reads like the first matrix, in fp32."""
+    """Holds weight[e, n, k] at values[e, n // LANES, k, n % LANES]. It is indexed like the first matrix, in fp32."""
 
     values: Tensor  # [matrices, panels, in, LANES], with zeros beyond the last row
     rows: int
@@ -44,14 +45,21 @@ class Panels:
     def __getitem__(self, rows: Tensor | int) -> Tensor:
         return self.values[0, rows // LANES, :, rows % LANES].float()
 
+    def reorder_rows(self, order: Tensor) -> None:
+        """Makes row n of each matrix what row order[n] was. The weights move in place, one matrix at a time."""
+        for panels in self.values:
+            rows = panels.mT.flatten(0, 1).clone()
+            rows[: self.rows] = rows[order]
+            panels.copy_(rows.unflatten(0, (-1, LANES)).mT)
+
     @cached_property
     def array(self) -> np.ndarray:
-        """As the kernel takes it."""
+        """Views the values as the kernel takes them."""
         return self.values.view(_AS_INTEGERS.get(self.values.dtype, torch.float32)).numpy()
 
 
 def pack_panels(weight: Tensor) -> Panels:
-    """weight: [matrices, out, in]. Its memory is taken over where `out` is whole panels."""
+    """Lays [matrices, out, in] out in panels. The weight's memory is taken over where `out` is whole panels."""
     count, rows, columns = weight.shape
     if rows % LANES:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, -rows % LANES))
@@ -63,7 +71,7 @@ def pack_panels(weight: Tensor) -> Panels:
 def panel_matmul_torch(
     x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
 ) -> Tensor:
-    """out[p] = x[p // fanout] @ panels[expert(p)].T for each pair p; without groups, x @ panels[0].T.
+    """Returns out[p] = x[p // fanout] @ panels[expert(p)].T for each pair p; without groups, x @ panels[0].T.
 
     x: fp32 [tokens, in] or [pairs, in]. `out`, which is given only without groups, may have further columns, which
     are left alone. Padding is undefined.
@@ -91,7 +99,7 @@ def adapted_matmul_torch(
     tiles: Tiles,
     tuning: PanelTuning,
 ) -> Tensor:
-    """`panel_matmul` plus the adapters' delta. A CPU has no second stream, and each call costs it time."""
+    """Returns `panel_matmul` plus the adapters' delta. A CPU has no second stream, and each call costs it time."""
     delta = expand_torch(shrink_torch(x, pool, len(widths), tiles), pool, widths, tiles)
-    product = panel_matmul_torch(x, panels, groups, tuning)
-    return read_torch(Projection(product, delta=delta, slots=tiles.slots, pool=pool), widths)
+    gemm = panel_matmul_torch(x, panels, groups, tuning)
+    return read_torch(Projection(gemm, delta=delta, slots=tiles.slots, pool=pool), widths)

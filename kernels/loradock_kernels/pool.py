@@ -39,7 +39,7 @@ class Pool(NamedTuple):
 
 
 def pool_views(memory: Tensor, slot_table: Tensor, dtype: torch.dtype, fp8: bool) -> list[Pool]:
-    """One `Pool` for each module. memory: uint8. slot_table: int32 [slots, modules, FIELDS]."""
+    """Returns one `Pool` for each module. memory: uint8. slot_table: int32 [slots, modules, FIELDS]."""
     views = (
         memory.view(dtype),
         memory.view(torch.float8_e4m3fn) if fp8 else None,
@@ -51,25 +51,28 @@ def pool_views(memory: Tensor, slot_table: Tensor, dtype: torch.dtype, fp8: bool
 
 @triton.jit
 def read_tile(tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Tile tables are int32 [tiles, 4]. For adapters a row is (slot, first row, rows, expert); 0 rows is padding."""
+    """Reads one row of a tile table, which is int32 [tiles, 4].
+
+    For adapters a row is (slot, first row, rows, expert), and one with 0 rows is padding.
+    """
     row = tiles + tile * 4
     return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
 
 
 @triton.jit
 def locate(view: tl.tensor, entry: tl.tensor, field: tl.constexpr) -> tl.tensor:
-    """The address of the tensor that an entry's offset field names."""
+    """Returns the address of the tensor that an entry's offset field names."""
     return view + tl.load(entry + field).to(tl.int64) * (UNIT * 8 // view.dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit
 def read_field(pool: Pool, slot: tl.tensor, field: tl.tensor) -> tl.tensor:
-    """A field of a slot's entry; 0 for a row without an adapter."""
+    """Returns a field of a slot's entry, or 0 for a row without an adapter."""
     return tl.load(pool.entries + slot * pool.stride + field, mask=slot >= 0, other=0)
 
 
 def gather(view: Tensor, offsets: list[int], size: int, skips: list[int] | None = None) -> Tensor:
-    """For the twins: [len(offsets), size] elements from each table offset, `skips` whole tensors further on."""
+    """Returns fp32 [len(offsets), size] from each table offset, `skips` whole tensors further on."""
     unit = table.UNIT // view.itemsize
     starts = [offset * unit + skip * size for offset, skip in zip(offsets, skips or repeat(0), strict=False)]
     step = starts[1] - starts[0] if len(starts) > 1 else size
@@ -84,7 +87,7 @@ _E4M3_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).fl
 
 
 def widen(values: Tensor) -> Tensor:
-    """As fp32. On a CPU, looking E4M3 up is several times faster than casting it."""
+    """Returns the values in fp32. On a CPU, looking E4M3 up is several times faster than casting it."""
     if values.dtype != torch.float8_e4m3fn or values.is_cuda:
         return values.float()
     return _E4M3_VALUES.index_select(0, values.view(torch.uint8).reshape(-1).int()).view(values.shape)

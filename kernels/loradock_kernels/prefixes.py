@@ -1,6 +1,7 @@
 """Attention over the early keys of a long prompt, with cuDNN. The Triton kernel goes on from where this ends.
 
-These keys need no mask, and make up most of the work. They are gathered from their pages in pieces of a few sizes.
+These keys need no mask, and make up most of the work. cuDNN builds a plan for each new shape, which would stall a step.
+So it gets only fixed shapes: blocks of CUDNN_QUERIES queries, and keys gathered from their pages in a few sizes.
 """
 
 import math
@@ -16,7 +17,7 @@ from loradock_kernels.contexts import Contexts, Prefix
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import CUDNN_KEYS, CUDNN_QUERIES, PAGE_TOKENS
 
-_NO_WEIGHT = -1e30  # as the kernel's running peak starts
+_NO_WEIGHT = -1e30  # as the kernel's running maximum starts
 
 
 class Earlier(NamedTuple):
@@ -51,7 +52,7 @@ def find_prefixes(tiles: Sequence[Sequence[int]], tile: int, max_model_len: int)
 
 
 def attend_to_prefixes(q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None) -> Earlier:
-    """The arguments are those of `attention`. The result includes the sinks."""
+    """Returns each token's attention over its prefix and the sinks. The arguments are those of `attention`."""
     tokens, heads, _ = q.shape
     done = contexts.pages.new_zeros(tokens)
     means = torch.zeros_like(q, dtype=torch.float32)

@@ -1,7 +1,7 @@
 """A linear layer's output before anyone has added it up.
 
-Scales, bias and the adapters' delta are applied by whichever kernel reads the product next, so none of them costs a
-launch or a pass over memory.
+Scales, bias and the adapters' delta are applied by whichever kernel reads the GEMM's result next, so none of them
+costs a launch or a pass over memory.
 """
 
 from typing import NamedTuple
@@ -11,18 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table
 from loradock_kernels.pool import FIELDS, RANK, Pool, read_field
 
 
 class Projection(NamedTuple):
-    """y = product * row_scale * column_scale + bias + delta.
+    """The terms of y = gemm * row_scale * column_scale + bias + delta.
 
     `delta` is written only where a row's adapter has the module. The rest of it is stale memory and must be masked.
     """
 
-    product: Tensor  # [rows, width]
-    row_scale: Tensor | None = None  # [rows], fp32; with `column_scale`, for an FP8 product
+    gemm: Tensor  # [rows, width]
+    row_scale: Tensor | None = None  # [rows], fp32; with `column_scale`, for an FP8 GEMM
     column_scale: Tensor | None = None  # [width], fp32
     bias: Tensor | None = None  # [width], or with `experts` one such row for each
     delta: Tensor | None = None  # [rows, width]; with `slots` and `pool`
@@ -33,8 +33,8 @@ class Projection(NamedTuple):
 
 @triton.jit
 def read(y: Projection, row: tl.tensor, part: int, columns: tl.tensor, mask: tl.tensor, width: int) -> tl.tensor:
-    """y[row, columns] in fp32. The columns all belong to one part of the fused site."""
-    value = tl.load(y.product + row * width + columns, mask=mask, other=0.0).to(tl.float32)
+    """Returns y[row, columns] in fp32. The columns all belong to one part of the fused site."""
+    value = tl.load(y.gemm + row * width + columns, mask=mask, other=0.0).to(tl.float32)
     if y.row_scale is not None:
         value *= tl.load(y.row_scale + row) * tl.load(y.column_scale + columns, mask=mask, other=0.0)
     if y.bias is not None:
@@ -50,8 +50,8 @@ def read(y: Projection, row: tl.tensor, part: int, columns: tl.tensor, mask: tl.
 
 
 def read_torch(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
-    """All of y in fp32. `widths` are those of the site's parts."""
-    value = y.product.float()
+    """Returns all of y in fp32. `widths` are those of the site's parts."""
+    value = y.gemm.float()
     if y.row_scale is not None and y.column_scale is not None:
         value = value * (y.row_scale[:, None] * y.column_scale)
     if y.bias is not None:
@@ -74,9 +74,9 @@ def _add_up(y: Projection, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.conste
 
 
 def add_up(y: Projection, out: Tensor) -> None:
-    """out = y, for a site of one part that no other kernel reads. `out` may be `y.product`."""
+    """Writes out = y, for a site of one part that no other kernel reads. out: [rows, width], and may be `y.gemm`."""
     rows, width = out.shape
-    _add_up[rows, triton.cdiv(width, tuning.ROW_BLOCK)](y, out, width, tuning.ROW_BLOCK)
+    _add_up[rows, triton.cdiv(width, programs.ROW_BLOCK)](y, out, width, programs.ROW_BLOCK)
 
 
 def add_up_torch(y: Projection, out: Tensor) -> None:

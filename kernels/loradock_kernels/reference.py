@@ -1,4 +1,4 @@
-"""`Ops` once more, written to be obviously right. It shares no code with the kernels or their twins.
+"""`Ops` once more, written to be obviously right. It shares no code with the kernels or their torch fallbacks.
 
 Each function takes the arguments of the operation that it is named for, and computes in fp32 without rounding to the
 model's type. Where the operation's result is undefined, this one is NaN. It is never tuned.
@@ -49,7 +49,7 @@ class SlotEntry(NamedTuple):
         return self.fields[table.RANK]
 
     def factor(self, field: int, width: int, expert: int = 0) -> Tensor:
-        """A or B: [rank, width]."""
+        """Returns A or B: [rank, width]."""
         view = self.pool.fp8 if self.fields[table.IS_FP8] else self.pool.wide
         assert view is not None
         return self._tensor(view, field, (self.rank, width), expert).float()
@@ -87,7 +87,7 @@ def _rows_by_slot(slots: Tensor) -> dict[int, list[int]]:
 
 
 def _rows_by_slot_and_expert(tiles: Tiles) -> dict[tuple[int, int], list[int]]:
-    """Slots are taken from the rows and not from the table, so that a row that the table leaves out is missed."""
+    """Groups the rows by their own slots and not by the table's, so that a row that the table leaves out shows."""
     experts = [0] * len(tiles.slots) if tiles.experts is None else tiles.experts.tolist()
     if tiles.table is not None:
         order = list(range(len(experts))) if tiles.order is None else tiles.order.tolist()
@@ -102,7 +102,7 @@ def _rows_by_slot_and_expert(tiles: Tiles) -> dict[tuple[int, int], list[int]]:
 
 
 def _read(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
-    value = y.product.to(torch.float32, copy=True)
+    value = y.gemm.to(torch.float32, copy=True)
     if y.row_scale is not None and y.column_scale is not None:
         value *= y.row_scale[:, None] * y.column_scale[None, :]
     if y.bias is not None:
@@ -118,7 +118,7 @@ def _read(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    """x: [rows, heads, width]."""
+    """Returns norm(x). x: [rows, heads, width]."""
     if norm is None:
         return x
     weight = norm.weight.float().repeat(len(x), 1)
@@ -140,10 +140,10 @@ def quantize(x: Tensor) -> Quantized:
     return Quantized((x.float() / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn), scales)
 
 
-def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+def embed(ids: Tensor, last_token_ids: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
     weight, multiplier, vocabulary = embedding
     hidden = weight.shape[1]
-    tokens = [token if token >= 0 else int(sampled[~token]) for token in ids.tolist()]
+    tokens = [token if token >= 0 else int(last_token_ids[~token]) for token in ids.tolist()]
     nothing = torch.zeros_like(weight[0])
     x = torch.stack([weight[token] if token < len(weight) else nothing for token in tokens]).float()
     if pool is not None:
@@ -172,7 +172,7 @@ def activate(
     y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
 ) -> Activations:
     if up is None:
-        width = y.product.shape[1] // 2
+        width = y.gemm.shape[1] // 2
         gate, up = _read(y, (width, width)).chunk(2, 1)
     else:
         gate = _read(y)
@@ -180,10 +180,10 @@ def activate(
         gate = gate.clamp(max=gating.limit)
         up = up.clamp(-gating.limit, gating.limit) + 1
     if gating.function == "gelu":
-        share = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+        opening = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
     else:
-        share = (gate * gating.slope).sigmoid()
-    return _activations(gate * share * up.float(), quantized)
+        opening = (gate * gating.slope).sigmoid()
+    return _activations(gate * opening * up.float(), quantized)
 
 
 def cap_logits(logits: Tensor, cap: float) -> None:
@@ -192,7 +192,7 @@ def cap_logits(logits: Tensor, cap: float) -> None:
 
 
 def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles, narrow: Quantized | None = None) -> Tensor:
-    """`narrow` is x quantised, for a tuning with FP8 inputs."""
+    """Shrinks `narrow` in place of x if it is given: that is x quantised, for a tuning with FP8 inputs."""
     fanout = len(tiles.slots) // len(x)
     fp8_inputs = x
     if tiles.tuning.fp8_inputs and tiles.table is not None:
@@ -238,7 +238,7 @@ def rope(
     cache: LayerCache,
     dtype: torch.dtype,
 ) -> Tensor:
-    tokens, width = qkv.product.shape
+    tokens, width = qkv.gemm.shape
     _, kv_heads, dim = cache.k.shape
     widths = (width - form.kv_parts * kv_heads * dim, *[kv_heads * dim] * form.kv_parts)
     q, *kv = (part.view(tokens, -1, dim) for part in _read(qkv, widths).split(widths, 1))
@@ -274,14 +274,14 @@ def _write_cache(stored: Tensor, scales: Tensor | None, kv_indices: Tensor, head
 
 
 def read_cache(stored: Tensor, scales: Tensor | None, kv_indices: Tensor) -> Tensor:
-    """Keys or values: [kv_indices, kv_heads, head_dim]."""
+    """Returns keys or values: [len(kv_indices), kv_heads, head_dim]."""
     if scales is None:
         return stored[kv_indices].float()
     return stored.view(torch.uint8)[kv_indices].view(stored.dtype).float() * scales[kv_indices][:, :, None]
 
 
 def read_head(cache: LayerCache, kv_head: int, kv_indices: Tensor) -> list[Tensor]:
-    """Keys and values of one head: [kv_indices, head_dim] each."""
+    """Returns the keys and values of one head: [len(kv_indices), head_dim] each."""
     own = slice(kv_head, kv_head + 1)
     sides = ((cache.k, cache.k_scales), (cache.v, cache.v_scales))
     return [
@@ -290,7 +290,7 @@ def read_head(cache: LayerCache, kv_head: int, kv_indices: Tensor) -> list[Tenso
 
 
 def context_kv_indices(contexts: Contexts, start: int, position: int, count: int) -> Tensor:
-    """Of all keys that these tokens see."""
+    """Returns the KV indices of all keys that these tokens see."""
     oldest = max(position + 1 - contexts.window, 0) if contexts.window else 0
     at = torch.arange(oldest, position + count, device=contexts.pages.device)
     return contexts.pages[start + at // PAGE_TOKENS].long() * PAGE_TOKENS + at % PAGE_TOKENS
@@ -316,8 +316,8 @@ def attention(
             scores = scores.masked_fill(hidden, -math.inf)
             if sinks is not None:
                 scores = torch.cat((scores, sinks[own, None, None].expand(group, count, 1)), 2)
-            shares = scores.softmax(2)[:, :, : len(at)]
-            out[first : first + count, own] = (shares @ values).transpose(0, 1)
+            probs = scores.softmax(2)[:, :, : len(at)]
+            out[first : first + count, own] = (probs @ values).transpose(0, 1)
     return _activations(out.flatten(1), quantized)
 
 
@@ -383,13 +383,13 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
 
 def _multiply(x: Tensor, matrices: Matrices, index: int) -> Tensor:
     kv_splits = torch.arange(x.shape[1], device=x.device) // matrices.span
-    products = []
+    pieces = []
     for start in range(0, matrices.weight.shape[1], _PIECE):
         weight = matrices.weight[index, start : start + _PIECE].float()
         if matrices.scales is not None:
             weight = weight * matrices.scales[index, :, start : start + _PIECE][kv_splits].T
-        products.append(x @ weight.T)
-    return torch.cat(products, 1)
+        pieces.append(x @ weight.T)
+    return torch.cat(pieces, 1)
 
 
 def grouped_matmul(x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
@@ -424,7 +424,7 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     kv_indices = k // 32 * 16 + k % 16
     kv_splits = k // matrices.span
     values = torch.tensor(matrices.table, device=x.device)
-    products = []
+    pieces = []
     for section in matrices.sections:
         inputs = x if section.columns is None else x[:, section.columns[index]]
         end = section.first + section.rows
@@ -435,8 +435,8 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
             if matrices.zeros is not None:
                 weight = weight - matrices.zeros[index, :, rows][kv_splits].T
             weight = weight * matrices.scales[index, :, rows][kv_splits].T
-            products.append(inputs.float() @ weight.T)
-    return torch.cat(products, 1)
+            pieces.append(inputs.float() @ weight.T)
+    return torch.cat(pieces, 1)
 
 
 def panel_matmul(
@@ -466,14 +466,14 @@ def adapted_matmul(
     return _read(Projection(panel_matmul(x, panels, groups, tuning), delta=delta, slots=tiles.slots, pool=pool), widths)
 
 
-def expert_shares(logits: Projection) -> Tensor:
+def expert_probs(logits: Projection) -> Tensor:
     return _read(logits).softmax(1)
 
 
 def route(
     logits: Projection, kv_indices: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
 ) -> Routes:
-    weights, experts = expert_shares(logits).topk(fanout)
+    weights, experts = expert_probs(logits).topk(fanout)
     if renormalize:
         weights /= weights.sum(1, keepdim=True)
     if scales is not None:
@@ -522,36 +522,38 @@ def find_thresholds(scores: Tensor, temperatures: Tensor, filters: Tensor) -> Te
         ranked = scores[row].double().sort(descending=True).values
         if 0 < top_k < len(ranked):
             ranked = ranked[~(ranked < ranked[int(top_k) - 1])]
-        shares = ((ranked - ranked[0]) / temperatures[row].double()).softmax(0)
-        goes = shares < min_p * shares[0]
+        probs = ((ranked - ranked[0]) / temperatures[row].double()).softmax(0)
+        goes = probs < min_p * probs[0]
         if top_p < 1:
-            goes |= shares.cumsum(0) - shares >= top_p
+            goes |= probs.cumsum(0) - probs >= top_p
         goes[0] = False
         out[row] = ranked[~goes][-1]
     return out
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, in the low half of an int64."""
+    """Applies MurmurHash3's 32-bit finaliser, in the low half of an int64."""
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
     bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
     return bits ^ (bits >> 16)
 
 
-def noisy_scores(scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs) -> Tensor:
-    """A row's token is the one with the highest of these."""
-    keys = draws.keys.long() & 0xFFFFFFFF
+def noisy_scores(scores: Tensor, thresholds: Tensor | None, inputs: SamplingInputs) -> Tensor:
+    """Returns the scores with Gumbel noise. A row's token is the one with the highest of these."""
+    keys = inputs.keys.long() & 0xFFFFFFFF
     ids = torch.arange(scores.shape[1], device=scores.device)
     bits = _mix(_mix(ids ^ keys[:, :1]) ^ keys[:, 1:])
     uniform = ((bits.float() + 0.5) / 2**32).clamp(max=1 - 2**-24)
     gumbel = -(-(-uniform).log1p()).log()
-    noisy = scores.float() + draws.temperatures[:, None] * gumbel
+    noisy = scores.float() + inputs.temperatures[:, None] * gumbel
     if thresholds is not None:
         noisy[scores.float() < thresholds[:, None]] = -math.inf
     return noisy
 
 
-def sample(logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor) -> Tensor:
-    tokens = noisy_scores(scores, thresholds, draws).argmax(1, keepdim=True)
-    sampled[draws.targets.long()] = tokens[:, 0].int()
+def sample(
+    logits: Tensor, scores: Tensor, thresholds: Tensor | None, inputs: SamplingInputs, last_token_ids: Tensor
+) -> Tensor:
+    tokens = noisy_scores(scores, thresholds, inputs).argmax(1, keepdim=True)
+    last_token_ids[inputs.targets.long()] = tokens[:, 0].int()
     return torch.cat((tokens.float(), logits.float().log_softmax(1).gather(1, tokens)), 1)

@@ -7,18 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
 from loradock_kernels.fp8 import magnitude, quantize_torch, scale_for, to_e4m3
 from loradock_kernels.norm import Norm, norm_weight, normalize_torch
 from loradock_kernels.projection import Projection, read, read_torch
 
 
 class LayerCache(NamedTuple):
-    """One layer's KV cache. Page p is the kv_indices from p * PAGE_TOKENS on."""
+    """One layer's KV cache. Page p holds the KV indices from p * PAGE_TOKENS on."""
 
-    k: Tensor  # [kv_indices, kv_heads, head_dim], the model's type or E4M3
+    k: Tensor  # [pages * PAGE_TOKENS, kv_heads, head_dim], the model's type or E4M3
     v: Tensor
-    k_scales: Tensor | None = None  # fp32 [kv_indices, kv_heads], for E4M3
+    k_scales: Tensor | None = None  # fp32 [pages * PAGE_TOKENS, kv_heads], for E4M3
     v_scales: Tensor | None = None
 
 
@@ -43,12 +42,12 @@ def rope(
     cache: LayerCache,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Returns rotate(q_norm(q)); cache[kv_indices] = rotate(k_norm(k)), v. Keys have a norm if queries have.
+    """Returns rotate(q_norm(q)), and sets cache[kv_indices] = rotate(k_norm(k)), v. Keys have a norm if queries have.
 
     qkv: [tokens, (heads + kv_parts * kv_heads) * head_dim]. positions, kv_indices: int32 [tokens]; padding has
     -1 and writes nothing. Returns [tokens, heads, head_dim].
     """
-    tokens, width = qkv.product.shape
+    tokens, width = qkv.gemm.shape
     _, kv_heads, dim = cache.k.shape
     q_stride = 2 * dim if form.gated else dim
     heads = (width - form.kv_parts * kv_heads * dim) // q_stride
@@ -76,9 +75,14 @@ def rope(
         Q_STRIDE=q_stride,
         GROUP_BLOCK=group_block,
         HALF_BLOCK=half_block,
-        num_warps=tuning.rope_warps(group_block * half_block),
+        num_warps=_rope_warps(group_block * half_block),
     )
     return q
+
+
+def _rope_warps(pairs: int) -> int:
+    """Returns the warps for so many pairs of query columns: one holds 1,024, and more are spread more thinly."""
+    return 1 if pairs <= 1024 else pairs // 512
 
 
 @triton.jit
@@ -104,7 +108,7 @@ def _rope(
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """One token's KV head, with the query heads that share it. Each head is handled as pairs of columns."""
+    """Rotates one token's KV head and the query heads that share it. Each head is handled as pairs of columns."""
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -118,7 +122,7 @@ def _rope(
     if ROTATED < DIM and not SPREAD:  # the other columns are paired among themselves, and turned by no angle
         low = tl.where(turns, pair, pair + ROTATED // 2)
         high = tl.where(turns, pair + ROTATED // 2, high)
-    place = tl.load(kv_indices + token).to(tl.int64)
+    kv_index = tl.load(kv_indices + token).to(tl.int64)
     position = tl.load(positions + token)
     angles += position * ROTATED
     cos = tl.load(angles + pair, mask=turns, other=1.0)
@@ -153,8 +157,8 @@ def _rope(
     tl.store(target + low, q_low, mask=q_mask)
     tl.store(target + high, q_high, mask=q_mask)
     if KV_PARTS > 0:  # noqa: SIM102 - this test is the compiler's, and the next the device's
-        if place >= 0:
-            head = place * KV_HEADS + kv_head
+        if kv_index >= 0:
+            head = kv_index * KV_HEADS + kv_head
             _store_head(cache.k, cache.k_scales, head, k_low, k_high, low, high, inside, DIM)
             _store_head(cache.v, cache.v_scales, head, v_low, v_high, low, high, inside, DIM)
 
@@ -184,7 +188,7 @@ def _normalize(
     mask: tl.tensor,
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """x and y are a head's values in the columns `low` and `high`."""
+    """Norms a head, whose values x and y lie in the columns `low` and `high`."""
     factor = _inverse_rms(x, y, norm.eps, DIM)
     return x * (factor * norm_weight(norm, token, low, mask)), y * (factor * norm_weight(norm, token, high, mask))
 
@@ -230,7 +234,7 @@ def rope_torch(
     cache: LayerCache,
     dtype: torch.dtype,
 ) -> Tensor:
-    tokens, width = qkv.product.shape
+    tokens, width = qkv.gemm.shape
     _, kv_heads, dim = cache.k.shape
     kv_widths = (kv_heads * dim,) * form.kv_parts
     widths = (width - sum(kv_widths), *kv_widths)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import tuning
+from loradock_kernels import programs
 from loradock_kernels.pool import read_tile
 from loradock_kernels.projection import Projection, read, read_torch
 
@@ -28,7 +28,7 @@ class Groups(NamedTuple):
 
 
 def pairs_by_expert(groups: Groups) -> dict[int, Tensor]:
-    """For the twins: the pairs of each expert that has any."""
+    """Returns the pairs of each expert that has any, for the torch fallbacks."""
     runs: dict[int, list[int]] = {}
     for _, first, count, expert in groups.tiles.tolist():
         if count:
@@ -39,11 +39,12 @@ def pairs_by_expert(groups: Groups) -> dict[int, Tensor]:
 def route(
     logits: Projection, kv_indices: Tensor, slots: Tensor, fanout: int, renormalize: bool, scales: Tensor | None = None
 ) -> Routes:
-    """Each token's `fanout` likeliest experts under softmax(logits). Padding, whose place is -1, gets none.
+    """Chooses each token's `fanout` likeliest experts under softmax(logits).
 
+    logits: [tokens, experts]. kv_indices, slots: int32 [tokens]. Padding, whose KV index is -1, gets no expert.
     scales: fp32 [experts], by which their weights are multiplied last of all.
     """
-    tokens, experts = logits.product.shape
+    tokens, experts = logits.gemm.shape
     pairs = tokens * fanout
     weights = slots.new_empty((tokens, fanout), dtype=torch.float32)
     routes = Routes(slots.new_empty(pairs), weights, slots.new_empty(pairs))
@@ -80,16 +81,16 @@ def _route(
     experts = tl.arange(0, EXPERT_BLOCK)
     choices = tl.arange(0, FANOUT_BLOCK)
     scores = tl.where(experts < EXPERTS, read(logits, token, 0, experts, experts < EXPERTS, EXPERTS), float("-inf"))
-    shares = tl.exp(scores - tl.max(scores))
-    mass = tl.sum(shares)
+    probs = tl.exp(scores - tl.max(scores))
+    mass = tl.sum(probs)
     # With NaN logits the choices must still be real experts. The weights stay NaN, which fails the request.
-    left = tl.where(experts < EXPERTS, tl.where(shares >= 0, shares, 0.0), -1.0)
+    left = tl.where(experts < EXPERTS, tl.where(probs >= 0, probs, 0.0), -1.0)
     chosen = tl.zeros((FANOUT_BLOCK,), tl.int32)
     weights = tl.zeros((FANOUT_BLOCK,), tl.float32)
     for choice in tl.static_range(FANOUT):
-        share, expert = tl.max(left, 0, return_indices=True)
+        prob, expert = tl.max(left, 0, return_indices=True)
         chosen = tl.where(choices == choice, expert, chosen)
-        weights = tl.where(choices == choice, share / mass, weights)
+        weights = tl.where(choices == choice, prob / mass, weights)
         left = tl.where(experts == expert, -1.0, left)
     if RENORMALIZE:
         weights /= tl.sum(weights)
@@ -124,8 +125,10 @@ def group(experts: Tensor, num_experts: int, tile: int) -> Groups:
     pairs = len(experts)
     counts = experts.new_empty(num_experts)
     groups = Groups(torch.empty_like(experts), experts.new_zeros((_max_tiles(pairs, num_experts, tile), 4)))
-    _count[(num_experts,)](experts, counts, pairs, tuning.ROW_BLOCK)
-    _place[(num_experts,)](experts, counts, groups, pairs, tile, triton.next_power_of_2(num_experts), tuning.ROW_BLOCK)
+    _count[(num_experts,)](experts, counts, pairs, programs.ROW_BLOCK)
+    _place[(num_experts,)](
+        experts, counts, groups, pairs, tile, triton.next_power_of_2(num_experts), programs.ROW_BLOCK
+    )
     return groups
 
 
@@ -177,7 +180,7 @@ def group_torch(experts: Tensor, num_experts: int, tile: int) -> Groups:
 
 
 def _max_slot_tiles(groups: Groups, num_experts: int, adapters: int) -> int:
-    """An expert's tiles are cut once for each adapter after the first."""
+    """Returns the most tiles that there can be: an expert's are cut once for each adapter after the first."""
     return min(len(groups.order), len(groups.tiles) + num_experts * (adapters - 1))
 
 
@@ -240,13 +243,16 @@ def _combine(
 
 
 def combine(y: Projection, weights: Tensor) -> Tensor:
-    """out[t] = sum over choices c of weights[t, c] * y[t * fanout + c]."""
+    """Returns out[t] = sum over choices c of weights[t, c] * y[t * fanout + c].
+
+    y: [pairs, width]. weights: fp32 [tokens, fanout]. Returns [tokens, width].
+    """
     tokens, fanout = weights.shape
-    width = y.product.shape[1]
-    out = y.product.new_empty((tokens, width))
-    _combine[tokens, triton.cdiv(width, tuning.ROW_BLOCK)](y, weights, out, width, fanout, tuning.ROW_BLOCK)
+    width = y.gemm.shape[1]
+    out = y.gemm.new_empty((tokens, width))
+    _combine[tokens, triton.cdiv(width, programs.ROW_BLOCK)](y, weights, out, width, fanout, programs.ROW_BLOCK)
     return out
 
 
 def combine_torch(y: Projection, weights: Tensor) -> Tensor:
-    return (read_torch(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1).to(y.product.dtype)
+    return (read_torch(y).view(*weights.shape, -1) * weights[:, :, None]).sum(1).to(y.gemm.dtype)

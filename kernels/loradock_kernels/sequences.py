@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loradock_kernels.tuning import DELTA_WARPS
-
 
 class LayerState(NamedTuple):
     """One DeltaNet's state, for each request row. A request starts from zeros."""
@@ -24,9 +22,9 @@ class Sequences:
     # Each sequence again, once for every SEQUENCE_TILE of its tokens. The last column is where the tile starts.
     tiles: Tensor
     prefill: bool  # whether a sequence may have several tokens
-    warps: int = DELTA_WARPS  # of the kernel that scans a prompt
+    warps: int  # of the prefill scan, from `Choices.delta_warps`
 
     @cached_property
     def live(self) -> list[tuple[int, slice]]:
-        """For the twins, once for all layers: each sequence's row and tokens."""
+        """Lists each sequence's row and tokens, for the torch fallbacks and once for all layers."""
         return [(row, slice(first, first + count)) for row, first, count, _ in self.table.tolist() if count]

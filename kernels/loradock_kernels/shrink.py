@@ -5,14 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table
 from loradock_kernels.fp8 import Quantized, quantize, quantize_torch
 from loradock_kernels.pool import FIELDS, IS_FP8, RANK, RANK_BLOCK, A, Pool, locate, read_tile
 from loradock_kernels.tiles import Tiles, expert_of, group_tiles, tile_rows
 
+_VECTOR_REGISTERS = 80  # six programs of the vector kernel then fit a multiprocessor's 65,536
+_SMALL_TILE_REGISTERS = 168  # likewise three of the tile kernel
+_SMALL_TILE = 16  # rows: the fewest that a tensor core takes
+
 
 def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
-    """sums[t, p].sum(0) = x[t // fanout] @ A[slot(t), p].T for each row t whose adapter has part p.
+    """Returns sums such that sums[t, p].sum(0) = x[t // fanout] @ A[slot(t), p].T, where t's adapter has part p.
 
     x: [tokens, in_features], the model's type. With experts, each token has fanout = rows / tokens rows.
     Returns fp32 [rows, parts, splits, max_rank]. Spans of the input are summed apart and expand adds them in a
@@ -24,10 +28,10 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     sizes = {"K": width, "FANOUT": rows // len(x), "MAX_RANK": tiles.max_rank}
     if tiles.table is None:
         sums = x.new_empty((rows, parts, 1, tiles.max_rank), dtype=torch.float32)
-        block = min(tuning.ROW_BLOCK, padded_width)
+        block = min(programs.ROW_BLOCK, padded_width)
         grid = (rows * parts, table.RANK_BLOCK // 2)
         _shrink_vectors[grid](
-            x, pool, tiles.slots, tiles.experts, sums, parts, BLOCK=block, **sizes, maxnreg=tuning.VECTOR_REGISTERS
+            x, pool, tiles.slots, tiles.experts, sums, parts, BLOCK=block, **sizes, maxnreg=_VECTOR_REGISTERS
         )
         return sums
 
@@ -38,8 +42,8 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
     narrow = quantize(x) if settings.fp8_inputs and pool.fp8 is not None else None
     block = min(settings.block_k * 2 // x.itemsize, padded_width)
     sizes |= {"SPLITS": splits, "TILE": settings.tile, "SPAN": span, "BLOCK": block}
-    if settings.tile == tuning.LORA_SMALL.tile:  # a large tile spills if it is given a limit
-        sizes["maxnreg"] = tuning.SMALL_TILE_REGISTERS
+    if settings.tile == _SMALL_TILE:  # a large tile spills if it is given a limit
+        sizes["maxnreg"] = _SMALL_TILE_REGISTERS
     _shrink_tiles[len(tiles.table) * parts, splits](x, narrow, pool, tiles.table, tiles.order, sums, parts, **sizes)
     return sums
 
@@ -57,7 +61,7 @@ def _shrink_vectors(
     MAX_RANK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Plain multiply-add. A dot would spend most of its instructions on the fifteen empty rows of a tile."""
+    """Shrinks one row by plain multiply-add. A dot would spend most of its work on a tile's fifteen empty rows."""
     row = tl.program_id(0) // parts
     part = tl.program_id(0) % parts
     slot = tl.load(slots + row)
@@ -76,7 +80,7 @@ def _shrink_vectors(
 
 @triton.jit
 def _one_row(x: tl.tensor, a: tl.tensor, out: tl.tensor, rank: int, K: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Two rank rows of each block of the rank, over all of K. Every block is flat, so no load changes its layout."""
+    """Sums two rank rows of each block of the rank over all of K. Blocks are flat, so no load changes its layout."""
     # The loop is padded to whole unrolled turns. The compiler would unroll a rest too, and run out of registers.
     BLOCKS: tl.constexpr = (K + BLOCK - 1) // BLOCK
     UNROLL: tl.constexpr = 3 if BLOCKS % 3 == 0 else min(BLOCKS, 4)
@@ -142,7 +146,7 @@ def _many_rows(
     SPAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`x`, `scales` and `out` are columns of pointers, one for each row."""
+    """Shrinks a tile over one span of K. `x`, `scales` and `out` are columns of pointers, one for each row."""
     # This loop mostly runs once. Addresses that were hoisted out of it would take a large tile's last registers.
     for block in tl.range(0, rank, RANK_BLOCK, disable_licm=live.shape[0] > 16):
         ranks = block + tl.arange(0, RANK_BLOCK)[None, :]
@@ -169,6 +173,6 @@ def shrink_torch(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
             narrow = quantize_torch(inputs)
             inputs = narrow.data.float() * narrow.scales[:, None]
         a = group.gather(group.factors, table.A, group.rank, width)
-        product = torch.bmm(inputs.view(-1, group.height, width), a.mT)
-        sums[group.rows, group.part, 0, : group.rank] = product.view(-1, group.rank)
+        result = torch.bmm(inputs.view(-1, group.height, width), a.mT)
+        sums[group.rows, group.part, 0, : group.rank] = result.view(-1, group.rank)
     return sums

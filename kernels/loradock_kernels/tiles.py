@@ -1,4 +1,4 @@
-"""How a step's rows are shared out among the programs of the adapter kernels."""
+"""How a step's rows are divided among the programs of the adapter kernels."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from loradock_kernels import table
 from loradock_kernels.pool import Pool, gather
 from loradock_kernels.tuning import LoraTuning
 
-_GROUP_TILES = 64  # bounds the memory that a twin gathers at once
+_GROUP_TILES = 64  # bounds the memory that a torch fallback gathers at once
 
 
 class _Tile(NamedTuple):
@@ -30,6 +30,7 @@ class Tiles:
     """A step's rows, grouped by slot. A grid is tiles times blocks, so it depends on no adapter and no rank.
 
     Without a table, each row is a tile of its own, and the vector kernels run in place of the tile kernels.
+    They need a third of the registers, which leaves more to the base GEMM beside them.
     """
 
     table: Tensor | None  # int32 [tiles, 4]: slot, first row, rows (at most tuning.tile; 0 for padding), expert
@@ -41,7 +42,7 @@ class Tiles:
 
     @cached_property
     def live(self) -> tuple[list[_Tile], Tensor]:
-        """For the twins, once for all layers: the tiles that are not padding, and their slots."""
+        """Lists the tiles that are not padding and their slots, for the torch fallbacks and once for all layers."""
         if self.table is None:
             experts = [0] * len(self.slots) if self.experts is None else self.experts.tolist()
             tiles = [_Tile(slot, [row], experts[row]) for row, slot in enumerate(self.slots.tolist()) if slot >= 0]
@@ -53,7 +54,7 @@ class Tiles:
 
     @cached_property
     def by_row(self) -> tuple[np.ndarray, np.ndarray]:
-        """For the CPU's kernels, once for all layers: each row's slot and its expert."""
+        """Lists each row's slot and its expert, for the CPU's kernels and once for all layers."""
         experts = np.zeros(len(self.slots), np.int32)
         if self.experts is not None or self.order is not None:
             for tile in self.live[0]:
@@ -63,7 +64,7 @@ class Tiles:
 
 @triton.jit
 def tile_rows(order: tl.tensor, first: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's rows as a column, and which of them exist."""
+    """Returns a tile's rows as a column, and which of them exist."""
     index = tl.arange(0, TILE)[:, None]
     live = index < count
     rows = first + index
@@ -81,7 +82,7 @@ def expert_of(experts: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 class TileGroup(NamedTuple):
-    """For the twins: tiles so alike that one batched product serves them."""
+    """Tiles so alike that one batched GEMM of a torch fallback serves them."""
 
     part: int
     rank: int
@@ -116,7 +117,7 @@ def group_tiles(pool: Pool, parts: int, tiles: Tiles) -> Iterator[TileGroup]:
 
 
 def _as_index(rows: list[int], device: torch.device) -> Tensor | slice:
-    """A slice where that will do, since it needs no copy."""
+    """Returns a slice where that will do, since it needs no copy."""
     end = rows[0] + len(rows)
     if rows == list(range(rows[0], end)):
         return slice(rows[0], end)

@@ -1,40 +1,23 @@
-"""The launch settings that each kernel takes until `loradock tune` has found better ones. See choices.py.
+"""The kinds of launch settings, and the defaults that `Choices` hands out until `loradock tune` has found better ones.
 
-The adapter settings are those of the fastest prototypes on an H200. The others are the usual choices for such kernels,
-cut to fit the shared memory of the cards that take them.
+A kernel gets its settings as an argument, and never reads a default from here. The adapter settings are those of the
+fastest prototypes on an H200. The others are the usual choices for such kernels, reduced to fit the shared memory of
+the cards that take them.
 """
 
 from dataclasses import dataclass
 
+# These are no launch settings. The host lays out memory and tables by them, so it and the kernels must agree.
 PAGE_TOKENS = 16  # tokens in a page of the KV cache
-ROW_BLOCK = 1024  # columns that one program of an element-wise kernel takes: 16 bytes for each thread of four warps
-MAX_FUSED_ROW = 16384  # the activation spills if it also quantises a wider row, such as a 70B model's
-VOCABULARY_BLOCK = 4096  # logits that one sampling program scans
-THRESHOLD_BLOCK = 8192  # logits that the search for a threshold reads at once
-MAX_REGISTERS = 255  # given no limit, the assembler spills a few in some kernels to reach a round number
-VECTOR_REGISTERS = 80  # six programs of the vector shrink then fit a multiprocessor's 65,536
-SMALL_TILE_REGISTERS = 168  # likewise three of the tiled shrink
-FP16_EXPAND_REGISTERS = 200  # given no limit, it spills to reach 168
-MERGE_REGISTERS = 96  # for a row of 32 heads of 512, which would otherwise take a few more than any other
-REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
-REPLACE_BLOCK_N = 64  # of those rows at once
-REPLACE_BLOCK_BYTES = 256  # of each at once
 SEQUENCE_TILE = 16  # tokens that a DeltaNet's kernels take at once: the smallest tile of a tensor core
-DELTA_COLUMNS = 32  # of one head's state, for each program that decodes: a cache line of each row
-DELTA_PROMPT_COLUMNS = 16  # and for each that scans a prompt; 32 spill on sm_120
-REORDER_BLOCK = 64  # columns that one program puts in the order of an act-order matrix
-DELTA_WARPS = 4
-BLACKWELL_DELTA_WARPS = 2  # with 4, such a scan is reported to vary from run to run on sm_100 (Triton's issue 9871)
 WIDENED_VALUES = 1 << 26  # of a 4-bit matrix at once, for cuBLAS: an 8B model's largest takes two pieces
-WIDEN_ROWS = 16  # that one program widens
-WIDEN_COLUMNS = 256
-FALLBACK_ROWS = 2048  # of a quantised matrix that a torch fallback widens at once
 # cuDNN builds a plan for each shape, in tens of milliseconds. So it gets only these, which the start has prepared.
 CUDNN_QUERIES = 2048
 CUDNN_KEYS = (16384, 8192, 4096, 2048)
 
+DELTA_WARPS = 4
+BLACKWELL_DELTA_WARPS = 2  # with 4, the prefill scan is reported to vary between runs on sm_100 (Triton's issue 9871)
 CPU_EXPAND_COLUMNS = 512  # of a delta that one of a CPU's tasks takes
-CPU_KEYS_AHEAD = 4  # keys or values that a CPU asks for ahead, for one token; 8 is no faster
 CPU_KEYS = 64  # that attention on a CPU scores at once
 
 # Up to this many tokens a step is bound by reading weights, and small tiles with split work fill the card best.
@@ -43,9 +26,9 @@ SMALL_MATMUL = 64  # likewise, in rows for each matrix
 FOUR_BIT_FEW_ROWS = 8  # the fewest that tensor cores take
 MEDIUM_MATMUL = 256  # up to here, tiles of 128 by 128 would leave half of an H100 idle on a matrix of 4,096
 
-# Contexts are cut into about this many programs' work: two for each multiprocessor of an H100.
+# Contexts are split into about this many programs' work: two for each multiprocessor of an H100.
 _ATTENTION_PROGRAMS = 256
-_MAX_SPANS = 64  # one program merges a token's kv_splits, one after another
+_MAX_KV_SPLITS = 64  # one program merges a token's KV splits, one after another
 _WIDE_HEAD_BYTES = 512  # of wider heads, shared memory holds the keys and values of only two stages
 
 
@@ -84,7 +67,7 @@ class AttentionTuning:
     tile: int  # tokens
     block_m: int  # holds those tokens times the query heads that share a KV head
     block_n: int
-    kv_splits: int  # a step's contexts are cut to about this many equal lengths
+    kv_splits: int  # a step's contexts are split into about this many equal lengths
     warps: int
     stages: int
     library: bool = False  # cuDNN attends to the earlier keys of long prompts
@@ -92,7 +75,7 @@ class AttentionTuning:
 
 @dataclass(frozen=True)
 class VectorTuning:
-    """When a decode step's adapters run as vectors, and not as tiles."""
+    """Says when a decode step's adapters run as vectors, and not as tiles."""
 
     min_adapters: int
     max_tiled_fraction: float  # adapters for each row
@@ -120,36 +103,26 @@ def lora(tokens: int) -> LoraTuning:
 
 
 def expert_lora(tile: int) -> LoraTuning:
-    """Every expert brings tiles of its own, which fill the card with no split."""
+    """Returns the default for experts' adapters. Each expert brings its own tiles, which fill the card unsplit."""
     return LoraTuning(tile, span=None, block_k=128, block_n=128)
 
 
-def row_warps(block: int) -> int:
-    """For a program that holds a whole row: 16 values for each thread, as far as 16 warps go."""
-    return min(max(block // 512, 1), 16)
-
-
-def rope_warps(pairs: int) -> int:
-    """For a program with so many pairs of query columns: one warp holds 1,024, and more are spread more thinly."""
-    return 1 if pairs <= 1024 else pairs // 512
-
-
 def matmul(rows_per_matrix: int, itemsize: int) -> MatmulTuning:
-    """`itemsize` is that of the weights."""
+    """Returns the default of `grouped_matmul`. `itemsize` is that of the weights."""
     if rows_per_matrix <= SMALL_MATMUL:
         return MatmulTuning(16, 32, 256 // itemsize, warps=4, stages=4)
     return MatmulTuning(64, 128, 128 // itemsize, warps=4, stages=3)
 
 
 def block_scaled(rows: int) -> MatmulTuning:
-    """For a dense FP8 matrix with block scales. Narrow blocks give a few tiles of rows enough programs."""
+    """Returns the default for a dense FP8 matrix with block scales. Narrow blocks give few rows enough programs."""
     if SMALL_MATMUL < rows <= MEDIUM_MATMUL:
         return MatmulTuning(64, 32, 128, warps=4, stages=4)
     return matmul(rows, itemsize=1)
 
 
 def four_bit(rows: int, itemsize: int) -> FourBitTuning:
-    """For a dense matrix. `itemsize` is that of the activations."""
+    """Returns the default for a dense 4-bit matrix. `itemsize` is that of the activations."""
     if rows <= FOUR_BIT_FEW_ROWS:
         # A matrix of 4,096 rows makes two programs for each multiprocessor of an H100, each with 12 KiB in flight.
         return FourBitTuning(FOUR_BIT_FEW_ROWS, 16, 256 // itemsize, slices=4, warps=4, stages=4)
@@ -159,18 +132,24 @@ def four_bit(rows: int, itemsize: int) -> FourBitTuning:
 
 
 def four_bit_experts(tile: int, itemsize: int) -> FourBitTuning:
-    """Experts keep the tile that `matmul` gives them, which their adapters and any 16-bit matrix beside them share."""
+    """Returns the default for 4-bit experts.
+
+    They keep the tile that `matmul` gives them, which their adapters and any 16-bit matrix beside them share.
+    """
     if tile < SMALL_MATMUL:
         return FourBitTuning(tile, 32, 128 // itemsize, slices=4, warps=4, stages=4)
     return FourBitTuning(tile, 64, 256 // itemsize, slices=1, warps=4, stages=3)
 
 
 def attention(decode: bool, heads: int, kv_heads: int, head_bytes: int, async_mma: bool = True) -> AttentionTuning:
-    """`head_bytes` is the size of one query head. `async_mma`: whether tensor cores read from shared memory."""
+    """Returns the default of `attention`.
+
+    `head_bytes` is the size of one query head. `async_mma` is whether tensor cores read from shared memory.
+    """
     group = heads // kv_heads
     padded_group = 1 << (group - 1).bit_length()
     block_n = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
-    kv_splits = min(max(_ATTENTION_PROGRAMS // kv_heads, 1), _MAX_SPANS)
+    kv_splits = min(max(_ATTENTION_PROGRAMS // kv_heads, 1), _MAX_KV_SPLITS)
     if head_bytes > _WIDE_HEAD_BYTES:
         block_m = max(16, padded_group)
         return AttentionTuning(1 if decode else block_m // group, block_m, block_n, kv_splits, warps=8, stages=2)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table
 from loradock_kernels.panels import Panels
 from loradock_kernels.pool import (
     COUNT,
@@ -27,6 +27,10 @@ from loradock_kernels.pool import (
 )
 from loradock_kernels.tiles import Tiles
 
+_REPLACE_PROGRAMS = 128  # programs that share one tile's replaced head rows: about one for each multiprocessor
+_REPLACE_BLOCK_N = 64  # of those rows at once
+_REPLACE_BLOCK_BYTES = 256  # of each at once
+
 
 class Embedding(NamedTuple):
     weight: Tensor | Panels  # [the base's vocabulary, hidden]
@@ -34,20 +38,20 @@ class Embedding(NamedTuple):
     max_vocab_size: int  # with the headroom for added tokens; the width of every adapter's A
 
 
-def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
-    """(row(id) + (A[:, id] * scale) @ B) * multiplier, where row(id) is the adapter's if it has one, else the base's.
+def embed(ids: Tensor, last_token_ids: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+    """Returns (row(id) + (A[:, id] * scale) @ B) * multiplier, as [tokens, hidden].
 
-    ids, slots: int32 [tokens]. A negative id stands for sampled[~id], a token that the host has not seen yet.
-    The base's row of an added token is zero. Returns [tokens, hidden].
+    row(id) is the adapter's if it has one, and else the base's, which is zero for an added token.
+    ids, slots: int32 [tokens]. A negative id stands for last_token_ids[~id], a token that the host has not seen yet.
     """
     weight = embedding.weight
     assert isinstance(weight, Tensor)
     vocabulary, hidden = weight.shape
     out = weight.new_empty((len(ids), hidden))
-    grid = len(ids), triton.cdiv(hidden, tuning.ROW_BLOCK)
+    grid = len(ids), triton.cdiv(hidden, programs.ROW_BLOCK)
     _embed[grid](
         ids,
-        sampled,
+        last_token_ids,
         weight,
         embedding.multiplier,
         pool,
@@ -56,8 +60,8 @@ def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None,
         BASE_VOCABULARY=vocabulary,
         VOCABULARY=embedding.max_vocab_size,
         HIDDEN=hidden,
-        BLOCK=tuning.ROW_BLOCK,
-        maxnreg=tuning.MAX_REGISTERS,
+        BLOCK=programs.ROW_BLOCK,
+        maxnreg=programs.MAX_REGISTERS,
     )
     return out
 
@@ -65,7 +69,7 @@ def embed(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None,
 @triton.jit
 def _embed(
     ids: tl.tensor,
-    sampled: tl.tensor,
+    last_token_ids: tl.tensor,
     weight: tl.tensor,
     multiplier: float,
     pool: Pool,
@@ -81,7 +85,7 @@ def _embed(
     mask = columns < HIDDEN
     token = tl.load(ids + row)
     if token < 0:
-        token = tl.load(sampled + (-1 - token))
+        token = tl.load(last_token_ids + (-1 - token))
     x = tl.zeros((BLOCK,), tl.float32)
     if token < BASE_VOCABULARY:
         x = tl.load(weight + token.to(tl.int64) * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32)
@@ -102,7 +106,7 @@ def _embed(
 
 @triton.jit
 def _find(ids: tl.tensor, count: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """Where `token` stands among the ascending ids, or -1."""
+    """Returns where `token` stands among the ascending ids, or -1."""
     low = tl.zeros((), tl.int32)
     high = count
     while low < high:
@@ -142,10 +146,10 @@ def _replaced_rows(pool: Pool, entry: list[int], hidden: int) -> tuple[Tensor, T
     return pool.i32[ids : ids + count], pool.wide[rows : rows + count * hidden].view(count, hidden)
 
 
-def embed_torch(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
+def embed_torch(ids: Tensor, last_token_ids: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
     weight, multiplier, vocabulary = embedding
     hidden = weight.shape[1]
-    ids = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
+    ids = torch.where(ids < 0, last_token_ids[(~ids).clamp(min=0)], ids)
     x = weight[ids.clamp(max=len(weight) - 1)].float().masked_fill_(ids[:, None] >= len(weight), 0)
     if pool is None:
         return (x * multiplier).to(weight.dtype)
@@ -165,12 +169,12 @@ def embed_torch(ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool |
 
 
 def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
-    """logits[t, ids] = x[t] @ rows.T, for the head rows that t's adapter replaces or adds. x: [rows, hidden].
+    """Sets logits[t, ids] = x[t] @ rows.T, for the head rows that t's adapter replaces or adds. x: [rows, hidden].
 
     Where the adapter has shrunk the vocabulary, the logits beyond its end become -inf.
     """
     assert tiles.table is not None
-    _replace_logits[len(tiles.table), tuning.REPLACE_PROGRAMS](
+    _replace_logits[len(tiles.table), _REPLACE_PROGRAMS](
         x,
         pool,
         tiles.table,
@@ -178,8 +182,8 @@ def replace_logits(x: Tensor, pool: Pool, tiles: Tiles, logits: Tensor) -> None:
         VOCABULARY=logits.shape[1],
         HIDDEN=x.shape[1],
         TILE=tiles.tuning.tile,
-        BLOCK_N=tuning.REPLACE_BLOCK_N,
-        BLOCK_K=tuning.REPLACE_BLOCK_BYTES // x.itemsize,
+        BLOCK_N=_REPLACE_BLOCK_N,
+        BLOCK_K=_REPLACE_BLOCK_BYTES // x.itemsize,
     )
 
 

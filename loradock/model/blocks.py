@@ -45,7 +45,7 @@ def layer(config: Config, index: int, mixer: Mixer, feed_forward: FeedForward, *
 def layer_with_output_norms(
     config: Config, index: int, mixer: Mixer, feed_forward: FeedForward, *, norm_offset: float = 0.0
 ) -> Layer:
-    """Here `post_attention_layernorm` is what its name says."""
+    """Describes a layer with a norm after each block, in which `post_attention_layernorm` is what its name says."""
     return Layer(
         mixer_norm=layer_norm(config, index, "input_layernorm", norm_offset),
         mixer=mixer,
@@ -77,8 +77,9 @@ def attention(
     rotary: Rotary | None = None,
     projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
 ) -> Attention:
-    """`fused_as` names the module of a family that holds queries, keys and values in one.
+    """Describes a layer's attention.
 
+    `fused_as` names the module of a family that holds queries, keys and values in one.
     `partial_rotary` is for the families in which transformers applies `partial_rotary_factor`.
     """
     hidden = config.size("hidden_size")
@@ -151,7 +152,7 @@ def dense(
     width: int | None = None,
     names: BlockNames | None = None,
 ) -> Dense:
-    """`fused_as` names the module of a family that holds gate and up in one."""
+    """Describes a layer's MLP. `fused_as` names the module of a family that holds gate and up in one."""
     hidden = config.size("hidden_size")
     width = width or config.size("intermediate_size")
     names = names or BlockNames(config.root, index, "mlp")
@@ -163,7 +164,7 @@ def dense(
 
 
 def shared_window(config: Config, enabled: bool = True) -> int:
-    """The sliding window of a family in which all layers have the same."""
+    """Returns the sliding window of a family in which all layers have the same."""
     window = window_if(config, enabled)
     if window and FULL_LAYERS.intersection(_layer_types(config)):
         config.note(f"layer_types is not supported for {config.get('model_type')}.")
@@ -171,13 +172,13 @@ def shared_window(config: Config, enabled: bool = True) -> int:
 
 
 def layer_window(config: Config, index: int, enabled: bool, first_sliding: int) -> int:
-    """The sliding window of a family that reads `layer_types`. Without them, layers slide from `first_sliding` on."""
+    """Returns a layer's sliding window by `layer_types`. Without that key, layers slide from `first_sliding` on."""
     slides = is_sliding(config, index, otherwise=index >= first_sliding)
     return window_if(config, enabled and slides)
 
 
 def is_sliding(config: Config, index: int, otherwise: bool) -> bool:
-    """What `layer_types` says of the layer, if it says anything."""
+    """Returns whether `layer_types` makes the layer slide, or `otherwise` if the config has no such key."""
     types = _layer_types(config)
     if unknown := set(types) - {*FULL_LAYERS, _SLIDING_LAYER}:
         config.note(f"the layer_types {sorted(unknown)} are not supported.")

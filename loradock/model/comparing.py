@@ -87,7 +87,7 @@ def _rope_keys(base: Model, other: Model | None) -> list[str]:
 
 
 def _describe(family: Family, settings: Mapping[str, Any], read: set[str] | None = None) -> Model | None:
-    """None for settings that describe no model. The keys that were looked at are added to `read`."""
+    """Returns the model that the settings describe, or None. The keys that were looked at are added to `read`."""
     config = Config(settings, family.defaults)
     if read is not None:
         config.read = read

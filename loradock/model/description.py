@@ -20,7 +20,7 @@ class Rotary:
 
     @property
     def switch(self) -> int:
-        """A sequence of more tokens than this has other angles, from its first token on. 0 if none has."""
+        """Returns the length beyond which a sequence has other angles from its first token on, or 0 if none has."""
         return self.scaling["original_max_position_embeddings"] if self.kind == "longrope" else 0
 
 
@@ -66,7 +66,7 @@ class Attention:
 
     @property
     def rotated_dim(self) -> int:
-        """So many of each head's columns are rotated."""
+        """Returns how many of each head's columns are rotated."""
         return int(self.head_dim * self.rotary.fraction)
 
     @property
@@ -113,14 +113,14 @@ class DeltaNet:
 
     @property
     def state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of one request: the convolution's latest inputs, and the recurrent state."""
+        """Returns the shapes of one request's state: the convolution's latest inputs, and the recurrent state."""
         taps = self.convolution.shape[-1]
         return (taps - 1, sum(self.qkv.widths)), (self.value_heads, self.key_dim, self.value_dim)
 
 
 @dataclass(frozen=True)
 class Activation:
-    """function(gate) * up, where `function` has the name that transformers gives it.
+    """Computes function(gate) * up, where `function` has the name that transformers gives it.
 
     With a limit it is gpt-oss's: both are clamped to that, and give gate * sigmoid(slope * gate) * (up + 1).
     """
@@ -132,7 +132,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Dense:
-    """down(activation(gate(x), up(x)))"""
+    """Computes down(activation(gate(x), up(x)))."""
 
     activation: Activation
     gate_up: Matrix
@@ -145,7 +145,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class SharedExpert:
-    """sigmoid(gate(x)) * dense(x), which every token takes beside its chosen experts."""
+    """Computes sigmoid(gate(x)) * dense(x), which every token takes beside its chosen experts."""
 
     dense: Dense
     gate: Matrix
@@ -179,7 +179,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class DenseAndExperts:
-    """dense_output_norm(dense(x)) + experts_output_norm(experts(experts_norm(residual)))
+    """Computes dense_output_norm(dense(x)) + experts_output_norm(experts(experts_norm(residual))).
 
     The router reads the residual too, through a norm whose weight is `router_scale` over the root of the width.
     """
@@ -216,7 +216,7 @@ class LayerEmbedding:
 
 @dataclass(frozen=True)
 class LayerInput:
-    """x += norm(output(activation(gate(x), the token's input for this layer)))"""
+    """Computes x += norm(output(activation(gate(x), the token's input for this layer)))."""
 
     activation: Activation
     gate: Matrix
@@ -226,7 +226,7 @@ class LayerInput:
 
 @dataclass(frozen=True)
 class Layer:
-    """x += mixer(mixer_norm(x)), and then x += feed_forward(feed_forward_norm(x)).
+    """Computes x += mixer(mixer_norm(x)), and then x += feed_forward(feed_forward_norm(x)).
 
     Each block's output may have a norm of its own. `layer_input` comes next, and last of all x *= scale.
     """
@@ -253,7 +253,7 @@ class Layer:
 
     @property
     def weights(self) -> tuple[Matrix | RmsNorm, ...]:
-        """In canonical order. Packed adapters follow it, so a change to it would change their digests."""
+        """Lists the weights in canonical order. Packed adapters follow it, so a change would change their digests."""
         block = self.feed_forward
         own_input = self.layer_input
         return (
@@ -289,7 +289,7 @@ class Model:
     left_out: tuple[str, ...] = ()
     # Why the maths may differ from all this. Names and shapes still hold, so only an executor refuses the model.
     problems: tuple[str, ...] = ()
-    # Whose share this is, of how many: see `shares.py`.
+    # Which rank's shard this is, and of how many ranks: see `shards.py`.
     rank: int = 0
     ranks: int = 1
 
@@ -302,7 +302,7 @@ class Model:
         return self.norm.width
 
     def with_vocab_size(self, size: int) -> "Model":
-        """As after resize_token_embeddings."""
+        """Returns the model as it is after transformers' resize_token_embeddings."""
         if size == self.vocab_size:
             return self
         embedding = replace(self.embedding.parts[0], in_features=size)
@@ -328,12 +328,12 @@ class Model:
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        """The small ones, which are held in fp32."""
+        """Lists the small parameters, which are held in fp32."""
         return tuple(parameter for layer in self.layers for parameter in layer.parameters)
 
     @cached_property
     def weights(self) -> dict[str, Matrix | RmsNorm]:
-        """By canonical name, in canonical order."""
+        """Maps each canonical name to its weight, in canonical order."""
         inner = [weight for layer in self.layers for weight in layer.weights]
         if self.layer_embedding:
             inner += (self.layer_embedding.projection, self.layer_embedding.norm)
@@ -345,21 +345,21 @@ class Model:
 
     @cached_property
     def modules(self) -> dict[str, Module]:
-        """By canonical name, in canonical order: the parts of one matrix are neighbours."""
+        """Maps each canonical name to its module, in canonical order: the parts of one matrix are neighbours."""
         return {part.name: part for weight in self.weights.values() for part in weight.parts}
 
     @cached_property
     def module_indices(self) -> dict[str, int]:
-        """Each module's place in a slot's row of the device table."""
+        """Maps each module to its index in a slot's row of the device table."""
         return {name: index for index, name in enumerate(self.modules)}
 
     @cached_property
     def biases(self) -> dict[str, CheckpointTensor]:
-        """What holds the bias of each module that has one, by canonical name."""
+        """Maps the canonical name of each module with a bias to the tensor that holds it."""
         stored = (tensor for matrix in self.matrices.values() for tensor in matrix.layouts[0] if tensor.bias)
         return {part.name: tensor for tensor in stored for part in tensor.parts}
 
     @cached_property
     def targets(self) -> dict[str, Target]:
-        """All that an adapter can change, by path."""
+        """Lists all that an adapter can change, by path."""
         return {target.path: target for weight in self.weights.values() for target in weight.targets}

@@ -42,7 +42,7 @@ class Config:
         return value
 
     def optional_size(self, key: str) -> int:
-        """0 for a part that the model lacks."""
+        """Returns a size, or 0 for a part that the model lacks."""
         return self.size(key) if self.get(key) else 0
 
     def flag(self, key: str) -> bool:
@@ -75,7 +75,7 @@ class Config:
 
     @contextmanager
     def overridden(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        """For a layer that has settings of its own."""
+        """Lays a layer's own settings over the config's for the length of the block."""
         written = self.written
         self.written = {**written, **settings}
         try:
@@ -84,7 +84,7 @@ class Config:
             self.written = written
 
     def _checked(self, key: str, value: Any, types: tuple[type, ...], expected: str) -> Any:
-        """The value, or None if it has another type."""
+        """Returns the value, or None if it has another type."""
         if type(value) in types:
             return value
         self.note(f"{key} must be {expected}, not {value!r}.")
@@ -93,7 +93,7 @@ class Config:
 
 @dataclass(frozen=True)
 class Family:
-    """Each file in `families/` holds one, as FAMILY."""
+    """Describes the models of one `model_type`. Each file in `families/` holds one, as FAMILY."""
 
     model_type: str
     class_name: str
@@ -104,13 +104,13 @@ class Family:
     text_models: Mapping[str, "Family"] = field(default_factory=dict)
 
     def inside(self, model_type: str, class_name: str, root: str = "model.language_model.") -> "Family":
-        """The family of vision checkpoints that have this one as their text model."""
+        """Returns the family of vision checkpoints that have this one as their text model."""
         roots = tuple(dict.fromkeys((root, *self.packaging.roots)))
         packaging = replace(self.packaging, nested=True, roots=roots)
         return replace(self, model_type=model_type, class_name=class_name, packaging=packaging)
 
     def for_config(self, written: Mapping[str, Any]) -> "Family":
-        """With the defaults and the description of the text model that this config.json names."""
+        """Returns the family with the defaults and the description of the text model that this config.json names."""
         named = self.packaging.text_settings(written).get("model_type")
         if not self.text_models or named is None:
             return self

@@ -23,7 +23,7 @@ def join(*pieces: str) -> str:
 
 @dataclass(frozen=True)
 class BlockNames:
-    """Files put a module under its block, and canonical names leave the block out."""
+    """Names one block's weights. Files put a module under its block, and canonical names leave the block out."""
 
     root: str
     layer: int | None  # None for what lies outside of all layers

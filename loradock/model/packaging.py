@@ -35,7 +35,7 @@ class Packaging:
         return inner if tied is None else inner | {_TIED_KEY: tied}
 
     def outer_settings(self, written: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that are not the text model's."""
+        """Returns the settings that are not the text model's."""
         if not self.nested:
             return {}
         return {key: value for key, value in written.items() if key not in (_NESTED_KEY, _TIED_KEY, "model_type")}
@@ -46,6 +46,6 @@ class Packaging:
 
 
 def beside_towers(*towers: str) -> Packaging:
-    """For a text model that is published under LLaVA's names or transformers 5's, and also saved by itself."""
+    """Returns the packaging of a text model that goes by LLaVA's names or transformers 5's, or is saved by itself."""
     left_out = tuple(f"{root}{tower}." for root in ("", "model.") for tower in towers)
     return Packaging(roots=("model.", "model.language_model.", LLAVA_ROOT), towers=towers, left_out=left_out, tied=True)

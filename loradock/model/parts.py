@@ -16,13 +16,13 @@ class Module:
     in_features: int
     out_features: int
     experts: int = 0
-    # In one rank's share of a model, which of the whole module's inputs or outputs these are. None for all.
+    # In one rank's shard of a model, which of the whole module's inputs or outputs these are. None for all.
     inputs: range | None = None
     outputs: range | None = None
 
     @property
     def expert_axis(self) -> tuple[int, ...]:
-        """The dimension that comes first in each tensor of a module with experts."""
+        """Returns the dimension that comes first in each tensor of a module with experts."""
         return (self.experts,) if self.experts else ()
 
 
@@ -51,7 +51,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Matrix:
-    """One matrix product, which computes all of its parts side by side."""
+    """One linear layer, which computes all of its parts side by side."""
 
     parts: tuple[Module, ...]
     # Each layout holds the whole matrix, and a checkpoint has one of them. The first is the usual one.
@@ -80,7 +80,7 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """[rows, columns] as torch has them, after the experts if there are any."""
+        """Returns [rows, columns] as torch has them, after the experts if there are any."""
         first = self.parts[0]
         if first.kind == "embedding":
             return first.in_features, first.out_features
@@ -88,13 +88,13 @@ class Matrix:
 
     @property
     def weight(self) -> str:
-        """Its name in a checkpoint, for a matrix that is always stored as one tensor."""
+        """Returns its name in a checkpoint, for a matrix that is always stored as one tensor."""
         ((stored,),) = self.layouts
         return stored.weight
 
 
 def vocabulary_matrix(module: Module, weight: str) -> Matrix:
-    """The embedding or the head, which a checkpoint holds as `weight`."""
+    """Describes the embedding or the head, which a checkpoint holds as `weight`."""
     parts = (module,)
     layout = (CheckpointTensor(weight, parts),)
     return Matrix(parts, (layout,), (Target(module.name, parts),), "rows" if module.kind == "embedding" else "columns")
@@ -129,4 +129,4 @@ class Parameter:
     name: str
     shape: tuple[int, ...]  # in a checkpoint
     weight: str  # its name there
-    rows: tuple[range, ...] | None = None  # in one rank's share of a model, those that it has. None for all
+    rows: tuple[range, ...] | None = None  # in one rank's shard of a model, those that it has. None for all

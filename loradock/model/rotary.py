@@ -13,12 +13,12 @@ _WITH_ORIGINAL_LENGTH = ("llama3", "yarn", "longrope")
 
 
 def written_parameters(config: Config) -> dict[str, Any]:
-    """transformers 4 wrote `rope_scaling`, with some keys beside it. transformers 5 has all in `rope_parameters`."""
+    """Returns RoPE's settings: transformers 5's `rope_parameters`, or 4's `rope_scaling` and the keys beside it."""
     return config.table("rope_scaling") or config.table("rope_parameters")
 
 
 def shared_rotary(config: Config) -> Rotary:
-    """Of a family in which all layers have the same."""
+    """Describes the RoPE of a family in which all layers have the same."""
     return rotary(config, written_parameters(config))
 
 
@@ -43,6 +43,6 @@ def rotary(config: Config, parameters: Mapping[str, Any]) -> Rotary:
 
 
 def parameters_of(config: Config, sliding: bool) -> dict[str, Any]:
-    """Of a family whose `rope_parameters` has one set for each type of layer."""
+    """Returns a layer's settings in a family whose `rope_parameters` has one set for each type of layer."""
     kind = "sliding_attention" if sliding else "full_attention"
     return config.as_table(f"rope_parameters.{kind}", config.table("rope_parameters").get(kind))

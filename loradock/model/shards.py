@@ -1,4 +1,4 @@
-"""One rank's share of a model. It is a description like any other, with narrower matrices.
+"""One rank's shard of a model. It is a description like any other, with narrower matrices.
 
 Matrices that are split by output feed those that are split by input, whose partial results the ranks then sum. The
 embedding is split by output and the head by input, so that both take the same columns of a tied weight.
@@ -26,7 +26,7 @@ _RUN = 32  # widths are cut at multiples of this where they can be, which the FP
 
 
 def shard_of(model: Model, rank: int, ranks: int) -> Model:
-    """No share is larger than that of rank 0. FailedPrecondition if the model cannot be split so."""
+    """Returns one rank's shard, which is no larger than rank 0's. A model that cannot be split so is refused."""
     if ranks == 1:
         return model
     if obstacle := _obstacle(model, ranks):
@@ -73,7 +73,7 @@ class _Cutter:
         )
 
     def width(self, width: int) -> range:
-        """The first ranks get one run more, where the runs do not come out even."""
+        """Returns this rank's part of a width. The first ranks get one run more if the runs do not come out even."""
         run = math.gcd(width, _RUN)
         while width // run < self.ranks:
             run //= 2
@@ -82,7 +82,7 @@ class _Cutter:
         return range(first * run, (first + each + (self.rank < rest)) * run)
 
     def _heads(self, count: int, width: int = 1) -> range:
-        """The columns of this rank's heads. With fewer heads than ranks, neighbouring ranks have the same one."""
+        """Returns the columns of this rank's heads. With fewer heads than ranks, neighbours have the same one."""
         first = self.rank * count // self.ranks
         return range(first * width, (first + max(count // self.ranks, 1)) * width)
 
@@ -131,7 +131,7 @@ class _Cutter:
         return replace(block, gate_up=_by_output(block.gate_up, own, own), down=_by_input(block.down, own))
 
     def _experts(self, block: Experts) -> Experts:
-        """Every rank has a part of every expert, so each does the same work whatever the router chooses."""
+        """Gives every rank a part of every expert, so that each does the same work whatever the router chooses."""
         own = self.width(block.down.shape[-1])
         return replace(
             block,
@@ -150,7 +150,7 @@ def as_slice(own: range | None) -> slice:
 
 
 def _by_output(matrix: Matrix, *outputs: range) -> Matrix:
-    """Its layouts and targets stay those of the whole matrix, which is what files hold."""
+    """Shards a matrix by its outputs. Its layouts and targets stay those of the whole matrix, which files hold."""
     parts = zip(matrix.parts, outputs, strict=True)
     return replace(matrix, parts=tuple(replace(part, out_features=len(own), outputs=own) for part, own in parts))
 

@@ -12,7 +12,7 @@ class StoredTensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def equal(self, one: str, other: str, shape: tuple[int, ...]) -> bool:
-        """Whether they have the same values. A quantised tensor equals no other."""
+        """Returns whether they have the same values. A quantised tensor equals no other."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class VocabularyTensors:
 
 
 def vocabulary_tensors(model: Model, checkpoint: StoredTensors) -> VocabularyTensors:
-    """They are tied if the config says so, unless the checkpoint holds both and they differ."""
+    """Names the two tensors. They are tied if the config says so, unless the checkpoint holds both and they differ."""
     embedding = model.embedding.weight
     head = model.head.weight
     if not model.declares_tied:

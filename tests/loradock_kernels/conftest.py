@@ -18,16 +18,16 @@ def target(request, poisoned_memory):
     return request.param
 
 
-@pytest.fixture(params=["triton", "twin", "cpu", "reference"])
+@pytest.fixture(params=["triton", "fallback", "cpu", "reference"])
 def ops(request, target):
-    """A kernel, its twin, the CPU's kernel and the reference are each held to the same independent formula."""
+    """A kernel, its torch fallback, the CPU's kernel and the reference are each held to one independent formula."""
     if request.param == "cpu":
         if target != ("cpu", torch.float32):
             pytest.skip("the CPU's kernels compute in fp32")
         request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
         torch.set_num_threads(3)  # the other tests have one, and this many share the work unevenly
         return CpuOps()
-    return {"triton": TritonOps(), "twin": TorchOps(), "reference": reference}[request.param]
+    return {"triton": TritonOps(), "fallback": TorchOps(), "reference": reference}[request.param]
 
 
 @pytest.fixture

@@ -54,9 +54,9 @@ def check(
         keys, values = written.double().repeat_interleave(group, 2)
         for n in range(new):
             seen = slice(max(0, old + n + 1 - window) if window else 0, old + n + 1)
-            shares = (torch.einsum("hd,khd->hk", q[first + n].double(), keys[seen]) * 0.2).exp()
-            shares /= shares.sum(1, keepdim=True) + (0 if sinks is None else sinks[:, None].exp())
-            expected.append(torch.einsum("hk,khd->hd", shares, values[seen]).flatten())
+            probs = (torch.einsum("hd,khd->hk", q[first + n].double(), keys[seen]) * 0.2).exp()
+            probs /= probs.sum(1, keepdim=True) + (0 if sinks is None else sinks[:, None].exp())
+            expected.append(torch.einsum("hk,khd->hd", probs, values[seen]).flatten())
         if window:  # what has fallen behind it may be anyone's by now
             gone = max(old + 1 - window, 0)
             stored[:, kv_indices[:gone]] = float("nan")
@@ -65,11 +65,11 @@ def check(
         tiles += [[len(pages), first + n, min(step, new - n), old + n] for n in range(0, new, step)]
         pages += own
         first += new
-    cut = cut_contexts([field for tile in tiles for field in tile], settings, window)
+    splits = cut_contexts([field for tile in tiles for field in tile], settings, window)
     contexts = Contexts(
         tiles=target.ints([*tiles, [0, 0, 0, 0]]),
-        kv_splits=target.ints(cut.kv_splits + [0] * (2 * settings.kv_splits - len(cut.kv_splits))).view(-1, 2),
-        token_splits=target.ints(cut.token_splits or [0, 0] * tokens).view(-1, 2),
+        kv_splits=target.ints(splits.kv_splits + [0] * (2 * settings.kv_splits - len(splits.kv_splits))).view(-1, 2),
+        token_splits=target.ints(splits.token_splits or [0, 0] * tokens).view(-1, 2),
         pages=target.ints(pages),
         tuning=settings,
         window=window,
@@ -80,13 +80,13 @@ def check(
     target.assert_close(actual.wide, torch.stack(expected))
     if fp8:
         target.assert_quantized(actual.narrow, actual.wide)
-    return cut
+    return splits
 
 
 @pytest.mark.parametrize(("window", "kv_splits"), [(0, 1), (0, 3), (70, 5)])
 def test_decode_over_scattered_pages(ops, target, window, kv_splits):
-    cut = check(ops, target, DECODE, 6, 1, 24, window, kv_splits)
-    assert bool(cut.kv_splits) == (kv_splits > 1)
+    splits = check(ops, target, DECODE, 6, 1, 24, window, kv_splits)
+    assert bool(splits.kv_splits) == (kv_splits > 1)
 
 
 def test_a_head_of_several_vectors_and_a_part_of_one(ops, target):
@@ -94,9 +94,9 @@ def test_a_head_of_several_vectors_and_a_part_of_one(ops, target):
 
 
 @pytest.mark.parametrize(("window", "kv_splits"), [(0, 1), (0, 6), (20, 6)])
-def test_prompts_chunks_and_decoding_in_one_launch(ops, target, window, kv_splits):
-    cut = check(ops, target, MIXED, 6, 2, 16, window, kv_splits, async_mma=window == 0)
-    assert bool(cut.kv_splits) == (kv_splits > 1)
+def test_prefill_chunks_and_decoding_in_one_launch(ops, target, window, kv_splits):
+    splits = check(ops, target, MIXED, 6, 2, 16, window, kv_splits, async_mma=window == 0)
+    assert bool(splits.kv_splits) == (kv_splits > 1)
 
 
 @pytest.mark.parametrize(("requests", "window"), [(DECODE, 0), (MIXED, 50)])

@@ -1,4 +1,4 @@
-"""The options that `loradock tune` tries for products give the right result, so that none can crash a tuning run."""
+"""The options that `loradock tune` tries for GEMMs give the right result, so that none can crash a tuning run."""
 
 import pytest
 import torch

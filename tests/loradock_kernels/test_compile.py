@@ -56,7 +56,7 @@ SLOW = [
     *(Build(80, case, OLDEST) for case in ("gemma4-small", "gpt_oss-mxfp4")),
 ]
 
-# For each thread. The adapter kernels run beside the base product, in the registers that it leaves.
+# For each thread. The adapter kernels run beside the base GEMM, in the registers that it leaves.
 REGISTERS = {
     "_expand_vectors": 64,
     "_shrink_vectors": 80,
@@ -66,11 +66,11 @@ REGISTERS = {
     "_activate": 104,
     "_merge": 96,
 }
-FP16_REGISTERS = {"_expand_tiles": 200}  # it rescales each product, which takes a second accumulator
-BASE_PRODUCTS = {"_grouped_matmul", "_four_bit_matmul"}
+FP16_REGISTERS = {"_expand_tiles": 200}  # it rescales each GEMM, which takes a second accumulator
+BASE_GEMMS = {"_grouped_matmul", "_four_bit_matmul"}
 # These read weights or whole rows of activations, and are bound by that.
-STREAMING = {*REGISTERS, *BASE_PRODUCTS, "_attend", "_find_thresholds", "_scan", "_combine", "_quantize"}
-PRODUCTS = {"_shrink_tiles", "_expand_tiles", *BASE_PRODUCTS, "_attend", "_replace_logits"}
+STREAMING = {*REGISTERS, *BASE_GEMMS, "_attend", "_find_thresholds", "_scan", "_combine", "_quantize"}
+GEMMS = {"_shrink_tiles", "_expand_tiles", *BASE_GEMMS, "_attend", "_replace_logits"}
 WIDE_LOAD = r"LDG(STS)?\..*128"
 # Tensor-core instructions for tiles of 64 rows, by chip: for 16 bits, and for FP8.
 LARGE_MMA = {80: ("HMMA", None), 89: ("HMMA", "QMMA"), 90: ("HGMMA", "QGMMA"), 100: ("UTCHMMA", "UTCQMMA")}
@@ -169,15 +169,15 @@ def test_vector_kernels_keep_their_weights_out_of_shared_memory(kernels):
     assert failing(named(kernels, {"_shrink_vectors"}), lambda kernel: kernel["shared"] <= 4 * kernel["warps"]) == []
 
 
-def test_products_run_on_the_chips_own_tensor_cores(build, kernels):
-    products = named(kernels, PRODUCTS)
-    assert failing(products, lambda kernel: count(kernel, r"\w*MMA") > 0) == []
+def test_gemms_run_on_the_chips_own_tensor_cores(build, kernels):
+    gemms = named(kernels, GEMMS)
+    assert failing(gemms, lambda kernel: count(kernel, r"\w*MMA") > 0) == []
 
     def uses_large_mma(kernel):
         wide, narrow = LARGE_MMA[build.capability]
         return count(kernel, narrow if kernel["name"] == "_grouped_matmul" and kernel["fp8"] else wide) > 0
 
-    large = [kernel for kernel in products if {64, 128} & {*map(kernel["constants"].get, ("TILE", "BLOCK_M"))}]
+    large = [kernel for kernel in gemms if {64, 128} & {*map(kernel["constants"].get, ("TILE", "BLOCK_M"))}]
     assert large
     assert failing(large, uses_large_mma) == []
 
@@ -194,7 +194,7 @@ on_each_chip = pytest.mark.parametrize(
 
 
 @on_each_chip
-def test_a_delta_nets_kernels_compile_without_spills_and_run_prompts_on_tensor_cores(chip, pytestconfig):
+def test_a_delta_nets_kernels_compile_without_spills_and_run_prefill_on_tensor_cores(chip, pytestconfig):
     capability, triton = chip
     kernels = run_without_gpu(pytestconfig, triton, "tests.support.compile_delta_net", str(capability))
     assert failing(kernels, lambda kernel: kernel["shared"] <= shared_memory(capability)) == []

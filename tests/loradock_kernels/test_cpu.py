@@ -16,7 +16,7 @@ from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.panels import pack_panels
 from loradock_kernels.tuning import PANELS
 
-IMPLEMENTATIONS = {"cpu": CpuOps, "twin": TorchOps, "reference": lambda: reference}
+IMPLEMENTATIONS = {"cpu": CpuOps, "fallback": TorchOps, "reference": lambda: reference}
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -69,7 +69,7 @@ def test_the_kernels_are_right_on_older_processors(chip, pytestconfig, tmp_path)
     older = {"NUMBA_CPU_NAME": chip, "NUMBA_CPU_FEATURES": features, "ATEN_CPU_CAPABILITY": "avx2"}
     environment = os.environ | older | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "2"}
     files = [f"tests/loradock_kernels/test_{name}.py" for name in ("cpu", "fused", "attention", "lora")]
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not triton and not twin and not reference", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not triton and not fallback and not reference", *files]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
 

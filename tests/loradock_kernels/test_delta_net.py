@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table, tuning
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
@@ -37,27 +37,29 @@ def sequences_of(target):
         entries.append([row, sum(entry[2] for entry in entries), count, 0])
     tiles = [[*entry[:3], start] for entry in entries for start in range(0, entry[2], tuning.SEQUENCE_TILE)]
     padding = [0, 0, 0, 0]
-    sequences = Sequences(target.ints([*entries, padding]), target.ints([*tiles, padding]), prefill=True)
+    sequences = Sequences(
+        target.ints([*entries, padding]), target.ints([*tiles, padding]), prefill=True, warps=tuning.DELTA_WARPS
+    )
     return sequences, {row: slice(first, first + count) for row, first, count, _ in entries}
 
 
 def projection(target, pool, rows, widths):
     """With scales and a delta, and its value. Rows take turns at no adapter, one on all parts and one on the last."""
     width = sum(widths)
-    product = target.random(rows, width)
+    gemm = target.random(rows, width)
     delta = target.random(rows, width)
     scales = [target.random(n, dtype=torch.float32) for n in (rows, width)]
     pool.table[0, : len(widths), table.RANK] = 16
     pool.table[1, len(widths) - 1, table.RANK] = 16
     delta[0::3] = torch.nan
     delta[2::3, : width - widths[-1]] = torch.nan
-    value = product.double() * scales[0][:, None] * scales[1] + delta.nan_to_num(0)
+    value = gemm.double() * scales[0][:, None] * scales[1] + delta.nan_to_num(0)
     slots = target.ints([row % 3 - 1 for row in range(rows)])
-    return Projection(product, *scales, None, delta, slots, pool.views[0]), value
+    return Projection(gemm, *scales, None, delta, slots, pool.views[0]), value
 
 
 def test_convolution_goes_on_from_each_rows_inputs_and_padding_touches_none(ops, target, monkeypatch):
-    monkeypatch.setattr(tuning, "ROW_BLOCK", 32)
+    monkeypatch.setattr(programs, "ROW_BLOCK", 32)
     widths = (24, 24, 40)
     qkv, value = projection(target, HandPool(target), TOKENS, widths)
     weight = target.random(4, 88, dtype=torch.float32)
@@ -85,7 +87,7 @@ def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, t
     decay = Decay(log_rate, target.random(heads, dtype=torch.float32))
     if repeating:
         qkv[:, keys : 2 * keys] = qkv[0, keys : 2 * keys].clone()
-        rates = rates._replace(bias=torch.full_like(rates.product[0], 8))
+        rates = rates._replace(bias=torch.full_like(rates.gemm[0], 8))
         value += 8
     memory = target.random(4, heads, 24, 40, dtype=torch.float32)
     before = memory.clone()
@@ -111,7 +113,7 @@ def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, t
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_gates_scale_each_head(ops, target, quantized, monkeypatch):
-    monkeypatch.setattr(tuning, "ROW_BLOCK", 64)
+    monkeypatch.setattr(programs, "ROW_BLOCK", 64)
     quantized = quantized and target.fp8
     x = target.random(3, 3, 24)
     qkv, value = projection(target, HandPool(target), 3, (144, 24, 24))
@@ -133,9 +135,9 @@ def test_gates_scale_each_head(ops, target, quantized, monkeypatch):
 
 def test_shared_expert_is_added_under_its_gate(ops, target):
     y, value = projection(target, HandPool(target), 3, (1100,))
-    gate, share = projection(target, HandPool(target), 3, (1,))
+    gate, logit = projection(target, HandPool(target), 3, (1,))
     total = target.random(3, 1100)
-    target.assert_close(ops.add_gated(total, y, gate), total + share.sigmoid() * value)
+    target.assert_close(ops.add_gated(total, y, gate), total + logit.sigmoid() * value)
 
 
 def test_rope_turns_part_of_each_head_skips_gates_and_adds_the_norms_offset(ops, target):

@@ -60,7 +60,7 @@ def activations(target, rows, columns, quantized):
     return Activations(x * float("nan"), narrow), narrow.data.double() * narrow.scales[:, None]
 
 
-def assert_product(target, actual, expected, quantized):
+def assert_gemm(target, actual, expected, quantized):
     # FP8 tensor cores keep about 14 bits while they sum, whatever the model's type.
     coarse = quantized and target == ("cuda", torch.float32)
     (target._replace(dtype=torch.float16) if coarse else target).assert_close(actual, expected)
@@ -84,13 +84,13 @@ def test_grouped_matmul_uses_each_pairs_expert(ops, target, span, rows_per_matri
     settings = tuning.matmul(rows_per_matrix, stored.weight.itemsize)
     actual = ops.grouped_matmul(x, stored, ops.group(target.ints(experts), 4, settings.block_m), settings)
     expected = [exact[pair // 2] @ weight[expert].T for pair, expert in enumerate(experts[:38])]
-    assert_product(target, actual[:38], torch.stack(expected), span is not None)
+    assert_gemm(target, actual[:38], torch.stack(expected), span is not None)
 
 
-def test_dense_product_with_block_scales(ops, target):
+def test_dense_gemm_with_block_scales(ops, target):
     stored, weight = matrices(target, 1, 48, 256, 128)
     x, exact = activations(target, 150, 256, True)  # ten tiles: a band of eight, and a short one
-    assert_product(target, ops.grouped_matmul(x, stored, None, tuning.matmul(1, 1)), exact @ weight[0].T, True)
+    assert_gemm(target, ops.grouped_matmul(x, stored, None, tuning.matmul(1, 1)), exact @ weight[0].T, True)
 
 
 @pytest.mark.parametrize("rows", [150, 68])
@@ -99,7 +99,7 @@ def test_block_scales_through_scaled_mm(target, libraries, rows):
     stored, weight = matrices(target, 1, 48, 256, 128)
     x, exact = activations(target, rows, 256, True)
     settings = replace(tuning.block_scaled(rows), library=True)
-    assert_product(target, TritonOps.grouped_matmul(x, stored, None, settings), exact @ weight[0].T, True)
+    assert_gemm(target, TritonOps.grouped_matmul(x, stored, None, settings), exact @ weight[0].T, True)
 
 
 @pytest.mark.parametrize(("fanout", "padding"), [(2, 2), (1, 0), (2, 40)])

@@ -4,8 +4,6 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from loradock_kernels import tuning
-
 FILTERS = [
     (0, 1, 0),
     (1, 1, 0),
@@ -38,7 +36,7 @@ def kept(ops, scores, temperature, filters):
 
 @pytest.mark.parametrize(("offset", "temperature"), [(-4, 0.7), (-60, 1.5)])
 def test_each_row_keeps_what_its_filters_keep(ops, target, offset, temperature, monkeypatch):
-    monkeypatch.setattr(tuning, "THRESHOLD_BLOCK", 512)
+    monkeypatch.setattr("loradock_kernels.filters._THRESHOLD_BLOCK", 512)
     scores = target.random(len(FILTERS), 700) * 2 + offset
     expected = [kept_by_transformers(row, temperature, *one) for row, one in zip(scores, FILTERS, strict=True)]
     assert torch.equal(kept(ops, scores, temperature, FILTERS), torch.stack(expected))
@@ -70,6 +68,6 @@ def test_real_vocabulary(ops, target):
     scores = target.random(len(FILTERS), 128256) * 4
     found = kept(ops, scores, 0.7, FILTERS)
     for row, stays, one in zip(scores, found, FILTERS, strict=True):
-        # fp32 sums of so many shares can move the edge by a few tokens, but not by any mass to speak of.
-        shares = (row.double() / 0.7).softmax(0)
-        assert shares[stays != kept_by_transformers(row, 0.7, *one)].sum() < 1e-5
+        # fp32 sums of so many probs can move the edge by a few tokens, but not by any mass to speak of.
+        probs = (row.double() / 0.7).softmax(0)
+        assert probs[stays != kept_by_transformers(row, 0.7, *one)].sum() < 1e-5

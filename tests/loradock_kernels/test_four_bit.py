@@ -55,9 +55,9 @@ def test_every_byte_gives_exactly_its_two_values(ops, target, table):
         (35, {"table": INT4, "span": 128, "zero_points": True, "reordered": True, "columns": 288}),
         (260, {"table": INT4, "span": 32, "zero_points": True}),
     ],
-    ids=["nf4", "nvfp4", "act-order", "prompt"],
+    ids=["nf4", "nvfp4", "act-order", "prefill"],
 )
-def test_dense_product(ops, target, tokens, form):
+def test_dense_gemm(ops, target, tokens, form):
     stored, weight = matrices(target, 1, **form)
     x = target.random(tokens, weight.shape[2])
     actual = ops.four_bit_matmul(x, stored, None, tuning.four_bit(tokens, x.itemsize))
@@ -73,7 +73,7 @@ def test_dense_product(ops, target, tokens, form):
     ],
     ids=["nf4", "nvfp4", "act-order"],
 )
-def test_a_matrix_that_is_widened_in_pieces_gives_the_same_product(target, form, monkeypatch):
+def test_a_matrix_that_is_widened_in_pieces_gives_the_same_gemm(target, form, monkeypatch):
     monkeypatch.setattr(four_bit, "WIDENED_VALUES", 1)
     stored, weight = matrices(target, 1, **form)
     x = target.random(9, weight.shape[2])
@@ -101,7 +101,7 @@ def compiled(pytestconfig):
     return json.loads(done.stdout)
 
 
-def test_prompts_on_an_h100_never_overwrite_the_weights_of_a_running_wgmma(compiled):
+def test_prefill_on_an_h100_never_overwrites_the_weights_of_a_running_wgmma(compiled):
     large = [kernel for kernel in compiled if any(name.startswith("HGMMA") for name in kernel["instructions"])]
     assert len(large) == 4
     assert [kernel["hazards"] for kernel in large] == [[]] * 4

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from loradock_kernels import table, tuning
+from loradock_kernels import programs, table, tuning
 from loradock_kernels.activation import Gating
 from loradock_kernels.fp8 import Quantized
 from loradock_kernels.norm import Norm, Update
@@ -16,13 +16,13 @@ SLOTS = [-1, 0, 1]
 def projection(target, pool, widths):
     """With everything a projection can carry, and its value. Slot 0 has every part, and slot 1 only the last."""
     width = sum(widths)
-    product, delta, bias = target.random(3, width), target.random(3, width), target.random(width)
+    gemm, delta, bias = target.random(3, width), target.random(3, width), target.random(width)
     row_scale, column_scale = (target.random(n, dtype=torch.float32) for n in (3, width))
     pool.table[0, : len(widths), table.RANK] = 16
     pool.table[1, len(widths) - 1, table.RANK] = 16
     delta[0] = delta[2, : width - widths[-1]] = float("nan")  # stale memory
-    value = product.double() * row_scale[:, None] * column_scale + bias + delta.nan_to_num(0)
-    return Projection(product, row_scale, column_scale, bias, delta, target.ints(SLOTS), pool.views[0]), value
+    value = gemm.double() * row_scale[:, None] * column_scale + bias + delta.nan_to_num(0)
+    return Projection(gemm, row_scale, column_scale, bias, delta, target.ints(SLOTS), pool.views[0]), value
 
 
 def rms_norm(x, weight):
@@ -31,8 +31,8 @@ def rms_norm(x, weight):
 
 def test_add_up_applies_scales_bias_and_only_real_deltas(ops, target):
     y, expected = projection(target, HandPool(target), (1100,))
-    ops.add_up(y, y.product)
-    target.assert_close(y.product, expected)
+    ops.add_up(y, y.gemm)
+    target.assert_close(y.gemm, expected)
 
 
 def test_add_norm_updates_the_residual_and_uses_each_rows_weight(ops, target):
@@ -63,10 +63,10 @@ def test_add_norm_norms_the_update_scales_the_sum_and_needs_no_norm_after_it(ops
 
 
 def test_each_row_takes_its_own_experts_bias(ops, target):
-    product, bias = target.random(4, 40), target.random(3, 40)
-    out = torch.empty_like(product)
-    ops.add_up(Projection(product, bias=bias, experts=target.ints([2, 0, 2, -1])), out)
-    target.assert_close(out[:3], product[:3].double() + bias[[2, 0, 2]])
+    gemm, bias = target.random(4, 40), target.random(3, 40)
+    out = torch.empty_like(gemm)
+    ops.add_up(Projection(gemm, bias=bias, experts=target.ints([2, 0, 2, -1])), out)
+    target.assert_close(out[:3], gemm[:3].double() + bias[[2, 0, 2]])
 
 
 def test_gelu_takes_up_from_a_slice_of_another_tensor(ops, target):
@@ -81,7 +81,7 @@ def test_clamped_swiglu_limits_both_sides_and_keeps_a_nan(ops, target):
     gate, up = value[:, :40].clamp(max=0.75), value[:, 40:].clamp(-0.75, 0.75)
     gating = Gating(limit=0.75, slope=1.702)
     target.assert_close(ops.activate(y, gating, target.dtype).wide, gate * (1.702 * gate).sigmoid() * (up + 1))
-    y.product[0, 3] = y.product[1, 45] = float("nan")
+    y.gemm[0, 3] = y.gemm[1, 45] = float("nan")
     assert ops.activate(y, gating, target.dtype).wide.isnan().nonzero().tolist() == [[0, 3], [1, 5]]
 
 
@@ -117,7 +117,7 @@ def test_rope_spreads_its_pairs_scales_queries_and_takes_keys_as_values_or_none(
 
 @pytest.mark.parametrize(("quantized", "fused_row"), [(False, 2048), (True, 2048), (True, 1024)])
 def test_activation_masks_gate_and_up_apart(ops, target, quantized, fused_row, monkeypatch):
-    monkeypatch.setattr(tuning, "MAX_FUSED_ROW", fused_row)
+    monkeypatch.setattr("loradock_kernels.activation.MAX_FUSED_ROW", fused_row)
     y, value = projection(target, HandPool(target), (1030, 1030))
     gate, up = value.chunk(2, 1)
     actual = ops.activate(y, Gating(), target.dtype, quantized and target.fp8)
@@ -172,7 +172,7 @@ def test_quantize_scales_each_row_and_keeps_a_nan_visible(ops, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 33])
-def test_fp8_product_on_tensor_cores(ops, target, rows):
+def test_fp8_gemm_on_tensor_cores(ops, target, rows):
     target.require_fp8()
     x, weight = ((target.random(n, 4096) * 100).clamp(-448, 448).to(torch.float8_e4m3fn) for n in (rows, 1024))
     actual = ops.fp8_matmul(x, weight, torch.ones((), device=target.device))
@@ -195,7 +195,7 @@ def test_embedding_takes_replaced_rows_lora_and_tokens_still_on_the_device(ops, 
 
 
 def test_replaced_head_rows_change_only_their_adapters_logits(ops, target, monkeypatch):
-    monkeypatch.setattr(tuning, "REPLACE_PROGRAMS", 2)
+    monkeypatch.setattr("loradock_kernels.vocabulary._REPLACE_PROGRAMS", 2)
     pool, x, logits = HandPool(target), target.random(5, 136), target.random(5, 200)
     few, whole = target.random(2, 136), target.random(200, 136)
     pool.put_rows(0, 0, few, [3, 199])
@@ -211,7 +211,7 @@ def test_replaced_head_rows_change_only_their_adapters_logits(ops, target, monke
 
 
 def test_a_mask_rules_out_tokens_in_its_own_row_alone(ops, target, monkeypatch):
-    monkeypatch.setattr(tuning, "VOCABULARY_BLOCK", 64)
+    monkeypatch.setattr(programs, "VOCABULARY_BLOCK", 64)
     scores = target.random(3, 192).float()
     allowed = {2: [0, 31, 32, 191], 0: list(range(1, 192, 3))}
     expected = scores.clone()

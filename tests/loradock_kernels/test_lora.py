@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from loradock_kernels import tuning
+from loradock_kernels import programs, tuning
 from loradock_kernels.projection import Projection, read_torch
 from loradock_kernels.tiles import Tiles
 from tests.support.kernels import HandPool
@@ -53,7 +53,7 @@ def expected_delta(x, slots, widths, weights):
     ],
 )
 def test_any_mix_of_ranks_types_and_base_rows_gets_its_own_delta(ops, target, mix, settings, monkeypatch):
-    monkeypatch.setattr(tuning, "ROW_BLOCK", 64)
+    monkeypatch.setattr(programs, "ROW_BLOCK", 64)
     pool, widths, slots = HandPool(target), (72, 24, 40), MIXES[mix]
     weights = fill(pool, 300, widths)
     x = target.random(len(slots), 300)

@@ -1,4 +1,4 @@
-"""Compiles and launches the 4-bit kernel alone, for one token and for prompts, on an absent H100. Prints JSON."""
+"""Compiles and launches the 4-bit kernel alone, for one token and for prefill, on an absent H100. Prints JSON."""
 
 import json
 

@@ -24,10 +24,10 @@ from loradock_kernels.matmul import dequantize
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def _words(codes, kv_indices=range(8)):
+def _words(codes, positions=range(8)):
     """Eight codes of the last dimension in each int32."""
     eights = codes.unflatten(-1, (-1, 8))
-    return sum(eights[..., code] << (4 * place) for place, code in enumerate(kv_indices)).int().contiguous()
+    return sum(eights[..., code] << (4 * position) for position, code in enumerate(positions)).int().contiguous()
 
 
 def _integers(rows, columns, group, symmetric, act_order):
@@ -50,8 +50,8 @@ def gptq(rows, columns, group, version=1, symmetric=False, act_order=False):
 
 def awq(rows, columns, group):
     codes, zeros, scales, _, weight = _integers(rows, columns, group, symmetric=False, act_order=False)
-    kv_indices = (0, 2, 4, 6, 1, 3, 5, 7)
-    return {"qweight": _words(codes.T, kv_indices), "qzeros": _words(zeros.T, kv_indices), "scales": scales.T}, weight
+    positions = (0, 2, 4, 6, 1, 3, 5, 7)
+    return {"qweight": _words(codes.T, positions), "qzeros": _words(zeros.T, positions), "scales": scales.T}, weight
 
 
 def w4a16(rows, columns, group, symmetric=True, act_order=False):
@@ -96,11 +96,11 @@ def bitsandbytes(rows, columns, nested, storage=torch.uint8):
     if nested:
         table = torch.linspace(-1, 1, 256) ** 3
         scale_codes = torch.randint(256, (blocks,))
-        peaks = 0.02 + 0.05 * torch.rand(-(-blocks // 256))
-        scales = table[scale_codes] * peaks[torch.arange(blocks) // 256] + 0.1
+        absmax = 0.02 + 0.05 * torch.rand(-(-blocks // 256))
+        scales = table[scale_codes] * absmax[torch.arange(blocks) // 256] + 0.1
         state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.1}
         tensors["weight.absmax"] = scale_codes.to(torch.uint8)
-        tensors |= {"weight.nested_absmax": peaks, "weight.nested_quant_map": table}
+        tensors |= {"weight.nested_absmax": absmax, "weight.nested_quant_map": table}
     tensors["weight"] = (16 * codes[0::2] + codes[1::2]).to(torch.uint8).view(storage)[:, None]
     tensors["weight.quant_state.bitsandbytes__nf4"] = torch.tensor([*json.dumps(state).encode()], dtype=torch.uint8)
     return tensors, (torch.tensor(NF4)[codes].view(-1, 64) * scales[:, None]).view(rows, columns)
@@ -167,14 +167,14 @@ def set_quantization(folder, quantization):
 
 
 def loaded_weights(folder, keep_four_bit=True, keep_fp8=False, rank=0, ranks=1, **nf4):
-    """Each product's weights [matrices, in, out] as the executor computes with them, and which are quantised."""
+    """Returns each linear layer's weights [matrices, in, out] as the executor has them, and which are quantised."""
     files = ModelFiles(folder)
     config = read_config(files)
     checkpoint = open_checkpoint(files, config)
     precision = Precision(torch.float32, keep_fp8=keep_fp8, quantize=False, keep_four_bit=keep_four_bit, **nf4)
     vocabulary = vocabulary_tensors(config.model, checkpoint)
     weights = load_weights(checkpoint, shard_of(config.model, rank, ranks), vocabulary, precision, torch.device("cpu"))
-    values = {"lm_head": weights.head}
+    values = {"lm_head": weights.head.table}
     coded = {}
     for name, linear in weights.linears.items():
         matrices = linear.matrices

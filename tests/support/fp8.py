@@ -30,8 +30,8 @@ def make_fp8_pair(folder, model_type, form, intermediate_size=272):
     for name, weight in tensors.items():
         if "_proj" in name and not name.endswith(("in_proj_a.weight", "in_proj_b.weight")):
             height, span = (size or whole for size, whole in zip(block, weight.shape, strict=True))
-            peaks = torch.nn.functional.max_pool2d(weight.abs()[None], (height, span), ceil_mode=True)[0]
-            scales = peaks / 448 * (1 + torch.rand_like(peaks) * 3)  # unlike their neighbours, so a mix-up shows
+            absmax = torch.nn.functional.max_pool2d(weight.abs()[None], (height, span), ceil_mode=True)[0]
+            scales = absmax / 448 * (1 + torch.rand_like(absmax) * 3)  # unlike their neighbours, so a mix-up shows
             spread = scales.repeat_interleave(height, 0).repeat_interleave(span, 1)[: len(weight), : weight.shape[1]]
             stored[name] = (weight / spread).to(torch.float8_e4m3fn)
             stored[f"{name}_scale_inv" if form == "block" else f"{name}_scale"] = (

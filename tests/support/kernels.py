@@ -30,12 +30,12 @@ class Target(NamedTuple):
         torch.testing.assert_close(actual.double().cpu(), expected, atol=limit, rtol=0)
 
     def assert_quantized(self, narrow, expected):
-        """Each row's peak is E4M3's, and no value is off by more than half a step of E4M3."""
+        """Each row's absmax is E4M3's, and no value is off by more than half a step of E4M3."""
         expected = expected.double().cpu()
-        peaks = expected.abs().amax(-1)
-        self.assert_close(narrow.scales * 448, peaks)
+        absmax = expected.abs().amax(-1)
+        self.assert_close(narrow.scales * 448, absmax)
         error = (narrow.data.cpu().double() * narrow.scales.cpu()[..., None] - expected).abs()
-        assert (error <= expected.abs() / 16 + peaks[..., None] * max(_TOLERANCES[self.dtype], 2**-9 / 448)).all()
+        assert (error <= expected.abs() / 16 + absmax[..., None] * max(_TOLERANCES[self.dtype], 2**-9 / 448)).all()
 
     def require_fp8(self):
         if not self.fp8:

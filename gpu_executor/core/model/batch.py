@@ -15,17 +15,17 @@ from loradock_kernels.tiles import Tiles
 
 @dataclass(frozen=True)
 class TokenRows:
-    """Some of a step's tokens. Those of one slot are neighbours. Padding has no slot and the place -1."""
+    """Some of a step's tokens. Those of one slot are neighbours. Padding has no slot and the KV index -1."""
 
     kv_indices: Tensor  # int32 [rows]: where in the KV cache of full attention each is written
     slots: Tensor  # int32 [rows]
     tiles: Tiles | None  # None if no token has an adapter
-    prefill: bool  # whether a request may have several of them
+    prefill: bool  # whether a request may have several of these tokens
 
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    """Of all layers of one kind."""
+    """The inputs that all attention layers of one kind share."""
 
     kv_indices: Tensor  # int32 [tokens]: where in their KV cache each token is written
     contexts: Contexts
@@ -37,7 +37,7 @@ class Batch:
     positions: Tensor  # int32 [tokens]: each token's row in RoPE's table
     tokens: TokenRows
     outputs: TokenRows  # the tokens that logits are wanted for
-    output_indices: Tensor  # int32 [drawn]: where those stand among all tokens
+    output_indices: Tensor  # int32 [outputs]: where those stand among all tokens
     all_hidden_states: bool  # whether the decoder returns every token's hidden state, or only the outputs'
     last_token_ids: Tensor  # int32 [max_batch]: each request row's latest token
     attention: dict[AttentionKind, AttentionInputs]

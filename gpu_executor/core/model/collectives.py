@@ -30,7 +30,7 @@ class Ranks:
         """Returns the sum of all ranks' y. Each adds its adapters' delta first, so adapters need no collective."""
         if self.group is None:
             return y
-        out = y.product
+        out = y.gemm
         if y.row_scale is not None or y.bias is not None or y.delta is not None:
             out = torch.empty_like(out, dtype=dtype)
             ops.add_up(y, out)

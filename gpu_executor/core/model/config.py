@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
-from gpu_executor.core.model.delta_limits import check_delta_nets
 from gpu_executor.core.model.loading.quantization import FourBit, Fp8, read_quantization
 from gpu_executor.core.model.rotary import ROPE_TYPES, angle_table, context_limit
 from loradock.errors import FailedPrecondition
 from loradock.model.comparing import text_settings
-from loradock.model.description import Attention, Model
+from loradock.model.description import Activation, Attention, Model
 from loradock.model.families import describe
 from loradock.model_files import ModelFiles
 from loradock_kernels.activation import Gating
+from loradock_kernels.tuning import SEQUENCE_TILE
 
 # By transformers' names.
 GATINGS = {"silu": Gating("silu"), "swish": Gating("silu"), "gelu_pytorch_tanh": Gating("gelu")}
 _MAX_HEAD_DIM = 512
+_MAX_DELTA_KEY_DIM = 128  # a DeltaNet's program holds all of a key's rows of the state in registers
 _LONGROPE_FACTORS = ("short_factor", "long_factor")
 
 
@@ -31,6 +32,7 @@ class DecoderConfig:
 
 
 def read_config(files: ModelFiles) -> DecoderConfig:
+    """Describes the model in these files, or refuses it with the setting that the decoder cannot compute."""
     written = files.config()
     model = describe(written)
     mixers = model.attentions
@@ -44,7 +46,7 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     for mixer in mixers:
         _check_attention(mixer)
         _check_scaling(mixer)
-    check_delta_nets(model)
+    _check_delta_nets(model)
     # All layers read one position for each token.
     switches = {mixer.rotary.switch for mixer in mixers}
     if len(switches) > 1 or (any(switches) and any(mixer.query_scaling for mixer in mixers)):
@@ -57,8 +59,13 @@ def read_config(files: ModelFiles) -> DecoderConfig:
     )
 
 
+def gating_of(activation: Activation) -> Gating:
+    """Returns an MLP's activation as the kernels take it."""
+    return GATINGS[activation.function]._replace(limit=activation.limit, slope=activation.slope)
+
+
 def _checkpoint_dtype(written: Mapping[str, Any]) -> torch.dtype | None:
-    """transformers 4 wrote `torch_dtype`, and a vision checkpoint may name the type only for its text model."""
+    """Reads the type. transformers 4 wrote `torch_dtype`, and a vision checkpoint may name only its text model's."""
     names = (level.get(key) for level in (written, text_settings(written)) for key in ("dtype", "torch_dtype"))
     name = next(filter(None, names), None)
     if name is None:
@@ -101,6 +108,22 @@ def _check_attention(block: Attention) -> None:
         )
     if not 0 < block.rotary.fraction <= 1 or block.rotated_dim % 2 or not block.rotated_dim:
         raise _refusal(f"partial_rotary_factor {block.rotary.fraction} must leave an even part of head_dim to rotate.")
+
+
+def _check_delta_nets(model: Model) -> None:
+    if not model.attentions:
+        raise _refusal("layer_types has no full_attention layer, and a model without one is not supported.")
+    for block in model.delta_nets:
+        if block.value_heads % block.key_heads:
+            raise _refusal(
+                f"linear_num_value_heads must be a multiple of linear_num_key_heads. They are {block.value_heads} "
+                f"and {block.key_heads}."
+            )
+        if block.key_dim > _MAX_DELTA_KEY_DIM:
+            raise _refusal(f"linear_key_head_dim must be at most {_MAX_DELTA_KEY_DIM}, not {block.key_dim}.")
+        taps = block.convolution.shape[-1]
+        if not 2 <= taps <= SEQUENCE_TILE:
+            raise _refusal(f"linear_conv_kernel_dim must be from 2 to {SEQUENCE_TILE}, not {taps}.")
 
 
 def _refusal(cause: str) -> FailedPrecondition:

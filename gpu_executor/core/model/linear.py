@@ -1,140 +1,428 @@
-"""Moves a checkpoint's matrices to the device, in the form that the kernels take.
+"""The linear layer, with a subclass for each format in which weights can lie on the device.
 
-The result is allocated once and filled a few rows at a time, so loading needs little more memory than the model.
+A format says which stored matrices it takes, what they will weigh, how they are placed and how they are multiplied.
+To add one, write its subclass and list it in `_FORMATS`. The loader, the memory plan and the decoder name no format.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpu_executor.core.model.batch import Batch
 from gpu_executor.core.model.loading.huge_pages import HugePages
-from gpu_executor.core.model.loading.quantization import NF4_BLOCK, FourBit, Fp8
-from gpu_executor.core.model.loading.stored_codes import StoredCodes, kernel_span, place_codes
+from gpu_executor.core.model.loading.stored_codes import Piece, StoredCodes, kernel_span, place_codes
+from loradock_kernels.choices import Choices
 from loradock_kernels.four_bit import FourBitMatrices
-from loradock_kernels.fp8 import quantize_torch
+from loradock_kernels.fp8 import Activations, quantize_torch
 from loradock_kernels.matmul import MIN_SPAN, Matrices, dequantize
+from loradock_kernels.ops import Ops
+from loradock_kernels.panels import Panels, pack_panels
+from loradock_kernels.projection import Projection
+from loradock_kernels.routing import Groups
+from loradock_kernels.tiles import Tiles
 
+_E4M3 = torch.float8_e4m3fn
 _FP8_MULTIPLE = 16  # of both widths, for FP8 tensor cores
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _PIECE_VALUES = 1 << 23  # quantising them takes a few copies of 32 MiB
 
 
 @dataclass(frozen=True)
 class Precision:
-    dtype: torch.dtype
+    """The formats that the settings ask for and the hardware can run."""
+
+    dtype: torch.dtype  # of the activations, and of weights that are widened
     keep_fp8: bool  # otherwise an FP8 checkpoint is widened as it loads
     quantize: bool  # to FP8
-    keep_four_bit: bool = False  # likewise
-    nf4: bool = False  # whether to quantise to that
+    keep_four_bit: bool = False  # otherwise 4-bit weights are widened as they load
+    nf4: bool = False  # whether to quantise to NF4
     nf4_experts: bool = False  # and the experts too, which transformers leaves in 16 bits
-    panels: bool = False  # for a CPU's kernels, which take weights in the 16 bits that they are stored in
+    panels: bool = False  # whether a CPU's kernels run the model
 
 
-def placed_bytes(shape: Sequence[int], stored: Fp8 | FourBit | None, precision: Precision) -> int:
-    """Close to what `place_any` takes for a projection of this shape, which the checkpoint holds as `stored`."""
-    *_, rows, columns = shape
-    values = math.prod(shape)
-    itemsize = precision.dtype.itemsize
-    if precision.quantize or (isinstance(stored, Fp8) and precision.keep_fp8):
-        return values
-    if precision.nf4:
-        stored = FourBit("bitsandbytes", NF4_BLOCK)
-    if isinstance(stored, FourBit) and precision.keep_four_bit:
-        group = math.gcd(NF4_BLOCK, columns) if stored.packing == "bitsandbytes" else stored.group
-        if span := kernel_span(rows, columns, [group or columns]):
-            span_bytes = 2 * itemsize if stored.zero_points else itemsize
-            return values // 2 + values // columns * math.ceil(columns / span) * span_bytes
-    return values * itemsize
+class StoredForm(NamedTuple):
+    """How a checkpoint holds one layer's weight. The memory plan works it out from config.json, before any download."""
+
+    matrices: int  # one for each expert, or else 1
+    rows: int
+    columns: int
+    dtype: torch.dtype | None  # None for 4-bit codes, or if the parts differ
+    spans: frozenset[int]  # of each part, the number of columns that share a scale
+    four_bit: bool = False
+    zero_points: bool = False
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], matrices: int) -> "StoredForm":
+        """Describes the weight that the rows of these pieces make when laid end to end."""
+        coded = [piece for piece in pieces if isinstance(piece, StoredCodes)]
+        weights = [piece.weight for piece in pieces if isinstance(piece, Matrices)]
+        rows = sum(piece.rows for piece in coded) + sum(math.prod(weight.shape[:2]) for weight in weights)
+        dtypes = {weight.dtype for weight in weights}
+        return cls(
+            matrices,
+            rows // matrices,
+            columns=coded[0].columns if coded else weights[0].shape[2],
+            dtype=dtypes.pop() if len(dtypes) == 1 and not coded else None,
+            spans=frozenset(piece.span for piece in pieces),
+            four_bit=not weights,
+            zero_points=any(piece.zeros is not None for piece in coded),
+        )
+
+    @property
+    def values(self) -> int:
+        return self.matrices * self.rows * self.columns
 
 
-def place_any(
-    parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device, pages: HugePages
-) -> Matrices | FourBitMatrices:
-    """In four bits if all parts are, and the kernel can take them. Otherwise as `place` does, with the same values."""
-    coded = [part for part in parts if isinstance(part, StoredCodes)]
-    if precision.keep_four_bit and len(coded) == len(parts):
-        rows = sum(part.rows for part in coded) // count
-        if span := kernel_span(rows, coded[0].columns, [part.span for part in coded]):
-            return place_codes(coded, count, span, precision.dtype, device)
-    return place(parts, count, precision, device, pages)
+class WeightDevice:
+    """The device that holds a model's linear layers, with the memory and the second stream that they share."""
+
+    def __init__(self, device: torch.device, huge_pages: bool) -> None:
+        self.device = device
+        self._pages = HugePages() if huge_pages else None
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._pages.empty(shape, dtype) if self._pages else torch.empty(shape, dtype=dtype, device=self.device)
+
+    @cached_property
+    def streams(self) -> Any:
+        return torch.get_device_module(self.device)
+
+    @cached_property
+    def lora_stream(self) -> Any:
+        return self.streams.Stream()
 
 
-def place(
-    parts: Sequence[Matrices | StoredCodes], count: int, precision: Precision, device: torch.device, pages: HugePages
-) -> Matrices:
-    """Lays the rows of all parts end to end, as `count` matrices: in FP8 where that is wanted and possible."""
-    _, columns = _size(parts[0])
-    total = sum(_size(part)[0] for part in parts)
-    rows = total // count
-    aligned = rows % _FP8_MULTIPLE == 0 and columns % _FP8_MULTIPLE == 0
-    keep = aligned and precision.keep_fp8 and _scaled_alike(parts)
-    quantize = aligned and precision.quantize and not keep
-    span = parts[0].span if keep else columns
-    dtype = torch.float8_e4m3fn if keep or quantize else _wide_type(parts, precision)
-    shape = (total, columns)
-    weight = pages.empty(shape, dtype) if precision.panels else torch.empty(shape, dtype=dtype, device=device)
-    scales = torch.empty((total, -(-columns // span)), device=device) if keep or quantize else None
+@dataclass
+class Linear(ABC):
+    """Computes y[t] = x[t] @ weight.T + bias + the delta of t's adapter, for one module or several fused ones."""
 
-    end = 0
-    for piece in _pieces(parts, device):
-        target = slice(end, end + piece.weight.shape[1])
-        end = target.stop
-        if scales is None:
-            weight[target] = piece.weight[0] if piece.scales is None else dequantize(piece, 0)
-        elif keep and piece.scales is not None:
-            weight[target] = piece.weight[0]
-            scales[target] = piece.scales[0].T
+    matrices: Any  # the weight, as the format's kernels take it
+    bias: Tensor | None  # [rows] or [experts, rows]
+    module: int  # the first part's index in the slot table
+    widths: tuple[int, ...]  # of the parts
+    device: WeightDevice
+
+    fp8: ClassVar[bool] = False  # whether it reads quantised activations
+
+    @staticmethod
+    @abstractmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        """Returns whether such a weight can be kept in this format."""
+
+    @staticmethod
+    @abstractmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        """Returns close to the memory that `place` will take."""
+
+    @staticmethod
+    @abstractmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Any:
+        """Copies the pieces' rows to the device, end to end, and returns them as `matrices`.
+
+        The result is allocated once and filled a few rows at a time, so loading takes little more than the model.
+        """
+
+    def reorder_rows(self, order: Tensor) -> None:
+        """Makes row n of each matrix what row order[n] was. The weights move in place, one matrix at a time."""
+        weight, scales, span = self.matrices
+        _reorder(weight.view(torch.uint8), order)
+        self.matrices = Matrices(weight, None if scales is None else scales[:, :, order], span)
+
+    @abstractmethod
+    def gemm(self, ops: Ops, x: Activations, choices: Choices, groups: Groups | None) -> Projection:
+        """Returns y without any adapter. With `groups`, each of its rows takes the matrix of its expert."""
+
+    def expert_tile(self, choices: Choices, pairs: int, experts: int) -> int:
+        """Returns the number of one expert's rows that `gemm` wants in a tile of `groups`."""
+        return choices.expert_tile(pairs // experts)
+
+    def forward(
+        self, ops: Ops, x: Activations, batch: Batch, tiles: Tiles | None, groups: Groups | None = None
+    ) -> Projection:
+        """Returns y. The delta of the adapters in `tiles` is computed on a second stream, beside the base GEMM."""
+        if tiles is None:
+            return self.gemm(ops, x, batch.choices, groups)
+        pool = batch.pools[self.module]
+        streams, lora_stream = self.device.streams, self.device.lora_stream
+        main = streams.current_stream()
+        # The fork also makes it safe for that stream to reuse an earlier delta's memory: its reader came before.
+        lora_stream.wait_stream(main)
+        with streams.stream(lora_stream):
+            sums = ops.shrink(x.wide, pool, len(self.widths), tiles)
+            delta = ops.expand(sums, pool, self.widths, tiles)
+        base = self.gemm(ops, x, batch.choices, groups)
+        main.wait_stream(lora_stream)
+        return base._replace(delta=delta, slots=tiles.slots, pool=pool)
+
+
+class VocabularyLinear(Linear):
+    """A format that can also hold the embedding and the head, which may be one weight."""
+
+    @property
+    @abstractmethod
+    def table(self) -> Tensor | Panels:
+        """Returns the weight as `Ops.embed` reads it."""
+
+    @abstractmethod
+    def gemm_into(self, ops: Ops, x: Tensor, choices: Choices, out: Tensor) -> None:
+        """Writes x @ weight.T into the first columns of `out`, and leaves the others alone."""
+
+
+class PlainLinear(VocabularyLinear):
+    """Weights in the activations' type, which is 16 bits on a GPU. Any stored weight can be widened to this."""
+
+    matrices: Matrices
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        return True
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        return stored.values * precision.dtype.itemsize
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Matrices:
+        return Matrices(_place_unquantized(pieces, stored, precision.dtype, device), None, stored.columns)
+
+    def gemm(self, ops: Ops, x: Activations, choices: Choices, groups: Groups | None) -> Projection:
+        if groups is None:
+            return Projection(torch.mm(x.wide, self.matrices.weight[0].T), bias=self.bias)
+        if x.narrow is not None:  # made for another layer that reads x: a checkpoint may quantise only some
+            x = Activations(x.wide)
+        return _expert_gemm(self, ops, x, choices, groups)
+
+    @cached_property
+    def table(self) -> Tensor:
+        return self.matrices.weight[0]
+
+    def gemm_into(self, ops: Ops, x: Tensor, choices: Choices, out: Tensor) -> None:
+        torch.mm(x, self.table.T, out=out[:, : self.widths[0]])
+
+
+@dataclass
+class Fp8ChannelLinear(Linear):
+    """E4M3 weights with one scale for each output channel. `--quantization fp8` makes these."""
+
+    matrices: Matrices
+
+    fp8 = True
+
+    def __post_init__(self) -> None:
+        self._one = torch.ones((), device=self.device.device)
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        kept = _kept_fp8_span(stored, precision) == stored.columns
+        return kept or (precision.quantize and _fits_fp8_cores(stored))
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        return stored.values
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Matrices:
+        return _place_fp8(pieces, stored, _kept_fp8_span(stored, precision), device)
+
+    def gemm(self, ops: Ops, x: Activations, choices: Choices, groups: Groups | None) -> Projection:
+        if groups is not None:
+            return _expert_gemm(self, ops, x, choices, groups)
+        weight, scales, _ = self.matrices
+        assert x.narrow is not None and scales is not None
+        unscaled = ops.fp8_matmul(x.narrow.data, weight[0], self._one)
+        return Projection(unscaled, x.narrow.scales, scales[0, 0], self.bias)
+
+
+class Fp8BlockLinear(Linear):
+    """E4M3 weights with the block scales of their checkpoint."""
+
+    matrices: Matrices
+
+    fp8 = True
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        return _kept_fp8_span(stored, precision) not in (None, stored.columns)
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        return stored.values
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Matrices:
+        return _place_fp8(pieces, stored, _kept_fp8_span(stored, precision), device)
+
+    def gemm(self, ops: Ops, x: Activations, choices: Choices, groups: Groups | None) -> Projection:
+        if groups is not None:
+            return _expert_gemm(self, ops, x, choices, groups)
+        tuning = choices.block_scaled_matmul(self.matrices, len(x.wide))
+        return Projection(ops.grouped_matmul(x, self.matrices, None, tuning), bias=self.bias)
+
+
+class FourBitLinear(Linear):
+    """4-bit codes with a scale for each span of columns: GPTQ, AWQ, NF4, MXFP4 and NVFP4 alike."""
+
+    matrices: FourBitMatrices
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        fits = kernel_span(stored.rows, stored.columns, stored.spans) is not None
+        return stored.four_bit and precision.keep_four_bit and fits
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        scales = stored.matrices * stored.rows * math.ceil(stored.columns / FourBitLinear._span(stored))
+        return stored.values // 2 + scales * (2 if stored.zero_points else 1) * precision.dtype.itemsize
+
+    @staticmethod
+    def place(
+        pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice
+    ) -> FourBitMatrices:
+        coded = [piece for piece in pieces if isinstance(piece, StoredCodes)]
+        return place_codes(coded, stored.matrices, FourBitLinear._span(stored), precision.dtype, device.device)
+
+    @staticmethod
+    def _span(stored: StoredForm) -> int:
+        span = kernel_span(stored.rows, stored.columns, stored.spans)
+        assert span is not None
+        return span
+
+    def reorder_rows(self, order: Tensor) -> None:
+        old = self.matrices
+        _reorder(old.codes, order)
+        zeros = None if old.zeros is None else old.zeros[:, :, order]
+        self.matrices = old._replace(scales=old.scales[:, :, order], zeros=zeros)
+
+    def gemm(self, ops: Ops, x: Activations, choices: Choices, groups: Groups | None) -> Projection:
+        if groups is None:
+            tuning = choices.four_bit_matmul(self.matrices, len(x.wide))
         else:
-            weight[target], scales[target, 0] = quantize_torch(dequantize(piece, 0))
-    if scales is not None:
-        scales = scales.view(count, rows, -1).mT.contiguous()
-    return Matrices(weight.view(count, rows, columns), scales, span)
+            tuning = choices.four_bit_experts(self.matrices, len(groups.order))
+        return Projection(ops.four_bit_matmul(x.wide, self.matrices, groups, tuning), bias=self.bias)
 
 
-def reorder_rows(matrices: Matrices | FourBitMatrices, order: Tensor) -> Matrices | FourBitMatrices:
-    """Row n of each matrix becomes what row order[n] was. The weights move in place, one matrix at a time."""
-    for weight in matrices.codes if isinstance(matrices, FourBitMatrices) else matrices.weight.view(torch.uint8):
-        weight.copy_(weight[order])
-    if isinstance(matrices, FourBitMatrices):
-        zeros = None if matrices.zeros is None else matrices.zeros[:, :, order]
-        return matrices._replace(scales=matrices.scales[:, :, order], zeros=zeros)
-    return matrices if matrices.scales is None else matrices._replace(scales=matrices.scales[:, :, order])
+class PanelLinear(VocabularyLinear):
+    """A CPU's weights: in panels, in the 16 bits that they are stored in, or else widened to fp32."""
+
+    matrices: Panels
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        return precision.panels
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        return stored.values * PanelLinear._dtype(stored, precision).itemsize
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
+        return pack_panels(_place_unquantized(pieces, stored, PanelLinear._dtype(stored, precision), device))
+
+    @staticmethod
+    def _dtype(stored: StoredForm, precision: Precision) -> torch.dtype:
+        return stored.dtype if stored.dtype and stored.dtype.itemsize == 2 else precision.dtype
+
+    def reorder_rows(self, order: Tensor) -> None:
+        self.matrices.reorder_rows(order)
+
+    def gemm(self, ops: Ops, x: Activations, choices: Choices, groups: Groups | None) -> Projection:
+        return Projection(ops.panel_matmul(x.wide, self.matrices, groups, choices.panels(len(x.wide))), bias=self.bias)
+
+    def expert_tile(self, choices: Choices, pairs: int, experts: int) -> int:
+        return choices.panel_expert_tile()
+
+    def forward(
+        self, ops: Ops, x: Activations, batch: Batch, tiles: Tiles | None, groups: Groups | None = None
+    ) -> Projection:
+        """Returns y from a single call, since a CPU has no second stream and each call costs it time."""
+        tuning = batch.choices.panels(len(x.wide))
+        if tiles is None:
+            return Projection(ops.panel_matmul(x.wide, self.matrices, groups, tuning), bias=self.bias)
+        y = ops.adapted_matmul(x.wide, self.matrices, groups, batch.pools[self.module], self.widths, tiles, tuning)
+        return Projection(y, bias=self.bias)
+
+    @property
+    def table(self) -> Panels:
+        return self.matrices
+
+    def gemm_into(self, ops: Ops, x: Tensor, choices: Choices, out: Tensor) -> None:
+        ops.panel_matmul(x, self.matrices, None, choices.panels(len(x)), out)
 
 
-def _wide_type(parts: Sequence[Matrices | StoredCodes], precision: Precision) -> torch.dtype:
-    stored = {part.weight.dtype if isinstance(part, Matrices) else None for part in parts}
-    return next((dtype for dtype in _SIXTEEN_BITS if precision.panels and stored == {dtype}), precision.dtype)
+_FORMATS: tuple[type[Linear], ...] = (FourBitLinear, Fp8BlockLinear, Fp8ChannelLinear, PanelLinear, PlainLinear)
 
 
-def _size(part: Matrices | StoredCodes) -> tuple[int, int]:
-    """Its rows, of all experts together, and its columns."""
-    if isinstance(part, StoredCodes):
-        return part.rows, part.columns
-    count, rows, columns = part.weight.shape
-    return count * rows, columns
+def format_for(stored: StoredForm, precision: Precision) -> type[Linear]:
+    """Returns the first format that takes such a weight."""
+    return next(kind for kind in _FORMATS if kind.takes(stored, precision))
 
 
-def _scaled_alike(parts: Sequence[Matrices | StoredCodes]) -> bool:
-    """Whether all parts are FP8, with scales of one span that the kernels can take."""
-    span = parts[0].span
-    span_fits = span == _size(parts[0])[1] or (span >= MIN_SPAN and span.bit_count() == 1)
-    return span_fits and all(
-        isinstance(part, Matrices) and part.scales is not None and part.span == span for part in parts
-    )
+def _expert_gemm(linear: Linear, ops: Ops, x: Activations, choices: Choices, groups: Groups) -> Projection:
+    tuning = choices.expert_matmul(linear.matrices, len(groups.order))
+    return Projection(ops.grouped_matmul(x, linear.matrices, groups, tuning), bias=linear.bias)
 
 
-def _pieces(parts: Sequence[Matrices | StoredCodes], device: torch.device) -> Iterator[Matrices]:
-    for part in parts:
-        if isinstance(part, StoredCodes):
-            yield from (Matrices(weight[None], None, part.columns) for weight in part.widened(device))
-            continue
-        count, rows, columns = part.weight.shape
-        height = max(_PIECE_VALUES // columns, 1)
-        for index in range(count):
-            for start in range(0, rows, height):
-                weight = part.weight[index, None, start : start + height].to(device)
-                scales = None if part.scales is None else part.scales[index, None, :, start : start + height].to(device)
-                yield Matrices(weight, scales, part.span)
+def _fits_fp8_cores(stored: StoredForm) -> bool:
+    return stored.rows % _FP8_MULTIPLE == 0 and stored.columns % _FP8_MULTIPLE == 0
+
+
+def _kept_fp8_span(stored: StoredForm, precision: Precision) -> int | None:
+    """Returns the span of an FP8 weight's scales if the kernels can take the weight as it is stored, or else None."""
+    if not (precision.keep_fp8 and stored.dtype == _E4M3 and _fits_fp8_cores(stored) and len(stored.spans) == 1):
+        return None
+    (span,) = stored.spans
+    return span if span == stored.columns or (span >= MIN_SPAN and span.bit_count() == 1) else None
+
+
+def _place_unquantized(pieces: Sequence[Piece], stored: StoredForm, dtype: torch.dtype, device: WeightDevice) -> Tensor:
+    """Returns [matrices, rows, columns] in `dtype`. Quantised pieces are widened."""
+    weight = device.empty((stored.matrices * stored.rows, stored.columns), dtype)
+    for target, rows in _few_rows_at_a_time(pieces, device.device):
+        weight[target] = rows.weight[0] if rows.scales is None else dequantize(rows, 0)
+    return weight.view(stored.matrices, stored.rows, stored.columns)
+
+
+def _place_fp8(pieces: Sequence[Piece], stored: StoredForm, kept_span: int | None, device: WeightDevice) -> Matrices:
+    """Copies E4M3 pieces with their scales. Without `kept_span`, it quantises each row anew."""
+    span = kept_span or stored.columns
+    weight = device.empty((stored.matrices * stored.rows, stored.columns), _E4M3)
+    scales = torch.empty((len(weight), math.ceil(stored.columns / span)), device=device.device)
+    for target, rows in _few_rows_at_a_time(pieces, device.device):
+        if kept_span and rows.scales is not None:
+            weight[target], scales[target] = rows.weight[0], rows.scales[0].T
+        else:
+            weight[target], scales[target, 0] = quantize_torch(dequantize(rows, 0))
+    shape = (stored.matrices, stored.rows, -1)
+    return Matrices(weight.view(shape), scales.view(shape).mT.contiguous(), span)
+
+
+def _few_rows_at_a_time(pieces: Sequence[Piece], device: torch.device) -> Iterator[tuple[slice, Matrices]]:
+    """Yields the pieces' rows on the device, with where they lie among all rows. 4-bit codes come widened."""
+    end = 0
+    for piece in pieces:
+        for rows in _rows_of(piece, device):
+            start, end = end, end + rows.weight.shape[1]
+            yield slice(start, end), rows
+
+
+def _rows_of(piece: Piece, device: torch.device) -> Iterator[Matrices]:
+    if isinstance(piece, StoredCodes):
+        yield from (Matrices(weight[None], None, piece.columns) for weight in piece.widened(device))
+        return
+    count, rows, columns = piece.weight.shape
+    height = max(_PIECE_VALUES // columns, 1)
+    for index in range(count):
+        for start in range(0, rows, height):
+            weight = piece.weight[index, None, start : start + height].to(device)
+            scales = None if piece.scales is None else piece.scales[index, None, :, start : start + height].to(device)
+            yield Matrices(weight, scales, piece.span)
+
+
+def _reorder(matrices: Tensor, order: Tensor) -> None:
+    for matrix in matrices:
+        matrix.copy_(matrix[order])

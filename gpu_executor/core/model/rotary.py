@@ -1,15 +1,37 @@
 """RoPE's table of angles, from the description of it. transformers supplies the scaled frequencies."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from loradock.model.description import QueryScaling, Rotary
+from loradock.model.description import Attention, QueryScaling, Rotary
+from loradock_kernels.rope import HeadForm
 
 # `dynamic` changes its frequencies with every token, which would invalidate the cached keys each time.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
+class RotaryTables:
+    """The tables that the `rope` kernel reads, on the device. Layers that are alike share them."""
+
+    def __init__(self, max_positions: int, device: torch.device) -> None:
+        self._angles = cache(lambda rotary, head_dim: angle_table(rotary, head_dim, max_positions).to(device))
+        self._query_scales = cache(lambda scaling: query_scales(scaling, max_positions).to(device))
+
+    def head_form(self, block: Attention) -> HeadForm:
+        return HeadForm(
+            angles=self._angles(block.rotary, block.head_dim),
+            spread=block.rotary.kind == "proportional",
+            gated=block.gated,
+            kv_parts=len(block.qkv.parts) - 1,
+            value_eps=block.value_eps,
+            query_scales=self._query_scales(block.query_scaling) if block.query_scaling else None,
+        )
+
+
 def context_limit(rotary: Rotary) -> int:
+    """Returns the number of positions that the model is made for."""
     if rotary.kind != "yarn":
         return rotary.max_positions
     # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
@@ -18,7 +40,7 @@ def context_limit(rotary: Rotary) -> int:
 
 
 def angle_table(rotary: Rotary, head_dim: int, positions: int) -> Tensor:
-    """fp32 [rows, rotated columns]: the cosines, then the sines.
+    """Returns fp32 [rows, rotated columns]: the cosines, then the sines.
 
     Row n is position n. With a switch, that holds up to it, and position n of a longer sequence is row switch + n.
     """
@@ -27,7 +49,7 @@ def angle_table(rotary: Rotary, head_dim: int, positions: int) -> Tensor:
 
 
 def query_scales(scaling: QueryScaling, positions: int) -> Tensor:
-    """fp32 [positions]"""
+    """Returns the factor of the queries at each position: fp32 [positions]."""
     return 1 + scaling.beta * (torch.arange(positions) // scaling.period).log1p()
 
 

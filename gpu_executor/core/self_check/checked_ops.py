@@ -1,7 +1,8 @@
 """Operations that run the engine's own, and hold each result against the reference's for the same inputs.
 
-So no rounding is amplified by later layers, and a fault is found in the kernel that has it. Where a result is
-undefined it is overwritten with NaN, which shows up in any kernel that reads it by mistake.
+They compare kernels and not answers. Deep models amplify rounding, so a bound on whole answers would have to be so
+loose that real faults pass. This way a fault is also found in the kernel that has it. Where a result is undefined it is
+overwritten with NaN, which shows up in any kernel that reads it by mistake.
 """
 
 import math
@@ -33,9 +34,9 @@ from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning, Pa
 from loradock_kernels.vocabulary import Embedding
 
 _FP32_LIMIT = LIMITS[torch.float32]
-_FP8_PRODUCT_LIMIT = LIMITS[torch.bfloat16]  # FP8 tensor cores sum in about 14 bits, whatever the model's type
+_FP8_GEMM_LIMIT = LIMITS[torch.bfloat16]  # FP8 tensor cores sum in about 14 bits, whatever the model's type
 _SCORE_ROUNDING = 2**-21  # a few steps of fp32
-_FILTER_SLACK = 1e-4  # of top-p and min-p, for shares that are summed in another order
+_FILTER_SLACK = 1e-4  # of top-p and min-p, for probabilities that are summed in another order
 
 
 class CheckedOps:
@@ -44,8 +45,10 @@ class CheckedOps:
         self._limit = LIMITS[dtype]
         self._report = report
 
-    def embed(self, ids: Tensor, sampled: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor) -> Tensor:
-        arguments = (ids, sampled, embedding, pool, slots)
+    def embed(
+        self, ids: Tensor, last_token_ids: Tensor, embedding: Embedding, pool: Pool | None, slots: Tensor
+    ) -> Tensor:
+        arguments = (ids, last_token_ids, embedding, pool, slots)
         return self._compare_by_type(
             "embed", self._ops.embed(*arguments), reference.embed(*arguments), pool, slots, ids
         )
@@ -63,13 +66,13 @@ class CheckedOps:
         expected = torch.empty_like(out, dtype=torch.float32)
         reference.add_up(y, expected)
         self._ops.add_up(y, out)
-        self._compare("add_up", out, expected, y.product)
+        self._compare("add_up", out, expected, y.gemm)
 
     def activate(
         self, y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
     ) -> Activations:
         actual = self._ops.activate(y, gating, dtype, quantized, up)
-        return self._compare_both("activate", actual, reference.activate(y, gating, dtype, up=up).wide, y.product)
+        return self._compare_both("activate", actual, reference.activate(y, gating, dtype, up=up).wide, y.gemm)
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         expected = logits.to(torch.float32, copy=True)
@@ -126,21 +129,21 @@ class CheckedOps:
         before = _cache_bytes(cache, neighbours)
         actual = self._ops.rope(qkv, positions, kv_indices, form, q_norm, k_norm, cache, dtype)
         untouched = torch.equal(_cache_bytes(cache, neighbours), before)
-        self._report.require("rope", describe(qkv.product, cache.k), untouched, "writes to another token's place")
+        self._report.require("rope", describe(qkv.gemm, cache.k), untouched, "writes to another token's place")
         # The reference writes each token's key and value to the token's own row of a cache in fp32.
         rows = torch.arange(len(kv_indices), device=kv_indices.device)
         written = LayerCache(*form.angles.new_empty((2, len(kv_indices), *cache.k.shape[1:])))
         expected = reference.rope(qkv, positions, rows, form, q_norm, k_norm, written, dtype)
         if not form.kv_parts:
-            return self._compare("rope", actual, expected, qkv.product)
+            return self._compare("rope", actual, expected, qkv.gemm)
         live = kv_indices >= 0
         limit = self._limit if cache.k_scales is None else E4M3_LIMIT
         for stored, scales, heads in ((cache.k, cache.k_scales, written.k), (cache.v, cache.v_scales, written.v)):
             found = reference.read_cache(stored, scales, kv_indices[live].long()).to(
                 dtype if scales is None else heads.dtype
             )
-            self._compare("rope, into the KV cache", found, heads[live], qkv.product, stored, limit=limit)
-        return self._compare("rope", actual, expected, qkv.product)
+            self._compare("rope, into the KV cache", found, heads[live], qkv.gemm, stored, limit=limit)
+        return self._compare("rope", actual, expected, qkv.gemm)
 
     def attention(
         self,
@@ -154,7 +157,7 @@ class CheckedOps:
         actual = self._ops.attention(q, cache, contexts, scale, sinks, quantized)
         expected = reference.attention(q, cache, contexts, scale, sinks).wide
         # Some models have scores in the tens of thousands. The last bits of those move the softmax, on either side.
-        limit = self._limit + _SCORE_ROUNDING * scale * _largest_product(q, cache, contexts)
+        limit = self._limit + _SCORE_ROUNDING * scale * _largest_score(q, cache, contexts)
         return self._compare_both("attention", actual, expected, q, cache.k, limit=limit)
 
     def gate_attention(self, x: Tensor, qkv: Projection, quantized: bool = False) -> Activations:
@@ -174,7 +177,7 @@ class CheckedOps:
         expected = reference.convolve(qkv, widths, weight, expected_inputs, sequences, dtype)
         actual = self._ops.convolve(qkv, widths, weight, inputs, sequences, dtype)
         self._compare_state("convolve", inputs, expected_inputs, sequences)
-        return self._compare("convolve", actual, expected, qkv.product, weight)
+        return self._compare("convolve", actual, expected, qkv.gemm, weight)
 
     def delta_rule(self, qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
         expected_memory = _rows_near(memory, sequences).clone()
@@ -196,12 +199,12 @@ class CheckedOps:
     def fp8_matmul(self, x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
         actual = self._ops.fp8_matmul(x, weight, one)
         expected = reference.fp8_matmul(x, weight, one)
-        return self._compare("fp8_matmul", actual, expected, x, weight, limit=_FP8_PRODUCT_LIMIT)
+        return self._compare("fp8_matmul", actual, expected, x, weight, limit=_FP8_GEMM_LIMIT)
 
     def grouped_matmul(self, x: Activations, matrices: Matrices, groups: Groups | None, tuning: MatmulTuning) -> Tensor:
         actual = self._ops.grouped_matmul(x, matrices, groups, tuning)
         expected = reference.grouped_matmul(x, matrices, groups, tuning)
-        limit = _FP8_PRODUCT_LIMIT if x.narrow else self._limit
+        limit = _FP8_GEMM_LIMIT if x.narrow else self._limit
         return self._compare("grouped_matmul", actual, expected, x.wide, matrices.weight, limit=limit)
 
     def four_bit_matmul(
@@ -229,7 +232,7 @@ class CheckedOps:
         tiles: Tiles,
         tuning: PanelTuning,
     ) -> Tensor:
-        # The delta is also compared by itself, since the product could hide an error in a small one.
+        # The delta is also compared by itself, since the base GEMM could hide an error in a small one.
         self.expand(self.shrink(x, pool, len(widths), tiles), pool, widths, tiles)
         arguments = (x, panels, groups, pool, widths, tiles, tuning)
         actual = self._ops.adapted_matmul(*arguments)
@@ -246,20 +249,20 @@ class CheckedOps:
     ) -> Routes:
         actual = self._ops.route(logits, kv_indices, slots, fanout, renormalize, scales)
         expected = reference.route(logits, kv_indices, slots, fanout, renormalize, scales)
-        shapes = describe(logits.product)
+        shapes = describe(logits.gemm)
         same_pairs = torch.equal(actual.experts < 0, expected.experts < 0) and torch.equal(actual.slots, expected.slots)
         self._report.require("route", shapes, same_pairs, "routes other tokens or slots")
         live = kv_indices >= 0
         chosen = actual.experts.view(-1, fanout)[live].long()
-        shares = reference.expert_shares(logits)[live]
-        valid = all(len(set(row)) == fanout and max(row) < shares.shape[1] for row in chosen.tolist())
+        probs = reference.expert_probs(logits)[live]
+        valid = all(len(set(row)) == fanout and max(row) < probs.shape[1] for row in chosen.tolist())
         self._report.require("route", shapes, valid, "chooses an expert twice, or one that does not exist")
-        # Of two experts that tie, either may be chosen. So their shares are compared, and not their numbers.
-        self._compare("route", shares.gather(1, chosen), shares.topk(fanout).values, logits.product, limit=_FP32_LIMIT)
+        # Of two experts that tie, either may be chosen. So their probabilities are compared, and not their numbers.
+        self._compare("route", probs.gather(1, chosen), probs.topk(fanout).values, logits.gemm, limit=_FP32_LIMIT)
         weights = reference.route(logits, kv_indices, slots, fanout, renormalize).weights[live]
         if scales is not None:
             weights *= scales[chosen]
-        self._compare("route", actual.weights[live], weights, logits.product, limit=_FP32_LIMIT)
+        self._compare("route", actual.weights[live], weights, logits.gemm, limit=_FP32_LIMIT)
         return actual
 
     def group(self, experts: Tensor, num_experts: int, tile: int) -> Groups:
@@ -275,11 +278,11 @@ class CheckedOps:
         arguments = (groups, slots, num_experts, adapters, tile)
         actual = self._ops.split_by_slot(*arguments)
         same = _live_tiles(actual) == _live_tiles(reference.split_by_slot(*arguments))
-        self._report.require("split_by_slot", describe(slots, groups.tiles), same, "token_splits the tiles wrongly")
+        self._report.require("split_by_slot", describe(slots, groups.tiles), same, "splits the tiles wrongly")
         return actual
 
     def combine(self, y: Projection, weights: Tensor) -> Tensor:
-        return self._compare("combine", self._ops.combine(y, weights), reference.combine(y, weights), y.product)
+        return self._compare("combine", self._ops.combine(y, weights), reference.combine(y, weights), y.gemm)
 
     def mask_scores(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
         expected = scores.clone()
@@ -306,15 +309,15 @@ class CheckedOps:
         return actual
 
     def sample(
-        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, draws: SamplingInputs, sampled: Tensor
+        self, logits: Tensor, scores: Tensor, thresholds: Tensor | None, inputs: SamplingInputs, last_token_ids: Tensor
     ) -> Tensor:
-        actual = self._ops.sample(logits, scores, thresholds, draws, sampled)
+        actual = self._ops.sample(logits, scores, thresholds, inputs, last_token_ids)
         tokens = actual[:, :1].long()
         valid = bool(((tokens >= 0) & (tokens < logits.shape[1])).all())
-        stored = torch.equal(sampled[draws.targets.long()].long(), tokens[:, 0])
+        stored = torch.equal(last_token_ids[inputs.targets.long()].long(), tokens[:, 0])
         self._report.require("sample", describe(logits), valid and stored, "leaves no valid token for the next step")
         # Like experts, tokens can tie. Errors are those of a softmax, so they are measured beside the largest logit.
-        noisy = reference.noisy_scores(scores, thresholds, draws)
+        noisy = reference.noisy_scores(scores, thresholds, inputs)
         size = logits.float().nan_to_num(math.nan, math.inf, 0).abs().amax(1, keepdim=True).clamp(min=1)
         logprobs = logits.float().log_softmax(1).gather(1, tokens)
         found = torch.cat((noisy.gather(1, tokens), actual[:, 1:], size), 1)
@@ -331,7 +334,7 @@ class CheckedOps:
     def _compare_by_type(
         self, name: str, actual: Tensor, expected: Tensor, pool: Pool | None, slots: Tensor, *inputs: Tensor
     ) -> Tensor:
-        """Like `_compare`, but says if only the rows of FP8 adapters are wrong, which widening those would mend."""
+        """Compares as `_compare` does, and says if only FP8 adapters' rows are wrong, which widening would mend."""
         if pool is None:
             return self._compare(name, actual, expected, *inputs)
         error = relative_error(actual, expected)
@@ -371,7 +374,7 @@ def _lora_name(name: str, tiles: Tiles) -> str:
 
 
 def _size_of_terms(sums: Tensor, pool: Pool, tiles: Tiles) -> Tensor:
-    """[rows, 1], for an expand to one column: the root of the sum of their squares."""
+    """Returns [rows, 1]: for an expand to one column, the root of the sum of the squares of each row's terms."""
     sizes = sums.new_zeros((len(sums), 1))
     for slot in set(tiles.slots.tolist()) - {NO_SLOT}:
         entry = reference.SlotEntry.of(pool, slot)
@@ -382,14 +385,14 @@ def _size_of_terms(sums: Tensor, pool: Pool, tiles: Tiles) -> Tensor:
 
 
 def _neighbours(kv_indices: Tensor) -> Tensor:
-    """Where a stray write would most likely fall: the rest of these kv_indices' pages, and of the first page."""
-    pages = {0, *(place // PAGE_TOKENS for place in kv_indices.tolist() if place >= 0)}
+    """Returns the KV indices where a stray write would most likely fall: the rest of these pages, and of page 0."""
+    pages = {0, *(index // PAGE_TOKENS for index in kv_indices.tolist() if index >= 0)}
     others = {page * PAGE_TOKENS + at for page in pages for at in range(PAGE_TOKENS)} - set(kv_indices.tolist())
     return kv_indices.new_tensor(sorted(others), dtype=torch.int64)
 
 
 def _rows_near(state: Tensor, sequences: Sequences) -> Tensor:
-    """The step's own rows, and where a stray write would most likely fall: those before them, and the next."""
+    """Returns the step's own rows, and where a stray write would most likely fall: those before, and the next."""
     return state[: max(row for row, _ in sequences.live) + 2]
 
 
@@ -401,8 +404,8 @@ def _live_tiles(table: Tensor) -> list[list[int]]:
     return sorted(table[table[:, 2] > 0].tolist())
 
 
-def _largest_product(q: Tensor, cache: LayerCache, contexts: Contexts) -> float:
-    """No query times a key of its context is larger than this."""
+def _largest_score(q: Tensor, cache: LayerCache, contexts: Contexts) -> float:
+    """Returns a bound on any query times a key of its context."""
     tiles = [(start, position, count) for start, _, count, position in contexts.tiles.tolist() if count]
     kv_indices = torch.cat([reference.context_kv_indices(contexts, *tile) for tile in tiles]).unique()
     keys = reference.read_cache(cache.k, cache.k_scales, kv_indices)

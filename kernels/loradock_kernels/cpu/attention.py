@@ -1,6 +1,6 @@
 """Causal attention over the paged KV cache, one block of keys at a time, with a running softmax.
 
-A prompt's queries lie side by side in a vector, so that neither product nor the softmax sums across one. A single
+In prefill, queries lie side by side in a vector, so that neither GEMM nor the softmax sums across one. A single
 token has too few for that, and takes plain dot products.
 """
 
@@ -20,9 +20,10 @@ from loradock_kernels.cpu.views import array, tensor
 from loradock_kernels.fp8 import Activations, activations_torch
 from loradock_kernels.panels import LANES, TILE_ROWS
 from loradock_kernels.rope import LayerCache
-from loradock_kernels.tuning import CPU_KEYS_AHEAD, PAGE_TOKENS
+from loradock_kernels.tuning import PAGE_TOKENS
 
 _NO_SINKS = np.empty(0, np.float32)
+_KEYS_AHEAD = 4  # keys or values that one token's attention asks for ahead; 8 is no faster
 _FAR_BELOW = np.float32(-1e30)  # finite, so that a block with no visible key gives 0 and not NaN
 _CACHE_LINE_FLOATS = 16
 _HIDDEN = np.float32(-np.inf)
@@ -37,13 +38,13 @@ class _Task(NamedTuple):
     position: int
     kv_head: int
     window: int
-    block: int  # keys that a prompt's queries score at once
+    block: int  # keys that prefill scores at once
 
 
 def attention(
     q: Tensor, cache: LayerCache, contexts: Contexts, scale: float, sinks: Tensor | None = None, quantized: bool = False
 ) -> Activations:
-    """See `loradock_kernels.attention`."""
+    """Computes `loradock_kernels.attention.attention` on a CPU."""
     if cache.k_scales is not None:
         return attention_torch(q, cache, contexts, scale, sinks, quantized)
     queries = array(q)
@@ -66,9 +67,9 @@ def attention(
 
 @part
 def _start(task: _Task, position: int, kv_heads: int, dim: int) -> int:
-    """Of the position's key in the flat keys, and likewise of its value."""
-    place = task.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-    return (place * kv_heads + task.kv_head) * dim
+    """Returns where the position's key starts in the flat keys, and its value in the flat values."""
+    kv_index = task.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+    return (kv_index * kv_heads + task.kv_head) * dim
 
 
 @part
@@ -86,18 +87,18 @@ def _one_token(
     starts = np.empty(task.position + 1 - oldest, np.intp)
     for n in range(len(starts)):
         starts[n] = _start(task, oldest + n, kv_heads, dim)
-    shares = np.empty((group, len(starts)), np.float32)
+    probs = np.empty((group, len(starts)), np.float32)
     own = slice(task.kv_head * group, (task.kv_head + 1) * group)
-    _dots(q[task.first, own], keys.reshape(-1), starts, scale, shares)
+    _dots(q[task.first, own], keys.reshape(-1), starts, scale, probs)
     for head in range(group):
-        _softmax(shares[head], sinks[own][head] if len(sinks) else _HIDDEN)
-    _add_values(values.reshape(-1), starts, shares, out[task.first, own])
+        _softmax(probs[head], sinks[own][head] if len(sinks) else _HIDDEN)
+    _add_values(values.reshape(-1), starts, probs, out[task.first, own])
 
 
 @part
 def _fetch_ahead(cache: Floats, starts: np.ndarray, n: int, dim: int) -> None:
-    """A head's rows lie far apart, and their pages anywhere, which the processor cannot foresee."""
-    start = starts[min(n + CPU_KEYS_AHEAD, len(starts) - 1)]
+    """Prefetches a later row: a head's rows lie far apart and their pages anywhere, which no processor foresees."""
+    start = starts[min(n + _KEYS_AHEAD, len(starts) - 1)]
     for d in range(0, dim, _CACHE_LINE_FLOATS):
         prefetch(cache, start + d)
 
@@ -119,33 +120,33 @@ def _dots(queries: Floats, keys: Floats, starts: np.ndarray, scale: np.float32, 
 
 
 @part
-def _add_values(values: Floats, starts: np.ndarray, shares: Floats, out: Floats) -> None:
-    """out += shares @ values, a few values at a time, which stay in the nearest cache for all heads."""
+def _add_values(values: Floats, starts: np.ndarray, probs: Floats, out: Floats) -> None:
+    """Adds probs @ values to `out`, a few values at a time, which stay in the nearest cache for all heads."""
     heads, dim = out.shape
     whole = dim - dim % LANES
-    for first in range(0, len(starts), CPU_KEYS_AHEAD):
-        end = min(first + CPU_KEYS_AHEAD, len(starts))
+    for first in range(0, len(starts), _KEYS_AHEAD):
+        end = min(first + _KEYS_AHEAD, len(starts))
         for n in range(first, end):
             _fetch_ahead(values, starts, n, dim)
         for head in range(heads):
             for d in range(0, whole, LANES):
                 tile = (load(out, head * dim + d),)
                 for n in range(first, end):
-                    tile = add_outer(tile, shares, head * len(starts) + n, 0, load(values, starts[n] + d))
+                    tile = add_outer(tile, probs, head * len(starts) + n, 0, load(values, starts[n] + d))
                 store(tile, out, head * dim + d, 0, LANES)
             for d in range(whole, dim):
                 for n in range(first, end):
-                    out[head, d] += shares[head, n] * values[starts[n] + d]
+                    out[head, d] += probs[head, n] * values[starts[n] + d]
 
 
 @part
 def _softmax(scores: Floats, sink: np.float32) -> None:
-    peak = sink
+    row_max = sink
     for n in range(len(scores)):
-        peak = max(peak, scores[n])
-    mass = exp(sink - peak)
+        row_max = max(row_max, scores[n])
+    mass = exp(sink - row_max)
     for n in range(len(scores)):
-        scores[n] = exp(scores[n] - peak)
+        scores[n] = exp(scores[n] - row_max)
         mass += scores[n]
     for n in range(len(scores)):
         scores[n] /= mass
@@ -153,7 +154,7 @@ def _softmax(scores: Floats, sink: np.float32) -> None:
 
 @part
 def _score(queries: Floats, keys: Floats, task: _Task, begin: int, end: int, scores: Floats) -> None:
-    """Whole tiles of keys, which never cross a page. Those beyond `end` get any score."""
+    """Scores whole tiles of keys, which never cross a page. Those beyond `end` get any score."""
     _, kv_heads, dim = keys.shape
     for at in range(begin, end, TILE_ROWS):
         start = _start(task, at, kv_heads, dim)
@@ -164,32 +165,32 @@ def _score(queries: Floats, keys: Floats, task: _Task, begin: int, end: int, sco
 
 
 @part
-def _weigh(tile: Any, values: Floats, starts: np.ndarray, shares: Floats, d: int, sums: Floats) -> None:
-    """For a tile's columns of the values, from `d` on."""
+def _weigh(tile: Any, values: Floats, starts: np.ndarray, probs: Floats, d: int, sums: Floats) -> None:
+    """Adds probs @ values to `sums`, for a tile's columns of the values from `d` on."""
     for n in range(len(starts)):
-        tile = add_outer(tile, values, starts[n] + d, 1, load(shares, n * LANES))
+        tile = add_outer(tile, values, starts[n] + d, 1, load(probs, n * LANES))
     store(tile, sums, d * LANES, LANES, LANES)
 
 
 @part
-def _to_shares(
-    scores: Floats, at: int, positions: Ints, window: int, peak: Floats, mass: Floats, decay: Floats
+def _to_probs(
+    scores: Floats, at: int, positions: Ints, window: int, row_max: Floats, mass: Floats, decay: Floats
 ) -> None:
-    """Takes in the scores of the keys from position `at` on. `decay` is what becomes of all earlier shares."""
+    """Takes in the scores of the keys from position `at` on. `decay` is what becomes of all earlier probs."""
     for lane in range(LANES):
-        decay[lane] = peak[lane]
+        decay[lane] = row_max[lane]
     for n in range(len(scores)):
         for lane in range(LANES):
             distance = np.int32(positions[lane] - (at + n))
             score = scores[n, lane] if (distance >= 0) & (distance < window) else _HIDDEN
             scores[n, lane] = score
-            peak[lane] = score if score > peak[lane] else peak[lane]
+            row_max[lane] = score if score > row_max[lane] else row_max[lane]
     for lane in range(LANES):
-        decay[lane] = exp(decay[lane] - peak[lane])
+        decay[lane] = exp(decay[lane] - row_max[lane])
         mass[lane] *= decay[lane]
     for n in range(len(scores)):
         for lane in range(LANES):
-            scores[n, lane] -= peak[lane]
+            scores[n, lane] -= row_max[lane]
     flat = scores.reshape(-1)  # a loop over as few as 16 lanes would be unrolled, and not become vector code
     for n in range(len(flat)):
         flat[n] = exp(flat[n])
@@ -202,14 +203,14 @@ def _to_shares(
 def _many_rows(
     q: Floats, keys: Floats, values: Floats, task: _Task, first_row: int, sinks: Floats, scale: np.float32, out: Floats
 ) -> None:
-    """A row is one query head of one token. Lanes beyond the last row repeat it."""
+    """Attends for a vector of rows, each one query head of one token. Lanes beyond the last row repeat it."""
     _, kv_heads, dim = keys.shape
     group = q.shape[1] // kv_heads
     rows = min(task.tokens * group - first_row, LANES)
     queries = np.empty((dim, LANES), np.float32)
     total = np.zeros((dim, LANES), np.float32)
     sums = np.empty((dim, LANES), np.float32)
-    peak = np.empty(LANES, np.float32)
+    row_max = np.empty(LANES, np.float32)
     mass = np.empty(LANES, np.float32)
     decay = np.empty(LANES, np.float32)
     positions = np.empty(LANES, np.int32)
@@ -219,7 +220,7 @@ def _many_rows(
         token, member = divmod(first_row + min(lane, rows - 1), group)
         head = task.kv_head * group + member
         positions[lane] = task.position + token
-        peak[lane] = sinks[head] if len(sinks) else _FAR_BELOW
+        row_max[lane] = sinks[head] if len(sinks) else _FAR_BELOW
         mass[lane] = ONE if len(sinks) else ZERO
         for d in range(dim):
             queries[d, lane] = q[task.first + token, head, d] * scale
@@ -229,14 +230,14 @@ def _many_rows(
     for begin in range(oldest - oldest % TILE_ROWS, last + 1, task.block):
         start, end = max(begin, oldest), min(begin + task.block, last + 1)
         _score(queries, keys, task, begin, end, scores)
-        shares = scores[start - begin : end - begin]
-        _to_shares(shares, start, positions, task.window or last + 1, peak, mass, decay)
-        for n in range(len(shares)):
+        probs = scores[start - begin : end - begin]
+        _to_probs(probs, start, positions, task.window or last + 1, row_max, mass, decay)
+        for n in range(len(probs)):
             starts[n] = _start(task, start + n, kv_heads, dim)
         for d in range(0, dim - TILE_ROWS + 1, TILE_ROWS):
-            _weigh(zero_tile(TILE_ROWS), values, starts[: len(shares)], shares, d, sums)
+            _weigh(zero_tile(TILE_ROWS), values, starts[: len(probs)], probs, d, sums)
         for d in range(dim - dim % TILE_ROWS, dim):
-            _weigh(zero_tile(1), values, starts[: len(shares)], shares, d, sums)
+            _weigh(zero_tile(1), values, starts[: len(probs)], probs, d, sums)
         for d in range(dim):
             for lane in range(LANES):
                 total[d, lane] = total[d, lane] * decay[lane] + sums[d, lane]
@@ -248,7 +249,7 @@ def _many_rows(
 
 
 @part
-def _share(
+def _run_tasks(
     q: Floats,
     keys: Floats,
     values: Floats,
@@ -289,7 +290,7 @@ def _attention(
     threads: int,
     out: Floats,
 ) -> None:
-    """Threads take the tasks in turn, since a prompt's later tiles have more to read."""
+    """Deals the tasks out to the threads in turn, since a prompt's later tiles have more to read."""
     for thread in prange(threads):
         tasks = range(np.intp(thread), len(tiles) * keys.shape[1], threads)
-        _share(q, keys, values, tiles, pages, sinks, scale, window, block, tasks, out)
+        _run_tasks(q, keys, values, tiles, pages, sinks, scale, window, block, tasks, out)

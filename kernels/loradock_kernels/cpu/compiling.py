@@ -22,7 +22,7 @@ _REORDERED = {"reassoc", "contract"}
 
 
 def _cache_folder() -> str:
-    """Numba notices a change only in a kernel's own file. So the folder is named for all that kernels are made of."""
+    """Returns a folder named for all the kernels' sources, since Numba notices a change only in a kernel's own file."""
     here = Path(__file__).parent
     sources = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parent / "tuning.py"]
     digest = hashlib.sha256(b"".join([b"%d" % LANES, *map(Path.read_bytes, sources)])).hexdigest()[:16]
@@ -36,7 +36,10 @@ def _cache_folder() -> str:
 
 
 def _start_threads() -> None:
-    """Numba shares torch's OpenMP, and its start sets that to every core, whatever a quota or the operator allows."""
+    """Starts Numba's threads, and keeps torch's number of them.
+
+    Numba shares torch's OpenMP, and its start sets that to every core, whatever a quota or the operator allows.
+    """
     allowed = torch.get_num_threads()
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     numba.get_num_threads()
@@ -48,7 +51,7 @@ _start_threads()
 
 
 def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., None]], Any]:
-    """With its signatures given, no request can make it compile another."""
+    """Compiles a kernel for the given signatures at once, so that no request can make it compile another."""
     return numba.njit(
         list(signatures), parallel=parallel, nogil=True, cache=True, fastmath=_REORDERED, error_model="numpy"
     )

@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
-from loradock_kernels.cpu.products import multiply
+from loradock_kernels.cpu.matmul import multiply
 from loradock_kernels.cpu.scalars import ZERO, widen
 from loradock_kernels.cpu.views import array, pool_arrays, tensor
 from loradock_kernels.panels import Panels
@@ -25,7 +25,7 @@ _POOL = "i4[:, :, :], f4[::1], u1[::1]"
 
 
 def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
-    """See `loradock_kernels.shrink`. There is one split."""
+    """Computes `loradock_kernels.shrink.shrink` on a CPU, with one split."""
     slots, experts = tiles.by_row
     sums = np.empty((len(slots), parts, 1, tiles.max_rank), np.float32)
     _shrink(array(x), *pool_arrays(pool), slots, experts, sums)
@@ -33,7 +33,7 @@ def shrink(x: Tensor, pool: Pool, parts: int, tiles: Tiles) -> Tensor:
 
 
 def expand(sums: Tensor, pool: Pool, widths: tuple[int, ...], tiles: Tiles) -> Tensor:
-    """See `loradock_kernels.expand`."""
+    """Computes `loradock_kernels.expand.expand` on a CPU."""
     slots, experts = tiles.by_row
     delta = np.zeros((len(slots), sum(widths)), np.float32)
     _expand(array(sums), *pool_arrays(pool), slots, experts, _column_blocks(widths, tiles.tuning.block_n), delta)
@@ -49,20 +49,20 @@ def adapted_matmul(
     tiles: Tiles,
     tuning: PanelTuning,
 ) -> Tensor:
-    """See `adapted_matmul_torch`."""
+    """Computes `loradock_kernels.panels.adapted_matmul_torch` with kernels."""
     inputs = array(x)
     slots, experts = tiles.by_row
     adapters = (*pool_arrays(pool), slots, experts)
     sums = np.empty((len(slots), len(widths), 1, tiles.max_rank), np.float32)
     _shrink(inputs, *adapters, sums)
-    product = multiply(inputs, panels, groups, tuning)
-    _expand(sums, *adapters, _column_blocks(widths, tiles.tuning.block_n), product)
-    return tensor(product)
+    result = multiply(inputs, panels, groups, tuning)
+    _expand(sums, *adapters, _column_blocks(widths, tiles.tuning.block_n), result)
+    return tensor(result)
 
 
 @cache
 def _column_blocks(widths: tuple[int, ...], columns: int) -> Ints:
-    """Each block's part, where that starts in a row, its width, and the block's first and end columns in it."""
+    """Lists each block's part, where that starts in a row, its width, and the block's first and end columns in it."""
     blocks = [
         (n, start, width, first, min(first + columns, width))
         for n, (start, width) in enumerate(zip(accumulate(widths, initial=0), widths, strict=False))
@@ -73,7 +73,7 @@ def _column_blocks(widths: tuple[int, ...], columns: int) -> Ints:
 
 @part
 def _dots(x: Floats, a: np.ndarray, out: Floats) -> None:
-    """x times each of the first four rows of the flat `a`."""
+    """Multiplies x by each of the first four rows of the flat `a`."""
     width = len(x)
     first, second, third, fourth = a[:width], a[width:], a[2 * width :], a[3 * width :]
     one = two = three = four = ZERO
@@ -89,7 +89,7 @@ def _dots(x: Floats, a: np.ndarray, out: Floats) -> None:
 def _shrink_piece(
     x: Floats, entry: Ints, floats: Floats, octets: np.ndarray, expert: int, piece: int, out: Floats
 ) -> None:
-    """Four rows of each block of the rank."""
+    """Shrinks x by four rows of each block of the rank."""
     for row in range(piece * _AT_ONCE, entry[RANK], RANK_BLOCK):
         skipped = (expert * entry[RANK] + row) * len(x)
         if entry[IS_FP8]:
@@ -113,7 +113,7 @@ def _shrink(
 
 @part
 def _add_rows(out: Floats, sums: Floats, scale: Floats, b: np.ndarray, width: int) -> None:
-    """out += (sums * scale) @ B, for the columns of B with which the flat `b` begins."""
+    """Adds (sums * scale) @ B to `out`, for the columns of B with which the flat `b` begins."""
     for row in range(0, len(scale), _AT_ONCE):
         one, two = sums[row] * scale[row], sums[row + 1] * scale[row + 1]
         three, four = sums[row + 2] * scale[row + 2], sums[row + 3] * scale[row + 3]
@@ -153,7 +153,7 @@ def _expand(
     blocks: Ints,
     delta: Floats,
 ) -> None:
-    """Adds to `delta`."""
+    """Adds each row's expanded sums to `delta`."""
     for task in prange(len(delta) * len(blocks)):
         row, block = divmod(np.intp(task), len(blocks))
         index = blocks[block, 0]

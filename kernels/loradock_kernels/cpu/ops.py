@@ -1,4 +1,4 @@
-"""`Ops` on a CPU, for fp32 activations. What takes a step's time has a kernel, and FP8 and the rest are the twins'."""
+"""`Ops` on a CPU, for fp32 activations. What takes a step's time has a kernel, and the rest are torch fallbacks."""
 
 import logging
 
@@ -6,7 +6,7 @@ import numba
 import torch
 
 from loradock_kernels.backends import TorchOps
-from loradock_kernels.cpu import attention, lora, products, rope, rows
+from loradock_kernels.cpu import attention, lora, matmul, rope, rows
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,11 @@ class CpuOps(TorchOps):
     add_up = staticmethod(rows.add_up)
     shrink = staticmethod(lora.shrink)
     expand = staticmethod(lora.expand)
-    panel_matmul = staticmethod(products.panel_matmul)
+    panel_matmul = staticmethod(matmul.panel_matmul)
     adapted_matmul = staticmethod(lora.adapted_matmul)
 
     def __init__(self) -> None:
-        """The thread that makes it runs it, on as many cores as torch has."""
+        """Gives the calling thread, which must be the one that runs the kernels, as many cores as torch has."""
         numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
         if numba.threading_layer() == "workqueue":
             log.warning("Numba finds no OpenMP, so a step takes several times as long. Install libgomp1 (or libgomp).")

@@ -24,12 +24,12 @@ def rope(
     cache: LayerCache,
     dtype: torch.dtype,
 ) -> Tensor:
-    """See `loradock_kernels.rope`."""
+    """Computes `loradock_kernels.rope.rope` on a CPU."""
     if cache.k_scales is not None:
         return rope_torch(qkv, positions, kv_indices, form, q_norm, k_norm, cache, dtype)
     keys = array(cache.k)
     _, kv_heads, dim = keys.shape
-    tokens, width = qkv.product.shape
+    tokens, width = qkv.gemm.shape
     kv_widths = (kv_heads * dim,) * form.kv_parts
     q_width = width - sum(kv_widths)
     q = np.empty((tokens, q_width // (2 * dim if form.gated else dim), dim), np.float32)
@@ -94,8 +94,8 @@ def _rope(
         for head in range(heads):
             normalize(qkv[token, head * first_key // heads], q_weights, token, q_eps, q[token, head])
             _rotate(q[token, head], turn, spread)
-        place = kv_indices[token]
-        for head in range(kv_heads if kv_parts and place >= 0 else 0):
-            normalize(qkv[token, first_key + head], k_weights, token, k_eps, keys[place, head])
-            _rotate(keys[place, head], turn, spread)
-            normalize(qkv[token, first_value + head], v_weights, token, v_eps, values[place, head])
+        kv_index = kv_indices[token]
+        for head in range(kv_heads if kv_parts and kv_index >= 0 else 0):
+            normalize(qkv[token, first_key + head], k_weights, token, k_eps, keys[kv_index, head])
+            _rotate(keys[kv_index, head], turn, spread)
+            normalize(qkv[token, first_value + head], v_weights, token, v_eps, values[kv_index, head])

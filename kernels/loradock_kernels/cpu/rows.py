@@ -1,4 +1,4 @@
-"""The operations on one token's row at a time. They are small beside the products, and run on one thread."""
+"""The operations on one token's row at a time. They are small beside the GEMMs, and run on one thread."""
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ _GELU_CUBIC = np.float32(0.044715)
 
 
 def read(y: Projection, widths: tuple[int, ...] | None = None) -> Floats:
-    """All of y. `widths` are those of the site's parts. The result may be the product itself."""
+    """Returns all of y. `widths` are those of the site's parts. The result may be `y.gemm` itself."""
     if y.row_scale is not None:
         return array(read_torch(y, widths))
-    value = array(y.product)
+    value = array(y.gemm)
     if y.bias is not None:
         value = value + (array(y.bias) if y.experts is None else array(y.bias)[array(y.experts)])
     if y.delta is None or y.slots is None or y.pool is None:
@@ -37,7 +37,7 @@ def add_up(y: Projection, out: Tensor) -> None:
 
 
 def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
-    """See `loradock_kernels.norm`."""
+    """Computes `loradock_kernels.norm.add_norm` on a CPU."""
     total = array(residual)
     out = np.empty(total.shape, np.float32)
     if update is None:
@@ -51,8 +51,8 @@ def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantiz
 def activate(
     y: Projection, gating: Gating, dtype: torch.dtype, quantized: bool = False, up: Tensor | None = None
 ) -> Activations:
-    """See `loradock_kernels.activation`."""
-    rows, width = y.product.shape
+    """Computes `loradock_kernels.activation.activate` on a CPU."""
+    rows, width = y.gemm.shape
     if up is None:
         width //= 2
         gate_up = read(y, (width, width))
@@ -65,7 +65,7 @@ def activate(
 
 @kernel("void(f4[:, ::1], f4[:, ::1], i4[::1], i4[:, :, :], i8, i8, f4[:, ::1])")
 def _add_delta(value: Floats, delta: Floats, slots: Ints, table: Ints, second: int, third: int, out: Floats) -> None:
-    """`second` and `third` are where those parts start."""
+    """Adds the delta of the parts that a row's adapter has. `second` and `third` are where those parts start."""
     edges = (0, second, third, out.shape[1])
     for row in range(len(out)):
         for index in range(3):
@@ -86,7 +86,7 @@ def inverse_rms(x: Floats, eps: np.float32) -> np.float32:
 
 @part
 def normalize(x: Floats, weights: Floats, row: int, eps: np.float32, out: Floats) -> None:
-    """`weights` are from `norm_arrays`. Without a norm it copies."""
+    """Writes norm(x) to `out`, with `weights` from `norm_arrays`. Without a norm it copies."""
     if len(weights) == 0:
         for n in range(len(x)):
             out[n] = x[n]

@@ -22,7 +22,7 @@ ONE = np.float32(1)
 
 @exact_part
 def exp(x: np.float32) -> np.float32:
-    """Within two steps of fp32, from _LOWEST to _HIGHEST. NaN stays NaN."""
+    """Returns e ** x to within two steps of fp32, from _LOWEST to _HIGHEST. NaN stays NaN."""
     bounded = _HIGHEST if x > _HIGHEST else x
     rounded = np.float32(bounded * _LOG2_E + _ROUNDER)
     power = rounded - _ROUNDER
@@ -40,7 +40,7 @@ def sigmoid(x: np.float32) -> np.float32:
 
 
 def widen(value: Any) -> np.float32:
-    """A factor's value in fp32. A byte stands for E4M3, of which the store packs no NaN. Only kernels call it."""
+    """Returns a factor's value in fp32. A byte is E4M3, of which the store packs no NaN. Only kernels call it."""
     raise NotImplementedError
 
 

@@ -48,7 +48,7 @@ def zero_tile(typing: Any, rows: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """array[index : index + LANES], widened to fp32. Of bf16, the even lanes come first: see `in_order`."""
+    """Loads array[index : index + LANES], widened to fp32. Of bf16, the even lanes come first: see `in_order`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, *arguments)
@@ -65,7 +65,7 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def in_order(typing: Any, tile: Any, array: Any) -> Any:
-    """The sums of what was loaded from this array, with their lanes in the array's order."""
+    """Returns the sums of what was loaded from this array, with their lanes in the array's order."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if array.dtype != types.uint16:
@@ -79,7 +79,7 @@ def in_order(typing: Any, tile: Any, array: Any) -> Any:
 
 @intrinsic
 def add_outer(typing: Any, tile: Any, array: Any, index: Any, stride: Any, vector: Any) -> Any:
-    """The tile with array[index + n * stride] * vector added to each row n."""
+    """Returns the tile with array[index + n * stride] * vector added to each row n."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         totals, values, first, step, factor = arguments
@@ -95,7 +95,7 @@ def add_outer(typing: Any, tile: Any, array: Any, index: Any, stride: Any, vecto
 
 @intrinsic
 def add_product(typing: Any, tile: Any, left: Any, right: Any) -> Any:
-    """A tile of one row, with left * right added lane by lane."""
+    """Returns a tile of one row, with left * right added lane by lane."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (total,) = cgutils.unpack_tuple(builder, arguments[0])
@@ -107,7 +107,7 @@ def add_product(typing: Any, tile: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def add_lanes(typing: Any, tile: Any) -> Any:
-    """The sum of a tile of one row."""
+    """Returns the sum of a tile of one row."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (row,) = cgutils.unpack_tuple(builder, arguments[0])
@@ -158,7 +158,7 @@ def _spread(builder: Any, value: Any) -> Any:
 
 
 def _widen_bf16(builder: Any, stored: Any) -> Any:
-    """Each value stays in the word that it shares with its neighbour, which takes half the instructions."""
+    """Widens each value in the word that it shares with its neighbour, which takes half the instructions."""
     pairs = builder.bitcast(stored, _PAIRS)
     even = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
     odd = builder.and_(pairs, _PAIRS([0xFFFF0000] * _PAIRS.count))

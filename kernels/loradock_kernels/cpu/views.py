@@ -12,7 +12,7 @@ NO_FLOATS = np.empty((0, 0), np.float32)
 
 
 def array(values: Tensor) -> np.ndarray:
-    """The view is kept on the tensor, since making a step's 1,700 anew takes a tenth of a small model's time."""
+    """Returns a numpy view, and keeps it on the tensor: making a step's 1,700 takes a tenth of a small model's time."""
     view = values.__dict__.get("array")
     if view is None:
         view = values.__dict__["array"] = values.numpy()
@@ -26,13 +26,13 @@ def tensor(values: np.ndarray) -> Tensor:
 
 
 def pool_arrays(pool: Pool) -> tuple[Ints, Floats, np.ndarray]:
-    """The slot table from the pool's module on, and its memory as floats and as bytes."""
+    """Returns the slot table from the pool's module on, and its memory as floats and as bytes."""
     floats = array(pool.f32)
     return array(pool.entries), floats, floats.view(np.uint8)
 
 
 def norm_arrays(norm: Norm | None) -> tuple[Floats, float]:
-    """Its weights, in one row for all or one for each, and its eps. For no norm there is no row."""
+    """Returns a norm's weights, in one row for all or one for each, and its eps. For no norm there is no row."""
     if norm is None:
         return NO_FLOATS, 0.0
     weights = array(weights_torch(norm))

@@ -14,13 +14,13 @@ _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForQuest
 
 
 def served_families() -> dict[str, Family]:
-    """By the `model_type` of config.json."""
+    """Returns the families by the `model_type` of config.json."""
     files = [importlib.import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
     return {file.FAMILY.model_type: file.FAMILY for file in files}
 
 
 def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Model:
-    """The model that the contents of a config.json stand for.
+    """Returns the model that the contents of a config.json stand for.
 
     Some families' tensors go by two sets of names. `checkpoint` has those of the tensors that are to be read.
     """
@@ -38,7 +38,7 @@ def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Mod
 
 
 def unread_keys(written: Mapping[str, Any]) -> list[str]:
-    """The keys that a config.json sets, at either level, and that have no part in its description."""
+    """Returns the keys that a config.json sets, at either level, and that have no part in its description."""
     family = family_of(written)
     config = Config(family.packaging.text_settings(written), family.defaults)
     family.describe(config)
@@ -48,7 +48,7 @@ def unread_keys(written: Mapping[str, Any]) -> list[str]:
 
 
 def family_of(written: Mapping[str, Any]) -> Family:
-    """The family of a config.json. One that is not served is refused."""
+    """Returns the family of a config.json. One that is not served is refused."""
     families = served_families()
     model_type = written.get("model_type")
     family = families.get(str(model_type))

@@ -59,7 +59,7 @@ def _layer(config: Config, index: int) -> Layer:
 
 
 def _rotary(config: Config, sliding: bool) -> Rotary:
-    """transformers 4 wrote the local layers' base apart, and a `rope_scaling` that is for the global ones alone."""
+    """Describes a layer's RoPE. transformers 4 wrote the local base apart, and `rope_scaling` for global layers."""
     parameters = parameters_of(config, sliding)
     local_theta = config.get("rope_local_base_freq") or _LOCAL_THETA
     scaling = config.table("rope_scaling")

@@ -76,7 +76,7 @@ def _layer(config: Config, index: int) -> Layer:
 
 
 def _is_sliding(config: Config, index: int) -> bool:
-    """transformers makes the last layer global, whatever the config says."""
+    """Returns whether the layer slides. transformers makes the last layer global, whatever the config says."""
     sliding = blocks.is_sliding(config, index, otherwise=(index + 1) % _FULL_INTERVAL != 0)
     return sliding and index < config.size("num_hidden_layers") - 1
 
@@ -86,7 +86,10 @@ def _first_sharing(config: Config) -> int:
 
 
 def _own_settings(config: Config, index: int) -> dict[str, Any]:
-    """Published configs have two keys for the global layers. transformers saves them again as `per_layer_config`."""
+    """Returns the settings in which a layer differs from the others.
+
+    Published configs have two keys for the global layers. transformers saves them again as `per_layer_config`.
+    """
     by_layer = config.table("per_layer_config")
     head_dim = config.size("global_head_dim", if_null=_GLOBAL_HEAD_DIM)
     kv_heads = config.optional_size("num_global_key_value_heads")
@@ -131,7 +134,7 @@ def _attention(config: Config, index: int) -> Attention:
 
 
 def _kv_layer(config: Config, index: int) -> int | None:
-    """An upper layer takes the keys and values of the last lower one of its type."""
+    """Returns the layer whose keys and values an upper layer takes: the last lower one of its type."""
     first = _first_sharing(config)
     if index < first:
         return None

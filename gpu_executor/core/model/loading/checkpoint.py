@@ -36,7 +36,7 @@ class Checkpoint:
         return name in self._files
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A view of the mapped file. That is unaligned and could be replaced under a running server, so copy it."""
+        """Returns a view of the mapped file. Copy it: it is unaligned, and the file could be replaced at any time."""
         return self.typed_tensor(name, _READABLE, *shape)
 
     def typed_tensor(self, name: str, dtypes: Sequence[torch.dtype], *shape: int) -> Tensor:
@@ -45,7 +45,7 @@ class Checkpoint:
         return tensor
 
     def has_codes(self, name: str) -> bool:
-        """Whether the weight is stored in four bits."""
+        """Returns whether the weight is stored in four bits."""
         return False
 
     def skip(self, name: str) -> None:
@@ -70,7 +70,7 @@ class Checkpoint:
         return tensor
 
     def matrices(self, name: str, *shape: int) -> Matrices | StoredCodes:
-        """A weight [out, in] or [experts, out, in], with its scales if it is FP8."""
+        """Returns a weight [out, in] or [experts, out, in], with its scales if it is FP8."""
         weight = self.tensor(name, *shape).view(-1, *shape[-2:])
         count, rows, columns = weight.shape
         if weight.dtype != torch.float8_e4m3fn:
@@ -88,7 +88,7 @@ class Checkpoint:
         )
 
     def finish(self, left_out: tuple[str, ...] = ()) -> None:
-        """`left_out` is how the names of those tensors start that are not the text model's."""
+        """Refuses a checkpoint with unused tensors, except those whose names start with one of `left_out`."""
         if left := [name for name in self._files if not name.endswith(_UNUSED) and not name.startswith(left_out)]:
             raise FailedPrecondition(
                 f"The checkpoint has {len(left)} tensors that this architecture does not use, such as {left[0]}. "

@@ -24,7 +24,7 @@ _INDICES = (torch.int32, torch.int64)
 _E4M3 = (torch.float8_e4m3fn,)
 _WORD_CODES = 8
 _INT4_ZERO = 8  # the code that INT4 maps to 0
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight rows lies
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight rows lies
 _ONE_IN_EACH_CODE = 0x11111111
 _E8M0_BIAS = 127
 _NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
@@ -59,7 +59,10 @@ class FourBitCheckpoint(Checkpoint):
 
 
 def _tensor_name(weight: str, part: str) -> str:
-    """A parameter that holds all experts stands where `weight` does, as in `experts.gate_up_proj_packed`."""
+    """Returns the name of one of a quantised weight's tensors.
+
+    A parameter that holds all experts stands where `weight` does, as in `experts.gate_up_proj_packed`.
+    """
     if weight.endswith("weight"):
         return weight.removesuffix("weight") + part
     return weight + (part.removeprefix("weight") if part.startswith(("weight", "_")) else f"_{part}")
@@ -105,7 +108,7 @@ class _Module:
         return stored.float().flatten().repeat_interleave(self.rows // stored.numel())[:, None]
 
     def order(self, name: str) -> Tensor | None:
-        """Act-order gives each column its group. Sorted by that, the columns of a group are neighbours."""
+        """Returns the order of the columns that makes each act-order group contiguous, or None if they all are."""
         if name not in self:
             return None
         groups = self.take(name, _INDICES, self.columns).long()
@@ -125,7 +128,7 @@ class _Module:
 
 
 def _nibbles(packed: Tensor) -> Tensor:
-    """Each integer's codes from its low bits up, along the last dimension."""
+    """Unpacks each integer's codes from its low bits up, along the last dimension."""
     octets = packed.flatten().contiguous().view(torch.uint8)
     return torch.stack((octets & 15, octets >> 4), -1).view(*packed.shape[:-1], -1)
 
@@ -159,7 +162,7 @@ def _gptq(module: _Module, zero_offset: int) -> StoredCodes:
 
 
 def _gptq_v1(module: _Module) -> StoredCodes:
-    """It stores zero points less one. That was taken from whole words, so a 0 borrowed from its neighbour."""
+    """Reads GPTQ's first format, which took one from each zero point, in whole words: a 0 borrowed from the next."""
     return _gptq(module, _ONE_IN_EACH_CODE)
 
 
@@ -173,7 +176,7 @@ def _awq(module: _Module) -> StoredCodes:
     zeros = module.take("qzeros", _WORDS, module.spans, _words(module.rows))
 
     def unpack(words: Tensor) -> Tensor:
-        return _nibbles(words).unflatten(1, (-1, _WORD_CODES))[:, :, _AWQ_PLACES].flatten(1).T
+        return _nibbles(words).unflatten(1, (-1, _WORD_CODES))[:, :, _AWQ_ORDER].flatten(1).T
 
     def codes(rows: slice, device: torch.device) -> Tensor:
         words = packed[:, _words(rows.start) : _words(rows.stop)]
@@ -207,7 +210,7 @@ def _compressed_mxfp4(module: _Module) -> StoredCodes:
 
 
 def _mxfp4_blocks(module: _Module) -> StoredCodes:
-    """Of all experts at once: [experts, rows, spans] blocks of 16 bytes, and an exponent for each."""
+    """Reads all experts at once: [experts, rows, spans] blocks of 16 bytes, and an exponent for each."""
     blocks = module.take("_blocks", _BYTES)
     if blocks.shape[-2:] != (module.spans, module.span // 2) or math.prod(blocks.shape[:-2]) != module.rows:
         raise module.damaged("_blocks", f"does not hold {module.rows} rows of {module.columns} codes")
@@ -274,8 +277,8 @@ def _nf4_scales(module: _Module, state: _Nf4State, blocks: int) -> Tensor:
         return module.take("weight.absmax", _FLOATS, blocks).float()
     codes = module.take("weight.absmax", _BYTES, blocks)
     table = module.take("weight.nested_quant_map", _FLOATS, 256).float()
-    peaks = module.take("weight.nested_absmax", _FLOATS, math.ceil(blocks / state.nested_block)).float()
-    return table[codes.int()] * peaks.repeat_interleave(state.nested_block)[:blocks] + state.nested_offset
+    absmax = module.take("weight.nested_absmax", _FLOATS, math.ceil(blocks / state.nested_block)).float()
+    return table[codes.int()] * absmax.repeat_interleave(state.nested_block)[:blocks] + state.nested_offset
 
 
 # The tensor that shows a module to be quantised, and what reads it.

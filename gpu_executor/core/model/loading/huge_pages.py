@@ -15,7 +15,7 @@ _CACHE_LINE = 64
 
 
 class HugePages:
-    """A block is freed with the last tensor in it."""
+    """Allocates tensors from blocks of huge pages. A block is freed with the last tensor in it."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)

@@ -11,39 +11,39 @@ from loradock_kernels.code_tables import NF4
 
 _NESTED_BLOCK = 256  # scales that share a scale
 _DECADES = 7  # of the 8-bit type that scales are rounded to
-_SMALLEST_PEAK = 1e-38  # spares a block of zeros a division by zero
+_SMALLEST_ABSMAX = 1e-38  # spares a block of zeros a division by zero
 
 
 def quantize_nf4(weight: Tensor, device: torch.device) -> StoredCodes:
-    """weight: [rows, columns], one whole tensor of the checkpoint, since that is what the scales' rounding spans."""
+    """Quantises [rows, columns], which must be a whole tensor of the checkpoint: the scales' rounding spans it."""
     rows, columns = weight.shape
-    peaks = torch.cat([_peaks(weight[piece].to(device), NF4_BLOCK) for piece in row_pieces(rows, columns)])
+    absmax = torch.cat([_absmax(weight[piece].to(device), NF4_BLOCK) for piece in row_pieces(rows, columns)])
 
     def codes(piece: slice, device: torch.device) -> Tensor:
         values = weight[piece].to(device)
         return _nearest(values, NF4_BLOCK, torch.tensor(NF4, device=device)).to(torch.uint8)
 
-    return blockwise(codes, _rounded(peaks), NF4_BLOCK, rows, columns)
+    return blockwise(codes, _rounded(absmax), NF4_BLOCK, rows, columns)
 
 
 def blockwise(codes: Unpacker, scales: Tensor, block: int, rows: int, columns: int) -> StoredCodes:
-    """bitsandbytes cuts blocks from the flattened matrix, so one may run on into the next row."""
+    """Lays out bitsandbytes' scales by row. Its blocks come from the flattened matrix, so one may span two rows."""
     span = math.gcd(block, columns)
     by_span = scales.repeat_interleave(block // span)[: rows * columns // span]
     return StoredCodes(columns, codes, NF4, span, by_span.view(rows, -1))
 
 
 def _rounded(scales: Tensor) -> Tensor:
-    """What is left of them after double quantisation."""
+    """Returns what is left of the scales after double quantisation."""
     mean = scales.mean()
     centred = scales - mean
     table = _dynamic_table().to(scales.device)
-    peaks = _peaks(centred, _NESTED_BLOCK).repeat_interleave(_NESTED_BLOCK)[: len(scales)]
-    return table[_nearest(centred, _NESTED_BLOCK, table)] * peaks + mean
+    absmax = _absmax(centred, _NESTED_BLOCK).repeat_interleave(_NESTED_BLOCK)[: len(scales)]
+    return table[_nearest(centred, _NESTED_BLOCK, table)] * absmax + mean
 
 
 def _dynamic_table() -> Tensor:
-    """256 values from -1 to 1: each decade is cut evenly, into twice as many steps as the one below."""
+    """Returns 256 values from -1 to 1: each decade is cut evenly, into twice as many steps as the one below."""
     magnitudes = []
     for decade in range(_DECADES):
         edges = torch.linspace(0.1, 1, 2**decade + 1)
@@ -53,14 +53,14 @@ def _dynamic_table() -> Tensor:
 
 
 def _nearest(values: Tensor, block: int, table: Tensor) -> Tensor:
-    """For each value over its block's peak, the index of the table's closest entry."""
+    """Returns the index of the table's closest entry for each value over its block's absmax."""
     blocks = _blocks(values, block)
-    scaled = blocks * blocks.abs().amax(1, keepdim=True).clamp(min=_SMALLEST_PEAK).reciprocal()
+    scaled = blocks * blocks.abs().amax(1, keepdim=True).clamp(min=_SMALLEST_ABSMAX).reciprocal()
     indices = torch.bucketize(scaled, _midpoints(table), out_int32=True)
     return indices.flatten()[: values.numel()].view(values.shape)
 
 
-def _peaks(values: Tensor, block: int) -> Tensor:
+def _absmax(values: Tensor, block: int) -> Tensor:
     return _blocks(values, block).abs().amax(1)
 
 

@@ -150,7 +150,7 @@ def _bitsandbytes(settings: _Settings) -> FourBit:
 
 
 def _mxfp4(settings: _Settings) -> FourBit:
-    """gpt-oss's own."""
+    """Returns the form of gpt-oss's own checkpoints."""
     return FourBit("mxfp4_blocks", 32)
 
 
@@ -164,7 +164,7 @@ def _compressed_tensors(settings: _Settings) -> Fp8 | FourBit:
 
 
 def _one_form(settings: _Settings, key: str, forms: set[Fp8 | FourBit]) -> Fp8 | FourBit:
-    """FP8 without blocks may stand beside four bits, since its tensors say all there is to know of it."""
+    """Returns the checkpoint's one form. FP8 without blocks may stand beside four bits, as its tensors say it all."""
     if any(isinstance(form, FourBit) for form in forms):
         forms = forms - {Fp8(None)}
     if len(forms) != 1:

@@ -1,4 +1,4 @@
-"""Takes one rank's share out of a checkpoint's tensor. The results are views, so nothing else of it is read."""
+"""Takes one rank's shard out of a checkpoint's tensor. The results are views, so nothing else of it is read."""
 
 import math
 from dataclasses import replace
@@ -6,16 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_executor.core.model.loading.stored_codes import PIECE_ROWS, StoredCodes
+from gpu_executor.core.model.loading.stored_codes import PIECE_ROWS, Piece, StoredCodes
 from loradock.model.parts import CheckpointTensor, Matrix
 from loradock.model.shards import as_slice, shifted
 from loradock_kernels.matmul import Matrices
 
-Piece = Matrices | StoredCodes
-
 
 def own_rows(matrix: Matrix, stored: CheckpointTensor) -> list[range]:
-    """Of the tensor's rows, or of each expert's in it, those that a share of the matrix has."""
+    """Returns those of the tensor's rows, or of each expert's in it, that this shard of the matrix has."""
     outputs = {part.name: part.outputs for part in matrix.parts}
     found = []
     start = 0
@@ -28,11 +26,11 @@ def own_rows(matrix: Matrix, stored: CheckpointTensor) -> list[range]:
     return found
 
 
-def cut(piece: Piece, matrix: Matrix, stored: CheckpointTensor, dtype: torch.dtype) -> list[Piece]:
-    """The share's rows, in pieces that lie end to end."""
+def shard(piece: Piece, matrix: Matrix, stored: CheckpointTensor, dtype: torch.dtype) -> list[Piece]:
+    """Returns the shard's rows, in pieces that lie end to end."""
     first = matrix.parts[0]
     if first.inputs is not None:
-        return [cut_columns(piece, first.inputs, dtype)]
+        return [shard_columns(piece, first.inputs, dtype)]
     if first.outputs is None:
         return [piece]
     rows = own_rows(matrix, stored)
@@ -56,12 +54,12 @@ def _coded_rows(stored: StoredCodes, own: range) -> StoredCodes:
     return replace(stored, codes=codes, scales=stored.scales[as_slice(own)], zeros=zeros)
 
 
-def cut_columns(piece: Piece, columns: range, dtype: torch.dtype) -> Piece:
+def shard_columns(piece: Piece, columns: range, dtype: torch.dtype) -> Piece:
     own = as_slice(columns)
     if isinstance(piece, Matrices):
         span, spans = _spans(piece.span, piece.weight.shape[2], columns)
         return Matrices(piece.weight[:, :, own], None if piece.scales is None else piece.scales[:, spans], span)
-    if piece.order is not None:  # act-order scatters each group over all ranks, so no share has whole ones
+    if piece.order is not None:  # act-order scatters each group over all ranks, so no shard has whole ones
         weight = torch.cat([rows[:, own].to(dtype) for rows in piece.widened(torch.device("cpu"))])
         return Matrices(weight[None], None, len(columns))
     span, spans = _spans(piece.span, piece.columns, columns)
@@ -76,6 +74,6 @@ def cut_columns(piece: Piece, columns: range, dtype: torch.dtype) -> Piece:
 
 
 def _spans(span: int, width: int, columns: range) -> tuple[int, list[int]]:
-    """A span for these columns that crosses none of the old ones, and the old one in which each new one lies."""
+    """Returns a span for these columns that crosses no old one, and the old one in which each new one lies."""
     own_span = len(columns) if span >= width else min(math.gcd(span, columns.start), len(columns))
     return own_span, [start // span for start in columns[::own_span]]

@@ -1,6 +1,6 @@
 """A checkpoint's 4-bit matrix in terms that all formats share, and its way to the form that the kernel takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loradock_kernels.code_tables import CodeTable
 from loradock_kernels.four_bit import RUN, SPANS, FourBitMatrices, Section, decode, pack
+from loradock_kernels.matmul import Matrices
 
 _PIECE_VALUES = 1 << 22  # unpacking them takes a few copies of 16 MiB
 PIECE_ROWS = 64  # a piece has a multiple of these, so that it begins with a word and a block of every format
@@ -18,7 +19,7 @@ Unpacker = Callable[[slice, torch.device], Tensor]
 
 @dataclass(frozen=True)
 class StoredCodes:
-    """weight[n, order[k]] = (table[codes[n, order[k]]] - zeros[n, k // span]) * scales[n, k // span]"""
+    """Stands for weight[n, order[k]] = (table[codes[n, order[k]]] - zeros[n, k // span]) * scales[n, k // span]."""
 
     columns: int
     codes: Unpacker
@@ -33,7 +34,7 @@ class StoredCodes:
         return len(self.scales)
 
     def widened(self, device: torch.device) -> Iterator[Tensor]:
-        """The weights in fp32, a few rows at a time."""
+        """Yields the weights in fp32, a few rows at a time."""
         for rows in row_pieces(self.rows, self.columns):
             zeros = None if self.zeros is None else self.zeros[rows].to(device)
             scales = self.scales[rows].to(device)
@@ -45,13 +46,17 @@ class StoredCodes:
         return codes if self.order is None else codes[:, self.order.to(device)]
 
 
+# Some rows of a checkpoint's weight, in the form in which it stores them.
+Piece = Matrices | StoredCodes
+
+
 def row_pieces(rows: int, columns: int) -> Iterator[slice]:
     height = max(_PIECE_VALUES // columns // PIECE_ROWS, 1) * PIECE_ROWS
     return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
 
 
-def kernel_span(rows: int, columns: int, spans: Sequence[int]) -> int | None:
-    """The kernel's longest span that lies within each of these. None if it cannot take such a matrix."""
+def kernel_span(rows: int, columns: int, spans: Collection[int]) -> int | None:
+    """Returns the kernel's longest span that lies within each of these, or None if it cannot take such a matrix."""
     if rows % 2 or columns % RUN:
         return None
     return next((fit for fit in SPANS if all(span % fit == 0 or span >= columns for span in spans)), None)
@@ -93,7 +98,7 @@ def place_codes(
 
 
 def _sections(parts: Sequence[StoredCodes], count: int, device: torch.device) -> tuple[Section, ...]:
-    """Neighbours that order their columns alike are one section, and so one launch. Most do: they have one input."""
+    """Joins neighbours that order their columns alike into one section, and so one launch. Most do: they share x."""
     if all(part.order is None for part in parts):
         return (Section(0, sum(part.rows for part in parts) // count, None),)
     in_order = torch.arange(parts[0].columns)

@@ -1,4 +1,4 @@
-"""Loads the weights that a description names, in the form in which they lie on the device."""
+"""Loads the weights that a model's description names, and tells beforehand how much memory they will take."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,58 +7,48 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
+from gpu_executor.core.model.blocks import NormBlock
 from gpu_executor.core.model.config import DecoderConfig
-from gpu_executor.core.model.linear import Precision, place, place_any, placed_bytes, reorder_rows
+from gpu_executor.core.model.linear import Linear, Precision, StoredForm, VocabularyLinear, WeightDevice, format_for
 from gpu_executor.core.model.loading.checkpoint import Checkpoint
 from gpu_executor.core.model.loading.four_bit_checkpoint import FourBitCheckpoint
-from gpu_executor.core.model.loading.huge_pages import HugePages
 from gpu_executor.core.model.loading.nf4 import quantize_nf4
-from gpu_executor.core.model.loading.quantization import FourBit, Fp8
-from gpu_executor.core.model.loading.sharding import Piece, cut, cut_columns, own_rows
+from gpu_executor.core.model.loading.quantization import NF4_BLOCK, FourBit, Fp8
+from gpu_executor.core.model.loading.sharding import own_rows, shard, shard_columns
+from gpu_executor.core.model.loading.stored_codes import Piece
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
 from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, RmsNorm
 from loradock.model.shards import as_slice
 from loradock.model.tying import VocabularyTensors
 from loradock.model_files import ModelFiles
-from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.matmul import Matrices
-from loradock_kernels.panels import Panels, pack_panels
 
 _QUANTIZED_KINDS = ("linear", "experts")
-
-
-@dataclass(frozen=True)
-class Linear:
-    """One product, which may fuse several modules."""
-
-    matrices: Matrices | FourBitMatrices | Panels
-    bias: Tensor | None  # [rows] or [experts, rows]
-    module: int  # the first part's index in the slot table
-    widths: tuple[int, ...]
-
-    @property
-    def fp8(self) -> bool:
-        """If so, it takes quantised activations."""
-        return isinstance(self.matrices, Matrices) and self.matrices.scales is not None
-
-
-@dataclass(frozen=True)
-class NormWeight:
-    weight: Tensor
-    eps: float
-    module: int
-    offset: float | None
+_NF4 = FourBit("bitsandbytes", NF4_BLOCK)
+_NO_MODULE = -1
 
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Tensor | Panels
-    head: Tensor | Panels
-    linears: dict[str, Linear]  # by canonical name, as are the norms
-    norms: dict[str, NormWeight]
+    """One rank's weights, on its device."""
+
+    device: torch.device
+    embedding: VocabularyLinear
+    head: VocabularyLinear  # the same object as `embedding` if they are tied
+    layer_embedding: VocabularyLinear | None
+    linears: dict[str, Linear]  # by canonical name, as are the next two
+    norms: dict[str, NormBlock]
     parameters: dict[str, Tensor]
-    layer_embedding: Tensor | Panels | None
+
+    def linear(self, matrix: Matrix) -> Linear:
+        return self.linears[matrix.name]
+
+    def norm(self, norm: RmsNorm) -> NormBlock:
+        return self.norms[norm.name]
+
+    def parameter(self, parameter: Parameter) -> Tensor:
+        return self.parameters[parameter.name]
 
 
 def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
@@ -69,28 +59,59 @@ def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
 
 
 def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkpoint: Checkpoint | None = None) -> int:
-    """Close to what `load_weights` will take. Only the checkpoint can tell which modules were left in 16 bits."""
-    if precision.panels and config.dtype and not (config.quantization or precision.nf4):
-        precision = replace(precision, dtype=config.dtype)
-    layer_embedding = config.model.layer_embedding
-    total = math.prod(layer_embedding.table.shape) * precision.dtype.itemsize if layer_embedding else 0
-    for weight in config.model.weights.values():
-        if isinstance(weight, RmsNorm) or (tied and weight.kind == "head"):
-            continue
-        if weight.kind not in _QUANTIZED_KINDS:
-            total += math.prod(weight.shape) * precision.dtype.itemsize
-            continue
-        stored = config.quantization
-        if isinstance(stored, FourBit) and checkpoint is not None:
-            stored = _stored_form(checkpoint, weight, stored)
-        if isinstance(stored, FourBit) and stored.act_order and weight.parts[0].inputs:
-            stored = None
-        total += placed_bytes(weight.shape, stored, _precision_of(weight, precision))
+    """Returns close to what `load_weights` will take. Only a checkpoint can tell which modules it left in 16 bits."""
+    model = config.model
+    dtype = None if config.quantization or precision.nf4 else config.dtype
+
+    def nbytes(shape: tuple[int, ...], quantization: Fp8 | FourBit | None, precision: Precision) -> int:
+        stored = _expected_form(shape, quantization, dtype)
+        return format_for(stored, precision).nbytes(stored, precision)
+
+    total = nbytes(model.layer_embedding.table.shape, None, _unquantized(precision)) if model.layer_embedding else 0
+    for matrix in model.weights.values():
+        if isinstance(matrix, Matrix) and not (tied and matrix.kind == "head"):
+            own = _precision_of(matrix, precision)
+            quantization = _NF4 if own.nf4 else _quantization_of(matrix, config.quantization, checkpoint)
+            total += nbytes(matrix.shape, quantization, own)
     return total
 
 
+def _expected_form(shape: tuple[int, ...], quantization: Fp8 | FourBit | None, dtype: torch.dtype | None) -> StoredForm:
+    """Returns what `StoredForm.of` will find, as far as config.json can tell."""
+    *experts, rows, columns = shape
+    plain = StoredForm(math.prod(experts), rows, columns, dtype, frozenset({columns}))
+    match quantization:
+        case Fp8(block=block):
+            span = min(block[1], columns) if block else columns
+            return plain._replace(dtype=torch.float8_e4m3fn, spans=frozenset({span}))
+        case FourBit(packing=packing, group=group, zero_points=zero_points):
+            span = math.gcd(NF4_BLOCK, columns) if packing == "bitsandbytes" else group or columns
+            return plain._replace(dtype=None, spans=frozenset({span}), four_bit=True, zero_points=zero_points)
+    return plain
+
+
+def _quantization_of(
+    matrix: Matrix, declared: Fp8 | FourBit | None, checkpoint: Checkpoint | None
+) -> Fp8 | FourBit | None:
+    """Returns the quantisation that all parts of this rank's matrix have, or None if it will be widened."""
+    if matrix.kind not in _QUANTIZED_KINDS:
+        return None
+    if not isinstance(declared, FourBit):
+        return declared
+    kept = None if declared.act_order and matrix.parts[0].inputs else declared  # see `shard_columns`
+    if checkpoint is None:
+        return kept
+    for layout in matrix.layouts:
+        names = _tensors(matrix, layout)
+        if all(map(checkpoint.has_codes, names)):
+            return kept
+        if all(f"{name}_scale" in checkpoint and not checkpoint.has_codes(name) for name in names):
+            return Fp8(None)
+    return None
+
+
 def _precision_of(matrix: Matrix, precision: Precision) -> Precision:
-    """NF4 goes where transformers with bitsandbytes puts it: on every linear layer but the head."""
+    """Returns one matrix's precision. NF4 goes where bitsandbytes puts it: on every linear layer but the head."""
     if matrix.kind not in _QUANTIZED_KINDS:
         return replace(_unquantized(precision), nf4=precision.nf4 and matrix.linear_router)
     return replace(precision, nf4=precision.nf4_experts) if matrix.kind == "experts" else precision
@@ -100,66 +121,62 @@ def _unquantized(precision: Precision) -> Precision:
     return Precision(precision.dtype, keep_fp8=False, quantize=False, panels=precision.panels)
 
 
-def _stored_form(checkpoint: Checkpoint, matrix: Matrix, four_bit: FourBit) -> FourBit | Fp8 | None:
-    """In a 4-bit checkpoint, the form that all parts of the matrix have. None if it will be in 16 bits."""
-    for layout in matrix.layouts:
-        names = _tensors(matrix, layout)
-        if all(map(checkpoint.has_codes, names)):
-            return four_bit
-        if all(f"{name}_scale" in checkpoint and not checkpoint.has_codes(name) for name in names):
-            return Fp8(None)
-    return None
-
-
 def load_weights(
     checkpoint: Checkpoint, model: Model, vocabulary: VocabularyTensors, precision: Precision, device: torch.device
 ) -> Weights:
-    reader = _Reader(checkpoint, model, precision, device, HugePages())
-    embedding = reader.vocabulary(vocabulary.embedding)
+    """Loads one rank's shard of each weight. A checkpoint with tensors that the model does not use is refused."""
+    loader = _WeightLoader(checkpoint, model, precision, WeightDevice(device, huge_pages=precision.panels))
+    embedding = loader.vocabulary(vocabulary.embedding)
     if vocabulary.tied:
         head = embedding
         checkpoint.skip(model.head.weight)
     else:
-        head = reader.vocabulary(vocabulary.head)
+        head = loader.vocabulary(vocabulary.head)
     linears = {}
     norms = {}
     for name, weight in model.weights.items():
         if isinstance(weight, RmsNorm):
-            norms[name] = reader.norm(weight)
+            norms[name] = loader.norm(weight)
         elif weight.kind not in ("embedding", "head"):
-            linears[name] = reader.linear(weight)
-    parameters = {parameter.name: reader.parameter(parameter) for parameter in model.parameters}
+            linears[name] = loader.linear(weight)
+    parameters = {parameter.name: loader.parameter(parameter) for parameter in model.parameters}
     layer_embedding = None
     if model.layer_embedding:
-        layer_embedding = reader.table(model.layer_embedding.table.weight, model.layer_embedding.table.shape)
+        layer_embedding = loader.table(model.layer_embedding.table.weight, model.layer_embedding.table.shape)
     checkpoint.finish(model.left_out)
-    return Weights(embedding, head, linears, norms, parameters, layer_embedding)
+    return Weights(device, embedding, head, layer_embedding, linears, norms, parameters)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _WeightLoader:
     checkpoint: Checkpoint
     model: Model
     precision: Precision
-    device: torch.device
-    pages: HugePages
+    target: WeightDevice
 
-    def vocabulary(self, name: str) -> Tensor | Panels:
+    @property
+    def device(self) -> torch.device:
+        return self.target.device
+
+    def vocabulary(self, name: str) -> VocabularyLinear:
+        """Loads the embedding or the head."""
         model = self.model
         return self.table(name, (model.vocab_size, model.hidden_size), model.head.parts[0].inputs)
 
-    def table(self, name: str, shape: tuple[int, ...], columns: range | None = None) -> Tensor | Panels:
-        """One with a row for each token."""
-        stored = self.checkpoint.matrices(name, *shape)
+    def table(self, name: str, shape: tuple[int, ...], columns: range | None = None) -> VocabularyLinear:
+        """Loads a weight that has a row for each token. The decoder applies adapters to those itself."""
+        piece = self.checkpoint.matrices(name, *shape)
         if columns is not None:
-            stored = cut_columns(stored, columns, self.precision.dtype)
-        weight = place([stored], 1, _unquantized(self.precision), self.device, self.pages).weight
-        return pack_panels(weight) if self.precision.panels else weight[0]
+            piece = shard_columns(piece, columns, self.precision.dtype)
+        stored, precision = StoredForm.of([piece], 1), _unquantized(self.precision)
+        kind = format_for(stored, precision)
+        assert issubclass(kind, VocabularyLinear)
+        return kind(kind.place([piece], stored, precision, self.target), None, _NO_MODULE, (stored.rows,), self.target)
 
-    def norm(self, norm: RmsNorm) -> NormWeight:
+    def norm(self, norm: RmsNorm) -> NormBlock:
         weight = self.checkpoint.tensor(norm.weight, *norm.shape)
         weight = weight.to(self.device, self.precision.dtype, copy=True)
-        return NormWeight(weight, norm.eps, self.model.module_indices[norm.name], norm.offset or None)
+        return NormBlock(weight, norm.eps, self.model.module_indices[norm.name], norm.offset or None)
 
     def parameter(self, parameter: Parameter) -> Tensor:
         tensor = self.checkpoint.tensor(parameter.weight, *parameter.shape)
@@ -171,20 +188,20 @@ class _Reader:
         layout = self._layout(matrix)
         precision = _precision_of(matrix, self.precision)
         pieces: list[Piece] = []
-        for (name, shape), stored in zip(_tensors(matrix, layout).items(), cycle(layout)):
+        for (name, shape), tensor in zip(_tensors(matrix, layout).items(), cycle(layout)):
             piece = self._piece(matrix, name, shape)
-            if precision.nf4 and isinstance(piece, Matrices):  # before it is cut, since its scales depend on all of it
+            if precision.nf4 and isinstance(piece, Matrices):  # before sharding, since its scales depend on all of it
                 piece = quantize_nf4(piece.weight.flatten(0, 1), self.device)
-            pieces += cut(piece, matrix, stored, precision.dtype)
-        matrices = place_any(pieces, matrix.experts or 1, precision, self.device, self.pages)
-        bias = self._bias(matrix, layout)
+            pieces += shard(piece, matrix, tensor, precision.dtype)
+        stored = StoredForm.of(pieces, matrix.experts or 1)
+        kind = format_for(stored, precision)
+        matrices = kind.place(pieces, stored, precision, self.target)
+        module = self.model.module_indices[matrix.name]
+        linear = kind(matrices, self._bias(matrix, layout), module, matrix.widths, self.target)
         if matrix.interleaved and len(layout) < len(matrix.parts):
             order = torch.arange(sum(matrix.widths), device=self.device).view(-1, len(matrix.parts)).T.flatten()
-            matrices = reorder_rows(matrices, order)
-            bias = None if bias is None else bias[..., order]
-        linear = Linear(matrices, bias, self.model.module_indices[matrix.name], matrix.widths)
-        if precision.panels and isinstance(matrices, Matrices) and not linear.fp8:
-            return replace(linear, matrices=pack_panels(matrices.weight))
+            linear.reorder_rows(order)
+            linear.bias = None if linear.bias is None else linear.bias[..., order]
         return linear
 
     def _piece(self, matrix: Matrix, name: str, shape: tuple[int, ...]) -> Piece:
@@ -209,7 +226,7 @@ class _Reader:
         return torch.cat(pieces).view(matrix.shape[:-1]).to(self.device, self.precision.dtype)
 
     def _layout(self, matrix: Matrix) -> tuple[CheckpointTensor, ...]:
-        """The one that the checkpoint has any of, so that a missing tensor is named as this checkpoint would."""
+        """Returns the layout that the checkpoint has any of, so that a missing tensor goes by that layout's name."""
         for layout in matrix.layouts:
             if any(name in self.checkpoint for name in _tensors(matrix, layout)):
                 return layout
@@ -217,7 +234,7 @@ class _Reader:
 
 
 def _tensors(matrix: Matrix, layout: tuple[CheckpointTensor, ...]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes of a layout's tensors, in the order in which their rows make the matrix."""
+    """Returns the names and shapes of a layout's tensors, in the order in which their rows make the matrix."""
     experts = matrix.parts[0].expert_axis
     columns = layout[0].parts[0].in_features
     if EXPERT not in layout[0].weight:

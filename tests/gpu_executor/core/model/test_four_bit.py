@@ -131,7 +131,7 @@ def test_a_hybrid_under_an_adapter_equals_peft(model_type, form, kept_in_four_bi
 
 
 def test_nf4_of_a_hybrid_is_the_same_kept_or_widened(start, request, tmp_path):
-    """Some of its products are too narrow for the kernel."""
+    """Some of its GEMMs are too narrow for the kernel."""
     model = make_model(tmp_path, "qwen3_5_moe_text")
     widened = start(model=model, quantization="nf4-experts").generate(PROMPT, max_tokens=3)
     request.getfixturevalue("kept_in_four_bits")
@@ -140,7 +140,7 @@ def test_nf4_of_a_hybrid_is_the_same_kept_or_widened(start, request, tmp_path):
     assert kept.logprobs != pytest.approx(start(model=model).generate(PROMPT, max_tokens=3).logprobs, abs=1e-3)
 
 
-def test_self_check_passes_and_catches_a_fault_in_the_product(kept_in_four_bits, moe, start, tmp_path):
+def test_self_check_passes_and_catches_a_fault_in_the_gemm(kept_in_four_bits, moe, start, tmp_path):
     narrow, _ = make_pair(tmp_path, moe, "gptq act-order")
     engine = start(model=narrow, dtype="bfloat16", max_batch=2, cuda_graphs=False)
     assert "four_bit_matmul" in run_self_check(engine.runtime, engine.host_cache)[1].comparisons
@@ -168,7 +168,7 @@ def test_store_takes_an_adapter_with_copies_of_the_bases_weights(form, dense, st
 
 
 def test_modules_that_were_left_in_16_bits_load_beside_the_others(dense, tmp_path):
-    """As in Unsloth's dynamic checkpoints: a whole block, and one part of a fused product."""
+    """As in Unsloth's dynamic checkpoints: a whole block, and one part of a fused GEMM."""
     skipped = ("layers.0.mlp.", "layers.1.self_attn.k_proj")
     pair = make_pair(
         tmp_path, dense, "nf4 nested", lambda name: is_projection(name) and not any(part in name for part in skipped)
@@ -227,14 +227,14 @@ def test_nf4_takes_the_nearest_value_and_rounds_each_blocks_scale_a_little(rows,
     torch.manual_seed(0)
     weight = torch.randn(rows, columns) * size
     stored = quantize_nf4(weight, CPU)
-    peaks = torch.cat([block.abs().max().expand(len(block)) for block in weight.flatten().split(64)]).view_as(weight)
+    absmax = torch.cat([block.abs().max().expand(len(block)) for block in weight.flatten().split(64)]).view_as(weight)
     table = torch.tensor(NF4)
-    distances = (weight[..., None] - peaks[..., None] * table).abs()
+    distances = (weight[..., None] - absmax[..., None] * table).abs()
     codes = stored.codes(slice(0, rows), CPU).long()
     assert (distances.gather(2, codes[..., None])[..., 0] <= distances.amin(2) + 1e-6 * size).all()
     # The 8-bit type's widest step is 0.9 / 64, and it has no -1.
-    limit = 0.008 * float(peaks.max() - peaks.min()) + 1e-6 * size
-    torch.testing.assert_close(torch.cat([*stored.widened(CPU)]), table[codes] * peaks, atol=limit, rtol=0)
+    limit = 0.008 * float(absmax.max() - absmax.min()) + 1e-6 * size
+    torch.testing.assert_close(torch.cat([*stored.widened(CPU)]), table[codes] * absmax, atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("kept", [False, True])

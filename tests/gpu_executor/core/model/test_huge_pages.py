@@ -32,6 +32,6 @@ def test_tensors_of_any_size_start_on_cache_lines_and_never_overlap():
 
 @pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages")
 def test_a_cpus_weights_ask_for_huge_pages(tiny_llama):
-    weights = LocalEngine(tiny_llama).runner._decoder._weights
-    for panels in (weights.head, *(linear.matrices for linear in weights.linears.values())):
+    weights = LocalEngine(tiny_llama).runtime.weights
+    for panels in (weights.head.matrices, *(linear.matrices for linear in weights.linears.values())):
         assert "hg" in flags_at(panels.values.data_ptr())

@@ -85,7 +85,7 @@ def test_gpt_oss_in_mxfp4_equals_what_transformers_makes_of_it(mxfp4, start, che
 def test_gpt_oss_stays_in_four_bits_for_the_kernels(mxfp4, check):
     packed, wide, _ = mxfp4
     engine = LocalEngine(packed, INTERPRETED, max_batch=1, max_step_tokens=4)
-    linears = engine.runner._decoder._weights.linears
+    linears = engine.runtime.weights.linears
     assert isinstance(linears["layers.0.experts.gate_proj"].matrices, FourBitMatrices)
     check(engine.generate(PROMPT[:3], max_tokens=1), model=wide)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gpu_executor.core.model.products import Products
+from gpu_executor.core.model.linear import Linear
 from gpu_executor.core.runner.hardware import Hardware
 from gpu_executor.core.scheduler.loop import Engine
 from gpu_executor.core.self_check.environment import describe_environment
@@ -257,14 +257,14 @@ def test_a_stale_delta_row_is_caught(operation, start):
 
 
 def test_a_stale_delta_row_that_the_reference_reads_too_is_caught(start, monkeypatch):
-    project = Products.project
+    project = Linear.forward
 
     def with_every_row_adapted(*args):
         y = project(*args)
         return y if y.slots is None else y._replace(slots=torch.where(y.slots < 0, y.slots.max(), y.slots))
 
     engine = start(dtype="bfloat16", cuda_graphs=False)
-    monkeypatch.setattr(Products, "project", with_every_row_adapted)
+    monkeypatch.setattr(Linear, "forward", with_every_row_adapted)
     assert_caught(engine, "the model gives logits that are not finite")
 
 

@@ -1,4 +1,4 @@
-"""Each rank loads its own share of a checkpoint, in whatever form that is, and reads nothing else of it."""
+"""Each rank loads its own shard of a checkpoint, in whatever form that is, and reads nothing else of it."""
 
 import shutil
 
@@ -21,8 +21,8 @@ def moe(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", moe_intermediate_size=160, num_hidden_layers=1)
 
 
-def assert_shares_equal_the_whole(folder, **options):
-    """Returns the names of the products that stay quantised on both ranks."""
+def assert_shards_equal_the_whole(folder, **options):
+    """Returns the names of the GEMMs that stay quantised on both ranks."""
     whole, quantized = loaded_weights(folder, **options)
     model = describe(ModelFiles(folder).config())
     del whole["lm_head"]
@@ -38,25 +38,25 @@ def assert_shares_equal_the_whole(folder, **options):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_four_bit_shares_have_the_wholes_values_and_stay_in_four_bits(form, moe, tmp_path, monkeypatch):
+def test_four_bit_shards_have_the_wholes_values_and_stay_in_four_bits(form, moe, tmp_path, monkeypatch):
     monkeypatch.setattr(stored_codes, "_PIECE_VALUES", 1)
     narrow, _ = make_pair(tmp_path, moe, form)
     by_output = {"q_proj", "experts.gate_proj"}
     by_input = set() if "act-order" in form else {"o_proj", "experts.down_proj"}
-    assert assert_shares_equal_the_whole(narrow) == by_output | by_input
+    assert assert_shards_equal_the_whole(narrow) == by_output | by_input
 
 
 def test_nf4_at_load_is_the_same_base_on_any_number_of_ranks(moe):
-    assert len(assert_shares_equal_the_whole(moe, nf4=True, nf4_experts=True)) == 4
+    assert len(assert_shards_equal_the_whole(moe, nf4=True, nf4_experts=True)) == 4
 
 
 @pytest.mark.parametrize("form", FP8_FORMS)
-def test_fp8_shares_have_the_wholes_values_and_stay_in_fp8(form, tmp_path):
+def test_fp8_shards_have_the_wholes_values_and_stay_in_fp8(form, tmp_path):
     narrow, _ = make_fp8_pair(tmp_path, "qwen3", form, intermediate_size=320)
-    assert assert_shares_equal_the_whole(narrow, keep_fp8=True) == {"q_proj", "o_proj", "gate_proj", "down_proj"}
+    assert assert_shards_equal_the_whole(narrow, keep_fp8=True) == {"q_proj", "o_proj", "gate_proj", "down_proj"}
 
 
-def test_a_rank_uses_nothing_of_the_other_ranks_share(tiny_llama, tmp_path):
+def test_a_rank_uses_nothing_of_the_other_ranks_shard(tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "model")
     weights = load_file(model / "model.safetensors")
     for name, tensor in weights.items():

@@ -1,4 +1,4 @@
-"""The base model's products."""
+"""The base model's GEMMs, with weights in panels."""
 
 from functools import cache
 from typing import Any
@@ -21,9 +21,9 @@ _TALLEST = max(TILE_ROWS, 6)  # six rows and a column of weights fill the 16 reg
 def panel_matmul(
     x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
 ) -> Tensor:
-    """See `panel_matmul_torch`."""
-    product = multiply(array(x), panels, groups, tuning, None if out is None else array(out))
-    return tensor(product) if out is None else out
+    """Computes `loradock_kernels.panels.panel_matmul_torch` with a kernel."""
+    result = multiply(array(x), panels, groups, tuning, None if out is None else array(out))
+    return tensor(result) if out is None else out
 
 
 def multiply(
@@ -45,7 +45,7 @@ def multiply(
 
 @cache
 def _dense_tiles(rows: int, size: int) -> Ints:
-    """As `Groups` has them."""
+    """Returns the tiles of a single matrix, in the form in which `Groups` has them."""
     return np.array([(0, first, min(rows - first, size), 0) for first in range(0, rows, size)], np.int32)
 
 
@@ -53,7 +53,7 @@ def _dense_tiles(rows: int, size: int) -> Ints:
 def _tile(
     tile: Any, x: Floats, row: int, weights: np.ndarray, start: int, out: Floats, column: int, width: int, ahead: int
 ) -> None:
-    """A tile's rows of x, times the panel that begins at `start`."""
+    """Multiplies a tile's rows of x by the panel that begins at `start`."""
     depth = x.shape[1]
     for k in range(depth):
         prefetch(weights, start + k * LANES + ahead)
@@ -62,10 +62,10 @@ def _tile(
 
 
 @part
-def _share(
+def _run_thread(
     x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int, ahead: int, thread: int, threads: int
 ) -> None:
-    """Each thread has its own panels. A block of rows stays in its cache while those pass by."""
+    """Multiplies by one thread's panels. A block of rows stays in its cache while those pass by."""
     _, panels, depth, _ = weights.shape
     for index in range(len(tiles)):
         first = np.intp(tiles[index, 1])
@@ -92,4 +92,4 @@ def _share(
 )
 def _multiply(x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int, ahead: int, threads: int) -> None:
     for thread in prange(threads):
-        _share(x, weights, tiles, out, width, ahead, np.intp(thread), threads)
+        _run_thread(x, weights, tiles, out, width, ahead, np.intp(thread), threads)
