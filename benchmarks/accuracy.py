@@ -43,7 +43,7 @@ def engine_logprobs(engine: LocalEngine, adapter: object, ids: list[int]) -> tor
 
     def logits(hidden: torch.Tensor, *args: torch.Tensor) -> None:
         type(decoder).logits(decoder, hidden, *args)
-        found.append(args[-1][:, : engine.runtime.shape.vocab_size].float().log_softmax(-1).cpu())
+        found.append(args[-1][:, : engine.runtime.model.vocab_size].float().log_softmax(-1).cpu())
 
     decoder.logits = logits
     assert engine.generate(ids, adapter, 1, prompt_logprobs=True).reason == "length"

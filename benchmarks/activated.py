@@ -25,7 +25,7 @@ def rows(folder: Path) -> Iterator[Row]:
     config = setup.config if gpu else SMOLLM2_135M
     engine = start_engine(write_config(folder, config), setup, host_cache_size=GIB)
     for number in ADAPTERS:
-        engine.add_packed(number, random_adapter(engine.runtime.shape, number))
+        engine.add_packed(number, random_adapter(engine.runtime.model, number))
     engine.inbox.append(Preload(tuple(offer.key for offer in engine.offers.values())))
     engine.run()
     texts = ([n] * length for n in range(100))

@@ -23,7 +23,7 @@ from tokenizers.models import BPE
 from benchmarks.idle import paced_runtime
 from benchmarks.report import Row, finish
 from benchmarks.workloads import REFERENCE, Setup, start_engine, without_gpu
-from gpu_executor.core.constraints.compiler import Constraints
+from gpu_executor.core.constraints.compiler import GrammarCompiler
 from gpu_executor.core.runner import startup
 from gpu_executor.core.runner.hardware import find_hardware
 from gpu_executor.front.structure.compiling import make_grammar
@@ -69,7 +69,7 @@ def made_up_tokenizer(size: int) -> str:
 
 def random_answers(tokenizer_json: str, closing_chance: float) -> list[list[int]]:
     tokenizer = LLTokenizer(tokenizer_json)
-    constraints = Constraints(tokenizer_json, tokenizer.vocab_size)
+    constraints = GrammarCompiler(tokenizer_json, tokenizer.vocab_size)
     (quote,) = tokenizer.tokenize_str('"')
     chance = random.Random(0)
     answers: list[list[int]] = [[] for _ in range(CONSTRAINED)]
@@ -84,24 +84,24 @@ def random_answers(tokenizer_json: str, closing_chance: float) -> list[list[int]
 
 
 def script(engine: LocalEngine, answers: list[list[int]], prompt_length: int) -> None:
-    """Makes the device that computes nothing draw these answers. A request's seed says which."""
+    """Makes the device that computes nothing sample these answers. A request's seed says which."""
     device = engine.runner
-    draw = device.draw
+    sample = device.sample
 
-    def scripted_draw(forwarded, masks=None):
-        launched = draw(forwarded, masks)
+    def scripted_sample(forwarded, masks=None):
+        launched = sample(forwarded, masks)
 
         def result():
             found = launched.result()
             for chunk in forwarded.step.chunks:
                 if masks and chunk.row in masks.rows:
-                    drawn = chunk.position + len(chunk.ids) - prompt_length
-                    found.tokens[chunk.row] = [(answers[chunk.sampling.seed][drawn], 0.0)]
+                    sampled = chunk.position + len(chunk.ids) - prompt_length
+                    found.tokens[chunk.row] = [(answers[chunk.sampling.seed][sampled], 0.0)]
             return found
 
         return SimpleNamespace(replayed=True, done=launched.done, result=result)
 
-    device.draw = scripted_draw
+    device.sample = scripted_sample
 
 
 def step_ms(engine: LocalEngine, setup: Setup, constrained: int) -> tuple[float, float]:

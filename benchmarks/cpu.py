@@ -35,7 +35,7 @@ def rows(folder: Path) -> Iterator[Row]:
     model = make_model(folder / "model", initializer_range=0.04, **sizes)
     engine, peft = start_engine(model, SETUP), None
     for number in range(BATCH):
-        adapter = write_peft(folder / str(number), random_adapter(engine.runtime.shape, number))
+        adapter = write_peft(folder / str(number), random_adapter(engine.runtime.model, number))
         engine.add(number, adapter)
         if peft is None:
             peft = PeftModel.from_pretrained(load_model(model), adapter, "a0").eval()

@@ -28,7 +28,7 @@ def prepare(folder: Path, setup: Setup, adapters: int, dtype: str) -> LocalEngin
     """An engine that has passed its self-check, with adapters in its host cache."""
     engine = start_engine(write_config(folder, setup.config), setup)
     for number in range(adapters):
-        engine.add_packed(number, random_adapter(engine.runtime.shape, number, dtype=dtype))
+        engine.add_packed(number, random_adapter(engine.runtime.model, number, dtype=dtype))
     return engine
 
 
@@ -68,7 +68,7 @@ def bandwidth(engine: LocalEngine) -> float:
 
 def floor_ms(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> float:
     """The time to read what a decode step must read: weights, keys and values, and adapters."""
-    shape = engine.runtime.shape
+    shape = engine.runtime.model
     wide = next(cache.k.itemsize for cache in engine.runner.caches if isinstance(cache, LayerCache))
     linear = {"none": wide, "fp8": 1, "nf4": 0.5 + wide / NF4_BLOCK}[engine.settings.quantization]
     per_value = {"linear": linear, "router": wide, "head": wide}
@@ -79,7 +79,7 @@ def floor_ms(engine: LocalEngine, setup: Setup, size: int, adapters: int) -> flo
 
 
 def empty_slots(engine: LocalEngine) -> None:
-    engine.inbox += [Drop(key) for key in engine.engine.slots.resident]
+    engine.inbox += [Drop(key) for key in engine.engine.slots.pool.resident]
     engine.run()
 
 
@@ -89,7 +89,7 @@ def step_ms_while(engine: LocalEngine, setup: Setup, loading: bool) -> tuple[flo
     answers = [engine.submit(prompt, name, length) for name, prompt, length in setup.batch(32, 32, setup.long)]
     while not all(answer.tokens for answer in answers):
         engine.turn()
-    counters, slots = engine.engine.counters, engine.engine.slots
+    counters, slots = engine.engine.counters, engine.engine.slots.pool
     spare = [engine.offers[number].key for number in range(32, 48)]
     start, before = time.perf_counter(), replace(counters)
     while not any(answer.reason for answer in answers):
@@ -143,10 +143,10 @@ def sixteen_bit(folder: Path, setup: Setup) -> Generator[Row, None, float]:
     clear = partial(engine.runner.pool.clear, 0, 0, engine.offers[0].size)
     zeroing = statistics.median(seconds(lambda: (clear(), synchronize(engine))) for _ in range(20))
     yield Row("Zeroing a slot", zeroing * 1e3, "ms", remark="with its launch and the wait for it")
-    engine.add_packed("wide", random_adapter(engine.runtime.shape, 0, rank=256))
+    engine.add_packed("wide", random_adapter(engine.runtime.model, 0, rank=256))
     run(setup.requests(["wide"], 4, 1))
     beside = setup.decode_ms(run, 32, 32)
-    assert engine.offers["wide"].key in engine.engine.slots.resident
+    assert engine.offers["wide"].key in engine.engine.slots.pool.resident
     yield Row(
         "32 and 32, with a rank-256 adapter in the pool", beside, "ms", 8.8, remark=f"{times[32, 32]:.2f} without"
     )

@@ -27,11 +27,11 @@ ANSWER_TOKENS = 1000
 
 
 def start(folder: Path, setup: Setup, tenants: int = 1, **settings: object) -> LocalEngine:
-    """With an adapter for each request. Those beyond the running ones share an image, since they never get a slot."""
+    """Starts an engine with an adapter for each request. Those that never get a slot reuse the others' bytes."""
     with mock.patch.object(startup, "start_runtime", idle_runtime):
         engine = start_engine(write_config(folder, setup.config), setup, overlap=True, prefix_cache=True, **settings)
     for number in range(RUNNING):
-        engine.add_packed(number, random_adapter(engine.runtime.shape, number))
+        engine.add_packed(number, random_adapter(engine.runtime.model, number))
     for number in range(RUNNING + WAITING):
         key = AdapterKey(f"tenant {number % tenants}", f"{number:064x}")
         engine.offers[number] = replace(engine.offers[number % RUNNING], key=key)
@@ -58,7 +58,7 @@ def turn_times(engine: LocalEngine, setup: Setup, queued: Iterable[int] = (), **
     times = []
     while max(len(answer.tokens) for answer in answers) < ANSWER_TOKENS - 2:
         began = time.thread_time()
-        events = engine.engine.turn([])
+        events = engine.engine.step([])
         wire.encode(events)
         times.append((time.thread_time() - began) * 1e3)
         for event in events:

@@ -24,12 +24,12 @@ _start_runtime = startup.start_runtime
 
 def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any) -> Runtime:
     """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
-    drawn = torch.zeros((settings.max_batch, 2))
+    sampled = torch.zeros((settings.max_batch, 2))
     decoder = SimpleNamespace(embed=lambda *args: None, forward=lambda *args: None, logits=lambda *args: None)
 
     def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
-        drawn[:, 0].add_(1).remainder_(runtime.shape.vocab_size)
-        return drawn[: len(logits)].clone()
+        sampled[:, 0].add_(1).remainder_(runtime.model.vocab_size)
+        return sampled[: len(logits)].clone()
 
     ops = SimpleNamespace(sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None)
     with (
@@ -75,9 +75,9 @@ class Paced:
         self._busy_until = max(self._busy_until, time.monotonic()) + duration
         return forwarded
 
-    def draw(self, forwarded: ForwardedStep, masks: Masks | None = None) -> _PacedStep:
-        """The step cannot end before its draw is launched."""
-        launched = self._runner.draw(forwarded, masks)
+    def sample(self, forwarded: ForwardedStep, masks: Masks | None = None) -> _PacedStep:
+        """The step cannot end before its sample is launched."""
+        launched = self._runner.sample(forwarded, masks)
         self._busy_until = max(self._busy_until, time.monotonic())
         return _PacedStep(launched, self._busy_until)
 

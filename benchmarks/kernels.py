@@ -47,7 +47,7 @@ def step_ms(engine: LocalEngine, setup: Setup, slots: Sequence[int], tokens: int
 
     def run() -> None:
         for _ in range(count):
-            engine.runner.draw(engine.runner.forward(step))
+            engine.runner.sample(engine.runner.forward(step))
         synchronize(engine)
 
     run()
@@ -61,7 +61,7 @@ def added_ms(engine: LocalEngine, setup: Setup, slots: Sequence[int], tokens: in
 def print_profile(engine: LocalEngine) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(10):
-            engine.runner.draw(engine.runner.forward(step_of(MIXES["32 distinct"], 1)))
+            engine.runner.sample(engine.runner.forward(step_of(MIXES["32 distinct"], 1)))
         synchronize(engine)
     print("\n| Kernel, 32 distinct, rank 16 | Launches a step | ms a step |\n|---|---|---|")
     for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:12]:
@@ -83,7 +83,7 @@ def start(setup: Setup) -> LocalEngine:
 
 
 def use(engine: LocalEngine, rank: int, dtype: str) -> None:
-    engine.add_packed((rank, dtype), random_adapter(engine.runtime.shape, 0, rank, dtype))
+    engine.add_packed((rank, dtype), random_adapter(engine.runtime.model, 0, rank, dtype))
     fill_slots(engine, (rank, dtype))
 
 

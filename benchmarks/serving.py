@@ -56,7 +56,7 @@ def direct_rates(model: Path, setup: Setup, adapters: int) -> dict[str, float]:
     with nullcontext() if ON_GPU else mock.patch.object(startup, "start_runtime", paced_runtime):
         engine = start_engine(model, setup)
     for number in range(adapters):
-        engine.add_packed(number, random_adapter(engine.runtime.shape, number))
+        engine.add_packed(number, random_adapter(engine.runtime.model, number))
     return rates(setup, partial(run_on, engine))
 
 

@@ -1,5 +1,5 @@
 """Everything that the gRPC front and the engine process say to each other. Each direction keeps its order,
-except that other commands may pass a `Submit`: see service/outbox.py.
+except that other commands may pass a `Submit`: see front/service/outbox.py.
 
 An adapter reaches a slot like this: the engine sends `Fetch`; the front answers exactly once, with `Offer` or
 `FetchFailed`; the engine answers each `Offer` exactly once with `Release`, when its copy has finished or it no longer
@@ -23,6 +23,7 @@ ALL_KERNELS = "all kernels"  # as the `kernel` of a `Replacement`
 _FINDING_CHARACTERS = 300
 _LARGEST_TOP_K = 2**24  # fp32 counts exactly up to here, far beyond any vocabulary
 
+EndReason = Literal["stop", "length", "cancelled", "error"]
 Candidates = list[tuple[int, float]]  # the likeliest tokens, each with its log-probability
 
 
@@ -39,7 +40,7 @@ class BaseTokenizer(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """Checked by the front; the engine trusts it."""
+    """How a request's tokens are sampled. The front has checked these values, and the engine trusts them."""
 
     max_tokens: int
     temperature: float = 0.0
@@ -49,22 +50,25 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    seed: int = 0  # any integer; the front draws one for a request that has none
+    seed: int = 0  # any integer; the front picks one for a request that has none
     stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence tokens, unless they are ignored
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     prompt_top_logprobs: int = 0  # with `prompt_logprobs`
     logit_bias: tuple[tuple[int, float], ...] = ()
-    min_length: int = 0  # of prompt and answer together; until then no stop token is drawn
+    min_length: int = 0  # of prompt and answer together; until then no stop token is sampled
 
     @cached_property
     def key(self) -> int:
-        """64 random bits from the seed."""
+        """Returns 64 random bits that are made from the seed."""
         return int.from_bytes(hashlib.blake2b(b"%d" % self.seed, digest_size=8).digest())
 
     @cached_property
     def safe_temperature(self) -> float:
-        """Within fp32. Below this range noise cannot change the winner, and above it the noise would overflow."""
+        """Returns the temperature within fp32's range.
+
+        Below it, noise cannot change the winner, and above it the noise would overflow.
+        """
         return min(max(self.temperature, 1e-30), 1e30) if self.temperature else 0.0
 
     @cached_property
@@ -77,7 +81,7 @@ class Sampling:
 
     @cached_property
     def bias_table(self) -> np.ndarray:
-        """[2, tokens]: the ids of `logit_bias`, and below them its values."""
+        """Returns [2, tokens]: the ids of `logit_bias`, and below them its values."""
         return np.array(self.logit_bias, np.float64).reshape(-1, 2).T
 
     @cached_property
@@ -86,7 +90,7 @@ class Sampling:
 
     @cached_property
     def filter_values(self) -> tuple[float, float, float]:
-        """As `find_thresholds` takes them."""
+        """Returns top-k, top-p and min-p, as `find_thresholds` takes them."""
         return (min(self.top_k, _LARGEST_TOP_K), self.top_p, self.min_p) if self.filters else (0, 1, 0)
 
 
@@ -99,7 +103,7 @@ class Constraint:
 
 @dataclass(frozen=True, slots=True)
 class Submit:
-    """One sample to generate. It gets exactly one `Ended`."""
+    """Asks for one sample to be generated. It gets exactly one `Ended`."""
 
     request_id: int
     tenant: str
@@ -114,14 +118,14 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """Does nothing if the request has ended."""
+    """Ends a request. It does nothing if the request has ended."""
 
     request_id: int
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """The adapter's image (see adapters/image.py) lies at this place in the host cache."""
+    """Says where in the host cache the device adapter lies (see loradock/formats/device_adapter.py)."""
 
     key: AdapterKey
     offset: int
@@ -140,22 +144,22 @@ class FetchFailed:
 
 @dataclass(frozen=True, slots=True)
 class SetPins:
-    """All pins, oldest first. The engine holds as many as leave one slot free, and tries a failed one again when
-    this message is repeated."""
+    """Lists all pins, oldest first. The engine holds as many as leave one slot free, and tries a failed one again
+    when this message is repeated."""
 
     keys: tuple[AdapterKey, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Preload:
-    """Fill free slots with these adapters, hottest first. Evicts nothing."""
+    """Fills free slots with these adapters, hottest first. It evicts nothing."""
 
     keys: tuple[AdapterKey, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Free the adapter's slot, if it has one, as soon as no request needs it."""
+    """Frees the adapter's slot, if it has one, as soon as no request needs it."""
 
     key: AdapterKey
 
@@ -178,7 +182,7 @@ class StartupStage(StrEnum):
 
     @property
     def runs_kernels(self) -> bool:
-        """Whether a crash in this stage may be a kernel's fault."""
+        """Returns whether a crash in this stage may be a kernel's fault."""
         return self not in (StartupStage.LOADING, StartupStage.WAITING)
 
 
@@ -195,7 +199,7 @@ class Ready:
     shape: Model
     device: str
     dtype: str  # `bfloat16`, `float16` or `float32`
-    fp8: bool  # False where the device cannot read E4M3, so that images must widen it
+    fp8: bool  # False where the device cannot read E4M3, so that adapters must be widened
     max_model_len: int  # any request of at most this many tokens, prompt plus answer, fits
     max_vocab_size: int  # with the headroom for added tokens
     pool_bytes: int
@@ -234,7 +238,7 @@ class Started(NamedTuple):
 
 
 class PromptLogprobs(NamedTuple):
-    """Comes once, before the request's first token."""
+    """The log-probabilities of a request's prompt. They come once, before its first token."""
 
     request_id: int
     logprobs: list[float]
@@ -251,10 +255,10 @@ class Tokens(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """Comes after the request's last token. With `stop`, that token is a stop token or completes the constraint."""
+    """Says that a request has had its last token. With `stop`, that is a stop token or completes the constraint."""
 
     request_id: int
-    reason: Literal["stop", "length", "cancelled", "error"]
+    reason: EndReason
     error: LoradockError | None = None
 
 

@@ -1,4 +1,4 @@
-"""The model, and how the device is shared out."""
+"""Declares the engine's settings: the model, how the device's memory is divided, and how slots are given out."""
 
 import math
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class RuntimeSettings:
     kv_cache_size: Bytes | None = setting(
         "Device memory for keys and values. Default: what is left on a GPU, 2GiB on a CPU.", None, minimum=1
     )
-    gpu_memory_fraction: float = setting("The share of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
+    gpu_memory_fraction: float = setting("The fraction of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     kernels: Literal["auto", "triton", "torch"] = setting(
         "auto replaces a kernel that fails at start, triton stops then, and torch uses none of our kernels.", "auto"
     )
@@ -94,7 +94,7 @@ class RuntimeSettings:
         return gpu if self.self_check is None else self.self_check
 
     def max_vocab_size(self, base_size: int) -> int:
-        """The width of every row of logits."""
+        """Returns the width of every row of logits."""
         return math.ceil((base_size + self.max_added_tokens) / _LOGIT_ALIGNMENT) * _LOGIT_ALIGNMENT
 
 

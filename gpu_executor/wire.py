@@ -1,4 +1,4 @@
-"""How messages cross the socket pair between the front and the engine: lists of them, pickled, behind a length.
+"""Carries messages over the socket pair between the front and the engine: lists of them, pickled, behind a length.
 
 Both ends are this program and nobody else can reach the socket, so pickle is safe here.
 """
@@ -16,7 +16,7 @@ _FAREWELL_SECONDS = 5
 
 
 class FrontGone(ConnectionError):
-    """Unlike a connection to another rank, this one ends whenever the executor does."""
+    """The front has closed its socket. That is no failure, since it happens whenever the executor ends."""
 
 
 def encode(messages: Sequence[object]) -> bytes:
@@ -72,7 +72,7 @@ class Link:
         self._socket.sendall(self._unsent + encode([message]))
 
     def receive(self, timeout: float | None) -> list[Any]:
-        """What has arrived, waiting up to `timeout` for the first of it."""
+        """Returns the messages that have arrived, and waits up to `timeout` for the first of them."""
         if timeout != 0:
             writing = [self._socket] if self._unsent else []
             select.select([self._socket], writing, [], timeout)

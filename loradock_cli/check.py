@@ -97,7 +97,7 @@ def _run(settings: RuntimeSettings, show: Callable[[_CheckResult], None]) -> _Ch
         runtime = start_runtime(settings, host_cache, hardware, ranks)
         result.report.faults += _faults_behind(runtime.kernels.replacements, settings)
         result.settings |= {
-            "model_type": runtime.shape.model_type,
+            "model_type": runtime.model.model_type,
             "dtype": runtime.dtype,
             "quantization": settings.quantization,
             "kv_cache_dtype": settings.kv_cache_dtype,

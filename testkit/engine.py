@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from adapter_store.validation import PackOptions, pack
 from gpu_executor import protocol
-from gpu_executor.core.constraints.compiler import Constraints
+from gpu_executor.core.constraints.compiler import GrammarCompiler
 from gpu_executor.core.parallel.team import Team
 from gpu_executor.core.scheduler.loop import Engine
 from gpu_executor.front.adapters.host_cache import open_anonymous_file
@@ -78,7 +78,7 @@ class Driver:
     def turn(self):
         commands = self.inbox
         self.inbox = []
-        for event in self.engine.turn(commands):
+        for event in self.engine.step(commands):
             self.receive(event)
 
     def receive(self, event):
@@ -103,7 +103,7 @@ class Driver:
 
     def run(self):
         """Until the engine has nothing left to do."""
-        while self.inbox or self.engine.patience is not None:
+        while self.inbox or self.engine.timeout is not None:
             self.turn()
         assert not self.open, "the engine went idle with requests that have not ended"
 
@@ -133,8 +133,8 @@ class Overlapped:
         self.forward = device.forward
         self._device = device
 
-    def draw(self, forwarded, masks=None):
-        launched = self._device.draw(forwarded, masks)
+    def sample(self, forwarded, masks=None):
+        launched = self._device.sample(forwarded, masks)
         return SimpleNamespace(replayed=launched.replayed, done=lambda: False, result=launched.result)
 
 
@@ -170,8 +170,8 @@ class LocalEngine(Driver):
         clock = TurnClock(seconds_per_turn) if seconds_per_turn else time.monotonic
         device = self.team.lead(self.runner, self.host_cache)
         device = Overlapped(device) if overlap else device
-        constraints = Constraints(tokenizer_json, self.runner.sampler.max_vocab_size)
-        super().__init__(Engine(self.settings, device, clock, constraints=constraints))
+        constraints = GrammarCompiler(tokenizer_json, self.runner.sampler.max_vocab_size)
+        super().__init__(Engine(self.settings, device, clock, grammars=constraints))
 
     def add(self, name, folder, **options):
         """Packs a PEFT folder as the store would."""
@@ -185,11 +185,11 @@ class LocalEngine(Driver):
 
         runtime = self.runtime
         target = replace(device_target(runtime), shape=runtime.whole, max_rank=self.settings.max_rank)
-        image = DeviceAdapterMaker(target, runtime.ranks.size)(packed)
-        image.write(memoryview(self.host_cache)[self._host_used :])
+        on_device = DeviceAdapterMaker(target, runtime.ranks.size)(packed)
+        on_device.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
-        self.offers[name] = protocol.Offer(key, self._host_used, image.size, image.extras, image.experts)
-        self._host_used += image.size
+        self.offers[name] = protocol.Offer(key, self._host_used, on_device.size, on_device.extras, on_device.experts)
+        self._host_used += on_device.size
 
     def close(self):
         """CUDA must let go of the host cache before its addresses are used again."""

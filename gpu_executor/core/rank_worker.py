@@ -1,4 +1,4 @@
-"""The process of every rank but the first: `python -m gpu_executor.core.rank_worker SEAT`, with a `Seat` as JSON."""
+"""Runs a rank other than the first: `python -m gpu_executor.core.rank_worker SEAT`, with a `Seat` as JSON."""
 
 import gc
 import json
@@ -70,7 +70,7 @@ class _Rank:
             host_cache = mmap.mmap(-1, welcome["host_cache_size"] // settings.tensor_parallel + 1)
         else:
             host_cache = mmap.mmap(seat.inherited[2], 0)
-        self._lifeline = Lifeline(lifeline, host_cache, welcome["patience"], self._exit)
+        self._lifeline = Lifeline(lifeline, host_cache, welcome["timeout"], self._exit)
 
         hardware = rendezvous.find_own_hardware(settings.device, seat.index, seat.on_this_machine)
         rendezvous.require_alike(store, seat.rank, rank_facts(settings, hardware, first_of_machine=seat.index == 0))
@@ -85,7 +85,7 @@ class _Rank:
         Follower(runtime.runner, orders, self._lifeline, self._remote).serve()
 
     def _exit(self, failure: str | None) -> NoReturn:
-        """An orderly exit would wait for the other ranks, or call into a broken device."""
+        """Ends the process at once. An orderly exit would wait for the other ranks, or call into a broken device."""
         if failure and self._remote:
             print(f"Error: rank {self._seat.rank} stops. {failure}", file=sys.stderr)
         os._exit(1 if failure else 0)

@@ -1,4 +1,4 @@
-"""How the threads of the CPU's kernels wait for each other. OpenMP reads this once, as torch is imported."""
+"""Sets how the threads of the CPU's kernels wait for each other. OpenMP reads this once, as torch is imported."""
 
 import os
 

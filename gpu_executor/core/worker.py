@@ -1,4 +1,4 @@
-"""The engine's process: `python -m gpu_executor.core.worker SOCKET_FD HOST_CACHE_FD`, started by the front."""
+"""Runs the engine's process, which the front starts as `python -m gpu_executor.core.worker SOCKET_FD HOST_CACHE_FD`."""
 
 import gc
 import logging
@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from gpu_executor import wire
-from gpu_executor.core.constraints.compiler import Constraints
+from gpu_executor.core.constraints.compiler import GrammarCompiler
 from gpu_executor.core.parallel.processes import exit_with_starter
 from gpu_executor.core.parallel.team import Team
 from gpu_executor.core.scheduler.loop import Engine
@@ -52,7 +52,7 @@ class _Worker:
             self._exit(f"The engine failed: {error!r}")
 
     def _greetings(self) -> Iterator[Any]:
-        """The settings and then the vocabulary. The front sends nothing else before the engine is ready."""
+        """Yields the settings and then the tokenizer. The front sends nothing else before the engine is ready."""
         while True:
             yield from self._link.receive(None)
 
@@ -80,11 +80,12 @@ class _Worker:
             log.warning("The self-check left out %s.", part)
         device = self._team.lead(runtime.runner, host_cache)
         self._link.send([StartupStage.WAITING])
-        vocabulary: BaseTokenizer = next(greetings)
-        max_vocab_size = settings.max_vocab_size(runtime.shape.vocab_size)
-        constraints = Constraints(vocabulary.tokenizer_json, max_vocab_size)
+        tokenizer: BaseTokenizer = next(greetings)
+        max_vocab_size = settings.max_vocab_size(runtime.model.vocab_size)
+        grammars = GrammarCompiler(tokenizer.tokenizer_json, max_vocab_size)
         gc.freeze()  # a full collection over torch's objects would stall the steps for 100 ms or more
-        return Engine(settings, device, host_cache_bytes=len(host_cache), constraints=constraints), Ready(
+        engine = Engine(settings, device, host_cache_bytes=len(host_cache), grammars=grammars)
+        return engine, Ready(
             shape=runtime.whole,
             device=hardware.name,
             dtype=runtime.dtype,
@@ -102,7 +103,7 @@ class _Worker:
         )
 
     def _exit(self, failure: str | None, refusal: bool = False) -> NoReturn:
-        """From any thread. The first to call it gives the reason."""
+        """Ends the process, from any thread. The first to call it gives the reason."""
         self._ending.acquire()
         if failure is not None:
             with suppress(OSError):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpu_executor.core.runner.hardware import find_hardware
-from gpu_executor.core.runner.spans import cut_contexts
+from gpu_executor.core.runner.kv_splits import split_contexts
 from loradock_kernels import attention, names, prefixes, tuning
 from loradock_kernels.backends import TorchOps, TritonOps
 from loradock_kernels.contexts import Contexts
@@ -65,7 +65,7 @@ def check(
         tiles += [[len(pages), first + n, min(step, new - n), old + n] for n in range(0, new, step)]
         pages += own
         first += new
-    splits = cut_contexts([field for tile in tiles for field in tile], settings, window)
+    splits = split_contexts([field for tile in tiles for field in tile], settings, window)
     contexts = Contexts(
         tiles=target.ints([*tiles, [0, 0, 0, 0]]),
         kv_splits=target.ints(splits.kv_splits + [0] * (2 * settings.kv_splits - len(splits.kv_splits))).view(-1, 2),

@@ -24,7 +24,7 @@ from gpu_executor.core.model.loading.stored_codes import StoredCodes
 from gpu_executor.core.runner import startup
 from gpu_executor.core.runner.faults import KernelFault
 from gpu_executor.core.runner.hardware import Hardware
-from gpu_executor.core.runner.step import Chunk, History, Step
+from gpu_executor.core.runner.step import Chunk, History, Score, Step
 from gpu_executor.protocol import Sampling
 from gpu_executor.settings import RuntimeSettings
 from loradock.settings import GIB
@@ -171,12 +171,11 @@ def traffic(runner, has_experts):
                         pages,
                         sampling,
                         History([1], []),
-                        targets,
-                        0,
                         pages,
+                        readout=Score(targets) if targets else None,
                     )
                 )
-            runner.draw(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
+            runner.sample(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
 
 
 def main(capability, case, disassemble):
@@ -192,7 +191,7 @@ def main(capability, case, disassemble):
         mock.patch.object(startup, "RandomCheckpoint", CHECKPOINTS.get(case.partition("-")[2], RandomCheckpoint)),
         mock.patch("gpu_executor.core.runner.runner.download", lambda tensor: tensor),
         mock.patch("gpu_executor.core.runner.sampler.download", lambda tensor: tensor),
-        mock.patch("gpu_executor.core.runner.scoring.download", lambda tensor: tensor),
+        mock.patch("gpu_executor.core.runner.readouts.download", lambda tensor: tensor),
         # Sizes between these compile nothing new, or the traffic would show it.
         mock.patch("gpu_executor.core.runner.graphs._DECODE_SIZES", (1,)),
         mock.patch("gpu_executor.core.runner.graphs._MIXED_SIZES", (32, 128, 2048)),
@@ -207,7 +206,7 @@ def main(capability, case, disassemble):
         own = runtime.kernels.after([KernelFault(name, "") for name in (*libraries, WIDENED_FOUR_BIT)])
         runtime.runner.with_settings_of(own).prepare(None)
         at_start = {kernel.hash: kernel for kernel, _ in gpu.launches}
-        traffic(runtime.runner, bool(runtime.shape.expert_layers))
+        traffic(runtime.runner, bool(runtime.model.expert_layers))
     afterwards = {kernel.name for kernel, _ in gpu.launches if kernel.hash not in at_start}
     print(json.dumps({"at_start": describe([*at_start.values()], disassemble), "afterwards": [*afterwards]}))
 

@@ -14,7 +14,7 @@ import torch
 from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.parallel.addresses import LOOPBACK
 from gpu_executor.core.parallel.following import Follower
-from gpu_executor.core.parallel.frames import Frame, Kind, receive
+from gpu_executor.core.parallel.frames import Frame, FrameKind, receive
 from gpu_executor.core.parallel.leading import AllRanks
 from gpu_executor.core.parallel.lifeline import Lifeline
 from gpu_executor.core.parallel.peers import Connections, Peer
@@ -60,7 +60,7 @@ class ThreadTeam:
             cache = mmap.mmap(-1, host_cache_size // size + 1) if remote else mmap.mmap(host_cache_fd, 0)
             threading.Thread(target=self._follow, args=(rank, *theirs, cache, remote), daemon=True).start()
             self.peers.append(Peer(rank, Connections(*ours), remote, self._on_failure))
-            self.peers[-1].start(Frame(Kind.WELCOME), PATIENCE)
+            self.peers[-1].start(Frame(FrameKind.WELCOME), PATIENCE)
         ranks = self._ranks(0)
         self.group = RecordedGroup(ranks.group)
         return self._hardware, replace(ranks, group=self.group)

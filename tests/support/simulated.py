@@ -1,11 +1,11 @@
-"""A device without tensors. It keeps what each KV place and each slot holds, so that a mistake in the engine's
+"""A device without tensors. It keeps what each KV index and each slot holds, so that a mistake in the engine's
 bookkeeping changes a token or trips an assertion."""
 
 import math
 from collections import deque
 from dataclasses import dataclass
 
-from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, Result, last_token_of
+from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, Result, Scores, last_token_of
 from gpu_executor.core.scheduler.loop import Engine
 from gpu_executor.protocol import AdapterKey, Offer
 from gpu_executor.settings import EngineSettings
@@ -44,7 +44,7 @@ class Held:
 
 
 class SimulatedPool:
-    """An adapter is a number, which is also its place in the host cache."""
+    """An adapter is a number, which is also its offset in the host cache."""
 
     def __init__(self, size, uncollected):
         self.size = size
@@ -105,35 +105,35 @@ class SimulatedDevice:
         self._window_kv = {}
         self._angles = {}
         self._sampled = {}
-        self._undrawn = None
+        self._unsampled = None
 
     def forward(self, step):
         """Like a layer of the model, it stores the keys and values of all chunks before it reads any."""
         tokens = sum(len(chunk.ids) for chunk in step.chunks)
-        assert self._undrawn is None
+        assert self._unsampled is None
         assert tokens <= self.limits.max_step_tokens
         assert all(chunk.ids for chunk in step.chunks)
         assert [chunk.slot for chunk in step.chunks] == sorted(chunk.slot for chunk in step.chunks)
         assert len(step.chunks) <= self.limits.max_batch
-        by_row = [chunk.row for chunk in step.chunks if self.states or chunk.sampling or chunk.targets]
+        by_row = [chunk.row for chunk in step.chunks if self.states or chunk.sampling or chunk.readout]
         assert len(set(by_row)) == len(by_row)
-        written = [place for chunk in step.chunks for place in self._store(chunk)]
+        written = [index for chunk in step.chunks for index in self._store(chunk)]
         assert len(set(written)) == tokens
         for chunk in step.chunks:
             self._check_context(chunk)
         self.tokens_run += tokens
-        self._undrawn = step
+        self._unsampled = step
         return step
 
-    def draw(self, step, masks=None):
-        assert step is self._undrawn
-        self._undrawn = None
-        result = Result({}, {}, {}, {})
+    def sample(self, step, masks=None):
+        assert step is self._unsampled
+        self._unsampled = None
+        result = Result({}, {}, {})
         for chunk in step.chunks:
             if chunk.sampling:
-                result.tokens[chunk.row] = [self._draw(chunk)]
-            if chunk.targets:
-                result.targets[chunk.row] = [float(token) for token in chunk.targets]
+                result.tokens[chunk.row] = [self._sample(chunk)]
+            if chunk.readout:
+                result.readouts[chunk.row] = Scores([float(token) for token in chunk.readout.targets], [])
         self.uncollected.append(_Launched(self, step.chunks, result))
         return self.uncollected[-1]
 
@@ -145,30 +145,30 @@ class SimulatedDevice:
 
     def _store(self, chunk):
         kv_indices = _kv_indices(chunk, chunk.position)
-        for at, (place, token) in enumerate(zip(kv_indices, chunk.ids, strict=True), chunk.position):
+        for at, (index, token) in enumerate(zip(kv_indices, chunk.ids, strict=True), chunk.position):
             if token == last_token_of(chunk.row):
                 token = self._sampled[chunk.row]
-            self._kv[place] = self._adapter(chunk), token
-            self._angles[place] = chunk.rope_offset
+            self._kv[index] = self._adapter(chunk), token
+            self._angles[index] = chunk.rope_offset
             if self.limits.window:
-                self._window_kv[_window_place(chunk, at)] = *self._kv[place], at, chunk.rope_offset
+                self._window_kv[_window_index(chunk, at)] = *self._kv[index], at, chunk.rope_offset
             if self.states:
-                self.states.rows[chunk.row] = _advance(self.states.rows.get(chunk.row), *self._kv[place])
+                self.states.rows[chunk.row] = _advance(self.states.rows.get(chunk.row), *self._kv[index])
         return kv_indices
 
     def _check_context(self, chunk):
         kv_indices = _kv_indices(chunk, 0)
-        assert {self._angles[place] for place in kv_indices} == {chunk.rope_offset}
+        assert {self._angles[index] for index in kv_indices} == {chunk.rope_offset}
         if window := self.limits.window:
             for at in range(max(chunk.position + 1 - window, 0), len(kv_indices)):
-                assert self._window_kv[_window_place(chunk, at)] == (*self._kv[kv_indices[at]], at, chunk.rope_offset)
+                assert self._window_kv[_window_index(chunk, at)] == (*self._kv[kv_indices[at]], at, chunk.rope_offset)
 
-    def _draw(self, chunk):
+    def _sample(self, chunk):
         switch = self.limits.rope_switch
         assert chunk.rope_offset == (switch if chunk.position + len(chunk.ids) > switch else 0)
         state = None
-        for place in _kv_indices(chunk, 0):
-            state = _advance(state, *self._kv[place])
+        for index in _kv_indices(chunk, 0):
+            state = _advance(state, *self._kv[index])
         assert self.states is None or self.states.rows[chunk.row] == state
         token = (state + chunk.sampling.seed) % VOCABULARY
         self._sampled[chunk.row] = token
@@ -177,12 +177,14 @@ class SimulatedDevice:
 
 def _kv_indices(chunk, start):
     positions = range(start, chunk.position + len(chunk.ids))
-    return [(chunk.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in positions]
+    return [(chunk.page_table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in positions]
 
 
-def _window_place(chunk, at):
-    assert len(chunk.window_pages) == len(chunk.pages) and chunk.window_pages[at // PAGE_TOKENS] != NO_PAGE
-    return chunk.window_pages[at // PAGE_TOKENS], at % PAGE_TOKENS
+def _window_index(chunk, at):
+    assert (
+        len(chunk.window_page_table) == len(chunk.page_table) and chunk.window_page_table[at // PAGE_TOKENS] != NO_PAGE
+    )
+    return chunk.window_page_table[at // PAGE_TOKENS], at % PAGE_TOKENS
 
 
 class _Launched:
@@ -234,7 +236,7 @@ class SimulatedEngine(Driver):
     @property
     def resident(self):
         """Next to be evicted first."""
-        return [int(key.digest) for key in self.engine.slots.resident]
+        return [int(key.digest) for key in self.engine.slots.pool.resident]
 
     def keys(self, *adapters):
         return tuple(self.offers[adapter].key for adapter in adapters)

@@ -40,7 +40,7 @@ class _Compilation(NamedTuple):
     samples: dict[int, Submit]  # of one prompt, by request id
 
 
-class Constraints:
+class GrammarCompiler:
     def __init__(self, tokenizer_json: str | None, max_vocab_size: int) -> None:
         self.compiling: dict[int, int] = {}  # each request's prompt id
         self._compilations: dict[int, _Compilation] = {}  # by prompt id
@@ -57,7 +57,7 @@ class Constraints:
                 self._why_not = f"llguidance cannot read its tokenizer ({str(error)[:200]})"
 
     def compile(self, submit: Submit) -> None:
-        """`take_compiled` yields the request later, unless it is cancelled."""
+        """Starts compiling the request's grammar. `take_compiled` yields the request later, unless it is cancelled."""
         assert submit.constraint
         prompt_id = submit.request_id if submit.prompt_id is None else submit.prompt_id
         if prompt_id not in self._compilations:
@@ -95,7 +95,7 @@ class Constraints:
         return Matcher(compiled.matcher.deep_copy(), compiled.own, self._end_mark, stop_token_ids, compiled.limits)
 
     def masks(self, matchers: dict[int, Matcher]) -> Masks:
-        """`matchers` is by request row."""
+        """Returns the masks of these matchers, which are given by request row."""
         bits = np.empty((len(matchers), self._words), np.int32)
         start = time.perf_counter()
         self._fill(list(matchers.values()), bits)
@@ -153,7 +153,9 @@ def _count_mask_threads() -> int:
 
 
 def _tokenizer(tokenizer_json: str, end_mark: int) -> LLTokenizer:
-    """Every id that the base lacks becomes a special token, so that a grammar can name an adapter's by its id.
+    """Returns the tokenizer for llguidance.
+
+    Every id that the base lacks becomes a special token, so that a grammar can name an adapter's token by its id.
 
     Each request has its own end tokens, so llguidance gets one that is beyond all real ids.
     """

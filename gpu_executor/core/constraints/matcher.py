@@ -51,7 +51,7 @@ class Matcher:
         stop_token_ids: frozenset[int],
         limits: GrammarLimits | None,
     ) -> None:
-        """`end_mark` is the token that `matcher` allows where the answer may end."""
+        """Takes llguidance's matcher, which allows the token `end_mark` where the answer may end."""
         self.error: LoradockError | None = None
         self.inner = matcher
         self._own = own
@@ -70,7 +70,7 @@ class Matcher:
             self.error = constraint_failed(_HALFWAY, "its masks take too long, as those of an ambiguous grammar do")
 
     def complete(self, mask: np.ndarray) -> None:
-        """Amends the mask that `inner` made. With `error` it allows everything, and the draw must be dropped."""
+        """Amends the mask that `inner` made. With `error` it allows everything, and the sample must be dropped."""
         if self.inner.is_error():
             self.error = constraint_failed(_HALFWAY, self.inner.get_error())
         else:
@@ -95,7 +95,7 @@ class Matcher:
         _forbid(bits, self._end_mark)
 
     def consume(self, token: int) -> bool:
-        """False if the sample ends here: because nothing more could follow, or with `error`."""
+        """Advances by a token. Returns False if the sample ends here: because nothing could follow, or with `error`."""
         matcher = self.inner
         is_spelled = token in self._own.spellings and not self._is_named(token)
         if self._limits and not self._limits.consume(token, self._own.texts[token] if is_spelled else None):
@@ -110,7 +110,10 @@ class Matcher:
         return not matcher.is_stopped()
 
     def _is_named(self, token: int) -> bool:
-        """A marker such as `<think>` counts as the marker, also where the answer could begin with its text."""
+        """Returns whether the grammar names the token.
+
+        A marker such as `<think>` counts as the marker, even where the answer could begin with its text.
+        """
         return token not in self._own.redefined and self.inner.validate_tokens([token]) == 1
 
     def _may_spell(self, token: int) -> bool:

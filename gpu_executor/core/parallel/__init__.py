@@ -1,1 +1,1 @@
-"""One model on several ranks. Rank 0 has the scheduler and draws the tokens, and the others do as it says."""
+"""Runs one model on several ranks. Rank 0 schedules and samples, and the others do as it says."""

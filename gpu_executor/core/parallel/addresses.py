@@ -1,4 +1,4 @@
-"""Where ranks meet."""
+"""Reads and chooses the addresses at which ranks meet."""
 
 import socket
 from typing import NamedTuple

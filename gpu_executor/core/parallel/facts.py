@@ -1,4 +1,4 @@
-"""What must be the same on every rank."""
+"""Lists what must be the same on every rank."""
 
 import hashlib
 import json

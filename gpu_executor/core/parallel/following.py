@@ -1,4 +1,4 @@
-"""What every rank but the first does once it is ready: it obeys rank 0's orders, in their order."""
+"""Runs every rank but the first once it is ready: it obeys rank 0's orders, in their order."""
 
 import select
 import socket
@@ -6,7 +6,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from gpu_executor.core.parallel.frames import HEARTBEAT_SECONDS, LARGEST, Frame, Kind, launch_in, receive
+from gpu_executor.core.parallel.frames import HEARTBEAT_SECONDS, LARGEST, Frame, FrameKind, launch_in, receive
 from gpu_executor.core.parallel.lifeline import Lifeline
 from gpu_executor.core.runner.runner import Runner
 from gpu_executor.core.runner.step import Copy
@@ -15,7 +15,7 @@ _COPY_POLL_SECONDS = 0.0002
 
 
 @dataclass
-class _Load:
+class _WaitingLoad:
     slot: int
     offset: int
     size: int
@@ -28,7 +28,7 @@ class Follower:
         self._orders = orders
         self._lifeline = lifeline
         self._remote = remote
-        self._waiting: deque[_Load] = deque()  # for their images to arrive, while steps go on
+        self._waiting: deque[_WaitingLoad] = deque()  # for their bytes to arrive, while steps go on
         self._copies: deque[Copy] = deque()
         self._loads_finished = 0
         self._steps: deque[Copy] = deque()  # that the device has not finished
@@ -49,20 +49,20 @@ class Follower:
     def _obey(self, frame: Frame) -> None:
         runner = self._runner
         match frame.kind:
-            case Kind.STEP:
+            case FrameKind.STEP:
                 runner.follow(launch_in(frame))
                 self._steps.append(runner.mark())
-            case Kind.LOAD:
-                self._waiting.append(_Load(*frame.numbers))
-            case Kind.CLEAR:
+            case FrameKind.LOAD:
+                self._waiting.append(_WaitingLoad(*frame.numbers))
+            case FrameKind.CLEAR:
                 runner.pool.clear(*frame.numbers)
-            case Kind.MOVE:
+            case FrameKind.MOVE:
                 self._move(*frame.numbers)
-            case Kind.CLEAR_STATE if runner.states:
+            case FrameKind.CLEAR_STATE if runner.states:
                 runner.states.clear(*frame.numbers)
 
     def _move(self, slot: int, offset: int, size: int, new_offset: int) -> None:
-        """A load that has not begun has nothing to move, and only changes its place."""
+        """Moves an adapter in the pool. A load that has not begun has nothing to move, and only changes its offset."""
         for load in self._waiting:
             if load.slot == slot:
                 load.offset = new_offset
@@ -70,7 +70,10 @@ class Follower:
         self._runner.pool.move(slot, offset, size, new_offset)
 
     def _device_advances(self) -> bool:
-        """Asking also raises the error of a GPU that has faulted, which nothing else on this rank would read."""
+        """Returns whether steps are finishing.
+
+        Asking also raises the error of a GPU that has faulted, which nothing else on this rank would read.
+        """
         before = len(self._steps)
         while self._steps and self._steps[0].query():
             self._steps.popleft()
@@ -79,7 +82,7 @@ class Follower:
     def _advance_loads(self) -> bool:
         """Returns whether any has finished."""
         before = self._loads_finished
-        while self._waiting and (not self._remote or self._lifeline.images_received > before + len(self._copies)):
+        while self._waiting and (not self._remote or self._lifeline.adapters_received > before + len(self._copies)):
             load = self._waiting.popleft()
             self._copies.append(self._runner.pool.load(load.slot, load.offset, load.size, load.host_offset))
         while self._copies and self._copies[0].query():

@@ -1,7 +1,7 @@
-"""What ranks say to each other outside of collectives. A frame is a kind, some integers and some bytes.
+"""Encodes what ranks say to each other outside of collectives. A frame is a kind, some integers and some bytes.
 
 Each other rank has two connections to rank 0. `orders` carries what it must do, in order. `lifeline` carries all that
-must not hold up a step: images for a rank on another machine, and signs of life in both directions.
+must not hold up a step: adapters for a rank on another machine, and signs of life in both directions.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from gpu_executor.core.runner.shapes import Launch, Scored, StepShape, Variant
+from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape, Variant
 from loradock.errors import DataLoss
 from loradock.settings import GIB, KIB
 
@@ -23,32 +23,32 @@ _HEADER = struct.Struct("<BII")  # the kind, the count of integers, and the coun
 _INTEGER_BYTES = 8
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     HELLO = 1  # from a rank on another machine: JSON of its release, its rank and the connection's name
     WELCOME = 2  # JSON of the settings
     FAILED = 3  # the reason, in either direction
     STEP = 4
-    LOAD = 5  # these three: the arguments of `SlotMemory`, for this rank's share
+    LOAD = 5  # these three: the arguments of `SlotMemory`, for this rank's shard
     CLEAR = 6
     MOVE = 7
     CLEAR_STATE = 8  # the row
-    IMAGE = 9  # its place in the rank's host cache, and its size; so many bytes follow the frame
+    ADAPTER = 9  # its place in the rank's host cache, and its size; so many bytes follow the frame
     ALIVE = 10  # from another rank that is ready, with how many of its loads have finished
     STOP = 11  # rank 0 has ended as it should
 
 
 class Frame(NamedTuple):
-    kind: Kind
+    kind: FrameKind
     numbers: Sequence[int] = ()
     data: bytes | bytearray = b""
 
     @classmethod
-    def of_json(cls, kind: Kind, value: dict[str, Any]) -> "Frame":
+    def of_json(cls, kind: FrameKind, value: dict[str, Any]) -> "Frame":
         return cls(kind, (), json.dumps(value).encode())
 
     @classmethod
     def failure(cls, reason: str) -> "Frame":
-        return cls(Kind.FAILED, (), reason.encode(errors="replace")[:SMALL])
+        return cls(FrameKind.FAILED, (), reason.encode(errors="replace")[:SMALL])
 
     def encode(self) -> bytes:
         numbers = struct.pack(f"<{len(self.numbers)}q", *self.numbers)
@@ -68,12 +68,15 @@ class Frame(NamedTuple):
 
 
 def receive(connection: socket.socket, limit: int = SMALL) -> Frame:
-    """ConnectionError at the connection's end, and DataLoss for anything but a frame of at most `limit` bytes."""
+    """Returns the next frame.
+
+    Raises ConnectionError at the connection's end, and DataLoss for anything but a frame of at most `limit` bytes.
+    """
     kind, count, size = _HEADER.unpack(_read(connection, _HEADER.size))
-    if not min(Kind) <= kind <= max(Kind) or count * _INTEGER_BYTES + size > limit:
+    if not min(FrameKind) <= kind <= max(FrameKind) or count * _INTEGER_BYTES + size > limit:
         raise DataLoss("The other end of a connection between ranks is not a rank of this release of loradock.")
     numbers = struct.unpack(f"<{count}q", _read(connection, count * _INTEGER_BYTES))
-    return Frame(Kind(kind), numbers, _read(connection, size))
+    return Frame(FrameKind(kind), numbers, _read(connection, size))
 
 
 def read_into(connection: socket.socket, target: memoryview) -> None:
@@ -84,16 +87,17 @@ def read_into(connection: socket.socket, target: memoryview) -> None:
 
 
 def step_frame(launch: Launch) -> Frame:
-    tokens, draws, decode, variant = launch.shape
-    scored = [number for piece in launch.scored for number in piece]
-    return Frame(Kind.STEP, (tokens, draws, decode, *variant, launch.replayed, *scored), launch.inputs)
+    tokens, samples, decode, variant = launch.shape
+    flags = (launch.replayed, launch.all_hidden_states)
+    scored = [number for run in launch.scored for number in run]
+    return Frame(FrameKind.STEP, (tokens, samples, decode, *variant, *flags, *scored), launch.inputs)
 
 
 def launch_in(frame: Frame) -> Launch:
-    tokens, draws, decode, adapters, vectors, extras, experts, replayed, *scored = frame.numbers
-    shape = StepShape(tokens, draws, bool(decode), Variant(adapters, bool(vectors), bool(extras), bool(experts)))
-    pieces = [Scored(*scored[start : start + 3]) for start in range(0, len(scored), 3)]
-    return Launch(shape, bool(replayed), pieces, bytearray(frame.data))
+    tokens, samples, decode, adapters, vectors, extras, experts, replayed, all_hidden_states, *scored = frame.numbers
+    shape = StepShape(tokens, samples, bool(decode), Variant(adapters, bool(vectors), bool(extras), bool(experts)))
+    runs = [ScoredRun(*scored[start : start + 3]) for start in range(0, len(scored), 3)]
+    return Launch(shape, bool(replayed), bool(all_hidden_states), runs, bytearray(frame.data))
 
 
 def _read(connection: socket.socket, size: int) -> bytearray:

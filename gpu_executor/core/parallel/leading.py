@@ -1,10 +1,10 @@
-"""All ranks as one `Device`. Rank 0 passes on each thing that the engine asks for, and then does it itself."""
+"""Shows all ranks as one `Device`. Rank 0 passes on each call of the engine, and then carries it out itself."""
 
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_executor.core.parallel.frames import Frame, Kind, step_frame
+from gpu_executor.core.parallel.frames import Frame, FrameKind, step_frame
 from gpu_executor.core.parallel.peers import Peer
 from gpu_executor.core.runner.runner import Runner
 from gpu_executor.core.runner.step import Copy, SlotMemory, StateMemory
@@ -16,7 +16,7 @@ class AllRanks:
         self.states = runner.states and _AllStates(runner.states, peers)
         self.limits = runner.limits
         self.forward = runner.forward
-        self.draw = runner.draw
+        self.sample = runner.sample
         runner.announce = lambda launch: tell(peers, step_frame(launch))
 
 
@@ -27,7 +27,7 @@ def tell(peers: Sequence[Peer], frame: Frame) -> None:
 
 
 class _AllPools:
-    """To the engine, one pool as large as all together. Every rank has its share of an image at the same place."""
+    """Shows all ranks' pools as one large one. Every rank has its shard of an adapter at the same offset."""
 
     def __init__(self, own: SlotMemory, peers: Sequence[Peer], host_cache: mmap.mmap) -> None:
         self._own = own
@@ -38,28 +38,28 @@ class _AllPools:
         self.size = own.size * self._ranks
 
     def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy:
-        offset, size = self._shares(offset, size)
+        offset, size = self._per_rank(offset, size)
         for peer in self._peers:
             place = host_offset + peer.rank * size
             if peer.remote:  # its host cache is a smaller likeness of this one
                 content = memoryview(self._host_cache)[place : place + size]
                 place = host_offset // self._ranks
-                peer.send_image(place, content)
-            tell([peer], Frame(Kind.LOAD, (slot, offset, size, place)))
+                peer.send_adapter(place, content)
+            tell([peer], Frame(FrameKind.LOAD, (slot, offset, size, place)))
         self._loads += 1
         return _AllCopies(self._own.load(slot, offset, size, host_offset), self._peers, self._loads)
 
     def clear(self, slot: int, offset: int, size: int) -> None:
-        arguments = (slot, *self._shares(offset, size))
-        tell(self._peers, Frame(Kind.CLEAR, arguments))
+        arguments = (slot, *self._per_rank(offset, size))
+        tell(self._peers, Frame(FrameKind.CLEAR, arguments))
         self._own.clear(*arguments)
 
     def move(self, slot: int, offset: int, size: int, new_offset: int) -> None:
-        arguments = (slot, *self._shares(offset, size, new_offset))
-        tell(self._peers, Frame(Kind.MOVE, arguments))
+        arguments = (slot, *self._per_rank(offset, size, new_offset))
+        tell(self._peers, Frame(FrameKind.MOVE, arguments))
         self._own.move(*arguments)
 
-    def _shares(self, *amounts: int) -> list[int]:
+    def _per_rank(self, *amounts: int) -> list[int]:
         return [amount // self._ranks for amount in amounts]
 
 
@@ -79,5 +79,5 @@ class _AllStates:
     peers: Sequence[Peer]
 
     def clear(self, row: int) -> None:
-        tell(self.peers, Frame(Kind.CLEAR_STATE, (row,)))
+        tell(self.peers, Frame(FrameKind.CLEAR_STATE, (row,)))
         self.own.clear(row)

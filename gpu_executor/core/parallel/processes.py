@@ -34,7 +34,7 @@ def start_rank(seat: Seat) -> "subprocess.Popen[bytes]":
 
 
 def stop_ranks(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
-    """They hold nothing that would be lost, and one that hangs would obey nothing milder."""
+    """Kills the ranks. They hold nothing that would be lost, and one that hangs would obey nothing milder."""
     for process in processes:
         process.kill()
     for process in processes:
@@ -42,7 +42,10 @@ def stop_ranks(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
 
 
 def exit_with_starter(exit: Callable[[], object]) -> None:
-    """The starter holds the other end of stdin, so this fires however it dies, even while a model is loading."""
+    """Calls back when the process that started this one dies.
+
+    That process holds the other end of stdin, so this fires however it dies, even while a model is loading.
+    """
 
     def wait() -> None:
         os.read(sys.stdin.fileno(), 1)

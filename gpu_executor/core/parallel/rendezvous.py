@@ -1,4 +1,4 @@
-"""How ranks find each other: through torch's TCPStore, which rank 0 serves. All that passes here is JSON or text."""
+"""Lets ranks find each other through torch's TCPStore, which rank 0 serves. All that passes here is JSON or text."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from torch import distributed
 
 from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.parallel.addresses import LOOPBACK, Address
-from gpu_executor.core.parallel.frames import Frame, Kind, receive
+from gpu_executor.core.parallel.frames import Frame, FrameKind, receive
 from gpu_executor.core.parallel.peers import Connections
 from gpu_executor.core.runner.hardware import Hardware, find_hardware
 from loradock import __version__
@@ -28,7 +28,7 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
 
 def serve_store(listener: socket.socket, timeout: float) -> distributed.Store:
-    """On a socket of ours, since by itself the store would listen on every address."""
+    """Serves the store on a socket of ours, since by itself it would listen on every address."""
     host, port, *_ = listener.getsockname()
     return distributed.TCPStore(
         host,
@@ -78,7 +78,9 @@ def accept_ranks(store: distributed.Store, host: str, ranks: Collection[int], ti
 def join_first(store: distributed.Store, host: str, rank: int) -> Connections:
     def connect(name: str) -> socket.socket:
         connection = socket.create_connection((host, port), _HELLO_SECONDS)
-        connection.sendall(Frame.of_json(Kind.HELLO, {"release": __version__, "rank": rank, "name": name}).encode())
+        connection.sendall(
+            Frame.of_json(FrameKind.HELLO, {"release": __version__, "rank": rank, "name": name}).encode()
+        )
         return _without_delay(connection)
 
     try:
@@ -89,21 +91,21 @@ def join_first(store: distributed.Store, host: str, rank: int) -> Connections:
 
 
 def await_welcome(lifeline: socket.socket, timeout: float) -> dict[str, Any]:
-    """It comes once all ranks have joined."""
+    """Returns rank 0's welcome, which comes once all ranks have joined."""
     lifeline.settimeout(timeout)
     try:
         frame = receive(lifeline)
     except TimeoutError:
         raise FailedPrecondition(f"Not all ranks joined within {timeout:g} seconds (--join-timeout).") from None
     except OSError:
-        frame = Frame(Kind.STOP)
-    if frame.kind is not Kind.WELCOME:
+        frame = Frame(FrameKind.STOP)
+    if frame.kind is not FrameKind.WELCOME:
         raise FailedPrecondition(frame.text() or "The executor stopped before all ranks had joined. Its log says why.")
     return frame.json()
 
 
 def find_own_hardware(choice: str, index: int, on_this_machine: int) -> Hardware:
-    """A machine's ranks take its visible GPUs in order."""
+    """Returns this rank's device. A machine's ranks take its visible GPUs in order."""
     if choice != "cpu" and torch.cuda.is_available():
         if torch.cuda.device_count() < on_this_machine:
             raise FailedPrecondition(
@@ -126,7 +128,7 @@ def require_alike(store: distributed.Store, rank: int, facts: dict[str, Any]) ->
 
 
 def form_group(store: distributed.Store, ranks: Ranks, host: str, hardware: Hardware) -> Ranks:
-    """`ranks` with their group. `host` is this machine's address, as the other ranks reach it."""
+    """Returns `ranks` with their process group. `host` is this machine's address, as the other ranks reach it."""
     store = distributed.PrefixStore("group", store)
     group: Any
     if hardware.gpu:

@@ -1,4 +1,4 @@
-"""Rank 0 gathers the other ranks: it starts those of its own machine, and waits for the rest."""
+"""Gathers the ranks on rank 0: it starts those of its own machine, and waits for the rest."""
 
 import mmap
 import socket
@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from gpu_executor.core.parallel.addresses import LOOPBACK, Address
-from gpu_executor.core.parallel.frames import Frame, Kind
+from gpu_executor.core.parallel.frames import Frame, FrameKind
 from gpu_executor.core.parallel.peers import Connections, Peer
 from gpu_executor.core.parallel.processes import Seat, start_rank, stop_ranks
 from gpu_executor.core.runner.step import Device
@@ -25,7 +25,10 @@ if TYPE_CHECKING:  # torch takes seconds to import, which the ranks should spend
 
 
 class Team:
-    """With one rank it starts nothing and opens no port. `on_failure` is called from another thread."""
+    """Rank 0's view of all ranks.
+
+    With one rank it starts nothing and opens no port. `on_failure` is called from another thread.
+    """
 
     def __init__(self, settings: RuntimeSettings, on_failure: Callable[[str], None]) -> None:
         self._settings = settings
@@ -85,21 +88,21 @@ class Team:
             joined = rendezvous.accept_ranks(store, address.host, elsewhere, settings.join_timeout)
             self._peers += [Peer(rank, connections, True, self._on_failure) for rank, connections in joined.items()]
             own_host = self._peers[-1].lifeline.getsockname()[0]
-        patience = settings.step_seconds(hardware.gpu)
+        timeout = settings.step_seconds(hardware.gpu)
         welcome = {
             "settings": {field.name: getattr(settings, field.name) for field in fields(RuntimeSettings)},
             "host": own_host,
             "host_cache_size": host_cache_size,
-            "patience": patience,
+            "timeout": timeout,
         }
         for peer in self._peers:
-            peer.start(Frame.of_json(Kind.WELCOME, welcome), patience)
+            peer.start(Frame.of_json(FrameKind.WELCOME, welcome), timeout)
         ranks = Ranks(0, settings.tensor_parallel, on_this_machine=settings.ranks_here)
         return hardware, rendezvous.form_group(store, ranks, own_host, hardware)
 
 
 def _check(settings: RuntimeSettings) -> None:
-    """All that can be refused before any rank is started or waited for."""
+    """Refuses all that can be refused before any rank is started or waited for."""
     ranks = settings.tensor_parallel
     if settings.ranks_here > ranks:
         raise FailedPrecondition(f"--local-ranks {settings.ranks_here} is more than --tensor-parallel {ranks}.")

@@ -1,4 +1,4 @@
-"""Plain data about kernels that failed and what runs in their place."""
+"""Describes kernels that have failed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,12 +1,18 @@
-"""Which step shapes have a CUDA graph, and capturing them. A step is padded to the next such shape."""
+"""Pads a step to the next shape that has a CUDA graph, and captures and replays those graphs.
+
+A graph reads slots, ranks, types and lengths from device memory, so loading an adapter captures nothing. Sampling stays
+outside of the graphs, so that requests can differ in it without multiplying the variants.
+"""
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import torch
 
+from gpu_executor.core.runner.faults import GRAPHS, KernelFailure, KernelFault, crash_of
+from gpu_executor.core.runner.inputs import Layout
 from gpu_executor.core.runner.meter import release_memory
 from gpu_executor.core.runner.shapes import StepShape, Variant
 from gpu_executor.core.runner.step import EngineLimits
@@ -19,7 +25,7 @@ Capture = Callable[[Callable[[], object]], Replay]
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 # Beyond the last, a step of an 8B model takes longer than the host needs to launch its kernels one by one.
 _MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
-# A size has a second graph for this share of the adapters that it can hold, which launches fewer empty tiles.
+# A size has a second graph for this fraction of the adapters that it can hold, which launches fewer empty tiles.
 _FEW_ADAPTERS = 0.25
 _EXPERT_ADAPTERS = (2, 8)
 
@@ -38,14 +44,15 @@ class GraphShapes:
         }
 
     def all(self) -> list[StepShape]:
-        """Largest first, so that the others fit in the memory that it leaves behind."""
+        """Returns the shapes largest first, so that the others fit in the memory that the first leaves behind."""
         return sorted((shape for shapes in self._shapes.values() for shape in shapes), reverse=True)
 
     def largest(self) -> list[StepShape]:
-        """Returns every variant of the largest step with prompts and of the largest decode step."""
+        """Returns every variant of the largest prefill step and of the largest decode step."""
         return [shape for decode in (False, True) for shape in reversed(self._shapes[self._sizes[decode][-1], decode])]
 
     def padded(self, shape: StepShape) -> StepShape | None:
+        """Returns the cheapest shape that holds the step, or None if the step is too long for a graph."""
         sizes = self._sizes[shape.decode]
         index = bisect_left(sizes, shape.tokens)
         if index == len(sizes):
@@ -53,9 +60,9 @@ class GraphShapes:
         return next(one for one in self._shapes[sizes[index], shape.decode] if one.variant.covers(shape.variant))
 
     def variants(self, tokens: int, decode: bool) -> list[StepShape]:
-        """The shapes that between them hold every step of this size, cheapest first."""
-        draws = min(tokens, self._limits.max_batch)
-        most = min(draws, self._limits.max_slots)
+        """Returns the shapes that between them hold every step of this size, cheapest first."""
+        samples = min(tokens, self._limits.max_batch)
+        most = min(samples, self._limits.max_slots)
         plain = [Variant(most)]
         if decode and most >= self._vectors.min_adapters:
             most_tiled = max(self._vectors.min_adapters - 1, int(self._vectors.max_tiled_fraction * tokens))
@@ -65,23 +72,52 @@ class GraphShapes:
             variants.append(Variant(few))
         variants += plain
         if self._has_experts and not decode:
-            # In a prompt each further adapter adds a tile for every expert, so these come in finer steps.
+            # In a prefill each further adapter adds a tile for every expert, so these come in finer steps.
             variants += [Variant(count, experts=True) for count in _EXPERT_ADAPTERS if count < most]
         if self._has_experts:
             variants += [variant._replace(experts=True) for variant in plain]
         variants += [variant._replace(extras=True) for variant in plain]
         if self._has_experts:
             variants += [variant._replace(extras=True, experts=True) for variant in plain]
-        return [StepShape(tokens, draws, decode, variant) for variant in variants]
+        return [StepShape(tokens, samples, decode, variant) for variant in variants]
 
 
 def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
     return [size for size in sizes if size < limit] + [limit]
 
 
+def _without_graph(forward: Replay) -> Replay:
+    return forward
+
+
+class Graphs:
+    """The graphs of these layouts. Each is captured when it is first asked for."""
+
+    def __init__(self, layouts: Mapping[StepShape, Layout], capture: Capture = _without_graph) -> None:
+        self.layouts = layouts
+        self._capture = capture
+        self._replays: dict[StepShape, Replay] = {}
+
+    def get(self, layout: Layout, forward: Callable[[Layout], object]) -> Replay:
+        if layout.shape not in self._replays:
+            self._replays[layout.shape] = self.capture(layout, forward)
+        return self._replays[layout.shape]
+
+    def capture(self, layout: Layout, forward: Callable[[Layout], object]) -> Replay:
+        try:
+            return self._capture(lambda: forward(layout))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise KernelFailure.of([KernelFault(GRAPHS, crash_of("capturing a graph", error))]) from error
+
+
 def cuda_capture() -> Capture:
-    """Captures on the current stream. The graphs share their memory, which is safe because only one runs at a time
-    and each leaves its result in a buffer outside of it."""
+    """Returns a function that captures graphs on the current stream.
+
+    The graphs share their memory. That is safe because only one runs at a time, and each leaves its result in a buffer
+    outside of that memory.
+    """
     release_memory()  # the allocator can release nothing during a capture
     memory = torch.cuda.graph_pool_handle()
 
@@ -111,7 +147,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, memory: tuple[int, int]) -> None:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A collection that destroyed an old graph would invalidate the capture."""
+    """Pauses the garbage collector, which would invalidate a capture by destroying an old graph."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Which device the engine runs on, and why not on the machine's card if it has one."""
+"""Chooses the device that the engine runs on, and says why if that is not the machine's card."""
 
 import logging
 import os
@@ -39,7 +39,7 @@ _PCI_LATE_TURING = range(0x2180, 0x2200)
 class Hardware:
     device: torch.device
     name: str
-    triton: bool  # otherwise the kernels' twins
+    triton: bool  # otherwise the torch fallbacks
     fp8: bool  # whether its kernels can read E4M3
     capability: tuple[int, int] = (0, 0)
     libraries: frozenset[str] = frozenset()  # the names of the library kernels that this torch has for it
@@ -77,7 +77,10 @@ class _Card:
 
 
 def find_hardware(choice: str) -> Hardware:
-    """Under `auto`, a card that could be made to work is refused, and one that is not ours to use gets a warning."""
+    """Returns the device to use.
+
+    Under `auto`, a card that could be made to work is refused, and one that is not ours to use gets a warning.
+    """
     if choice == "cpu":
         return _CPU
     # torch gives its reasons as warnings of many lines.
@@ -114,7 +117,7 @@ def share_cores(processes: int) -> None:
 
 
 def driver_version() -> str | None:
-    """The NVIDIA driver that is loaded, such as "580.65.06"."""
+    """Returns the version of the NVIDIA driver that is loaded, such as "580.65.06"."""
     try:
         text = (ROOT / "proc/driver/nvidia/version").read_text()
     except OSError:
@@ -154,7 +157,10 @@ def _gpu() -> Hardware:
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """sm_86 is machine code for 8.6 and later 8.x, sm_90a for 9.0 alone, and compute_90 is PTX for 9.0 and later."""
+    """Returns whether code for this target runs on the card.
+
+    sm_86 is machine code for 8.6 and later 8.x, sm_90a for 9.0 alone, and compute_90 is PTX for 9.0 and later.
+    """
     target = divmod(int(re.sub(r"\D", "", architecture)), 10)
     if architecture.endswith("a"):
         return target == capability
@@ -164,7 +170,7 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 
 def _why_no_card_is_ours(driver: str | None, cards: list[_Card]) -> str | None:
-    """The cases in which someone may well have meant the CPU, or no repair would help."""
+    """Returns the reason in those cases where someone may well have meant the CPU, or no repair would help."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
         return f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU: unset it"

@@ -1,52 +1,81 @@
-"""Writes a step as one array of int32, so that it reaches the device in one copy and at the addresses a graph knows."""
+"""The layout of a step's inputs: one array of int32, which reaches the device in one copy, where a graph expects it.
+
+`Layout` has a typed section for each input. `pack` writes the sections on the host, and `batch` reads the same ones on
+the device.
+"""
 
 import struct
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from gpu_executor.core.model.batch import AttentionInputs, Batch, TokenRows
+from gpu_executor.core.runner.kv_splits import split_contexts
 from gpu_executor.core.runner.shapes import StepShape
-from gpu_executor.core.runner.spans import cut_contexts
 from gpu_executor.core.runner.step import Chunk, EngineLimits
 from loradock.model.description import AttentionKind
-from loradock_kernels import tuning
 from loradock_kernels.choices import Choices
-from loradock_kernels.contexts import Prefix
+from loradock_kernels.contexts import Contexts, Prefix
+from loradock_kernels.pool import Pool
 from loradock_kernels.prefixes import find_prefixes
+from loradock_kernels.rope import LayerCache
+from loradock_kernels.sampling import SamplingInputs
+from loradock_kernels.sequences import LayerState, Sequences
 from loradock_kernels.table import NO_SLOT
-from loradock_kernels.tuning import CUDNN_QUERIES, PAGE_TOKENS, AttentionTuning
+from loradock_kernels.tiles import Tiles
+from loradock_kernels.tuning import CUDNN_QUERIES, PAGE_TOKENS, SEQUENCE_TILE, AttentionTuning
 
 NO_KV_INDEX = -1
 _CUDNN_CONTEXT = 4 * CUDNN_QUERIES  # in a shorter one, cuDNN would get too little of the work
-# 2^64 over the golden ratio: it changes both halves of a key, which the kernel then mixes.
+# 2^64 over the golden ratio: it changes both halves of a random key, which the kernel then mixes.
 _KEY_STEP = np.uint64(0x9E3779B97F4A7C15)
-_FORMATS = {"temperatures": "f", "filters": "f"}  # for `struct`; all others are int32
-
-_Sections = dict[str, Sequence[float]]
 
 
-class _Tokens(NamedTuple):
-    """The sections of these names."""
+class Section(NamedTuple):
+    """Where one input lies in the array. It is a vector, or a table of `width` columns."""
 
-    ids: Sequence[int]
-    positions: Sequence[int]
-    kv_indices: Sequence[int]
-    slots: Sequence[int]
+    start: int
+    length: int
+    width: int = 1
+    code: str = "i"  # for `struct`: int32, or "f" for fp32
+
+    def write(self, packed: bytearray, values: Sequence[float]) -> None:
+        if values:
+            assert len(values) <= self.length
+            struct.pack_into(f"{len(values)}{self.code}", packed, 4 * self.start, *values)
+
+    def view(self, inputs: Tensor, rows: int | None = None) -> Tensor:
+        """Returns the section, or its first rows, as a view of the packed array."""
+        own = inputs[self.start : self.start + (self.length if rows is None else rows * self.width)]
+        if self.code == "f":
+            own = own.view(torch.float32)
+        return own if self.width == 1 else own.view(-1, self.width)
 
 
-class AttentionTables(NamedTuple):
-    """Of one kind of layer: its tuning, whether it has the window's pages, and the names of its sections."""
+class AttentionSections(NamedTuple):
+    """The inputs of all layers of one kind. The three sections are the tables of `Contexts`."""
 
     window: int
     tuning: AttentionTuning
-    slides: bool
-    contexts: str
-    kv_splits: str
-    token_splits: str
+    slides: bool  # whether they use the window's pages
+    tiles: Section
+    kv_splits: Section
+    token_splits: Section
+
+
+class Resident(NamedTuple):
+    """What every batch takes beside its own inputs. It stays on the device from step to step."""
+
+    caches: list[LayerCache | LayerState]
+    pools: list[Pool]
+    last_token_ids: Tensor
+    max_rank: int
 
 
 class _Decoding(NamedTuple):
@@ -54,14 +83,15 @@ class _Decoding(NamedTuple):
 
     requests: object
     packed: bytearray
-    contexts: list[int]
+    tiles: list[int]
     seeds: np.ndarray | None
 
 
 class Layout:
-    """Where each input lies for steps of one shape. The page lists come last: only they vary in length.
+    """Where each input lies for steps of one shape.
 
-    Those of the window's pages follow the others, in the same order and with the same lengths.
+    The page tables come after the sections, since only they vary in length. Those of the window's pages follow the
+    others, in the same order and with the same lengths.
     """
 
     def __init__(
@@ -72,241 +102,267 @@ class Layout:
         kinds: Sequence[AttentionKind],
         recurrent: bool = False,
     ) -> None:
-        self.recurrent = recurrent
-        self.shape = shape
-        self.attention = {}
-        for n, kind in enumerate(kinds):
-            settings = choices.attention(shape.decode, kind.heads, kind.kv_heads, kind.head_dim, kind.window)
-            names = (f"contexts {n}", f"kv_splits {n}", f"token_splits {n}")
-            self.attention[kind] = AttentionTables(kind.window, settings, limits.slides(kind.window), *names)
+        tokens, samples, decode, variant = self.shape = shape
         self._limits = limits
-        self.lora = choices.lora(shape.tokens)
-        # Such a step has no graph, so its launches may depend on its requests.
-        is_long = shape.tokens > CUDNN_QUERIES and limits.max_model_len >= _CUDNN_CONTEXT
-        self.cudnn_kinds = [kind for kind, tables in self.attention.items() if is_long and tables.tuning.library]
-        variant = shape.variant
-        self.tiled = variant.adapters > 0 and not variant.vectors
-        # The drawn tokens meet adapters at the head, and in the last layer of a step with prompts.
-        self.draws_tiled = variant.extras or (variant.adapters > 0 and not shape.decode)
-        tokens = shape.tokens
-        draws = shape.draws
-        # Each section's length, and what fills it where a step is smaller than its shape.
-        sections = {
-            "ids": (tokens, 0),
-            "positions": (tokens, 0),
-            "kv_indices": (tokens, NO_KV_INDEX),
-            "slots": (tokens, NO_SLOT),
-            "tiles": (4 * _most_tiles(tokens, variant.adapters, self.lora.tile), 0),
-            "output_indices": (draws, 0),
-            "output_kv_indices": (draws, NO_KV_INDEX),
-            "output_slots": (draws, NO_SLOT),
-            "output_tiles": (4 * _most_tiles(draws, variant.adapters, tuning.LORA_SMALL.tile), 0),
-            "temperatures": (draws, 0),
-            "keys": (2 * draws, 0),
-            "filters": (3 * draws, 0),
-            "rows": (draws, 0),
-        }
-        for tables in self.attention.values():
-            sections[tables.contexts] = (4 * _most_tiles(tokens, limits.max_batch, tables.tuning.tile), 0)
-            sections[tables.kv_splits] = (2 * tables.tuning.kv_splits, 0)
-            sections[tables.token_splits] = (2 * tokens, 0)
-        if limits.window:
-            sections["window_kv_indices"] = (tokens, NO_KV_INDEX)
-        if recurrent:
-            sections["sequences"] = (4 * min(tokens, limits.max_batch), 0)
-            sections["sequence_tiles"] = (4 * _most_tiles(tokens, limits.max_batch, tuning.SEQUENCE_TILE), 0)
-        self.sections: dict[str, slice] = {}
-        blank = array("i")
-        for name, (length, filler) in sections.items():
-            self.sections[name] = slice(len(blank), len(blank) + length)
-            # Triton compiles a kernel again for each alignment of its pointers, so all have the same.
-            blank += array("i", [filler]) * (length + -length % 4)
-        self.pages_start = len(blank)
-        self._blank = blank.tobytes()
+        self._choices = choices
+        self._recurrent = recurrent
+        self._lora = choices.lora(tokens)
+        self._output_lora = choices.lora(tokens=1)
+        self._is_tiled = variant.adapters > 0 and not variant.vectors
+        # The sampled tokens meet adapters at the head, and in the last layer of a prefill step.
+        self._outputs_are_tiled = variant.extras or (variant.adapters > 0 and not decode)
         self._decoding: _Decoding | None = None
+        blank = array("i")
 
-    def pack(self, chunks: Sequence[Chunk]) -> bytearray:
-        if not chunks:
-            return bytearray(self._blank)
-        return self._pack_decoding(chunks) if self.shape.decode else self._pack_prompts(chunks)
+        def section(rows: int, width: int = 1, padding: int = 0, code: str = "i") -> Section:
+            start = len(blank)
+            length = rows * width
+            # Triton compiles a kernel again for each alignment of its pointers, so all sections have the same.
+            blank.extend(array("i", [padding]) * (length + -length % 4))
+            return Section(start, length, width, code)
+
+        self.ids = section(tokens)
+        self.positions = section(tokens)
+        self.kv_indices = section(tokens, padding=NO_KV_INDEX)
+        self.window_kv_indices = section(tokens if limits.window else 0, padding=NO_KV_INDEX)
+        self.slots = section(tokens, padding=NO_SLOT)
+        self.tiles = section(_most_tiles(tokens, variant.adapters, self._lora.tile), 4)
+
+        self.output_indices = section(samples)
+        self.output_kv_indices = section(samples, padding=NO_KV_INDEX)
+        self.output_slots = section(samples, padding=NO_SLOT)
+        self.output_tiles = section(_most_tiles(samples, variant.adapters, self._output_lora.tile), 4)
+        self.output_rows = section(samples)
+        self.temperatures = section(samples, code="f")
+        self.random_keys = section(samples, 2)
+        self.filters = section(samples, 3, code="f")
+
+        self.attention = {}
+        for kind in kinds:
+            tuning = choices.attention(decode, kind.heads, kind.kv_heads, kind.head_dim, kind.window)
+            self.attention[kind] = AttentionSections(
+                kind.window,
+                tuning,
+                limits.slides(kind.window),
+                tiles=section(_most_tiles(tokens, limits.max_batch, tuning.tile), 4),
+                kv_splits=section(tuning.kv_splits, 2),
+                token_splits=section(tokens, 2),
+            )
+        self.sequences = section(min(tokens, limits.max_batch) if recurrent else 0, 4)
+        self.sequence_tiles = section(_most_tiles(tokens, limits.max_batch, SEQUENCE_TILE) if recurrent else 0, 4)
+        self.page_tables_start = len(blank)
+        self._blank = blank.tobytes()
+
+        # Such a step has no graph, so its launches may depend on its requests.
+        is_long = tokens > CUDNN_QUERIES and limits.max_model_len >= _CUDNN_CONTEXT
+        self.cudnn_kinds = [kind for kind, own in self.attention.items() if is_long and own.tuning.library]
+
+    # Reading, on the device
+
+    def batch(
+        self,
+        inputs: Tensor,
+        resident: Resident,
+        all_hidden_states: bool,
+        prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None,
+    ) -> Batch:
+        """Returns the model's batch, whose tensors are views of `inputs`."""
+        _, _, decode, variant = self.shape
+        slots = self.slots.view(inputs)
+        tiles = None
+        if variant.adapters:
+            tiles = Tiles(self.tiles.view(inputs) if self._is_tiled else None, slots, resident.max_rank, self._lora)
+        output_slots = self.output_slots.view(inputs)
+        output_tiles = None
+        if self._outputs_are_tiled:
+            output_tiles = Tiles(self.output_tiles.view(inputs), output_slots, resident.max_rank, self._output_lora)
+        kv_indices = self.kv_indices.view(inputs)
+        attention = {}
+        for kind, own in self.attention.items():
+            contexts = Contexts(
+                tiles=own.tiles.view(inputs),
+                kv_splits=own.kv_splits.view(inputs),
+                token_splits=own.token_splits.view(inputs),
+                pages=inputs[self.page_tables_start :],
+                tuning=own.tuning,
+                window=kind.window,
+                prefixes=prefixes.get(kind, ()) if prefixes else (),
+            )
+            own_indices = self.window_kv_indices.view(inputs) if own.slides else kv_indices
+            attention[kind] = AttentionInputs(own_indices, contexts)
+        sequences = None
+        if self._recurrent:
+            tables = (self.sequences.view(inputs), self.sequence_tiles.view(inputs))
+            sequences = Sequences(*tables, prefill=not decode, warps=self._choices.delta_warps())
+        return Batch(
+            ids=self.ids.view(inputs),
+            positions=self.positions.view(inputs),
+            tokens=TokenRows(kv_indices, slots, tiles, prefill=not decode),
+            outputs=TokenRows(self.output_kv_indices.view(inputs), output_slots, output_tiles, prefill=False),
+            output_indices=self.output_indices.view(inputs),
+            all_hidden_states=all_hidden_states,
+            last_token_ids=resident.last_token_ids,
+            attention=attention,
+            sequences=sequences,
+            caches=resident.caches,
+            pools=resident.pools,
+            adapters=variant.adapters,
+            extras=variant.extras,
+            experts=variant.experts,
+            choices=self._choices,
+        )
+
+    def sampling_inputs(self, inputs: Tensor, count: int) -> tuple[SamplingInputs, Tensor]:
+        """Returns the sampler's inputs and filters for the first `count` rows of logits."""
+        sections = (self.temperatures, self.random_keys, self.output_rows)
+        return SamplingInputs(*(one.view(inputs, count) for one in sections)), self.filters.view(inputs, count)
 
     def prefixes(self, packed: bytearray) -> dict[AttentionKind, list[Prefix]]:
         """Returns what cuDNN is to attend to. It is read from the packed step, which every rank has."""
         found = {}
         for kind in self.cudnn_kinds:
-            tables = self.attention[kind]
-            tiles = np.frombuffer(packed, np.int32)[self.sections[tables.contexts]].reshape(-1, 4)
-            found[kind] = find_prefixes(tiles.tolist(), tables.tuning.tile, self._limits.max_model_len)
+            own = self.attention[kind]
+            tiles = own.tiles.view(torch.frombuffer(packed, dtype=torch.int32))
+            found[kind] = find_prefixes(tiles.tolist(), own.tuning.tile, self._limits.max_model_len)
         return found
 
-    def _pack_prompts(self, chunks: Sequence[Chunk]) -> bytearray:
-        tokens = _describe_prompts(chunks)
-        drawing = [chunk for chunk in chunks if chunk.sampling is not None]
-        ends = accumulate(len(chunk.ids) for chunk in chunks)
-        indices = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling is not None]
-        packed = bytearray().join([self._blank, *[chunk.pages for chunk in chunks]])
-        self._write(packed, tokens._asdict())
-        for tables in self.attention.values():
-            self._write_contexts(packed, tables, _prompt_contexts(chunks, tables.tuning.tile), chunks)
+    # Writing, on the host
+
+    def pack(self, chunks: Sequence[Chunk]) -> bytearray:
+        """Returns the array for these chunks. The rest of each section is padding."""
+        if not chunks:
+            return bytearray(self._blank)
+        return self._pack_decode(chunks) if self.shape.decode else self._pack_prefill(chunks)
+
+    def _pack_prefill(self, chunks: Sequence[Chunk]) -> bytearray:
+        ids: list[int] = []
+        positions: list[int] = []
+        kv_indices: list[int] = []
+        slots: list[int] = []
+        output_indices: list[int] = []
+        for chunk in chunks:
+            count = len(chunk.ids)
+            first_rope_row = chunk.position + chunk.rope_offset
+            ids += chunk.ids
+            positions += range(first_rope_row, first_rope_row + count)
+            kv_indices += _kv_indices(chunk, chunk.page_table)
+            slots += [chunk.slot] * count
+            if chunk.sampling:
+                output_indices += range(len(ids) - chunk.num_sampled, len(ids))
+        sampled = sampled_chunks(chunks)
+        packed = bytearray().join([self._blank, *[chunk.page_table for chunk in chunks]])
+        self.ids.write(packed, ids)
+        self.positions.write(packed, positions)
+        self.kv_indices.write(packed, kv_indices)
+        self.output_kv_indices.write(packed, [kv_indices[index] for index in output_indices])
+        self._write_requests(packed, chunks, slots, sampled, output_indices)
+        for own in self.attention.values():
+            _write_contexts(packed, own, _prefill_tiles(chunks, own.tuning.tile), chunks)
         if self._limits.window:
             self._add_window_pages(packed, chunks)
-        self._write(packed, self._describe_requests(tokens.slots, drawing, indices))
-        self._write(packed, {"output_kv_indices": [tokens.kv_indices[index] for index in indices]})
-        if self.recurrent:
-            self._write(packed, _describe_sequences(chunks))
-        if (seeds := _seeds(drawing)) is not None:
-            self._write_keys(packed, seeds, [chunk.position + len(chunk.ids) - 1 for chunk in drawing])
+        if (seeds := _seeds(sampled)) is not None:
+            self._write_random_keys(packed, seeds, [chunk.position + len(chunk.ids) - 1 for chunk in sampled])
         return packed
 
-    def _pack_decoding(self, chunks: Sequence[Chunk]) -> bytearray:
-        """Nearly every step is such, and most have the requests of the one before. So only what moves is written."""
-        slots, rows, positions, ids, pages, samplings, *_ = zip(*chunks, strict=True)
+    def _pack_decode(self, chunks: Sequence[Chunk]) -> bytearray:
+        """Writes only what moves, since most decode steps have the same requests as the step before."""
+        slots, rows, positions, ids, page_tables, samplings, *_ = zip(*chunks, strict=True)
         requests = (slots, rows, ids, samplings)
         if self._decoding is None or self._decoding.requests != requests:
             self._decoding = self._start_decoding(requests, chunks)
-        decoding = self._decoding
-        packed = bytearray().join([decoding.packed, *pages])
-        contexts = decoding.contexts
-        contexts[0::4] = accumulate(map(len, pages[:-1]), initial=0)
-        contexts[3::4] = positions
-        kv_indices = [
-            own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for own, at in zip(pages, positions, strict=True)
-        ]
-        self._write(packed, {"positions": positions, "kv_indices": kv_indices})
-        if self._limits.rope_switch:
-            self._write(packed, {"positions": [chunk.position + chunk.rope_offset for chunk in chunks]})
-        for tables in self.attention.values():
-            self._write_contexts(packed, tables, contexts, chunks)
+        _, unchanged, tiles, seeds = self._decoding
+        packed = bytearray().join([unchanged, *page_tables])
+        tiles[0::4] = accumulate(map(len, page_tables[:-1]), initial=0)
+        tiles[3::4] = positions
+        pages_and_positions = zip(page_tables, positions, strict=True)
+        kv_indices = [table[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for table, at in pages_and_positions]
+        self.kv_indices.write(packed, kv_indices)
+        rope_rows = [chunk.position + chunk.rope_offset for chunk in chunks] if self._limits.rope_switch else positions
+        self.positions.write(packed, rope_rows)
+        for own in self.attention.values():
+            _write_contexts(packed, own, tiles, chunks)
         if self._limits.window:
             self._add_window_pages(packed, chunks)
-        if decoding.seeds is not None:
-            self._write_keys(packed, decoding.seeds, list(compress(positions, samplings)))
+        if seeds is not None:
+            self._write_random_keys(packed, seeds, list(compress(positions, samplings)))
         return packed
 
     def _start_decoding(self, requests: object, chunks: Sequence[Chunk]) -> _Decoding:
-        slots = [chunk.slot for chunk in chunks]
-        indices = [index for index, chunk in enumerate(chunks) if chunk.sampling is not None]
-        drawing = [chunks[index] for index in indices]
+        output_indices = [index for index, chunk in enumerate(chunks) if chunk.sampling]
+        sampled = [chunks[index] for index in output_indices]
         packed = bytearray(self._blank)
-        self._write(packed, {"ids": [chunk.ids[0] for chunk in chunks], "slots": slots})
-        self._write(packed, self._describe_requests(slots, drawing, indices))
-        if self.recurrent:
-            self._write(packed, _describe_sequences(chunks))
-        contexts = [1] * (4 * len(chunks))
-        contexts[1::4] = range(len(chunks))
-        return _Decoding(requests, packed, contexts, _seeds(drawing))
+        self.ids.write(packed, [chunk.ids[0] for chunk in chunks])
+        self._write_requests(packed, chunks, [chunk.slot for chunk in chunks], sampled, output_indices)
+        tiles = [1] * (4 * len(chunks))
+        tiles[1::4] = range(len(chunks))
+        return _Decoding(requests, packed, tiles, _seeds(sampled))
 
-    def _write_contexts(
-        self, packed: bytearray, tables: AttentionTables, contexts: list[int], chunks: Sequence[Chunk]
+    def _write_requests(
+        self,
+        packed: bytearray,
+        chunks: Sequence[Chunk],
+        slots: Sequence[int],
+        sampled: Sequence[Chunk],
+        output_indices: Sequence[int],
     ) -> None:
-        if tables.slides:
-            other_pages = sum(len(chunk.pages) for chunk in chunks)
-            contexts = contexts.copy()
-            contexts[0::4] = [start + other_pages for start in contexts[0::4]]
-        kv_splits, token_splits = cut_contexts(contexts, tables.tuning, tables.window)
-        self._write(packed, {tables.contexts: contexts, tables.kv_splits: kv_splits, tables.token_splits: token_splits})
+        """Writes the sections that depend on neither a token nor a position."""
+        self.slots.write(packed, slots)
+        if self._is_tiled:
+            self.tiles.write(packed, tile_table(slots, self._lora.tile))
+        self.output_indices.write(packed, output_indices)
+        self.output_rows.write(packed, [chunk.row for chunk in sampled])
+        if self._outputs_are_tiled:
+            output_slots = [chunk.slot for chunk in sampled]
+            self.output_slots.write(packed, output_slots)
+            self.output_tiles.write(packed, tile_table(output_slots, self._output_lora.tile))
+        settings = [chunk.sampling for chunk in sampled if chunk.sampling]
+        self.temperatures.write(packed, [sampling.safe_temperature for sampling in settings])
+        if any(sampling.filters for sampling in settings):
+            self.filters.write(packed, [value for sampling in settings for value in sampling.filter_values])
+        if self._recurrent:
+            self._write_sequences(packed, chunks)
+
+    def _write_sequences(self, packed: bytearray, chunks: Sequence[Chunk]) -> None:
+        table: list[int] = []
+        tiles: list[int] = []
+        first = 0
+        for chunk in chunks:
+            count = len(chunk.ids)
+            table += (chunk.row, first, count, 0)
+            for start in range(0, count, SEQUENCE_TILE):
+                tiles += (chunk.row, first, count, start)
+            first += count
+        self.sequences.write(packed, table)
+        self.sequence_tiles.write(packed, tiles)
 
     def _add_window_pages(self, packed: bytearray, chunks: Sequence[Chunk]) -> None:
         kv_indices = []
         for chunk in chunks:
-            assert chunk.window_pages is not None
-            packed += chunk.window_pages
-            kv_indices += _kv_indices(chunk, chunk.window_pages)
-        self._write(packed, {"window_kv_indices": kv_indices})
+            assert chunk.window_page_table is not None
+            packed += chunk.window_page_table
+            kv_indices += _kv_indices(chunk, chunk.window_page_table)
+        self.window_kv_indices.write(packed, kv_indices)
 
-    def _describe_requests(self, slots: Sequence[int], drawing: Sequence[Chunk], indices: Sequence[int]) -> _Sections:
-        """The sections that depend on neither a token nor a position."""
-        values: _Sections = {"output_indices": indices, "rows": [chunk.row for chunk in drawing]}
-        if self.tiled:
-            values["tiles"] = tile_table(slots, self.lora.tile)
-        if self.draws_tiled:
-            output_slots = [chunk.slot for chunk in drawing]
-            values["output_slots"] = output_slots
-            values["output_tiles"] = tile_table(output_slots, tuning.LORA_SMALL.tile)
-        settings = [chunk.sampling for chunk in drawing if chunk.sampling]
-        values["temperatures"] = [sampling.safe_temperature for sampling in settings]
-        if any(sampling.filters for sampling in settings):
-            values["filters"] = [value for sampling in settings for value in sampling.filter_values]
-        return values
-
-    def _write(self, packed: bytearray, sections: _Sections) -> None:
-        for name, values in sections.items():
-            if values:
-                section = self.sections[name]
-                assert len(values) <= section.stop - section.start, name
-                struct.pack_into(f"{len(values)}{_FORMATS.get(name, 'i')}", packed, 4 * section.start, *values)
-
-    def _write_keys(self, packed: bytearray, seeds: np.ndarray, positions: Sequence[int]) -> None:
-        """From seed and position alone, so that batching and preemption change no draw."""
+    def _write_random_keys(self, packed: bytearray, seeds: np.ndarray, positions: Sequence[int]) -> None:
+        """Writes keys that depend on seed and position alone, so that batching and preemption change no sample."""
         keys = (seeds + np.array(positions, np.uint64) * _KEY_STEP).tobytes()
-        start = 4 * self.sections["keys"].start
+        start = 4 * self.random_keys.start
         packed[start : start + len(keys)] = keys
 
 
-def _describe_prompts(chunks: Sequence[Chunk]) -> _Tokens:
-    ids: list[int] = []
-    positions: list[int] = []
-    kv_indices: list[int] = []
-    slots: list[int] = []
+def sampled_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Returns one chunk for each row of logits, which ends with the token that the row comes after."""
+    sampled = []
     for chunk in chunks:
-        count = len(chunk.ids)
-        first_row = chunk.position + chunk.rope_offset
-        ids += chunk.ids
-        positions += range(first_row, first_row + count)
-        kv_indices += _kv_indices(chunk, chunk.pages)
-        slots += [chunk.slot] * count
-    return _Tokens(ids, positions, kv_indices, slots)
-
-
-def _kv_indices(chunk: Chunk, pages: Sequence[int]) -> list[int]:
-    positions = range(chunk.position, chunk.position + len(chunk.ids))
-    return [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
-
-
-def _prompt_contexts(chunks: Sequence[Chunk], tile: int) -> list[int]:
-    """The flat table of the tiles of `Contexts`."""
-    contexts: list[int] = []
-    first = 0
-    pages_start = 0
-    for chunk in chunks:
-        count = len(chunk.ids)
-        for done in range(0, count, tile):
-            contexts += (pages_start, first + done, min(tile, count - done), chunk.position + done)
-        first += count
-        pages_start += len(chunk.pages)
-    return contexts
-
-
-def _describe_sequences(chunks: Sequence[Chunk]) -> _Sections:
-    """The flat tables of `Sequences`."""
-    table: list[int] = []
-    tiles: list[int] = []
-    first = 0
-    for chunk in chunks:
-        count = len(chunk.ids)
-        table += (chunk.row, first, count, 0)
-        for start in range(0, count, tuning.SEQUENCE_TILE):
-            tiles += (chunk.row, first, count, start)
-        first += count
-    return {"sequences": table, "sequence_tiles": tiles}
-
-
-def _seeds(drawing: Sequence[Chunk]) -> np.ndarray | None:
-    """The keys of draws after position 0. None if all draws are greedy."""
-    settings = [chunk.sampling for chunk in drawing if chunk.sampling]
-    if not any(sampling.temperature for sampling in settings):
-        return None
-    return np.array([sampling.key for sampling in settings], np.uint64) + _KEY_STEP
-
-
-def _most_tiles(rows: int, runs: int, tile: int) -> int:
-    """Each of `runs` neighbouring runs of rows starts a tile."""
-    runs = min(runs, rows)
-    return runs + (rows - runs) // tile if runs else 0
+        if chunk.sampling:
+            if chunk.num_sampled > 1:
+                sampled += [chunk._replace(ids=chunk.ids[:end]) for end in range(1 - chunk.num_sampled, 0)]
+            sampled.append(chunk)
+    return sampled
 
 
 def tile_table(slots: Iterable[int], tile: int) -> list[int]:
-    """The flat table of (slot, first, count, 0) for rows that are sorted by slot."""
+    """Returns the flat table of (slot, first, count, 0) for rows that are sorted by slot."""
     table: list[int] = []
     first = 0
     for slot, count in Counter(slots).items():
@@ -318,3 +374,47 @@ def tile_table(slots: Iterable[int], tile: int) -> list[int]:
             table += (slot, first, count, 0)
         first += count
     return table
+
+
+def _write_contexts(packed: bytearray, sections: AttentionSections, tiles: list[int], chunks: Sequence[Chunk]) -> None:
+    if sections.slides:
+        other_pages = sum(len(chunk.page_table) for chunk in chunks)
+        tiles = tiles.copy()
+        tiles[0::4] = [start + other_pages for start in tiles[0::4]]
+    kv_splits, token_splits = split_contexts(tiles, sections.tuning, sections.window)
+    sections.tiles.write(packed, tiles)
+    sections.kv_splits.write(packed, kv_splits)
+    sections.token_splits.write(packed, token_splits)
+
+
+def _kv_indices(chunk: Chunk, page_table: Sequence[int]) -> list[int]:
+    positions = range(chunk.position, chunk.position + len(chunk.ids))
+    return [page_table[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
+
+
+def _prefill_tiles(chunks: Sequence[Chunk], tile: int) -> list[int]:
+    """Returns the flat table `Contexts.tiles`."""
+    tiles: list[int] = []
+    first = 0
+    table_start = 0
+    for chunk in chunks:
+        count = len(chunk.ids)
+        for done in range(0, count, tile):
+            tiles += (table_start, first + done, min(tile, count - done), chunk.position + done)
+        first += count
+        table_start += len(chunk.page_table)
+    return tiles
+
+
+def _seeds(sampled: Sequence[Chunk]) -> np.ndarray | None:
+    """Returns the random keys of samples after position 0, or None if all samples are greedy."""
+    settings = [chunk.sampling for chunk in sampled if chunk.sampling]
+    if not any(sampling.temperature for sampling in settings):
+        return None
+    return np.array([sampling.key for sampling in settings], np.uint64) + _KEY_STEP
+
+
+def _most_tiles(rows: int, runs: int, tile: int) -> int:
+    """Returns how many tiles the rows can take if each of `runs` neighbouring runs starts a new tile."""
+    runs = min(runs, rows)
+    return runs + (rows - runs) // tile if runs else 0

@@ -1,4 +1,4 @@
-"""Which kernels an engine runs, and what takes the place of one that has failed."""
+"""Decides which kernels an engine runs, and what takes the place of one that has failed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,12 +55,12 @@ class Kernels:
         return replace(self, treated=treated)
 
     def runs_on_torch(self, names: tuple[str, ...]) -> bool:
-        """Whether a call that needs these kernels goes to its torch fallback."""
+        """Returns whether a call that needs these kernels goes to its torch fallback."""
         return not self._failed.isdisjoint(names) or (ALL_KERNELS in self._failed and names != (_TORCHS_OWN,))
 
     @cached_property
     def ops(self) -> Ops:
-        """While nothing is replaced, a call costs nothing more than the kernel's own."""
+        """Returns the operations to call. While nothing is replaced, they are the primary ones, at no extra cost."""
         return MixedOps(self.primary, self.runs_on_torch) if self._failed - {GRAPHS} else self.primary
 
     @cached_property
@@ -78,7 +78,7 @@ class Kernels:
 
     @property
     def fp8_adapters(self) -> bool:
-        """Whether FP8 adapters stay in FP8. Otherwise they are widened as they load."""
+        """Returns whether FP8 adapters stay in FP8. Otherwise they are widened as they load."""
         return self.chip.fp8 and all(remedy != Remedy.WIDEN_FP8 for remedy, _ in self.treated.values())
 
     @property
@@ -87,7 +87,7 @@ class Kernels:
 
     @property
     def compiles(self) -> bool:
-        """Whether Triton compiles anything for them."""
+        """Returns whether Triton compiles anything for them."""
         return self.chip.triton and ALL_KERNELS not in self._failed and not triton.knobs.runtime.interpret
 
     @property
@@ -99,7 +99,10 @@ class Kernels:
         return frozenset(kernel for kernel, one in self.treated.items() if one.remedy == Remedy.REPLACE)
 
     def _remedies(self, fault: KernelFault) -> list[Remedy]:
-        """A wrong result may be a race that passes next time, so it never gets a remedy that might keep its code."""
+        """Returns the remedies that apply to the fault.
+
+        A wrong result may be a race that passes the next check, so it never gets a remedy that might keep its code.
+        """
         is_tuned = any(choice_is_for(name, fault.kernel) for name in self.choices.tuned)
         has_fp8_code = self.fp8_adapters and reads_factors(fault.kernel)
         applies = {

@@ -1,4 +1,4 @@
-"""Whether Triton can build the C module through which it launches kernels."""
+"""Checks that Triton can build the C module through which it launches kernels."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ _STDERR = 2
 
 
 def launcher_problem() -> str | None:
-    """What is missing and how to get it, or None.
+    """Returns what is missing and how to get it, or None.
 
     Triton itself tries first, so that nothing is refused that would have worked: it may have the module in its cache,
     and a compiler may find headers by ways of its own.
@@ -88,7 +88,7 @@ def _other_failure(error: Exception, compiler_output: str) -> str:
 
 @contextmanager
 def _stderr_to(file: IO[str]) -> Iterator[None]:
-    """Unlike contextlib's, it holds for child processes too."""
+    """Redirects standard error. Unlike contextlib's redirection, it holds for child processes too."""
     sys.stderr.flush()
     original = os.dup(_STDERR)
     os.dup2(file.fileno(), _STDERR)

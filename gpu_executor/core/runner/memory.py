@@ -1,73 +1,76 @@
-"""Shares the device's memory out between weights, activations, adapters, states and KV pages, before any is taken."""
+"""Divides the device's memory among weights, activations, adapters, states and KV pages, before any is taken."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gpu_executor.core.runner.kv_plan import plan_kv
-from gpu_executor.core.runner.states import state_bytes
-from gpu_executor.core.runner.step import EngineLimits
+from gpu_executor.core.runner.caches import state_bytes
+from gpu_executor.core.runner.step import EngineLimits, pages_for, window_pages_for
 from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
-from loradock.model.description import DeltaNet, Dense, Experts, Layer, Model
+from loradock.model.description import Attention, DeltaNet, Dense, Experts, Layer, Model
 from loradock.settings import GIB, format_bytes
 from loradock_kernels import table
-from loradock_kernels.tuning import WIDENED_VALUES
+from loradock_kernels.tuning import PAGE_TOKENS, WIDENED_VALUES
 
-_CPU_SHARE = 2 * GIB  # for the pool and for the KV cache; pages that are never touched cost nothing
+_CPU_CACHE_BYTES = 2 * GIB  # for the pool and for the KV cache; pages that are never touched cost nothing
 _LARGEST_POOL = (2**31 - 1) * table.UNIT
 _FP32_BYTES = 4
 _LOGIT_COPIES = 10  # about so many of the vocabulary, in fp32, for each request's logits and penalties
 _CPU_STEP_TOKENS = 512
-# The last is still bound by arithmetic and not by reading weights, so a short step costs prompts little speed.
+# The last is still bound by arithmetic and not by reading weights, so a short step costs a prefill little speed.
 _GPU_STEP_TOKENS = (8192, 4096, 2048, 1024)
-_STEP_SHARE = 0.2  # of what the weights leave; the rest does more good as context and adapters
+_STEP_FRACTION = 0.2  # of what the weights leave; the rest does more good as context and adapters
+# A KV cache of default size holds at most this many full batches of full contexts. The spare is for cached prefixes.
+_KV_BATCHES = 2
+_SCALE_BYTES = 4  # of each head in an FP8 KV cache
 
 
 @dataclass(frozen=True)
 class ModelNeeds:
-    shape: Model
+    model: Model  # the largest shard
     max_positions: int
     itemsize: int
     weight_bytes: int
 
 
 def plan_memory(
-    settings: RuntimeSettings, model: ModelNeeds, gpu: bool, free: int, overhead: int = 0
+    settings: RuntimeSettings, needs: ModelNeeds, gpu: bool, free: int, overhead: int = 0
 ) -> tuple[EngineLimits, int]:
     """Returns the engine's limits and the pool's size, or refuses with the figures and the flag to change.
 
     `overhead` is what graphs, loaded kernels and the libraries' workspaces take, once that has been measured.
     """
-    if (settings.max_model_len or 0) > model.max_positions:
+    if (settings.max_model_len or 0) > needs.max_positions:
         raise FailedPrecondition(
-            f"--max-model-len {settings.max_model_len} is beyond the model's limit of {model.max_positions} tokens."
+            f"--max-model-len {settings.max_model_len} is beyond the model's limit of {needs.max_positions} tokens."
         )
     usable = int(free * settings.gpu_memory_fraction) if gpu else free
-    states = settings.max_batch * state_bytes(model.shape.delta_nets)
+    states = settings.max_batch * state_bytes(needs.model.delta_nets)
     step_tokens = settings.max_step_tokens or _CPU_STEP_TOKENS
     if gpu and settings.max_step_tokens is None:
-        step_tokens = _gpu_step_tokens(settings, model, usable - model.weight_bytes - states)
-    scratch = WIDENED_VALUES * model.itemsize if gpu else 0  # for a widened matrix, or the keys that cuDNN reads
-    working = _activation_bytes(settings, model, step_tokens) + scratch + overhead
-    left = usable - model.weight_bytes - states - working
-    pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_SHARE))
-    kv = settings.kv_cache_size or (left - pool if gpu else min(left - pool, _CPU_SHARE))
+        step_tokens = _gpu_step_tokens(settings, needs, usable - needs.weight_bytes - states)
+    scratch = WIDENED_VALUES * needs.itemsize if gpu else 0  # for a widened matrix, or the keys that cuDNN reads
+    working = _activation_bytes(settings, needs, step_tokens) + scratch + overhead
+    left = usable - needs.weight_bytes - states - working
+    pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_CACHE_BYTES))
+    kv = settings.kv_cache_size or (left - pool if gpu else min(left - pool, _CPU_CACHE_BYTES))
     if min(pool, kv) <= 0 or pool + kv > left:
         asked = (settings.pool_size or 0) + (settings.kv_cache_size or 0)
         of_states = f" The requests' recurrent states take {format_bytes(states)} more: lower --max-batch."
-        weights = "its weights" if model.shape.ranks == 1 else f"the weights of each of {model.shape.ranks} ranks"
-        narrower = "--quantization fp8 or nf4-experts" if model.shape.expert_layers else "--quantization fp8 or nf4"
+        weights = "its weights" if needs.model.ranks == 1 else f"the weights of each of {needs.model.ranks} ranks"
+        narrower = "--quantization fp8 or nf4-experts" if needs.model.expert_layers else "--quantization fp8 or nf4"
         others = f"{narrower}, a higher --gpu-memory-fraction, or more GPUs with --tensor-parallel"
         raise FailedPrecondition(
-            f"The model does not fit: {weights} take {format_bytes(model.weight_bytes)}, a step "
+            f"The model does not fit: {weights} take {format_bytes(needs.weight_bytes)}, a step "
             f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "
             f"{'GPU' if gpu else 'machine'} has {format_bytes(usable)} to use. Lower those two or --max-step-tokens, "
             f"or use {others if gpu else '--dtype bfloat16'}."
             f"{of_states if states else ''}"
         )
 
-    length = settings.max_model_len or model.max_positions
-    pages = plan_kv(settings, model.shape, model.itemsize, kv, length, step_tokens)
-    switch = model.shape.attentions[0].rotary.switch
+    length = settings.max_model_len or needs.max_positions
+    pages = plan_kv(settings, needs.model, needs.itemsize, kv, length, step_tokens)
+    switch = needs.model.attentions[0].rotary.switch
     limits = EngineLimits(
         settings.max_batch,
         settings.max_slots,
@@ -79,22 +82,22 @@ def plan_memory(
     return limits, pool_units * table.UNIT
 
 
-def _gpu_step_tokens(settings: RuntimeSettings, model: ModelNeeds, left: int) -> int:
+def _gpu_step_tokens(settings: RuntimeSettings, needs: ModelNeeds, left: int) -> int:
     for tokens in _GPU_STEP_TOKENS:
-        if _activation_bytes(settings, model, tokens) <= _STEP_SHARE * left:
+        if _activation_bytes(settings, needs, tokens) <= _STEP_FRACTION * left:
             break
     return tokens
 
 
-def _activation_bytes(settings: RuntimeSettings, model: ModelNeeds, step_tokens: int) -> int:
-    """A generous estimate. The largest step runs once at start, so a wrong one shows then and not under load."""
-    token = max(_token_bytes(settings, layer, model) for layer in model.shape.layers)
-    request = _LOGIT_COPIES * settings.max_vocab_size(model.shape.vocab_size) * _FP32_BYTES
+def _activation_bytes(settings: RuntimeSettings, needs: ModelNeeds, step_tokens: int) -> int:
+    """Returns a generous estimate. The largest step runs once at start, so a wrong one shows then, not under load."""
+    token = max(_token_bytes(settings, layer, needs) for layer in needs.model.layers)
+    request = _LOGIT_COPIES * settings.max_vocab_size(needs.model.vocab_size) * _FP32_BYTES
     return step_tokens * token + settings.max_batch * request
 
 
-def _token_bytes(settings: RuntimeSettings, layer: Layer, model: ModelNeeds) -> int:
-    """What one token takes on its way through one layer."""
+def _token_bytes(settings: RuntimeSettings, layer: Layer, needs: ModelNeeds) -> int:
+    """Returns the bytes that one token takes on its way through one layer."""
     fanout = 1
     mlp = 0
     for block in layer.feed_forwards:
@@ -108,8 +111,68 @@ def _token_bytes(settings: RuntimeSettings, layer: Layer, model: ModelNeeds) -> 
     mixer = sum(layer.mixer.qkv.widths)
     if isinstance(layer.mixer, DeltaNet):
         mixer += sum(layer.mixer.gate.widths)
-    values = 7 * mlp + 4 * mixer + (4 + 3 * fanout) * model.shape.hidden_size
-    if model.shape.layer_embedding:
-        values += 5 * model.shape.layer_embedding.table.shape[1]
+    values = 7 * mlp + 4 * mixer + (4 + 3 * fanout) * needs.model.hidden_size
+    if needs.model.layer_embedding:
+        values += 5 * needs.model.layer_embedding.table.shape[1]
     adapter_sums = 3 * fanout * settings.max_rank
-    return values * model.itemsize + adapter_sums * _FP32_BYTES
+    return values * needs.itemsize + adapter_sums * _FP32_BYTES
+
+
+class KvPlan(NamedTuple):
+    """The fields are those of `EngineLimits`."""
+
+    max_model_len: int
+    kv_pages: int
+    window: int = 0
+    window_pages: int = 0
+    all_layers_slide: bool = False
+
+
+def plan_kv(settings: RuntimeSettings, model: Model, itemsize: int, size: int, length: int, step_tokens: int) -> KvPlan:
+    """Divides `size` bytes into the pages of layers that see everything, and those of layers with a window.
+
+    `length` is the longest context wanted. Unless the settings ask for it, it is cut to what fits.
+    """
+    owners = [attention for attention in model.attentions if attention.kv_layer is None]
+    window = max(attention.window for attention in owners)
+    page_bytes = sum(_page_bytes(settings, attention, itemsize) for attention in owners)
+    window_bytes = sum(_page_bytes(settings, attention, itemsize) for attention in owners if attention.window == window)
+    full_bytes = page_bytes - window_bytes
+    one_window = window_pages_for(window)
+    full_batches = _KV_BATCHES * settings.max_batch * pages_for(length)
+    pages = size // page_bytes
+
+    needed = pages_for(settings.max_model_len or 1)
+    needed_bytes = needed * full_bytes + (min(needed, one_window) if window else needed) * window_bytes
+    if size < needed_bytes:
+        raise FailedPrecondition(
+            f"One request of {settings.max_model_len or PAGE_TOKENS} tokens needs {format_bytes(needed_bytes)} "
+            f"of KV cache, and there is {format_bytes(size)}. Lower --max-model-len, or raise --kv-cache-size."
+        )
+    if not window or min(pages, pages_for(length)) < one_window:  # no page would ever fall behind it
+        if settings.kv_cache_size is None:
+            pages = min(pages, full_batches)
+        return KvPlan(min(length, pages * PAGE_TOKENS), pages)
+
+    full_windows = _KV_BATCHES * (settings.max_batch * one_window + pages_for(step_tokens))
+    if not full_bytes:
+        window_pages = min(pages, full_windows) if settings.kv_cache_size is None else pages
+        return KvPlan(length, full_batches, window, window_pages, all_layers_slide=True)
+
+    # Short requests need as many pages of each kind. The window's make room for one long request, but for a length
+    # that nobody has asked for, only a quarter of them do.
+    window_pages = min(pages, full_windows)
+    fewest = one_window if settings.max_model_len else max(window_pages * 3 // 4, one_window)
+    beside_longest = (size - pages_for(length) * full_bytes) // window_bytes
+    window_pages = max(min(window_pages, beside_longest), fewest)
+    pages = (size - window_pages * window_bytes) // full_bytes
+    if settings.kv_cache_size is None:
+        pages = min(pages, full_batches)
+    return KvPlan(min(length, pages * PAGE_TOKENS), pages, window, window_pages)
+
+
+def _page_bytes(settings: RuntimeSettings, attention: Attention, itemsize: int) -> int:
+    """Returns the size of one page of a layer's keys and values."""
+    fp8 = settings.kv_cache_dtype == "fp8"
+    head_bytes = attention.head_dim + _SCALE_BYTES if fp8 else attention.head_dim * itemsize
+    return 2 * PAGE_TOKENS * attention.kv_heads * head_bytes

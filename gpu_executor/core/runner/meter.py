@@ -12,7 +12,7 @@ def release_memory() -> None:
 
 
 class MemoryMeter:
-    """torch knows its own allocations. What the driver takes shows only in the free memory of the whole card."""
+    """Adds to torch's own allocations what the driver takes, which shows only in the whole card's free memory."""
 
     def __init__(self) -> None:
         self._last = self._read()

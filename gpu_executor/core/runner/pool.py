@@ -32,14 +32,15 @@ class AdapterPool:
         self.views = pool_views(self.memory, self.table, self.views[0].wide.dtype, fp8)
 
     def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy:
-        image = self.memory[offset : offset + size]
+        """Starts copying a device adapter. That begins with its row of the slot table, so one copy loads both."""
+        adapter = self.memory[offset : offset + size]
         row = self.table[slot]
         source = self._host_cache[host_offset : host_offset + size]
         finished = self._streams.Event()
         with self._streams.stream(self._copy_stream):
-            for target, piece in zip(image.split(_LOAD_PIECE), source.split(_LOAD_PIECE), strict=True):
+            for target, piece in zip(adapter.split(_LOAD_PIECE), source.split(_LOAD_PIECE), strict=True):
                 target.copy_(piece, non_blocking=True)
-            row.copy_(image[: row.nbytes].view(torch.int32).view_as(row))
+            row.copy_(adapter[: row.nbytes].view(torch.int32).view_as(row))
             row[:, : table.OFFSET_FIELDS].add_(offset // table.UNIT)
             finished.record()
         return finished

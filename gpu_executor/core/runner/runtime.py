@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.model.decoder import Decoder
 from gpu_executor.core.model.loading.weights import Weights
+from gpu_executor.core.runner.caches import StatePool
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
 from gpu_executor.core.runner.graphs import cuda_capture
 from gpu_executor.core.runner.hardware import Hardware
@@ -15,7 +16,6 @@ from gpu_executor.core.runner.kernels import Kernels
 from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.core.runner.runner import Runner
 from gpu_executor.core.runner.sampler import Sampler
-from gpu_executor.core.runner.states import StatePool
 from gpu_executor.core.runner.step import EngineLimits
 from gpu_executor.core.runner.tuning_file import TuningFile
 from gpu_executor.protocol import StartupStage
@@ -37,7 +37,7 @@ class Runtime:
     hardware: Hardware
     ranks: Ranks
     whole: Model
-    shape: Model  # this rank's share
+    model: Model  # this rank's shard
     weights: Weights
     limits: EngineLimits
     pool: AdapterPool
@@ -58,7 +58,7 @@ class Runtime:
 
     @property
     def needs_preparing(self) -> bool:
-        """A CPU has no graphs, and its kernels compile as they are imported."""
+        """Returns False on a CPU, which has no graphs, and whose kernels compile as they are imported."""
         return self.hardware.gpu
 
     @property
@@ -68,12 +68,12 @@ class Runtime:
     @cached_property
     def runner(self) -> Runner:
         limits = self.limits
-        vocab_size = self.settings.max_vocab_size(self.shape.vocab_size)
+        vocab_size = self.settings.max_vocab_size(self.model.vocab_size)
         max_rank = math.ceil(self.settings.max_rank / RANK_BLOCK) * RANK_BLOCK
         self.pool.read_fp8(self.kernels.fp8_adapters)
-        decoder = Decoder(self.shape, self.weights, self.ops, limits.max_model_len, vocab_size, self.ranks)
+        decoder = Decoder(self.model, self.weights, self.ops, limits.max_model_len, vocab_size, self.ranks)
         sampler = Sampler(self.ops, limits.max_batch, vocab_size, self.hardware.device)
-        return Runner(decoder, sampler, self.pool, self.caches, self.states, self.shape, limits, max_rank, self.kernels)
+        return Runner(decoder, sampler, self.pool, self.caches, self.states, self.model, limits, max_rank, self.kernels)
 
     def prepared(
         self, stage: StartupStage = StartupStage.CAPTURING, with_graphs: Callable[["Runtime"], None] = _capture_graphs

@@ -1,6 +1,6 @@
-"""What some requests ask for around the draw: biases, penalties, masks, filters and the likeliest tokens.
+"""Samples a step's tokens, after whatever biases, penalties, masks and filters its requests ask for.
 
-Each runs only for the rows that want it, so a step without any pays nothing. None reads the device.
+Each of those runs only for the rows that want it, so a step without any pays nothing. Nothing here reads the device.
 """
 
 import math
@@ -24,14 +24,14 @@ from loradock_kernels.table import NO_SLOT
 _LARGEST = 1e37  # extreme penalties saturate here, leaving room for the noise
 
 
-class Wishes(NamedTuple):
-    """What the draws of a step ask for."""
+class _Features(NamedTuple):
+    """What the rows of logits in one step ask for."""
 
     settings: list[Sampling]
-    penalized: list[int]
+    penalized: list[int]  # indices of rows
     biased: bool
     filtered: bool
-    top_counts: dict[int, int]  # by a draw's index, like `penalized`
+    top_counts: dict[int, int]  # by a row's index
 
 
 class Sampler:
@@ -39,51 +39,51 @@ class Sampler:
         self._ops = ops
         self._device = device
         self.max_vocab_size = vocabulary
-        self._wishes = Wishes([], [], False, False, {})
-        self.sampled = torch.zeros(max_batch, dtype=torch.int32, device=device)
+        self._last_features = _Features([], [], False, False, {})
+        self.last_token_ids = torch.zeros(max_batch, dtype=torch.int32, device=device)
         # For each request row with penalties: twice a token's count in the answer, plus one if it is in the prompt.
         self._seen = torch.empty((max_batch, vocabulary), dtype=torch.int32, device=device)
 
     def using(self, ops: Ops) -> "Sampler":
-        """The same sampler, with other operations."""
+        """Returns the same sampler with other operations."""
         other = copy(self)
         other._ops = ops
         return other
 
-    def prepare(self, logits: Tensor, draws: SamplingInputs, filters: Tensor) -> None:
+    def prepare(self, logits: Tensor, inputs: SamplingInputs, filters: Tensor) -> None:
         """Takes each path once, on one row, so that no request waits for a kernel to be compiled or loaded."""
         for plain in (Sampling(1), Sampling(1, temperature=1, top_p=0.5)):
             for sampling in (plain, replace(plain, repetition_penalty=2)):
                 chunk = Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))
-                self.draw(logits[:1], [chunk], draws, filters)
+                self.sample(logits[:1], [chunk], inputs, filters)
         everything = Masks([0], np.full((1, mask_words(self.max_vocab_size)), -1, np.int32))
         biased = chunk._replace(sampling=Sampling(1, logit_bias=((0, 1.0),)))
-        self.draw(logits[:1], [biased], draws, filters, everything)
+        self.sample(logits[:1], [biased], inputs, filters, everything)
         self.likeliest(logits, [0], 1)
 
-    def wishes(self, chunks: Sequence[Chunk]) -> Wishes:
-        """Mostly those of the step before."""
+    def features(self, chunks: Sequence[Chunk]) -> _Features:
+        """Returns what the chunks ask for, which mostly is what those of the step before did."""
         settings = [chunk.sampling for chunk in chunks if chunk.sampling]
-        if settings != self._wishes.settings:
-            self._wishes = Wishes(
+        if settings != self._last_features.settings:
+            self._last_features = _Features(
                 settings,
                 penalized=[n for n, sampling in enumerate(settings) if sampling.penalizes],
                 biased=any(sampling.biases for sampling in settings),
                 filtered=any(sampling.filters for sampling in settings),
                 top_counts={n: sampling.top_logprobs for n, sampling in enumerate(settings) if sampling.top_logprobs},
             )
-        return self._wishes
+        return self._last_features
 
-    def draw(
+    def sample(
         self,
         logits: Tensor,
         chunks: Sequence[Chunk],
-        draws: SamplingInputs,
+        inputs: SamplingInputs,
         filters: Tensor,
         masks: Masks | None = None,
     ) -> Tensor:
-        """One row of logits for each chunk. Returns [rows, 2]: token and log-probability."""
-        settings, penalized, biased, filtered, _ = self.wishes(chunks)
+        """Returns [rows, 2]: a token and its log-probability for each chunk, which has one row of `logits`."""
+        settings, penalized, biased, filtered, _ = self.features(chunks)
         scores = logits.to(torch.float32, copy=True) if penalized or biased or masks else logits
         if biased:
             self._bias(scores, chunks)
@@ -92,20 +92,20 @@ class Sampler:
                 if chunk.history:
                     self._remember(chunk.row, chunk.history)
             index = self._indices(penalized)
-            rows = draws.targets[index]
+            rows = inputs.targets[index]
             scores[index] = self._penalize(scores[index], self._seen[rows], [settings[n] for n in penalized])
         if masks:
             self._mask(scores, chunks, masks)
         thresholds = None
         if filtered:
-            thresholds = self._ops.find_thresholds(scores, draws.temperatures, filters)
-        drawn = self._ops.sample(logits, scores, thresholds, draws, self.sampled)
+            thresholds = self._ops.find_thresholds(scores, inputs.temperatures, filters)
+        sampled = self._ops.sample(logits, scores, thresholds, inputs, self.last_token_ids)
         if penalized:
-            self._seen[rows, self.sampled[rows]] += 2
-        return drawn
+            self._seen[rows, self.last_token_ids[rows]] += 2
+        return sampled
 
     def likeliest(self, logits: Tensor, rows: list[int], count: int) -> tuple[Tensor, Tensor]:
-        """Ids and log-probabilities, [rows, count], on their way to the host."""
+        """Returns the likeliest ids and their log-probabilities, [rows, count], on their way to the host."""
         logprobs, ids = logits[self._indices(rows)].float().log_softmax(-1).topk(min(count, logits.shape[1]))
         return download(ids), download(logprobs)
 
@@ -123,10 +123,10 @@ class Sampler:
             if chunk.position + len(chunk.ids) < sampling.min_length:
                 stops = [start + token for token in sampling.stop_token_ids]
                 tables.append(np.array([stops, [-math.inf] * len(stops)]))
-        kv_indices, values = np.concatenate(tables, 1)
-        if len(kv_indices):
+        indices, values = np.concatenate(tables, 1)
+        if len(indices):
             on_device = upload(values, torch.float32, self._device)
-            scores.view(-1).index_add_(0, upload(kv_indices, torch.int64, self._device), on_device)
+            scores.view(-1).index_add_(0, upload(indices, torch.int64, self._device), on_device)
 
     def _mask(self, scores: Tensor, chunks: Sequence[Chunk], masks: Masks) -> None:
         indices = {chunk.row: index for index, chunk in enumerate(chunks)}

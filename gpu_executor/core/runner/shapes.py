@@ -1,5 +1,6 @@
-"""All that a step's launches depend on. Grids are sized by it, and a graph is captured for one."""
+"""A step's shape, which is all that its launches depend on. It sizes the grids, and a graph is captured for one."""
 
+from itertools import compress
 from typing import NamedTuple
 
 from gpu_executor.core.runner.step import Step
@@ -8,16 +9,19 @@ from loradock_kernels.tuning import VectorTuning
 
 
 class Variant(NamedTuple):
-    """Which adapter kernels a step launches, and for how many adapters. A batch pays only for what it has."""
+    """Which adapter kernels a step launches, and for how many adapters.
+
+    A batch pays only for what its adapters have, and the vector kernels need a third of the tile kernels' registers.
+    """
 
     adapters: int = 0  # different slots
     vectors: bool = False  # the vector kernels, in place of the tile kernels
-    extras: bool = False
-    experts: bool = False
+    extras: bool = False  # an adapter changes the vocabulary or a norm
+    experts: bool = False  # an adapter changes a router or an expert
 
     @property
     def rare(self) -> bool:
-        """Whether most executors never see such a step."""
+        """Returns whether most executors never see such a step."""
         return self.extras or self.experts
 
     def covers(self, other: "Variant") -> bool:
@@ -25,7 +29,7 @@ class Variant(NamedTuple):
         return has_kernels and self.adapters >= other.adapters
 
 
-class Scored(NamedTuple):
+class ScoredRun(NamedTuple):
     """Neighbouring tokens of one request, all of whose logits are wanted."""
 
     first: int
@@ -35,25 +39,26 @@ class Scored(NamedTuple):
 
 class StepShape(NamedTuple):
     tokens: int
-    draws: int  # rows of logits
-    decode: bool  # every request has one token
+    samples: int  # rows of logits
+    decode: bool  # every chunk has one token
     variant: Variant
 
     @classmethod
     def of(cls, step: Step, tuning: VectorTuning) -> "StepShape":
-        slots, _, _, ids, _, samplings, *_ = zip(*step.chunks, strict=True)
+        slots, _, _, ids, _, samplings, *_, num_sampled = zip(*step.chunks, strict=True)
         tokens = sum(map(len, ids))
-        draws = sum(map(bool, samplings))
+        samples = sum(compress(num_sampled, samplings))
         decode = tokens == len(slots)
         adapters = len(set(slots) - {NO_SLOT})
         vectors = decode and tuning.prefers_vectors(adapters, len(slots) - slots.count(NO_SLOT))
-        return cls(tokens, max(draws, 1), decode, Variant(adapters, vectors, step.extras, step.experts))
+        return cls(tokens, max(samples, 1), decode, Variant(adapters, vectors, step.extras, step.experts))
 
 
 class Launch(NamedTuple):
-    """All that a rank needs to run its share of a step's forward pass."""
+    """All that a rank needs to run its shard of a step's forward pass."""
 
     shape: StepShape
     replayed: bool
-    scored: list[Scored]
+    all_hidden_states: bool  # for readouts
+    scored: list[ScoredRun]
     inputs: bytearray  # as `Layout` packs them

@@ -1,4 +1,4 @@
-"""From settings to a runner that is ready for its first step."""
+"""Starts an engine: plans the memory, loads the weights, and prepares the kernels and graphs."""
 
 import logging
 import mmap
@@ -17,6 +17,7 @@ from gpu_executor.core.model.linear import Precision
 from gpu_executor.core.model.loading.checkpoint import Checkpoint, RandomCheckpoint
 from gpu_executor.core.model.loading.quantization import FourBit
 from gpu_executor.core.model.loading.weights import load_weights, open_checkpoint, weight_bytes
+from gpu_executor.core.runner.caches import StatePool, new_caches, state_bytes
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault, crash_of
 from gpu_executor.core.runner.graphs import cuda_capture
 from gpu_executor.core.runner.hardware import Hardware, share_cores
@@ -25,13 +26,11 @@ from gpu_executor.core.runner.memory import ModelNeeds, plan_memory
 from gpu_executor.core.runner.meter import MemoryMeter, release_memory
 from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.core.runner.runtime import Runtime
-from gpu_executor.core.runner.states import StatePool, state_bytes
 from gpu_executor.core.runner.step import EngineLimits
 from gpu_executor.core.runner.tuning_file import Tuned, TuningFile
 from gpu_executor.protocol import ALL_KERNELS, StartupStage
 from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
-from loradock.model.description import Attention, Model
 from loradock.model.families import describe
 from loradock.model.shards import shard_of
 from loradock.model.tying import vocabulary_tensors
@@ -39,10 +38,7 @@ from loradock.model_files import ModelFiles
 from loradock.settings import GIB, format_bytes
 from loradock_kernels.backends import TorchOps, TritonOps
 from loradock_kernels.ops import Ops
-from loradock_kernels.rope import LayerCache
-from loradock_kernels.sequences import LayerState
 from loradock_kernels.table import UNIT
-from loradock_kernels.tuning import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +53,14 @@ def start_runtime(
     on_stage: Callable[[StartupStage], None] = lambda stage: None,
     tuned: bool = True,
 ) -> Runtime:
-    """`tuned`: whether to take the settings that `loradock tune` has found."""
+    """Returns a runtime that is ready for its first step. With `tuned`, it takes what `loradock tune` has found."""
     files = ModelFiles.open(settings.model)
     config = read_config(files)
     whole = config.model
     device = hardware.device
     precision = _precision(settings, config, hardware)
     dtype = precision.dtype
-    # All ranks make the same plan: for the largest share, in the least memory.
+    # All ranks make the same plan: for the largest shard, in the least memory.
     free = ranks.all_reduce_min(_free_memory(hardware) // (1 if hardware.gpu else ranks.on_this_machine), device)
     meter = MemoryMeter() if hardware.gpu else None
 
@@ -88,22 +84,22 @@ def start_runtime(
     on_stage(StartupStage.LOADING)
     checkpoint = RandomCheckpoint(device) if settings.random_weights else open_checkpoint(files, config)
     whole = describe(files.config(), checkpoint)  # now with the names that this checkpoint has
-    shape = shard_of(whole, ranks.rank, ranks.size)
+    model = shard_of(whole, ranks.rank, ranks.size)
     vocabulary = vocabulary_tensors(whole, checkpoint)
     needs = needs_of(vocabulary.tied, checkpoint)
     limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, free)
-    weights = load_weights(checkpoint, shape, vocabulary, precision, device)
+    weights = load_weights(checkpoint, model, vocabulary, precision, device)
     host = torch.frombuffer(host_cache, dtype=torch.uint8)
     pinned = hardware.gpu and _pin(host, device)
-    states_size = limits.max_batch * state_bytes(shape.delta_nets)
-    states = StatePool(shape.delta_nets, limits.max_batch, _zeros(states_size, device)) if states_size else None
+    states_size = limits.max_batch * state_bytes(model.delta_nets)
+    states = StatePool(model.delta_nets, limits.max_batch, _zeros(states_size, device)) if states_size else None
 
     def allocate(limits: EngineLimits, pool_bytes: int, kernels: Kernels) -> Runtime:
-        pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(shape.modules), dtype, hardware.fp8)
+        pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(model.modules), dtype, hardware.fp8)
         kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
-        caches = _new_caches(shape, limits, kv_dtype, states, device)
+        caches = new_caches(model, limits, kv_dtype, states, device)
         parts = (weights, limits, pool, caches, states, kernels)
-        return Runtime(settings, hardware, ranks, whole, shape, *parts, tuning_file, pinned, on_stage)
+        return Runtime(settings, hardware, ranks, whole, model, *parts, tuning_file, pinned, on_stage)
 
     if meter:
         # Graphs hold the KV cache's addresses, so they are measured on a cache of one page before it is sized.
@@ -131,7 +127,7 @@ def _rehearse(runtime: Runtime) -> tuple[Kernels, int]:
 def _first_kernels(
     settings: RuntimeSettings, hardware: Hardware, precision: Precision, tuned: Tuned | None, ranks: Ranks
 ) -> Kernels:
-    """All ranks take rank 0's tuned settings, since those shape the inputs that it sends them."""
+    """Returns the kernels to try first. All ranks take rank 0's tuned settings, which shape the inputs it sends."""
     ops: Ops = TritonOps() if hardware.triton else TorchOps()
     problem = "--kernels torch asks for it" if settings.kernels == "torch" else hardware.launcher_problem
     if not problem:
@@ -167,7 +163,7 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
             f"--quantization {settings.quantization} needs a 16-bit checkpoint, and this one is quantised already. "
             "Leave the flag out."
         )
-    # The twins only simulate FP8, slowly, so they do so only when asked. Four bits give the same answers widened.
+    # torch only simulates FP8, slowly, so it does so only when asked. Four bits give the same answers widened.
     keep_fp8 = quantize or (hardware.fp8 and hardware.triton)
     panels = not hardware.triton and dtype == torch.float32
     return Precision(
@@ -181,31 +177,6 @@ def choose_ops(hardware: Hardware, precision: Precision) -> Ops:
     from loradock_kernels.cpu.ops import CpuOps  # which compiles, or loads what was compiled
 
     return CpuOps()
-
-
-def _new_caches(
-    shape: Model, limits: EngineLimits, kv_dtype: torch.dtype, states: StatePool | None, device: torch.device
-) -> list[LayerCache | LayerState]:
-    layer_states = iter(states.layers if states else ())
-    caches: list[LayerCache | LayerState] = []
-    for layer in shape.layers:
-        mixer = layer.mixer
-        if not isinstance(mixer, Attention):
-            caches.append(next(layer_states))
-        elif mixer.kv_layer is not None:
-            caches.append(caches[mixer.kv_layer])
-        else:
-            pages = limits.window_pages if limits.slides(mixer.window) else limits.kv_pages
-            caches.append(_new_cache(mixer, pages, kv_dtype, device))
-    return caches
-
-
-def _new_cache(attention: Attention, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
-    heads = (pages * PAGE_TOKENS, attention.kv_heads)
-    tensors = [torch.empty((*heads, attention.head_dim), dtype=dtype, device=device) for _ in "kv"]
-    if dtype == torch.float8_e4m3fn:
-        tensors += [torch.empty(heads, device=device) for _ in "kv"]
-    return LayerCache(*tensors)
 
 
 def _free_memory(hardware: Hardware) -> int:

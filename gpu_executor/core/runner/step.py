@@ -1,4 +1,15 @@
-"""The plain data that passes between the engine and the device, and what the engine may ask of the device."""
+"""The contract between the scheduler and the device: a step, its result, and the calls that run it.
+
+A step is a list of chunks, and a chunk is some consecutive tokens of one request. A chunk says which of its positions
+give output, and of what kind:
+
+    sample  the next token after each of its last `num_sampled` positions
+    score   the log-probability of a given token after each of its first positions
+    pool    the sum of its last positions' hidden states
+
+Sampling runs in CUDA graphs. The others are readouts, which run outside of them and are computed in readouts.py. One
+chunk can have a readout and also sample, as the last chunk of a prompt whose log-probabilities are wanted does.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -18,40 +29,55 @@ def pages_for(tokens: int) -> int:
 
 
 def window_pages_for(window: int) -> int:
-    """What a request holds of a window as it decodes: one page may be half in it, and one wait to be released."""
+    """Returns a window's pages in a decode step. One may be half in the window, and one may await its release."""
     return pages_for(window) + 2
 
 
 def first_page_in(window: int, position: int) -> int:
-    """The first page of a request that the token at this position reads, in a layer with a window."""
+    """Returns the first page of a request that the token at this position reads, in a layer with a window."""
     return max(position - window + 1, 0) // PAGE_TOKENS
 
 
 def last_token_of(row: int) -> int:
-    """Stands, among a chunk's ids, for the token that the step in flight is drawing for this row."""
+    """Returns the id that stands for the token which the step in flight is sampling for this row."""
     return -1 - row
 
 
 class History(NamedTuple):
+    """The tokens that penalties count."""
+
     prompt: Sequence[int]
     answer: Sequence[int]
 
 
-class Chunk(NamedTuple):
-    """One request's share of a step."""
+class Score(NamedTuple):
+    """Asks for the log-probability of `targets[n]` after the chunk's n-th token. It gives `Scores`."""
 
+    targets: Sequence[int]
+    num_candidates: int = 0  # how many of the likeliest tokens are wanted beside each target
+
+
+class Pool(NamedTuple):
+    """Asks for the sum of the final hidden states of the chunk's last tokens. It gives an fp32 array."""
+
+    num_tokens: int
+
+
+class Chunk(NamedTuple):
     slot: int  # NO_SLOT for the base model
-    row: int  # the request's own, for as long as it runs
+    row: int  # the request's index in the device's per-request arrays, for as long as it runs
     position: int  # of the first token
     ids: Sequence[int]  # token ids, or `last_token_of(row)`
-    pages: "array[int]"  # of the whole request
-    sampling: Sampling | None  # set if a token is to be drawn after the last of `ids`
-    history: History | None = None  # for the penalties, with a row's first draw
-    targets: Sequence[int] = ()  # prompt tokens whose log-probability is wanted; each follows its match in `ids`
-    target_candidates: int = 0  # how many of the likeliest tokens are wanted beside each target
-    # If the limits have a window: as long as `pages`, with NO_PAGE where this chunk neither reads nor writes.
-    window_pages: "array[int] | None" = None
+    page_table: "array[int]"  # of the whole request
+    sampling: Sampling | None  # None if the chunk samples nothing
+    history: History | None = None  # for the penalties, with a row's first sample
+    # If the limits have a window: as long as `page_table`, with NO_PAGE where this chunk neither reads nor writes.
+    window_page_table: "array[int] | None" = None
     rope_offset: int = 0  # from a position to its row in RoPE's table
+    readout: Score | Pool | None = None
+    # With more than one, the request has no penalties and no mask, and its next chunk cannot use `last_token_of`.
+    # A step samples at most `max_batch` positions in all.
+    num_sampled: int = 1
 
 
 class Step(NamedTuple):
@@ -61,41 +87,45 @@ class Step(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """The tokens that constrained requests may draw."""
+    """The tokens that constrained requests may sample."""
 
-    rows: list[int]  # the requests' own
+    rows: list[int]  # of the requests
     bits: np.ndarray  # int32 [rows, mask_words]: bit `token % 32` of word `token // 32`
 
 
 def mask_words(max_vocab_size: int) -> int:
-    """One bit more than there are tokens, in which a matcher says that the answer may end."""
+    """Returns a mask's length. It has one more bit than there are tokens, which says that the answer may end."""
     return max_vocab_size // 32 + 1
 
 
-class Result(NamedTuple):
-    """Everything is keyed by request row."""
+class Scores(NamedTuple):
+    logprobs: list[float]
+    candidates: list[Candidates]  # for each of them, if any were wanted
 
-    # Each drawn token with its log-probability, which is not finite if the logits were not.
+
+class Result(NamedTuple):
+    """A finished step's outputs, each by the row of its request."""
+
+    # The sampled tokens, each with its log-probability, which is not finite if the logits were not.
     tokens: dict[int, list[tuple[int, float]]]
-    top: dict[int, Candidates]
-    targets: dict[int, list[float]]
-    target_candidates: dict[int, list[Candidates]]
+    top: dict[int, list[Candidates]]  # for each of those tokens, if the request wants them
+    readouts: dict[int, Scores | np.ndarray]
 
 
 class Launched(Protocol):
     @property
     def replayed(self) -> bool:
-        """Whether the step came from a graph."""
+        """Returns whether the step came from a graph."""
 
     def done(self) -> bool: ...
 
     def result(self) -> Result:
-        """Waits for the step."""
+        """Waits for the step, and returns its outputs."""
 
 
 class Copy(Protocol):
     def query(self) -> bool:
-        """Whether it has finished."""
+        """Returns whether the copy has finished."""
 
 
 class SlotMemory(Protocol):
@@ -107,21 +137,23 @@ class SlotMemory(Protocol):
     def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy: ...
 
     def clear(self, slot: int, offset: int, size: int) -> None:
-        """No uncollected step may name the slot."""
+        """Zeroes the slot's bytes and its row of the slot table. No uncollected step may name the slot."""
 
     def move(self, slot: int, offset: int, size: int, new_offset: int) -> None:
-        """Downwards. Steps already launched see the old place, and later ones the new."""
+        """Moves the adapter to a lower offset. Steps already launched see the old place, and later ones the new."""
 
 
 class StateMemory(Protocol):
     """Each request row's recurrent state. A step advances it, so a row must run each token once, from the first on."""
 
     def clear(self, row: int) -> None:
-        """Returns at once. No uncollected step may name the row."""
+        """Zeroes the row's state, and returns at once. No uncollected step may name the row."""
 
 
 @dataclass(frozen=True)
 class EngineLimits:
+    """The sizes that the memory plan has settled."""
+
     max_batch: int
     max_slots: int
     max_step_tokens: int
@@ -134,7 +166,7 @@ class EngineLimits:
     rope_switch: int = 0  # a longer sequence has other angles, from its first token on. 0 if none has
 
     def slides(self, window: int) -> bool:
-        """Whether a layer with this window keeps its keys and values in the window's pages."""
+        """Returns whether a layer with this window keeps its keys and values in the window's pages."""
         return 0 < window == self.window
 
     @property
@@ -142,24 +174,27 @@ class EngineLimits:
         return self.window_pages + (0 if self.all_layers_slide else self.kv_pages)
 
 
-Forwarded = TypeVar("Forwarded")  # what a device hands from `forward` to `draw`; the engine never looks inside
+Forwarded = TypeVar("Forwarded")  # what a device hands from `forward` to `sample`; the engine never looks inside
 
 
 class Device(Protocol[Forwarded]):
-    """The real runner; in the benchmark of host work and in simulations, one that computes nothing."""
+    """What the engine asks of a device: the runner, all ranks together, or a simulation in tests and benchmarks."""
 
     @property
     def pool(self) -> SlotMemory: ...
 
     @property
     def states(self) -> StateMemory | None:
-        """None if all that the model keeps of a request is in its KV pages."""
+        """Returns None if all that the model keeps of a request is in its KV pages."""
 
     @property
     def limits(self) -> EngineLimits: ...
 
     def forward(self, step: Step) -> Forwarded:
-        """Starts the forward pass. Each is followed by its `draw` before the next, since they share the logits."""
+        """Starts the forward pass, which needs nothing from the host about the step before."""
 
-    def draw(self, forwarded: Forwarded, masks: Masks | None = None) -> Launched:
-        """Starts drawing the step's tokens. Neither call waits for the device."""
+    def sample(self, forwarded: Forwarded, masks: Masks | None = None) -> Launched:
+        """Starts sampling the step's tokens. It must come before the next `forward`, which overwrites the logits.
+
+        Neither call waits for the device.
+        """

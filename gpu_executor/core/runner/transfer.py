@@ -11,10 +11,10 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """torch keeps a pinned block out of use until the copies that read it have finished."""
+    """Returns the tensor in pinned memory, which torch keeps out of use until the copies that read it are done."""
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The result may be read once the stream has passed this point."""
+    """Starts a copy to the host. The result may be read once the stream has passed this point."""
     return tensor.to("cpu", non_blocking=True)

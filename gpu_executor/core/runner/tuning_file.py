@@ -1,4 +1,4 @@
-"""The file in which `loradock tune` keeps its winners: one for each device, compiler version and model shape."""
+"""Reads and writes the winners of `loradock tune`. Each device, compiler version and model shape has a file."""
 
 import hashlib
 import json
@@ -72,7 +72,7 @@ class TuningFile:
         return None
 
     def write(self, tuned: Tuned) -> None:
-        """An executor that starts meanwhile reads either the old file or the new one."""
+        """Replaces the file atomically, so an executor that starts meanwhile reads either the old or the new one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         unfinished = self.path.with_suffix(f".{os.getpid()}.tmp")
         unfinished.write_text(json.dumps({"format": FORMAT, "key": self.key, "choices": tuned}, indent=1) + "\n")

@@ -1,1 +1,8 @@
-"""What runs when: requests, slots, KV pages and the step loop, in plain Python."""
+"""Decides what each step computes. It is plain Python, and reaches the device only through `runner/step.py`.
+
+loop.py          takes the front's commands, launches a step, and collects the one before
+scheduler.py     spends a step's token budget, preempts, and applies the step's result
+queue.py         orders the waiting requests fairly among tenants
+slot_manager.py  decides which adapters are on the device; slot_pool.py places them
+kv_manager.py    gives requests their KV pages and states, and finds cached prefixes
+"""

@@ -1,8 +1,8 @@
-"""The requests that wait, and who is next.
+"""Orders the requests that wait.
 
 Each tenant has a queue of its own, in order of arrival, and the tenant that was served the fewest tokens goes first.
-A tenant's requests for one adapter form a group. A group that lacks only its slot is parked: no round looks at it
-until it is among the next to get one, so a round costs what it admits and not what waits.
+A tenant's requests for one adapter form a group. A group that lacks only its slot is parked: no round of admissions
+looks at it until it is among the next to get a slot. So a round costs what it admits, and not what waits.
 """
 
 import itertools
@@ -12,49 +12,60 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from gpu_executor.core.scheduler.request import Request
+from gpu_executor.core.scheduler.request import Request, Tenant
 from gpu_executor.protocol import AdapterKey, Submit
 
-# Idle tenants that are remembered for having been served more than those who still wait. Beyond this the oldest is
-# forgiven. It is a few times the requests that may be open by default.
+# How many idle tenants are remembered for having been served more than those who still wait. Beyond this, the oldest
+# is forgiven. It is a few times the requests that may be open by default.
 MAX_DEBTORS = 4096
 
-least_served_first = attrgetter("served", "number")
-_by_place = attrgetter("place")
+least_served_first = attrgetter("tenant.num_served_tokens", "tenant.arrival")
+_by_arrival = attrgetter("arrival")
 _by_position = attrgetter("position")
 
 
 @dataclass(eq=False, slots=True)
-class Tenant:
-    """It exists while it has a request that has not ended."""
+class TenantQueue:
+    """One tenant's groups. Each stands in the line that its state calls for."""
 
-    name: str
-    number: int  # breaks ties, in order of arrival
-    served: int  # tokens of prompts and answers; only the difference from other tenants means anything
-    num_requests: int = 0
-    num_pages: int = 0  # of the KV cache; one that its requests share counts once, and no other tenant shares it
+    tenant: Tenant
     ready: list["Group"] = field(default_factory=list)  # not known to lack a slot, in order of arrival
     parked_new: list["Group"] = field(default_factory=list)  # in order of arrival
     parked_resuming: list["Group"] = field(default_factory=list)  # in the order in which they lost their slots
     slot_turns: list["Group"] = field(default_factory=list)
     resuming_goes_next: bool = True
 
+    @property
+    def has_parked(self) -> bool:
+        return bool(self.parked_new or self.parked_resuming)
+
+    def parked(self, skipped: Container[AdapterKey | None]) -> Iterator["Group"]:
+        """Yields the groups that want a slot turn, the next one first.
+
+        Resuming and new groups alternate. So a stream's pause does not grow with the queue behind it, and streams that
+        displace each other keep nobody out.
+        """
+        lines = [self.parked_resuming, self.parked_new]
+        if not self.resuming_goes_next:
+            lines.reverse()
+        return interleave((group for group in line if group.adapter not in skipped) for line in lines if line)
+
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """One tenant's waiting requests for one adapter, in order of arrival. It exists while it has one."""
+    """One tenant's waiting requests for one adapter, in order of arrival. It exists while it has a request."""
 
-    tenant: Tenant
+    queue: TenantQueue
     adapter: AdapterKey | None
     requests: list[Request] = field(default_factory=list)
     parked: bool = False
-    line: list["Group"] | None = None  # the tenant's list that holds it; none while it is parked with a slot turn
-    position: int = 0  # in that list
+    line: list["Group"] | None = None  # the list of `queue` that holds it; None while it is parked with a slot turn
+    position: int = 0  # its key in that list
     resuming_position: int | None = None
     passed_over_at: float | None = None  # since when only the lack of a slot has kept its first request from running
     slot_missing_until: float = 0.0
     # A slot turn starts when a slot is loaded or closed for the group. It puts the group's claim before all later
-    # ones, until the requests that have run before, and those before this place, are admitted.
+    # ones, until those of its requests are admitted that have run before or arrived before this.
     slot_turn_until: int | None = None
 
     @property
@@ -68,10 +79,10 @@ class Group:
 
 class Queue:
     def __init__(self) -> None:
-        self.tenants: dict[str, Tenant] = {}  # the one whose last slot turn is longest ago comes first
+        self.tenants: dict[str, TenantQueue] = {}  # the one whose last slot turn is longest ago comes first
         self.slot_turns: list[Group] = []  # oldest first
         self._groups: dict[AdapterKey | None, dict[Tenant, Group]] = {}
-        self._tickets = itertools.count()
+        self._arrivals = itertools.count()
         self._floor = 0  # the tokens served to the least served tenant that wanted more
         self._debtors: dict[str, int] = {}
 
@@ -83,38 +94,37 @@ class Queue:
         return [request for group in self._groups_of(adapter) for request in group.requests]
 
     def open(self, submit: Submit, now: float) -> Request:
-        """A new request, at the end of its tenant's queue."""
-        tenant = self.tenants.get(submit.tenant)
-        if tenant is None:
+        """Makes a request, and puts it at the end of its tenant's queue."""
+        if submit.tenant not in self.tenants:
             served = self._debtors.pop(submit.tenant, self._floor)
-            tenant = Tenant(submit.tenant, next(self._tickets), served)
-            self.tenants[tenant.name] = tenant
+            self.tenants[submit.tenant] = TenantQueue(Tenant(submit.tenant, next(self._arrivals), served))
+        tenant = self.tenants[submit.tenant].tenant
         tenant.num_requests += 1
-        request = Request(submit, tenant, next(self._tickets), now)
+        request = Request(submit, tenant, next(self._arrivals), now)
         self.add(request)
         return request
 
     def close(self, request: Request) -> None:
-        """The request has ended, and is no longer in the queue."""
+        """Forgets a request that has ended. The caller has taken it out of the queue."""
         tenant = request.tenant
         tenant.num_requests -= 1
         if tenant.num_requests:
             return
         del self.tenants[tenant.name]
-        # Or tenants that send one request at a time would always come before one with a queue.
-        if tenant.served > self._floor:
-            self._debtors[tenant.name] = tenant.served
+        # Without this, tenants that send one request at a time would always come before one with a queue.
+        if tenant.num_served_tokens > self._floor:
+            self._debtors[tenant.name] = tenant.num_served_tokens
         if len(self._debtors) > MAX_DEBTORS:
             del self._debtors[next(iter(self._debtors))]
 
     def add(self, request: Request) -> Group:
-        """Puts the request at its place, which a preempted one has kept."""
+        """Puts the request at its place in the order of arrival, which a preempted request has kept."""
         groups = self._groups.setdefault(request.adapter, {})
         group = groups.get(request.tenant)
         if group is None:
-            group = Group(request.tenant, request.adapter)
+            group = Group(self.tenants[request.tenant.name], request.adapter)
             groups[request.tenant] = group
-        insort(group.requests, request, key=_by_place)
+        insort(group.requests, request, key=_by_arrival)
         if group.first is request:
             self._file(group)
         return group
@@ -137,63 +147,53 @@ class Queue:
         self.remove(group.first)
         if group.slot_turn_until is None:
             return
-        if not group.first.started and group.first.place >= group.slot_turn_until:
+        if not group.first.started and group.first.arrival >= group.slot_turn_until:
             self._end_slot_turn(group)
 
-    def contenders(self, prefilling: Container[Tenant]) -> list[Tenant]:
-        """The tenants with prompt tokens to run, least served first. Call it once a round.
+    def contenders(self, prefilling: Container[Tenant]) -> list[TenantQueue]:
+        """Returns the queues of the tenants that have tokens to prefill, least served first. Call it once a round.
 
-        A tenant that asked for nothing is brought level with those that did, so it cannot save up.
+        A tenant that asked for nothing is brought level with those that did, so that it cannot save up.
         """
-        tenants = self.tenants.values()
-        contenders = [tenant for tenant in tenants if tenant.ready or tenant in prefilling]
+        queues = self.tenants.values()
+        contenders = [queue for queue in queues if queue.ready or queue.tenant in prefilling]
         if not contenders:
-            self._floor = max([self._floor, *[tenant.served for tenant in tenants]])
+            self._floor = max([self._floor, *[queue.tenant.num_served_tokens for queue in queues]])
             self._debtors.clear()
             return contenders
-        for tenant in contenders:
-            if tenant.served < self._floor:
-                tenant.served = self._floor
+        for queue in contenders:
+            if queue.tenant.num_served_tokens < self._floor:
+                queue.tenant.num_served_tokens = self._floor
         contenders.sort(key=least_served_first)
-        self._floor = contenders[0].served
+        self._floor = contenders[0].tenant.num_served_tokens
         return contenders
 
     def park(self, group: Group, now: float) -> None:
+        """Sets a group aside until its adapter's slot can be used."""
         group.parked = True
         if group.passed_over_at is None:
             group.passed_over_at = now
         self._file(group)
 
-    def wake(self, adapter: AdapterKey, now: float) -> None:
-        """The adapter's slot can be used."""
+    def unpark(self, adapter: AdapterKey, now: float) -> None:
+        """Makes the adapter's groups ready, because its slot can be used."""
         for group in self._groups_of(adapter):
             if group.parked:
                 group.parked = False
                 group.slot_missing_until = now
                 self._file(group)
 
-    def parked(self, tenant: Tenant, skipped: Container[AdapterKey | None]) -> Iterator[Group]:
-        """The tenant's groups that want a slot turn, the next one first.
-
-        Resuming and new ones alternate. So a stream's pause does not grow with the queue behind it, and streams that
-        displace each other keep nobody out.
-        """
-        lines = [tenant.parked_resuming, tenant.parked_new]
-        if not tenant.resuming_goes_next:
-            lines.reverse()
-        return in_rotation((group for group in line if group.adapter not in skipped) for line in lines if line)
-
     def start_slot_turn(self, group: Group) -> None:
         if group.has_slot_turn:
             return
-        tenant = group.tenant
-        rivals = [other.first.place for other in (*tenant.slot_turns, *tenant.parked_new[:2])]
-        later = [place for place in rivals if place > group.first.place]
-        group.slot_turn_until = min(later, default=next(self._tickets))
+        queue = group.queue
+        rivals = [other.first.arrival for other in (*queue.slot_turns, *queue.parked_new[:2])]
+        later = [arrival for arrival in rivals if arrival > group.first.arrival]
+        group.slot_turn_until = min(later, default=next(self._arrivals))
         self.slot_turns.append(group)
-        tenant.slot_turns.append(group)
-        tenant.resuming_goes_next = not group.first.started
-        self.tenants[tenant.name] = self.tenants.pop(tenant.name)
+        queue.slot_turns.append(group)
+        queue.resuming_goes_next = not group.first.started
+        self.tenants[queue.tenant.name] = self.tenants.pop(queue.tenant.name)
         self._file(group)
 
     def end_slot_turns(self, adapter: AdapterKey) -> None:
@@ -206,7 +206,7 @@ class Queue:
         if group.has_slot_turn:
             group.slot_turn_until = None
             self.slot_turns.remove(group)
-            group.tenant.slot_turns.remove(group)
+            group.queue.slot_turns.remove(group)
 
     def _groups_of(self, adapter: AdapterKey | None) -> Iterable[Group]:
         return self._groups.get(adapter, {}).values()
@@ -218,21 +218,21 @@ class Queue:
             group.line = None
         if not group.requests or (group.parked and group.has_slot_turn):
             return
-        group.position = group.first.place
+        group.position = group.first.arrival
         if not group.parked:
-            group.line = group.tenant.ready
+            group.line = group.queue.ready
         elif not group.first.started:
-            group.line = group.tenant.parked_new
+            group.line = group.queue.parked_new
         else:
             if group.resuming_position is None:
-                group.resuming_position = next(self._tickets)
+                group.resuming_position = next(self._arrivals)
             group.position = group.resuming_position
-            group.line = group.tenant.parked_resuming
+            group.line = group.queue.parked_resuming
         insort(group.line, group, key=_by_position)
 
 
-def in_rotation(lines: Iterable[Iterator[Group]]) -> Iterator[Group]:
-    """The first of each line, then the second of each, and so on. It reads no further than it is asked to."""
+def interleave(lines: Iterable[Iterator[Group]]) -> Iterator[Group]:
+    """Yields the first of each line, then the second of each, and so on. It reads no further than it is asked to."""
     rest: deque[Iterator[Group]] = deque()
     for line in lines:
         if group := next(line, None):

@@ -1,15 +1,17 @@
-"""One sample being generated, and what it holds."""
+"""One sequence that is being generated: its tokens, its progress, and what it holds on the device."""
 
+import math
 from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from gpu_executor.core.constraints.matcher import Matcher
-from gpu_executor.core.scheduler.slots import Slot
-from gpu_executor.protocol import Candidates, Submit
-
-if TYPE_CHECKING:
-    from gpu_executor.core.scheduler.queue import Tenant
+from gpu_executor.core.runner.step import Chunk, History, Result, Score, Scores
+from gpu_executor.core.scheduler.slot_pool import Slot
+from gpu_executor.protocol import EndReason, Event, PromptLogprobs, Submit, Tokens
+from loradock.errors import Internal, LoradockError
+from loradock_kernels.table import NO_SLOT
 
 NO_ROW = -1
 
@@ -17,44 +19,155 @@ NO_ROW = -1
 class State(Enum):
     WAITING = auto()
     RUNNING = auto()
-    # In these two it gets no further step, but holds its row, pages and slot until its last one is collected.
+    # In these two states a request gets no further step, but holds everything until its last step is collected.
     PREEMPTED = auto()  # it then returns to its place in the queue
     ENDED = auto()
 
 
+@dataclass(eq=False, slots=True)
+class Tenant:
+    """What one tenant has been served and holds. It exists while the tenant has a request that has not ended."""
+
+    name: str
+    arrival: int  # breaks ties between tenants
+    num_served_tokens: int  # of prompts and answers; only the difference from other tenants means anything
+    num_requests: int = 0
+    num_pages: int = 0  # a page that its requests share counts once, and no other tenant shares it
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """A request's part of the KV cache. Only the KV manager and its groups write it."""
+
+    page_table: "array[int]" = field(default_factory=lambda: array("i"))
+    # For layers with a sliding window: as long as `page_table`, with NO_PAGE outside of `window_run`.
+    window_page_table: "array[int] | None" = None
+    window_run: range = range(0)
+    capacity: int = 0  # the first position that lacks a page
+    num_published_pages: int = 0  # those that the prefix cache has been offered
+    page_hashes: list[bytes] = field(default_factory=list)  # they outlast a preemption
+
+
 class Request:
-    def __init__(self, submit: Submit, tenant: "Tenant", place: int, now: float) -> None:
+    def __init__(self, submit: Submit, tenant: Tenant, arrival: int, now: float) -> None:
         self.id = submit.request_id
         self.tenant = tenant
         self.adapter = submit.adapter
         self.adapter_from = submit.adapter_from
         self.sampling = submit.sampling
         self.prompt_id = submit.prompt_id
-        self.tokens = list(submit.prompt)  # the prompt, then each collected token
+        self.cache_answer = submit.cache_answer
+        self.tokens = list(submit.prompt)  # the prompt, and then each collected token
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + self.sampling.max_tokens
+
         self.state = State.WAITING
-
-        self.cache_answer = submit.cache_answer
-        self.page_hashes: list[bytes] = []
-        self.rope_offset = 0  # set as it enters the queue: see `EngineLimits.rope_switch`
-
-        self.place = place  # in the order of arrival; it never changes
-        self.arrived = now
+        self.arrival = arrival  # its place in the queue, which a preemption does not change
+        self.arrived_at = now
         self.started = False
-        # Collects the prompt's log-probabilities until they are sent.
-        self.prompt_logprobs: list[float] | None = [] if self.sampling.prompt_logprobs else None
-        self.prompt_candidates: list[Candidates] = []
-        # It has seen every collected token, so it holds through a preemption.
-        self.matcher: Matcher | None = None
+        self.rope_offset = 0  # see `EngineLimits.rope_switch`
+        self.matcher: Matcher | None = None  # it has seen every collected token, so it outlasts a preemption
+        # The prompt's log-probabilities gather here until they are sent.
+        self.prompt_scores = Scores([], []) if self.sampling.prompt_logprobs else None
 
-        # From admission to release:
+        # These hold from admission to release.
         self.row = NO_ROW
         self.slot: Slot | None = None
-        self.pages = array("i")
-        self.window_pages: array[int] | None = None  # see windows.py
-        self.window_run = range(0)
-        self.num_published_pages = 0
-        self.num_scheduled_tokens = 0  # positions whose keys and values are written, or will be by a step in flight
-        self.steps_in_flight = 0
-        self.has_drawn = False
+        self.kv = Allocation()
+        self.is_decoding = False  # its prefill is scheduled to the end
+        self.num_computed_tokens = 0  # positions whose keys and values are in the cache for good
+        self.num_in_flight_tokens = 0  # positions after those, in steps that are not collected yet
+
+    @property
+    def num_scheduled_tokens(self) -> int:
+        return self.num_computed_tokens + self.num_in_flight_tokens
+
+    def next_prefill_chunk(self, limit: int) -> Chunk:
+        """Returns the unscheduled tokens before position `limit`, which may be none.
+
+        After a preemption, the prefill includes the answer so far. A chunk has one slot, so an Activated LoRA's chunk
+        ends at its invocation.
+        """
+        tokens = self.tokens
+        start = self.num_scheduled_tokens
+        is_adapted = start >= self.adapter_from
+        end = min(limit, len(tokens) if is_adapted else self.adapter_from)
+        sampling = self.sampling if end == len(tokens) else None
+        history = None
+        if sampling and sampling.penalizes:
+            history = History(tokens[: self.prompt_length], tokens[self.prompt_length :])
+        readout = None
+        if self.prompt_scores is not None and (targets := tokens[start + 1 : end + 1]):
+            readout = Score(targets, self.sampling.prompt_top_logprobs)
+        return Chunk(
+            slot=self.slot.index if self.slot and is_adapted else NO_SLOT,
+            row=self.row,
+            position=start,
+            ids=tokens[start:end],
+            page_table=self.kv.page_table,
+            sampling=sampling,
+            history=history,
+            window_page_table=self.kv.window_page_table,
+            rope_offset=self.rope_offset,
+            readout=readout,
+        )
+
+    def take_scores(self, chunk: Chunk, result: Result, outbox: list[Event]) -> bool:
+        """Gathers the prompt's log-probabilities, and sends them after its last chunk. False if one is not finite."""
+        assert self.prompt_scores is not None
+        logprobs, candidates = self.prompt_scores
+        if isinstance(scores := result.readouts.get(chunk.row), Scores):
+            logprobs += scores.logprobs
+            candidates += scores.candidates
+            if not math.isfinite(sum(scores.logprobs)):
+                return False
+        if chunk.sampling is not None:
+            outbox.append(PromptLogprobs(self.id, logprobs, candidates))
+            self.prompt_scores = None
+        return True
+
+    def take_tokens(self, chunk: Chunk, result: Result, new: Tokens) -> EndReason | None:
+        """Appends the chunk's sampled tokens to the request and to `new`. Returns why the request ends, if it does.
+
+        If several positions were sampled, all ids after the first of them were guesses. The first wrong guess and the
+        positions after it do not count as computed.
+        """
+        sampling = self.sampling
+        matcher = self.matcher
+        if matcher is not None and matcher.error:  # no mask held this sample to the grammar
+            return "error"
+        guesses: Sequence[int] = ()
+        if chunk.num_sampled > 1:
+            guesses = chunk.ids[1 - chunk.num_sampled :]
+            self.num_computed_tokens -= len(guesses)
+        for index, (token, logprob) in enumerate(result.tokens[chunk.row]):
+            if not math.isfinite(logprob):
+                return "error"
+            self.tokens.append(token)
+            if sampling.top_logprobs:
+                new.top[self.id] = result.top[chunk.row][index]
+            new.request_ids.append(self.id)
+            new.token_ids.append(token)
+            new.logprobs.append(logprob)
+            if token in sampling.stop_token_ids:
+                return "stop"
+            if matcher is not None and not matcher.consume(token):
+                return "error" if matcher.error else "stop"
+            if len(self.tokens) == self.max_length:
+                return "length"
+            if index == len(guesses) or token != guesses[index]:
+                break
+            self.num_computed_tokens += 1
+        return None
+
+    @property
+    def grammar_error(self) -> LoradockError | None:
+        return None if self.matcher is None else self.matcher.error
+
+
+def not_finite() -> LoradockError:
+    return Internal(
+        "The model's logits for this request are not finite. The adapter's weights may be too large; in float16, "
+        "serving with --dtype bfloat16 may help.",
+        "NOT_FINITE",
+    )

@@ -1,38 +1,29 @@
-"""Plans each step under one token budget, and applies its result.
+"""Plans each step under one token budget, and applies the step's result.
 
-Requests that are decoding go first, oldest first. The rest of the budget goes to prompts, in the queue's order.
+Decoding requests go first, oldest first. The rest of the budget goes to prefills, in the queue's order. A step is
+planned while the one before it is still on the device, so a request can have tokens in flight.
 """
 
 import math
 from bisect import insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from gpu_executor.core.constraints.matcher import Matcher
-from gpu_executor.core.runner.step import Chunk, EngineLimits, Result, StateMemory, Step, last_token_of
-from gpu_executor.core.scheduler import shares
-from gpu_executor.core.scheduler.claims import Claims
-from gpu_executor.core.scheduler.kv_cache import KvCache
-from gpu_executor.core.scheduler.pacing import Pacing
-from gpu_executor.core.scheduler.prefixes import Prefix
-from gpu_executor.core.scheduler.prompt_chunks import next_chunk
-from gpu_executor.core.scheduler.queue import Group, Queue, Tenant, least_served_first
-from gpu_executor.core.scheduler.request import NO_ROW, Request, State
-from gpu_executor.core.scheduler.residency import Residency
-from gpu_executor.core.scheduler.results import EndReason, Results
-from gpu_executor.core.scheduler.slots import Slot
-from gpu_executor.protocol import (
-    AdapterKey,
-    Counters,
-    Ended,
-    Event,
-    Started,
-    Submit,
-    Tokens,
-)
-from gpu_executor.settings import EngineSettings
-from loradock.errors import Internal, LoradockError
+from gpu_executor.core.runner.step import Chunk, EngineLimits, Result, Scores, Step, last_token_of
+from gpu_executor.core.scheduler import preemption
+from gpu_executor.core.scheduler.cache_groups import Shortage
+from gpu_executor.core.scheduler.kv_manager import CachedPrefix, KvManager
+from gpu_executor.core.scheduler.queue import Group, Queue, least_served_first
+from gpu_executor.core.scheduler.request import NO_ROW, Request, State, Tenant, not_finite
+from gpu_executor.core.scheduler.slot_manager import LOOKAHEAD, SlotManager
+from gpu_executor.core.scheduler.slot_pool import Slot
+from gpu_executor.protocol import AdapterKey, Counters, Ended, EndReason, Event, Started, Submit, Tokens
+from loradock.errors import LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -43,278 +34,321 @@ _ENDED = State.ENDED
 _by_slot_and_row = attrgetter("slot", "row")
 
 
-class Plan(NamedTuple):
+class ScheduledStep(NamedTuple):
     step: Step
     work: list[tuple[Request, Chunk]]
 
 
 @dataclass(slots=True)
-class _Draft:
+class _StepBuilder:
     """A step while it is being planned."""
 
     budget: int  # tokens left
     work: list[tuple[Request, Chunk]] = field(default_factory=list)
-    # A tenant has at most one: it starts no prompt before the last one is scheduled to its end.
+    # A tenant has at most one prefill under way: it starts none before the last one is scheduled to its end.
     prefilling: dict[Tenant, Request] = field(default_factory=dict)
     admitting: bool = True
-    kept_rows: int = 0
-    # A request that waits for pages is passed only by those that leave their tenants less served than it would its
-    # own. So a short prompt does not wait behind it, and short prompts cannot keep it waiting for ever.
+    reserved_rows: int = 0  # free rows that no request may be admitted to
+    # A request that waits for pages is passed only by those that leave their tenants less served than it would leave
+    # its own. So a short prompt does not wait behind it, and short prompts cannot keep it waiting for ever.
     pass_limit: float = math.inf
     passed: set[Tenant] = field(default_factory=set)
+
+    def add_prefill(self, request: Request, chunk: Chunk) -> None:
+        if num_tokens := len(chunk.ids):
+            self.work.append((request, chunk))
+            self.budget -= num_tokens
+            request.is_decoding = chunk.sampling is not None
+            request.num_in_flight_tokens += num_tokens
+            request.tenant.num_served_tokens += num_tokens
+
+    def build(self) -> ScheduledStep:
+        special = [
+            slot
+            for request, chunk in self.work
+            if (slot := request.slot) and (slot.extras or slot.experts) and chunk.slot != NO_SLOT
+        ]
+        extras = any(slot.extras for slot in special)
+        experts = any(slot.experts for slot in special)
+        chunks = sorted([chunk for _, chunk in self.work], key=_by_slot_and_row)
+        return ScheduledStep(Step(chunks, extras, experts), self.work)
+
+
+class _RoundPacer:
+    """Lets a step skip its round of admissions. With a long queue and a full batch, most would repeat the last."""
+
+    # A round may need one more to act on what it found, as when it parks a request that the next one claims for.
+    QUIET_ROUNDS = 2
+    # Waits run out and tenants' quotas shift with no event to say so. These two bound how late that is noticed.
+    MAX_SKIPPED = 3
+    MAX_SKIPPED_SECONDS = 0.05
+
+    def __init__(self) -> None:
+        self.quiet_rounds = 0
+        self._skipped = 0
+        self._last_round_at = 0.0
+
+    def skips_round(self, now: float) -> bool:
+        is_recent = self._skipped < self.MAX_SKIPPED and now - self._last_round_at < self.MAX_SKIPPED_SECONDS
+        if self.quiet_rounds >= self.QUIET_ROUNDS and is_recent:
+            self._skipped += 1
+            return True
+        self.quiet_rounds += 1
+        self._skipped = 0
+        self._last_round_at = now
+        return False
 
 
 class Scheduler:
     def __init__(
         self,
-        settings: EngineSettings,
         limits: EngineLimits,
-        residency: Residency,
+        queue: Queue,
+        slots: SlotManager,
+        kv: KvManager,
         outbox: list[Event],
         counters: Counters,
-        states: StateMemory | None = None,
     ) -> None:
-        self._settings = settings
+        self.queue = queue
+        self.slots = slots
+        self.kv = kv
+        self.requests: dict[int, Request] = {}  # all that have not ended
+        self.running: list[Request] = []  # oldest first
+        self.num_constrained = 0  # how many of `requests` have a grammar
         self._limits = limits
         self._outbox = outbox
         self._counters = counters
-        self._states = states
-        self._residency = residency
-        self._slots = residency.slots
-        self.kv = KvCache(limits, settings.prefix_cache, shareable=states is None)
-        self.queue = Queue()
-        self.requests: dict[int, Request] = {}  # all that have not ended
-        self.running: list[Request] = []  # oldest first
-        self.num_constrained = 0  # of the requests that have not ended
         self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
-        self._results = Results(self.kv, outbox)
-        self._claims = Claims(self.queue, residency, settings.slot_wait)
-        self.pacing = Pacing()
-        self._now = 0.0  # of the latest round
+        self._pacer = _RoundPacer()
+        self._now = 0.0  # when the latest step was planned
 
     def submit(self, submit: Submit, now: float, matcher: Matcher | None = None) -> None:
         request = self.queue.open(submit, now)
         request.matcher = matcher
-        self._choose_angles(request)
+        self._choose_rope_table(request)
         self.requests[request.id] = request
-        if matcher is not None:
-            self.num_constrained += 1
-        if submit.adapter is None:
-            return
-        if submit.adapter in self._slots.resident:
-            self._counters.slot_hits += 1
-            self._slots.touch(submit.adapter)
-        else:
-            self._counters.slot_misses += 1
+        self.num_constrained += matcher is not None
+        if submit.adapter is not None:
+            self.slots.count_request(submit.adapter)
+        self.wake()
 
     def cancel(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
             self._end(request, "cancelled")
 
     def fail_waiting(self, adapter: AdapterKey, error: LoradockError) -> None:
+        """Ends the requests that wait for this adapter."""
         for request in self.queue.waiting_for(adapter):
             self._end(request, "error", error)
 
-    def schedule(self, now: float) -> Plan | None:
+    def wake(self) -> None:
+        """Makes the next steps run their rounds of admissions, because something has happened."""
+        self._pacer.quiet_rounds = 0
+
+    # Planning a step
+
+    def schedule(self, now: float) -> ScheduledStep | None:
+        """Returns the next step, or None if no request can advance."""
         self._now = now
-        draft = _Draft(self._limits.max_step_tokens)
-        self._displace(now)
-        self._continue_decoding(draft)
-        only_decoding = draft.work and not draft.prefilling
-        if not only_decoding or self._slots.copying:
-            self.pacing.disturb()
-        if not self.pacing.skips_round(now):
-            self._run_round(draft, now)
-        return _plan(draft.work) if draft.work else None
+        step = _StepBuilder(self._limits.max_step_tokens)
+        for request in self.slots.displaced(self.running, now):
+            self._preempt(request)
+        self._schedule_decodes(step)
+        if not step.work or step.prefilling or self.slots.is_copying:
+            self.wake()
+        if not self._pacer.skips_round(now):
+            refused = self.slots.run_round(now, len(self._free_rows), partial(self._schedule_prefills, step))
+            for adapter, error in refused.items():
+                self.fail_waiting(adapter, error)
+        return step.build() if step.work else None
 
-    def _run_round(self, draft: _Draft, now: float) -> None:
-        self._residency.begin(now)
-        draft.kept_rows = self._claims.for_parked(len(self._free_rows), now)
-        tenants = self.queue.contenders(draft.prefilling)
-        self._run_prompts(draft, tenants.copy())
-        self._claims.look_ahead(tenants, len(self._free_rows), now)
-        for adapter, error in self._residency.end().items():
-            self.fail_waiting(adapter, error)
-
-    def collect(self, plan: Plan, result: Result) -> None:
-        new = Tokens([], [], [], {})
-        endings: list[tuple[Request, EndReason]] = []
-        for request, chunk in plan.work:
-            request.steps_in_flight -= 1
-            # Whatever was computed past a request's end is dropped.
-            reason = None if request.state is _ENDED else self._results.apply(request, chunk, result, new)
-            if reason:
-                endings.append((request, reason))
-            elif request.state is not _RUNNING:
-                self._release_if_due(request)
-        if new.request_ids:
-            self._outbox.append(new)
-        for request, reason in endings:
-            self._end(request, reason, _failure(request) if reason == "error" else None)
-
-    def _continue_decoding(self, draft: _Draft) -> None:
-        """Every token passes through this loop, so it keeps the books itself and does not call `_add`."""
+    def _schedule_decodes(self, step: _StepBuilder) -> None:
+        """Adds one token of each decoding request. Every token passes through this loop, so it makes few calls."""
         rope_switch = self._limits.rope_switch
         for request in self.running.copy():
-            if request.state is not _RUNNING:
+            if request.state is not _RUNNING:  # an earlier request has just preempted it
                 continue
-            if not request.has_drawn:
-                draft.prefilling[request.tenant] = request
-                # With a window, a prompt runs out of pages if those behind it were shared, and did not come free.
-                if not request.steps_in_flight and request.num_scheduled_tokens == self.kv.capacity(request):
-                    self._grow(draft, request)
+            kv = request.kv
+            position = request.num_computed_tokens + request.num_in_flight_tokens
+            if not request.is_decoding:
+                step.prefilling[request.tenant] = request
+                # With a window, a prefill runs out of pages if those behind it were shared and did not come free.
+                if position == kv.capacity and not request.num_in_flight_tokens:
+                    self._grow(step, request)
                 continue
-            position = request.num_scheduled_tokens
-            last_token_in_flight = position == request.max_length - 1
-            if last_token_in_flight or draft.budget == 0:
+            is_last_token_in_flight = position == request.max_length - 1
+            if is_last_token_in_flight or step.budget == 0:
                 continue
-            if position == rope_switch and not request.rope_offset:  # all its keys must be made again
+            if position == rope_switch and not request.rope_offset:  # all its keys must be computed again
                 self._preempt(request)
                 continue
-            if position == len(request.pages) * PAGE_TOKENS and not self._grow(draft, request):
+            if position == kv.capacity and not self._grow(step, request):
                 continue
-            on_device = position == len(request.tokens)
-            token = last_token_of(request.row) if on_device else request.tokens[position]
+            is_on_device = position == len(request.tokens)
+            token = last_token_of(request.row) if is_on_device else request.tokens[position]
             slot = request.slot.index if request.slot else NO_SLOT
             chunk = Chunk(
                 slot,
                 request.row,
                 position,
                 (token,),
-                request.pages,
+                kv.page_table,
                 request.sampling,
-                window_pages=request.window_pages,
-                rope_offset=request.rope_offset,
+                None,
+                kv.window_page_table,
+                request.rope_offset,
             )
-            draft.work.append((request, chunk))
-            draft.budget -= 1
-            request.num_scheduled_tokens += 1
-            request.steps_in_flight += 1
-            request.tenant.served += 1
+            step.work.append((request, chunk))
+            step.budget -= 1
+            request.num_in_flight_tokens += 1
+            request.tenant.num_served_tokens += 1
 
-    def _grow(self, draft: _Draft, request: Request) -> bool:
-        """Gives the request one more page, preempting others for it if need be."""
-        while not self.kv.can_grow(request):
-            draft.admitting = False
-            if self._leaving:  # they free their pages by the next round
+    def _grow(self, step: _StepBuilder, request: Request) -> bool:
+        """Gives the request one more page, and preempts others for it if need be. Returns whether it has one."""
+        while not self.kv.grow(request):
+            step.admitting = False
+            if self._leaving:  # they free their pages by the next step
                 return False
-            self._preempt(shares.victim_for_growth(self.running))
+            self._preempt(preemption.victim_for_growth(self.running))
             if request.state is not _RUNNING:
                 return False
-        self.kv.grow(request)
         return True
 
-    def _run_prompts(self, draft: _Draft, tenants: list[Tenant]) -> None:
-        """Gives the budget, a prompt at a time, to whichever tenant was served least."""
-        while tenants and (draft.admitting or draft.prefilling):
-            tenant = tenants.pop(0)
-            request = draft.prefilling.pop(tenant, None)
+    def _schedule_prefills(self, step: _StepBuilder, reserved_rows: int) -> Iterable[Group]:
+        """Spends the budget, one prompt at a time, on the tenant that was served least. Returns who is next in line."""
+        step.reserved_rows = reserved_rows
+        contenders = self.queue.contenders(step.prefilling)
+        queues = contenders.copy()
+        while queues and (step.admitting or step.prefilling):
+            queue = queues.pop(0)
+            request = step.prefilling.pop(queue.tenant, None)
             if request is not None and request.state is _RUNNING:
-                if draft.budget:
-                    self._add_prompt_chunk(draft, request)
-            elif draft.admitting and tenant.ready:
-                self._try_to_admit(draft, tenant.ready[0])
-            if draft.budget == 0:
-                return
-            if draft.admitting and tenant.ready and tenant not in draft.passed:
-                insort(tenants, tenant, key=least_served_first)
+                if step.budget:
+                    self._add_prefill(step, request)
+            elif step.admitting and queue.ready:
+                self._try_to_admit(step, queue.ready[0])
+            if step.budget == 0:
+                break
+            if step.admitting and queue.ready and queue.tenant not in step.passed:
+                insort(queues, queue, key=least_served_first)
+        return islice(chain.from_iterable(queue.ready for queue in contenders), len(self._free_rows) + LOOKAHEAD)
 
-    def _add_prompt_chunk(self, draft: _Draft, request: Request) -> None:
-        limit = min(request.num_scheduled_tokens + draft.budget, self.kv.capacity(request))
-        _add(draft, request, next_chunk(request, limit))
-        # An Activated LoRA's own tokens follow the base's in the same step, in the place of a request that is not
-        # there. Scores and recurrent states go by row, so with either they wait for the next.
-        is_by_row = request.prompt_logprobs is not None or self._states is not None
-        at_invocation = request.num_scheduled_tokens == request.adapter_from < limit
-        if at_invocation and not is_by_row and len(self._free_rows) > draft.kept_rows:
-            draft.kept_rows += 1
-            _add(draft, request, next_chunk(request, limit))
-        if not request.has_drawn:  # its tenant's other prompts wait behind it
-            draft.passed.add(request.tenant)
+    def _add_prefill(self, step: _StepBuilder, request: Request) -> None:
+        limit = min(request.num_scheduled_tokens + step.budget, request.kv.capacity)
+        step.add_prefill(request, request.next_prefill_chunk(limit))
+        # An Activated LoRA's own tokens follow the base's in the same step, as a second chunk in the place of a free
+        # row. Readouts and recurrent states are kept by row, so with either of those they wait for the next step.
+        is_at_invocation = request.num_scheduled_tokens == request.adapter_from < limit
+        is_kept_by_row = request.prompt_scores is not None or self.kv.has_states
+        if is_at_invocation and not is_kept_by_row and len(self._free_rows) > step.reserved_rows:
+            step.reserved_rows += 1
+            step.add_prefill(request, request.next_prefill_chunk(limit))
+        if not request.is_decoding:  # its tenant's other prompts wait behind it
+            step.passed.add(request.tenant)
 
-    def _try_to_admit(self, draft: _Draft, group: Group) -> None:
-        """A request that lacks a row or pages starts to take them from a tenant that has more than its share, and
-        its own tenant's others wait behind it. One that lacks only its slot is passed over."""
+    def _try_to_admit(self, step: _StepBuilder, group: Group) -> None:
+        """Starts the group's first request if it can have a row, a slot and pages.
+
+        A request that lacks a row or pages begins to take them from a tenant that holds more than its quota, and its
+        own tenant's other requests wait behind it. A request that lacks only its slot is passed over.
+        """
         request = group.first
-        if _served_after(request) >= draft.pass_limit:
-            draft.passed.add(request.tenant)
+        if _served_after(request) >= step.pass_limit:
+            step.passed.add(request.tenant)
             return
         # Each decoding request takes a token of every step, so a budget that they use up is like a full batch.
-        has_row = len(self._free_rows) > draft.kept_rows and draft.budget > 0
+        has_row = len(self._free_rows) > step.reserved_rows and step.budget > 0
         victim = None
         if not has_row and len(self.queue.tenants) > 1:
-            victim = shares.victim_for_row(self.running, request.tenant)
+            victim = preemption.victim_for_row(self.running, request.tenant)
         if not has_row and victim is None:
-            draft.admitting = False
+            step.admitting = False
             return
 
         slot = None
-        if group.adapter is not None:
-            self._residency.claim(group.adapter)
-            slot = self._slots.resident.get(group.adapter)
-            if slot is None or not self._residency.admits(slot, group.has_slot_turn):
-                self.queue.park(group, self._now)
-                return
+        if group.adapter is not None and (slot := self.slots.slot_for(group)) is None:
+            self.queue.park(group, self._now)
+            return
 
         if victim is not None:
-            draft.admitting = False
+            step.admitting = False
             if not self._leaving:
                 self._preempt(victim)
             return
 
-        prefix = self.kv.prefixes.find(request)
-        # A page to spare for each running request, or this one would be preempted again at once.
+        prefix = self.kv.find_prefix(request)
+        # A page must stay spare for each running request, or this one would be preempted again at once.
         if shortage := self.kv.shortage(request, prefix, spare=len(self.running)):
-            self._wait_for_pages(draft, request, shortage)
+            self._wait_for_pages(step, request, shortage)
             return
         self._admit(group, slot, prefix)
-        self._add_prompt_chunk(draft, request)
+        self._add_prefill(step, request)
 
-    def _wait_for_pages(self, draft: _Draft, request: Request, shortage: shares.Shortage) -> None:
+    def _wait_for_pages(self, step: _StepBuilder, request: Request, shortage: Shortage) -> None:
         if len(self.queue.tenants) == 1:
-            draft.admitting = False
+            step.admitting = False
             return
-        victims = shares.victims_for_pages(self.running, self._leaving, request.tenant, shortage)
+        victims = preemption.victims_for_pages(self.running, self._leaving, request.tenant, shortage)
         if victims is None:
-            draft.pass_limit = min(draft.pass_limit, _served_after(request))
-            draft.passed.add(request.tenant)
+            step.pass_limit = min(step.pass_limit, _served_after(request))
+            step.passed.add(request.tenant)
             return
-        draft.admitting = False  # the pages that come free are this request's
+        step.admitting = False  # the pages that come free are this request's
         for victim in victims:
             self._preempt(victim)
 
-    def _admit(self, group: Group, slot: Slot | None, prefix: Prefix) -> None:
+    def _admit(self, group: Group, slot: Slot | None, prefix: CachedPrefix) -> None:
         request = group.first
-        self.kv.admit(request, prefix)
         self.queue.admit(group)
-        self.pacing.disturb()
         self.running.append(request)
+        self.wake()
         request.state = State.RUNNING
         request.row = self._free_rows.pop()
-        request.has_drawn = False
         request.slot = slot
         if slot is not None:
-            slot.holders += 1
-            self._slots.touch(slot.key)
+            self.slots.hold(slot)
+        self.kv.allocate(request, prefix)
+        request.num_computed_tokens = prefix.num_pages * PAGE_TOKENS
         if not request.started:
             request.started = True
-            queue_seconds = self._now - request.arrived
-            slot_seconds = max(group.slot_missing_until - request.arrived, 0.0)
-            self._outbox.append(Started(request.id, request.num_scheduled_tokens, queue_seconds, slot_seconds))
+            queue_seconds = self._now - request.arrived_at
+            slot_seconds = max(group.slot_missing_until - request.arrived_at, 0.0)
+            self._outbox.append(Started(request.id, request.num_computed_tokens, queue_seconds, slot_seconds))
 
-    def _displace(self, now: float) -> None:
-        """Preempts the requests of slots that were seized, or have had their time to drain. In the second case each
-        first gets at least one token, or two long prompts could displace each other for ever."""
-        for slot in self._residency.closed:
-            seized = slot in self._residency.seized
-            drained = slot.closed_at is not None and now - slot.closed_at >= self._settings.slot_drain
-            if not (seized or drained):
-                continue
-            self.queue.end_slot_turns(slot.key)
-            for request in [request for request in self.running if request.slot is slot]:
-                if seized or request.has_drawn:
-                    self._preempt(request)
+    # Applying a step's result
+
+    def collect(self, scheduled: ScheduledStep, result: Result) -> None:
+        """Hands a finished step's outputs to their requests, and its full pages to the prefix cache."""
+        new = Tokens([], [], [], {})
+        endings: list[tuple[Request, EndReason]] = []
+        for request, chunk in scheduled.work:
+            num_tokens = len(chunk.ids)
+            request.num_in_flight_tokens -= num_tokens
+            if request.state is not _ENDED:  # whatever was computed past a request's end is dropped
+                request.num_computed_tokens += num_tokens
+                reason: EndReason | None = None
+                if request.prompt_scores is not None and not request.take_scores(chunk, result, self._outbox):
+                    reason = "error"
+                elif chunk.sampling is not None:
+                    reason = request.take_tokens(chunk, result, new)
+                if request.num_computed_tokens // PAGE_TOKENS > request.kv.num_published_pages:
+                    self.kv.advance(request)
+                if reason:
+                    endings.append((request, reason))
+                    continue
+            if request.state is not _RUNNING:
+                self._release_if_collected(request)
+        if new.request_ids:
+            self._outbox.append(new)
+        for request, reason in endings:
+            error = None
+            if reason == "error" and (error := request.grammar_error) is None:
+                error = not_finite()
+                self.kv.withdraw(request)
+            self._end(request, reason, error)
+
+    # Ending and preempting
 
     def _preempt(self, request: Request) -> None:
         self._counters.preemptions += 1
@@ -322,8 +356,7 @@ class Scheduler:
 
     def _end(self, request: Request, reason: EndReason, error: LoradockError | None = None) -> None:
         del self.requests[request.id]
-        if request.matcher is not None:
-            self.num_constrained -= 1
+        self.num_constrained -= request.matcher is not None
         self._outbox.append(Ended(request.id, reason, error))
         if request.state is State.WAITING:
             self.queue.remove(request)
@@ -337,76 +370,40 @@ class Scheduler:
             self.running.remove(request)
         request.state = state
         self._leaving.add(request)
-        self._release_if_due(request)
+        self._release_if_collected(request)
 
-    def _release_if_due(self, request: Request) -> None:
-        """The one place where a row with its state, pages and a slot are given back."""
-        if request.steps_in_flight:
+    def _release_if_collected(self, request: Request) -> None:
+        """Gives back the request's row, state, pages and slot once no step names it. Nothing else releases them."""
+        if request.num_in_flight_tokens:
             return
         self._leaving.remove(request)
-        self.pacing.disturb()
-        if self._states is not None:
-            self._states.clear(request.row)
-        self._free_rows.append(request.row)
-        request.row = NO_ROW
+        self.wake()
         self.kv.release(request)
-        slot = request.slot
+        self._free_rows.append(request.row)
+        lost_slot = request.slot is not None and self.slots.let_go(request.slot)
+        request.row = NO_ROW
         request.slot = None
-        if slot is not None:
-            slot.holders -= 1
-            self._slots.touch(slot.key)
+        request.is_decoding = False
+        request.num_computed_tokens = 0
         if request.state is State.PREEMPTED:
-            self._requeue(request, lost_slot=slot in self._residency.closed)
+            self._requeue(request, lost_slot)
 
     def _requeue(self, request: Request, lost_slot: bool) -> None:
         request.state = State.WAITING
-        if request.prompt_logprobs:
-            request.prompt_logprobs = []
-            request.prompt_candidates = []
-        self._choose_angles(request)
+        if request.prompt_scores is not None:
+            request.prompt_scores = Scores([], [])
+        self._choose_rope_table(request)
         group = self.queue.add(request)
         if lost_slot:  # its wait for a slot starts now, and not when a row is next free
             self.queue.park(group, self._now)
 
-    def _choose_angles(self, request: Request) -> None:
+    def _choose_rope_table(self, request: Request) -> None:
         switch = self._limits.rope_switch
         if 0 < switch < len(request.tokens) and not request.rope_offset:
             request.rope_offset = switch
-            request.page_hashes = []
-
-
-def _add(draft: _Draft, request: Request, chunk: Chunk) -> None:
-    if not (num_tokens := len(chunk.ids)):
-        return
-    request.has_drawn = chunk.sampling is not None
-    draft.work.append((request, chunk))
-    draft.budget -= num_tokens
-    request.num_scheduled_tokens += num_tokens
-    request.steps_in_flight += 1
-    request.tenant.served += num_tokens
+            self.kv.forget_hashes(request)
 
 
 def _served_after(request: Request) -> int:
-    return request.tenant.served + len(request.tokens)
-
-
-def _plan(work: list[tuple[Request, Chunk]]) -> Plan:
-    special = [
-        slot
-        for request, chunk in work
-        if (slot := request.slot) and (slot.extras or slot.experts) and chunk.slot != NO_SLOT
-    ]
-    extras = any(slot.extras for slot in special)
-    experts = any(slot.experts for slot in special)
-    chunks = sorted([chunk for _, chunk in work], key=_by_slot_and_row)
-    return Plan(Step(chunks, extras, experts), work)
-
-
-def _failure(request: Request) -> LoradockError:
-    if request.matcher is not None and request.matcher.error:
-        return request.matcher.error
-    return Internal(
-        "The model's logits for this request are not finite. The adapter's weights may be too large; in float16, "
-        "serving with --dtype bfloat16 may help.",
-        "NOT_FINITE",
-    )
+    """Returns how many tokens the request's tenant will have been served after the request's prefill."""
+    return request.tenant.num_served_tokens + len(request.tokens)

@@ -1,4 +1,4 @@
-"""The facts about a machine that a bug report needs."""
+"""Gathers the facts about a machine that a bug report needs."""
 
 import platform
 
@@ -11,7 +11,7 @@ from loradock import __version__
 
 
 def describe_environment(hardware: Hardware | None) -> dict[str, str]:
-    """`hardware` is None if no device could be chosen."""
+    """Returns those facts by name. `hardware` is None if no device could be chosen."""
     found = {}
     if hardware is not None:
         found["device"] = hardware.name

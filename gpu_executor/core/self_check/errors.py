@@ -1,4 +1,4 @@
-"""How far a result may lie from the reference's."""
+"""Measures and limits how far a result may lie from the reference's."""
 
 import math
 
@@ -14,7 +14,9 @@ _SMALLEST_SIZE = 1e-9
 
 
 def relative_error(actual: Tensor, expected: Tensor, scores: bool = False) -> float:
-    """The largest difference, over the size of its row. Infinite if `actual` is not finite where `expected` is.
+    """Returns the largest difference, over the size of its row.
+
+    It is infinite if `actual` is not finite where `expected` is.
 
     A row's size is its peak. A short row can be small by chance, so the size is at least the mean of all rows.
     In `scores`, -inf is no overflow: it rules a token out, and `actual` must do so too.
@@ -34,7 +36,7 @@ def relative_error(actual: Tensor, expected: Tensor, scores: bool = False) -> fl
 
 
 def is_usable(scores: Tensor) -> Tensor:
-    """For each row, whether a token can be drawn from it."""
+    """Returns, for each row, whether a token can be sampled from it."""
     return scores.amax(1).isfinite()
 
 

@@ -23,13 +23,13 @@ _COPIED_PARTS = ("scale", "bias", "ids")  # the others are converted to the mode
 class MadeUpAdapter(NamedTuple):
     name: str
     packed: PackedAdapter
-    image: DeviceAdapter
+    on_device: DeviceAdapter
 
 
 def device_target(runtime: Runtime) -> DeviceTarget:
     runner = runtime.runner
     return DeviceTarget(
-        runtime.shape, runtime.dtype, runtime.kernels.fp8_adapters, runner.max_rank, runner.sampler.max_vocab_size
+        runtime.model, runtime.dtype, runtime.kernels.fp8_adapters, runner.max_rank, runner.sampler.max_vocab_size
     )
 
 
@@ -45,16 +45,16 @@ class Loading:
         self._streams = torch.get_device_module(runtime.hardware.device)
 
     def rounds(self, adapters: dict[str, PackedAdapter], most: int) -> list[list[MadeUpAdapter]]:
-        """In as few groups as the pool can hold at once, each of at most `most`."""
+        """Returns the adapters in as few groups as the pool can hold at once, each of at most `most`."""
         runtime = self._runtime
         device = runtime.hardware.device
         groups: list[list[MadeUpAdapter]] = [[]]
         used = 0
-        # All ranks must run the same steps, though their shares and their host caches may differ in size.
+        # All ranks must run the same steps, though their shards and their host caches may differ in size.
         largest = runtime.ranks.all_reduce_min(min(self._pool.size, len(self._host_cache)), device)
         for name, packed in adapters.items():
-            image = DeviceAdapter(packed, device_target(runtime))
-            size = runtime.ranks.all_reduce_max(image.size, device)
+            on_device = DeviceAdapter(packed, device_target(runtime))
+            size = runtime.ranks.all_reduce_max(on_device.size, device)
             if size > largest:
                 self._report.left_out.append(f"the {name} adapter, which --pool-size or --host-cache-size cannot hold")
                 continue
@@ -62,25 +62,25 @@ class Loading:
                 groups.append([])
                 used = 0
             used += size
-            groups[-1].append(MadeUpAdapter(name, packed, image))
+            groups[-1].append(MadeUpAdapter(name, packed, on_device))
         return groups
 
     @contextmanager
     def loaded(self, adapters: Sequence[MadeUpAdapter]) -> Iterator[list[int]]:
         """Gives their slots. Every group takes the last slots and bytes, where too narrow an offset would overflow."""
-        kv_indices = []
+        placed = []
         offset = self._pool.size
         for number, adapter in enumerate(adapters):
             slot = len(self._pool.table) - 1 - number
-            offset -= adapter.image.size
-            adapter.image.write(self._host_cache)
-            self._pool.load(slot, offset, adapter.image.size, self._host_offset)
+            offset -= adapter.on_device.size
+            adapter.on_device.write(self._host_cache)
+            self._pool.load(slot, offset, adapter.on_device.size, self._host_offset)
             self._streams.synchronize()
             self._check_slot(slot, adapter)
-            kv_indices.append((slot, offset, adapter.image.size))
-        yield [slot for slot, _, _ in kv_indices]
+            placed.append((slot, offset, adapter.on_device.size))
+        yield [slot for slot, _, _ in placed]
         self._streams.synchronize()
-        for place in kv_indices:
+        for place in placed:
             self._pool.clear(*place)
         self._streams.synchronize()
         memory = self._pool.memory[offset:]
@@ -88,8 +88,8 @@ class Loading:
         self._report.require("zeroing a slot", describe(memory, self._pool.table), zeroed, "leaves bytes behind")
 
     def _check_slot(self, slot: int, adapter: MadeUpAdapter) -> None:
-        """The reference reads the pool as the kernels do, so the pool itself is held to the adapter's own tensors."""
-        indices = self._runtime.shape.module_indices
+        """Holds the slot to the adapter's own tensors, because the reference reads the pool just as the kernels do."""
+        indices = self._runtime.model.module_indices
         used = self._pool.table[slot, :, [table.RANK, table.COUNT]].any(1).nonzero()[:, 0].tolist()
         named = sorted({indices[entry.module] for entry in adapter.packed.entries})
         self._report.require("loading a slot", f"the {adapter.name} adapter", used == named, "sets other modules")
@@ -105,10 +105,10 @@ class Loading:
             self._report.record("loading a slot", shapes, error, limit)
 
     def _widened(self, packed: PackedAdapter, name: str) -> np.ndarray:
-        """In fp32, and with zeros for the tokens that the adapter's vocabulary lacks."""
+        """Returns the tensor in fp32, with zeros for the tokens that the adapter's vocabulary lacks."""
         values = packed.tensors[name].astype(np.float32)
-        shape = self._runtime.shape
-        if name not in (f"{shape.embedding.name}.a", f"{shape.head.name}.b"):
+        model = self._runtime.model
+        if name not in (f"{model.embedding.name}.a", f"{model.head.name}.b"):
             return values
         return np.pad(values, ((0, 0), (0, self._runtime.runner.sampler.max_vocab_size - values.shape[1])))
 

@@ -1,4 +1,4 @@
-"""What a self-check found, and where it ran."""
+"""Records what a self-check found, and where it ran."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ class Mismatch(KernelFailure):
 
 
 @dataclass
-class Comparison:
+class KernelComparison:
     """All comparisons of one kernel, by the one that came closest to its limit."""
 
     name: str
@@ -27,14 +27,14 @@ class Report:
     """It gathers all runs of the check, where kernels were replaced between them."""
 
     environment: dict[str, str]
-    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    comparisons: dict[str, KernelComparison] = field(default_factory=dict)
     faults: list[KernelFault] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # what the executor's limits left no room for
     seconds: float = 0.0
 
     def record(self, name: str, shapes: str, error: float, limit: float, fp8_adapters: bool = False) -> None:
         """Raises `WrongResult` if the error is above the limit or NaN. `fp8_adapters`: only their rows are compared."""
-        found = self.comparisons.setdefault(name, Comparison(name))
+        found = self.comparisons.setdefault(name, KernelComparison(name))
         found.count += 1
         passed = error <= limit
         if not passed or error / (limit or 1) >= found.error / (found.limit or 1):
@@ -47,7 +47,7 @@ class Report:
             raise WrongResult(name, finding, fp8_adapters)
 
     def require(self, name: str, shapes: str, holds: bool, fault: str) -> None:
-        """For what is either right or wrong."""
+        """Records a check that is either right or wrong."""
         if not holds:
             raise WrongResult(name, f"{name} {fault}, for {shapes}")
         self.record(name, shapes, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""Made-up requests within an executor's limits, and the KV pages and states that they use."""
+"""Makes up requests within an executor's limits, and fills and restores the KV pages and states that they use."""
 
 import random
 from array import array
@@ -25,7 +25,7 @@ _SAMPLINGS = (
 
 
 class Requests:
-    """Their pages are the last of the cache, in no order, where too narrow an offset would overflow."""
+    """Makes chunks whose pages are the last of the cache, in no order, where too narrow an offset would overflow."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -64,12 +64,12 @@ class Requests:
         end = min(end, limits.max_model_len - 1)
         count = pages_for(end + 1)
         slots = slots[: max(min(self.most, self.most_pages // min(count, 3)), 1)]
-        share = self.most_pages // len(slots)
+        pages_each = self.most_pages // len(slots)
         tokens = min(tokens, end, limits.max_step_tokens // len(slots))
-        if count > share:
-            tokens = min(tokens, (share - 2) * PAGE_TOKENS)
+        if count > pages_each:
+            tokens = min(tokens, (pages_each - 2) * PAGE_TOKENS)
         earlier = (end - tokens) // PAGE_TOKENS
-        stand_ins = min(earlier, stand_ins, share - (count - earlier))
+        stand_ins = min(earlier, stand_ins, pages_each - (count - earlier))
         distinct = stand_ins + count - earlier
         chunks = []
         for row, slot in enumerate(slots):
@@ -82,7 +82,7 @@ class Requests:
         return self._without_old_pages(prompt._replace(position=prompt.position + len(prompt.ids), ids=[~prompt.row]))
 
     def count_pages(self, chunks: list[Chunk]) -> int:
-        return sum(len(set(chunk.pages)) for chunk in chunks)
+        return sum(len(set(chunk.page_table)) for chunk in chunks)
 
     def poison_pages(self, chunks: list[Chunk]) -> None:
         for pages in self._page_tensors(chunks):
@@ -90,15 +90,15 @@ class Requests:
 
     def fill_pages(self, chunks: list[Chunk]) -> None:
         """Writes random keys and values, as if the earlier tokens had run. Layers of one shape get the same."""
-        drawn: dict[torch.Size, Tensor] = {}
+        random_values: dict[torch.Size, Tensor] = {}
         generator = torch.Generator().manual_seed(0)
         for pages in self._page_tensors(chunks):
-            if pages.shape not in drawn:
+            if pages.shape not in random_values:
                 values = torch.randn(pages.shape, generator=generator).to(pages.device)
                 # An FP8 cache's scales are powers of two, so that the 16-bit keys that cuDNN reads are not rounded.
-                drawn[pages.shape] = values if pages.ndim == 3 else (values / 2).round().exp2()
-            pages.copy_(drawn[pages.shape])
-            drawn[pages.shape] = drawn[pages.shape].roll(1, 0)  # so that no key equals its value
+                random_values[pages.shape] = values if pages.ndim == 3 else (values / 2).round().exp2()
+            pages.copy_(random_values[pages.shape])
+            random_values[pages.shape] = random_values[pages.shape].roll(1, 0)  # so that no key equals its value
 
     def states(self, chunks: list[Chunk]) -> list[Tensor]:
         states = self._runtime.states
@@ -108,7 +108,7 @@ class Requests:
     def preserved(self, chunks: list[Chunk]) -> Iterator[None]:
         """Puts back all that steps of these requests hand on to the next: their pages, latest tokens and states."""
         pages = [tensor.view(torch.uint8) for tensor in self._page_tensors(chunks)]
-        saved = [(tensor, tensor.clone()) for tensor in (*pages, self._runtime.runner.sampler.sampled)]
+        saved = [(tensor, tensor.clone()) for tensor in (*pages, self._runtime.runner.sampler.last_token_ids)]
         # States take gigabytes, for which the device has no room.
         saved += [(state, state.to("cpu", copy=True)) for state in self.states(chunks)]
         yield
@@ -120,14 +120,14 @@ class Requests:
         return [tensor for cache in caches for tensor in cache if tensor is not None]
 
     def _page_tensors(self, chunks: list[Chunk]) -> list[Tensor]:
-        kv_indices = self.count_pages(chunks) * PAGE_TOKENS
-        return [tensor[-kv_indices:] for tensor in self.cache_tensors()]
+        num_tokens = self.count_pages(chunks) * PAGE_TOKENS
+        return [tensor[-num_tokens:] for tensor in self.cache_tensors()]
 
     def _ids(self, count: int) -> list[int]:
-        return self._random.choices(range(self._runtime.shape.vocab_size), k=count)
+        return self._random.choices(range(self._runtime.model.vocab_size), k=count)
 
     def _pages(self, pages_left: int, count: int) -> list[int]:
-        """They count back from the end of either kind of page."""
+        """Returns random pages, which count back from the end of either kind of page."""
         end = pages_left - self.most_pages
         return self._random.sample(range(end - count, end), count)
 
@@ -136,10 +136,10 @@ class Requests:
         own = array("i", [limits.kv_pages + page for page in pages])
         chunk = Chunk(slot, row, position, ids, own, next(self._samplings), History(ids, []))
         window_pages = array("i", [limits.window_pages + page for page in pages]) if limits.window else None
-        return chunk._replace(window_pages=window_pages, rope_offset=limits.rope_switch if long_rope else 0)
+        return chunk._replace(window_page_table=window_pages, rope_offset=limits.rope_switch if long_rope else 0)
 
     def _without_old_pages(self, chunk: Chunk) -> Chunk:
-        if chunk.window_pages is None:
+        if chunk.window_page_table is None:
             return chunk
         first = first_page_in(self._limits.window, chunk.position)
-        return chunk._replace(window_pages=array("i", [NO_PAGE]) * first + chunk.window_pages[first:])
+        return chunk._replace(window_page_table=array("i", [NO_PAGE]) * first + chunk.window_page_table[first:])

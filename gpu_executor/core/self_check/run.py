@@ -1,4 +1,8 @@
-"""The self-check's steps. Each runs kernel by kernel beside the reference, and then as it would be served."""
+"""Runs the self-check's steps: each one kernel by kernel beside the reference, and then as it would be served.
+
+It compares kernels and not answers. Deep models amplify rounding, so a bound on whole answers would have to be so loose
+that it let real faults pass.
+"""
 
 import math
 import mmap
@@ -87,7 +91,7 @@ def checked_runner(
     for operation in OPERATIONS:
         if not wanted(operation):
             setattr(checked, operation, getattr(runtime.ops, operation))
-    watched = runner.eager(WatchedOps(runtime.ops, device, faults), range(len(runtime.shape.layers)))
+    watched = runner.eager(WatchedOps(runtime.ops, device, faults), range(len(runtime.model.layers)))
     return watched.eager(WatchedOps(checked, device, faults), layers)
 
 
@@ -99,7 +103,7 @@ class _Steps:
         self._faults = faults
         self._loading = Loading(runtime, host_cache, report)
         self._requests = Requests(runtime)
-        self._layers = checked_layers(runtime.shape, runtime.weights)
+        self._layers = checked_layers(runtime.model, runtime.weights)
         self._checked_runner = checked_runner(runtime, self._runner, self._layers, report, faults)
         self._eager_runner = self._runner.eager(runtime.ops, ())
         self._most_adapters = min(self._requests.most, runtime.limits.max_slots)
@@ -108,11 +112,11 @@ class _Steps:
         runtime = self._runtime
         if runtime.ranks.size > 1:
             self._check_collectives()
-        made_up = MadeUp(runtime.shape, self._runner.max_rank, self._layers)
-        experts = {"experts": made_up.experts()} if runtime.shape.expert_layers else {}
+        made_up = MadeUp(runtime.model, self._runner.max_rank, self._layers)
+        experts = {"experts": made_up.experts()} if runtime.model.expert_layers else {}
         vocabulary = {
             "vocabulary": made_up.vocabulary("BF16", self._runner.sampler.max_vocab_size),
-            "FP8 vocabulary": made_up.vocabulary("F8_E4M3", runtime.shape.vocab_size * 7 // 8),
+            "FP8 vocabulary": made_up.vocabulary("F8_E4M3", runtime.model.vocab_size * 7 // 8),
         }
         self._serve({}, _SHORT_PROMPTS[:1])
         usual = {"wide": made_up.wide(), "FP8": made_up.fp8()}
@@ -133,9 +137,9 @@ class _Steps:
                 self._reach(keys + long_step, long_step)
 
     def _check_collectives(self) -> None:
-        """On whole numbers, whose sums every type holds exactly."""
+        """Checks the collectives on whole numbers, whose sums every type holds exactly."""
         ranks = self._runtime.ranks
-        columns = torch.arange(self._runtime.shape.hidden_size, device=self._runner.logits.device)
+        columns = torch.arange(self._runtime.model.hidden_size, device=self._runner.logits.device)
         terms = torch.stack([(columns + rank) % 4 for rank in range(ranks.size)]).to(self._runner.logits.dtype)
         summed = terms[ranks.rank].clone()
         ranks.all_reduce(summed)
@@ -145,11 +149,11 @@ class _Steps:
         self._report.require("broadcast", describe(taken), torch.equal(taken, terms[0].int()), "gives other values")
 
     def _long_prompts(self, adapters: int) -> list[int]:
-        """The last adapter's prompt takes the large tiles of every kernel, if the limits let any step do so."""
+        """Returns lengths of which the last adapter's takes every kernel's large tiles, if the limits allow that."""
         runtime = self._runtime
         length = _LONG_PROMPT
         if runtime.hardware.triton:
-            blocks = runtime.shape.expert_layers.values()
+            blocks = runtime.model.expert_layers.values()
             tokens_per_row = max((block.count / max(block.per_token, 1) for block in blocks), default=0)
             length = max(tuning.SMALL_STEP + 1, math.ceil((tuning.SMALL_MATMUL + 1) * tokens_per_row))
         return [*_SHORT_PROMPTS[: adapters - 1], length, _SHORT_PROMPTS[-1]]
@@ -158,7 +162,7 @@ class _Steps:
         """Runs a request for each adapter and one for the base model."""
         for group in self._loading.rounds(adapters, self._most_adapters):
             with self._loading.loaded(group) as slots:
-                vocab_sizes = [*(adapter.image.vocab_size for adapter in group), self._runtime.shape.vocab_size]
+                vocab_sizes = [*(adapter.on_device.vocab_size for adapter in group), self._runtime.model.vocab_size]
                 prompts = self._requests.prompts([*slots, NO_SLOT], vocab_sizes, lengths)
                 with self._requests.preserved(prompts):
                     self._requests.poison_pages(prompts)
@@ -181,8 +185,8 @@ class _Steps:
             self._report.require("zeroing a state", f"{len(prompts)} requests", not left, "leaves values behind")
 
     def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter], repeat: bool) -> None:
-        extras = any(adapter.image.extras for adapter in adapters)
-        experts = any(adapter.image.experts for adapter in adapters)
+        extras = any(adapter.on_device.extras for adapter in adapters)
+        experts = any(adapter.on_device.experts for adapter in adapters)
         step = Step(chunks, extras, experts)
         tokens = sum(len(chunk.ids) for chunk in chunks)
         end = max(chunk.position + len(chunk.ids) for chunk in chunks)
@@ -214,12 +218,15 @@ class _Steps:
             self._run(self._eager_runner, step)
 
     def _require_repeatable(self, step: Step, shapes: str) -> None:
-        """A race may need other work to show, and its error may be within every limit. No kernel's bits should vary."""
+        """Requires the same bits from several runs of the step.
+
+        A race may need other work to show, and its error may be within every limit.
+        """
         results = [self._run_beside_other_work(self._runner, step).view(torch.uint8) for _ in range(_REPEATS)]
         same = all(torch.equal(result, results[0]) for result in results)
         if self._runtime.ranks.all_reduce_min(same, self._runtime.hardware.device):
             return self._report.record("a repeated step", shapes, 0.0, 0.0)
-        layers = range(len(self._runtime.shape.layers))
+        layers = range(len(self._runtime.model.layers))
         fully_checked = checked_runner(self._runtime, self._runner, layers, self._report, self._faults)
         for _ in range(_REPEATS):  # to find the kernel, so that it alone is replaced
             self._run_beside_other_work(fully_checked, step)
@@ -228,7 +235,7 @@ class _Steps:
                 self._report.require("a repeated step", shapes, False, "gives other bits from one run to the next")
 
     def _run_beside_other_work(self, runner: Runner, step: Step) -> Tensor:
-        """Another stream reads the whole KV cache meanwhile, and takes multiprocessors and bandwidth from the step."""
+        """Runs the step while another stream reads the whole KV cache, and so takes multiprocessors and bandwidth."""
         with self._requests.preserved(step.chunks):
             if self._runtime.hardware.gpu:
                 with torch.cuda.stream(torch.cuda.Stream()):
@@ -238,13 +245,13 @@ class _Steps:
 
     def _run(self, runner: Runner, step: Step) -> tuple[Tensor, bool]:
         """Returns the logits, and whether they came from a graph."""
-        runner.logits[:, : self._runtime.shape.vocab_size] = math.nan
-        launched = runner.draw(runner.forward(step), self._masks(step))
+        runner.logits[:, : self._runtime.model.vocab_size] = math.nan
+        launched = runner.sample(runner.forward(step), self._masks(step))
         launched.result()
         return runner.logits[: len(step.chunks)].clone(), launched.replayed
 
     def _masks(self, step: Step) -> Masks | None:
-        """The last request of a step that decodes may draw a random half of the tokens."""
+        """Returns a mask that allows the last request of a decode step a random half of the tokens."""
         if step.chunks[-1].position == 0:
             return None
         words = mask_words(self._runner.sampler.max_vocab_size)
@@ -252,7 +259,10 @@ class _Steps:
         return Masks([step.chunks[-1].row], bits[None].copy())
 
     def _require_finite(self, logits: Tensor, shapes: str) -> None:
-        """A request that read something undefined is NaN in the reference too, and so escaped every comparison."""
+        """Requires finite logits.
+
+        A request that read something undefined is NaN in the reference too, and so has escaped every comparison.
+        """
         finite = is_usable(logits)
         may_overflow = logits.dtype == torch.float16 and bool(finite.any())
         self._report.require(

@@ -35,7 +35,7 @@ class _Choice:
 
 @dataclass(frozen=True)
 class Decision:
-    """Times are in seconds, and are the geometric mean over the steps that depend on the choice."""
+    """How one choice was settled. Times are in seconds, as the geometric mean over the steps that depend on it."""
 
     choice: str
     before: float
@@ -45,7 +45,10 @@ class Decision:
 
 
 class Search:
-    """`runtime` has passed its self-check on the default settings. Earlier winners stay until they are retried."""
+    """Tunes a runtime that has passed its self-check on the default settings.
+
+    Earlier winners stay until they are retried.
+    """
 
     def __init__(self, runtime: Runtime, host_cache: mmap.mmap, deadline: float) -> None:
         self._runtime = runtime

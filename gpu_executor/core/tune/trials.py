@@ -34,11 +34,11 @@ class Trial:
         self._runner = runtime.runner.with_settings_of(replace(runtime.kernels, tuned=tuned))
         if capture is not None:
             self._runner.capture_on_first_use(capture)
-        self._layers = range(len(runtime.shape.layers))
+        self._layers = range(len(runtime.model.layers))
         self._repeats: list[int] = []
 
     def start_compiling(self) -> None:
-        """Call it inside `compile_only`."""
+        """Starts compiling the kernels of the steps. Call it inside `compile_only`."""
         ops = WatchedOps(self._runtime.kernels.primary, self._runtime.hardware.device, {})
         runner = self._runner.eager(ops, self._layers)
         for step in self._steps:
@@ -54,7 +54,7 @@ class Trial:
                 if hazards := _hazards(kernel):
                     return f"{kernel.name} overwrites registers that a wgmma still reads, at {hazards[0]}"
         faults: dict[str, KernelFault] = {}
-        layers = checked_layers(runtime.shape, runtime.weights)
+        layers = checked_layers(runtime.model, runtime.weights)
         runner = checked_runner(runtime, self._runner, layers, Report({}), faults, partial(choice_is_for, choice))
         for step in self._steps:
             runner.forward(step)

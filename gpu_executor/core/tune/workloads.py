@@ -1,4 +1,4 @@
-"""The steps on which launch settings are timed. They are whole steps of the model, with an adapter on every request.
+"""Makes the steps on which launch settings are timed: whole steps of the model, with an adapter on every request.
 
 A kernel timed alone would find its weights in the L2 cache, and would not share the card with the other stream.
 """
@@ -47,7 +47,7 @@ class Workload(NamedTuple):
 
 
 class Workloads:
-    """It fills the pool and the KV cache, so the runtime can serve nothing afterwards."""
+    """Fills the pool and the KV cache for the timed steps, so the runtime can serve nothing afterwards."""
 
     def __init__(self, runtime: Runtime, host_cache: mmap.mmap) -> None:
         self._runtime = runtime
@@ -83,13 +83,13 @@ class Workloads:
 
 def _load_adapters(runtime: Runtime, host_cache: mmap.mmap, wanted: int) -> list[int]:
     """Fills as many slots as fit with copies of one adapter, every second one in FP8. Returns the slots."""
-    made_up = MadeUp(runtime.shape, runtime.runner.max_rank, range(len(runtime.shape.layers)))
-    images = [DeviceAdapter(made_up.usual(dtype), device_target(runtime)) for dtype in ("BF16", "F8_E4M3")]
-    size = max(image.size for image in images)
+    made_up = MadeUp(runtime.model, runtime.runner.max_rank, range(len(runtime.model.layers)))
+    adapters = [DeviceAdapter(made_up.usual(dtype), device_target(runtime)) for dtype in ("BF16", "F8_E4M3")]
+    size = max(adapter.size for adapter in adapters)
     count = min(wanted, runtime.limits.max_slots, runtime.pool.size // size) if size <= len(host_cache) else 0
-    for first, image in enumerate(images[:count]):
-        image.write(memoryview(host_cache))
-        for slot in range(first, count, len(images)):
-            runtime.pool.load(slot, slot * size, image.size, 0)
+    for first, adapter in enumerate(adapters[:count]):
+        adapter.write(memoryview(host_cache))
+        for slot in range(first, count, len(adapters)):
+            runtime.pool.load(slot, slot * size, adapter.size, 0)
         torch.get_device_module(runtime.hardware.device).synchronize()
     return list(range(count))

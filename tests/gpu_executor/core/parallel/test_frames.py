@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_executor.core.parallel.addresses import Address
-from gpu_executor.core.parallel.frames import SMALL, Frame, Kind, launch_in, receive, step_frame
-from gpu_executor.core.runner.shapes import Launch, Scored, StepShape, Variant
+from gpu_executor.core.parallel.frames import SMALL, Frame, FrameKind, launch_in, receive, step_frame
+from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape, Variant
 from loradock.errors import DataLoss, FailedPrecondition
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -19,7 +19,8 @@ launches = st.builds(
     Launch,
     st.builds(StepShape, counts, counts, flags, st.builds(Variant, counts, flags, flags, flags)),
     flags,
-    st.lists(st.builds(Scored, counts, counts, st.integers(-1, 99)), max_size=4),
+    flags,
+    st.lists(st.builds(ScoredRun, counts, counts, st.integers(-1, 99)), max_size=4),
     st.binary().map(bytearray),
 )
 
@@ -39,7 +40,7 @@ def test_a_step_arrives_as_it_was_sent(launch):
 
 
 @seeded
-@given(st.binary(max_size=40) | st.binary(max_size=40).map(lambda data: Frame(Kind.HELLO, (), data).encode()))
+@given(st.binary(max_size=40) | st.binary(max_size=40).map(lambda data: Frame(FrameKind.HELLO, (), data).encode()))
 def test_any_bytes_give_an_object_or_a_named_refusal(data):
     with suppress(DataLoss, ConnectionError):
         assert isinstance(received(data).json(), dict)
@@ -47,7 +48,7 @@ def test_any_bytes_give_an_object_or_a_named_refusal(data):
 
 def test_a_frame_over_the_limit_is_refused_from_its_header():
     with pytest.raises(DataLoss, match="not a rank"):
-        received(Frame(Kind.HELLO, (), bytes(SMALL + 1)).encode()[:9])
+        received(Frame(FrameKind.HELLO, (), bytes(SMALL + 1)).encode()[:9])
 
 
 @seeded

@@ -72,7 +72,7 @@ def test_each_rank_zeroes_its_own_recurrent_state(split, tmp_path):
     eventually(lambda: not any(tensor.any() for runner in runners(engine) for tensor in runner.states.of_row(0)))
 
 
-def test_steps_go_on_while_an_image_is_on_its_way_and_its_slot_may_move_meanwhile(
+def test_steps_go_on_while_an_adapter_is_on_its_way_and_its_slot_may_move_meanwhile(
     split, check, tiny_adapters, monkeypatch
 ):
     engine = split(tiny_adapters, max_slots=3)
@@ -80,8 +80,8 @@ def test_steps_go_on_while_an_image_is_on_its_way_and_its_slot_may_move_meanwhil
     engine = split(tiny_adapters, max_slots=3, pool_size=(sizes["b"] + sizes["c"]) // 2 + KIB)
     engine.generate(PROMPT, "a")
     may_send = threading.Event()
-    send = Peer._send_image
-    monkeypatch.setattr(Peer, "_send_image", lambda *args: may_send.wait(60) and send(*args))
+    send = Peer._send_adapter
+    monkeypatch.setattr(Peer, "_send_adapter", lambda *args: may_send.wait(60) and send(*args))
 
     held_up = engine.submit(PROMPT, "b")
     beside = engine.submit(PROMPT, "a")

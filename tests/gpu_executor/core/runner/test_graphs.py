@@ -82,10 +82,10 @@ def assert_same(answers, others, tolerance=1e-3):
         *(pytest.param(model_type, None, marks=pytest.mark.slow) for model_type in NEWER),
     ],
 )
-def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
+def test_kernels_replayed_from_graphs_launch_alike_and_equal_torch_and_peft(
     model_type, four_bit, tmp_path, monkeypatch, check, poisoned_memory
 ):
-    # The last layer drops the tokens that are not drawn from, so it takes two for a prompt to reach experts.
+    # The last layer drops the tokens that are not sampled, so it takes two for a prompt to reach experts.
     depth = {"num_hidden_layers": 1} if model_type == "qwen3" else {}
     model = make_model(tmp_path / model_type, model_type, **depth)
     mix = make_mix(tmp_path, model)
@@ -123,7 +123,7 @@ def test_kernels_replayed_from_graphs_launch_alike_and_equal_twins_and_peft(
     assert counters.graph_steps == counters.steps == len(replays) > len(set(replays))
     # Only the steps with the extras adapter may have waited for their graphs.
     assert counters.evictions >= 3 and len(captured) - graphs <= 2
-    # Each delta is made beside its base product, on the other stream.
+    # Each delta is made beside its base GEMM, on the other stream.
     kernels = [name for graph in replays for name, _ in graph.launches if isinstance(name, tuple)]
     assert {stream for name, stream, _ in kernels if name == "_expand_tiles"} > {0}
     assert any(name == "_four_bit_matmul" for name, _, _ in kernels) == bool(four_bit)
@@ -173,7 +173,7 @@ def launches(tmp_path_factory):
         found = []
         chunks = [Chunk(slot, row, 0, [1] * length, array("i", range(8)), sampling) for row, slot in enumerate(slots)]
         with kernels_replaced_by(lambda kernel, *args, grid, **kwargs: found.append((kernel.fn.__name__, grid))):
-            assert runner.draw(runner.forward(Step(chunks, extras, experts))).replayed
+            assert runner.sample(runner.forward(Step(chunks, extras, experts))).replayed
         return found
 
     return launched
@@ -194,7 +194,7 @@ def test_a_step_launches_only_what_its_adapters_and_requests_use(launches):
     assert adapter_kernels(range(32)) == {"_shrink_vectors": 4}
     assert adapter_kernels([0] * 32, extras=True) == {"_shrink_tiles": 5, "_replace_logits": 1}
     assert adapter_kernels([0] * 32, experts=True) == {"_shrink_tiles": 6, "_shrink_vectors": 4}
-    # A prompt's rows share tiles in the first layer's experts. The last layer's see only the drawn token.
+    # A prompt's rows share tiles in the first layer's experts. The last layer's see only the sampled token.
     assert adapter_kernels([0], 100, experts=True) == {"_shrink_tiles": 8, "_split_by_slot": 1, "_shrink_vectors": 2}
     assert "_find_thresholds" not in names(launches([0], sampling=Sampling(1, temperature=1)))
     assert "_find_thresholds" in names(launches([0], sampling=Sampling(1, temperature=1, top_p=0.9)))
@@ -203,7 +203,7 @@ def test_a_step_launches_only_what_its_adapters_and_requests_use(launches):
 @pytest.mark.interpreter
 def test_fp8_activations_take_no_launch_of_their_own(launches):
     assert "_quantize" not in names(launches([0] * 32))
-    assert names(launches([0], 100)).count("_quantize") == 1  # for the last layer's drawn tokens
+    assert names(launches([0], 100)).count("_quantize") == 1  # for the last layer's sampled tokens
 
 
 @pytest.mark.interpreter
@@ -236,14 +236,14 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
         chunks.append(Chunk(slot, row, data.draw(st.integers(0, 2000)), ids, array("i", range(256)), sampling))
     shape = StepShape.of(Step(chunks, extras, experts), vectors)
     padded = GraphShapes(limits, True, vectors).padded(shape)
-    assert padded.tokens >= shape.tokens and padded.draws >= shape.draws and padded.variant.covers(shape.variant)
+    assert padded.tokens >= shape.tokens and padded.samples >= shape.samples and padded.variant.covers(shape.variant)
     for one in (shape, padded):
         layout = Layout(one, limits, CHOICES, [KIND], recurrent=True)
-        packed = array("i", layout.pack(chunks))  # refuses what a section cannot hold
-        assert sum(packed[layout.sections[layout.attention[KIND].contexts]][2::4]) == shape.tokens
-        assert sum(packed[layout.sections["sequences"]][2::4]) == shape.tokens
+        packed = torch.frombuffer(layout.pack(chunks), dtype=torch.int32)  # refuses what a section cannot hold
+        assert layout.attention[KIND].tiles.view(packed)[:, 2].sum() == shape.tokens
+        assert layout.sequences.view(packed)[:, 2].sum() == shape.tokens
         adapted = sum(len(chunk.ids) for chunk in chunks if chunk.slot >= 0)
-        assert sum(packed[layout.sections["tiles"]][2::4]) == (0 if one.variant.vectors else adapted)
+        assert layout.tiles.view(packed)[:, 2].sum() == (0 if one.variant.vectors else adapted)
 
 
 DECODERS = st.tuples(st.integers(-1, 2), st.integers(0, 700), st.sampled_from([None, 0.0, 0.7, 1.0]), st.booleans())
@@ -261,7 +261,7 @@ def test_a_decode_step_is_packed_alike_whatever_was_packed_before(requests, chan
         sampling = None if temperature is None else Sampling(1, temperature, top_p=temperature or 1, seed=slot)
         pages = array("i", range(row, row + pages_for(position + step + 1)))
         return Chunk(
-            slot, row, position + step, (~row if on_device else step,), pages, sampling, window_pages=pages[::-1]
+            slot, row, position + step, (~row if on_device else step,), pages, sampling, window_page_table=pages[::-1]
         )
 
     used = layout()

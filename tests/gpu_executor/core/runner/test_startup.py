@@ -63,7 +63,7 @@ def test_the_kv_cache_gets_what_the_graphs_leave(start, monkeypatch):
         settings = {"kv_cache_size": None, "max_batch": 1, "max_slots": 1, "gpu_memory_fraction": 1}
         return start(**settings).runner.limits.kv_pages
 
-    monkeypatch.setattr("gpu_executor.core.runner.kv_plan._KV_BATCHES", 1 << 20)
+    monkeypatch.setattr("gpu_executor.core.runner.memory._KV_BATCHES", 1 << 20)
     page_bytes = 16 * 512
     assert pages(700 * MIB) - pages(704 * MIB) == 4 * MIB // page_bytes
 

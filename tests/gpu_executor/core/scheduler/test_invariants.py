@@ -134,7 +134,7 @@ class EngineMachine(RuleBasedStateMachine):
             return self.front.offer(adapter)
         self.front.fetching.remove(adapter)
         self.may_fail |= {answer.id for answer, used, _, _ in self.expected if used == adapter}
-        self.front.inbox.append(protocol.FetchFailed(*self.front.keys(adapter), Unavailable("away")))
+        self.front.inbox.append(protocol.FetchFailed(*self.front.keys(adapter), Unavailable("unreachable")))
 
     @rule()
     def finish_copies(self):
@@ -152,24 +152,35 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def books_balance(self):
         engine, device = self.front.engine, self.front.device
-        scheduler, slots = engine.scheduler, engine.slots
-        in_flight = engine._in_flight.plan.work if engine._in_flight else []
+        scheduler, slots = engine.scheduler, engine.slots.pool
+        in_flight = engine._in_flight.scheduled.work if engine._in_flight else []
         holders = {*scheduler.running, *(request for request, _ in in_flight)}
-        assert all(request.row < 0 and not request.pages and not request.slot for request in scheduler.queue)
+        assert all(request.row < 0 and not request.kv.page_table and not request.slot for request in scheduler.queue)
         assert all(request.row == chunk.row for request, chunk in in_flight)
+        for request in holders:
+            chunks = [chunk for owner, chunk in in_flight if owner is request]
+            assert request.num_in_flight_tokens == sum(len(chunk.ids) for chunk in chunks)
+            assert request.num_scheduled_tokens <= request.kv.capacity
+        assert not any(request.num_scheduled_tokens for request in scheduler.queue)
         rows = [request.row for request in holders] + scheduler._free_rows
         assert sorted(rows) == list(range(device.limits.max_batch))
         assert device.states is None or device.states.rows.keys().isdisjoint(scheduler._free_rows)
 
-        pages, held = scheduler.kv.pages, Counter(page for request in holders for page in request.pages)
+        pages, held = (
+            scheduler.kv.groups[0].pool,
+            Counter(page for request in holders for page in request.kv.page_table),
+        )
         assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
-        for tenant in {*scheduler.queue.tenants.values(), *(request.tenant for request in holders)}:
-            own = {page for request in holders if request.tenant is tenant for page in request.pages}
+        for tenant in {
+            *(one.tenant for one in scheduler.queue.tenants.values()),
+            *(request.tenant for request in holders),
+        }:
+            own = {page for request in holders if request.tenant is tenant for page in request.kv.page_table}
             assert tenant.num_pages == len(own)
         assert pages._holders == [held[page] for page in range(pages.count)]
-        if windows := scheduler.kv.windows:
-            pages = windows.pages
-            held = Counter(page for request in holders for page in request.window_pages if page != NO_PAGE)
+        if device.limits.window:
+            pages = scheduler.kv.groups[1].pool
+            held = Counter(page for request in holders for page in request.kv.window_page_table if page != NO_PAGE)
             assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
             assert pages._holders == [held[page] for page in range(pages.count)]
 
@@ -179,7 +190,7 @@ class EngineMachine(RuleBasedStateMachine):
         assert placed == {index: (held.adapter, held.offset) for index, held in device.pool.slots.items()}
         assert slots.free_bytes == slots.size - sum(slot.size for slot in slots.resident.values())
 
-        sharing = [request for samples in scheduler.kv.prefixes._samples.values() for request in samples]
+        sharing = [request for samples in scheduler.kv._samples.values() for request in samples]
         assert Counter(sharing) == Counter(request for request in holders if request.prompt_id is not None)
         assert scheduler._leaving == holders - set(scheduler.running)
         self.queue_is_in_order()
@@ -190,22 +201,22 @@ class EngineMachine(RuleBasedStateMachine):
         waiting = [request for request in scheduler.requests.values() if request.state is State.WAITING]
         assert Counter(queue) == Counter(waiting)
         open_by_tenant = Counter(request.tenant for request in scheduler.requests.values())
-        assert open_by_tenant == {tenant: tenant.num_requests for tenant in queue.tenants.values()}
+        assert open_by_tenant == {one.tenant: one.tenant.num_requests for one in queue.tenants.values()}
 
         reachable = [group for group in queue.slot_turns if group.parked]
         for tenant in queue.tenants.values():
             reachable += tenant.ready + tenant.parked_new + tenant.parked_resuming
-            assert tenant.slot_turns == [group for group in queue.slot_turns if group.tenant is tenant]
+            assert tenant.slot_turns == [group for group in queue.slot_turns if group.queue is tenant]
             for line in (tenant.ready, tenant.parked_new):
-                kv_indices = [group.first.place for group in line]
-                assert kv_indices == sorted(kv_indices)
+                arrivals = [group.first.arrival for group in line]
+                assert arrivals == sorted(arrivals)
         assert Counter(request for group in reachable for request in group.requests) == Counter(waiting)
 
-        residency = self.front.engine._residency
+        slots = self.front.engine.slots
         for group in reachable:
-            slot = residency.slots.resident.get(group.adapter)
+            slot = slots.pool.resident.get(group.adapter)
             if group.parked and slot is not None:
-                assert slot.loading or slot in residency.closed, "nothing would wake it"
+                assert slot.loading or slot in slots._closed, "nothing would wake it"
 
     @invariant()
     def answers_equal_their_solo_runs(self):
@@ -227,7 +238,7 @@ class EngineMachine(RuleBasedStateMachine):
         progress = None
         for turn in itertools.count():
             front.answer_all()
-            if not front.inbox and front.engine.patience is None:
+            if not front.inbox and front.engine.timeout is None:
                 break
             front.turn()
             if turn % 300 == 0:
@@ -236,7 +247,7 @@ class EngineMachine(RuleBasedStateMachine):
                 assert progress != before, "the engine is busy, but no request advances"
         assert not front.open and not front.offered
         assert not front.engine.scheduler.queue.tenants
-        assert front.engine.scheduler.kv.used == 0
+        assert front.engine.scheduler.kv.num_used_pages == 0
         self.books_balance()
         self.answers_equal_their_solo_runs()
 

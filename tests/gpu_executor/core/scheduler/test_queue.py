@@ -14,7 +14,7 @@ def test_tenants_that_have_left_are_remembered_only_up_to_a_limit():
     waiting = queue.open(Submit(0, "stays", None, [1], Sampling(1)), 0.0)
     for n in range(MAX_DEBTORS + 50):
         request = queue.open(Submit(1 + n, str(n), None, [1], Sampling(1)), 0.0)
-        request.tenant.served += 100
+        request.tenant.num_served_tokens += 100
         queue.remove(request)
         queue.close(request)
     assert list(queue.tenants) == ["stays"]

@@ -13,7 +13,7 @@ def assert_only_adapters_occupy_the_pool(engine):
     pool = engine.runner.pool
     torch.get_device_module(pool.memory.device).synchronize()
     memory, table = pool.memory.clone(), pool.table.clone()
-    for slot in engine.engine.slots.resident.values():
+    for slot in engine.engine.slots.pool.resident.values():
         memory[slot.offset : slot.offset + slot.size] = 0
         table[slot.index] = 0
     assert not memory.any() and not table.any()
@@ -29,7 +29,7 @@ def test_narrow_adapter_inherits_nothing_from_evicted_wide_one(start, check, tin
     assert_only_adapters_occupy_the_pool(engine)
     engine.inbox.append(Drop(engine.offers["few"].key))
     engine.run()
-    assert not engine.engine.slots.resident
+    assert not engine.engine.slots.pool.resident
     assert_only_adapters_occupy_the_pool(engine)
 
 

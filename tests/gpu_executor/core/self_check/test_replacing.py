@@ -10,9 +10,9 @@ import torch
 
 from gpu_executor.core.runner import startup
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
+from gpu_executor.core.runner.graphs import Graphs
 from gpu_executor.core.runner.hardware import Hardware, find_hardware
 from gpu_executor.core.runner.kernels import Kernels
-from gpu_executor.core.runner.runner import Runner
 from gpu_executor.core.runner.runtime import Runtime
 from gpu_executor.core.runner.step import Chunk, Step
 from gpu_executor.core.self_check.report import Mismatch
@@ -83,7 +83,7 @@ def replaced(engine):
 
 def has_graph(engine, slots, extras=False):
     chunks = [Chunk(slot, row, 0, [1], array("i", [row]), Sampling(1)) for row, slot in enumerate(slots)]
-    return engine.runner.draw(engine.runner.forward(Step(chunks, extras))).replayed
+    return engine.runner.sample(engine.runner.forward(Step(chunks, extras))).replayed
 
 
 def assert_right_without_the_fault(engine, planted, check, adapter):
@@ -207,8 +207,8 @@ def test_a_fault_that_torch_has_too_stops_the_start(start, planted, monkeypatch)
 def test_a_rare_graph_is_captured_at_its_first_use_and_only_once(start, planted, monkeypatch):
     engine = start(self_check=False)
     captured = []
-    real = Runner._captured
-    monkeypatch.setattr(Runner, "_captured", lambda *args: captured.append(args[1].shape) or real(*args))
+    real = Graphs.capture
+    monkeypatch.setattr(Graphs, "capture", lambda *args: captured.append(args[1].shape) or real(*args))
     assert has_graph(engine, [0]) and not captured
     assert has_graph(engine, [0], extras=True) and has_graph(engine, [1], extras=True)
     assert [shape.variant.extras for shape in captured] == [True]

@@ -23,7 +23,7 @@ class Executor(SimulatedEngine):
     def __init__(self, owners, host_cache, **settings):
         sizes = [SIZE] * len(owners)
         super().__init__(sizes, 1000 * SIZE, owners=owners, host_cache=host_cache * SIZE, step_tokens=512, **settings)
-        capacity = Capacity(self.engine.slots.count, 1000 * SIZE, host_cache * SIZE, 1000 * SIZE, max_pulls=4)
+        capacity = Capacity(self.engine.slots.pool.count, 1000 * SIZE, host_cache * SIZE, 1000 * SIZE, max_pulls=4)
         self._jobs = []
         self._leases = {}
         self.registry = AdapterRegistry(capacity, self._send, self._jobs.append)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from gpu_executor.core.constraints.compiler import Constraints
+from gpu_executor.core.constraints.compiler import GrammarCompiler
 from gpu_executor.front.structure import grammar
 from gpu_executor.front.structure.compiling import make_grammar
 from gpu_executor.front.structure.lark import _JSON_OPTIONS
@@ -62,7 +62,7 @@ TOKENIZER = make_tokenizer()
 END = TOKENIZER.token_to_id("<end>")
 WORD = 256
 CLOSERS = TOKENIZER.encode('"]},').ids
-CONSTRAINTS = Constraints(TOKENIZER.to_str(), END + 2)
+CONSTRAINTS = GrammarCompiler(TOKENIZER.to_str(), END + 2)
 
 
 def start(schema, **own):

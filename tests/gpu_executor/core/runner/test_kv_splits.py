@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_executor.core.runner.spans import cut_contexts
+from gpu_executor.core.runner.kv_splits import split_contexts
 from loradock_kernels import tuning
 
 
@@ -18,13 +18,15 @@ def tiles_of(requests):
 
 
 def test_one_long_context_among_31_short_ones_is_cut_and_they_are_not():
-    kv_splits, token_splits = cut_contexts(tiles_of([(600, 1)] * 31 + [(32767, 1)]), tuning.attention(True, 32, 8, 256))
+    kv_splits, token_splits = split_contexts(
+        tiles_of([(600, 1)] * 31 + [(32767, 1)]), tuning.attention(True, 32, 8, 256)
+    )
     assert token_splits[1::2] == [0] * 31 + [20]
     assert kv_splits == [field for span in range(1, 20) for field in (31, span)]
 
 
 def test_a_full_batch_of_equal_contexts_is_not_cut():
-    assert cut_contexts(tiles_of([(600, 1)] * 32), tuning.attention(True, 32, 8, 256)) == ([], [])
+    assert split_contexts(tiles_of([(600, 1)] * 32), tuning.attention(True, 32, 8, 256)) == ([], [])
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -34,7 +36,7 @@ def test_a_full_batch_of_equal_contexts_is_not_cut():
 )
 def test_spans_are_even_and_fit_their_tables(requests, kv_heads):
     attention = tuning.attention(False, 32, kv_heads, 256)
-    kv_splits, token_splits = cut_contexts(tiles_of(requests), attention)
+    kv_splits, token_splits = split_contexts(tiles_of(requests), attention)
     further = list(zip(kv_splits[::2], kv_splits[1::2], strict=True))
     assert len(further) <= attention.kv_splits
     token_splits = token_splits or [0, 0] * sum(new for _, new in requests)

@@ -1,31 +1,19 @@
-"""Whom to preempt when rows or KV pages run out. `running` is oldest first.
+"""Chooses whom to preempt when rows or KV pages run out. `running` is always oldest first.
 
-A tenant takes from another only while that one is left with at least as much, so nothing is taken back and forth,
-and no tenant loses its last running request to a newcomer.
+A tenant takes from another only while that one is left with at least as much. So nothing is taken back and forth, and
+no tenant loses its last running request to a newcomer.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
-from gpu_executor.core.scheduler.pages import Pages
-from gpu_executor.core.scheduler.queue import Tenant
-from gpu_executor.core.scheduler.request import Request
-
-full_pages = attrgetter("pages")
-
-
-class Shortage(NamedTuple):
-    """Of one pool's pages, for a request that waits to start."""
-
-    pool: Pages
-    pages_of: Callable[[Request], Sequence[int]]
-    needed: int
-    missing: int
+from gpu_executor.core.scheduler.cache_groups import Shortage
+from gpu_executor.core.scheduler.request import Request, Tenant
 
 
 def victim_for_row(running: Sequence[Request], taker: Tenant) -> Request | None:
+    """Returns the request whose row a waiting tenant may take, or None if that would be unfair."""
     rows = Counter([request.tenant for request in running])
     richest = max(rows, key=rows.__getitem__, default=taker)
     if rows[richest] - 1 < rows[taker] + 1:
@@ -36,15 +24,15 @@ def victim_for_row(running: Sequence[Request], taker: Tenant) -> Request | None:
 def victims_for_pages(
     running: Sequence[Request], leaving: Collection[Request], taker: Tenant, shortage: Shortage
 ) -> list[Request] | None:
-    """Requests whose going, with those that are leaving already, ends the shortage. None if that would be unfair."""
-    pool, pages_of, needed, missing = shortage
-    held = _held_by_tenant([*running, *leaving], shortage)
+    """Returns the requests to preempt, beside those that are leaving, to end the shortage. None if that is unfair."""
+    group, needed, missing = shortage
+    held = group.held_by_tenant([*running, *leaving])
     released: Counter[int] = Counter()
 
     def release(request: Request) -> int:
-        pages = pages_of(request)
+        pages = group.pages_of(request)
         released.update(pages)
-        freed = sum(released[page] == pool.holders(page) for page in pages)
+        freed = sum(released[page] == group.pool.holders(page) for page in pages)
         held[request.tenant] -= freed
         return freed
 
@@ -66,17 +54,8 @@ def victims_for_pages(
     return victims
 
 
-def _held_by_tenant(requests: Sequence[Request], shortage: Shortage) -> dict[Tenant, int]:
-    if shortage.pages_of is full_pages:  # these may be very many, so each tenant keeps count
-        return {request.tenant: request.tenant.num_pages for request in requests}
-    pages: dict[Tenant, set[int]] = {}
-    for request in requests:
-        pages.setdefault(request.tenant, set()).update(shortage.pages_of(request))
-    return {tenant: len(own) for tenant, own in pages.items()}
-
-
 def victim_for_growth(running: Sequence[Request]) -> Request:
-    """Who makes room when a running request needs a page and none is left."""
+    """Returns the request that makes room when a running one needs a page and none is left."""
     rows = Counter([request.tenant for request in running])
     with_several = [tenant for tenant, count in rows.items() if count > 1]
     if not with_several:

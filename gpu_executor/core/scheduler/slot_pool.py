@@ -1,4 +1,4 @@
-"""Which adapter lies where in the pool, and in which order they would be evicted."""
+"""Places adapters in the device's pool, and keeps the order in which they would be evicted."""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ class Slot:
     extras: bool
     experts: bool
     loading: bool = True
-    holders: int = 0  # requests, each until its last step is collected
+    holders: int = 0  # the requests that run on it, each until its last step is collected
     closed_at: float | None = None  # since when it has been draining for another adapter
 
 
@@ -37,7 +37,7 @@ class _Run(NamedTuple):
     last_gap: int
 
 
-class Slots:
+class SlotPool:
     def __init__(self, count: int, memory: SlotMemory, lru: bool, outbox: list[Event], counters: Counters) -> None:
         self.count = count
         self.size = memory.size
@@ -51,7 +51,7 @@ class Slots:
         self._copies: deque[_Loading] = deque()
 
     @property
-    def copying(self) -> bool:
+    def is_copying(self) -> bool:
         return bool(self._copies)
 
     def touch(self, key: AdapterKey) -> None:
@@ -59,7 +59,7 @@ class Slots:
             self.resident.move_to_end(key)
 
     def victims(self, size: int, candidates: Iterable[Slot]) -> list[Slot] | None:
-        """The first candidates whose going would leave a slot and `size` bytes free; None if all are not enough."""
+        """Returns the first candidates whose eviction frees a slot and `size` bytes, or None if all are too few."""
         chosen: list[Slot] = []
         missing_bytes = size - self.free_bytes
         rest = iter(candidates)
@@ -72,7 +72,7 @@ class Slots:
         return chosen
 
     def load(self, offer: Offer, now: float) -> None:
-        """There must be a free slot and enough free bytes, wherever they lie."""
+        """Starts the adapter's copy. The caller has made sure that a slot and enough bytes are free, anywhere."""
         offset = self._find_gap(offer.size)
         slot = Slot(self._free_indices.pop(), offer.key, offset, offer.size, offer.extras, offer.experts)
         self.resident[slot.key] = slot
@@ -93,13 +93,14 @@ class Slots:
         return loaded
 
     def release(self, slot: Slot) -> None:
+        """Frees and zeroes the slot. No request holds it, and its copy has finished."""
         self._memory.clear(slot.index, slot.offset, slot.size)
         del self.resident[slot.key]
         self._free_indices.append(slot.index)
         self.free_bytes += slot.size
 
     def _find_gap(self, size: int) -> int:
-        """The smallest gap that fits. If there is none, slides the run of adapters that is cheapest to move."""
+        """Returns the offset of the smallest gap that fits. If none does, moves the fewest bytes to make one."""
         slots = sorted(self.resident.values(), key=lambda slot: slot.offset)
         starts = [0] + [slot.offset + slot.size for slot in slots]
         ends = [slot.offset for slot in slots] + [self.size]
@@ -115,7 +116,7 @@ class Slots:
 
 
 def _runs(starts: list[int], ends: list[int], size: int) -> Iterator[_Run]:
-    """For each gap, the shortest run that ends with it and has `size` bytes free."""
+    """Yields, for each gap, the shortest run that ends with it and has `size` bytes free."""
     gaps = [end - start for start, end in zip(starts, ends, strict=True)]
     first = 0
     free = 0
