@@ -17,9 +17,13 @@ _CPU_STEP_SECONDS = 600.0  # a full step of a large model takes minutes there
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
     model: str = setting("The base model: a folder, a Hugging Face id or ID@REVISION.")
-    device: DeviceChoice = setting("auto takes the GPU if there is one, and stops if that needs repair.", "auto")
+    device: DeviceChoice = setting(
+        "Where the model runs. auto uses the GPU if there is one, and stops if that GPU is unusable.", "auto"
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
-        "auto is the checkpoint's 16-bit type on a GPU (for Gemma always bfloat16), and float32 on a CPU.", "auto"
+        "The model's type. auto is the checkpoint's 16-bit type on a GPU (for Gemma always bfloat16), and float32 on "
+        "a CPU.",
+        "auto",
     )
     quantization: Literal["none", "fp8", "nf4", "nf4-experts"] = setting(
         "Quantises a 16-bit checkpoint as it loads. nf4 makes the base that QLoRA trains against. nf4-experts also "
@@ -27,7 +31,8 @@ class RuntimeSettings:
         "none",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
-        "auto is --dtype. fp8 holds nearly twice as many tokens, and changes answers a little.", "auto"
+        "The KV cache's type. auto follows --dtype. fp8 holds nearly twice as many tokens, and changes answers a little.",
+        "auto",
     )
     max_slots: int = setting("Adapters on the device at once.", 64, minimum=1, maximum=16384)
     max_batch: int = setting("Requests in one step.", 64, minimum=1, maximum=1024)
@@ -52,21 +57,21 @@ class RuntimeSettings:
     )
     gpu_memory_fraction: float = setting("The fraction of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     kernels: Literal["auto", "triton", "torch"] = setting(
-        "auto replaces a kernel that fails at start, triton stops then, and torch uses none of our kernels.", "auto"
+        "If a kernel fails at start, auto replaces it and triton stops. torch uses none of our kernels.", "auto"
     )
     tuning_dir: str | None = setting(
         "The folder of the files that `loradock tune` writes. Default: ~/.cache/loradock/tuning.", None
     )
     cuda_graphs: bool = setting("Replay steps from CUDA graphs.", True)
     self_check: bool | None = setting(
-        "Hold the kernels and graphs to a plain reference before serving. Default: on with a GPU.", None
+        "Compare the kernels and graphs with a plain reference before serving. Default: on with a GPU.", None
     )
     random_weights: bool = setting("Make up the weights instead of reading them, for benchmarks.", False)
     tensor_parallel: int = setting(
         "Ranks that share the model: one process and one GPU each.", 1, minimum=1, maximum=MAX_RANKS
     )
     local_ranks: int | None = setting(
-        "How many of them run on this machine; `loradock rank` runs the others. Default: all.",
+        "How many ranks run on this machine; `loradock rank` runs the others. Default: all.",
         None,
         minimum=1,
         maximum=MAX_RANKS,
