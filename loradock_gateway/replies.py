@@ -3,13 +3,13 @@
 import json
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from secrets import token_hex
 from typing import ClassVar, Protocol
 
-from loradock.client import Candidate, Choice, Generation, Prompt, ToolCall, Usage
+from loradock.client import Candidate, Choice, Generation, Prompt, ToolCall, ToolCallDelta, Usage
 from loradock_gateway.errors import ApiError
 from loradock_gateway.offsets import TextOffsets
 from loradock_gateway.parsing import Json
@@ -52,6 +52,13 @@ def adapter_fields(part: Generation) -> Json:
     if part.adapter_stale:
         fields["adapter_stale"] = True
     return fields
+
+
+def call_deltas(choice: Choice) -> tuple[ToolCallDelta, ...]:
+    """Returns the choice's pieces of calls. A call that came without pieces, as in a whole answer, is one piece."""
+    if choice.tool_call_deltas or not choice.tool_calls:
+        return choice.tool_call_deltas
+    return tuple(ToolCallDelta(call.id, call.name, call.arguments) for call in choice.tool_calls)
 
 
 class _ChoicesReply(ABC):
@@ -244,7 +251,8 @@ class ChatReply(_ChoicesReply):
         super().__init__(body)
         self._body = body
         self._begun: set[int] = set()
-        self._calls: Counter[int] = Counter()
+        self._call_indexes: defaultdict[int, dict[str, int]] = defaultdict(dict)  # each choice's, by the call's id
+        self._with_calls: set[int] = set()  # the choices that have a whole call
         self._unsent_prompt: Prompt | None = None
 
     def _once(self) -> Json:
@@ -268,7 +276,9 @@ class ChatReply(_ChoicesReply):
 
     def _choice(self, choice: Choice) -> Json:
         message = self._message(choice)
-        has_called = choice.finish_reason == "stop" and self._calls[choice.index] > 0
+        if choice.tool_calls:
+            self._with_calls.add(choice.index)
+        has_called = choice.finish_reason == "stop" and choice.index in self._with_calls
         fields: Json = {
             "index": choice.index,
             "delta" if self._body.stream else "message": message,
@@ -286,15 +296,22 @@ class ChatReply(_ChoicesReply):
         if choice.reasoning:  # clients read one name or the other
             message["reasoning"] = choice.reasoning
             message["reasoning_content"] = choice.reasoning
-        if choice.tool_calls:
-            message["tool_calls"] = [self._call(choice.index, call) for call in choice.tool_calls]
+        if not self._body.stream and choice.tool_calls:
+            message["tool_calls"] = [_call(call) for call in choice.tool_calls]
+        elif deltas := call_deltas(choice):
+            message["tool_calls"] = [self._call_delta(choice.index, delta) for delta in deltas]
         return message
 
-    def _call(self, index: int, call: ToolCall) -> Json:
-        place = {"index": self._calls[index]} if self._body.stream else {}
-        self._calls[index] += 1
-        function = {"name": call.name, "arguments": call.arguments}
-        return {**place, "id": call.id, "type": "function", "function": function}
+    def _call_delta(self, choice: int, delta: ToolCallDelta) -> Json:
+        indexes = self._call_indexes[choice]
+        if delta.id in indexes:  # clients would append a second id or name to the first
+            return {"index": indexes[delta.id], "function": {"arguments": delta.arguments}}
+        indexes[delta.id] = len(indexes)
+        return {"index": indexes[delta.id], **_call(delta)}
+
+
+def _call(call: ToolCall | ToolCallDelta) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _chat_logprobs(choice: Choice) -> list[Json]:

@@ -154,6 +154,16 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a call that the model is writing. A call's pieces add up to its arguments. Run only whole calls."""
+
+    id: str
+    name: str
+    arguments: str
+    abandoned: bool = False  # the call was cut off or is malformed, and will never be whole
+
+
+@dataclass(frozen=True)
 class Choice:
     """One sample of an answer. In a stream, it holds only what was added since the previous part."""
 
@@ -167,6 +177,7 @@ class Choice:
     token_bytes: tuple[bytes, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()  # only in a stream's parts
 
     @property
     def message(self) -> dict[str, Any]:
@@ -402,6 +413,7 @@ _NESTED = {
         ReplacedKernel,
         SlotStatus,
         ToolCall,
+        ToolCallDelta,
         UploadReport,
         Usage,
         UsageRecord,

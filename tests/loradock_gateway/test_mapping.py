@@ -259,3 +259,22 @@ def test_the_first_chunk_of_each_choice_has_only_the_role(executor, api):
         (1, None, "", "tool_calls"),
     ]
     assert choices[2].delta.tool_calls is None
+
+
+def test_a_call_streams_in_pieces_and_only_a_whole_one_ends_with_tool_calls(api, executor):
+    def piece(id, arguments, **fields):
+        return [pb.ToolCallDelta(id=id, name="weather", arguments=arguments, **fields)]
+
+    broken = [part(tool_call_deltas=piece("a", '{"city": "O')), part(tool_call_deltas=piece("a", '"]', abandoned=True))]
+    call = pb.ToolCall(id="b", name="weather", arguments='{"city": "Rome"}')
+    whole = [
+        part(tool_call_deltas=piece("b", '{"city": "R')),
+        part(tool_call_deltas=piece("b", 'ome"}'), tool_calls=[call]),
+    ]
+    executor.play([*broken, part(finish_reason=STOP)], [*broken, *whole, part(finish_reason=STOP)])
+    for reason, count in (("stop", 1), ("tool_calls", 2)):
+        with api.chat.completions.stream(model="base", messages=[{"role": "user", "content": "Hi"}]) as stream:
+            (choice,) = stream.get_final_completion().choices
+        calls = [(each.id, each.function.name, each.function.arguments) for each in choice.message.tool_calls]
+        assert calls == [("a", "weather", '{"city": "O"]'), ("b", "weather", call.arguments)][:count]
+        assert choice.finish_reason == reason

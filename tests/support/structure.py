@@ -1,9 +1,12 @@
 """Real chat templates, tools and a way to read whole answers, for the tests of `gpu_executor.front.structure`."""
 
 import functools
+import itertools
 import json
 import re
 from importlib.metadata import distribution
+
+import pytest
 
 from gpu_executor.front.structure.formats import find_format
 from gpu_executor.front.structure.parsers import new_parser
@@ -77,5 +80,21 @@ def parse(format, pieces, prompt="", tools=TOOLS, is_cut=False, **options):
     """The text, the reasoning, and each call's name and arguments."""
     parser = new_parser(format, prompt, tools, **options)
     deltas = [*map(parser.feed, [pieces] if isinstance(pieces, str) else pieces), parser.finish(is_cut)]
+    _check_call_deltas(deltas)
     calls = [(call.name, json.loads(call.arguments_json)) for delta in deltas for call in delta.tool_calls]
     return "".join(delta.text for delta in deltas), "".join(delta.reasoning for delta in deltas), calls
+
+
+def _check_call_deltas(deltas):
+    """Each call's pieces come in one run. They add up to the whole call, or are abandoned and no JSON."""
+    whole = {call.id: (call.name, call.arguments_json) for delta in deltas for call in delta.tool_calls}
+    pieces = (piece for delta in deltas for piece in delta.call_deltas)
+    for (id, name), run in itertools.groupby(pieces, key=lambda piece: (piece.id, piece.name)):
+        run = list(run)
+        arguments = "".join(piece.arguments for piece in run)
+        if run[-1].abandoned:
+            with pytest.raises(json.JSONDecodeError):
+                json.JSONDecoder().raw_decode(arguments)
+        else:
+            assert whole.pop(id) == (name, arguments)
+    assert not whole

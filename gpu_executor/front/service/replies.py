@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from gpu_executor.front.adapters.resolver import Resolution
@@ -185,6 +187,8 @@ class OpenGeneration:
             self.open_samples = [other for other in self.open_samples if other is not sample]
         if sample.parser:
             _add_deltas(choice, parts)
+            if self.streaming:
+                _add_call_deltas(choice, parts)
         else:
             choice.text = "".join(parts)
 
@@ -210,3 +214,10 @@ def _add_deltas(choice: pb.Choice, deltas: Sequence[Delta]) -> None:
     for delta in deltas:
         for call in delta.tool_calls:
             choice.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments_json)
+
+
+def _add_call_deltas(choice: pb.Choice, deltas: Sequence[Delta]) -> None:
+    pieces = (piece for delta in deltas for piece in delta.call_deltas)
+    for (id, name, abandoned), run in groupby(pieces, key=attrgetter("id", "name", "abandoned")):
+        arguments = "".join(piece.arguments for piece in run)
+        choice.tool_call_deltas.add(id=id, name=name, arguments=arguments, abandoned=abandoned)

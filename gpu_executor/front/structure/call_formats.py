@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import Any
 
 import regex
 
 from gpu_executor.front.structure import gemma, harmony
-from gpu_executor.front.structure.regions import Delimiter, Place, Region, RegionKind
+from gpu_executor.front.structure.regions import Delimiter, Notation, Place, Region, RegionKind
 from gpu_executor.front.structure.tools import NAME
 from gpu_executor.front.structure.values import read_value
 
@@ -16,14 +15,6 @@ _SPACE = r"\s{0,32}"  # bounded, so that little text is ever held back
 _OBJECT = _SPACE + r"(?P<body>\{)"
 _PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*+(?:<parameter=|\Z))"
 _ONLY_PARAMETERS = regex.compile(rf"(?>\s*{_PARAMETER})*+\s*", regex.DOTALL)
-
-
-class Notation(Enum):
-    """Says how a call's arguments are written."""
-
-    JSON = auto()
-    XML = auto()
-    GEMMA = auto()
 
 
 @dataclass(frozen=True)
@@ -66,13 +57,20 @@ def _read_gemma_call(body: str, groups: Mapping[str, str]) -> Any:
 
 
 def _object_call(opening: str, place: Place = Place.ANYWHERE) -> Region:
-    return Region(RegionKind.CALLS, Delimiter.of(opening), place=place, ends_with_object=True, read=_read_object)
+    return Region(
+        RegionKind.CALLS,
+        Delimiter.of(opening),
+        place=place,
+        ends_with_object=True,
+        read=_read_object,
+        notation=Notation.JSON,
+    )
 
 
 def arguments_region(tool: str) -> Region:
     """Returns the region for an answer that is nothing but the arguments of one tool."""
     region = _object_call(r"(?P<body>\{)", Place.START)
-    return replace(region, read=lambda body, groups: _read_object(body, {"name": tool}))
+    return replace(region, read=lambda body, groups: _read_object(body, {"name": tool}), tool=tool)
 
 
 def _after_call(pattern: str) -> Region:
@@ -98,6 +96,7 @@ QWEN_XML = CallFormat(
             Delimiter.of(rf"</function>{_SPACE}</tool_call>"),
             read=_read_parameters,
             content="xml-inline",
+            notation=Notation.XML,
         ),
     ),
     before_name="<tool_call>\n<function=",
@@ -194,6 +193,7 @@ GEMMA4 = CallFormat(
             Delimiter.of(rf"{regex.escape(gemma.CALL_START)}{_SPACE}call:(?P<name>{NAME}){_SPACE}\{{"),
             Delimiter.literal(gemma.CALL_END),
             read=_read_gemma_call,
+            notation=Notation.GEMMA,
         ),
     ),
     before_name=gemma.CALL_START + "call:",

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpu_executor.front.structure import schemas
-from gpu_executor.front.structure.call_formats import CallFormat, Notation
+from gpu_executor.front.structure.call_formats import CallFormat
 from gpu_executor.front.structure.calls import is_any_string
 from gpu_executor.front.structure.gemma import QUOTE
 from gpu_executor.front.structure.gemma_grammar import GemmaValues
 from gpu_executor.front.structure.lark import ANYTHING, Writer, escaped, literal, sequence
+from gpu_executor.front.structure.regions import Notation
 from gpu_executor.front.structure.rewriting import simplified
 from gpu_executor.front.structure.schemas import Schema
 

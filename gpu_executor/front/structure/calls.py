@@ -44,14 +44,27 @@ class CallMaker:
         """Makes a call. The tool need not be one of the request's: an agent answers that with an error, and goes on."""
         if not isinstance(arguments, dict):
             raise ValueError("The arguments are no object.")
-        location = self._location(name)
-        arguments = without_repeats(arguments, location) if name in self._enforced else arguments
-        return ParsedCall(_new_id(), name, write_value(typed(arguments, location)))
+        return ParsedCall(new_call_id(), name, self._write(name, arguments, self.location(name)))
 
-    def _location(self, name: str) -> SchemaLocation:
+    def write_parameter(self, name: str, key: str, text: str) -> str:
+        """Returns the JSON of one argument that stood between tags."""
+        location = self.location(name).member(key)
+        return self._write(name, _read_bare(text, self._alternatives(name, key), location), location)
+
+    def takes_any_string(self, name: str, key: str) -> bool:
+        return any(map(is_any_string, self._alternatives(name, key)))
+
+    def location(self, name: str) -> SchemaLocation:
         if name not in self._locations:
             self._locations[name] = root_location(self.parameters.get(name, {}))
         return self._locations[name]
+
+    def _write(self, name: str, value: Any, location: SchemaLocation) -> str:
+        return write_value(typed(without_repeats(value, location) if name in self._enforced else value, location))
+
+    def _alternatives(self, name: str, key: str) -> list[Schema]:
+        schema = self.parameters.get(name, {})
+        return branches(resolved(schema, schema).get("properties", {}).get(key), schema)
 
     def _from_object(self, call: Any, region: Region) -> ParsedCall:
         if isinstance(call, dict):
@@ -68,22 +81,20 @@ class CallMaker:
         if isinstance(arguments, str):
             arguments = read_value(arguments)
         if isinstance(arguments, dict) and region.content in _UNTYPED_CONTENTS:
-            arguments = _read_between_tags(arguments, self.parameters.get(name, {}), self._location(name))
+            arguments = self._read_between_tags(name, arguments)
         return self.new(name, arguments)
+
+    def _read_between_tags(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: _read_bare(value, self._alternatives(name, key), self.location(name).member(key))
+            if isinstance(value, str)
+            else value
+            for key, value in arguments.items()
+        }
 
 
 def is_any_string(schema: Schema) -> bool:
     return schema.get("type") == "string" and schema.keys().isdisjoint(STRING_RULES)
-
-
-def _read_between_tags(arguments: dict[str, Any], schema: Schema, location: SchemaLocation) -> dict[str, Any]:
-    properties = resolved(schema, schema).get("properties", {})
-    return {
-        key: _read_bare(value, branches(properties.get(key), schema), location.member(key))
-        if isinstance(value, str)
-        else value
-        for key, value in arguments.items()
-    }
 
 
 def _read_bare(text: str, alternatives: list[Schema], location: SchemaLocation) -> Any:
@@ -101,5 +112,5 @@ def _read_bare(text: str, alternatives: list[Schema], location: SchemaLocation) 
     return text
 
 
-def _new_id() -> str:
+def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))

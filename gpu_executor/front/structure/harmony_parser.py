@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpu_executor.front.structure import harmony
-from gpu_executor.front.structure.calls import CallMaker, ParsedCall
+from gpu_executor.front.structure.call_stream import CallStream
+from gpu_executor.front.structure.calls import CallMaker
 from gpu_executor.front.structure.harmony import Header, Stage
 from gpu_executor.front.structure.parser import Delta
+from gpu_executor.front.structure.regions import Notation
 from gpu_executor.front.structure.tools import Tool
 from gpu_executor.front.structure.values import JsonObject, read_value
 
@@ -36,7 +38,7 @@ class HarmonyParser:
         self._unread = ""
         self._text = _Channel()
         self._reasoning = _Channel()
-        self._calls: list[ParsedCall] = []
+        self._calls = CallStream(self._maker)
         open_channels = {Stage.REASONING: self._reasoning, Stage.TEXT: self._text}
         self._body: _Channel | _OpenCall | None = open_channels.get(harmony.stage_after(prompt))  # None in a header
 
@@ -61,9 +63,7 @@ class HarmonyParser:
         return ""
 
     def _delta(self, is_reasoning: bool) -> Delta:
-        calls = tuple(self._calls)
-        self._calls.clear()
-        return Delta(self._text.take(), self._reasoning.take(), calls, is_reasoning)
+        return Delta(self._text.take(), self._reasoning.take(), *self._calls.take(), is_reasoning)
 
     def _read(self, final: bool) -> None:
         moved = True
@@ -81,7 +81,11 @@ class HarmonyParser:
             header = Header.read(self._take(end.end()))
             name = header.recipient.removeprefix(harmony.FUNCTIONS)
             is_function = name in self._maker.parameters or (name and name != header.recipient)
-            self._body = _OpenCall(name, header) if self._reads_calls and is_function else self._begin_prose(header)
+            if self._reads_calls and is_function:
+                self._body = _OpenCall(name, header)
+                self._calls.begin(Notation.JSON, name)
+            else:
+                self._body = self._begin_prose(header)
         elif end or final or len(self._unread) >= MAX_HEADER_LENGTH:
             # The model left <|message|> out. The body begins with the first word that no header has.
             self._body = self._begin_prose(Header.read(self._take(self._length_of_header_parts())))
@@ -121,11 +125,13 @@ class HarmonyParser:
         end = call.object.find_end(self._unread)
         call.body.append(self._take(len(self._unread) if end is None else end))
         if end is None and not final:
+            self._calls.feed(call.body[-1])
             return False
         body = "".join(call.body)
         try:
-            self._calls.append(self._maker.new(call.name, read_value(body)))
+            self._calls.add(self._maker.new(call.name, read_value(body)))
         except (ValueError, RecursionError):
+            self._calls.abandon()
             self._unread = body + self._unread
             self._reads_calls = False  # or the same text could be read once for each header in it
             self._body = self._begin_prose(call.header)

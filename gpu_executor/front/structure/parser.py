@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_executor.front.structure.budget import Budget
+from gpu_executor.front.structure.call_stream import CallDelta, CallStream
 from gpu_executor.front.structure.calls import CallMaker, ParsedCall
 from gpu_executor.front.structure.formats import ResponseFormat
 from gpu_executor.front.structure.regions import Delimiter, Place, Region, RegionKind
@@ -27,6 +28,7 @@ class Delta:
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ParsedCall, ...] = ()
+    call_deltas: tuple[CallDelta, ...] = ()
     is_reasoning: bool = False  # the piece that was fed is reasoning, or completes one of its markers
 
 
@@ -53,7 +55,7 @@ class AnswerParser:
         self._open: _OpenRegion | None = None
         self._text = _Prose()
         self._reasoning = _Prose()
-        self._calls: list[ParsedCall] = []
+        self._calls = CallStream(self._maker)
         self._held: _HeldCalls | None = None
         self._early_calls: list[tuple[str, str]] = []  # those that ended the reasoning
         self._drafts = 0
@@ -95,9 +97,7 @@ class AnswerParser:
         return self._open is not None and self._open.region.kind is RegionKind.REASONING
 
     def _delta(self, is_reasoning: bool) -> Delta:
-        calls = tuple(self._calls)
-        self._calls.clear()
-        return Delta(self._text.take(), self._reasoning.take(), calls, is_reasoning)
+        return Delta(self._text.take(), self._reasoning.take(), *self._calls.take(), is_reasoning)
 
     def _read(self, final: bool) -> None:
         moved = True
@@ -204,11 +204,15 @@ class AnswerParser:
         if region.kind is RegionKind.REASONING:
             self._text.interrupt()
             self._reasoning.interrupt()
+        elif region.notation and self._held is None and not self._early_calls:  # else it may be a draft or a repeat
+            name = region.tool or self._open.groups.get("name", "")
+            self._calls.begin(region.notation, name, is_marked=region.place is not Place.START)
 
     def _read_object(self, current: "_OpenRegion", final: bool) -> bool:
         end = current.object.find_end(self._unread)
         current.body.append(self._take(len(self._unread) if end is None else end))
         if end is None and not final:
+            self._calls.feed(current.body[-1])
             return False
         self._leave_calls(current, closing="")
         return True
@@ -226,6 +230,7 @@ class AnswerParser:
 
         is_closed = found is not None and found.is_settled
         if not is_closed and not final:
+            self._calls.feed(body)
             return False
         closing_text = self._take(found.end - found.start) if found else ""
         if current.region.kind is RegionKind.CALLS:
@@ -249,6 +254,7 @@ class AnswerParser:
             else:
                 self._held.calls += calls
         elif self._held is None:
+            self._calls.abandon()
             self._add_text(current.opening + body + closing)
         elif self._requires_call and not self._unread:  # it is cut off, and is left out like any required call
             self._release_calls()
@@ -266,7 +272,7 @@ class AnswerParser:
             if (call.name, call.arguments_json) in self._early_calls:  # it is written again after the reasoning
                 self._early_calls.remove((call.name, call.arguments_json))
             elif not self.done:
-                self._calls.append(call)
+                self._calls.add(call)
                 self.done = not self._parallel
 
     def _read_calls(self, region: Region, body: str, groups: dict[str, str]) -> list[ParsedCall]:

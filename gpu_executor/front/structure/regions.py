@@ -23,6 +23,14 @@ class Place(Enum):
     AFTER_CALL = auto()
 
 
+class Notation(Enum):
+    """Says how a call's arguments are written."""
+
+    JSON = auto()
+    XML = auto()
+    GEMMA = auto()
+
+
 @dataclass(frozen=True)
 class Delimiter:
     pattern: Any  # of the `regex` package, which can tell that a match may yet come
@@ -50,6 +58,8 @@ class Region:
     # The content parser of transformers that `read` runs, and its arguments.
     content: str = "json"
     content_args: Mapping[str, Any] | None = None
+    notation: Notation | None = None  # where it is known, the arguments stream as they are written
+    tool: str = ""  # the tool that is called, if the text does not name it
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from typing import Any
 
-from gpu_executor.front.structure.call_formats import HARMONY, CallFormat, Notation
+from gpu_executor.front.structure.call_formats import HARMONY, CallFormat
+from gpu_executor.front.structure.regions import Notation
 from gpu_executor.front.text.dialects import Message, calls_in_turn, results_by_call, rounds_of, without_calls
 
 _INSTRUCTION_ROLES = ("system", "developer")
