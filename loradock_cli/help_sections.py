@@ -25,6 +25,7 @@ _SECTIONS = {
         --host-cache-size --spill-size --spill-dir""",
     "Batching and request limits": """--max-batch --max-step-tokens --max-queue --max-tenant-requests --max-prompt-size
         --max-backlog --max-body-size --max-connections --header-timeout --body-timeout""",
+    "Stored responses": "--response-lifetime --response-store-size",
     "Kernels": "--kernels --cuda-graphs --self-check --tuning-dir",
     "Several GPUs": "--tensor-parallel --local-ranks --rendezvous --join-timeout",
     "Storage": """--s3-endpoint --s3-create-bucket --s3-timeout --import-prefix --max-versions --max-tenant-bytes

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from loradock.client import AsyncClient, Generation
 from loradock.errors import LoradockError, Unavailable
-from loradock.names import REQUEST_ID_METADATA, quote
-from loradock_gateway import vllm_routes
+from loradock.names import REQUEST_ID_METADATA
+from loradock_gateway import models, vllm_routes
 from loradock_gateway.calls import NumberedPart, generate_all
 from loradock_gateway.errors import IF_NO_KEYS, REFUSAL, ApiError, json_response
 from loradock_gateway.gate import Gate, KeylessRules
@@ -25,6 +25,7 @@ from loradock_gateway.request_log import RequestLog
 from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
 from loradock_gateway.responses.reply import ResponsesReply
 from loradock_gateway.responses.request import ResponsesBody
+from loradock_gateway.responses.store import open_store
 from loradock_gateway.settings import GatewaySettings
 from loradock_gateway.sizes import check_size, size_of, written
 
@@ -37,7 +38,9 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys([ApiError, LoradockError, HTTPException], _refuse))
     app.state.client = client
     app.state.base = BaseCache(settings.served_model_name)
+    app.state.responses = open_store(settings)  # whoever runs the app closes it
     app.include_router(_routes)
+    app.include_router(models.routes)
     app.include_router(vllm_routes.routes)
     app.add_middleware(Guard, settings)
     entry = KeylessRules.of(settings)
@@ -70,26 +73,6 @@ async def chat_completions(request: Request) -> Response:
 async def responses(request: Request) -> Response:
     body = await ResponsesBody.read(await request.body())
     return await _answer(request, body, ResponsesReply(body))
-
-
-@_routes.get("/v1/models")
-async def models(request: Request) -> Response:
-    base = await base_of(request)
-    listed = [base.card(name) for name in base.names]
-    async for adapter in client_of(request).adapters(model_id=base.id):
-        # The base model's names mean the base model, so an adapter with one of them goes by its version.
-        name = f"{adapter.name}@{adapter.current.version}" if base.is_named(adapter.name) else adapter.name
-        listed.append(base.card(name, adapter.current))
-    return json_response({"object": "list", "data": listed})
-
-
-@_routes.get("/v1/models/{name:path}")
-async def model(request: Request, name: str) -> Response:
-    base = await base_of(request)
-    if base.adapter(name):
-        return json_response(base.card(name, await client_of(request).resolve(name, model_id=base.id)))
-    await client_of(request).status()  # the base was cached, so nothing has checked the key yet
-    return json_response(base.card(name))
 
 
 @_routes.get("/health")
@@ -154,8 +137,7 @@ class _Events(StreamingResponse):
 
 async def _refuse(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
-        served = "POST /v1/completions, POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
-        message = f"{request.method} {quote(request.url.path)} is not supported. Of OpenAI's API, there are {served}."
+        message = vllm_routes.not_served(request.method, request.url.path)
         return ApiError(error.status_code, message, "unknown_url").response()
     if isinstance(error, LoradockError) and error.reason == "NO_KEYS":
         error = request.scope.get(IF_NO_KEYS, error)

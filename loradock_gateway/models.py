@@ -1,18 +1,20 @@
-"""Works out what `model` names: the base model, by its id or a served name, or else an adapter."""
+"""Lists the models, and works out what `model` names: the base model, by its id or a served name, or an adapter."""
 
 import time
 from dataclasses import dataclass
 
-from fastapi import Request
+from fastapi import APIRouter, Request, Response
 
 from loradock.client import AdapterVersion, AsyncClient
 from loradock.errors import InvalidArgument, NotFound
 from loradock.names import Reference, quote
 from loradock.serving import logs
-from loradock_gateway.errors import IF_NO_KEYS
+from loradock_gateway.errors import IF_NO_KEYS, json_response
 from loradock_gateway.parsing import Json
 
 _BASE_SECONDS = 2.0  # an executor takes longer than this to come back with another model
+
+routes = APIRouter()
 
 
 @dataclass(frozen=True)
@@ -74,3 +76,23 @@ def client_of(request: Request) -> AsyncClient:
 
 async def base_of(request: Request) -> Base:
     return await request.app.state.base.get(client_of(request))
+
+
+@routes.get("/v1/models")
+async def models(request: Request) -> Response:
+    base = await base_of(request)
+    listed = [base.card(name) for name in base.names]
+    async for adapter in client_of(request).adapters(model_id=base.id):
+        # The base model's names mean the base model, so an adapter with one of them goes by its version.
+        name = f"{adapter.name}@{adapter.current.version}" if base.is_named(adapter.name) else adapter.name
+        listed.append(base.card(name, adapter.current))
+    return json_response({"object": "list", "data": listed})
+
+
+@routes.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    base = await base_of(request)
+    if base.adapter(name):
+        return json_response(base.card(name, await client_of(request).resolve(name, model_id=base.id)))
+    await client_of(request).status()  # the base was cached, so nothing has checked the key yet
+    return json_response(base.card(name))

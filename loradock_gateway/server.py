@@ -6,7 +6,7 @@ import resource
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import uvicorn
 
@@ -63,8 +63,9 @@ async def _server_has_keys(connect: Callable[[], AsyncClient]) -> bool:
 
 async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], listener: socket.socket) -> None:
     async with connect() as client:
+        app = make_app(client, settings)
         config = uvicorn.Config(
-            make_app(client, settings),
+            app,
             http=http_protocol(settings),
             lifespan="off",
             ws="none",
@@ -82,7 +83,8 @@ async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], 
         if settings.api_key:
             log.info("--api-key is required, unless the server has keys of its own, which then decide")
         log.info("ready", extra={"address": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"})
-        await server.serve([listener])
+        async with aclosing(app.state.responses):
+            await server.serve([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -33,5 +33,12 @@ class GatewaySettings:
     max_connections: int = setting(
         "Connections with a request in progress; beyond them, 503 for tenants over their quota.", 2048, minimum=2
     )
+    redis_url: str | None = setting(
+        "Keep stored responses here, as in redis://HOST:6379/0, for all gateways. Default: in memory.", None
+    )
+    response_lifetime: int = setting("Seconds for which a stored response is kept after its last use.", 3600, minimum=1)
+    response_store_size: Bytes = setting(
+        "Room for one tenant's stored responses; the oldest go first. 0 stores none.", Bytes(64 * MIB), minimum=0
+    )
     grace: int = setting("Seconds that open requests get to finish after SIGTERM.", 30, minimum=0)
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")

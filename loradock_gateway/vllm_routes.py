@@ -126,6 +126,12 @@ async def unload_lora_adapter(request: Request) -> Response:
     return PlainTextResponse(f"Success: {name} is unloaded. Its versions stay stored, and a request loads it again.")
 
 
+def not_served(method: str, path: str) -> str:
+    """Returns the message for a route that the gateway does not have."""
+    served = "POST /v1/completions, POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
+    return f"{method} {quote(path)} is not supported. Of OpenAI's API, there are {served}."
+
+
 async def _json_body(request: Request) -> bytes:
     """Returns a body that is declared as JSON. A web page may post other types, and these routes change things."""
     media_type = request.headers.get("content-type", "").partition(";")[0]

@@ -19,7 +19,7 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from gpu_executor.front.adapters.record import ResolvedVersion
-from gpu_executor.front.adapters.redis_connection import FAILURES, RedisConnection
+from loradock.serving.redis_connection import FAILURES, RedisConnection
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_executor.front.adapters.redis_connection import RedisConnection
-from gpu_executor.front.adapters.redis_url import read_redis_url
 from loradock.errors import FailedPrecondition
+from loradock.serving.redis_connection import RedisConnection
+from loradock.serving.redis_url import read_redis_url
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 SCHEMES = ["redis", "redis+cluster", "redis+sentinel"]

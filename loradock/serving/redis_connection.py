@@ -10,7 +10,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException
 
-from gpu_executor.front.adapters.redis_url import RedisUrl, bad_url, read_redis_url
+from loradock.serving.redis_url import RedisUrl, bad_url, read_redis_url
 
 FAILURES = (RedisError, RedisClusterException, OSError)
 
