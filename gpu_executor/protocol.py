@@ -57,6 +57,10 @@ class Sampling:
     prompt_top_logprobs: int = 0  # with `prompt_logprobs`
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_length: int = 0  # of prompt and answer together; until then no stop token is sampled
+    processed_logprobs: bool = False  # those after temperature, penalties and filters, in place of the model's own
+    # These two leave at least one token at every position, and never come with a `Constraint`.
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    banned_sequences: tuple[tuple[int, ...], ...] = ()  # the answer holds none of them
 
     @cached_property
     def key(self) -> int:
@@ -114,6 +118,8 @@ class Submit:
     prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
     constraint: Constraint | None = None
     adapter_from: int = 0  # a position in the prompt; the base alone computes the tokens before it
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    priority: int = 0  # among its own tenant's requests, lower goes first
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,11 +248,12 @@ class PromptLogprobs(NamedTuple):
 
     request_id: int
     logprobs: list[float]
-    candidates: list[Candidates]  # for each of them, if wanted
+    ranks: list[int]  # 1 for a token that was the likeliest
+    candidates: list[Candidates]  # for each token, if wanted
 
 
 class Tokens(NamedTuple):
-    """One step's new tokens, as parallel lists. `top` is by request id."""
+    """One step's new tokens, as parallel lists. `top` is by the index in those lists."""
 
     request_ids: list[int]
     token_ids: list[int]

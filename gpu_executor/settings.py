@@ -31,7 +31,7 @@ class RuntimeSettings:
         "none",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
-        "The KV cache's type. auto follows --dtype. fp8 holds nearly twice as many tokens, and changes answers a little.",
+        "The KV cache's type. auto follows --dtype. fp8 holds nearly twice the tokens, and changes answers a little.",
         "auto",
     )
     max_slots: int = setting("Adapters on the device at once.", 64, minimum=1, maximum=16384)

@@ -58,12 +58,15 @@ class Driver:
         prompt_id=None,
         constraint=None,
         adapter_from=0,
+        cache_salt="",
+        priority=0,
         **sampling,
     ):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
         submit = protocol.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
-        self.inbox.append(replace(submit, prompt_id=prompt_id, constraint=constraint, adapter_from=adapter_from))
+        submit = replace(submit, prompt_id=prompt_id, constraint=constraint, adapter_from=adapter_from)
+        self.inbox.append(replace(submit, cache_salt=cache_salt, priority=priority))
         self.open[answer.id] = answer
         return answer
 
@@ -87,8 +90,8 @@ class Driver:
                 for request_id, token, logprob in zip(event.request_ids, event.token_ids, event.logprobs, strict=True):
                     self.open[request_id].tokens.append(token)
                     self.open[request_id].logprobs.append(logprob)
-                for request_id, top in event.top.items():
-                    self.open[request_id].top.append(top)
+                for index, top in event.top.items():
+                    self.open[event.request_ids[index]].top.append(top)
             case protocol.Fetch():
                 self.inbox.append(next(offer for offer in self.offers.values() if offer.key == event.key))
             case protocol.Started():

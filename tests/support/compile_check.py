@@ -189,7 +189,6 @@ def main(capability, case, disassemble):
         mock.patch.object(torch, "get_device_module", lambda device: torch.cpu),
         mock.patch.object(startup, "_free_memory", lambda hardware: 80 * GIB),
         mock.patch.object(startup, "RandomCheckpoint", CHECKPOINTS.get(case.partition("-")[2], RandomCheckpoint)),
-        mock.patch("gpu_executor.core.runner.runner.download", lambda tensor: tensor),
         mock.patch("gpu_executor.core.runner.sampler.download", lambda tensor: tensor),
         mock.patch("gpu_executor.core.runner.readouts.download", lambda tensor: tensor),
         # Sizes between these compile nothing new, or the traffic would show it.

@@ -133,7 +133,7 @@ class SimulatedDevice:
             if chunk.sampling:
                 result.tokens[chunk.row] = [self._sample(chunk)]
             if chunk.readout:
-                result.readouts[chunk.row] = Scores([float(token) for token in chunk.readout.targets], [])
+                result.readouts[chunk.row] = Scores([float(token) for token in chunk.readout.targets], [], [])
         self.uncollected.append(_Launched(self, step.chunks, result))
         return self.uncollected[-1]
 

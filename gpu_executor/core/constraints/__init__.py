@@ -1,1 +1,1 @@
-"""Holds answers to their grammars: compiles each grammar, and makes the token masks of a step."""
+"""Makes the token masks that hold answers to their grammars, allowed tokens and banned words."""

@@ -45,7 +45,7 @@ class GrammarCompiler:
         self.compiling: dict[int, int] = {}  # each request's prompt id
         self._compilations: dict[int, _Compilation] = {}  # by prompt id
         self._end_mark = max_vocab_size
-        self._words = mask_words(max_vocab_size)
+        self.mask_words = mask_words(max_vocab_size)
         self._threads = ThreadPoolExecutor(2, "grammar")  # llguidance lets other threads run while it compiles
         self._steps_to_time = 0
         self._tokenizer: LLTokenizer | None = None
@@ -96,7 +96,7 @@ class GrammarCompiler:
 
     def masks(self, matchers: dict[int, Matcher]) -> Masks:
         """Returns the masks of these matchers, which are given by request row."""
-        bits = np.empty((len(matchers), self._words), np.int32)
+        bits = np.empty((len(matchers), self.mask_words), np.int32)
         start = time.perf_counter()
         self._fill(list(matchers.values()), bits)
         if time.perf_counter() - start > _SLOW_STEP_SECONDS:

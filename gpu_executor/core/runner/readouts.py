@@ -3,6 +3,7 @@
 A new kind of readout is a class in step.py and a case in `start_readouts`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -50,7 +51,9 @@ def start_readouts(step: Step, hidden: Tensor, logits: Iterator[Tensor]) -> dict
 
 
 def as_candidates(ids: Tensor, logprobs: Tensor) -> list[Candidates]:
-    return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), logprobs.tolist(), strict=True)]
+    """Returns each row's tokens with their log-probabilities, less those that a filter has made impossible."""
+    rows = zip(ids.tolist(), logprobs.tolist(), strict=True)
+    return [[pair for pair in zip(*row, strict=True) if pair[1] != -math.inf] for row in rows]
 
 
 def _score(score: Score, logits: Iterator[Tensor]) -> Pending:
@@ -59,9 +62,10 @@ def _score(score: Score, logits: Iterator[Tensor]) -> Pending:
         logprobs = next(logits).float().log_softmax(-1)
         targets = upload(score.targets[start : start + _RUN_TOKENS], torch.int64, logprobs.device)
         top = logprobs.topk(min(score.num_candidates, logprobs.shape[1]))
-        runs.append((logprobs.gather(1, targets[:, None])[:, 0], top.indices, top.values))
+        own = logprobs.gather(1, targets[:, None])
+        runs.append((own[:, 0], (logprobs > own).sum(1) + 1, top.indices, top.values))
     return partial(_read_scores, *(download(torch.cat(part)) for part in zip(*runs, strict=True)))
 
 
-def _read_scores(logprobs: Tensor, top_ids: Tensor, top_logprobs: Tensor) -> Scores:
-    return Scores(logprobs.tolist(), as_candidates(top_ids, top_logprobs) if top_ids.shape[1] else [])
+def _read_scores(logprobs: Tensor, ranks: Tensor, top_ids: Tensor, top_logprobs: Tensor) -> Scores:
+    return Scores(logprobs.tolist(), ranks.tolist(), as_candidates(top_ids, top_logprobs) if top_ids.shape[1] else [])

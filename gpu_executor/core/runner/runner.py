@@ -20,10 +20,10 @@ from gpu_executor.core.runner.kernels import Kernels, WatchedOps
 from gpu_executor.core.runner.meter import MemoryMeter
 from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.core.runner.readouts import Pending, as_candidates, scored_runs, start_readouts
-from gpu_executor.core.runner.sampler import Sampler
+from gpu_executor.core.runner.sampler import Sampled, Sampler
 from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape
 from gpu_executor.core.runner.step import Chunk, EngineLimits, Masks, Result, Step, pages_for
-from gpu_executor.core.runner.transfer import download, pinned, upload
+from gpu_executor.core.runner.transfer import pinned, upload
 from loradock.model.description import AttentionKind, Model
 from loradock.settings import KIB
 from loradock_kernels.compiling import compile_only
@@ -56,10 +56,8 @@ class LaunchedStep:
 
     replayed: bool
     finished: Any  # an event
-    sampled: list[Chunk]  # one for each row of `tokens`
-    tokens: Tensor | None
-    top_counts: dict[int, int]  # by the index in `sampled`
-    top: tuple[Tensor, Tensor] | None
+    chunks: list[Chunk]  # one for each row of `sampled`
+    sampled: Sampled | None
     readouts: dict[int, Pending]
 
     def done(self) -> bool:
@@ -68,12 +66,13 @@ class LaunchedStep:
     def result(self) -> Result:
         self.finished.synchronize()
         result = Result({}, {}, {row: read() for row, read in self.readouts.items()})
-        if self.tokens is not None:
-            for chunk, (token, logprob) in zip(self.sampled, self.tokens.tolist(), strict=True):
-                result.tokens.setdefault(chunk.row, []).append((int(token), logprob))
-        if self.top is not None:
-            for (index, count), candidates in zip(self.top_counts.items(), as_candidates(*self.top), strict=True):
-                result.top.setdefault(self.sampled[index].row, []).append(candidates[:count])
+        if self.sampled is None:
+            return result
+        tokens, top_counts, top = self.sampled
+        for chunk, (token, logprob) in zip(self.chunks, tokens.tolist(), strict=True):
+            result.tokens.setdefault(chunk.row, []).append((int(token), logprob))
+        for (index, count), candidates in zip(top_counts.items(), as_candidates(*top) if top else (), strict=True):
+            result.top.setdefault(self.chunks[index].row, []).append(candidates[:count])
         return result
 
 
@@ -148,14 +147,12 @@ class Runner:
     def sample(self, forwarded: ForwardedStep, masks: Masks | None = None) -> LaunchedStep:
         """Starts sampling the step's tokens, and copying them to the host."""
         step, layout, replayed, readouts = forwarded
-        sampled = sampled_chunks(step.chunks)
-        tokens = None
-        if sampled:
-            logits, inputs, filters = self._sampler_views(layout, len(sampled))
-            tokens = download(self.sampler.sample(logits, sampled, inputs, filters, masks))
-        top_counts = self.sampler.features(sampled).top_counts
-        top = self.sampler.likeliest(self.logits, list(top_counts), max(top_counts.values())) if top_counts else None
-        return LaunchedStep(replayed, self.mark(), sampled, tokens, top_counts, top, readouts)
+        chunks = sampled_chunks(step.chunks)
+        sampled = None
+        if chunks:
+            logits, inputs, filters = self._sampler_views(layout, len(chunks))
+            sampled = self.sampler.sample(logits, chunks, inputs, filters, masks)
+        return LaunchedStep(replayed, self.mark(), chunks, sampled, readouts)
 
     @torch.inference_mode()
     def follow(self, launch: Launch) -> None:

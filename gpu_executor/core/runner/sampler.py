@@ -31,7 +31,16 @@ class _Features(NamedTuple):
     penalized: list[int]  # indices of rows
     biased: bool
     filtered: bool
+    processed: list[int]  # the rows whose log-probabilities are those after temperature, penalties and filters
     top_counts: dict[int, int]  # by a row's index
+
+
+class Sampled(NamedTuple):
+    """A step's samples, on their way to the host."""
+
+    tokens: Tensor  # [rows, 2]: the token and its log-probability
+    top_counts: dict[int, int]  # how many of the likeliest tokens each row wants, by its index
+    top: tuple[Tensor, Tensor] | None  # their ids and log-probabilities, [len(top_counts), most wanted]
 
 
 class Sampler:
@@ -39,7 +48,7 @@ class Sampler:
         self._ops = ops
         self._device = device
         self.max_vocab_size = vocabulary
-        self._last_features = _Features([], [], False, False, {})
+        self._last_features = _Features([], [], False, False, [], {})
         self.last_token_ids = torch.zeros(max_batch, dtype=torch.int32, device=device)
         # For each request row with penalties: twice a token's count in the answer, plus one if it is in the prompt.
         self._seen = torch.empty((max_batch, vocabulary), dtype=torch.int32, device=device)
@@ -57,11 +66,10 @@ class Sampler:
                 chunk = Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))
                 self.sample(logits[:1], [chunk], inputs, filters)
         everything = Masks([0], np.full((1, mask_words(self.max_vocab_size)), -1, np.int32))
-        biased = chunk._replace(sampling=Sampling(1, logit_bias=((0, 1.0),)))
+        biased = chunk._replace(sampling=Sampling(1, logit_bias=((0, 1.0),), top_logprobs=1, processed_logprobs=True))
         self.sample(logits[:1], [biased], inputs, filters, everything)
-        self.likeliest(logits, [0], 1)
 
-    def features(self, chunks: Sequence[Chunk]) -> _Features:
+    def _features(self, chunks: Sequence[Chunk]) -> _Features:
         """Returns what the chunks ask for, which mostly is what those of the step before did."""
         settings = [chunk.sampling for chunk in chunks if chunk.sampling]
         if settings != self._last_features.settings:
@@ -70,6 +78,7 @@ class Sampler:
                 penalized=[n for n, sampling in enumerate(settings) if sampling.penalizes],
                 biased=any(sampling.biases for sampling in settings),
                 filtered=any(sampling.filters for sampling in settings),
+                processed=[n for n, sampling in enumerate(settings) if sampling.processed_logprobs],
                 top_counts={n: sampling.top_logprobs for n, sampling in enumerate(settings) if sampling.top_logprobs},
             )
         return self._last_features
@@ -81,9 +90,9 @@ class Sampler:
         inputs: SamplingInputs,
         filters: Tensor,
         masks: Masks | None = None,
-    ) -> Tensor:
-        """Returns [rows, 2]: a token and its log-probability for each chunk, which has one row of `logits`."""
-        settings, penalized, biased, filtered, _ = self.features(chunks)
+    ) -> Sampled:
+        """Samples a token for each chunk, which has one row of `logits`."""
+        settings, penalized, biased, filtered, processed, top_counts = self._features(chunks)
         scores = logits.to(torch.float32, copy=True) if penalized or biased or masks else logits
         if biased:
             self._bias(scores, chunks)
@@ -102,12 +111,23 @@ class Sampler:
         sampled = self._ops.sample(logits, scores, thresholds, inputs, self.last_token_ids)
         if penalized:
             self._seen[rows, self.last_token_ids[rows]] += 2
-        return sampled
-
-    def likeliest(self, logits: Tensor, rows: list[int], count: int) -> tuple[Tensor, Tensor]:
-        """Returns the likeliest ids and their log-probabilities, [rows, count], on their way to the host."""
-        logprobs, ids = logits[self._indices(rows)].float().log_softmax(-1).topk(min(count, logits.shape[1]))
-        return download(ids), download(logprobs)
+        if processed:
+            index = self._indices(processed)
+            logprobs = _processed_logprobs(scores, inputs.temperatures, thresholds, index)
+            tokens, own = sampled[index].split(1, 1)
+            # One that is not finite tells the scheduler that the logits were not, so it stays.
+            sampled[index, 1:] = torch.where(own.isfinite(), logprobs.gather(1, tokens.long()), own)
+        top = None
+        if top_counts:
+            index = self._indices(list(top_counts))
+            logprobs = logits[index].float().log_softmax(-1)
+            if processed:
+                is_processed = upload([[settings[n].processed_logprobs] for n in top_counts], torch.bool, self._device)
+                after = _processed_logprobs(scores, inputs.temperatures, thresholds, index)
+                logprobs = torch.where(is_processed, after, logprobs)
+            top_logprobs, top_ids = logprobs.topk(min(max(top_counts.values()), logits.shape[1]))
+            top = download(top_ids), download(top_logprobs)
+        return Sampled(download(sampled), top_counts, top)
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.int64, self._device)
@@ -145,3 +165,13 @@ class Sampler:
         repeated = torch.where(scores > 0, scores / repetition, scores * repetition).nan_to_num(0, _LARGEST, -_LARGEST)
         counts = seen >> 1
         return torch.where(seen > 0, repeated, scores) - presence * (counts > 0) - frequency * counts
+
+
+def _processed_logprobs(scores: Tensor, temperatures: Tensor, thresholds: Tensor | None, index: Tensor) -> Tensor:
+    """Returns the log of the distributions that these rows are sampled from. A greedy row's temperature counts as 1."""
+    scores = scores[index].float()
+    if thresholds is not None:
+        scores = scores.masked_fill(scores < thresholds[index, None], -math.inf)
+    temperatures = temperatures[index, None]
+    centred = scores - scores.amax(1, keepdim=True)  # so that a tiny temperature overflows nothing
+    return (centred / torch.where(temperatures > 0, temperatures, 1)).log_softmax(-1)

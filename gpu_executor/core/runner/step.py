@@ -100,7 +100,8 @@ def mask_words(max_vocab_size: int) -> int:
 
 class Scores(NamedTuple):
     logprobs: list[float]
-    candidates: list[Candidates]  # for each of them, if any were wanted
+    ranks: list[int]  # 1 for a target that was the likeliest token
+    candidates: list[Candidates]  # for each target, if any were wanted
 
 
 class Result(NamedTuple):

@@ -157,8 +157,8 @@ class KvManager:
     def _hash_pages(self, request: Request, num_tokens: int) -> int:
         """Hashes those full pages of the request's first tokens that may be cached, and returns how many they are.
 
-        A hash covers the tenant, the adapter's digest and all tokens so far. The pages before an Activated LoRA's
-        invocation get the hashes that they have for the base model.
+        A hash covers the tenant, the salt, the adapter's digest and all tokens so far. The pages before an Activated
+        LoRA's invocation get the hashes that they have for the base model.
         """
         if not self._shares_prefixes or not (self._prefix_cache or request.prompt_id is not None):
             return 0
@@ -167,7 +167,8 @@ class KvManager:
         count = num_tokens // PAGE_TOKENS
         page_hashes = request.kv.page_hashes
         if len(page_hashes) < count:
-            scope = (request.tenant.name, None if self._prefix_cache else request.prompt_id, request.rope_offset)
+            prompt_id = None if self._prefix_cache else request.prompt_id
+            scope = (request.tenant.name, request.cache_salt, prompt_id, request.rope_offset)
             of_base = min(request.adapter_from // PAGE_TOKENS, count)
             _extend_hashes(page_hashes, (scope, None, 0), request.tokens, of_base)
             _extend_hashes(page_hashes, (scope, request.adapter, request.adapter_from), request.tokens, count)

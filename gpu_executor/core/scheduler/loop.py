@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpu_executor import protocol
 from gpu_executor.core.constraints.compiler import GrammarCompiler
 from gpu_executor.core.runner.step import Device, Launched, Masks
@@ -99,7 +101,7 @@ class Engine:
         """Launches the step and collects the one before. Only token masks need that one's tokens first, and they are
         made while the forward pass runs."""
         forwarded = self._device.forward(scheduled.step)
-        if self.scheduler.num_constrained:
+        if self.scheduler.num_masked:
             self._collect(previous)
             launched = self._device.sample(forwarded, self._masks(scheduled))
         else:
@@ -115,12 +117,21 @@ class Engine:
             self.scheduler.collect(step.scheduled, step.launched.result())
 
     def _masks(self, scheduled: ScheduledStep) -> Masks | None:
-        matchers = {
-            chunk.row: request.matcher
-            for request, chunk in scheduled.work
-            if request.matcher and chunk.sampling and request.state is not State.ENDED
-        }
-        return self._grammars.masks(matchers) if matchers else None
+        matchers = {}
+        filtered = {}
+        for request, chunk in scheduled.work:
+            if not chunk.sampling or request.state is State.ENDED:
+                continue
+            if request.matcher:
+                matchers[chunk.row] = request.matcher
+            elif request.token_filter:
+                words = self._grammars.mask_words
+                filtered[chunk.row] = request.token_filter.mask(request.tokens, request.prompt_length, words)
+        masks = self._grammars.masks(matchers) if matchers else None
+        if not filtered:
+            return masks
+        rows, bits = masks or ([], ())
+        return Masks([*rows, *filtered], np.stack([*bits, *filtered.values()]))
 
     def _submit_compiled(self, now: float) -> None:
         for submit, matcher in self._grammars.take_compiled():

@@ -18,7 +18,7 @@ def victim_for_row(running: Sequence[Request], taker: Tenant) -> Request | None:
     richest = max(rows, key=rows.__getitem__, default=taker)
     if rows[richest] - 1 < rows[taker] + 1:
         return None
-    return _youngest(running, richest)
+    return _least_urgent(running, richest)
 
 
 def victims_for_pages(
@@ -45,7 +45,7 @@ def victims_for_pages(
         richest = max(held, key=held.__getitem__, default=None)
         if richest is None or held[richest] <= takers_pages:
             return None
-        victim = _youngest(left, richest)
+        victim = _least_urgent(left, richest)
         missing -= release(victim) + 1  # admission keeps a page spare for each running request
         if held[richest] < takers_pages:
             return None
@@ -60,8 +60,9 @@ def victim_for_growth(running: Sequence[Request]) -> Request:
     with_several = [tenant for tenant, count in rows.items() if count > 1]
     if not with_several:
         return running[-1]
-    return _youngest(running, max(with_several, key=attrgetter("num_pages")))
+    return _least_urgent(running, max(with_several, key=attrgetter("num_pages")))
 
 
-def _youngest(running: Sequence[Request], tenant: Tenant) -> Request:
-    return next(request for request in reversed(running) if request.tenant is tenant)
+def _least_urgent(running: Sequence[Request], tenant: Tenant) -> Request:
+    """Returns the youngest of those requests of the tenant that have the highest number as their priority."""
+    return max((request for request in reversed(running) if request.tenant is tenant), key=attrgetter("priority"))

@@ -1,6 +1,8 @@
 """Orders the requests that wait.
 
-Each tenant has a queue of its own, in order of arrival, and the tenant that was served the fewest tokens goes first.
+Each tenant has a queue of its own, in order of priority and then of arrival. The tenant that was served the fewest
+tokens goes first, whatever its priorities.
+
 A tenant's requests for one adapter form a group. A group that lacks only its slot is parked: no round of admissions
 looks at it until it is among the next to get a slot. So a round costs what it admits, and not what waits.
 """
@@ -20,7 +22,7 @@ from gpu_executor.protocol import AdapterKey, Submit
 MAX_DEBTORS = 4096
 
 least_served_first = attrgetter("tenant.num_served_tokens", "tenant.arrival")
-_by_arrival = attrgetter("arrival")
+_by_order = attrgetter("order")
 _by_position = attrgetter("position")
 
 
@@ -29,8 +31,8 @@ class TenantQueue:
     """One tenant's groups. Each stands in the line that its state calls for."""
 
     tenant: Tenant
-    ready: list["Group"] = field(default_factory=list)  # not known to lack a slot, in order of arrival
-    parked_new: list["Group"] = field(default_factory=list)  # in order of arrival
+    ready: list["Group"] = field(default_factory=list)  # not known to lack a slot
+    parked_new: list["Group"] = field(default_factory=list)
     parked_resuming: list["Group"] = field(default_factory=list)  # in the order in which they lost their slots
     slot_turns: list["Group"] = field(default_factory=list)
     resuming_goes_next: bool = True
@@ -53,14 +55,14 @@ class TenantQueue:
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """One tenant's waiting requests for one adapter, in order of arrival. It exists while it has a request."""
+    """One tenant's waiting requests for one adapter, in the queue's order. It exists while it has a request."""
 
     queue: TenantQueue
     adapter: AdapterKey | None
     requests: list[Request] = field(default_factory=list)
     parked: bool = False
     line: list["Group"] | None = None  # the list of `queue` that holds it; None while it is parked with a slot turn
-    position: int = 0  # its key in that list
+    position: tuple[int, int] = (0, 0)  # its key in that list
     resuming_position: int | None = None
     passed_over_at: float | None = None  # since when only the lack of a slot has kept its first request from running
     slot_missing_until: float = 0.0
@@ -118,13 +120,13 @@ class Queue:
             del self._debtors[next(iter(self._debtors))]
 
     def add(self, request: Request) -> Group:
-        """Puts the request at its place in the order of arrival, which a preempted request has kept."""
+        """Puts the request at its place in its tenant's order, which a preempted request has kept."""
         groups = self._groups.setdefault(request.adapter, {})
         group = groups.get(request.tenant)
         if group is None:
             group = Group(self.tenants[request.tenant.name], request.adapter)
             groups[request.tenant] = group
-        insort(group.requests, request, key=_by_arrival)
+        insort(group.requests, request, key=_by_order)
         if group.first is request:
             self._file(group)
         return group
@@ -218,7 +220,7 @@ class Queue:
             group.line = None
         if not group.requests or (group.parked and group.has_slot_turn):
             return
-        group.position = group.first.arrival
+        group.position = group.first.order
         if not group.parked:
             group.line = group.queue.ready
         elif not group.first.started:
@@ -226,7 +228,7 @@ class Queue:
         else:
             if group.resuming_position is None:
                 group.resuming_position = next(self._arrivals)
-            group.position = group.resuming_position
+            group.position = (group.first.priority, group.resuming_position)
             group.line = group.queue.parked_resuming
         insort(group.line, group, key=_by_position)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from gpu_executor.core.constraints.matcher import Matcher
+from gpu_executor.core.constraints.token_filter import TokenFilter
 from gpu_executor.core.runner.step import Chunk, History, Result, Score, Scores
 from gpu_executor.core.scheduler.slot_pool import Slot
 from gpu_executor.protocol import EndReason, Event, PromptLogprobs, Submit, Tokens
@@ -57,18 +58,22 @@ class Request:
         self.sampling = submit.sampling
         self.prompt_id = submit.prompt_id
         self.cache_answer = submit.cache_answer
+        self.cache_salt = submit.cache_salt
         self.tokens = list(submit.prompt)  # the prompt, and then each collected token
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + self.sampling.max_tokens
 
         self.state = State.WAITING
-        self.arrival = arrival  # its place in the queue, which a preemption does not change
+        self.arrival = arrival
+        self.order = (submit.priority, arrival)  # its place in its tenant's queue, which a preemption does not change
+        self.priority = submit.priority
         self.arrived_at = now
         self.started = False
         self.rope_offset = 0  # see `EngineLimits.rope_switch`
         self.matcher: Matcher | None = None  # it has seen every collected token, so it outlasts a preemption
+        self.token_filter = TokenFilter.of(self.sampling)
         # The prompt's log-probabilities gather here until they are sent.
-        self.prompt_scores = Scores([], []) if self.sampling.prompt_logprobs else None
+        self.prompt_scores = Scores([], [], []) if self.sampling.prompt_logprobs else None
 
         # These hold from admission to release.
         self.row = NO_ROW
@@ -77,6 +82,10 @@ class Request:
         self.is_decoding = False  # its prefill is scheduled to the end
         self.num_computed_tokens = 0  # positions whose keys and values are in the cache for good
         self.num_in_flight_tokens = 0  # positions after those, in steps that are not collected yet
+
+    @property
+    def is_masked(self) -> bool:
+        return self.matcher is not None or self.token_filter is not None
 
     @property
     def num_scheduled_tokens(self) -> int:
@@ -115,14 +124,14 @@ class Request:
     def take_scores(self, chunk: Chunk, result: Result, outbox: list[Event]) -> bool:
         """Gathers the prompt's log-probabilities, and sends them after its last chunk. False if one is not finite."""
         assert self.prompt_scores is not None
-        logprobs, candidates = self.prompt_scores
         if isinstance(scores := result.readouts.get(chunk.row), Scores):
-            logprobs += scores.logprobs
-            candidates += scores.candidates
+            self.prompt_scores.logprobs.extend(scores.logprobs)
+            self.prompt_scores.ranks.extend(scores.ranks)
+            self.prompt_scores.candidates.extend(scores.candidates)
             if not math.isfinite(sum(scores.logprobs)):
                 return False
         if chunk.sampling is not None:
-            outbox.append(PromptLogprobs(self.id, logprobs, candidates))
+            outbox.append(PromptLogprobs(self.id, *self.prompt_scores))
             self.prompt_scores = None
         return True
 
@@ -145,7 +154,7 @@ class Request:
                 return "error"
             self.tokens.append(token)
             if sampling.top_logprobs:
-                new.top[self.id] = result.top[chunk.row][index]
+                new.top[len(new.token_ids)] = result.top[chunk.row][index]
             new.request_ids.append(self.id)
             new.token_ids.append(token)
             new.logprobs.append(logprob)

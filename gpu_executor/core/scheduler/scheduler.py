@@ -114,7 +114,7 @@ class Scheduler:
         self.kv = kv
         self.requests: dict[int, Request] = {}  # all that have not ended
         self.running: list[Request] = []  # oldest first
-        self.num_constrained = 0  # how many of `requests` have a grammar
+        self.num_masked = 0  # how many of `requests` need a token mask
         self._limits = limits
         self._outbox = outbox
         self._counters = counters
@@ -128,7 +128,7 @@ class Scheduler:
         request.matcher = matcher
         self._choose_rope_table(request)
         self.requests[request.id] = request
-        self.num_constrained += matcher is not None
+        self.num_masked += request.is_masked
         if submit.adapter is not None:
             self.slots.count_request(submit.adapter)
         self.wake()
@@ -356,7 +356,7 @@ class Scheduler:
 
     def _end(self, request: Request, reason: EndReason, error: LoradockError | None = None) -> None:
         del self.requests[request.id]
-        self.num_constrained -= request.matcher is not None
+        self.num_masked -= request.is_masked
         self._outbox.append(Ended(request.id, reason, error))
         if request.state is State.WAITING:
             self.queue.remove(request)
@@ -391,7 +391,7 @@ class Scheduler:
     def _requeue(self, request: Request, lost_slot: bool) -> None:
         request.state = State.WAITING
         if request.prompt_scores is not None:
-            request.prompt_scores = Scores([], [])
+            request.prompt_scores = Scores([], [], [])
         self._choose_rope_table(request)
         group = self.queue.add(request)
         if lost_slot:  # its wait for a slot starts now, and not when a row is next free

@@ -93,3 +93,49 @@ def test_stop_token_ends_the_answer_and_the_token_computed_past_it_is_dropped(st
     whole = engine.generate(PROMPT, max_tokens=12).tokens
     stopped = engine.generate(PROMPT, max_tokens=12, stop_token_ids=frozenset({whole[5]}))
     assert (stopped.reason, stopped.tokens) == ("stop", whole[: whole.index(whole[5]) + 1])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"temperature": 0.7}, {"temperature": 1.3, "top_k": 3}, {"temperature": 0.5, "top_p": 0.3, "min_p": 0.2}, {}],
+)
+def test_processed_logprobs_are_those_after_penalty_temperature_and_filters(fields, start, tiny_llama):
+    engine = start()
+    options = {"max_tokens": 6, "top_logprobs": 5, "repetition_penalty": 1.3, "seed": 3, **fields}
+    processed, raw = engine.submit(PROMPT, processed_logprobs=True, **options), engine.submit(PROMPT, **options)
+    engine.run()
+    assert processed.tokens == raw.tokens
+    ids = torch.tensor([PROMPT + raw.tokens])
+    logits = Reference(tiny_llama).model(ids).logits[0].detach()
+    for n, token in enumerate(raw.tokens):
+        at = len(PROMPT) + n
+        scores = RepetitionPenaltyLogitsProcessor(1.3)(ids[:, :at], logits[at - 1 : at]) / fields.get("temperature", 1)
+        for name, warper in (("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper), ("min_p", MinPLogitsWarper)):
+            scores = warper(fields[name])(None, scores) if name in fields else scores
+        for answer, expected in ((processed, scores[0].log_softmax(0)), (raw, logits[at - 1].log_softmax(0))):
+            assert answer.logprobs[n] == pytest.approx(expected[token].item(), abs=1e-3)
+            likeliest = {id: expected[id].item() for id in expected.topk(5).indices.tolist() if expected[id].isfinite()}
+            assert dict(answer.top[n]) == pytest.approx(likeliest, abs=1e-3)
+
+
+def test_allowed_tokens_and_banned_sequences_give_the_likeliest_token_that_is_left(start, tiny_llama):
+    engine = start()
+    free = engine.generate(PROMPT, max_tokens=8).tokens
+    # The first of these would match only across the prompt's end.
+    banned = ((PROMPT[-1], free[0]), tuple(free[1:4]), (free[6],))
+    allowed = (5, 31, 32, 200)
+    answers = [
+        engine.submit(PROMPT, max_tokens=8, banned_sequences=banned),
+        engine.submit(PROMPT, max_tokens=8, allowed_token_ids=allowed, banned_sequences=((31,),)),
+    ]
+    beside = engine.generate(PROMPT, max_tokens=8)
+    assert beside.tokens == free != answers[0].tokens
+    for answer, sequences, candidates in zip(answers, (banned, ((31,),)), (None, allowed), strict=True):
+        logprobs = Reference(tiny_llama).logprobs(PROMPT + answer.tokens)[len(PROMPT) - 1 :]
+        for n, token in enumerate(answer.tokens):
+            left = [
+                id
+                for id in candidates or range(logprobs.shape[1])
+                if not any((*answer.tokens[:n], id)[-len(one) :] == one for one in sequences)
+            ]
+            assert token == left[logprobs[n, left].argmax()]

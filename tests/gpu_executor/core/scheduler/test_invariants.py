@@ -89,13 +89,15 @@ class EngineMachine(RuleBasedStateMachine):
         samples=st.sampled_from([1, 1, 2, 6]),
         tenant=st.sampled_from(TENANTS),
         invocation=invocations,
+        priority=st.sampled_from([0, 0, -1, 3]),
     )
-    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant, invocation):
+    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant, invocation, priority=0):
         adapter_from = max(len(prompt) - invocation, 0) if adapter is not None else 0
         if adapter is not None:
             tenant = self.owners[adapter]
         stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
         options = {"stop_token_ids": stops, "prompt_logprobs": scores, "adapter_from": adapter_from}
+        options |= {"priority": priority}
         if samples == 1:
             answers = [self.front.submit(prompt, adapter, length, tenant, **options)]
         else:
@@ -208,8 +210,8 @@ class EngineMachine(RuleBasedStateMachine):
             reachable += tenant.ready + tenant.parked_new + tenant.parked_resuming
             assert tenant.slot_turns == [group for group in queue.slot_turns if group.queue is tenant]
             for line in (tenant.ready, tenant.parked_new):
-                arrivals = [group.first.arrival for group in line]
-                assert arrivals == sorted(arrivals)
+                order = [group.first.order for group in line]
+                assert order == sorted(order)
         assert Counter(request for group in reachable for request in group.requests) == Counter(waiting)
 
         slots = self.front.engine.slots

@@ -77,3 +77,28 @@ def test_quick_steps_skip_rounds_that_would_repeat_and_delay_nobody():
     for _ in range(30):  # with the ten before, the wait and the drain and a few steps
         engine.turn()
     assert waiting.started
+
+
+def test_priority_orders_a_tenants_own_requests_and_takes_nothing_from_another_tenant():
+    engine = SimulatedEngine([], max_batch=1)
+    priorities = [2, 0, -5, 0]
+    answers = {n: engine.submit([1, 2], None, 2, "keen", priority=p) for n, p in enumerate(priorities)}
+    answers["other"] = engine.submit([1, 2], None, 2, "other", priority=1000)
+    engine.run()
+    assert sorted(answers, key=lambda name: answers[name].started.queue_seconds) == [2, "other", 1, 3, 0]
+
+
+def test_when_pages_run_out_the_least_urgent_request_makes_room():
+    engine = SimulatedEngine([], kv_pages=5)
+    patient = engine.submit([1] * 10, None, 50, priority=1)
+    engine.turn()
+    urgent = engine.submit([2] * 10, None, 50)
+    while urgent.reason is None:
+        engine.turn()
+    assert engine.engine.counters.preemptions == 1 and patient.reason is None
+
+
+def test_only_requests_with_one_salt_share_a_cached_prefix():
+    engine = SimulatedEngine([])
+    cached = [engine.generate(range(40), cache_salt=salt).started.cached_tokens for salt in ("a", "b", "", "a", "")]
+    assert cached == [0, 0, 0, 32, 32]
