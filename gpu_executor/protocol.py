@@ -202,7 +202,7 @@ class Replacement(NamedTuple):
 class Ready:
     """Ends the engine's start. Only a `StartupStage` or a `Failed` comes before it."""
 
-    shape: Model
+    model: Model
     device: str
     dtype: str  # `bfloat16`, `float16` or `float32`
     fp8: bool  # False where the device cannot read E4M3, so that adapters must be widened
@@ -212,7 +212,7 @@ class Ready:
     kv_pages: int
     host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
     self_check_seconds: float | None = None  # None if it was off; an engine that fails it is never ready
-    ranks: int = 1  # `shape` is the whole model, and `pool_bytes` are those of all ranks together
+    ranks: int = 1  # `model` is the whole one, and `pool_bytes` are those of all ranks together
     step_seconds: float = math.inf  # for which the engine may be silent
     replacements: tuple[Replacement, ...] = ()
     tuning_file: str = ""  # the path of the one that it uses

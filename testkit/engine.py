@@ -187,7 +187,7 @@ class LocalEngine(Driver):
         from gpu_executor.core.self_check.loading import device_target
 
         runtime = self.runtime
-        target = replace(device_target(runtime), shape=runtime.whole, max_rank=self.settings.max_rank)
+        target = replace(device_target(runtime), model=runtime.whole, max_rank=self.settings.max_rank)
         on_device = DeviceAdapterMaker(target, runtime.ranks.size)(packed)
         on_device.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())

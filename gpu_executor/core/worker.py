@@ -86,7 +86,7 @@ class _Worker:
         gc.freeze()  # a full collection over torch's objects would stall the steps for 100 ms or more
         engine = Engine(settings, device, host_cache_bytes=len(host_cache), grammars=grammars)
         return engine, Ready(
-            shape=runtime.whole,
+            model=runtime.whole,
             device=hardware.name,
             dtype=runtime.dtype,
             fp8=runtime.kernels.fp8_adapters,

@@ -37,6 +37,7 @@ from loradock.client.results import (
     Usage,
     UsageRecord,
     UsageReport,
+    WaitingAdapter,
 )
 from loradock.rpc import ChannelSecurity
 
@@ -76,4 +77,5 @@ __all__ = [
     "Usage",
     "UsageRecord",
     "UsageReport",
+    "WaitingAdapter",
 ]

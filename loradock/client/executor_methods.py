@@ -71,6 +71,14 @@ class ExecutorMethods:
         add_generation_prompt: bool | None = None,
         separate_reasoning: bool = False,
         canary_key: str | None = None,
+        processed_logprobs: bool = False,
+        prompt_top_logprobs: int | None = None,
+        cache_salt: str | None = None,
+        include_stop_str_in_output: bool = False,
+        truncate_prompt_tokens: int | None = None,
+        allowed_token_ids: Sequence[int] = (),
+        bad_words: str | Sequence[str] = (),
+        priority: int = 0,
     ) -> Call[Generation]:
         """Continues text or token ids as they are, or answers chat messages through the model's chat template.
 
@@ -117,6 +125,14 @@ class ExecutorMethods:
             continuous_usage=continuous_usage,
             constraint=_constraint_field(json_schema, json_object, regex, choices, grammar),
             canary_key=canary_key,
+            processed_logprobs=processed_logprobs,
+            prompt_top_logprobs=prompt_top_logprobs,
+            cache_salt=cache_salt,
+            include_stop_str_in_output=include_stop_str_in_output,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            allowed_token_ids=allowed_token_ids,
+            bad_words=[bad_words] if isinstance(bad_words, str) else bad_words,
+            priority=priority,
         )
         metadata = header(REQUEST_ID_METADATA, request_id, "A request id") if request_id else ()
         metadata += _affinity(adapter)
@@ -208,6 +224,11 @@ class ExecutorMethods:
         """Frees the slots of the adapter's versions on one executor, unless they are pinned. It deletes nothing."""
         request = build(executor.UnloadAdapterRequest, name=name)
         return Call("executor", "UnloadAdapter", request, partial(read, Unloaded), retry=True, metadata=_affinity(name))
+
+    @unary
+    def reset_prefix_cache(self) -> Call[None]:
+        """Makes this tenant's later requests on one executor reuse no prefix that is cached now."""
+        return Call("executor", "ResetPrefixCache", executor.ResetPrefixCacheRequest(), lambda _: None, retry=True)
 
     @blocking
     def compare(

@@ -193,6 +193,7 @@ class Prompt:
     token_texts: tuple[str, ...]
     top_logprobs: tuple[tuple[Candidate, ...], ...]  # for each token after the first
     token_bytes: tuple[bytes, ...] = ()
+    ranks: tuple[int, ...] = ()  # likewise; 1 for a token that was the likeliest
 
 
 @dataclass(frozen=True)
@@ -349,6 +350,12 @@ class ReplacedKernel:
 
 
 @dataclass(frozen=True)
+class WaitingAdapter:
+    tenant: str
+    name: str
+
+
+@dataclass(frozen=True)
 class ExecutorStatus:
     executor_id: str
     ready: bool
@@ -382,6 +389,11 @@ class ExecutorStatus:
     ranks: int = 1
     replaced_kernels: tuple[ReplacedKernel, ...] = ()
     tuned: bool = False  # whether it uses a file of `loradock tune`
+    max_batch: int = 0
+    max_rank: int = 0
+    kv_page_tokens: int = 0
+    prefix_cache: bool = False
+    waiting_adapters: tuple[WaitingAdapter, ...] = ()  # they have open requests, none of which is running
 
 
 @dataclass(frozen=True)
@@ -417,6 +429,7 @@ _NESTED = {
         UploadReport,
         Usage,
         UsageRecord,
+        WaitingAdapter,
     )
 }
 _UNWRAPPED: dict[str, Callable[[Any], Any]] = {

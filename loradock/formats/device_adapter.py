@@ -52,7 +52,7 @@ _BF16_MAGNITUDE = 0x7FFF
 class DeviceTarget:
     """Describes the engine that an adapter is laid out for."""
 
-    shape: Model
+    model: Model
     dtype: str
     fp8: bool  # whether it reads E4M3
     max_rank: int
@@ -73,7 +73,7 @@ class DeviceAdapter:
     """Lays out `packed` for one engine. FailedPrecondition if that engine could not apply all of it."""
 
     def __init__(self, packed: PackedAdapter, target: DeviceTarget) -> None:
-        model = target.shape
+        model = target.model
         self._target = target
         self._row = np.zeros((len(model.modules), table.FIELDS), np.int32)
         self._placements: list[_Placement] = []
@@ -124,7 +124,7 @@ class DeviceAdapter:
 
     def _add_vocabulary(self, packed: PackedAdapter) -> int:
         """Returns its size."""
-        model = self._target.shape
+        model = self._target.model
         size = TextProfile.decode(packed.profile).vocab_size if packed.profile else None
         if size is None:
             return model.vocab_size
@@ -136,7 +136,7 @@ class DeviceAdapter:
 
     def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
         fp8 = self._target.fp8
-        kind = self._target.shape.modules[entry.module].kind
+        kind = self._target.model.modules[entry.module].kind
         shifts = _fp16_shifts(parts) if self._target.dtype == "float16" else {}
         if shifts:
             parts = parts | {"scale": np.ldexp(parts["scale"], -sum(shifts.values()))}
@@ -169,7 +169,7 @@ class ShardedAdapter:
         whole = DeviceAdapter(packed, target)
         self.extras = whole.extras
         self.experts = whole.experts
-        self._adapters = [DeviceAdapter(_cut(packed, shard), replace(target, shape=shard)) for shard in shards]
+        self._adapters = [DeviceAdapter(_cut(packed, shard), replace(target, model=shard)) for shard in shards]
         self._size_of_one = max(adapter.size for adapter in self._adapters)
         self.size = len(shards) * self._size_of_one
 
@@ -185,7 +185,7 @@ class DeviceAdapterMaker:
 
     def __init__(self, target: DeviceTarget, ranks: int) -> None:
         self._target = target
-        self._shards = [shard_of(target.shape, rank, ranks) for rank in range(ranks)]
+        self._shards = [shard_of(target.model, rank, ranks) for rank in range(ranks)]
 
     def __call__(self, packed: PackedAdapter) -> DeviceAdapter | ShardedAdapter:
         if len(self._shards) == 1:

@@ -368,6 +368,14 @@ class GenerateRequest(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     DEFAULT_TEMPERATURE_FIELD_NUMBER: _builtins.int
     CONTINUOUS_USAGE_FIELD_NUMBER: _builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     CANARY_KEY_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Continued as it is, without the chat template."""
@@ -412,6 +420,22 @@ class GenerateRequest(_message.Message):
     """The temperature where neither the request nor a generation_config.json says how to sample. 0 when unset."""
     continuous_usage: _builtins.bool
     """Every message of a stream has the usage so far."""
+    processed_logprobs: _builtins.bool
+    """The answer's log-probabilities are those that it was sampled from: after biases, penalties, masks, temperature and
+    filters. `top_logprobs` then lacks the tokens that those rule out. The prompt's are always the model's own.
+    """
+    prompt_top_logprobs: _builtins.int
+    """With `echo` and `prompt_logprobs`: how many of the likeliest tokens to report at each position of the prompt. When
+    unset, `top_logprobs`.
+    """
+    cache_salt: _builtins.str
+    """Only requests of one tenant with the same salt share cached prefixes. At most 256 characters."""
+    include_stop_str_in_output: _builtins.bool
+    """The text ends after the stop string or stop token, and not before it."""
+    truncate_prompt_tokens: _builtins.int
+    """Keeps only this many of the prompt's last tokens. -1 keeps as many as leave room for `max_tokens`. 0 keeps all."""
+    priority: _builtins.int
+    """Among its own tenant's requests, one with a lower number starts sooner and is preempted later."""
     canary_key: _builtins.str
     """While the name has a canary, requests with one key get one version. Without a key, each request is assigned at
     random. At most 256 characters.
@@ -435,6 +459,18 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to these tokens' logits before sampling; -100 to 100."""
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If any are given, the answer has no other tokens. Neither this nor `bad_words` goes with a constraint or with
+        tools whose calls are enforced.
+        """
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The answer never has the tokens of one of these, with or without a space before it. The model may still spell it
+        with other tokens. At most 128, of 256 characters each.
+        """
 
     def __init__(
         self,
@@ -467,11 +503,19 @@ class GenerateRequest(_message.Message):
         add_special_tokens: _builtins.bool | None = ...,
         default_temperature: _builtins.float | None = ...,
         continuous_usage: _builtins.bool = ...,
+        processed_logprobs: _builtins.bool = ...,
+        prompt_top_logprobs: _builtins.int | None = ...,
+        cache_salt: _builtins.str = ...,
+        include_stop_str_in_output: _builtins.bool = ...,
+        truncate_prompt_tokens: _builtins.int = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        priority: _builtins.int = ...,
         canary_key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "constraint", b"constraint", "default_temperature", b"default_temperature", "frequency_penalty", b"frequency_penalty", "input", b"input", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_top_logprobs", b"_prompt_top_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "constraint", b"constraint", "default_temperature", b"default_temperature", "frequency_penalty", b"frequency_penalty", "input", b"input", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_top_logprobs", b"prompt_top_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "canary_key", b"canary_key", "chat", b"chat", "constraint", b"constraint", "continuous_usage", b"continuous_usage", "default_temperature", b"default_temperature", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_texts", b"token_texts", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_default_temperature", b"_default_temperature", "_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_top_logprobs", b"_prompt_top_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "canary_key", b"canary_key", "chat", b"chat", "constraint", b"constraint", "continuous_usage", b"continuous_usage", "default_temperature", b"default_temperature", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "input", b"input", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_top_logprobs", b"prompt_top_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_texts", b"token_texts", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -487,6 +531,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_top_logprobs: _TypeAlias = _typing.Literal["prompt_top_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_top_logprobs: _TypeAlias = _typing.Literal["_prompt_top_logprobs", b"_prompt_top_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -515,6 +561,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_top_logprobs) -> _WhichOneofReturnType__prompt_top_logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
@@ -611,7 +659,7 @@ class Choice(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each token: the model's own, before temperature, penalties and filters."""
+        """One for each token: the model's own, unless the request has `processed_logprobs`."""
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopLogprobs]:
@@ -667,6 +715,7 @@ class Prompt(_message.Message):
     TOKEN_TEXTS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """With its special tokens, if it was given as chat or as token ids."""
     @_builtins.property
@@ -683,6 +732,10 @@ class Prompt(_message.Message):
     def token_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """With `token_texts`. They are exact, also where a token is part of a character."""
 
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With `prompt_logprobs`: each later token's place among the candidates at its position. 1 is the likeliest."""
+
     def __init__(
         self,
         *,
@@ -691,10 +744,11 @@ class Prompt(_message.Message):
         token_texts: _abc.Iterable[_builtins.str] | None = ...,
         top_logprobs: _abc.Iterable[Global___TopLogprobs] | None = ...,
         token_bytes: _abc.Iterable[_builtins.bytes] | None = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "token_bytes", b"token_bytes", "token_ids", b"token_ids", "token_texts", b"token_texts", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranks", b"ranks", "text", b"text", "token_bytes", b"token_bytes", "token_ids", b"token_ids", "token_texts", b"token_texts", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1077,6 +1131,11 @@ class ExecutorStatus(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     REPLACED_KERNELS_FIELD_NUMBER: _builtins.int
     TUNED_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_FIELD_NUMBER: _builtins.int
+    MAX_RANK_FIELD_NUMBER: _builtins.int
+    KV_PAGE_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    WAITING_ADAPTERS_FIELD_NUMBER: _builtins.int
     executor_id: _builtins.str
     ready: _builtins.bool
     """False while it starts and while it drains."""
@@ -1115,6 +1174,11 @@ class ExecutorStatus(_message.Message):
     """How many ranks the model is sharded across. Sizes in the pool are those of all together."""
     tuned: _builtins.bool
     """Whether it has found a file of `loradock tune` that fits its device and model."""
+    max_batch: _builtins.int
+    max_rank: _builtins.int
+    kv_page_tokens: _builtins.int
+    """How many tokens one of the `kv_pages` holds."""
+    prefix_cache: _builtins.bool
     @_builtins.property
     def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotStatus]:
         """Next to be evicted first."""
@@ -1122,6 +1186,10 @@ class ExecutorStatus(_message.Message):
     @_builtins.property
     def replaced_kernels(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplacedKernel]:
         """What does not run on its usual kernel, because that failed at start or --kernels says so."""
+
+    @_builtins.property
+    def waiting_adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingAdapter]:
+        """The adapters that have open requests, none of which is running. Callers see them as they see `slots`."""
 
     def __init__(
         self,
@@ -1158,16 +1226,43 @@ class ExecutorStatus(_message.Message):
         ranks: _builtins.int = ...,
         replaced_kernels: _abc.Iterable[Global___ReplacedKernel] | None = ...,
         tuned: _builtins.bool = ...,
+        max_batch: _builtins.int = ...,
+        max_rank: _builtins.int = ...,
+        kv_page_tokens: _builtins.int = ...,
+        prefix_cache: _builtins.bool = ...,
+        waiting_adapters: _abc.Iterable[Global___WaitingAdapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "redis_reachable", b"redis_reachable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "device", b"device", "dtype", b"dtype", "evictions", b"evictions", "executor_id", b"executor_id", "graph_steps", b"graph_steps", "host_cache_bytes", b"host_cache_bytes", "host_cache_hits", b"host_cache_hits", "host_cache_misses", b"host_cache_misses", "host_cache_used_bytes", b"host_cache_used_bytes", "kv_pages", b"kv_pages", "kv_used_pages", b"kv_used_pages", "max_model_len", b"max_model_len", "max_slots", b"max_slots", "model_id", b"model_id", "pool_bytes", b"pool_bytes", "pool_used_bytes", b"pool_used_bytes", "preemptions", b"preemptions", "queued_requests", b"queued_requests", "ranks", b"ranks", "ready", b"ready", "redis_reachable", b"redis_reachable", "replaced_kernels", b"replaced_kernels", "running_requests", b"running_requests", "self_check_passed", b"self_check_passed", "slot_hits", b"slot_hits", "slot_loads", b"slot_loads", "slot_misses", b"slot_misses", "slots", b"slots", "steps", b"steps", "store_reachable", b"store_reachable", "tuned", b"tuned", "used_slots", b"used_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable", "device", b"device", "dtype", b"dtype", "evictions", b"evictions", "executor_id", b"executor_id", "graph_steps", b"graph_steps", "host_cache_bytes", b"host_cache_bytes", "host_cache_hits", b"host_cache_hits", "host_cache_misses", b"host_cache_misses", "host_cache_used_bytes", b"host_cache_used_bytes", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "kv_used_pages", b"kv_used_pages", "max_batch", b"max_batch", "max_model_len", b"max_model_len", "max_rank", b"max_rank", "max_slots", b"max_slots", "model_id", b"model_id", "pool_bytes", b"pool_bytes", "pool_used_bytes", b"pool_used_bytes", "preemptions", b"preemptions", "prefix_cache", b"prefix_cache", "queued_requests", b"queued_requests", "ranks", b"ranks", "ready", b"ready", "redis_reachable", b"redis_reachable", "replaced_kernels", b"replaced_kernels", "running_requests", b"running_requests", "self_check_passed", b"self_check_passed", "slot_hits", b"slot_hits", "slot_loads", b"slot_loads", "slot_misses", b"slot_misses", "slots", b"slots", "steps", b"steps", "store_reachable", b"store_reachable", "tuned", b"tuned", "used_slots", b"used_slots", "waiting_adapters", b"waiting_adapters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__redis_reachable: _TypeAlias = _typing.Literal["redis_reachable"]  # noqa: Y015
     _WhichOneofArgType__redis_reachable: _TypeAlias = _typing.Literal["_redis_reachable", b"_redis_reachable"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__redis_reachable) -> _WhichOneofReturnType__redis_reachable | None: ...
 
 Global___ExecutorStatus: _TypeAlias = ExecutorStatus  # noqa: Y015
+
+@_typing.final
+class WaitingAdapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingAdapter: _TypeAlias = WaitingAdapter  # noqa: Y015
 
 @_typing.final
 class ReplacedKernel(_message.Message):
@@ -1340,3 +1435,33 @@ class UnloadAdapterResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheRequest: _TypeAlias = ResetPrefixCacheRequest  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheResponse: _TypeAlias = ResetPrefixCacheResponse  # noqa: Y015

@@ -80,6 +80,11 @@ class ExecutorServiceStub:
                 request_serializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/loradock.v1.ExecutorService/ResetPrefixCache',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class ExecutorServiceServicer:
@@ -148,6 +153,14 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResetPrefixCache(self, request, context):
+        """Makes the tenant's later requests on this executor reuse no prefix that is cached now. No answer needs it, since
+        cached prefixes belong to one version. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExecutorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -190,6 +203,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.UnloadAdapter,
                     request_deserializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_executor__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -414,6 +432,33 @@ class ExecutorService:
             '/loradock.v1.ExecutorService/UnloadAdapter',
             loradock_dot_v1_dot_executor__pb2.UnloadAdapterRequest.SerializeToString,
             loradock_dot_v1_dot_executor__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/ResetPrefixCache',
+            loradock_dot_v1_dot_executor__pb2.ResetPrefixCacheRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,10 @@ class ExecutorServiceStub:
     """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
     keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
     """
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ResetPrefixCacheRequest, _executor_pb2.ResetPrefixCacheResponse]
+    """Makes the tenant's later requests on this executor reuse no prefix that is cached now. No answer needs it, since
+    cached prefixes belong to one version. Role: generate.
+    """
 
 @_typing.type_check_only
 class ExecutorServiceAsyncStub(ExecutorServiceStub):
@@ -86,6 +90,10 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_executor_pb2.UnloadAdapterRequest, _executor_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
     """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
     keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
+    """
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_executor_pb2.ResetPrefixCacheRequest, _executor_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
+    """Makes the tenant's later requests on this executor reuse no prefix that is cached now. No answer needs it, since
+    cached prefixes belong to one version. Role: generate.
     """
 
 class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -161,6 +169,16 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_executor_pb2.UnloadAdapterResponse, _abc.Awaitable[_executor_pb2.UnloadAdapterResponse]]:
         """Frees the slots that a name's versions have on this executor, each as soon as no request needs it. A pinned version
         keeps its slot. Nothing is deleted, so the next request for the name loads it again. Role: upload.
+        """
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _executor_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_executor_pb2.ResetPrefixCacheResponse]]:
+        """Makes the tenant's later requests on this executor reuse no prefix that is cached now. No answer needs it, since
+        cached prefixes belong to one version. Role: generate.
         """
 
 def add_ExecutorServiceServicer_to_server(servicer: ExecutorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -70,6 +70,52 @@ def test_text_and_chat_are_tokenised_and_decoded_as_transformers_does(client, to
         assert answer.finish_reason == "length"
 
 
+def test_a_truncated_prompt_keeps_its_last_tokens(client):
+    context = client.status().executor.max_model_len
+    long = [n % 200 for n in range(2 * context)]
+    assert ask(client, "a", long, truncate_prompt_tokens=9).token_ids == ask(client, "a", long[-9:]).token_ids
+    assert ask(client, prompt="abcdef", truncate_prompt_tokens=2, echo=True).prompt.text == "ef"
+    assert ask(client, prompt=long, truncate_prompt_tokens=-1).usage.prompt_tokens == context - 12
+    assert ask(client, truncate_prompt_tokens=context).usage.prompt_tokens == len(PROMPT)
+    with pytest.raises(InvalidArgument, match="truncate_prompt_tokens must be from -1"):
+        ask(client, truncate_prompt_tokens=-2)
+
+
+def test_allowed_tokens_bad_words_and_included_stops_shape_the_text(client, tokenizer):
+    letters = tokenizer.convert_tokens_to_ids(list("abc"))
+    text = ask(client, allowed_token_ids=letters, max_tokens=30).text
+    assert len(text) == 30 and set(text) <= set("abc")
+    word = text[2:5]
+    assert word not in ask(client, allowed_token_ids=letters, max_tokens=30, bad_words=[word]).text
+    start = text.index(word)
+    for include, end in (False, start), (True, start + 3):
+        assert ask(client, allowed_token_ids=letters, stop=word, include_stop_str_in_output=include).text == text[:end]
+    at_token = ask(client, allowed_token_ids=letters, stop_token_ids=letters, include_stop_str_in_output=True)
+    assert at_token.text == text[0]
+    for impossible in {"bad_words": list("abc")}, {"regex": "z+"}, {"stop_token_ids": letters, "min_tokens": 2}:
+        with pytest.raises(InvalidArgument) as refusal:
+            ask(client, allowed_token_ids=letters, **impossible)
+        assert refusal.value.reason == "BAD_TOKEN_FILTER"
+
+
+def test_a_salt_or_a_reset_keeps_a_request_from_the_cached_prefix(client):
+    def cached(**options):
+        return ask(client, "a", range(100, 140), max_tokens=1, **options).usage.cached_tokens
+
+    assert [cached(), cached(), cached(cache_salt="x"), cached(cache_salt="x")] == [0, 32, 0, 32]
+    client.reset_prefix_cache()
+    assert [cached(), cached(cache_salt="x"), cached()] == [0, 0, 32]
+
+
+def test_a_scored_prompt_has_ranks_and_its_own_number_of_candidates(client, tiny_llama):
+    answer = ask(client, echo=True, prompt_logprobs=True, prompt_top_logprobs=3, top_logprobs=1, max_tokens=1)
+    logprobs = reference(tiny_llama).logprobs(PROMPT)
+    expected = [1 + int((row > row[token]).sum()) for row, token in zip(logprobs, PROMPT[1:], strict=False)]
+    assert list(answer.prompt.ranks) == expected
+    assert {len(top) for top in answer.prompt.top_logprobs} == {3} and len(answer.choices[0].top_logprobs[0]) == 1
+    assert ask(client, temperature=1, top_k=1, processed_logprobs=True).logprobs == (0.0,) * 12
+
+
 def test_a_stream_adds_up_to_the_whole_answer(client):
     options = {"max_tokens": 520, "top_logprobs": 2, "token_texts": True, "prompt_logprobs": True}
     whole, parts = ask(client, "b", **options), list(open_stream(client, "b", **options))

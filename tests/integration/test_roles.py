@@ -11,7 +11,7 @@ from testkit.stack import Serve, eventually
 # Each RPC, under the roles whose keys may call it. A new RPC fails the tests until it is listed here.
 _RPCS_BY_ROLES = {
     ("generate", "upload", "admin", "executor"): "ResolveAdapter GetAdapter ListAdapters ListModels GetStatus",
-    ("generate", "admin"): "Generate GenerateStream Tokenize Detokenize",
+    ("generate", "admin"): "Generate GenerateStream Tokenize Detokenize ResetPrefixCache",
     ("upload", "admin"): (
         "UploadAdapter ImportAdapter AddVersion ExportAdapter PromoteVersion RollbackAdapter SetAlias SetCanary "
         "SetLabels DeleteAdapter DeleteVersion PruneVersions UnloadAdapter"

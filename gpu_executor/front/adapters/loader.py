@@ -63,7 +63,7 @@ class Loader:
         self._limits = limits
         self._on_pulled = on_pulled
         self._on_profile = on_profile
-        target = DeviceTarget(ready.shape, ready.dtype, ready.fp8, limits.max_rank, ready.max_vocab_size)
+        target = DeviceTarget(ready.model, ready.dtype, ready.fp8, limits.max_rank, ready.max_vocab_size)
         self._lay_out = DeviceAdapterMaker(target, ready.ranks)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False

@@ -135,7 +135,7 @@ class Admission:
         check_base(version.base_fingerprint, model.fingerprint, model.accepted_bases, version.name)
         async with self._retryable_if_replaced(reference, version):
             handling = await self._profiles.find(version)
-        check_vocab_size(handling.vocab_size, model.ready.shape.vocab_size, model.ready.max_vocab_size)
+        check_vocab_size(handling.vocab_size, model.ready.model.vocab_size, model.ready.max_vocab_size)
         return handling
 
     @asynccontextmanager

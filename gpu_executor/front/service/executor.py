@@ -41,6 +41,7 @@ from loradock.unapplied import unapplied
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
 from loradock_kernels import table
+from loradock_kernels.tuning import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +134,7 @@ class Executor:
 
     def _describe_limits(self, model: ServedModel) -> ExecutorLimits:
         ready = model.ready
-        target = DeviceTarget(ready.shape, ready.dtype, ready.fp8, self._settings.max_rank, ready.max_vocab_size)
+        target = DeviceTarget(ready.model, ready.dtype, ready.fp8, self._settings.max_rank, ready.max_vocab_size)
         return ExecutorLimits(
             max_rank=target.max_rank,
             max_vocab_size=target.max_vocab_size,
@@ -215,12 +216,23 @@ class Executor:
         async with self._calls.handle(context, "UnloadAdapter", "upload") as caller:
             return self._front.unload(caller.tenant, check_name(request.name))
 
+    async def ResetPrefixCache(
+        self, request: pb.ResetPrefixCacheRequest, context: Context
+    ) -> pb.ResetPrefixCacheResponse:
+        async with self._calls.handle(context, "ResetPrefixCache", "generate") as caller:
+            self._front.reset_prefix_cache(caller.tenant)
+            return pb.ResetPrefixCacheResponse()
+
     def _status(self) -> pb.ExecutorStatus:
         status = pb.ExecutorStatus(
             executor_id=self._id,
             ready=self._calls.phase == "serving",
             model_id=self._model_id,
             max_slots=self._settings.max_slots,
+            max_batch=self._settings.max_batch,
+            max_rank=self._settings.max_rank,
+            prefix_cache=self._settings.prefix_cache,
+            kv_page_tokens=PAGE_TOKENS,
             store_reachable=self._store.reachable,
             redis_reachable=self._recency.reachable if self._recency else None,
         )
@@ -255,4 +267,7 @@ def _as_seen_by(caller: Caller, status: pb.ExecutorStatus) -> pb.ExecutorStatus:
         own = [slot for slot in status.slots if slot.tenant == caller.tenant]
         del status.slots[:]
         status.slots.extend(own)
+        waiting = [adapter for adapter in status.waiting_adapters if adapter.tenant == caller.tenant]
+        del status.waiting_adapters[:]
+        status.waiting_adapters.extend(waiting)
     return status

@@ -155,6 +155,9 @@ class Front:
         unloaded, pinned = self._adapters.unload(tenant, name)
         return pb.UnloadAdapterResponse(unloaded_versions=unloaded, pinned_versions=pinned)
 
+    def reset_prefix_cache(self, tenant: str) -> None:
+        self._generations.reset_prefix_cache(tenant)
+
     def background_work(self) -> list[Coroutine[Any, Any, str | None]]:
         """Returns the loops that keep the front going. None of them ends while the executor is well."""
         return [
@@ -181,6 +184,7 @@ class Front:
                 tuned=bool(ready.tuning_file),
                 max_model_len=ready.max_model_len,
                 slots=[self._slot_status(slot) for slot in snapshot.slots],
+                waiting_adapters=self._waiting_adapters(),
                 used_slots=len(snapshot.slots),
                 pool_bytes=ready.pool_bytes,
                 pool_used_bytes=sum(slot.size for slot in snapshot.slots),
@@ -241,6 +245,11 @@ class Front:
             case protocol.Snapshot():
                 self._snapshot = event
                 self._adapters.slots_seen(slot.key for slot in event.slots)
+
+    def _waiting_adapters(self) -> list[pb.WaitingAdapter]:
+        running = {slot.key for slot in self._snapshot.slots if slot.requests}
+        waiting = (record for key, record in self._adapters.records.items() if record.leases and key not in running)
+        return [pb.WaitingAdapter(tenant=record.key.tenant, name=record.latest.name) for record in waiting]
 
     def _slot_status(self, slot: protocol.SlotView) -> pb.SlotStatus:
         record = self._adapters.records.get(slot.key)

@@ -8,6 +8,7 @@ all streams together get only so many a second. A sample's first token and its e
 import asyncio
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -35,6 +36,7 @@ class Generations:
         self._due: set[OpenGeneration] = set()  # streams with tokens for the next round of messages
         self._round: asyncio.TimerHandle | None = None
         self._next_round_at = 0.0
+        self._cache_resets: Counter[str] = Counter()  # by tenant; the count is part of each request's cache salt
 
     @contextmanager
     def submit(
@@ -55,9 +57,9 @@ class Generations:
                 detokenizer = Detokenizer(request.style, is_parsed=parser is not None) if request.style else None
                 request_id = generation.request_ids[index]
                 sets = SetFilter(structure.sets) if structure.sets else None
-                sample = OpenSample(
-                    generation, index, detokenizer, parser, sampling.stop_token_ids, structure.holds_text, sets
-                )
+                writes_stops = request.style and request.style.include_stops and not (parser or structure.holds_text)
+                unwritten_ids = frozenset() if writes_stops else sampling.stop_token_ids
+                sample = OpenSample(generation, index, detokenizer, parser, unwritten_ids, structure.holds_text, sets)
                 self._samples[request_id] = sample
                 generation.open_samples.append(sample)
                 self._send(
@@ -71,6 +73,8 @@ class Generations:
                         prompt_id=prompt_id,
                         constraint=structure.constraint,
                         adapter_from=request.adapter_from,
+                        cache_salt=f"{self._cache_resets[tenant]}/{request.cache_salt}",
+                        priority=request.priority,
                     )
                 )
             self._metrics.prompt_tokens.inc(len(request.prompt))
@@ -78,22 +82,27 @@ class Generations:
         finally:
             self._abandon(generation)
 
+    def reset_prefix_cache(self, tenant: str) -> None:
+        """Hides the tenant's cached pages from its later requests. The engine evicts them like any other idle ones."""
+        self._cache_resets[tenant] += 1
+
     def on_tokens(self, step: Tokens) -> None:
         now = time.monotonic()
         counted = 0
-        for request_id, token_id, logprob in zip(step.request_ids, step.token_ids, step.logprobs, strict=True):
+        tokens = zip(step.request_ids, step.token_ids, step.logprobs, strict=True)
+        for index, (request_id, token_id, logprob) in enumerate(tokens):
             sample = self._samples.get(request_id)
             if sample is None:
                 continue
             generation = sample.generation
             detokenizer = sample.detokenizer
-            text = detokenizer.add(token_id) if detokenizer and token_id not in sample.stop_token_ids else ""
+            text = detokenizer.add(token_id) if detokenizer and token_id not in sample.unwritten_ids else ""
             try:
                 part = sample.take(text) if sample.parser or sample.sets else text
             except LoradockError as error:
                 self._fail(generation, error)
                 continue
-            sample.unsent_tokens.append((token_id, logprob, part, step.top.get(request_id)))
+            sample.unsent_tokens.append((token_id, logprob, part, step.top.get(index)))
             first = not sample.last_token_at
             if first:
                 self._metrics.first_token.observe(now - generation.arrived)

@@ -66,7 +66,10 @@ class PromptReader:
         """Returns the input as tokens. It may be empty or too long: `must_fit` only refuses a long text early."""
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         if isinstance(request, pb.GenerateRequest) and request.prompt_ids.ids:
-            self.check_length(len(request.prompt_ids.ids))
+            if must_fit:
+                self.check_length(len(request.prompt_ids.ids))
+            else:
+                self._checked_size(len(request.prompt_ids.ids))
             return TokenizedPrompt(list(request.prompt_ids.ids))
         if prompt := request.prompt:
             handling.need_tokenizer("text")
@@ -76,6 +79,10 @@ class PromptReader:
         if request.chat.messages:
             return await self._read_chat(request.chat, tenant, handling, bool(add_special_tokens), must_fit)
         return TokenizedPrompt()
+
+    async def encode_word(self, word: str, tenant: str, handling: TextHandling) -> list[int]:
+        """Returns the tokens of a short text, with none added."""
+        return await self._tokenize(tenant, handling, len(word.encode()), PromptText(word, False), None)
 
     def check_length(self, length: int) -> None:
         if length >= self.max_model_len:

@@ -31,7 +31,7 @@ class OpenSample:
     index: int
     detokenizer: Detokenizer | None  # None without a tokenizer
     parser: Parser | None
-    stop_token_ids: frozenset[int]
+    unwritten_ids: frozenset[int]  # the stop tokens, unless their text is wanted
     is_constrained: bool
     sets: SetFilter | None = None
     unsent_tokens: list[_Token] = field(default_factory=list)
@@ -161,6 +161,8 @@ class OpenGeneration:
 
     async def _add_echo(self, message: pb.GenerateStreamResponse, echo: pb.Prompt) -> None:
         self._echo = None
+        if self.prompt_logprobs:
+            echo.ranks.extend(self.prompt_logprobs.ranks)
         if self.prompt_logprobs and self.prompt_logprobs.candidates:
             await asyncio.to_thread(self._add_candidates, echo.top_logprobs, self.prompt_logprobs.candidates)
         message.prompt.CopyFrom(echo)

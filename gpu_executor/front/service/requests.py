@@ -23,6 +23,8 @@ MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_LOGIT_BIAS = 100
+MAX_BAD_WORDS = 128
+MAX_CACHE_SALT = 256
 MAX_ECHO_BYTES = 3 * MIB  # it shares one message with the first tokens
 
 _GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
@@ -41,6 +43,8 @@ class CheckedRequest:
     echo: pb.Prompt | None = None
     continuous_usage: bool = False
     adapter_from: int = 0  # the position in the prompt at which an Activated LoRA takes over from the base
+    cache_salt: str = ""
+    priority: int = 0
 
 
 class RequestReader:
@@ -52,9 +56,12 @@ class RequestReader:
         _check_stops(request, handling)
         options = _sampling_options(request, handling)
         forced_tool = await self._structures.tool_to_describe(request, handling)
-        prompt = await self._prompts.read(
-            with_tool_as_text(request, forced_tool) if forced_tool else request, tenant, handling
-        )
+        _within("The length of cache_salt", len(request.cache_salt), 0, MAX_CACHE_SALT)
+        kept = self._tokens_to_keep(request)
+        shown = with_tool_as_text(request, forced_tool) if forced_tool else request
+        prompt = await self._prompts.read(shown, tenant, handling, must_fit=not kept)
+        if 0 < kept < len(prompt.token_ids):
+            prompt = replace(prompt, token_ids=prompt.token_ids[-kept:], text=None)
         length = len(prompt.token_ids)
         if not length:
             raise InvalidArgument("The prompt is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
@@ -70,6 +77,8 @@ class RequestReader:
         else:
             structure = await self._structures.read(request, prompt, tenant, handling)
         options["stop_token_ids"] |= _stop_string_ids(request, structure, handling)
+        if request.allowed_token_ids or request.bad_words:
+            options |= await self._token_filter(request, structure, options["stop_token_ids"], tenant, handling)
         first = Sampling(max_tokens, min_length=length + min_tokens if min_tokens else 0, **options)
         others = [
             replace(first, seed=_sample_seed(first.seed, index), prompt_logprobs=False)
@@ -86,7 +95,48 @@ class RequestReader:
             else None,
             continuous_usage=request.continuous_usage,
             adapter_from=adapter_from,
+            cache_salt=request.cache_salt,
+            priority=request.priority,
         )
+
+    def _tokens_to_keep(self, request: pb.GenerateRequest) -> int:
+        """Returns how many of the prompt's last tokens the request keeps, or 0 for all."""
+        context = self._prompts.max_model_len
+        kept = _within("truncate_prompt_tokens", request.truncate_prompt_tokens, -1, context)
+        return max(context - max(request.max_tokens, 1), 1) if kept == -1 else kept
+
+    async def _token_filter(
+        self,
+        request: pb.GenerateRequest,
+        structure: Structure,
+        stop_token_ids: frozenset[int],
+        tenant: str,
+        handling: TextHandling,
+    ) -> dict[str, Any]:
+        """Returns the allowed tokens and banned sequences. It refuses any that could leave no token to sample."""
+        if structure.constraint is not None:
+            raise InvalidArgument(
+                "allowed_token_ids and bad_words cannot go with a constraint or with enforced tool calls, since "
+                "together they might allow no token. Leave one of them out.",
+                "BAD_TOKEN_FILTER",
+            )
+        _within("The number of allowed_token_ids", len(request.allowed_token_ids), 0, handling.vocab_size)
+        _within("The number of bad_words", len(request.bad_words), 0, MAX_BAD_WORDS)
+        allowed = set(request.allowed_token_ids)
+        check_ids("allowed_token_ids", allowed, handling)
+        banned = set()
+        for word in map(str.lstrip, request.bad_words):
+            _within("The length of a bad word", len(word), 1, MAX_STOP_LENGTH)
+            for spelling in (word, f" {word}"):
+                ids = await self._prompts.encode_word(spelling, tenant, handling)
+                if ids and max(ids) < handling.vocab_size:  # the model cannot write any other
+                    banned.add(tuple(ids))
+        sometimes_ruled_out = {ids[-1] for ids in banned} | (stop_token_ids if request.min_tokens else set())
+        if all(id in sometimes_ruled_out for id in allowed or range(handling.vocab_size)):
+            raise InvalidArgument(
+                "bad_words and min_tokens can rule out every allowed token. Allow another one.", "BAD_TOKEN_FILTER"
+            )
+        return {"allowed_token_ids": tuple(allowed), "banned_sequences": tuple(banned)}
 
     def _max_tokens(self, request: pb.GenerateRequest, prompt_length: int) -> int:
         context = self._prompts.max_model_len
@@ -136,13 +186,17 @@ def _sampling_options(request: pb.GenerateRequest, handling: TextHandling) -> di
     if options["temperature"] < _GREEDY_BELOW or options.get("top_p") == 0:  # either leaves one token to sample
         options |= {"temperature": 0.0, "top_p": 1.0}
     top_logprobs = _within("top_logprobs", request.top_logprobs, 0, MAX_TOP_LOGPROBS)
+    prompt_top_logprobs = top_logprobs
+    if request.HasField("prompt_top_logprobs"):
+        prompt_top_logprobs = _within("prompt_top_logprobs", request.prompt_top_logprobs, 0, MAX_TOP_LOGPROBS)
     return options | {
+        "processed_logprobs": request.processed_logprobs,
         "seed": request.seed if request.HasField("seed") else secrets.randbits(63),
         "stop_token_ids": _stop_token_ids(request, handling),
         "logit_bias": _logit_bias(request, handling),
         "top_logprobs": top_logprobs,
         "prompt_logprobs": request.prompt_logprobs,
-        "prompt_top_logprobs": top_logprobs if request.echo and request.prompt_logprobs else 0,
+        "prompt_top_logprobs": prompt_top_logprobs if request.echo and request.prompt_logprobs else 0,
     }
 
 
@@ -197,6 +251,7 @@ def _style(request: pb.GenerateRequest, structure: Structure, handling: TextHand
         hidden,
         stops=_stops(request),
         min_tokens=request.min_tokens,
+        include_stops=request.include_stop_str_in_output,
         at_start=begins_turn and not structure.holds_text,  # a constraint decides about the first space too
     )
 

@@ -18,12 +18,13 @@ class AnswerStyle:
     stops: tuple[str, ...] = ()
     min_tokens: int = 0  # no stop string counts that is complete within them
     at_start: bool = False  # the answer is a text of its own, and does not continue the prompt
+    include_stops: bool = False  # the text ends after its stop string, and not before it
 
 
 class Detokenizer:
     def __init__(self, style: AnswerStyle, is_parsed: bool = False) -> None:
         """Starts a sample's text. If it `is_parsed`, the caller applies `stops` to the part that is the answer."""
-        self.stops = StopStrings(style.stops, style.min_tokens)
+        self.stops = StopStrings(style.stops, style.min_tokens, style.include_stops)
         self._applies_stops = bool(style.stops) and not is_parsed
         self._tokenizer = style.tokenizer
         self._hidden_ids = style.hidden_ids
@@ -87,9 +88,10 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Ends a text that comes in pieces before its first stop string."""
+    """Ends a text that comes in pieces at its first stop string: before it, or with `include` after it."""
 
-    def __init__(self, stops: tuple[str, ...], min_tokens: int) -> None:
+    def __init__(self, stops: tuple[str, ...], min_tokens: int, include: bool = False) -> None:
+        self._include = include
         self.stopped = False  # a stop string has come
         self.tokens_to_wait = min_tokens  # stop strings count once this is below zero
         self.texts = sorted(stops)
@@ -109,7 +111,8 @@ class StopStrings:
         if self.would_stop(new):
             self.stopped = True
             self._withheld = ""
-            return text[: min(text.find(stop) for stop in self.texts if stop in text)]
+            start, length = min((text.find(stop), len(stop)) for stop in self.texts if stop in text)
+            return text[: start + length if self._include else start]
         safe = self._partial_match(text)
         self._withheld = text[safe:]
         return text[:safe]

@@ -1,16 +1,19 @@
 """From a chat to its reply, where the engine's tokens are those that a model would write."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry
 
+from gpu_executor.front.service.executor import _as_seen_by
 from gpu_executor.front.service.generations import Generations
 from gpu_executor.front.service.metrics import Metrics
 from gpu_executor.front.text.handling import TextHandling
 from gpu_executor.front.text.tokenizer import Tokenizer
 from gpu_executor.protocol import Ended, Tokens
 from loradock.errors import InvalidArgument
+from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2 import FINISH_REASON_STOP, TOOL_CHOICE_REQUIRED, GenerateRequest
 from tests.support.front import Reader
 from tests.support.structure import GEMMA4_TOKENS, HARMONY_TOKENS, TOOLS, WEATHER, template
@@ -142,3 +145,9 @@ async def test_a_set_comes_back_without_its_repeats(name, lead):
     schema = json.dumps({"type": "array", "uniqueItems": True})
     choices = await streamed_choices(name, lead + '["a", 1, "a", 1.0, 2]', [], constraint={"json_schema": schema})
     assert "".join(choice.text for choice in choices) == '["a", 1, 2]'
+
+
+def test_status_shows_a_caller_only_its_own_waiting_adapters():
+    waiting = [pb.WaitingAdapter(tenant=tenant, name=f"of {tenant}") for tenant in ("acme", "zeta")]
+    caller = SimpleNamespace(tenant="zeta", roles={"admin"})
+    assert list(_as_seen_by(caller, pb.ExecutorStatus(waiting_adapters=waiting)).waiting_adapters) == waiting[1:]
