@@ -1,7 +1,7 @@
 """What FP8 and NF4 cost on SmolLM2-135M-Instruct with the demo's adapters: mean KL from transformers + PEFT in fp32.
 
 The text is each adapter's own greedy answers to questions that it was not trained on. The engine scores every token of
-the vocabulary. On a CPU the twins round as the FP8 kernels do; on a GPU the rest of the model is bf16.
+the vocabulary. On a CPU the torch fallbacks round as the FP8 kernels do; on a GPU the rest of the model is bf16.
 """
 
 from collections.abc import Iterator

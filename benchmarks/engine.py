@@ -165,6 +165,7 @@ def four_bit_rows(engine: LocalEngine, setup: Setup, wide_prefill: float) -> Ite
     remark = f"{rate:,.0f} tokens/s"
     yield Row("Prefill, NF4 base against 16 bits", 100 * rate / wide_prefill, "%", at_least=85, remark=remark)
     yield Row("32 and 32, NF4 base", setup.decode_ms(run, 32, 32), "ms", floor=floor_ms(engine, setup, 32, 32))
+    # The target: reading 4.8 GB takes an H100 1.6 ms, and the kernel's 4.7 instructions for each weight 1.5 ms more.
     yield Row("1 and 1, NF4 base", setup.decode_ms(run, 1, 1), "ms", 3.5, floor=floor_ms(engine, setup, 1, 1))
 
 

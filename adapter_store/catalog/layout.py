@@ -73,6 +73,7 @@ def model_state(model_id: str) -> str:
 
 
 def change_log(model_id: str) -> str:
+    """Returns the change log's key. Beside it may lie a deletions.json and a removals.json, which nothing reads."""
     return f"models/{_model_folder(model_id)}/changes.json"
 
 

@@ -137,6 +137,7 @@ class Choices:
                 return [replace(default, library=True)]
             own = [default, *candidates.four_bit(default, dense=True)]
             # Widening moves eight times the bytes of the codes, which a few rows cannot make up for.
+            # Widening moves 18 GB more in a step of the 8B shape: by arithmetic 6 ms, beside 190 ms for 8,192 tokens.
             usable = rows > tuning.SMALL_MATMUL and names.WIDENED_FOUR_BIT not in self.failed
             return _with_library(own, usable, rows > tuning.MEDIUM_MATMUL)
 

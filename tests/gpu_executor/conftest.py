@@ -12,7 +12,7 @@ def device(request):
 
 @pytest.fixture
 def start(device, tiny_llama, poisoned_memory):
-    """Starts fp32 engines: with the twins on a CPU, and with Triton kernels and CUDA graphs on a GPU."""
+    """Starts fp32 engines: with the CPU's kernels on a CPU, and with Triton kernels and CUDA graphs on a GPU."""
     from testkit.engine import LocalEngine
 
     started = []

@@ -1,1 +1,1 @@
-"""One decoder for every family, and its weights."""
+"""Runs the forward pass of every model family with one decoder, and loads its weights."""

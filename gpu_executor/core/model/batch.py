@@ -1,4 +1,4 @@
-"""What the forward pass is given: one step's inputs, whole and frozen."""
+"""Declares what the forward pass is given: one step's inputs, whole and frozen."""
 
 from dataclasses import dataclass
 

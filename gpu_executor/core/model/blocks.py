@@ -1,4 +1,4 @@
-"""What the blocks of a layer have in common: the two interfaces that a layer calls, and the RMS norm."""
+"""Declares what the blocks of a layer have in common: the two interfaces that a layer calls, and the RMS norm."""
 
 from typing import Protocol
 

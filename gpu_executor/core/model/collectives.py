@@ -1,4 +1,4 @@
-"""The collectives of tensor parallelism. Every rank must make the same calls in the same order."""
+"""Runs the collectives of tensor parallelism. Every rank must make the same calls in the same order."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The forward pass of every family: the embedding, the layers with their attention and MLP, and the head.
+"""Runs the forward pass of every family: the embedding, the layers with their attention and MLP, and the head.
 
     embeddings = decoder.embed(batch)
     hidden = decoder.forward(embeddings, batch)

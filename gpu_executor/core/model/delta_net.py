@@ -1,4 +1,4 @@
-"""The Gated DeltaNet of Qwen3.5, which keeps a recurrent state for each request in place of keys and values."""
+"""Runs Qwen3.5's Gated DeltaNet, which keeps a recurrent state for each request in place of keys and values."""
 
 from gpu_executor.core.model.batch import Batch
 from gpu_executor.core.model.loading.weights import Weights

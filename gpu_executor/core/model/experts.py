@@ -1,4 +1,4 @@
-"""Mixtures of experts: routed experts alone, beside a shared expert (Qwen3.5), or beside a dense MLP (Gemma 4)."""
+"""Runs mixtures of experts: alone, beside a shared expert (Qwen3.5), or beside a dense MLP (Gemma 4)."""
 
 import torch
 from torch import Tensor

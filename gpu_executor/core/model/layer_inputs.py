@@ -1,4 +1,4 @@
-"""Gemma 4's per-layer embeddings: beside its embedding, a token has a small input for each layer."""
+"""Computes Gemma 4's per-layer embeddings: beside its embedding, a token has a small input for each layer."""
 
 import torch
 from torch import Tensor

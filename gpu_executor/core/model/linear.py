@@ -1,4 +1,4 @@
-"""The linear layer, with a subclass for each format in which weights can lie on the device.
+"""Runs a linear layer with its adapters. There is a subclass for each format in which weights lie on the device.
 
 A format says which stored matrices it takes, what they will weigh, how they are placed and how they are multiplied.
 To add one, write its subclass and list it in `_FORMATS`. The loader, the memory plan and the decoder name no format.

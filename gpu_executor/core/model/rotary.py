@@ -1,4 +1,4 @@
-"""RoPE's table of angles, from the description of it. transformers supplies the scaled frequencies."""
+"""Makes RoPE's table of angles from its description. transformers supplies the scaled frequencies."""
 
 from functools import cache
 

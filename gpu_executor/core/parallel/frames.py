@@ -2,6 +2,7 @@
 
 Each other rank has two connections to rank 0. `orders` carries what it must do, in order. `lifeline` carries all that
 must not hold up a step: adapters for a rank on another machine, and signs of life in both directions.
+Nothing that arrives is unpickled, because these connections have no keys.
 """
 
 import json

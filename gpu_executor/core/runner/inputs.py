@@ -37,7 +37,7 @@ _CUDNN_CONTEXT = 4 * CUDNN_QUERIES  # in a shorter one, cuDNN would get too litt
 _KEY_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Section(NamedTuple):
+class InputSection(NamedTuple):
     """Where one input lies in the array. It is a vector, or a table of `width` columns."""
 
     start: int
@@ -64,9 +64,9 @@ class AttentionSections(NamedTuple):
     window: int
     tuning: AttentionTuning
     slides: bool  # whether they use the window's pages
-    tiles: Section
-    kv_splits: Section
-    token_splits: Section
+    tiles: InputSection
+    kv_splits: InputSection
+    token_splits: InputSection
 
 
 class Resident(NamedTuple):
@@ -114,12 +114,12 @@ class Layout:
         self._decoding: _Decoding | None = None
         blank = array("i")
 
-        def section(rows: int, width: int = 1, padding: int = 0, code: str = "i") -> Section:
+        def section(rows: int, width: int = 1, padding: int = 0, code: str = "i") -> InputSection:
             start = len(blank)
             length = rows * width
             # Triton compiles a kernel again for each alignment of its pointers, so all sections have the same.
             blank.extend(array("i", [padding]) * (length + -length % 4))
-            return Section(start, length, width, code)
+            return InputSection(start, length, width, code)
 
         self.ids = section(tokens)
         self.positions = section(tokens)

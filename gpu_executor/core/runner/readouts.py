@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpu_executor.core.runner.shapes import ScoredRun
-from gpu_executor.core.runner.step import Pool, Score, Scores, Step
+from gpu_executor.core.runner.step import Pooling, Score, Scores, Step
 from gpu_executor.core.runner.transfer import download, upload
 from gpu_executor.protocol import Candidates
 
@@ -45,7 +45,7 @@ def start_readouts(step: Step, hidden: Tensor, logits: Iterator[Tensor]) -> dict
         match chunk.readout:
             case Score() as score:
                 pending[chunk.row] = _score(score, logits)
-            case Pool(count):
+            case Pooling(count):
                 pending[chunk.row] = download(hidden[end - count : end].sum(0, dtype=torch.float32)).numpy
     return pending
 

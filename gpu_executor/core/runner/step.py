@@ -57,7 +57,7 @@ class Score(NamedTuple):
     num_candidates: int = 0  # how many of the likeliest tokens are wanted beside each target
 
 
-class Pool(NamedTuple):
+class Pooling(NamedTuple):
     """Asks for the sum of the final hidden states of the chunk's last tokens. It gives an fp32 array."""
 
     num_tokens: int
@@ -74,7 +74,7 @@ class Chunk(NamedTuple):
     # If the limits have a window: as long as `page_table`, with NO_PAGE where this chunk neither reads nor writes.
     window_page_table: "array[int] | None" = None
     rope_offset: int = 0  # from a position to its row in RoPE's table
-    readout: Score | Pool | None = None
+    readout: Score | Pooling | None = None
     # With more than one, the request has no penalties and no mask, and its next chunk cannot use `last_token_of`.
     # A step samples at most `max_batch` positions in all.
     num_sampled: int = 1

@@ -16,7 +16,7 @@ from loradock.model.parts import Module
 
 _PERIOD = 262_139  # tensors repeat this many random values; it is a prime, so that no two rows or experts are alike
 _SPREAD = {"BF16": 1.0, "F8_E4M3": 100.0}  # the store spreads FP8 factors over E4M3's range
-_GAIN = 0.5  # a delta's size over its input's: about that of a base product, so that neither hides the other
+_GAIN = 0.5  # a delta's size over its input's: about that of a base GEMM, so that neither hides the other
 _EMBEDDING_SIZE = 0.02
 # The other parts of their fused sites are absent.
 _NARROW_MODULES = ("k_proj", "o_proj", "up_proj", "in_proj_k", "in_proj_a")

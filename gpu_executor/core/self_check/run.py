@@ -36,7 +36,7 @@ from loradock_kernels.table import NO_SLOT
 
 _SHORT_PROMPTS = (19, 1, 3, 2)  # more than a tile and a page, one token, and a few
 _LONG_PROMPT = 80  # without Triton; long enough for its context to be cut
-_LAST_TOKENS = 70  # of the context. No other step has from 65 to 256 rows, for which products have their own settings
+_LAST_TOKENS = 70  # of the context. No other step has from 65 to 256 rows, for which GEMMs have their own settings
 _STAND_IN_PAGES = 64  # for the earlier tokens of that context. They are copied aside, so they must be few
 _REPEATS = 3
 

@@ -1,4 +1,4 @@
-"""Memory for a CPU's weights. Every step reads them all, and in small pages that misses the TLB each 4 KiB."""
+"""Allocates a CPU's weights in huge pages. Every step reads them all, which in small pages would miss the TLB."""
 
 import math
 import mmap

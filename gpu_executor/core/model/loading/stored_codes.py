@@ -1,4 +1,4 @@
-"""A checkpoint's 4-bit matrix in terms that all formats share, and its way to the form that the kernel takes."""
+"""Describes a checkpoint's 4-bit matrix in terms that all formats share, and converts it for the kernel."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass

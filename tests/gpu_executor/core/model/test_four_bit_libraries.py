@@ -1,4 +1,7 @@
-"""The loader reads from each format's own library's checkpoint the weights that the library reads from it."""
+"""The loader reads from each format's own library's checkpoint the weights that the library reads from it.
+
+No library wrote test_four_bit.py's experts, mixes with FP8, or W4A16 by channel or with act-order. Our own packers did.
+"""
 
 import os
 import subprocess

@@ -5,7 +5,7 @@ from array import array
 import pytest
 import torch
 
-from gpu_executor.core.runner.step import Chunk, Pool, Score, Step
+from gpu_executor.core.runner.step import Chunk, Pooling, Score, Step
 from gpu_executor.core.scheduler.request import Request, Tenant
 from gpu_executor.protocol import Sampling, Submit, Tokens
 from loradock_kernels.table import NO_SLOT
@@ -34,9 +34,9 @@ def test_one_step_pools_scores_and_samples(loaded, tiny_llama, tiny_adapters):
     engine, slot = loaded
     result = run(
         engine,
-        chunk(NO_SLOT, 0, PROMPT[:5], readout=Pool(1)),
+        chunk(NO_SLOT, 0, PROMPT[:5], readout=Pooling(1)),
         chunk(slot, 1, PROMPT, Sampling(1), readout=Score(PROMPT[1:])),
-        chunk(slot, 2, PROMPT, readout=Pool(7)),
+        chunk(slot, 2, PROMPT, readout=Pooling(7)),
     )
     base, adapted = Reference(tiny_llama), Reference(tiny_llama, tiny_adapters["a"])
 
