@@ -65,17 +65,22 @@ def settings(cls: type[T], values: Mapping[str, Any]) -> T:
     return cls(**{field.name: values[field.name] for field in fields(cls)})  # type: ignore[arg-type]
 
 
+def flag_of(name: str) -> str:
+    """Returns the flag of the field with this name."""
+    return "--" + name.replace("_", "-")
+
+
 def _option(field: Field[Any]) -> click.Option:
     kind: Any = field.type
     if get_origin(kind) in (Union, UnionType):
         kind = next(member for member in get_args(kind) if member is not NoneType)
-    flag = field.name.replace("_", "-")
+    flag = flag_of(field.name)
     default: dict[str, Any] = {"required": True} if field.default is MISSING else {"default": field.default}
     if kind is Bytes and default.get("default"):
         shown = format_bytes(default["default"]).replace(" ", "")
         default["default"] = shown if parse_bytes(shown) == field.default else field.default
     return click.Option(
-        [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"],
+        [f"{flag}/--no{flag[1:]}" if kind is bool else flag],
         type=_type(kind, field.metadata["minimum"], field.metadata["maximum"]),
         multiple=get_origin(kind) is tuple,
         envvar=f"LORADOCK_{field.name.upper()}",

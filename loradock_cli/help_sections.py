@@ -1,14 +1,18 @@
 """Arranges the flags in each command's `--help`: the ones that most people set first, then the rest by subject."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 
 import click
 
+from loradock_cli.flags import flag_of
+from loradock_gateway.settings import GatewaySettings
+
 _COMMON_FLAGS = {
-    "serve": """--model --host --port --api-key --keys-file --data-dir --s3-url --max-model-len --max-slots --max-batch
-        --quantization --tensor-parallel""",
-    "executor": """--model --store-address --host --port --api-key --keys-file --redis-url --max-model-len --max-slots
-        --max-batch --quantization --tensor-parallel""",
+    "serve": """--model --host --port --http-port --api-key --keys-file --data-dir --s3-url --max-model-len --max-slots
+        --max-batch --quantization""",
+    "executor": """--model --store-address --host --port --http-port --api-key --keys-file --redis-url --max-model-len
+        --max-slots --max-batch --quantization""",
     "store": "--model --host --port --api-key --keys-file --data-dir --s3-url --s3-endpoint",
     "gateway": "--address --store-address --host --port --api-key --served-model-name --allow-origin",
     "check": "--model --json",
@@ -24,8 +28,7 @@ _SECTIONS = {
     "Adapter slots and caches": """--max-slots --max-rank --max-added-tokens --eviction --slot-wait --slot-drain
         --host-cache-size --spill-size --spill-dir""",
     "Batching and request limits": """--max-batch --max-step-tokens --max-queue --max-tenant-requests --max-prompt-size
-        --max-backlog --max-body-size --max-connections --header-timeout --body-timeout""",
-    "Stored responses": "--response-lifetime --response-store-size",
+        --max-backlog""",
     "Kernels": "--kernels --cuda-graphs --self-check --tuning-dir",
     "Several GPUs": "--tensor-parallel --local-ranks --rendezvous --join-timeout",
     "Storage": """--s3-endpoint --s3-create-bucket --s3-timeout --import-prefix --max-versions --max-tenant-bytes
@@ -35,10 +38,14 @@ _SECTIONS = {
     "Calls from the executor to the store": """--store-api-key --store-tls --store-tls-ca --store-tls-cert
         --store-tls-key --store-timeout --max-stale --max-pulls --pull-timeout --usage-interval""",
     "TLS to the server": "--tls --tls-ca --tls-client-cert --tls-client-key",
-    "Security": "--keys-file --allow-anonymous --allow-host --tls-cert --tls-key --tls-client-ca",
+    "Security": "--keys-file --allow-anonymous --tls-cert --tls-key --tls-client-ca",
     "Monitoring and shutdown": """--metrics-port --log-level --log-format --redis-url --executor-id --step-timeout
         --drain-delay --grace""",
 }
+
+_PLACED = " ".join(_SECTIONS.values()).split()
+# A new setting of the gateway needs no entry above.
+_HTTP_FLAGS = " ".join(flag for field in fields(GatewaySettings) if (flag := flag_of(field.name)) not in _PLACED)
 
 _CONNECTION_FLAGS = "--address --store-address --api-key --tls --tls-ca --tls-client-cert --tls-client-key"
 
@@ -48,7 +55,8 @@ class ServerCommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         remaining = _by_flag(self.get_params(ctx))
-        for title, flags in {"Common options": _COMMON_FLAGS[str(self.name)], **_SECTIONS}.items():
+        sections = {"Common options": _COMMON_FLAGS[str(self.name)], "OpenAI API": _HTTP_FLAGS, **_SECTIONS}
+        for title, flags in sections.items():
             _write_section(ctx, formatter, title, _take(remaining, flags))
         _write_section(ctx, formatter, "Other options", remaining.values())
         formatter.write_paragraph()

@@ -16,7 +16,6 @@ _PREFIX = "LORADOCK_"
 _ABOUT_SECURITY = re.compile(r"KEY|TLS|SSL|CERT|AUTH|PASSWORD|SECRET|TOKEN$")
 # Kubernetes describes each service in variables, and a service may well be called loradock-auth.
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_(TCP|UDP|SCTP)(_[A-Z]+)?)?$")
-_SERVER_TLS = ("TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA")
 _CLIENT_TLS = ("TLS_CA", "TLS_CLIENT_CERT", "TLS_CLIENT_KEY")
 
 
@@ -43,14 +42,6 @@ def check_server_tls(environment: Mapping[str, str], has_certificate: bool) -> N
         raise FailedPrecondition(
             f"{asked[0]} is set, but it is for clients, and this server would listen without TLS. Give it --tls-cert "
             "and --tls-key, or unset the variable. An executor reaches its store over TLS with --store-tls-ca."
-        )
-
-
-def check_gateway_tls(environment: Mapping[str, str]) -> None:
-    if asked := _given(environment, _SERVER_TLS):
-        raise FailedPrecondition(
-            f"{asked[0]} is set, but the gateway serves plain HTTP. End TLS at a proxy before it, and start it "
-            f"without {', '.join(asked)}."
         )
 
 

@@ -9,30 +9,41 @@ import click
 from adapter_store.settings import StoreSettings
 from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
-from loradock_cli import flags
+from loradock_cli import flags, http_port
 from loradock_cli.connection import ServerAddress
 from loradock_cli.extras import require
 from loradock_cli.help_sections import ServerCommand
 from loradock_cli.rank import check_rendezvous
-from loradock_cli.security_variables import check_gateway_tls, check_server_tls, check_variables
+from loradock_cli.security_variables import check_server_tls, check_variables
 from loradock_gateway.settings import GatewaySettings
 
 if TYPE_CHECKING:
     from loradock.serving.server import Server, Service
 
+_SERVE = (ExecutorSettings, StoreSettings, ServerSettings)
+_EXECUTOR = (ExecutorSettings, RemoteStoreSettings, ServerSettings)
+_HTTP = (http_port.HttpSettings, GatewaySettings)
 
-@click.command(cls=ServerCommand, params=flags.options(ExecutorSettings, StoreSettings, ServerSettings))
+
+@click.command(cls=ServerCommand, params=flags.options(*_SERVE, *_HTTP))
 def serve(**values: Any) -> int:
-    """Run the adapter store and an executor on one port.
+    """Run the adapter store and an executor together.
 
-    Only --model is required. The port speaks gRPC; for the OpenAI API, run `loradock gateway` as well.
+    Only --model is required. --port speaks gRPC, and --http-port adds OpenAI's API.
     """
     require("store", "executor")
     from loradock.serving.server import run_server
 
     bases = {"model": (values["model"],), "model_id": (values["model_id"],) if values["model_id"] else ()}
     settings = flags.settings(StoreSettings, values | bases), flags.settings(ExecutorSettings, values)
-    return run_server(_server_settings(values), lambda server: embedded(server, *settings))
+    http = http_port.gateway_settings(values, *_SERVE)
+
+    def build(server: "Server") -> list["Service"]:
+        if http:
+            http_port.add_gateway(server, http)
+        return embedded(server, *settings)
+
+    return run_server(_server_settings(values), build)
 
 
 def embedded(server: "Server", store: StoreSettings, executor: ExecutorSettings) -> list["Service"]:
@@ -54,11 +65,12 @@ def store(**values: Any) -> int:
     return run_server(_server_settings(values), lambda server: [_store(server, settings)])
 
 
-@click.command(cls=ServerCommand, params=flags.options(ExecutorSettings, RemoteStoreSettings, ServerSettings))
+@click.command(cls=ServerCommand, params=flags.options(*_EXECUTOR, *_HTTP))
 def executor(**values: Any) -> int:
     """Run an executor that uses a separate store.
 
-    It runs the base model, and pulls adapters from the store when requests ask for them.
+    It runs the base model, and pulls adapters from the store when requests ask for them. --port speaks gRPC, and
+    --http-port adds OpenAI's API.
     """
     require("executor")
     from loradock.serving.server import run_server
@@ -66,15 +78,23 @@ def executor(**values: Any) -> int:
     route = flags.settings(RemoteStoreSettings, values)
     if not (route.store_api_key or values["keys_file"]):  # one key for the whole installation
         route = replace(route, store_api_key=values["api_key"])
-    settings = flags.settings(ExecutorSettings, values), route
-    return run_server(_server_settings(values), lambda server: [_executor(server, *settings)])
+    settings = flags.settings(ExecutorSettings, values)
+    if http := http_port.gateway_settings(values, *_EXECUTOR):
+        http_port.check_store_certificate(http, route)
+
+    def build(server: "Server") -> list["Service"]:
+        if http:
+            http_port.add_gateway(server, http, route)
+        return [_executor(server, settings, route)]
+
+    return run_server(_server_settings(values), build)
 
 
 @click.command(cls=ServerCommand, params=flags.options(GatewaySettings, ServerAddress))
 def gateway(**values: Any) -> None:
-    """Run an OpenAI-compatible HTTP API in front of a server.
+    """Run an OpenAI-compatible HTTP API in front of a server or a fleet.
 
-    Each caller's API key is passed on to the server.
+    Each caller's API key is passed on to the server. For one server, its own --http-port does the same.
     """
     require("gateway")
     from loradock.client import AsyncClient
@@ -82,10 +102,9 @@ def gateway(**values: Any) -> None:
     from loradock_gateway.server import run_gateway
 
     _check_variables()
-    check_gateway_tls(os.environ)
     settings = flags.settings(GatewaySettings, values)
     server = flags.settings(ServerAddress, values)
-    configure_logging("info", settings.log_format)
+    configure_logging(settings.log_level, settings.log_format)
     run_gateway(settings, lambda: AsyncClient(server.address, server.store_address, security=server.security()))
 
 

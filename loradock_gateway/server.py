@@ -1,12 +1,16 @@
-"""Runs the gateway under uvicorn."""
+"""Runs the gateway under uvicorn, as a command of its own or as a server's child process."""
 
 import asyncio
 import logging
+import math
 import resource
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
 
 import uvicorn
 
@@ -14,6 +18,8 @@ from loradock.client import AsyncClient
 from loradock.errors import DeadlineExceeded, FailedPrecondition, Unauthenticated, Unavailable
 from loradock.serving.event_loop import switch_threads_quickly
 from loradock.serving.exposure import is_loopback
+from loradock.serving.http_process import Parent
+from loradock.serving.listening import join_address, listen, tls_context
 from loradock_gateway.app import make_app
 from loradock_gateway.connections import http_protocol
 from loradock_gateway.gate import KeylessRules
@@ -26,18 +32,59 @@ _SERVER_SECONDS = 30.0  # a server answers as soon as its process is up, long be
 
 def run_gateway(settings: GatewaySettings, connect: Callable[[], AsyncClient]) -> None:
     """Serves until SIGTERM or SIGINT, and then lets open requests finish."""
-    # The usual soft limit of 1,024 files is below the limits on connections.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    settings, tls = _prepare(settings)
     if closed := KeylessRules.of(settings).closed:
         if is_loopback(settings.host):
             log.info("the server checks the keys of --keys-file; no request is served unless it has keys")
         elif not asyncio.run(_server_has_keys(connect)):
             raise FailedPrecondition(closed)
-    with _listen(settings.host.strip("[]"), settings.port) as listener:
-        switch_threads_quickly()
-        asyncio.run(_serve(settings, connect, listener))
+
+    async def serve(listener: socket.socket) -> None:
+        async with _open_server(settings, tls, connect) as server:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, server.handle_exit)
+            if settings.api_key:
+                log.info("--api-key is required, unless the server has keys of its own, which then decide")
+            log.info("ready", extra={"address": join_address(*listener.getsockname()[:2])})
+            await server.serve([listener])
+
+    with listen(settings.host, settings.port, "--port") as listener:
+        asyncio.run(serve(listener))
+
+
+def run_for_parent(settings: GatewaySettings, connect: Callable[[], AsyncClient], parent: Parent) -> None:
+    """Serves on the parent's port until the parent asks for a drain, or has gone."""
+    settings, tls = _prepare(settings)
+
+    async def serve() -> None:
+        async with _open_server(settings, tls, connect) as server:
+            parent.report_ready(drain=server.drain)
+            await server.serve([parent.listener])
+
+    asyncio.run(serve())
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """Leaves signals to the caller. uvicorn would raise them again after its drain, and so die by signal."""
+        return nullcontext()
+
+    def drain(self) -> None:
+        self.should_exit = True
+
+
+def _prepare(settings: GatewaySettings) -> tuple[GatewaySettings, ssl.SSLContext | None]:
+    """Sets the process up and reads the TLS files. Returns the settings without the guards that TLS replaces."""
+    # The usual soft limit of 1,024 files is below the limits on connections.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    tls = tls_context(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    if tls:  # a web page that points its own name at the gateway fails on the certificate
+        settings = replace(settings, allow_host=(*settings.allow_host, "*"))
+    if settings.tls_client_ca:  # as on a gRPC port, certificates may stand in for keys
+        settings = replace(settings, allow_anonymous=True)
+    return settings, tls
 
 
 async def _server_has_keys(connect: Callable[[], AsyncClient]) -> bool:
@@ -61,38 +108,23 @@ async def _server_has_keys(connect: Callable[[], AsyncClient]) -> bool:
     )
 
 
-async def _serve(settings: GatewaySettings, connect: Callable[[], AsyncClient], listener: socket.socket) -> None:
+@asynccontextmanager
+async def _open_server(
+    settings: GatewaySettings, tls: ssl.SSLContext | None, connect: Callable[[], AsyncClient]
+) -> AsyncIterator[_Uvicorn]:
+    switch_threads_quickly()
     async with connect() as client:
         app = make_app(client, settings)
         config = uvicorn.Config(
             app,
-            http=http_protocol(settings),
+            http=http_protocol(settings, tls),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=settings.grace,
+            timeout_graceful_shutdown=math.ceil(settings.grace),
         )
-        server = uvicorn.Server(config)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            # uvicorn raises the signal again after its drain, which would turn a clean stop into a death by signal.
-            signal.signal(number, server.handle_exit)
-        host, port = listener.getsockname()[:2]
-        if not is_loopback(host):
-            log.warning("listening beyond loopback without TLS: keys and prompts travel in the clear")
-        if settings.api_key:
-            log.info("--api-key is required, unless the server has keys of its own, which then decide")
-        log.info("ready", extra={"address": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"})
+        if not (tls or is_loopback(settings.host)):
+            log.warning("serving HTTP beyond loopback without TLS: keys and prompts travel in the clear")
         async with aclosing(app.state.responses):
-            await server.serve([listener])
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise FailedPrecondition(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Change --port or --host."
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; tokens must not wait
-    return listener
+            yield _Uvicorn(config)

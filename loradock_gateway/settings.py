@@ -1,4 +1,7 @@
-"""Defines what the gateway is started with."""
+"""Defines what the gateway is started with.
+
+Each field is a flag of `serve` and `executor` too. There, a name that the server also has is one flag for both.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +19,14 @@ class GatewaySettings:
     )
     keys_file: Path | None = setting("The server's keys file. If given, a server without keys serves no request.", None)
     allow_anonymous: bool = setting("Listen beyond loopback even without keys.", False)
+    tls_cert: Path | None = setting("The gateway's own certificate chain (PEM). Turns HTTPS on.", None)
+    tls_key: Path | None = setting("That certificate's private key (PEM).", None)
+    tls_client_ca: Path | None = setting("Require callers' certificates signed by this authority (PEM).", None)
     allow_origin: tuple[str, ...] = setting(
         "Let web pages of this origin call, as in http://localhost:3000, or of any with *. Repeatable.", ()
     )
     allow_host: tuple[str, ...] = setting(
-        "Without keys, also answer under this host name, or under any with *. Repeatable.", ()
+        "Without keys or TLS, also answer under this host name, or under any with *. Repeatable.", ()
     )
     served_model_name: tuple[str, ...] = setting(
         "A name for the base model, which /v1/models lists in place of its id. Repeatable.", ()
@@ -40,5 +46,6 @@ class GatewaySettings:
     response_store_size: Bytes = setting(
         "Room for one tenant's stored responses; the oldest go first. 0 stores none.", Bytes(64 * MIB), minimum=0
     )
-    grace: int = setting("Seconds that open requests get to finish after SIGTERM.", 30, minimum=0)
+    grace: float = setting("Seconds that open requests get to finish after SIGTERM.", 30.0, minimum=0)
+    log_level: Literal["debug", "info", "warning", "error"] = setting("The least severe lines to log.", "info")
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")

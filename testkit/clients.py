@@ -1,5 +1,6 @@
 """Ways to call a server: the command, a gateway, and the model and request that most calls use."""
 
+import os
 import sys
 
 from testkit.stack import Loradock
@@ -14,9 +15,11 @@ class Gateway(Loradock):
     def __init__(self, address, env=None, **flags):
         super().__init__("gateway", address=address, metrics_port=None, **flags)
         self.env |= env or {}
-        self.url = f"http://{self.address}"
 
-    def openai(self, key):
-        import openai
+    def command(self):
+        """scripts/check_floors.py names another environment's Python."""
+        return [os.environ.get("TESTKIT_GATEWAY_PYTHON", sys.executable), *super().command()[1:]]
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+    @property
+    def url(self):
+        return f"{'https' if self.flags.get('tls_cert') else 'http'}://{self.address}"

@@ -73,10 +73,24 @@ class Loradock(Server):
     def pid(self):
         return self.process.pid
 
+    @property
+    def url(self):
+        """The root of the OpenAI API, on a server that was given `http_port`."""
+        return f"{'https' if self.flags.get('tls_cert') else 'http'}://127.0.0.1:{self.flags['http_port']}"
+
+    def openai(self, key, **options):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, **options)
+
     def engine(self):
-        return next(
-            child for child in psutil.Process(self.pid).children() if "gpu_executor.core.worker" in child.cmdline()
-        )
+        return self._child("gpu_executor.core.worker")
+
+    def http_process(self):
+        return self._child("loradock_cli.http_child")
+
+    def _child(self, module):
+        return next(child for child in psutil.Process(self.pid).children() if module in child.cmdline())
 
     @contextmanager
     def engine_frozen(self):

@@ -4,10 +4,9 @@ import asyncio
 import logging
 import signal
 import socket
-import ssl
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,10 +17,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 
 from loradock.errors import FailedPrecondition
 from loradock.rpc import SERVER_OPTIONS
-from loradock.serving.access import Access
-from loradock.serving.calls import Calls
+from loradock.serving.access import Access, Caller
+from loradock.serving.calls import Calls, Context
 from loradock.serving.event_loop import cancel_and_wait, switch_threads_quickly
 from loradock.serving.exposure import ANONYMOUS_ADVICE
+from loradock.serving.http_process import HttpProcess
+from loradock.serving.listening import join_address, listen, tls_context
 from loradock.serving.logs import configure_logging
 from loradock.serving.settings import ServerSettings
 
@@ -56,6 +57,17 @@ class LocalAccess:
     key: str = field(repr=False)
 
 
+class _ServerCalls(Calls):
+    """Keeps taking the HTTP process's calls during a drain, since one open HTTP request may make many."""
+
+    draining = False
+
+    def handle(self, context: Context, *args: Any, **options: Any) -> AbstractAsyncContextManager[Caller]:  # type: ignore[override]
+        if self.draining and context.peer().startswith("unix"):
+            options["any_phase"] = True
+        return super().handle(context, *args, **options)
+
+
 class Server:
     """Takes its port at once, so that a clash shows before any model is read. Make it inside the event loop."""
 
@@ -68,25 +80,35 @@ class Server:
         self._settings = settings
         self._access = Access(settings.keys_file, settings.api_key)
         self.registry = CollectorRegistry()
-        self.calls = Calls(self._access, self.registry)
+        self.calls = _ServerCalls(self._access, self.registry)
         self.calls.phase = "starting"
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._services: list[Service] = []
+        self._local: LocalAccess | None = None
+        self._http: HttpProcess | None = None
         self._cleanup = ExitStack()
         self._host = settings.host.strip("[]")
         port = self._bind()
-        self.address = _join(self._host, port)
+        self.address = join_address(self._host, port)
         self.name = f"{socket.gethostname()}:{port}"  # the same after a restart, and unlike any other server's
 
     def open_local(self) -> LocalAccess:
         """Listens on a socket in a private folder too, for a key with the executor role. Call it before `start`."""
-        # A socket's path has at most 107 bytes.
-        parent = None if len(tempfile.gettempdir()) < 64 else "/tmp"
-        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loradock-", dir=parent))
-        address = f"unix:{folder}/local.sock"
-        self._grpc.add_insecure_port(address)
-        return LocalAccess(address, self._access.local_key)
+        if self._local is None:
+            # A socket's path has at most 107 bytes.
+            parent = None if len(tempfile.gettempdir()) < 64 else "/tmp"
+            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loradock-", dir=parent))
+            self._local = LocalAccess(f"unix:{folder}/local.sock", self._access.local_key)
+            self._grpc.add_insecure_port(self._local.address)
+        return self._local
+
+    def open_http(self, port: int, module: str, settings: object) -> None:
+        """Takes an HTTP port at once, for a child process that `start` runs before any service."""
+        listener = listen(self._host, port, "--http-port")
+        scheme = "https" if self._settings.tls_cert else "http"
+        url = f"{scheme}://{join_address(self._host, listener.getsockname()[1])}"
+        self._http = HttpProcess(listener, url, module, settings)
 
     async def start(self, services: Sequence[Service]) -> None:
         """Starts them in order. Until all are ready, health is NOT_SERVING and calls are UNAVAILABLE."""
@@ -102,16 +124,22 @@ class Server:
         log.info("listening", extra={"address": self.address, "keys": self._access.has_keys})
         if self._settings.open_to_anyone:
             log.warning("--allow-anonymous: anyone who reaches this address can use, replace or delete adapters")
+        if self._http:
+            await self._http.start()
         for service in services:
             self._services.append(service)
             await service.start()
         self.calls.phase = "serving"
         for name in ("", *names):
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        log.info("ready", extra={"address": self.address})
+        log.info("ready", extra={"address": self.address} | ({"url": self._http.url} if self._http else {}))
+
+    async def wait_failed(self) -> str:
+        """Returns the reason once a service or the HTTP process can serve no more."""
+        return await _first(*(part.wait_failed() for part in (*self._services, self._http) if part))
 
     async def drain(self) -> None:
-        """Turns health down, and waits for the open calls.
+        """Turns health down, and waits for the open calls and HTTP requests, which share one grace period.
 
         The server keeps listening meanwhile: probes must see NOT_SERVING, and an embedded executor still pulls.
         """
@@ -120,10 +148,16 @@ class Server:
         log.info("draining", extra={"grace": self._settings.grace})
         await asyncio.sleep(self._settings.drain_delay)
         self.calls.phase = "stopping"
+        self.calls.draining = True
         try:
-            await asyncio.wait_for(self.calls.wait_idle(), self._settings.grace)
+            async with asyncio.timeout(self._settings.grace):
+                if self._http:
+                    await self._http.drain()
+                await self.calls.wait_idle()
         except TimeoutError:
             log.warning("the grace period is over; ending the calls that are still open")
+        finally:
+            self.calls.draining = False
 
     async def stop(self) -> None:
         """Calls that are still open end as UNAVAILABLE."""
@@ -133,11 +167,13 @@ class Server:
             for service in reversed(self._services):
                 await service.leave()
             await self._grpc.stop(_FLUSH_SECONDS)
+            if self._http:  # after gRPC, so that it passes on how the last calls ended
+                await self._http.close()
             for service in reversed(self._services):
                 await service.close()
 
     def _bind(self) -> int:
-        address = _join(self._host, self._settings.port)
+        address = join_address(self._host, self._settings.port)
         credentials = _credentials(self._settings)
         try:
             if credentials:
@@ -161,7 +197,7 @@ class Server:
             ) from error
         self._cleanup.callback(http.server_close)
         self._cleanup.callback(http.shutdown)
-        url = f"http://{_join(self._host, http.server_port)}/metrics"
+        url = f"http://{join_address(self._host, http.server_port)}/metrics"
         log.info("serving metrics, which name no tenant or adapter, without keys or TLS", extra={"url": url})
 
 
@@ -181,13 +217,12 @@ async def _run(settings: ServerSettings, build: Callable[[Server], Sequence[Serv
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     server = Server(settings)
     try:
-        services = build(server)
-        await _first(server.start(services), signals.get())
+        await _first(server.start(build(server)), signals.get())
         if server.calls.phase == "starting":
             return 0
-        failure = await _first(*(service.wait_failed() for service in services), signals.get())
+        failure = await _first(server.wait_failed(), signals.get())
         if failure is None:
-            failure = await _first(*(service.wait_failed() for service in services), server.drain(), signals.get())
+            failure = await _first(server.wait_failed(), server.drain(), signals.get())
         if failure is None:
             return 0
         log.error("stopping after a failure", extra={"cause": failure})
@@ -207,29 +242,10 @@ async def _first(*work: Awaitable[Any]) -> Any:
 
 
 def _credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
-    cert = settings.tls_cert
-    key = settings.tls_key
-    client_ca = settings.tls_client_ca
-    if not (cert or key or client_ca):
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    # gRPC reports bad files only as a failure to bind, so let OpenSSL say what is wrong with them.
+    if not (tls_context(cert, key, client_ca) and cert and key):
         return None
-    if not (cert and key):
-        raise FailedPrecondition("TLS needs both --tls-cert and --tls-key.")
-    try:
-        pair = (key.read_bytes(), cert.read_bytes())
-        authority = client_ca.read_bytes() if client_ca else None
-        # gRPC reports bad files only as a failure to bind, so let OpenSSL say what is wrong with them.
-        check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        check.load_cert_chain(cert, key, password="")
-        if client_ca:
-            check.load_verify_locations(client_ca)
-    except ssl.SSLError as error:
-        raise FailedPrecondition(
-            f"The TLS files must be PEM, and --tls-key the unencrypted key of --tls-cert ({error.reason or error})."
-        ) from error
-    except OSError as error:
-        raise FailedPrecondition(f"Cannot read {error.filename}: {error.strerror}.") from error
+    authority = client_ca.read_bytes() if client_ca else None
+    pair = (key.read_bytes(), cert.read_bytes())
     return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
-
-
-def _join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

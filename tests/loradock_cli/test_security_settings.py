@@ -25,7 +25,7 @@ def start(loradock, monkeypatch):
         raise FailedPrecondition(LISTENS)
 
     monkeypatch.setattr(Server, "_bind", listen)
-    monkeypatch.setattr(gateway_server, "_listen", listen)
+    monkeypatch.setattr(gateway_server, "listen", listen)
     monkeypatch.setattr("loradock.serving.server.configure_logging", lambda *_: None)
     monkeypatch.setattr("loradock.serving.logs.configure_logging", lambda *_: None)
 
@@ -82,7 +82,8 @@ def test_a_variable_that_would_protect_nothing_stops_the_start(start, verb, vari
 def test_tls_that_a_server_would_not_apply_stops_the_start(start):
     assert "without TLS" in start("serve", TLS="true")
     assert "--store-tls-ca" in start("executor", TLS_CA="ca.pem")
-    assert "plain HTTP" in start("gateway", TLS_CERT="c.pem", TLS_KEY="k.pem")
+    assert "Cannot read k.pem" in start("gateway", TLS_CERT="c.pem", TLS_KEY="k.pem")
+    assert "both --tls-cert and --tls-key" in start("gateway", TLS_CLIENT_CA="ca.pem")
     assert LISTENS in start("serve", TLS="false")
     assert LISTENS in start("serve", TLS_CA="ca.pem", TLS_CERT="c.pem", TLS_KEY="k.pem")
 

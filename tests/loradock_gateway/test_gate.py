@@ -178,10 +178,10 @@ def test_no_host_header_with_a_foreign_name_passes(before, after):
 def run(loradock, monkeypatch):
     """Runs the command up to the point where it would open its socket."""
 
-    def listen(host, port):
+    def listen(host, port, flag):
         raise FailedPrecondition(f"would listen on {host}")
 
-    monkeypatch.setattr(gateway_server, "_listen", listen)
+    monkeypatch.setattr(gateway_server, "listen", listen)
     monkeypatch.setattr(gateway_server, "_SERVER_SECONDS", 0.2)
     monkeypatch.setattr("loradock.serving.logs.configure_logging", lambda *_: None)
     return lambda *flags: loradock("gateway", "--host", "0.0.0.0", *flags, code=1).err

@@ -9,12 +9,13 @@ from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSet
 from loradock.serving.settings import ServerSettings
 from loradock_cli import flags
 from loradock_cli.connection import Connection
+from loradock_cli.http_port import HttpSettings
 from loradock_cli.rank import RankSettings
 from loradock_gateway.settings import GatewaySettings
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/configuration.md"
 _CLASSES = (ServerSettings, ExecutorSettings, RemoteStoreSettings, StoreSettings, GatewaySettings, Connection)
-_CLASSES += (RankSettings,)
+_CLASSES += (RankSettings, HttpSettings)
 _TABLE = re.compile(r"<!-- (\w+) -->\n(?:\|.*\n)*")
 
 
