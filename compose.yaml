@@ -81,10 +81,11 @@ services:
 
   executor:
     build: {context: ., dockerfile: deploy/Dockerfile, target: executor}
-    command: [executor, --allow-anonymous]
+    command: [executor, --allow-anonymous, --allow-host=executor]
     environment:
       <<: *server
       LORADOCK_PORT: 50051
+      LORADOCK_HTTP_PORT: 8000
       LORADOCK_METRICS_PORT: 9101
       LORADOCK_DEVICE: cuda
       LORADOCK_EXECUTOR_ID: compose # a new container finds the last one's recency order in Redis
@@ -98,34 +99,16 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
-    ports: ["127.0.0.1:50051:50051"]
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
     volumes: [cache:/cache]
     depends_on:
       store: {condition: service_healthy}
       redis: {condition: service_healthy}
     healthcheck:
       <<: *checks
-      test: [CMD, healthcheck.py, "127.0.0.1:50051"]
+      test: [CMD, healthcheck.py, "http://127.0.0.1:8000/health"] # which asks the gRPC server in turn
       start_period: 30m # the first start downloads the model
     init: true # reaps the engine process
-    stop_grace_period: 40s
-    restart: unless-stopped
-
-  gateway:
-    profiles: [gateway]
-    build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
-    command: [gateway, --allow-anonymous, --allow-host=gateway]
-    environment:
-      LORADOCK_HOST: 0.0.0.0
-      LORADOCK_PORT: 8000
-      LORADOCK_ADDRESS: executor:50051
-      LORADOCK_STORE_ADDRESS: store:50052
-    ports: ["127.0.0.1:8000:8000"]
-    depends_on:
-      executor: {condition: service_healthy}
-    healthcheck:
-      <<: *checks
-      test: [CMD, healthcheck.py, "http://127.0.0.1:8000/health"]
     stop_grace_period: 40s
     restart: unless-stopped
 

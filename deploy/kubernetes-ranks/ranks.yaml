@@ -52,7 +52,7 @@ spec:
     matchLabels: {app: executor}
   ingress:
     - from: [{podSelector: {matchLabels: {app: ranks}}}]
-    - ports: [{port: grpc}, {port: metrics}]
+    - ports: [{port: grpc}, {port: http}, {port: metrics}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -23,6 +23,7 @@ spec:
           args:
             - executor
             - --device=cuda
+            - --http-port=8000 # for routers and controllers that call each pod; other clients use the service `gateway`
             - --store-address=store:50051
             - --redis-url=redis://redis:6379/0
             - --host-cache-size=16GiB # counts towards the memory below
@@ -32,7 +33,10 @@ spec:
           envFrom:
             - configMapRef: {name: servers}
             - secretRef: {name: huggingface, optional: true}
-          ports: [{name: grpc, containerPort: 50051}, {name: metrics, containerPort: 9100}]
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9100}
           resources:
             requests: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1, ephemeral-storage: 64Gi} # the model, and spills
             limits: {memory: 32Gi, nvidia.com/gpu: 1}
@@ -52,7 +56,7 @@ metadata:
 spec:
   clusterIP: None # one DNS record for each ready pod
   selector: {app: executor}
-  ports: [{name: grpc, port: 50051}]
+  ports: [{name: grpc, port: 50051}, {name: http, port: 8000}]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,12 +1,13 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: loradock
-resources: [namespace.yaml, redis.yaml, store.yaml, executor.yaml, proxy.yaml, ../haproxy]
+resources: [namespace.yaml, redis.yaml, store.yaml, executor.yaml, proxy.yaml, gateway.yaml, ../haproxy]
 
 # Build these from deploy/Dockerfile, push them, and give each its newName.
 images:
   - {name: loradock-store, newTag: 0.1.0}
   - {name: loradock-executor, newTag: 0.1.0}
+  - {name: loradock-gateway, newTag: 0.1.0}
 
 configMapGenerator:
   - name: servers

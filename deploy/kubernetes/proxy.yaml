@@ -32,7 +32,7 @@ spec:
       volumes:
         - {name: config, configMap: {name: proxy}}
 ---
-# The one address that clients need, for generating and for managing adapters.
+# The one address that gRPC clients need, for generating and for managing adapters.
 apiVersion: v1
 kind: Service
 metadata:

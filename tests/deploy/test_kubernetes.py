@@ -10,11 +10,14 @@ from adapter_store.settings import StoreSettings
 from gpu_executor.front.service.settings import ExecutorSettings, RemoteStoreSettings
 from loradock.serving.settings import ServerSettings
 from loradock.settings import parse_bytes
+from loradock_cli.http_port import HttpSettings
+from loradock_cli.main import cli
 from loradock_cli.rank import rank
+from loradock_cli.servers import gateway
 from testkit.services import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-SETTINGS = {"store": [StoreSettings], "executor": [ExecutorSettings, RemoteStoreSettings]}
+SETTINGS = {"store": [StoreSettings], "executor": [ExecutorSettings, RemoteStoreSettings, HttpSettings]}
 
 
 def build(folder):
@@ -70,7 +73,21 @@ def test_servers_get_real_settings_probes_and_time_to_drain(objects, name):
         assert pod(objects, name)["containers"][0][probe]["grpc"]["port"] == int(given["port"])
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+def test_the_openai_endpoint_calls_through_the_proxy_and_each_executor_has_one_too(objects):
+    (container,) = pod(objects, "gateway")["containers"]
+    given = gateway.make_context("gateway", container["args"][1:], **cli.context_settings).params
+    (proxy_port,) = objects["Service", "loradock"]["spec"]["ports"]
+    assert given["address"] == f"loradock:{proxy_port['port']}"
+    assert given["redis_url"] == settings(objects, "executor")["redis_url"]
+    assert objects["Service", "gateway"]["spec"]["ports"] == [{"name": "http", "port": given["port"]}]
+    pause = float(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    grace = float(settings(objects, "gateway")["grace"])
+    assert pod(objects, "gateway")["terminationGracePeriodSeconds"] > pause + grace
+    http = {"name": "http", "containerPort": int(settings(objects, "executor")["http_port"])}
+    assert http in pod(objects, "executor")["containers"][0]["ports"]
+
+
+@pytest.mark.parametrize("name", [*SETTINGS, "gateway"])
 def test_no_server_starts_without_the_key(objects, name):
     (variable,) = pod(objects, name)["containers"][0]["env"]
     secret = {"secretKeyRef": {"name": "api-key", "key": "LORADOCK_API_KEY"}}
