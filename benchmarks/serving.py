@@ -1,19 +1,21 @@
-"""The reference workloads through gRPC with streamed text, against the same engine called directly.
+"""The reference workloads through gRPC and HTTP with streamed text, against the same engine called directly.
 
-Without a GPU, the engine is the idle one that takes as long as an H100 at the targets. Client, front and engine are
-separate processes either way.
+Without a GPU, the engine is the idle one that takes as long as an H100 at the targets. Client, gateway, front and
+engine are separate processes either way.
 """
 
 import asyncio
+import json
 import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -27,6 +29,7 @@ from benchmarks.workloads import REFERENCE, Request, Run, Setup, run_on, start_e
 from gpu_executor.core.runner import startup
 from loradock.client import AsyncClient, Generation
 from loradock.model.families import describe
+from testkit.services import free_port
 from testkit.shapes import random_adapter, write_config, write_peft
 from testkit.stack import Serve
 
@@ -71,6 +74,34 @@ async def stream_all(client: AsyncClient, requests: Sequence[Request]) -> None:
     await asyncio.gather(*map(stream, requests))
 
 
+async def stream_all_over_http(port: int, requests: Sequence[Request]) -> None:
+    """Streams completions over bare sockets. An SDK's parsing would take cores from the server that is measured."""
+
+    async def stream(request: Request) -> None:
+        options = {"max_tokens": request.max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        body = json.dumps({"model": f"a{request.adapter}", "prompt": request.prompt, **options})
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with closing(writer):
+            writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode())
+            reply = await reader.read()
+        # The gateway never splits an event between HTTP chunks.
+        *events, last = [line.removeprefix(b"data: ") for line in reply.splitlines() if line.startswith(b"data: ")] or [
+            b""
+        ]
+        assert last == b"[DONE]", reply[-500:]
+        text = "".join(
+            choice["text"] for event in json.loads(b"[%b]" % b",".join(events)) for choice in event["choices"]
+        )
+        assert len(text.split()) == request.max_tokens
+
+    await asyncio.gather(*map(stream, requests))
+
+
+def blocking(loop: asyncio.Runner, stream: Callable[[Sequence[Request]], Coroutine[Any, Any, None]]) -> Run:
+    return lambda requests: loop.run(stream(requests))
+
+
 def write_model(folder: Path, setup: Setup) -> Path:
     words = Tokenizer(WordLevel({f"w{n}": n for n in range(setup.config["vocab_size"])}, "w0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(write_config(folder, setup.config))
@@ -93,6 +124,7 @@ def rows(folder: Path) -> Iterator[Row]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             direct = process.submit(direct_rates, model, sized, adapters if max_batch == 64 else 64).result()
         flags = sized.settings | {"host_cache_size": setup.host_cache_size, "data_dir": folder / "data"}
+        flags["http_port"] = free_port()
         server = (Serve if ON_GPU else IdleServe)(model, **flags)
         server.env["PYTHONPATH"] = os.pathsep.join(sys.path)  # it runs in a folder of its own
         if ON_GPU and max_batch == 64:
@@ -105,16 +137,17 @@ def rows(folder: Path) -> Iterator[Row]:
             if max_batch == 64:
                 list(threads.map(partial(upload, server), range(unused.stop)))
             client = AsyncClient(server.address)
-
-            def run(requests: Sequence[Request], client: AsyncClient = client, loop: asyncio.Runner = loop) -> None:
-                loop.run(stream_all(client, requests))
-
-            for name, rate in rates(sized, run).items():
-                remark = f"{rate:,.0f} of {direct[name]:,.0f} tokens/s"
-                yield Row(f"Through gRPC: {name}", rate / direct[name] * 100, "%", at_least=95, remark=remark)
+            runs = {
+                "gRPC": blocking(loop, partial(stream_all, client)),
+                "HTTP": blocking(loop, partial(stream_all_over_http, flags["http_port"])),
+            }
+            for protocol, run in runs.items():
+                for name, rate in rates(sized, run).items():
+                    remark = f"{rate:,.0f} of {direct[name]:,.0f} tokens/s"
+                    yield Row(f"Through {protocol}: {name}", rate / direct[name] * 100, "%", at_least=95, remark=remark)
             if ON_GPU and max_batch == 64:
                 yield Row("Ready, with a warm Triton cache", ready, "s", 30)
-                yield Row("First token, adapter in the store", setup.first_token_ms(run, unused), "ms", 150)
+                yield Row("First token, adapter in the store", setup.first_token_ms(runs["gRPC"], unused), "ms", 150)
             loop.run(client.close())
 
 
