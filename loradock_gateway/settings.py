@@ -31,6 +31,18 @@ class GatewaySettings:
     served_model_name: tuple[str, ...] = setting(
         "A name for the base model, which /v1/models lists in place of its id. Repeatable.", ()
     )
+    load_root: Path | None = setting(
+        "A folder below which /v1/load_lora_adapter may read. {tenant} stands for the caller's, and without it only "
+        "the tenant `default` may.",
+        None,
+    )
+    list_adapters: Literal["stored", "loaded"] = setting(
+        "Which adapters /v1/models lists: all in the store, or as in vLLM those loaded through this gateway.", "stored"
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = setting(
+        "Whether log-probabilities are the model's own, or those after temperature and filters.", "raw_logprobs"
+    )
+    max_pause: float = setting("Seconds after which a /pause ends without a /resume.", 120.0, minimum=0.1)
     max_body_size: Bytes = setting("The largest request body.", Bytes(3 * MIB), minimum=1)
     header_timeout: float = setting(
         "Seconds that a connection may take to send a request's line and headers.", 10.0, minimum=0.1
