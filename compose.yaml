@@ -112,6 +112,26 @@ services:
     stop_grace_period: 40s
     restart: unless-stopped
 
+  # A separate gateway, as a fleet would have. One executor needs none.
+  gateway:
+    profiles: [gateway]
+    build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
+    command: [gateway, --allow-anonymous, --allow-host=gateway]
+    environment:
+      LORADOCK_HOST: 0.0.0.0
+      LORADOCK_PORT: 8001
+      LORADOCK_ADDRESS: executor:50051
+      LORADOCK_STORE_ADDRESS: store:50052
+      LORADOCK_REDIS_URL: redis://redis:6379/0
+    ports: ["127.0.0.1:8001:8001"]
+    depends_on:
+      executor: {condition: service_healthy}
+    healthcheck:
+      <<: *checks
+      test: [CMD, healthcheck.py, "http://127.0.0.1:8001/health"]
+    stop_grace_period: 40s
+    restart: unless-stopped
+
   prometheus:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0

@@ -31,5 +31,4 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --constraint /wheel/constraints.txt "$(echo /wheel/*.whl)[executor,gateway]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
-EXPOSE 50051 8000
 CMD ["executor"]

@@ -22,7 +22,7 @@ from testkit.services import Server, free_port, program, remove_weed_sockets, we
 
 ROOT = Path(__file__).parents[2]
 CPU = ("-f", "deploy/compose.cpu.yaml")
-PROFILES = ("--profile", "monitoring")
+PROFILES = ("--profile", "gateway", "--profile", "monitoring")
 KEY = "one key for the store, the executor and their clients"
 OURS = {"loradock": Path(sys.executable).with_name("loradock"), "healthcheck.py": ROOT / "deploy/healthcheck.py"}
 
@@ -46,7 +46,7 @@ def test_the_default_stack_has_a_gpu_and_one_switch_takes_it_away():
 
 def test_services_are_pinned_checked_and_on_loopback():
     services = config(*PROFILES)
-    assert set(services) - set(config()) == {"prometheus", "grafana"}
+    assert set(services) - set(config()) == {"gateway", "prometheus", "grafana"}
     for service in services.values():
         assert "build" in service or re.search(r":v?\d+\.\d+", service["image"])
         assert service["healthcheck"]["test"]
@@ -73,7 +73,7 @@ class Network:
 
     def __init__(self, services):
         self._hosts = re.compile(rf"\b(?:{'|'.join(services)})(?=:\d)|0\.0\.0\.0")
-        self.ports = {port: free_port() for port in (8333, 6379, 50051, 50052, 9101, 9102, 8000)}
+        self.ports = {port: free_port() for port in (8333, 6379, 50051, 50052, 9101, 9102, 8000, 8001)}
 
     def rewrite(self, text: str) -> str:
         text = self._hosts.sub("127.0.0.1", text)
@@ -116,7 +116,7 @@ class Container(Server):
 
 @pytest.fixture(scope="module")
 def stack(tiny_llama):
-    services = config(*CPU, MODEL=str(tiny_llama), HOST_CACHE_GIB="1", LORADOCK_API_KEY=KEY)
+    services = config(*CPU, "--profile", "gateway", MODEL=str(tiny_llama), HOST_CACHE_GIB="1", LORADOCK_API_KEY=KEY)
     network, running = Network(services), {}
     with ExitStack() as cleanup:
 
@@ -128,7 +128,7 @@ def stack(tiny_llama):
                 cleanup.callback(running[name].close)
                 running[name].start()
 
-        up("executor")
+        up("gateway")
         assert set(running) == set(services)
         yield network, running
 
@@ -146,8 +146,9 @@ def test_the_stack_serves_an_upload(answer, tiny_llama, tiny_adapters):
     Reference(tiny_llama, tiny_adapters["a"]).assert_greedy([5, 6, 7], answer.token_ids, answer.logprobs)
 
 
-def test_the_openai_endpoint_reaches_both_services_and_requires_the_key(stack, answer):
-    with openai.OpenAI(base_url=f"http://{stack[1]['executor'].published[1]}/v1", api_key=KEY) as api:
+@pytest.mark.parametrize("service", ["executor", "gateway"])
+def test_the_openai_endpoint_reaches_both_services_and_requires_the_key(stack, answer, service):
+    with openai.OpenAI(base_url=f"http://{stack[1][service].published[-1]}/v1", api_key=KEY) as api:
         assert "a" in [model.id for model in api.models.list()]
         assert api.completions.create(model="a", prompt="Hello", max_tokens=2).usage.completion_tokens > 0
         with pytest.raises(openai.AuthenticationError):
