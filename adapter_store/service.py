@@ -1,6 +1,7 @@
 """Starts and ends AdapterStoreService, and passes each call to its handler in `rpcs/`."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -67,6 +68,7 @@ _ROLES: dict[str, tuple[str, ...]] = {
     "PruneVersions": ("upload",),
     "ExportAdapter": ("upload",),
     "GetUsage": ("admin", "executor"),
+    "GetCanaryReport": ("upload",),
     "CollectGarbage": ("admin",),
     "ListModels": (),
     "SetPin": ("executor",),
@@ -159,6 +161,7 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
             exports=owned(Exports(catalog, pulls, staging, writers)),
             listings=owned(Listings(catalog, states, readers)),
             lookups=owned(Lane("store-lookup", 32, readers)),
+            location=settings.s3_url or os.fsencode(settings.data_dir.absolute()).decode(errors="backslashreplace"),
             storage_timeout=settings.s3_timeout,
             transfer_timeout=settings.transfer_timeout,
         ),
@@ -179,6 +182,7 @@ def _build_handlers(settings: StoreSettings, calls: Calls, metrics: StoreMetrics
             UsageRecords(catalog),
             reports=reports,
             totals=owned(Lane("store-usage", 2, calls.tenants("admin"))),
+            canaries=owned(Lane("store-canary", 2, writers)),
             sweeps=owned(Lane("store-gc", 1)),
             commit_deadline=settings.commit_deadline,
             usage_days=settings.usage_days,

@@ -15,8 +15,6 @@ class ExecutorLimits:
     host_cache_bytes: int
     dtype: str
     fp8: bool
-    table_bytes: int
-    alignment: int
     base_fingerprint: str
     accepted_bases: tuple[str, ...]
     ranks: int = 1

@@ -1,12 +1,13 @@
 """The commands that manage stored adapters."""
 
 import sys
+from typing import Any
 
 import click
 
-from loradock.client import Adapter, AdapterVersion, Client, ReleaseEvent
+from loradock.client import Adapter, AdapterPage, AdapterVersion, Client, ReleaseEvent
 from loradock.errors import Cancelled, FailedPrecondition
-from loradock.names import Reference
+from loradock.names import Reference, quote
 from loradock.settings import format_bytes
 from loradock_cli.connection import Connection, client_command, model_option
 from loradock_cli.flags import read_labels
@@ -24,6 +25,7 @@ from loradock_cli.terminal import (
 )
 
 _COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", ""]
+_LARGEST_PAGE = 1000
 
 
 def _cells(version: AdapterVersion, remarks: list[str]) -> list[object]:
@@ -40,6 +42,8 @@ def _labels(adapter: Adapter) -> list[str]:
 
 
 @client_command("list")
+@click.argument("prefix", default="")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="List at most N adapters.")
 @click.option(
     "--label",
     "-l",
@@ -49,18 +53,49 @@ def _labels(adapter: Adapter) -> list[str]:
     help="List only adapters with this label. Repeatable.",
 )
 @model_option
-def list_(connection: Connection, labels: tuple[str, ...], model_id: str | None, as_json: bool) -> None:
-    """List the adapters, each at its current version."""
-    with connection.client() as client:
-        adapters = list(client.adapters(model_id=model_id, labels=labels, include_staged=True))
-    if as_json:
-        return print_json({"adapters": adapters})
-    if not adapters:
-        hint = (
-            "No adapter has those labels." if labels else "No adapters yet. Add one with `loradock upload NAME SOURCE`."
+def list_(
+    connection: Connection, prefix: str, limit: int | None, labels: tuple[str, ...], model_id: str | None, as_json: bool
+) -> None:
+    """List the adapters, each at its current version.
+
+    With a PREFIX, list only the names that start with it.
+    """
+    with connection.client() as client:  # one beyond the limit shows whether there are more
+        found, page = _find(
+            client, limit + 1 if limit else sys.maxsize, prefix=prefix, labels=labels, model_id=model_id
         )
-        return say(hint, err=True)
+    adapters = found[:limit]
+    more = len(found) > len(adapters)
+    if as_json:
+        place = {"tenant": page.tenant, "model_id": page.model_id, "location": page.location}
+        return print_json({"adapters": adapters, "more": more, **place})
+    if not adapters:
+        return say(_nothing_found(page, connection.store_address or connection.address, prefix, labels), err=True)
     print_rows(["Name", *_COLUMNS], ([one.name, *_cells(one.current, _name_remarks(one))] for one in adapters))
+    if more:
+        say("There are more. Raise --limit to see them.", err=True)
+
+
+def _find(client: Client, count: int, **query: Any) -> tuple[list[Adapter], AdapterPage]:
+    """Returns at least `count` adapters if there are so many, and the last page that it read."""
+    found: list[Adapter] = []
+    size = count
+    token = ""
+    while True:
+        size = min(size, _LARGEST_PAGE)
+        page = client.list_page(page_size=size, page_token=token, include_staged=True, **query)
+        found += page.adapters
+        token = page.next_page_token
+        if not token or len(found) >= count:
+            return found, page
+        size *= 2  # few names match, so small pages would take many calls
+
+
+def _nothing_found(page: AdapterPage, address: str, prefix: str, labels: tuple[str, ...]) -> str:
+    filters = (f" starting with {quote(prefix)}" if prefix else "") + (" with those labels" if labels else "")
+    place = f", which keeps them in {page.location}" if page.location else ""
+    hint = "" if filters else " Add one with `loradock upload NAME SOURCE`."
+    return f"No adapters{filters} for the tenant {page.tenant} and the model {page.model_id} at {address}{place}.{hint}"
 
 
 def _name_remarks(adapter: Adapter) -> list[str]:

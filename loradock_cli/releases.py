@@ -1,12 +1,14 @@
 """The commands that decide which version answers."""
 
 import math
+from datetime import UTC, datetime
 
 import click
 
+from loradock.client.results import CanaryReport, UsageRecord
 from loradock.names import Reference, quote
 from loradock_cli.connection import Connection, client_command, expect_option, model_option
-from loradock_cli.terminal import done, short_digest
+from loradock_cli.terminal import done, local_time, print_json, print_rows, say, short_digest, short_duration
 
 
 @client_command("promote")
@@ -90,14 +92,20 @@ def _fraction(context: click.Context, option: click.Parameter, text: str | None)
 def canary(
     connection: Connection, adapter: str, fraction: float | None, end: bool, model_id: str | None, as_json: bool
 ) -> None:
-    """Send a fraction of an adapter's requests to another version.
+    """Send a fraction of requests to another version, or see how it does.
 
     For example, `loradock canary pirate@4 10%` sends a tenth of the requests for pirate to version 4. FRACTION is a
     percentage, or a number such as 0.1. Requests with the same canary key get the same version. The canary ends when
     you promote its version or roll back.
+
+    `loradock canary pirate` shows the canary's errors, latencies and tokens beside those of the current version.
     """
+    if fraction is None and not end and Reference.parse(adapter).is_bare:
+        with connection.client() as client:
+            report = client.canary_report(adapter, model_id=model_id)
+        return print_json(report) if as_json else _print_canary(report)
     if end == (fraction is not None):
-        raise click.UsageError("Give NAME@VERSION FRACTION, or NAME --end.")
+        raise click.UsageError("Give NAME@VERSION FRACTION, NAME --end, or only NAME.")
     with connection.client() as client:
         changed = client.set_canary(adapter, fraction or 0, model_id=model_id)
     message = f"{changed.name} has no canary now."
@@ -106,3 +114,44 @@ def canary(
             f"{100 * running.share:g}% of the requests for {changed.name} go to version {running.version.version}."
         )
     done(as_json, message, adapter=changed)
+
+
+def _print_canary(report: CanaryReport) -> None:
+    attempts = report.current.attempts + report.canary.attempts
+    current = _figures(report.current, 1 - report.share, attempts)
+    canary = _figures(report.canary, report.share, attempts)
+    say(
+        f"Requests for {report.current.name} since {local_time(report.since)}, when these versions began to share them."
+    )
+    headers = ["", f">Current @{report.current.version}", f">Canary @{report.canary.version}"]
+    print_rows(headers, ([name, current[name], canary[name]] for name in current))
+    newest = "No request has been counted yet."
+    if ends := [side.last_used for side in (report.current, report.canary) if side.last_used]:
+        age = max((datetime.now(UTC) - max(ends)).total_seconds(), 0)
+        newest = f"The newest request here ended {age:,.0f} s ago."
+    say(f"{newest} A request is counted within --usage-interval (by default 5 s) of its end.")
+
+
+def _figures(side: UsageRecord, fraction: float, all_attempts: int) -> dict[str, str]:
+    def rate(count: int) -> str:
+        return f"{count:,} ({count / side.attempts:.2%})" if side.attempts else "-"
+
+    def mean(tokens: int) -> str:
+        return f"{tokens / side.requests:,.1f}" if side.requests else "-"
+
+    return {
+        "Traffic, as set": f"{100 * fraction:g}%",
+        "Traffic, as seen": f"{side.attempts / all_attempts:.1%}" if all_attempts else "-",
+        "Attempts": f"{side.attempts:,}",
+        "Requests that got a token": f"{side.requests:,}",
+        "Server errors": rate(side.server_errors),
+        "Client errors": rate(side.client_errors),
+        "Cancelled or timed out": rate(side.cancelled),
+        **{
+            f"{title} {percentile}": short_duration(getattr(latency, percentile)) if latency else "-"
+            for title, latency in (("First token", side.first_token), ("Duration", side.duration))
+            for percentile in ("p50", "p90", "p99")
+        },
+        "Prompt tokens per request": mean(side.prompt_tokens),
+        "Completion tokens per request": mean(side.completion_tokens),
+    }

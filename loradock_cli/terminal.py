@@ -69,6 +69,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def short_duration(seconds: float) -> str:
+    return f"{1000 * seconds:.0f}ms" if seconds < 0.9995 else f"{seconds:.{2 if seconds < 10 else 0}f}s"
+
+
 def short_digest(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]
 

@@ -1,4 +1,4 @@
-"""Gives every request an id, and a line in the log with its tenant and how it ended."""
+"""Gives every request an id, and a line in the log with its tenant, its adapter and how it ended."""
 
 import logging
 import time
@@ -55,6 +55,7 @@ class RequestLog:
         outcome.setdefault("status", _HUNG_UP)
         if REFUSAL in scope:
             outcome["reason"] = scope[REFUSAL]
+        outcome |= logs.summary().fields()
         outcome["seconds"] = round(time.monotonic() - started, 4)
         # After the reply, which therefore never waits for it.
         logs.tenant.set(await self._tenants.find(key_of(request), client_of(request)))

@@ -121,7 +121,7 @@ class Catalog:
             log.error("manifest skipped", extra={"cause": error.message})
             return None
 
-    def page(self, scope: Scope, size: int, token: str) -> tuple[list[Marker], str]:
+    def page(self, scope: Scope, size: int, token: str, prefix: str = "") -> tuple[list[Marker], str]:
         """Returns a page of names' markers, and the next page's token. Only its manifest says if a name is stored."""
         try:
             after = scope.names + base64.b64decode(token, b"-_", validate=True).decode("ascii") if token else ""
@@ -130,9 +130,9 @@ class Catalog:
         except ValueError:
             raise InvalidArgument("The page token is not from an earlier page. Start without.", "BAD_TOKEN") from None
 
-        keys = self.backend.keys(scope.names, after, size + 1)
+        keys = self.backend.keys(scope.names_from(prefix), after, size + 1)
         last = keys[size - 1].removeprefix(scope.names) if len(keys) > size else ""
-        markers = list(filter(None, map(layout.parse_marker, keys[:size])))
+        markers = [one for one in map(layout.parse_marker, keys[:size]) if one and one.name.startswith(prefix)]
         return markers, base64.urlsafe_b64encode(last.encode()).decode()
 
     def add(

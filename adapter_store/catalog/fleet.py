@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from adapter_store.catalog import layout
 from adapter_store.catalog.adapters import Catalog
@@ -20,6 +20,8 @@ _FORGET_SECONDS = 3600.0  # far beyond the lifetime, so that removing a record h
 
 @dataclass(frozen=True)
 class ExecutorReport(StoredRecord):
+    NEWEST_FORMAT: ClassVar[int] = 2
+
     executor_id: str = ""
     reported: float = 0.0  # seconds since 1970
     limits: ExecutorLimits | None = None
@@ -27,6 +29,8 @@ class ExecutorReport(StoredRecord):
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         limits = fields.pop("limits")
+        for unused in ("table_bytes", "alignment"):  # format 1 has them
+            limits.pop(unused, None)
         limits["accepted_bases"] = tuple(limits["accepted_bases"])
         return cls(limits=ExecutorLimits(**limits), **fields)
 

@@ -43,6 +43,10 @@ class Scope:
     def blobs(self) -> str:
         return f"{tenant_blobs(self.tenant)}{_model_folder(self.model_id)}/"
 
+    def names_from(self, prefix: str) -> str:
+        """Returns how the markers begin whose names start with `prefix`, in upper or lower case."""
+        return self.names + _fold(prefix.lower())
+
     def digests(self, digest: str = "") -> str:
         return f"{self._root}/digests/" + (f"{digest.removeprefix('sha256:')}!" if digest else "")
 

@@ -50,7 +50,7 @@ class Listings:
             helper.close()
 
     async def page(
-        self, scope: Scope, size: int, token: str, labels: Sequence[str], include_staged: bool
+        self, scope: Scope, size: int, token: str, labels: Sequence[str], include_staged: bool, prefix: str = ""
     ) -> pb.ListAdaptersResponse:
         query = {
             "tenant": scope.tenant,
@@ -58,10 +58,10 @@ class Listings:
             "labels": list(labels),
             "include_staged": include_staged,
         }
-        return await self._lane.start(self._page, scope, size, token, query)
+        return await self._lane.start(self._page, scope, size, token, prefix, query)
 
-    def _page(self, scope: Scope, size: int, token: str, query: dict[str, Any]) -> pb.ListAdaptersResponse:
-        markers, next_token = self._catalog.page(scope, size, token)
+    def _page(self, scope: Scope, size: int, token: str, prefix: str, query: dict[str, Any]) -> pb.ListAdaptersResponse:
+        markers, next_token = self._catalog.page(scope, size, token, prefix)
         reply = pb.ListAdaptersResponse(next_page_token=next_token)
         for names, stored_bytes in self._batches(scope, markers):
             decode = list_entries if stored_bytes <= _SMALL_BYTES else self._in_helper

@@ -1,5 +1,6 @@
 """Handles the RPCs that find adapters and hand them out."""
 
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -13,8 +14,9 @@ from adapter_store.rpcs.common import act_for, read_storage, send
 from adapter_store.rpcs.listings import Listings
 from adapter_store.rpcs.messages import adapter_message, event_message, resolve_message, version_message
 from adapter_store.transfers import OpenTransfers
+from loradock.errors import InvalidArgument
 from loradock.labels import check_selectors
-from loradock.names import Reference, check_name
+from loradock.names import Reference, check_name, quote
 from loradock.serving.access import Caller
 from loradock.serving.calls import Context
 from loradock.serving.lanes import Lane
@@ -22,6 +24,7 @@ from loradock.v1 import adapter_store_pb2 as pb
 
 _DEFAULT_PAGE = 100
 _MAX_PAGE = 1000
+_PREFIX = re.compile(r"[\w./-]{0,128}", re.ASCII)
 
 _Lookup = pb.ResolveAdapterRequest | pb.PullAdapterRequest | pb.GetTextProfileRequest | pb.ExportAdapterRequest
 
@@ -36,6 +39,7 @@ class ReadingHandlers:
     exports: Exports
     listings: Listings
     lookups: Lane
+    location: str  # the data folder or the bucket
     storage_timeout: float
     transfer_timeout: float
 
@@ -100,7 +104,13 @@ class ReadingHandlers:
         scope = self.models.scope(caller.tenant, request.model_id)
         selectors = check_selectors(request.labels)
         size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
-        return await self.listings.page(scope, size, request.page_token, selectors, request.include_staged)
+        prefix = _check_prefix(request.prefix)
+        page = await self.listings.page(scope, size, request.page_token, selectors, request.include_staged, prefix)
+        page.tenant = scope.tenant
+        page.model_id = scope.model_id
+        if "executor" in caller.roles:  # the operator's role: an admin is only a tenant's
+            page.location = self.location
+        return page
 
     async def ListModels(
         self, request: pb.ListModelsRequest, caller: Caller, context: Context
@@ -115,6 +125,16 @@ class ReadingHandlers:
         return await read_storage(
             self.lookups, context, self.storage_timeout, lambda: self.catalog.look_up(scope, reference)
         )
+
+
+def _check_prefix(prefix: str) -> str:
+    if not _PREFIX.fullmatch(prefix):
+        raise InvalidArgument(
+            f"No name starts with {quote(prefix)}. A prefix has up to 128 ASCII letters, digits, '.', '_', '-' and "
+            "'/', and no wildcards.",
+            "BAD_NAME",
+        )
+    return prefix
 
 
 def _export_header(found: NamedVersion, export: ExportedFolder) -> pb.ExportHeader:

@@ -78,6 +78,9 @@ class Adapter:
 class AdapterPage:
     adapters: tuple[Adapter, ...]
     next_page_token: str  # empty on the last page
+    tenant: str = ""
+    model_id: str = ""
+    location: str = ""  # the store's data folder or bucket; empty without the role executor
 
 
 @dataclass(frozen=True)
@@ -113,15 +116,30 @@ class Export:
 
 
 @dataclass(frozen=True)
+class Latency:
+    """Percentiles in seconds, each within 9.1% of the true one."""
+
+    p50: float
+    p90: float
+    p99: float
+
+
+@dataclass(frozen=True)
 class UsageRecord:
     tenant: str
     name: str  # empty for the base model
     version: int
-    requests: int
+    requests: int  # the attempts that generated a token
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    last_used: datetime
+    last_used: datetime | None  # None only in a CanaryReport, for a version without attempts
+    attempts: int = 0
+    server_errors: int = 0
+    client_errors: int = 0
+    cancelled: int = 0
+    first_token: Latency | None = None
+    duration: Latency | None = None  # of the attempts that succeeded
 
 
 @dataclass(frozen=True)
@@ -129,6 +147,17 @@ class UsageReport:
     records: tuple[UsageRecord, ...]
     since: datetime
     until: datetime
+    unresolved: tuple[UsageRecord, ...] = ()  # each tenant's attempts that ended before a version was chosen
+
+
+@dataclass(frozen=True)
+class CanaryReport:
+    """The usage of two versions, counting only the requests that were split between them."""
+
+    current: UsageRecord
+    canary: UsageRecord
+    share: float  # the fraction that the canary is set to get now
+    since: datetime
 
 
 @dataclass(frozen=True)
@@ -418,6 +447,7 @@ _NESTED = {
         Candidate,
         Choice,
         ExecutorStatus,
+        Latency,
         Original,
         OriginalFile,
         Prompt,

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from loradock.client.calls import Call, as_list, build
 from loradock.client.declaring import unary
-from loradock.client.results import Adapter, AdapterPage, AdapterVersion, Garbage, UsageReport, read
+from loradock.client.results import Adapter, AdapterPage, AdapterVersion, CanaryReport, Garbage, UsageReport, read
 from loradock.errors import InvalidArgument
 from loradock.names import Reference
 from loradock.v1 import adapter_store_pb2 as store
@@ -35,11 +35,12 @@ class StoreMethods:
         page_token: str = "",
         labels: Sequence[str] = (),
         include_staged: bool = False,
+        prefix: str = "",
     ) -> Call[AdapterPage]:
-        """Returns one page of adapters. Pass its `next_page_token` to get the next page.
+        """Returns one page of at most `page_size` adapters. Pass its `next_page_token` to get the next page.
 
-        An adapter is listed only if it has all of `labels`, each written as `KEY=VALUE` or `KEY`. `include_staged` adds
-        the adapters that have no current version yet.
+        An adapter is listed only if its name starts with `prefix` and it has all of `labels`, each written as
+        `KEY=VALUE` or `KEY`. `include_staged` adds the adapters that have no current version yet.
         """
         if isinstance(labels, Mapping):
             raise InvalidArgument("labels is a list, as in ['team=search'].", "BAD_REQUEST")
@@ -50,6 +51,7 @@ class StoreMethods:
             page_token=page_token,
             labels=as_list(labels),
             include_staged=include_staged,
+            prefix=prefix,
         )
         return Call("store", "ListAdapters", request, partial(read, AdapterPage), retry=True)
 
@@ -103,6 +105,12 @@ class StoreMethods:
         return Call("store", "SetCanary", build(store.SetCanaryRequest, adapter=name, model_id=model_id), _read_adapter)
 
     @unary
+    def canary_report(self, name: str, *, model_id: str | None = None) -> Call[CanaryReport]:
+        """Returns the usage of the adapter's canary and of its current version, while they have shared its requests."""
+        request = build(store.GetCanaryReportRequest, name=name, model_id=model_id)
+        return Call("store", "GetCanaryReport", request, partial(read, CanaryReport), retry=True)
+
+    @unary
     def set_labels(
         self,
         name: str,
@@ -144,12 +152,16 @@ class StoreMethods:
         until: datetime | None = None,
         tenant: str | None = None,
         all_tenants: bool = False,
+        adapter: str | None = None,
+        top: int | None = None,
+        order_by: Literal["attempts", "errors", "tokens", "latency"] | None = None,
         model_id: str | None = None,
         timeout: float | None = 600,
     ) -> Call[UsageReport]:
-        """Returns the requests and tokens of each version. The period is in whole hours, by default the last 30 days.
+        """Returns each version's requests, tokens, errors and latencies, in whole hours and by default for 30 days.
 
-        Only a key with the role executor may ask about other tenants.
+        `adapter` is `NAME` or `NAME@3`. `top` keeps only the records that are highest by `order_by`, or else by their
+        attempts. Only a key with the role executor may ask about other tenants.
         """
         request = build(
             store.GetUsageRequest,
@@ -157,6 +169,9 @@ class StoreMethods:
             until=until and until.astimezone(UTC),
             tenant=tenant,
             all_tenants=all_tenants,
+            adapter=adapter,
+            top=top,
+            order_by=order_by,
             model_id=model_id,
         )
         return Call("store", "GetUsage", request, partial(read, UsageReport), retry=True, timeout=timeout)

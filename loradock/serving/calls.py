@@ -41,15 +41,19 @@ class Calls:
 
     @asynccontextmanager
     async def handle(
-        self, context: Context, method: str, *roles: str, any_phase: bool = False
+        self, context: Context, method: str, *roles: str, any_phase: bool = False, adapter: str | None = None
     ) -> AsyncIterator[Caller]:
         """Wraps the body of an RPC. The caller needs any one of `roles`; with none given, any valid key will do.
 
-        While the server starts or stops, the call is UNAVAILABLE, unless `any_phase` is set.
+        While the server starts or stops, the call is UNAVAILABLE, unless `any_phase` is set. A request to the model
+        gives its `adapter`, and fills in `logs.summary()` as it goes.
         """
         started = time.monotonic()
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         request_id = logs.begin_call(metadata.get(REQUEST_ID_METADATA, ""))  # each call has a task of its own
+        summary = logs.summary()
+        if adapter is not None:
+            summary.ask_for(adapter)
         # A call that the client drops leaves by CancelledError, GeneratorExit or a failed write.
         outcome = {"method": method, "code": "CANCELLED"}
         self._open += 1
@@ -70,20 +74,21 @@ class Calls:
             raise
         except Exception as error:
             if not isinstance(error, LoradockError):
-                log.exception("call failed unexpectedly")
+                log.exception("call failed unexpectedly", extra=summary.fields())
                 error = Internal(f"The server failed unexpectedly. Its log has the cause, under {request_id}.")
             outcome |= {"code": error.code, "reason": error.reason}
             if error.code in _OUR_FAULT:  # the other messages may quote what the user sent
                 outcome["cause"] = error.message
             self._refusals.labels(error.reason).inc()
-            await context.abort_with_status(to_status(error))
+            await context.abort_with_status(to_status(_naming_version(error, summary)))
         finally:
             self._open -= 1
             if not self._open:
                 self._idle.set()
             self._calls.labels(method, outcome["code"]).inc()
             level = logging.DEBUG if method in _POLLS else logging.WARNING if "cause" in outcome else logging.INFO
-            log.log(level, "call", extra={**outcome, "seconds": round(time.monotonic() - started, 4)})
+            seconds = round(time.monotonic() - started, 4)
+            log.log(level, "call", extra={**outcome, **summary.fields(), "seconds": seconds})
 
     def tenants(self, *roles: str) -> Tenants:
         """Returns a function that lists the tenants which have a key with any of `roles`."""
@@ -91,3 +96,10 @@ class Calls:
 
     async def wait_idle(self) -> None:
         await self._idle.wait()
+
+
+def _naming_version(error: LoradockError, summary: logs.RequestSummary) -> LoradockError:
+    """Returns the error with the version that was serving in front, where a message that is cut short keeps it."""
+    if not summary.version:
+        return error
+    return type(error)(f"{summary.adapter}@{summary.version}: {error.message}", error.reason, error.problems)

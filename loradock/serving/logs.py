@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,6 +18,44 @@ _OURS = ("loradock", "adapter_store", "gpu_executor", "loradock_gateway", "lorad
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _PLAIN = re.compile(r"[\w.:/@+\[\]-]+", re.ASCII)
 _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_MAX_REFERENCE_LENGTH = 200  # of a valid one, with a name and a digest
+
+
+@dataclass
+class RequestSummary:
+    """Collects what is known of a request to the model, for its line in the log, its error and its usage record."""
+
+    adapter: str | None = None  # as the caller wrote it, until a version is chosen. It is empty for the base model
+    version: int | None = None  # 0 for the base model
+    prompt_tokens: int | None = None
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    first_token_seconds: float | None = None
+    split: tuple[int, ...] = ()  # the two versions between which a canary splits the name's requests
+
+    def ask_for(self, adapter: str) -> None:
+        self.adapter = adapter[:_MAX_REFERENCE_LENGTH]
+        self.version = None if adapter else 0
+
+    def fields(self) -> dict[str, Any]:
+        """Returns the fields for the log, which are none if the call was no request to the model."""
+        if self.adapter is None:
+            return {}
+        return {
+            "adapter": self.adapter,
+            "version": self.version,
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "first_token_seconds": self.first_token_seconds and round(self.first_token_seconds, 4),
+        }
+
+
+_summary: ContextVar[RequestSummary] = ContextVar("summary")
+
+
+def summary() -> RequestSummary:
+    """Returns the summary of this task's call. Outside a call, it returns one that nobody reads."""
+    return _summary.get(None) or RequestSummary()
 
 
 def begin_call(given_id: str) -> str:
@@ -24,6 +63,7 @@ def begin_call(given_id: str) -> str:
     chosen = given_id if _REQUEST_ID.fullmatch(given_id) else secrets.token_hex(8)
     request_id.set(chosen)
     tenant.set(UNKNOWN_TENANT)
+    _summary.set(RequestSummary())
     return chosen
 
 
@@ -52,7 +92,7 @@ class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         words = [_time(record), f"{record.levelname.lower():7}", _escape(record.getMessage())]
         for name, value in _fields(record).items():
-            text = str(value)
+            text = "-" if value is None else str(value)
             words.append(f"{name}={text if _PLAIN.fullmatch(text) else json.dumps(text)}")
         trace = self.formatException(record.exc_info).split("\n") if record.exc_info else []
         return "\n    ".join([" ".join(words), *map(_escape, trace)])

@@ -986,12 +986,15 @@ class ListAdaptersRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     INCLUDE_STAGED_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     page_size: _builtins.int
-    """100 when unset; at most 1,000."""
+    """The most names in the page, and the most that the store reads for it. 100 when unset; at most 1,000."""
     page_token: _builtins.str
     include_staged: _builtins.bool
     """Also the names that have no current version yet."""
+    prefix: _builtins.str
+    """Only names that start with this. Case matters."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only names that meet all of these. `KEY=VALUE` asks for that value, and `KEY` for any."""
@@ -1004,10 +1007,11 @@ class ListAdaptersRequest(_message.Message):
         page_token: _builtins.str = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         include_staged: _builtins.bool = ...,
+        prefix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_staged", b"include_staged", "labels", b"labels", "model_id", b"model_id", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_staged", b"include_staged", "labels", b"labels", "model_id", b"model_id", "page_size", b"page_size", "page_token", b"page_token", "prefix", b"prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1019,8 +1023,16 @@ class ListAdaptersResponse(_message.Message):
 
     ADAPTERS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
+    tenant: _builtins.str
+    """Whose adapters these are, and for which base model."""
+    model_id: _builtins.str
+    location: _builtins.str
+    """The store's data folder or `s3://` URL. It is empty unless the caller has the role executor."""
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     def __init__(
@@ -1028,10 +1040,13 @@ class ListAdaptersResponse(_message.Message):
         *,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
         next_page_token: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        model_id: _builtins.str = ...,
+        location: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "next_page_token", b"next_page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "location", b"location", "model_id", b"model_id", "next_page_token", b"next_page_token", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1513,6 +1528,33 @@ class ExportAdapterResponse(_message.Message):
 Global___ExportAdapterResponse: _TypeAlias = ExportAdapterResponse  # noqa: Y015
 
 @_typing.final
+class Latency(_message.Message):
+    """Percentiles of a time, in seconds. From 1 ms to an hour, each is within 9.1% of the true one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    P50_FIELD_NUMBER: _builtins.int
+    P90_FIELD_NUMBER: _builtins.int
+    P99_FIELD_NUMBER: _builtins.int
+    p50: _builtins.float
+    p90: _builtins.float
+    p99: _builtins.float
+    def __init__(
+        self,
+        *,
+        p50: _builtins.float = ...,
+        p90: _builtins.float = ...,
+        p99: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["p50", b"p50", "p90", b"p90", "p99", b"p99"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Latency: _TypeAlias = Latency  # noqa: Y015
+
+@_typing.final
 class UsageRecord(_message.Message):
     """What one version, or the base model, was used for. It holds no text."""
 
@@ -1526,17 +1568,42 @@ class UsageRecord(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     LAST_USED_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    SERVER_ERRORS_FIELD_NUMBER: _builtins.int
+    CLIENT_ERRORS_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     name: _builtins.str
     """Empty for the base model, whose version is 0."""
     version: _builtins.int
     requests: _builtins.int
+    """The attempts that generated a token. Only their tokens are counted."""
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
     """Of the prompt tokens, those that came from the prefix cache."""
+    attempts: _builtins.int
+    """All calls to generate, including those that ended before their first token."""
+    server_errors: _builtins.int
+    """Attempts that failed because of the server or the version."""
+    client_errors: _builtins.int
+    """Attempts that failed because of what the caller sent or did."""
+    cancelled: _builtins.int
+    """Attempts whose caller left, or whose deadline passed."""
     @_builtins.property
-    def last_used(self) -> _timestamp_pb2.Timestamp: ...
+    def last_used(self) -> _timestamp_pb2.Timestamp:
+        """When the last attempt ended. Unset if there was none."""
+
+    @_builtins.property
+    def first_token(self) -> Global___Latency:
+        """From arrival at the executor to the first token. Unset if no attempt was timed."""
+
+    @_builtins.property
+    def duration(self) -> Global___Latency:
+        """From arrival to the end, of the attempts that succeeded. Unset if no attempt was timed."""
+
     def __init__(
         self,
         *,
@@ -1548,10 +1615,16 @@ class UsageRecord(_message.Message):
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         last_used: _timestamp_pb2.Timestamp | None = ...,
+        attempts: _builtins.int = ...,
+        server_errors: _builtins.int = ...,
+        client_errors: _builtins.int = ...,
+        cancelled: _builtins.int = ...,
+        first_token: Global___Latency | None = ...,
+        duration: Global___Latency | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_used", b"last_used"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "first_token", b"first_token", "last_used", b"last_used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "last_used", b"last_used", "name", b"name", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "cached_tokens", b"cached_tokens", "cancelled", b"cancelled", "client_errors", b"client_errors", "completion_tokens", b"completion_tokens", "duration", b"duration", "first_token", b"first_token", "last_used", b"last_used", "name", b"name", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "server_errors", b"server_errors", "tenant", b"tenant", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1568,10 +1641,21 @@ class GetUsageRequest(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     ALL_TENANTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    ORDER_BY_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     tenant: _builtins.str
     """These two need the role executor."""
     all_tenants: _builtins.bool
+    adapter: _builtins.str
+    """Only this adapter: `NAME` for all its versions, or `NAME@3`."""
+    top: _builtins.int
+    """Only so many records: those that are highest by `order_by`. 0 means all."""
+    order_by: _builtins.str
+    """`attempts`, `errors` (the server's), `tokens` (prompt and completion) or `latency` (p99 of the first token).
+    When unset, `attempts` if `top` is set, and otherwise the records are in order of tenant, name and version.
+    """
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp:
         """When unset, 30 days before `until`."""
@@ -1588,10 +1672,13 @@ class GetUsageRequest(_message.Message):
         until: _timestamp_pb2.Timestamp | None = ...,
         tenant: _builtins.str = ...,
         all_tenants: _builtins.bool = ...,
+        adapter: _builtins.str = ...,
+        top: _builtins.int = ...,
+        order_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_tenants", b"all_tenants", "model_id", b"model_id", "since", b"since", "tenant", b"tenant", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "all_tenants", b"all_tenants", "model_id", b"model_id", "order_by", b"order_by", "since", b"since", "tenant", b"tenant", "top", b"top", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1604,28 +1691,96 @@ class GetUsageResponse(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
+    UNRESOLVED_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRecord]:
-        """By tenant, name and version."""
-
+    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRecord]: ...
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def until(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def unresolved(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRecord]:
+        """For each tenant, the attempts that ended before a version was chosen, as with an unknown name or a full queue.
+        They have no name or version, so this is empty if the request has an `adapter`.
+        """
+
     def __init__(
         self,
         *,
         records: _abc.Iterable[Global___UsageRecord] | None = ...,
         since: _timestamp_pb2.Timestamp | None = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
+        unresolved: _abc.Iterable[Global___UsageRecord] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "since", b"since", "unresolved", b"unresolved", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetUsageResponse: _TypeAlias = GetUsageResponse  # noqa: Y015
+
+@_typing.final
+class GetCanaryReportRequest(_message.Message):
+    """It is FAILED_PRECONDITION, with the reason NO_CANARY, if the name has no canary."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    model_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        model_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_id", b"model_id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetCanaryReportRequest: _TypeAlias = GetCanaryReportRequest  # noqa: Y015
+
+@_typing.final
+class GetCanaryReportResponse(_message.Message):
+    """Both records count only the requests for the bare name that were split between these two versions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURRENT_FIELD_NUMBER: _builtins.int
+    CANARY_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    share: _builtins.float
+    """The fraction of requests that the canary is set to get now."""
+    @_builtins.property
+    def current(self) -> Global___UsageRecord: ...
+    @_builtins.property
+    def canary(self) -> Global___UsageRecord: ...
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """When these two versions began to share the requests, but at most 30 days ago. If they had also shared them earlier
+        in that hour, those requests count too.
+        """
+
+    def __init__(
+        self,
+        *,
+        current: Global___UsageRecord | None = ...,
+        canary: Global___UsageRecord | None = ...,
+        share: _builtins.float = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "current", b"current", "since", b"since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "current", b"current", "share", b"share", "since", b"since"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetCanaryReportResponse: _TypeAlias = GetCanaryReportResponse  # noqa: Y015
 
 @_typing.final
 class CollectGarbageRequest(_message.Message):
@@ -1954,8 +2109,6 @@ class ExecutorLimits(_message.Message):
     HOST_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     FP8_FIELD_NUMBER: _builtins.int
-    TABLE_BYTES_FIELD_NUMBER: _builtins.int
-    ALIGNMENT_FIELD_NUMBER: _builtins.int
     BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ACCEPTED_BASES_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
@@ -1968,9 +2121,6 @@ class ExecutorLimits(_message.Message):
     """`bfloat16`, `float16` or `float32`, to which it converts an adapter's values."""
     fp8: _builtins.bool
     """Whether it keeps FP8 factors as they are."""
-    table_bytes: _builtins.int
-    """What an adapter takes beside its tensors, and the multiple to which each tensor is filled."""
-    alignment: _builtins.int
     base_fingerprint: _builtins.str
     """Of its base's weights; empty if it has none to go by."""
     ranks: _builtins.int
@@ -1986,15 +2136,13 @@ class ExecutorLimits(_message.Message):
         host_cache_bytes: _builtins.int = ...,
         dtype: _builtins.str = ...,
         fp8: _builtins.bool = ...,
-        table_bytes: _builtins.int = ...,
-        alignment: _builtins.int = ...,
         base_fingerprint: _builtins.str = ...,
         accepted_bases: _abc.Iterable[_builtins.str] | None = ...,
         ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_bases", b"accepted_bases", "alignment", b"alignment", "base_fingerprint", b"base_fingerprint", "dtype", b"dtype", "fp8", b"fp8", "host_cache_bytes", b"host_cache_bytes", "max_rank", b"max_rank", "max_vocab_size", b"max_vocab_size", "pool_bytes", b"pool_bytes", "ranks", b"ranks", "table_bytes", b"table_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_bases", b"accepted_bases", "base_fingerprint", b"base_fingerprint", "dtype", b"dtype", "fp8", b"fp8", "host_cache_bytes", b"host_cache_bytes", "max_rank", b"max_rank", "max_vocab_size", b"max_vocab_size", "pool_bytes", b"pool_bytes", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2044,6 +2192,100 @@ class ReportLimitsResponse(_message.Message):
 Global___ReportLimitsResponse: _TypeAlias = ReportLimitsResponse  # noqa: Y015
 
 @_typing.final
+class Histogram(_message.Message):
+    """Counts of times. Bucket 0 ends at 1 ms, and each further one ends 2^(1/8) times later. The last, 176, has no end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    """The bucket of the first count. The others follow it without gaps."""
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "first", b"first"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Histogram: _TypeAlias = Histogram  # noqa: Y015
+
+@_typing.final
+class UsageTally(_message.Message):
+    """What an executor has counted for one version, within the hour of `last_used`. See UsageRecord for most fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    LAST_USED_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    SERVER_ERRORS_FIELD_NUMBER: _builtins.int
+    CLIENT_ERRORS_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
+    BESIDE_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    name: _builtins.str
+    """`-` for the attempts that ended before a version was chosen."""
+    version: _builtins.int
+    requests: _builtins.int
+    prompt_tokens: _builtins.int
+    completion_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    attempts: _builtins.int
+    server_errors: _builtins.int
+    client_errors: _builtins.int
+    cancelled: _builtins.int
+    beside: _builtins.int
+    """If a canary split these requests, the version on the other side. Otherwise 0."""
+    @_builtins.property
+    def last_used(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def first_token(self) -> Global___Histogram: ...
+    @_builtins.property
+    def duration(self) -> Global___Histogram: ...
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        name: _builtins.str = ...,
+        version: _builtins.int = ...,
+        requests: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        completion_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        last_used: _timestamp_pb2.Timestamp | None = ...,
+        attempts: _builtins.int = ...,
+        server_errors: _builtins.int = ...,
+        client_errors: _builtins.int = ...,
+        cancelled: _builtins.int = ...,
+        first_token: Global___Histogram | None = ...,
+        duration: Global___Histogram | None = ...,
+        beside: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "first_token", b"first_token", "last_used", b"last_used"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "beside", b"beside", "cached_tokens", b"cached_tokens", "cancelled", b"cancelled", "client_errors", b"client_errors", "completion_tokens", b"completion_tokens", "duration", b"duration", "first_token", b"first_token", "last_used", b"last_used", "name", b"name", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "server_errors", b"server_errors", "tenant", b"tenant", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UsageTally: _TypeAlias = UsageTally  # noqa: Y015
+
+@_typing.final
 class ReportUsageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -2057,8 +2299,8 @@ class ReportUsageRequest(_message.Message):
     sequence: _builtins.int
     """Counts the reporter's reports from 1. It sends the next only when this one has succeeded."""
     @_builtins.property
-    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRecord]:
-        """At most 1,000, each within the hour of its `last_used`."""
+    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageTally]:
+        """At most 1,000."""
 
     def __init__(
         self,
@@ -2066,7 +2308,7 @@ class ReportUsageRequest(_message.Message):
         model_id: _builtins.str = ...,
         reporter: _builtins.str = ...,
         sequence: _builtins.int = ...,
-        records: _abc.Iterable[Global___UsageRecord] | None = ...,
+        records: _abc.Iterable[Global___UsageTally] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

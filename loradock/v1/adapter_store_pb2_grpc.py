@@ -136,6 +136,11 @@ class AdapterStoreServiceStub:
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageResponse.FromString,
                 _registered_method=True)
+        self.GetCanaryReport = channel.unary_unary(
+                '/loradock.v1.AdapterStoreService/GetCanaryReport',
+                request_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetCanaryReportRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetCanaryReportResponse.FromString,
+                _registered_method=True)
         self.CollectGarbage = channel.unary_unary(
                 '/loradock.v1.AdapterStoreService/CollectGarbage',
                 request_serializer=loradock_dot_v1_dot_adapter__store__pb2.CollectGarbageRequest.SerializeToString,
@@ -309,7 +314,14 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetUsage(self, request, context):
-        """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any.
+        """Adds up requests, tokens, errors and latencies by version. Role: admin for its own tenant, executor for any.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCanaryReport(self, request, context):
+        """Returns the usage of a name's canary beside that of its current version. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -456,6 +468,11 @@ def add_AdapterStoreServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'GetCanaryReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCanaryReport,
+                    request_deserializer=loradock_dot_v1_dot_adapter__store__pb2.GetCanaryReportRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_adapter__store__pb2.GetCanaryReportResponse.SerializeToString,
             ),
             'CollectGarbage': grpc.unary_unary_rpc_method_handler(
                     servicer.CollectGarbage,
@@ -991,6 +1008,33 @@ class AdapterStoreService:
             '/loradock.v1.AdapterStoreService/GetUsage',
             loradock_dot_v1_dot_adapter__store__pb2.GetUsageRequest.SerializeToString,
             loradock_dot_v1_dot_adapter__store__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCanaryReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.AdapterStoreService/GetCanaryReport',
+            loradock_dot_v1_dot_adapter__store__pb2.GetCanaryReportRequest.SerializeToString,
+            loradock_dot_v1_dot_adapter__store__pb2.GetCanaryReportResponse.FromString,
             options,
             channel_credentials,
             insecure,

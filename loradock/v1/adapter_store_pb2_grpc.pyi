@@ -82,7 +82,9 @@ class AdapterStoreServiceStub:
     ExportAdapter: _grpc.UnaryStreamMultiCallable[_adapter_store_pb2.ExportAdapterRequest, _adapter_store_pb2.ExportAdapterResponse]
     """Streams a version as a folder that PEFT loads, or as the files that were uploaded. Role: upload."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetUsageRequest, _adapter_store_pb2.GetUsageResponse]
-    """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
+    """Adds up requests, tokens, errors and latencies by version. Role: admin for its own tenant, executor for any."""
+    GetCanaryReport: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.GetCanaryReportRequest, _adapter_store_pb2.GetCanaryReportResponse]
+    """Returns the usage of a name's canary beside that of its current version. Role: upload."""
     CollectGarbage: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.CollectGarbageRequest, _adapter_store_pb2.CollectGarbageResponse]
     """Removes the tenant's blobs that no version refers to, and its expired usage records. Role: admin."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.ListModelsRequest, _adapter_store_pb2.ListModelsResponse]
@@ -152,7 +154,9 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     ExportAdapter: _aio.UnaryStreamMultiCallable[_adapter_store_pb2.ExportAdapterRequest, _adapter_store_pb2.ExportAdapterResponse]  # type: ignore[assignment]
     """Streams a version as a folder that PEFT loads, or as the files that were uploaded. Role: upload."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetUsageRequest, _adapter_store_pb2.GetUsageResponse]  # type: ignore[assignment]
-    """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
+    """Adds up requests, tokens, errors and latencies by version. Role: admin for its own tenant, executor for any."""
+    GetCanaryReport: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.GetCanaryReportRequest, _adapter_store_pb2.GetCanaryReportResponse]  # type: ignore[assignment]
+    """Returns the usage of a name's canary beside that of its current version. Role: upload."""
     CollectGarbage: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.CollectGarbageRequest, _adapter_store_pb2.CollectGarbageResponse]  # type: ignore[assignment]
     """Removes the tenant's blobs that no version refers to, and its expired usage records. Role: admin."""
     ListModels: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.ListModelsRequest, _adapter_store_pb2.ListModelsResponse]  # type: ignore[assignment]
@@ -327,7 +331,15 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.GetUsageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.GetUsageResponse, _abc.Awaitable[_adapter_store_pb2.GetUsageResponse]]:
-        """Adds up requests and tokens by version. Role: admin for its own tenant, executor for any."""
+        """Adds up requests, tokens, errors and latencies by version. Role: admin for its own tenant, executor for any."""
+
+    @_abc_1.abstractmethod
+    def GetCanaryReport(
+        self,
+        request: _adapter_store_pb2.GetCanaryReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_store_pb2.GetCanaryReportResponse, _abc.Awaitable[_adapter_store_pb2.GetCanaryReportResponse]]:
+        """Returns the usage of a name's canary beside that of its current version. Role: upload."""
 
     @_abc_1.abstractmethod
     def CollectGarbage(

@@ -9,9 +9,8 @@ from adapter_store.servable import find_obstacle
 from adapter_store.validation import PackOptions, pack
 from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
-from loradock.formats.device_adapter import DeviceAdapter, DeviceAdapterMaker, DeviceTarget
-from loradock.formats.packed import PackedAdapter, map_packed
-from loradock_kernels import table
+from loradock.formats.device_adapter import DeviceAdapterMaker, DeviceTarget
+from loradock.formats.packed import map_packed
 from testkit.odd_adapters import adapter_files
 from tests.support.resized import make_resized_adapter
 
@@ -37,7 +36,7 @@ class Trial:
         target = replace(self.target, **changes)
         limits = ExecutorLimits(
             *(target.max_rank, target.max_vocab_size, pool_bytes, host_cache_bytes, target.dtype, target.fp8),
-            *(DeviceAdapter(PackedAdapter((), {}), target).size, table.UNIT, "", (), ranks),
+            *("", (), ranks),
         )
         roomy = replace(limits, max_rank=256, pool_bytes=1 << 30)
         obstacle = find_obstacle(self.path, "a", "", self.model, {"roomy": roomy, "other": limits})

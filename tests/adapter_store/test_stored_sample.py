@@ -25,7 +25,7 @@ from adapter_store.validation import Verdict
 from loradock.formats.packed import read_packed
 from loradock.formats.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
 from loradock.names import Reference
-from loradock.usage import Tally, UsageKey
+from loradock.usage import Histogram, Tally, UsageKey
 from tests.support.replicas import digest
 
 SCOPE = Scope("default", "example/Sample")
@@ -115,7 +115,7 @@ def test_data_with_releases_and_usage_still_opens(catalog):
     assert b"".join(catalog.read_blob(staged)) == b"four"
     assert catalog.resolve(SCOPE, Reference(None, digest=staged.version.digest)) == staged
     totals = UsageRecords(catalog).totals([SCOPE], 0, 2e9)
-    assert totals == {UsageKey("default", "team/Kept", 3): Tally(2, 30, 20, 10, 1_798_000_000)}
+    assert totals == {UsageKey("default", "team/Kept", 3): Tally(2, 30, 20, 10, 1_798_000_000, attempts=2)}
     report = Table(catalog.backend, ExecutorReport).fresh(layout.executor(SCOPE.model_id, "gpu-1:50051"))
     assert (report.limits.max_rank, report.limits.accepted_bases) == (32, ("other",))
 
@@ -136,3 +136,23 @@ def test_data_with_original_files_and_a_change_log_still_opens(catalog, tmp_path
         options = ReleaseOptions(keep=1, labels={"team": "search"}, once=True, expected=0)
         assert catalog.add(SCOPE, "team/Kept", tmp_path / "again", verdict, options).found.version.number == number
     assert catalog.get(SCOPE, "team/Kept") == manifest
+
+
+@pytest.mark.parametrize("catalog", ["sample_v3"], indirect=True)
+def test_an_hour_of_usage_in_format_1_takes_more_and_keeps_what_it_had(catalog):
+    key = UsageKey("default", "team/Kept", 3)
+    failed = Tally(last_used=1_798_000_000, attempts=1, server_errors=1)
+    usage = UsageRecords(catalog)
+    usage.add(SCOPE.model_id, "another", 1, [(key, failed)])
+    assert json.loads(catalog.backend.read(layout.usage_hour(SCOPE, failed.last_used)).data)["format"] == 2
+    assert usage.totals([SCOPE], 0, 2e9) == {key: Tally(2, 30, 20, 10, 1_798_000_000, 3, 1)}
+
+
+@pytest.mark.parametrize("catalog", ["sample_v5"], indirect=True)
+def test_usage_with_errors_and_latencies_still_opens(catalog):
+    totals = UsageRecords(catalog).totals([SCOPE], 0, 2e9, lambda key: key.beside == 3)
+    times = Histogram(54, (8, 0, 1)), Histogram(88, (5,))
+    assert totals == {UsageKey("default", "team/Kept", 4): Tally(9, 30, 20, 10, 1_798_000_000, 11, 3, 2, 1, *times)}
+    assert [one.percentile(50) for one in times] == pytest.approx([0.1, 2.0], rel=0.091)
+    report = Table(catalog.backend, ExecutorReport).fresh(layout.executor(SCOPE.model_id, "gpu-1:50051"))
+    assert (report.limits.max_rank, report.limits.accepted_bases, report.limits.ranks) == (32, ("other",), 2)

@@ -21,7 +21,7 @@ from adapter_store.rpcs.messages import adapter_message, event_message
 from loradock.executor_limits import ExecutorLimits
 from loradock.formats.packed import Entry, TensorSpec, encode_header, read_packed
 from loradock.formats.profile import AddedToken, ModelChange, TextProfile, TokenizerChange, profile_digest
-from loradock.usage import Tally
+from loradock.usage import Histogram, Tally
 from tests.support.fuzzing import changed, damaged, dumps, fuzz, json_files, result_or_refusal
 
 DIGEST = "sha256:" + "ab" * 32
@@ -30,6 +30,7 @@ UPLOADS = tuple(Event("upload", version.number, version.created) for version in 
 ORIGINAL = StoredOriginal("/runs/bot", (StoredFile("adapter_config.json", 90, "cd" * 32, f"{3:019}-{3:016}"),))
 KEPT = (VERSIONS[0], replace(VERSIONS[1], original=ORIGINAL, ignored=("args.json",)))
 RECEIPTS = (Receipt("ef" * 16, "", 2),)
+TALLY = Tally(1, 2, 3, 0, 1_800_000_000, 2, 1, 0, 0, Histogram(40, (1,)), Histogram(50, (1, 0, 2)))
 RECORDS = {
     "manifest 1": Manifest(1, VERSIONS, 2, "", 2, (1,), history=UPLOADS),
     "manifest 4": Manifest(
@@ -37,8 +38,8 @@ RECORDS = {
     ),
     "pins": ModelState((Pin("acme", "bot", 1),)),
     "changes": ChangeLog(2, 1, (Change(2, "acme", "bot", 4),)),
-    "usage": UsageHour({("bot", 1): Tally(1, 2, 3, 0, 1_800_000_000)}, {"reporter": 4}),
-    "executor": ExecutorReport("one", 1.8e9, ExecutorLimits(64, 300, 1, 1, "bfloat16", True, 1, 256, "", ("base",))),
+    "usage": UsageHour({("bot", 1, 2): TALLY}, {"reporter": 4}),
+    "executor": ExecutorReport("one", 1.8e9, ExecutorLimits(64, 300, 1, 1, "bfloat16", True, "", ("base",))),
 }
 PROFILE = TextProfile(
     chat_templates={"default": "{{ messages }}"},

@@ -7,6 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
@@ -402,6 +403,48 @@ def test_compare_shows_both_answers_and_how_far_they_differ(client, command, tin
     assert "base model" in command("compare", "-", "pair", tmp_path / "prompts.jsonl", *flags).out
     assert "line 2 is not JSON" in command("compare", "-", "pair", "--jsonl", stdin=b'"a"\n{', code=1).err
     assert "Prompt 2:" in command("compare", "-", "pair", *flags, stdin=b"a\n" + b"a" * 2000, code=1).err
+
+
+def test_a_canary_that_fails_is_named_by_its_errors_the_log_and_the_usage(client, server, tiny_adapters):
+    client.upload("watched", tiny_adapters["a"])
+    client.upload("watched", tiny_adapters["b"], promote=False)
+    served_by(client, "watched")  # before the canary, so it is no part of the comparison
+    client.set_canary("watched@2", 0.5)
+    keys = {client.tokenize("a", adapter="watched", canary_key=user).adapter_version: user for user in USERS}
+
+    def line(request_id):
+        def lines():  # the store's lines about the request have its id too
+            return [one for one in server.events() if one.get("method", "").startswith("Generate")]
+
+        (found,) = eventually(lambda: [one for one in lines() if one["request_id"] == request_id])
+        return found
+
+    served_by(client.with_request_id("fine"), "watched", canary_key=keys[1])
+    with refused(InvalidArgument, "TOO_LONG", "^watched@2: "):
+        client.with_request_id("failed").generate(PROMPT * 1000, adapter="watched", canary_key=keys[2])
+    options = {"adapter": "watched", "canary_key": keys[2], "max_tokens": 1000, "ignore_eos": True}
+    with client.with_request_id("left").stream(PROMPT, **options) as stream:
+        next(stream)
+    with refused(NotFound):
+        served_by(client.with_request_id("unknown"), "misspelt")
+    with Gateway(server.address) as gateway, pytest.raises(openai.BadRequestError, match="watched@2: "):
+        gateway.openai(server.keys["admin"]).completions.create(model="watched", prompt=PROMPT * 1000, user=keys[2])
+
+    fine, failed, left, unknown = map(line, ("fine", "failed", "left", "unknown"))
+    assert (fine["adapter"], fine["version"], fine["prompt_tokens"], fine["completion_tokens"]) == ("watched", 1, 4, 1)
+    assert 0 < fine["first_token_seconds"] <= fine["seconds"]
+    assert (failed["version"], failed["completion_tokens"], failed["first_token_seconds"]) == (2, 0, None)
+    assert (left["code"], left["version"], left["prompt_tokens"]) == ("CANCELLED", 2, 4)
+    assert left["completion_tokens"] > 0 and left["first_token_seconds"] > 0
+    assert (unknown["adapter"], unknown["version"]) == ("misspelt", None)
+
+    eventually(lambda: client.canary_report("watched").canary.attempts == 3)
+    report = client.with_api_key(server.keys["upload"]).canary_report("watched")
+    assert (report.current.attempts, report.current.requests) == (1, 1)
+    assert report.current.first_token.p50 == pytest.approx(fine["first_token_seconds"], rel=0.091, abs=0.001)
+    assert (report.canary.requests, report.canary.client_errors, report.canary.cancelled) == (1, 2, 1)
+    usage = client.usage()
+    assert usage.unresolved[0].client_errors > 0 and "misspelt" not in {record.name for record in usage.records}
 
 
 def test_usage_adds_up_by_tenant_and_version_and_outlasts_a_stop(client, command, server, tiny_adapters):

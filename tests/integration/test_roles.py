@@ -14,7 +14,7 @@ _RPCS_BY_ROLES = {
     ("generate", "admin"): "Generate GenerateStream Tokenize Detokenize ResetPrefixCache",
     ("upload", "admin"): (
         "UploadAdapter ImportAdapter AddVersion ExportAdapter PromoteVersion RollbackAdapter SetAlias SetCanary "
-        "SetLabels DeleteAdapter DeleteVersion PruneVersions UnloadAdapter"
+        "SetLabels DeleteAdapter DeleteVersion PruneVersions UnloadAdapter GetCanaryReport"
     ),
     ("upload", "admin", "executor"): "PullAdapter GetTextProfile",
     ("admin",): "CollectGarbage PinAdapter UnpinAdapter",

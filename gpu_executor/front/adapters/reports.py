@@ -4,18 +4,27 @@ import asyncio
 import itertools
 import logging
 import secrets
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import grpc
 
 from gpu_executor.front.adapters.store_client import StoreClient
 from loradock.errors import LoradockError
 from loradock.executor_limits import REPORT_LIFETIME, ExecutorLimits
-from loradock.usage import HOUR, MAX_REPORT_RECORDS, Tally, UsageKey
+from loradock.serving.logs import RequestSummary
+from loradock.usage import HOUR, MAX_REPORT_RECORDS, UNRESOLVED, Histogram, Tally, UsageKey
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING_RECORDS = 100_000  # while the store is unreachable; about 40 MB
+MAX_WAITING_RECORDS = 100_000  # while the store is unreachable; each takes under 4 KB, and most a fifth of that
 _RENEWAL_SECONDS = REPORT_LIFETIME / 4
 _RETRY_SECONDS = 1.0
+
+# Every other error is the server's. That includes a version which this executor cannot serve, and a full queue.
+_CALLERS_CODES = {"INVALID_ARGUMENT", "NOT_FOUND", "PERMISSION_DENIED", "UNIMPLEMENTED"}
+_CALLERS_REASONS = {"TENANT_LIMIT", "SLOW_READER", "REPLY_TOO_LARGE"}
 
 
 class LimitsReporter:
@@ -58,7 +67,20 @@ class UsageReporter:
 
     @property
     def unreported_requests(self) -> int:
-        return sum(tally.requests for tally in [*self._waiting.values(), *(tally for _, tally in self._report)])
+        return sum(tally.attempts for tally in [*self._waiting.values(), *(tally for _, tally in self._report)])
+
+    @contextmanager
+    def counting(self, tenant: str, summary: RequestSummary) -> Iterator[None]:
+        """Counts the request that runs in the block, by what its summary says at the end, however it ends."""
+        started = time.monotonic()
+        failure = None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self.count(_key(tenant, summary), _tally(summary, failure, time.monotonic() - started))
 
     def count(self, key: UsageKey, tally: Tally) -> None:
         record = (key, tally.last_used // HOUR)
@@ -67,7 +89,7 @@ class UsageReporter:
             return
         if not self.dropped_requests:
             log.error("usage is being dropped, because the store has taken none for too long")
-        self.dropped_requests += tally.requests
+        self.dropped_requests += tally.attempts
 
     async def keep_reporting(self) -> None:
         """Flushes at each interval, until it is cancelled."""
@@ -91,3 +113,33 @@ class UsageReporter:
             await self._store.report_usage(self._id, self._sequence, self._report)
             self._report = []
             self._sequence += 1
+
+
+def _key(tenant: str, summary: RequestSummary) -> UsageKey:
+    if summary.version is None:  # not by the name that was asked for, of which callers could make up any number
+        return UsageKey(tenant, UNRESOLVED, 0)
+    beside = sum(summary.split) - summary.version if summary.version in summary.split else 0
+    return UsageKey(tenant, summary.adapter or "", summary.version, beside)
+
+
+def _tally(summary: RequestSummary, failure: BaseException | None, seconds: float) -> Tally:
+    """Returns one request's tally. The prompt of a request that never got to a token is free."""
+    is_cancelled = isinstance(failure, asyncio.CancelledError | GeneratorExit | grpc.aio.BaseError)
+    is_callers = isinstance(failure, LoradockError) and (
+        failure.code in _CALLERS_CODES or failure.reason in _CALLERS_REASONS
+    )
+    has_tokens = summary.completion_tokens > 0
+    first_token = summary.first_token_seconds
+    return Tally(
+        requests=int(has_tokens),
+        prompt_tokens=(summary.prompt_tokens or 0) if has_tokens else 0,
+        completion_tokens=summary.completion_tokens,
+        cached_tokens=summary.cached_tokens if has_tokens else 0,
+        last_used=int(time.time()),
+        attempts=1,
+        server_errors=int(failure is not None and not (is_cancelled or is_callers)),
+        client_errors=int(is_callers),
+        cancelled=int(is_cancelled),
+        first_token=Histogram() if first_token is None else Histogram.of(first_token),
+        duration=Histogram.of(seconds) if failure is None else Histogram(),
+    )

@@ -27,7 +27,7 @@ from loradock.rpc import (
     was_turned_away,
 )
 from loradock.serving import logs
-from loradock.usage import Tally, UsageKey, usage_message
+from loradock.usage import COUNTS, Tally, UsageKey
 from loradock.v1 import adapter_store_pb2 as pb
 from loradock.v1.adapter_store_pb2_grpc import AdapterStoreServiceStub
 
@@ -70,7 +70,10 @@ class StoreClient:
 
     async def resolve(self, tenant: str, reference: str) -> VersionRoute:
         request = pb.ResolveAdapterRequest(adapter=reference, model_id=self._model_id, tenant=tenant)
-        return _route(await self._read("ResolveAdapter", request))
+        route = _route(await self._read("ResolveAdapter", request))
+        if route.canary:  # each request asks for itself, so this is the split that chooses its version
+            logs.summary().split = (route.version.number, route.canary.number)
+        return route
 
     async def text_profile(self, version: ResolvedVersion) -> bytes:
         request = pb.GetTextProfileRequest(adapter=version.reference, model_id=self._model_id, tenant=version.tenant)
@@ -114,7 +117,7 @@ class StoreClient:
         await self._call("ReportLimits", request, self._timeout)
 
     async def report_usage(self, reporter: str, sequence: int, tallies: Sequence[tuple[UsageKey, Tally]]) -> None:
-        records = [usage_message(key, tally) for key, tally in tallies]
+        records = [_tally_message(key, tally) for key, tally in tallies]
         request = pb.ReportUsageRequest(model_id=self._model_id, reporter=reporter, sequence=sequence, records=records)
         await self._call("ReportUsage", request, _SLOW_SECONDS)
 
@@ -288,6 +291,17 @@ def _translate(rpc_error: grpc.RpcError) -> LoradockError:
     if error.reason == "STORAGE_TIMEOUT":
         return store_slow(error.message)
     return store_unreachable(error.message)
+
+
+def _tally_message(key: UsageKey, tally: Tally) -> pb.UsageTally:
+    message = pb.UsageTally(
+        **key._asdict(),
+        **{name: getattr(tally, name) for name in COUNTS},
+        first_token=pb.Histogram(first=tally.first_token.first, counts=tally.first_token.counts),
+        duration=pb.Histogram(first=tally.duration.first, counts=tally.duration.counts),
+    )
+    message.last_used.seconds = tally.last_used
+    return message
 
 
 def _route(answer: pb.ResolveAdapterResponse) -> VersionRoute:

@@ -107,6 +107,8 @@ class Admission:
             if reference:
                 Reference.parse(reference)  # a malformed one is refused without asking the store
                 resolution = await self._resolver.resolve(tenant, reference, time_left, canary_key)
+                summary = logs.summary()
+                summary.adapter, summary.version = resolution.version.name, resolution.version.number
                 handling = await self._find_handling(reference, resolution.version)
                 yield AdmittedRequest(tenant, reference, resolution, handling, arrived)
             else:
@@ -154,6 +156,6 @@ class Admission:
             except NotFound:
                 raise adapter_deleted() from None
             raise Unavailable(
-                f"{version.name}@{version.number} was replaced and removed before this request could start. Try again.",
+                "The version was replaced and removed before this request could start. Try again.",
                 "ADAPTER_CHANGED",
             ) from None

@@ -29,8 +29,7 @@ from gpu_executor.protocol import BaseTokenizer
 from loradock.errors import FailedPrecondition, ResourceExhausted, Unavailable
 from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import fingerprint
-from loradock.formats.device_adapter import DeviceAdapter, DeviceTarget
-from loradock.formats.packed import PackedAdapter
+from loradock.formats.device_adapter import DeviceTarget
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.names import check_name
 from loradock.rpc import ChannelSecurity
@@ -40,7 +39,6 @@ from loradock.serving.event_loop import cancel_and_wait
 from loradock.unapplied import unapplied
 from loradock.v1 import executor_pb2 as pb
 from loradock.v1.executor_pb2_grpc import add_ExecutorServiceServicer_to_server
-from loradock_kernels import table
 from loradock_kernels.tuning import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -142,8 +140,6 @@ class Executor:
             host_cache_bytes=self._cache.size,
             dtype=target.dtype,
             fp8=target.fp8,
-            table_bytes=DeviceAdapter(PackedAdapter((), {}), target).size,
-            alignment=table.UNIT,
             base_fingerprint=model.fingerprint,
             accepted_bases=model.accepted_bases,
             ranks=ready.ranks,
@@ -178,19 +174,19 @@ class Executor:
         self._spill_file.close()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._calls.handle(context, "Generate", "generate") as caller:
+        async with self._calls.handle(context, "Generate", "generate", adapter=request.adapter) as caller:
             return await self._front.generate(request, caller.tenant, context.time_remaining())
 
     async def GenerateStream(self, stream: pb.GenerateStreamRequest, context: Context) -> None:
-        async with self._calls.handle(context, "GenerateStream", "generate") as caller:
+        async with self._calls.handle(context, "GenerateStream", "generate", adapter=stream.request.adapter) as caller:
             await self._front.generate_stream(stream.request, caller.tenant, context.time_remaining(), context.write)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._calls.handle(context, "Tokenize", "generate") as caller:
+        async with self._calls.handle(context, "Tokenize", "generate", adapter=request.adapter) as caller:
             return _within_one_message(await self._front.tokenize(request, caller.tenant, context.time_remaining()))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with self._calls.handle(context, "Detokenize", "generate") as caller:
+        async with self._calls.handle(context, "Detokenize", "generate", adapter=request.adapter) as caller:
             return _within_one_message(await self._front.detokenize(request, caller.tenant, context.time_remaining()))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:

@@ -12,7 +12,6 @@ A request to generate goes this way (`Front._start_generation`):
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from time import time
 from typing import Any
 
 from gpu_executor import protocol
@@ -26,7 +25,7 @@ from gpu_executor.front.adapters.resolver import Resolution, Resolver
 from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
 from gpu_executor.front.adapters.store_sync import StoreSync
-from gpu_executor.front.service.admission import Admission, AdmittedRequest, QueueLimit, ServedModel
+from gpu_executor.front.service.admission import Admission, QueueLimit, ServedModel
 from gpu_executor.front.service.engine_process import EngineProcess
 from gpu_executor.front.service.generations import Generations
 from gpu_executor.front.service.metrics import Metrics
@@ -38,8 +37,8 @@ from gpu_executor.front.service.structures import StructureReader
 from gpu_executor.front.text.profiles import Profiles
 from gpu_executor.front.text.sandboxes import Sandboxes
 from loradock.errors import InvalidArgument, Unavailable
+from loradock.serving import logs
 from loradock.serving.calls import Calls
-from loradock.usage import Tally, UsageKey
 from loradock.v1 import executor_pb2 as pb
 
 
@@ -117,20 +116,26 @@ class Front:
     ) -> AsyncIterator[tuple[OpenGeneration, Resolution | None]]:
         """Admits, checks and submits the request. Leaving the block cancels what is left of it and counts its usage."""
         canary_key = request.canary_key or secrets.token_hex(8)  # without a key, its side of a canary is random
-        samples = count_samples(request)
-        async with self._admission.admit(tenant, request.adapter, canary_key, time_left, samples) as admitted:
-            checked = await self._reader.read(request, tenant, admitted.handling)
-            async with self._admission.lease(admitted) as adapter:
-                with self._generations.submit(checked, tenant, adapter, admitted.arrived, streaming) as generation:
-                    try:
-                        yield generation, admitted.resolution
-                    finally:
-                        self._count_usage(admitted, len(checked.prompt), generation)
+        summary = logs.summary()
+        with self.usage.counting(tenant, summary):
+            samples = count_samples(request)
+            async with self._admission.admit(tenant, request.adapter, canary_key, time_left, samples) as admitted:
+                checked = await self._reader.read(request, tenant, admitted.handling)
+                summary.prompt_tokens = len(checked.prompt)
+                async with self._admission.lease(admitted) as adapter:
+                    with self._generations.submit(checked, tenant, adapter, admitted.arrived, streaming) as generation:
+                        try:
+                            yield generation, admitted.resolution
+                        finally:
+                            summary.completion_tokens = generation.generated_tokens
+                            summary.cached_tokens = generation.cached_tokens
+                            summary.first_token_seconds = generation.first_token_seconds
 
     async def tokenize(self, request: pb.TokenizeRequest, tenant: str, time_left: float | None) -> pb.TokenizeResponse:
         async with self._admission.admit(tenant, request.adapter, request.canary_key or None, time_left) as admitted:
             tokenizer = admitted.handling.need_tokenizer("text")
             ids = (await self._prompts.read(request, tenant, admitted.handling, must_fit=False)).token_ids
+            logs.summary().prompt_tokens = len(ids)
             reply = pb.TokenizeResponse(token_ids=ids, max_model_len=self.ready.max_model_len)
             reply.adapter_version = admitted.resolution.version.number if admitted.resolution else 0
             if request.token_texts:
@@ -211,16 +216,6 @@ class Front:
         self._loader.close(error)
         self._sandboxes.close()
         self._profiles.close()
-
-    def _count_usage(self, request: AdmittedRequest, prompt_tokens: int, generation: OpenGeneration) -> None:
-        """Records what the request used, however it ended. One that never got to a token is free."""
-        if not generation.generated_tokens:
-            return
-        tenant = request.tenant
-        version = request.resolution.version if request.resolution else None
-        key = UsageKey(tenant, version.name, version.number) if version else UsageKey(tenant, "", 0)
-        tally = Tally(1, prompt_tokens, generation.generated_tokens, generation.cached_tokens, int(time()))
-        self.usage.count(key, tally)
 
     def _start_job(self, job: jobs.Job) -> None:
         self._loader.start(job)

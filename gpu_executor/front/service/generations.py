@@ -106,6 +106,8 @@ class Generations:
             first = not sample.last_token_at
             if first:
                 self._metrics.first_token.observe(now - generation.arrived)
+                if generation.first_token_seconds is None:
+                    generation.first_token_seconds = now - generation.arrived
             else:
                 self._metrics.between_tokens.observe(now - sample.last_token_at)
             sample.last_token_at = now

@@ -89,6 +89,7 @@ class OpenGeneration:
         self.open_samples: list[OpenSample] = []  # the samples whose end has not gone into a message
         self.cached_tokens = 0
         self.generated_tokens = 0  # also those that the client has left before reading
+        self.first_token_seconds: float | None = None  # after it arrived, for the first of its samples
         self.prompt_logprobs: PromptLogprobs | None = None  # until they are sent
         self.error: LoradockError | None = None
         self.waiter: asyncio.Future[None] | None = None  # set while `next_message` waits; else the client is behind

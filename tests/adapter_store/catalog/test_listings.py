@@ -31,6 +31,21 @@ def test_a_large_page_is_decoded_in_another_process_and_equals_a_small_one(repli
     assert caplog.messages == ["manifest skipped"] * 2
 
 
+def test_a_prefix_finds_its_names_in_their_own_case_and_reads_no_other_manifest(replica):
+    store = replica()
+    for name in ("a", "team/a", "Team/b", "team/C", "team/d", "teams", "z"):
+        store.upload(name, b"one")
+    reads = []
+    real_read = store.backend.real.read
+    store.backend.read = lambda key: reads.append(key) or real_read(key)
+    with closing(listings.Listings(store, store.states, NO_TENANTS)) as lister:
+        first = asyncio.run(lister.page(SCOPE, 3, "", (), False, "team/"))
+        second = asyncio.run(lister.page(SCOPE, 3, first.next_page_token, (), False, "team/"))
+    names = [adapter.name for adapter in [*first.adapters, *second.adapters]]
+    assert names == ["team/a", "team/C", "team/d"] and not second.next_page_token
+    assert sorted(key for key in reads if "/manifests/" in key) == sorted(map(SCOPE.manifest, names))
+
+
 def test_a_caller_gets_its_results_while_others_hold_every_helper_thread():
     held, go_on = threading.Semaphore(0), threading.Event()
 

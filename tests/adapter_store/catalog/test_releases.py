@@ -14,7 +14,7 @@ from loradock.executor_limits import ExecutorLimits
 from loradock.usage import HOUR, Tally, UsageKey
 from tests.support.replicas import SCOPE, WRITES, Killed, die, digest
 
-LIMITS = ExecutorLimits(32, 320, 1 << 20, 1 << 20, "bfloat16", True, 256, 256, "", ())
+LIMITS = ExecutorLimits(32, 320, 1 << 20, 1 << 20, "bfloat16", True, "", ())
 NOON = 1_798_027_200
 
 
