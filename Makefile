@@ -21,6 +21,8 @@ clients: check-python
 	rm -f .tools/clients/installed
 	$(PYTHON) -m venv .tools/clients
 	.tools/clients/bin/python -m pip install --no-compile -c constraints.txt -r tests/clients/requirements.txt
+	cp tests/clients/package.json .tools/clients/
+	npm install --prefix .tools/clients --ignore-scripts --no-audit --no-fund
 	touch .tools/clients/installed
 
 demo: check-python
