@@ -4,6 +4,8 @@ What it writes is the start of the arguments that `CallMaker` makes of the whole
 of each notation. At anything else it stops, and the rest follows when the call is whole.
 """
 
+import itertools
+import json
 from collections.abc import Generator
 from typing import Any, TypeVar
 
@@ -35,8 +37,16 @@ _CHARACTERS = regex.compile(
 )
 _GEMMA_KEY = regex.compile(rf"\s*({gemma.BARE_KEY.pattern})\s*:")
 _GEMMA_QUOTE = regex.compile(regex.escape(gemma.QUOTE))
-_PARAMETER = regex.compile(r"\s*<parameter=([^>\n]+)>(?=[\s\S])\n?")
-_END_OF_PARAMETER = regex.compile(r"\n?</parameter>(?=\s*+<parameter=)")
+_SPACE = r"[\s\x1c-\x1f]*+"  # what `str.strip` drops
+# What begins an argument, with its key, and what ends it.
+_TAGS = {
+    notation: (regex.compile(opening), regex.compile(closing))
+    for notation, opening, closing in (
+        (Notation.XML, r"\s*<parameter=([^>\n]+)>(?=[\s\S])\n?", r"\n?</parameter>(?=\s*+<parameter=)"),
+        (Notation.TRIMMED_XML, rf"\s*<parameter=([^>\n]+)>{_SPACE}(?=\S)", rf"{_SPACE}</parameter>"),
+        (Notation.GLM, rf"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>{_SPACE}(?=\S)", rf"{_SPACE}</arg_value>"),
+    )
+}
 
 
 class ArgumentWriter:
@@ -78,9 +88,9 @@ class ArgumentWriter:
         if not self._is_marked and self.name not in self._maker.parameters:  # it may be an answer in JSON
             return
         location = self._maker.location(self.name)
-        if "object" not in location.kinds:
+        if "object" not in location.kinds or not regex.fullmatch(NAME, self.name):
             return
-        if self._notation is Notation.XML:
+        if self._notation in _TAGS:
             yield from self._parameters(location)
         elif (yield from self._next()) == "{":
             yield from self._container("{", "}", location)
@@ -96,8 +106,10 @@ class ArgumentWriter:
         elif first == "<" and self._notation is Notation.GEMMA and "string" in location.kinds:
             yield from self._gemma_string()
         else:
-            scalar = DECODER.decode((yield from self._take(_SCALAR))[1])
-            self._ready.append(write_value(typed(scalar, location)))
+            scalar = (yield from self._take(_SCALAR))[1]
+            if json.dumps(json.loads(scalar)) != scalar:
+                raise ValueError("A response template would write this number in another way.")
+            self._ready.append(write_value(typed(DECODER.decode(scalar), location)))
 
     def _container(self, opener: str, closer: str, location: SchemaLocation) -> _Steps[None]:
         if len(self._closers) >= MAX_DEPTH:
@@ -159,20 +171,19 @@ class ArgumentWriter:
 
     def _parameters(self, location: SchemaLocation) -> _Steps[None]:
         self._open("{", "}")
-        index = 0
-        while True:
-            key = (yield from self._take(_PARAMETER))[1]
+        opening, closing = _TAGS[self._notation]
+        for index in itertools.count():
+            key = (yield from self._take(opening))[1]
             self._begin_member(key, index)
-            yield from self._parameter(key, location.member(key))
-            index += 1
+            yield from self._parameter(key, location.member(key), closing)
 
-    def _parameter(self, key: str, location: SchemaLocation) -> _Steps[None]:
+    def _parameter(self, key: str, location: SchemaLocation, closing: Any) -> _Steps[None]:
         """Writes a value from between tags. Unless it can only be a string, it waits for the closing tag."""
         is_string = "string" in location.kinds and self._maker.takes_any_string(self.name, key)
         held: list[str] = []
         length = 0
         while True:
-            text, is_closed = self._before(_END_OF_PARAMETER)
+            text, is_closed = self._before(closing)
             held.append(text)
             length += len(text)
             if is_string and length > len("null"):

@@ -29,6 +29,9 @@ class Notation(Enum):
     JSON = auto()
     XML = auto()
     GEMMA = auto()
+    # Only response templates have these two. They drop the whitespace around a value.
+    TRIMMED_XML = auto()
+    GLM = auto()
 
 
 @dataclass(frozen=True)

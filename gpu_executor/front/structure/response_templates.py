@@ -6,13 +6,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_executor.front.structure.regions import MARKER, THINKING, Delimiter, Region, RegionKind, Thinking
+from gpu_executor.front.structure.regions import MARKER, THINKING, Delimiter, Notation, Region, RegionKind, Thinking
 from loradock.errors import InvalidArgument
 from loradock.text.response_template import check_tenant_template
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LITERAL = re.compile(r"(?:\\\W|[^\\.^$*+?{}\[\]|()])+")
 _ESCAPE = re.compile(r"\\(\W)")
+_NAMED_CALL = {"name": "{name}", "arguments": "{content}"}
+_TAG_PATTERNS = {
+    Notation.TRIMMED_XML: r"<parameter=(?P<key>[^>\n]+)>\s*(?P<value>.*?)\s*</parameter>",
+    Notation.GLM: r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+}
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,21 @@ def _region(kind: RegionKind, field: Any) -> Region:
         read=lambda body, groups: process_field(body, field, groups),
         content=field.content,
         content_args=field.content_args,
+        notation=_notation(field) if kind is RegionKind.CALLS else None,
     )
+
+
+def _notation(field: Any) -> Notation | None:
+    """Returns the notation of a field that reads calls as the published templates do. Other calls do not stream."""
+    is_named = "name" in field.open_re.groupindex
+    if field.transform != {"type": "function", "function": _NAMED_CALL if is_named else "{content}"}:
+        return None
+    if field.content == "json" and not field.content_args:
+        return Notation.JSON
+    for notation, pattern in _TAG_PATTERNS.items():
+        if is_named and field.content_args == {"tag_pattern": pattern, "value_parser": {"name": "text"}}:
+            return notation
+    return None
 
 
 def _delimiter(compiled: Any) -> Delimiter:

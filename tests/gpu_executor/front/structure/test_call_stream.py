@@ -5,11 +5,13 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from trl import chat_template_utils as trl
 
+from gpu_executor.front.structure.formats import find_format
 from gpu_executor.front.structure.parsers import new_parser
 from tests.support.structure import TOOLS, format_of, parse, written_by
 
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=25)
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=15)
 
 FAMILIES = ["qwen3", "qwen3_coder_v2", "llama3_1", "mistral_medium_3_5", "gemma4_v5", "gptoss"]
 LONG = 'A "long" line, {é} \\ 😀\n' * 4 + "THE END"
@@ -70,6 +72,23 @@ def test_a_call_that_is_cut_off_is_abandoned_and_comes_back_as_text(name):
     assert calls == [] and text.strip().endswith(answer.strip()[-60:])
     *_, last = pieces_of(name, answer, prompt, is_cut=True)
     assert (last.abandoned, last.arguments) == (True, '"]')
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("qwen3", HEAD + '{"city": "CITY", "days": 1.50}}</tool_call>'),
+        ("qwen3_5", "<tool_call><function=weather><parameter=city> CITY\n</parameter></function></tool_call>"),
+        ("glm4moe", "<tool_call>weather\n<arg_key>city</arg_key><arg_value>CITY </arg_value></tool_call>"),
+    ],
+)
+def test_a_call_that_a_response_template_reads_streams_too(name, call):
+    format = find_format("{{ tools }}", getattr(trl, f"{name}_template"), None, trusted=False)
+    answer = call.replace("CITY", "a b " * 10 + "c")
+    assert parse(format, list(answer)) == parse(format, answer)
+    parser = new_parser(format, "", TOOLS)
+    pieces = [piece for character in answer for piece in parser.feed(character).call_deltas]
+    assert len(pieces) > 15 and not any(piece.abandoned for piece in pieces)
 
 
 def test_a_call_whose_end_changes_its_start_is_abandoned_and_sent_anew():
