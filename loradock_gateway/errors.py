@@ -1,4 +1,4 @@
-"""Writes failures in the form that OpenAI's clients parse."""
+"""Writes failures in the form that OpenAI's clients parse, or Anthropic's on its routes."""
 
 import json
 from typing import Any
@@ -23,6 +23,13 @@ _STATUS = {
     "DEADLINE_EXCEEDED": 504,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_ANTHROPIC_ROUTES = "/v1/messages"
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
 # LiteLLM and LangChain tell a context overflow by these words in the message, and do not read the code.
 _OVERFLOW = "The prompt is too long (context_length_exceeded)."
@@ -39,6 +46,7 @@ class ApiError(Exception):
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.status = status
         self.code = code
+        self.message = message
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
@@ -51,15 +59,30 @@ class ApiError(Exception):
         code = _OPENAI_CODES.get(status, error.reason.lower())
         return cls(status, error.message, code, "model" if status == 404 else None)
 
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message, "code": self.code}}
+
     def response(self) -> Response:
         return _Refusal(self)
+
+
+def api_error(error: LoradockError, scope: Scope) -> ApiError:
+    """Returns the request's answer to a call that failed."""
+    if error.reason == "NO_KEYS" and IF_NO_KEYS in scope:
+        return scope[IF_NO_KEYS]
+    return ApiError.of(error)
 
 
 class _Refusal(Response):
     def __init__(self, error: ApiError) -> None:
         super().__init__(json.dumps(error.body), error.status, media_type="application/json")
-        self._code = error.code
+        self._error = error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[REFUSAL] = self._code
+        scope[REFUSAL] = self._error.code
+        if scope["path"].startswith(_ANTHROPIC_ROUTES):
+            self.body = json.dumps(self._error.anthropic_body).encode()
+            self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)

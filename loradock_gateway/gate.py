@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from fastapi import Request
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from loradock.errors import FailedPrecondition
@@ -87,6 +88,9 @@ class Gate:
         self._rules = rules
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = MutableHeaders(scope=scope)
+        if "x-api-key" in headers:  # Anthropic's clients send the key so
+            headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
         if refusal := self._rules.refusal(Request(scope)):
             scope[IF_NO_KEYS] = refusal
         await self._app(scope, receive, send)

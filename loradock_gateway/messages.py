@@ -1,6 +1,7 @@
 """Reads the messages and tools of a chat, and how its template is to be used."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -19,7 +20,7 @@ class _TextPart(Shape):
     text: str
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -36,7 +37,7 @@ def _as_json_text(arguments: Any) -> Any:
     return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
 
-Content = Annotated[Items[Annotated[_TextPart, BeforeValidator(_refusal_as_text)]], BeforeValidator(_as_parts)]
+Content = Annotated[Items[Annotated[_TextPart, BeforeValidator(_refusal_as_text)]], BeforeValidator(as_parts)]
 Arguments = Annotated[str, BeforeValidator(_as_json_text)]
 
 
@@ -111,6 +112,22 @@ class ChatTool(Shape):
     function: JsonObject  # templates print it, so it keeps its keys and their order
 
 
+class BuiltInTool(Shape):
+    """Stands for a tool that an API's vendor defines. No model here knows it, so it is left out."""
+
+    type: Annotated[str, Field(max_length=128)]
+
+
+def only_type(tool: Json) -> Json:
+    return {"type": tool["type"]}
+
+
+def omitted_tools(tools: Sequence[Shape]) -> Json:
+    """Returns the reply's field that says which tools the model was not shown, if there are any."""
+    types = [tool.type for tool in tools if isinstance(tool, BuiltInTool)]
+    return {"omitted_tools": types} if types else {}
+
+
 class TemplateOptions(Shape):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     continue_final_message: bool = False
@@ -118,13 +135,13 @@ class TemplateOptions(Shape):
 
     def template_arguments(self, reasoning_effort: str | None = None) -> Json:
         return {
-            "chat_template_kwargs": _effort_variables(reasoning_effort) | self.chat_template_kwargs,
+            "chat_template_kwargs": effort_variables(reasoning_effort) | self.chat_template_kwargs,
             "continue_final_message": self.continue_final_message,
             "add_generation_prompt": self.add_generation_prompt,
         }
 
 
-def _effort_variables(effort: str | None) -> Json:
+def effort_variables(effort: str | None) -> Json:
     if effort is None:
         return {}
     return {"enable_thinking": effort != "none", "reasoning_effort": effort}
@@ -149,5 +166,5 @@ def tool_arguments(functions: list[JsonObject], choice: Any, parallel: bool | No
     if functions:
         return {"tools": plain_tools(functions), "tool_choice": choice, "parallel_tool_calls": parallel}
     if choice not in ("auto", "none"):
-        raise invalid("tool_choice", "tool_choice asks for a call, but there are no tools.")
+        raise invalid("tool_choice", "tool_choice asks for a call, but no tool is a function.")
     return {}

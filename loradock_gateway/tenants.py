@@ -16,6 +16,7 @@ _MAX_KEYS = 10_000
 _KEEP_SECONDS = 3600.0  # a key's tenant changes only if someone edits the keys file by hand
 _MAX_QUESTIONS = 256  # open at once
 _ANSWER_SECONDS = 2.0
+_CHECKED_SECONDS = 2.0  # a server takes longer than this to come back with other keys
 
 
 class KeyOwners:
@@ -49,6 +50,21 @@ class KeyOwners:
         finally:
             del self._questions[hashed]
         self._known[hashed] = tenant
+        return tenant
+
+
+class CheckedTenants:
+    """Knows each key's tenant surely enough to decide whose stored responses a request reaches."""
+
+    def __init__(self) -> None:
+        self._known: TTLCache[bytes, str] = TTLCache(_MAX_KEYS, _CHECKED_SECONDS)
+
+    async def of(self, key: str | None, client: AsyncClient) -> str:
+        """Returns the tenant, or raises what the server answers to `client`, which has that key."""
+        hashed = _hash(key)
+        tenant = self._known.get(hashed)
+        if tenant is None:
+            tenant = self._known[hashed] = (await client.status()).tenant
         return tenant
 
 

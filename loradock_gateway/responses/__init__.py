@@ -1,1 +1,1 @@
-"""Serves OpenAI's Responses API, without stored state."""
+"""Serves OpenAI's Responses API."""

@@ -1,17 +1,21 @@
 """Turns a generation into a Response: a list of output items, and in a stream the events that build it."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from secrets import token_hex
 from typing import Any
 
-from loradock.client import Generation, ToolCall, Usage
+from loradock.client import Choice, Generation, ToolCallDelta, Usage
 from loradock_gateway.errors import ApiError
 from loradock_gateway.messages import read_tool_choice
 from loradock_gateway.parsing import Json
-from loradock_gateway.replies import adapter_fields, event
+from loradock_gateway.pieces import Prose, named_event, pieces_of
+from loradock_gateway.replies import adapter_fields
 from loradock_gateway.responses.request import ResponsesBody
+from loradock_gateway.responses.tools import namespaced_names, tool_fields
 
 
 @dataclass(frozen=True)
@@ -40,34 +44,50 @@ class _OpenItem:
     pieces: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _OpenCall:
+    item: Json  # without its arguments and status
+    pieces: list[str] = field(default_factory=list)
+
+
 class ResponsesReply:
     """Writes a Response. A whole reply is the last event's response, so the two cannot differ."""
 
-    def __init__(self, body: ResponsesBody) -> None:
-        self._head = _head(body)
+    def __init__(self, body: ResponsesBody, is_stored: bool = False) -> None:
+        self._head = _head(body) | {"store": is_stored}
+        self._names = namespaced_names(body.tools)
         self._output: list[Json] = []  # the finished items
         self._open: _OpenItem | None = None
+        self._open_call: _OpenCall | None = None
         self._usage: Usage | None = None
         self._is_cut_short = False
         self._sequence_number = 0
 
     def whole(self, answers: list[Generation]) -> Json:
-        *_, last = *self._take(answers[0]), *self._finish()
-        return last["response"]
+        deque(self._take(answers[0]), maxlen=0)
+        return self.final_response()
 
     def events(self, number: int, part: Generation) -> Iterator[str]:
-        return map(_named_event, self._take(part))
+        return map(named_event, self._take(part))
+
+    def final_response(self) -> Json:
+        """Returns the response that the last event will hold. Call it after the last part."""
+        return self._last_events[-1]["response"]
 
     def ending(self) -> Iterator[str]:
-        return map(_named_event, self._finish())
+        return map(named_event, self._last_events)
+
+    @cached_property
+    def _last_events(self) -> list[Json]:
+        return list(self._finish())
 
     def failure(self, error: ApiError) -> Iterator[str]:
         details = error.body["error"]
         # The documented event has these fields at its top, but OpenAI's SDK raises only for an `error`.
         flat = {name: details[name] for name in ("code", "message", "param")}
-        yield _named_event(self._event("error", **flat, error=details))
+        yield named_event(self._event("error", **flat, error=details))
         failed = self._response("failed", error={"code": "server_error", "message": details["message"]})
-        yield _named_event(self._event("response.failed", response=failed))
+        yield named_event(self._event("response.failed", response=failed))
 
     def _take(self, part: Generation) -> Iterator[Json]:
         self._head |= adapter_fields(part)
@@ -76,16 +96,16 @@ class ResponsesReply:
             yield self._event("response.created", response=self._response("in_progress"))
             yield self._event("response.in_progress", response=self._response("in_progress"))
         for choice in part.choices:
-            if choice.reasoning:
-                yield from self._write(_REASONING, choice.reasoning)
-            if choice.text:
-                yield from self._write(_MESSAGE, choice.text)
-            for call in choice.tool_calls:
-                yield from self._call(call)
+            for piece in pieces_of(choice, self._open_call.item["call_id"] if self._open_call else None):
+                if isinstance(piece, Prose):
+                    yield from self._write(_REASONING if piece.is_reasoning else _MESSAGE, piece.text)
+                else:
+                    yield from self._call(piece, choice)
             if choice.finish_reason == "length":
                 self._is_cut_short = True
 
     def _finish(self) -> Iterator[Json]:
+        yield from self._close_call("incomplete")
         if not self._output and not self._open:  # clients expect at least one item
             yield from self._write(_MESSAGE, "")
         status = "incomplete" if self._is_cut_short else "completed"
@@ -97,7 +117,7 @@ class ResponsesReply:
     def _write(self, kind: _Kind, text: str) -> Iterator[Json]:
         if self._open is None or self._open.kind is not kind:
             yield from self._close("completed")
-            self._open = _OpenItem(kind, f"{kind.id_prefix}_{token_hex(12)}")
+            self._open = _OpenItem(kind, self._new_item_id(kind.id_prefix))
             item = {"id": self._open.id, **kind.item, "status": "in_progress", "content": []}
             yield self._item_event("output_item.added", item=item)
             yield self._part_event(self._open, "content_part.added", part={**kind.part, "text": ""})
@@ -115,16 +135,36 @@ class ResponsesReply:
         yield self._done({"id": self._open.id, **kind.item, "status": status, "content": [part]})
         self._open = None
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        yield from self._close("completed")
-        item_id = f"fc_{token_hex(12)}"
-        item = {"id": item_id, "type": "function_call", "call_id": call.id, "name": call.name}
-        yield self._item_event("output_item.added", item={**item, "arguments": "", "status": "in_progress"})
-        yield self._item_event("function_call_arguments.delta", item_id=item_id, delta=call.arguments)
+    def _call(self, piece: ToolCallDelta, choice: Choice) -> Iterator[Json]:
+        if self._open_call is None:
+            yield from self._close("completed")
+            names = self._names.get(piece.name, {"name": piece.name})
+            item = {"id": self._new_item_id("fc"), "type": "function_call", "call_id": piece.id, **names}
+            self._open_call = _OpenCall(item)
+            yield self._item_event("output_item.added", item={**item, "arguments": "", "status": "in_progress"})
+        self._open_call.pieces.append(piece.arguments)
         yield self._item_event(
-            "function_call_arguments.done", item_id=item_id, name=call.name, arguments=call.arguments
+            "function_call_arguments.delta", item_id=self._open_call.item["id"], delta=piece.arguments
         )
-        yield self._done({**item, "arguments": call.arguments, "status": "completed"})
+        pieces = self._open_call.pieces
+        is_whole = any(call.id == piece.id and call.arguments == "".join(pieces) for call in choice.tool_calls)
+        if is_whole or piece.abandoned:
+            yield from self._close_call("incomplete" if piece.abandoned else "completed")
+
+    def _close_call(self, status: str) -> Iterator[Json]:
+        if self._open_call is None:
+            return
+        item = self._open_call.item
+        arguments = "".join(self._open_call.pieces)
+        yield self._item_event(
+            "function_call_arguments.done", item_id=item["id"], name=item["name"], arguments=arguments
+        )
+        yield self._done({**item, "arguments": arguments, "status": status})
+        self._open_call = None
+
+    def _new_item_id(self, prefix: str) -> str:
+        """Returns an id that holds the response's, by which a reference finds the item."""
+        return f"{prefix}_{self._head['id'].removeprefix('resp_')}_{len(self._output)}"
 
     def _done(self, item: Json) -> Json:
         done = self._item_event("output_item.done", item=item)
@@ -146,10 +186,6 @@ class ResponsesReply:
         return {**self._head, "status": status, "output": list(self._output), **fields}
 
 
-def _named_event(data: Json) -> str:
-    return f"event: {data['type']}\n{event(data)}"
-
-
 def _head(body: ResponsesBody) -> Json:
     return {
         "id": f"resp_{token_hex(12)}",
@@ -160,11 +196,11 @@ def _head(body: ResponsesBody) -> Json:
         "max_output_tokens": body.max_output_tokens,
         "temperature": body.temperature,
         "top_p": body.top_p,
-        "tools": [{"type": "function", **tool.function()} for tool in body.tools],
+        **tool_fields(body.tools),
         "tool_choice": read_tool_choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
         "metadata": body.metadata,
-        "store": False,
+        "previous_response_id": body.previous_response_id,
         "error": None,
         "incomplete_details": None,
         "usage": None,

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from loradock.client.calls import Call
 from loradock.client.executor_methods import ExecutorMethods
 from loradock.errors import InvalidArgument
+from loradock_gateway.anthropic.request import MessagesBody
 from loradock_gateway.errors import ApiError
 from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
 from loradock_gateway.responses.request import ResponsesBody
@@ -41,10 +42,28 @@ BODIES = {
             {"type": "function_call", "call_id": "1", **CALL},
             {"type": "function_call_output", "call_id": "1", "output": "2"},
         ],
-        "tools": [{"type": "function", **FUNCTION}],
+        "tools": [
+            {"type": "function", **FUNCTION},
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]},
+            {"type": "web_search"},
+        ],
         "tool_choice": {"type": "function", "name": "add"},
         "text": {"format": {"type": "json_schema", "name": "sum", "schema": SCHEMA}},
         "reasoning": {"effort": "low"},
+    },
+    MessagesBody: {
+        "model": "a",
+        "max_tokens": 4,
+        "system": "Be brief.",
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]},
+        ],
+        "tools": [{"name": "add", "input_schema": SCHEMA}, {"type": "bash_20250124"}],
+        "tool_choice": {"type": "tool", "name": "add"},
+        "thinking": {"type": "enabled", "budget_tokens": 2},
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "stop_sequences": ["."],
     },
     TokenizeBody: {"model": "a", "messages": MESSAGES, "add_special_tokens": True},
     DetokenizeBody: {"model": "a", "tokens": [1, 2]},
@@ -55,7 +74,7 @@ BODIES = {
 
 def read(shape, content):
     body = shape.parse(content)
-    if isinstance(body, GenerationBody):
+    if isinstance(body, GenerationBody | MessagesBody):
         for prompt in body.prompts():
             assert isinstance(ExecutorMethods.generate.body(None, prompt, **body.arguments()), Call)
 

@@ -29,6 +29,9 @@ BODIES = {
     "/v1/completions": {"model": "a", "prompt": ["x", "y"], "stream": True},
     "/v1/chat/completions": {"model": "a", "messages": CHAT},
     "/v1/responses": {"model": "a", "input": "x"},
+    "/v1/responses/{response_id}": None,
+    "/v1/messages": {"model": "a", "messages": CHAT, "max_tokens": 1, "stream": True},
+    "/v1/messages/count_tokens": {"model": "a", "messages": CHAT},
     "/tokenize": {"prompt": "x"},
     "/detokenize": {"tokens": [1]},
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "s3://inbox/a", "load_inplace": True},
@@ -104,7 +107,9 @@ async def test_a_web_page_can_use_no_route_where_there_are_no_keys(start, header
     http.served.clear()
     for path in make_app(None, GatewaySettings()).openapi()["paths"].keys() - {"/health"}:
         body = BODIES[path]
-        reply = await http.request("POST" if body else "GET", path.format(name="base"), json=body, headers=headers)
+        reply = await http.request(
+            "POST" if body else "GET", path.format(name="base", response_id="a"), json=body, headers=headers
+        )
         assert (path, reply.status_code, reply.json()["error"]["code"]) == (path, 403, code)
     assert http.served == []
     assert (await http.get("/health", headers=headers)).status_code == 200

@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
-from loradock.client import Choice, Generation, ToolCall, Usage
+from loradock.client import ToolCall
 from loradock.errors import Unavailable
 from loradock.v1 import executor_pb2 as pb
 from loradock_gateway.responses.reply import ResponsesReply
 from loradock_gateway.responses.request import ResponsesBody
+from tests.support.answers import answers
 
 CALL = {"id": "call_1", "name": "Weather", "arguments": '{"city": "Oslo"}'}
 EVENTS = {get_args(cls.model_fields["type"].annotation)[0]: cls for cls in get_args(get_args(ResponseStreamEvent)[0])}
@@ -24,29 +25,21 @@ class Weather(pydantic.BaseModel):
     city: str
 
 
-def make_part(reasoning, text, call_count, finish_reason=None):
-    choice = Choice(0, text, (), (), (), finish_reason, (), (), reasoning, (ToolCall(**CALL),) * call_count)
-    return Generation((choice,), Usage(3, 2, 1) if finish_reason else None, "", 0, ())
-
-
 def read_event(text):
     name, data = text.removeprefix("event: ").split("\ndata: ")
     return EVENTS[name].model_validate_json(data)
 
 
-PIECES = st.tuples(st.text(max_size=2), st.text(max_size=2), st.integers(0, 2))
-
-
 @settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.lists(PIECES, max_size=4), PIECES, st.sampled_from(["stop", "length"]))
-def test_any_stream_is_valid_events_that_add_up_to_the_answer(pieces, last, finish_reason):
-    parts = [*(make_part(*piece) for piece in pieces), make_part(*last, finish_reason)]
+@given(answers(), st.booleans())
+def test_any_stream_is_valid_events_that_add_up_to_the_answer(make_answer, is_cut):
+    parts, answer = make_answer(is_cut)
     reply = ResponsesReply(ResponsesBody(model="a", input="x"))
     texts = [*(text for part in parts for text in reply.events(0, part)), *reply.ending()]
     events = [read_event(text) for text in texts]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert events[0].type == "response.created"
-    assert events[-1].type == ("response.completed" if finish_reason == "stop" else "response.incomplete")
+    assert events[-1].type == ("response.incomplete" if is_cut else "response.completed")
 
     response = events[-1].response
     for index, item in enumerate(response.output):
@@ -54,10 +47,10 @@ def test_any_stream_is_valid_events_that_add_up_to_the_answer(pieces, last, fini
         assert (own[0].type, own[0].item.id, own[-1].item) == ("response.output_item.added", item.id, item)
         streamed = "".join(event.delta for event in own if event.type.endswith(".delta"))
         assert streamed == (item.arguments if item.type == "function_call" else item.content[0].text)
-    answer = Generation.join(parts)
     assert response.output_text == answer.text
     assert "".join(item.content[0].text for item in response.output if item.type == "reasoning") == answer.reasoning
-    assert sum(item.type == "function_call" for item in response.output) == len(answer.tool_calls)
+    calls = [item for item in response.output if item.type == "function_call" and item.status == "completed"]
+    assert [ToolCall(item.call_id, item.name, item.arguments) for item in calls] == list(answer.tool_calls)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -92,6 +85,23 @@ def test_output_items_go_back_as_one_assistant_message(executor, api, stream):
         ]
 
 
+def test_a_namespace_is_flattened_and_a_built_in_tool_is_left_out(executor, api):
+    function = {"type": "function", "name": "get", "description": "Reads it."}
+    namespace = {"type": "namespace", "name": "goals", "description": "The aims.", "tools": [function]}
+    tools = [namespace, function, {"type": "web_search", "external_web_access": False}]
+    calls = [{"id": name, "name": name, "arguments": "{}"} for name in ("goals__get", "get")]
+    executor.play([pb.GenerateResponse(choices=[{"tool_calls": calls}])], ["x"])
+    response = api.responses.create(model="a", input="x", tools=tools)
+    assert [(item.namespace, item.name) for item in response.output] == [("goals", "get"), (None, "get")]
+    assert ([tool.name for tool in response.tools], response.omitted_tools) == (["goals", "get"], ["web_search"])
+    assert [json.loads(tool)["function"] for tool in executor.calls[0][0].chat.tools] == [
+        {"name": "goals__get", "description": "Reads it.\n\nAbout the goals tools: The aims."},
+        {"name": "get", "description": "Reads it."},
+    ]
+    api.responses.create(model="a", input=response.output, tools=tools)
+    assert list(executor.calls[1][0].chat.messages) == [pb.ChatMessage(role="assistant", tool_calls=calls)]
+
+
 def test_a_failure_in_mid_stream_is_raised(executor, api):
     executor.play(["first", Unavailable("The engine failed.")])
     with pytest.raises(openai.APIError, match="The engine failed"):
@@ -103,17 +113,18 @@ def test_a_failure_in_mid_stream_is_raised(executor, api):
     [
         ("previous_response_id", {"previous_response_id": "resp_1"}),
         ("conversation", {"conversation": "conv_1"}),
-        ("store", {"store": True}),
         ("background", {"background": True}),
         ("truncation", {"truncation": "auto"}),
-        ("input[0]", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
+        ("input[0]", {"input": [{"type": "web_search_call", "id": "ws_1"}]}),
         ("input[0].encrypted_content", {"input": [{"type": "reasoning", "encrypted_content": "x"}]}),
         ("input[0].content[0].type", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}),
-        ("tools[0].type", {"tools": [{"type": "web_search"}]}),
+        ("tools[0].type", {"tools": [{"type": "custom", "name": "patch"}]}),
+        ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}),
+        ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),
         ("text.format", {"text": {"format": {"type": "json_schema", "name": "n"}}}),
     ],
 )
-def test_what_needs_state_or_cannot_be_served_is_refused_by_name(api, param, fields):
+def test_what_cannot_be_served_is_refused_by_name(api, param, fields):
     with pytest.raises(openai.BadRequestError) as refusal:
         api.responses.create(model="a", input="x", extra_body=fields)
     assert refusal.value.param == param

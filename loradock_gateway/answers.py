@@ -1,0 +1,54 @@
+"""Starts the calls for a request that generates, and sends their answer whole or as a stream."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from secrets import token_hex
+from typing import Any, Protocol
+
+from fastapi import Request, Response
+
+from loradock_gateway.calls import NumberedPart, generate_all
+from loradock_gateway.models import base_of, client_of
+from loradock_gateway.parsing import Json
+from loradock_gateway.replies import Reply, json_in_steps
+from loradock_gateway.sizes import check_size, size_of, written
+
+CANARY_KEY_HEADER = "loradock-canary-key"
+
+
+class Body(Protocol):
+    """Describes what to generate, in the terms of any API."""
+
+    model: str
+    stream: bool
+    canary_key: str | None
+
+    def end_user(self) -> str | None: ...
+
+    def prompts(self) -> list[Any]: ...
+
+    def arguments(self) -> Json: ...
+
+
+async def parts_of(request: Request, body: Body) -> AsyncGenerator[NumberedPart, None]:
+    """Returns the answer's parts. The calls begin when the first is asked for."""
+    arguments = body.arguments()
+    prompts = body.prompts()
+    arguments.update(adapter=(await base_of(request)).adapter(body.model))
+    canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user()
+    if not canary_key and len(prompts) > 1:  # they must all get one version
+        canary_key = token_hex(8)
+    arguments.update(canary_key=canary_key)
+    return generate_all(client_of(request), prompts, arguments, body.stream)
+
+
+async def whole(parts: AsyncGenerator[NumberedPart, None], reply: Reply) -> Response:
+    answers = {}
+    size = 0
+    async with aclosing(parts):
+        async for number, answer in parts:
+            answers[number] = answer
+            size += size_of(answer)
+            check_size(size)
+    in_order = [answers[number] for number in sorted(answers)]
+    return Response(await written(size, lambda: json_in_steps(reply.whole(in_order))), media_type="application/json")

@@ -1,0 +1,33 @@
+"""Defines the routes of Anthropic's Messages API."""
+
+from fastapi import APIRouter, Request, Response
+
+from loradock_gateway.answers import CANARY_KEY_HEADER, parts_of, whole
+from loradock_gateway.anthropic.reply import PING, MessageReply
+from loradock_gateway.anthropic.request import CountBody, MessagesBody
+from loradock_gateway.errors import json_response
+from loradock_gateway.models import base_of, client_of
+from loradock_gateway.streams import EventStream
+
+routes = APIRouter()
+
+
+@routes.post("/v1/messages")
+async def create(request: Request) -> Response:
+    body = await MessagesBody.read(await request.body())
+    parts = await parts_of(request, body)
+    reply = MessageReply(body)
+    return EventStream(parts, reply, PING) if body.stream else await whole(parts, reply)
+
+
+@routes.post("/v1/messages/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    body = await CountBody.read(await request.body())
+    found = await client_of(request).tokenize(
+        body.chat(),
+        adapter=(await base_of(request)).adapter(body.model),
+        canary_key=body.canary_key or request.headers.get(CANARY_KEY_HEADER),
+        tools=body.shown_tools(),
+        **body.template_arguments(),
+    )
+    return json_response({"input_tokens": len(found.token_ids), **body.omitted_tools()})
