@@ -115,8 +115,10 @@ class Sampler:
             index = self._indices(processed)
             logprobs = _processed_logprobs(scores, inputs.temperatures, thresholds, index)
             tokens, own = sampled[index].split(1, 1)
-            # One that is not finite tells the scheduler that the logits were not, so it stays.
-            sampled[index, 1:] = torch.where(own.isfinite(), logprobs.gather(1, tokens.long()), own)
+            # While kernels are only being compiled, the tokens are uninitialised memory.
+            tokens = tokens.long().clamp(0, logprobs.shape[1] - 1)
+            # A log-probability that is not finite tells the scheduler that the logits were not, so it stays.
+            sampled[index, 1:] = torch.where(own.isfinite(), logprobs.gather(1, tokens), own)
         top = None
         if top_counts:
             index = self._indices(list(top_counts))
