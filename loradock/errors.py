@@ -18,6 +18,7 @@ class LoradockError(Exception):
     """An error whose message is written for the user.
 
     `reason` is a constant from a small fixed set, such as `QUEUE_FULL`: programs match on it and metrics count it.
+    `metadata` has the `adapter`, `version`, tokens and `first_token_seconds` of a request, where they are known.
     """
 
     code: ClassVar[str] = "UNKNOWN"
@@ -27,6 +28,7 @@ class LoradockError(Exception):
         self.message = message
         self.reason = reason or self.code
         self.problems = tuple(problems)
+        self.metadata: dict[str, str] = {}
 
 
 class InvalidArgument(LoradockError):

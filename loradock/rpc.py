@@ -119,7 +119,7 @@ def to_status(error: LoradockError) -> grpc.Status:
     """Converts an error for `abort_with_status`. ErrorInfo has the reason, and BadRequest as many problems as fit."""
     code = grpc.StatusCode[error.code]
     status = status_pb2.Status(code=code.value[0], message=_shorten(error.message, MAX_MESSAGE_BYTES))
-    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN)
+    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN, metadata=error.metadata)
     if error.problems:
         info.metadata["problem_count"] = str(len(error.problems))
     status.details.add().Pack(info)
@@ -189,4 +189,6 @@ def from_rpc_error(error: grpc.RpcError) -> LoradockError:
             detail.Unpack(info if detail.Is(info.DESCRIPTOR) else request)
     problems = [Problem(v.field, v.reason, v.description) for v in request.field_violations]
     code = error.code().name
-    return error_class(code)(error.details() or code, info.reason or code, problems)
+    rebuilt = error_class(code)(error.details() or code, info.reason or code, problems)
+    rebuilt.metadata = dict(info.metadata)
+    return rebuilt

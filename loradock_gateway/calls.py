@@ -11,6 +11,7 @@ from typing import Any
 from loradock.client import AsyncClient, Generation
 from loradock.errors import ResourceExhausted, Unavailable
 from loradock_gateway.parsing import Json
+from loradock_gateway.request_log import logged
 
 SAMPLES_AT_ONCE = 64  # what one request may put in the executor's queue through `n`
 MAX_WAIT_SECONDS = 60.0  # for room, once a list of prompts has begun and its tenant's other requests have taken it all
@@ -28,8 +29,10 @@ def generate_all(
     """Yields the parts, or else the whole answers, as they come. One failure, or closing this, cancels every call."""
     calls: list[_Call] = [partial(_call, client, n, prompt, arguments, stream) for n, prompt in enumerate(prompts)]
     if len(calls) == 1:
-        return calls[0]()
-    return _of_one_version(_Batch(calls, max(SAMPLES_AT_ONCE // arguments["n"], 1)).parts())
+        parts = calls[0]()
+    else:
+        parts = _of_one_version(_Batch(calls, max(SAMPLES_AT_ONCE // arguments["n"], 1)).parts())
+    return logged(arguments.get("adapter"), parts)
 
 
 async def _call(

@@ -2,12 +2,16 @@
 
 import logging
 import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from loradock.client import Generation
+from loradock.errors import LoradockError
 from loradock.names import REQUEST_ID_METADATA
 from loradock.serving import logs
 from loradock_gateway.errors import REFUSAL, ApiError
@@ -60,3 +64,42 @@ class RequestLog:
         # After the reply, which therefore never waits for it.
         logs.tenant.set(await self._tenants.find(key_of(request), client_of(request)))
         log.log(logging.ERROR if failure else logging.INFO, "request", extra=outcome, exc_info=failure)
+
+
+async def logged(
+    adapter: str | None, parts: AsyncGenerator[tuple[int, Generation], None]
+) -> AsyncGenerator[tuple[int, Generation], None]:
+    """Passes on the numbered parts of a request's answers, and keeps what they or an error say for its line."""
+    summary = logs.summary()
+    summary.ask_for(adapter or "")
+    try:
+        async with aclosing(parts):
+            async for number, part in parts:
+                _note_part(summary, part)
+                yield number, part
+    except LoradockError as error:
+        if summary.prompt_tokens is None and "version" in error.metadata:  # no part has come
+            _note_error(summary, error.metadata)
+        raise
+
+
+def _note_part(summary: logs.RequestSummary, part: Generation) -> None:
+    for choice in part.choices:
+        summary.completion_tokens += len(choice.token_ids)
+    if part.adapter_version:
+        summary.adapter = part.adapter_name
+        summary.version = part.adapter_version
+    if part.prompt_tokens:
+        summary.prompt_tokens = (summary.prompt_tokens or 0) + part.prompt_tokens
+    if summary.first_token_seconds is None:
+        summary.first_token_seconds = part.first_token_seconds
+
+
+def _note_error(summary: logs.RequestSummary, known: dict[str, str]) -> None:
+    summary.adapter = known["adapter"]
+    summary.version = int(known["version"])
+    summary.completion_tokens = int(known["completion_tokens"])
+    if "prompt_tokens" in known:
+        summary.prompt_tokens = int(known["prompt_tokens"])
+    if "first_token_seconds" in known:
+        summary.first_token_seconds = float(known["first_token_seconds"])

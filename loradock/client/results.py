@@ -253,6 +253,8 @@ class Generation:
     adapter_stale: bool = False  # the store was unreachable, so the last known version answered
     prompt: Prompt | None = None  # with `echo`
     adapter_name: str = ""
+    prompt_tokens: int = 0  # as in `usage`, but a stream has it in its first part
+    first_token_seconds: float | None = field(default=None, compare=False)  # after its arrival at the executor
 
     @property
     def text(self) -> str:
@@ -301,6 +303,8 @@ class Generation:
             adapter_stale=any(part.adapter_stale for part in parts),
             prompt=next((part.prompt for part in parts if part.prompt), None),
             adapter_name="".join(part.adapter_name for part in parts),
+            prompt_tokens=sum(part.prompt_tokens for part in parts),
+            first_token_seconds=parts[0].first_token_seconds if parts else None,
         )
 
 

@@ -100,6 +100,9 @@ class Calls:
 
 def _naming_version(error: LoradockError, summary: logs.RequestSummary) -> LoradockError:
     """Returns the error with the version that was serving in front, where a message that is cut short keeps it."""
-    if not summary.version:
+    if summary.version is None:
         return error
-    return type(error)(f"{summary.adapter}@{summary.version}: {error.message}", error.reason, error.problems)
+    prefix = f"{summary.adapter}@{summary.version}: " if summary.version else ""
+    named = type(error)(prefix + error.message, error.reason, error.problems)
+    named.metadata = {name: str(value) for name, value in summary.fields().items() if value is not None}
+    return named

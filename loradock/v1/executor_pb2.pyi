@@ -797,6 +797,8 @@ class GenerateResponse(_message.Message):
     ADAPTER_STALE_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     ADAPTER_NAME_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     adapter_digest: _builtins.str
     """Empty for the base model."""
     adapter_version: _builtins.int
@@ -804,6 +806,10 @@ class GenerateResponse(_message.Message):
     """The store was unreachable, so the reference's last known version answered. It may have been replaced or deleted."""
     adapter_name: _builtins.str
     """With `adapter_version`, the version that answered."""
+    prompt_tokens: _builtins.int
+    """As in `usage`."""
+    first_token_seconds: _builtins.float
+    """From the request's arrival at the executor to its first token. Unset if there was none."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -827,12 +833,16 @@ class GenerateResponse(_message.Message):
         adapter_stale: _builtins.bool = ...,
         prompt: Global___Prompt | None = ...,
         adapter_name: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        first_token_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds", "first_token_seconds", b"first_token_seconds", "prompt", b"prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds", "adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "first_token_seconds", b"first_token_seconds", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__first_token_seconds: _TypeAlias = _typing.Literal["first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__first_token_seconds: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token_seconds) -> _WhichOneofReturnType__first_token_seconds | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
@@ -870,12 +880,17 @@ class GenerateStreamResponse(_message.Message):
     ADAPTER_STALE_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     ADAPTER_NAME_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     adapter_digest: _builtins.str
     """In the first message only, like `adapter_name`, `adapter_version` and `adapter_stale`."""
     adapter_version: _builtins.int
     adapter_stale: _builtins.bool
     """As in GenerateResponse."""
     adapter_name: _builtins.str
+    prompt_tokens: _builtins.int
+    """In the first message only, so that they are known of a stream that is cut short. See GenerateResponse."""
+    first_token_seconds: _builtins.float
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -901,12 +916,16 @@ class GenerateStreamResponse(_message.Message):
         adapter_stale: _builtins.bool = ...,
         prompt: Global___Prompt | None = ...,
         adapter_name: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        first_token_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds", "first_token_seconds", b"first_token_seconds", "prompt", b"prompt", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds", "adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "choices", b"choices", "first_token_seconds", b"first_token_seconds", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__first_token_seconds: _TypeAlias = _typing.Literal["first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__first_token_seconds: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token_seconds) -> _WhichOneofReturnType__first_token_seconds | None: ...
 
 Global___GenerateStreamResponse: _TypeAlias = GenerateStreamResponse  # noqa: Y015
 

@@ -427,8 +427,25 @@ def test_a_canary_that_fails_is_named_by_its_errors_the_log_and_the_usage(client
         next(stream)
     with refused(NotFound):
         served_by(client.with_request_id("unknown"), "misspelt")
-    with Gateway(server.address) as gateway, pytest.raises(openai.BadRequestError, match="watched@2: "):
-        gateway.openai(server.keys["admin"]).completions.create(model="watched", prompt=PROMPT * 1000, user=keys[2])
+    with Gateway(server.address) as gateway:
+
+        def ask(request_id, version, prompt=PROMPT, **options):
+            create = gateway.openai(server.keys["admin"]).completions.create
+            headers = {"x-request-id": request_id}
+            return create(model="watched", prompt=prompt, user=keys[version], extra_headers=headers, **options)
+
+        with pytest.raises(openai.BadRequestError, match="watched@2: "):
+            ask("http-failed", 2, PROMPT * 1000)
+        ask("http-fine", 1, max_tokens=3, n=2)
+        with ask("http-left", 2, max_tokens=1000, stream=True, extra_body={"ignore_eos": True}) as stream:
+            next(stream)
+        known = ("adapter", "version", "prompt_tokens", "first_token_seconds")
+        for request_id in ("http-failed", "http-fine", "http-left"):
+            (http,) = eventually(lambda id=request_id: [one for one in gateway.events() if one.get("request_id") == id])
+            executors = line(request_id)
+            assert [http[name] for name in known] == [executors[name] for name in known]
+            unread = executors["completion_tokens"] - http["completion_tokens"]
+            assert unread >= 0 if request_id == "http-left" else unread == 0
 
     fine, failed, left, unknown = map(line, ("fine", "failed", "left", "unknown"))
     assert (fine["adapter"], fine["version"], fine["prompt_tokens"], fine["completion_tokens"]) == ("watched", 1, 4, 1)
@@ -438,11 +455,12 @@ def test_a_canary_that_fails_is_named_by_its_errors_the_log_and_the_usage(client
     assert left["completion_tokens"] > 0 and left["first_token_seconds"] > 0
     assert (unknown["adapter"], unknown["version"]) == ("misspelt", None)
 
-    eventually(lambda: client.canary_report("watched").canary.attempts == 3)
+    eventually(lambda: client.canary_report("watched").canary.attempts == 4)
     report = client.with_api_key(server.keys["upload"]).canary_report("watched")
-    assert (report.current.attempts, report.current.requests) == (1, 1)
-    assert report.current.first_token.p50 == pytest.approx(fine["first_token_seconds"], rel=0.091, abs=0.001)
-    assert (report.canary.requests, report.canary.client_errors, report.canary.cancelled) == (1, 2, 1)
+    assert (report.current.attempts, report.current.requests) == (2, 2)
+    quicker = min(one["first_token_seconds"] for one in (fine, line("http-fine")))
+    assert report.current.first_token.p50 == pytest.approx(quicker, rel=0.091, abs=0.001)
+    assert (report.canary.requests, report.canary.client_errors, report.canary.cancelled) == (2, 2, 2)
     usage = client.usage()
     assert usage.unresolved[0].client_errors > 0 and "misspelt" not in {record.name for record in usage.records}
 

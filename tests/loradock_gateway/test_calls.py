@@ -2,12 +2,12 @@
 
 import asyncio
 import random
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loradock.client import Generation
 from loradock.errors import ResourceExhausted
 from loradock_gateway import calls
 
@@ -34,7 +34,7 @@ class Limited:
         self.open -= n
         self.answered.append(prompt)
         await self._travel()
-        return SimpleNamespace(adapter_digest="", prompt=prompt)
+        return Generation((), None, "", 0, (), prompt=prompt)
 
     async def _travel(self):
         for _ in range(self._random.randrange(20)):

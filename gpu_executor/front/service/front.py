@@ -93,6 +93,7 @@ class Front:
         async with self._start_generation(request, tenant, time_left, streaming=False) as (generation, resolution):
             reply = await generation.whole_reply()
             name_adapter(reply, resolution)
+            generation.describe_start(reply)
             return reply
 
     async def generate_stream(
@@ -106,6 +107,7 @@ class Front:
         async with self._start_generation(request, tenant, time_left, streaming=True) as (generation, resolution):
             first = await generation.next_message()
             name_adapter(first, resolution)
+            generation.describe_start(first)
             await write(first)
             while generation.open_samples:
                 await write(await generation.next_message())

@@ -155,6 +155,11 @@ class OpenGeneration:
             choice.reasoning = "".join(thoughts[choice.index])
         return reply
 
+    def describe_start(self, reply: pb.GenerateResponse | pb.GenerateStreamResponse) -> None:
+        reply.prompt_tokens = len(self._request.prompt)
+        if self.first_token_seconds is not None:
+            reply.first_token_seconds = self.first_token_seconds
+
     def _has_news(self) -> bool:
         # An echo comes first and whole, so other samples wait for the one that scores the prompt.
         samples = self.open_samples[:1] if self._echo is not None and self._awaits_scores else self.open_samples
