@@ -1,7 +1,6 @@
 """The commands that manage stored adapters."""
 
 import sys
-from typing import Any
 
 import click
 
@@ -25,7 +24,6 @@ from loradock_cli.terminal import (
 )
 
 _COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", ""]
-_LARGEST_PAGE = 1000
 
 
 def _cells(version: AdapterVersion, remarks: list[str]) -> list[object]:
@@ -60,10 +58,12 @@ def list_(
 
     With a PREFIX, list only the names that start with it.
     """
-    with connection.client() as client:  # one beyond the limit shows whether there are more
-        found, page = _find(
-            client, limit + 1 if limit else sys.maxsize, prefix=prefix, labels=labels, model_id=model_id
+    with connection.client() as client:
+        beyond = limit and limit + 1  # which shows whether there are more
+        found = list(
+            client.adapters(model_id=model_id, labels=labels, include_staged=True, prefix=prefix, limit=beyond)
         )
+        page = client.list_page(model_id=model_id, page_size=1)  # it says where the store has looked
     adapters = found[:limit]
     more = len(found) > len(adapters)
     if as_json:
@@ -74,21 +74,6 @@ def list_(
     print_rows(["Name", *_COLUMNS], ([one.name, *_cells(one.current, _name_remarks(one))] for one in adapters))
     if more:
         say("There are more. Raise --limit to see them.", err=True)
-
-
-def _find(client: Client, count: int, **query: Any) -> tuple[list[Adapter], AdapterPage]:
-    """Returns at least `count` adapters if there are so many, and the last page that it read."""
-    found: list[Adapter] = []
-    size = count
-    token = ""
-    while True:
-        size = min(size, _LARGEST_PAGE)
-        page = client.list_page(page_size=size, page_token=token, include_staged=True, **query)
-        found += page.adapters
-        token = page.next_page_token
-        if not token or len(found) >= count:
-            return found, page
-        size *= 2  # few names match, so small pages would take many calls
 
 
 def _nothing_found(page: AdapterPage, address: str, prefix: str, labels: tuple[str, ...]) -> str:

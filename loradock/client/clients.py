@@ -2,61 +2,93 @@
 
 import asyncio
 import inspect
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from loradock.client.declaring import Function, Kind, Method
 from loradock.client.download_methods import DownloadMethods
 from loradock.client.executor_methods import ExecutorMethods
-from loradock.client.results import Adapter, AsyncStream, Stream
+from loradock.client.results import Adapter, AdapterPage, AsyncStream, Stream
 from loradock.client.store_methods import StoreMethods
 from loradock.client.transport import AsyncTransport, BlockingTransport
 from loradock.client.upload_methods import UploadMethods
+from loradock.errors import InvalidArgument
 
 _LARGEST_PAGE = 1000  # the most names that the store lists in one call
+
+
+class _Paging:
+    """Steps through the pages of a listing, and makes the store read few names beyond the limit."""
+
+    def __init__(self, limit: int | None) -> None:
+        if limit is not None and limit < 1:
+            raise InvalidArgument(f"limit must be at least 1, not {limit}.", "OUT_OF_RANGE")
+        self._left = limit or sys.maxsize
+        self.size = min(self._left, _LARGEST_PAGE)
+        self.token = ""
+        self.done = False
+
+    def take(self, page: AdapterPage) -> tuple[Adapter, ...]:
+        taken = page.adapters[: self._left]
+        self._left -= len(taken)
+        self.size = min(2 * self.size, _LARGEST_PAGE)  # if few names match, small pages would take many calls
+        self.token = page.next_page_token
+        self.done = not (self.token and self._left)
+        return taken
 
 
 class Client(ExecutorMethods, StoreMethods, UploadMethods, DownloadMethods, BlockingTransport):
     """The blocking client. Threads may share one instance."""
 
     def adapters(
-        self, *, model_id: str | None = None, labels: Sequence[str] = (), include_staged: bool = False
+        self,
+        *,
+        model_id: str | None = None,
+        labels: Sequence[str] = (),
+        include_staged: bool = False,
+        prefix: str = "",
+        limit: int | None = None,
     ) -> Iterator[Adapter]:
-        """Yields every adapter with its current version, a page at a time. The arguments are those of `list_page`."""
-        token = ""
-        while True:
+        """Yields at most `limit` adapters with their current versions. The other arguments are those of `list_page`."""
+        paging = _Paging(limit)
+        while not paging.done:
             page = self.list_page(
                 model_id=model_id,
-                page_size=_LARGEST_PAGE,
-                page_token=token,
+                page_size=paging.size,
+                page_token=paging.token,
+                prefix=prefix,
                 labels=labels,
                 include_staged=include_staged,
             )
-            yield from page.adapters
-            if not (token := page.next_page_token):
-                return
+            yield from paging.take(page)
 
 
 class AsyncClient(ExecutorMethods, StoreMethods, UploadMethods, DownloadMethods, AsyncTransport):
     """The asyncio client, whose methods are those of `Client`, awaited. Make it on the event loop that will use it."""
 
     async def adapters(
-        self, *, model_id: str | None = None, labels: Sequence[str] = (), include_staged: bool = False
+        self,
+        *,
+        model_id: str | None = None,
+        labels: Sequence[str] = (),
+        include_staged: bool = False,
+        prefix: str = "",
+        limit: int | None = None,
     ) -> AsyncIterator[Adapter]:
-        """Yields every adapter with its current version, a page at a time. The arguments are those of `list_page`."""
-        token = ""
-        while True:
+        """Yields at most `limit` adapters with their current versions. The other arguments are those of `list_page`."""
+        paging = _Paging(limit)
+        while not paging.done:
             page = await self.list_page(
                 model_id=model_id,
-                page_size=_LARGEST_PAGE,
-                page_token=token,
+                page_size=paging.size,
+                page_token=paging.token,
+                prefix=prefix,
                 labels=labels,
                 include_staged=include_staged,
             )
-            for adapter in page.adapters:
+            for adapter in paging.take(page):
                 yield adapter
-            if not (token := page.next_page_token):
-                return
 
 
 def _blocking_method(kind: Kind, body: Function) -> Function:
