@@ -17,7 +17,9 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[1]
 # These call a gateway process in front of a scripted executor, so they load no model.
-TESTS = [f"tests/loradock_gateway/test_{name}.py" for name in ("mapping", "responses", "connections", "tls")]
+TESTS = [
+    f"tests/loradock_gateway/test_{name}.py" for name in ("mapping", "responses", "anthropic", "connections", "tls")
+]
 
 
 def declared() -> list[Requirement]:
