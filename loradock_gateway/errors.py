@@ -62,7 +62,7 @@ class ApiError(Exception):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message, "code": self.code}}
+        return {"type": "error", "error": {"type": kind, "message": self.message, "details": {"error_code": self.code}}}
 
     def response(self) -> Response:
         return _Refusal(self)

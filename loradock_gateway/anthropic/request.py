@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Field
 from loradock.canary import MAX_KEY_LENGTH
 from loradock_gateway.anthropic.blocks import Message, Texts, plain_messages, text_of
 from loradock_gateway.constraints import Schema
+from loradock_gateway.errors import ApiError
 from loradock_gateway.messages import (
     BuiltInTool,
     effort_variables,
@@ -144,6 +145,7 @@ class MessagesBody(CountBody):
     top_k: Count | None = None
     stop_sequences: Items[str] = Field(default_factory=list)
     metadata: _Metadata = Field(default_factory=_Metadata)
+    thread: Any = None  # a field so that its refusal can have the code that clients know
 
     def end_user(self) -> str | None:
         return (self.metadata.user_id or "")[:MAX_KEY_LENGTH].encode(errors="replace").decode() or None
@@ -153,6 +155,9 @@ class MessagesBody(CountBody):
 
     def arguments(self) -> Json:
         """Returns the arguments of `AsyncClient.generate`, less the prompt and the adapter."""
+        if self.thread is not None:  # on this code, the SDK's tool runner goes on with the whole history
+            message = "loradock keeps no threads. Leave thread out, and send the whole history in messages."
+            raise ApiError(400, message, "thread_unsupported_request", "thread")
         choice = self.tool_choice
         return {
             **self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),

@@ -51,6 +51,15 @@ def test_litellm(run, gateway):
     assert_usable(found["hosted_vllm"])
 
 
+def test_anthropics_sdk(run, gateway):
+    found = json.loads(run("python", PROGRAMS / "anthropic_details.py", gateway.url, SMOLLM))
+    assert len(found["pieces"]) > 1 and "".join(found["pieces"]) == '{"city": "Paris"}'
+    assert found["call"] == ["tool_use", {"city": "Paris"}]
+    counted, computed, cached = found["tokens"]
+    assert counted == computed + cached
+    assert (found["stop"], found["refusal"]) == (["stop_sequence", "Paris"], "not_found_error")
+
+
 def test_lm_eval_scores_as_its_transformers_back_end_does(run, gateway, tmp_path):
     data = tmp_path / "questions.jsonl"
     data.write_text("\n".join(map(json.dumps, QUESTIONS)))

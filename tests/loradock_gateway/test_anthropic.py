@@ -171,6 +171,11 @@ async def test_a_refusal_has_anthropics_form(post, executor, fields, error, stat
     assert words in reply.json()["error"]["message"]
 
 
+async def test_a_thread_is_refused_with_the_code_on_which_the_sdk_goes_on_without_one(post):
+    reply = await post(thread={"type": "create"})
+    assert (reply.status_code, reply.json()["error"]["details"]) == (400, {"error_code": "thread_unsupported_request"})
+
+
 async def test_a_failure_in_mid_stream_is_an_error_event(post, executor):
     executor.play(["first", Unavailable("The engine failed.")])
     error = events_of((await post(stream=True)).text)[-1]["error"]

@@ -110,7 +110,8 @@ async def test_a_web_page_can_use_no_route_where_there_are_no_keys(start, header
         reply = await http.request(
             "POST" if body else "GET", path.format(name="base", response_id="a"), json=body, headers=headers
         )
-        assert (path, reply.status_code, reply.json()["error"]["code"]) == (path, 403, code)
+        error = reply.json()["error"]
+        assert (path, reply.status_code, error.get("code") or error["details"]["error_code"]) == (path, 403, code)
     assert http.served == []
     assert (await http.get("/health", headers=headers)).status_code == 200
 
