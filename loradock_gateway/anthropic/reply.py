@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from secrets import token_hex
 from typing import Any
 
@@ -40,8 +41,7 @@ class MessageReply:
         if answer.text:
             content.append({"type": "text", "text": answer.text})
         for call in answer.tool_calls:
-            # A number beyond a float's range stays as the model wrote it, since JSON has no infinity.
-            arguments = json.loads(call.arguments, parse_float=_finite_or_text)
+            arguments = json.loads(call.arguments, parse_float=partial(_number, float), parse_int=partial(_number, int))
             content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
         return {**self._head, "content": content, **self._stop(), "usage": self._usage_fields()}
 
@@ -136,8 +136,9 @@ def _thinking_block(text: str) -> Json:
     return {"type": "thinking", "thinking": text, "signature": "unsigned"}
 
 
-def _finite_or_text(text: str) -> float | str:
-    return text if math.isinf(float(text)) else float(text)
+def _number(kind: type[int | float], text: str) -> int | float | str:
+    """Returns the number, or its text if it is beyond a float's range, where clients could not read it."""
+    return text if math.isinf(float(text)) else kind(text)
 
 
 def _event(kind: str, /, **fields: Any) -> str:

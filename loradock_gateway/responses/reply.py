@@ -54,7 +54,7 @@ class ResponsesReply:
     """Writes a Response. A whole reply is the last event's response, so the two cannot differ."""
 
     def __init__(self, body: ResponsesBody, is_stored: bool = False) -> None:
-        self._head = _head(body) | {"store": is_stored}
+        self._head: Json = _head(body) | {"store": is_stored}
         self._names = namespaced_names(body.tools)
         self._output: list[Json] = []  # the finished items
         self._open: _OpenItem | None = None

@@ -5,7 +5,7 @@ used longest ago go first.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Protocol
 
 from cachetools import TTLCache
@@ -92,7 +92,9 @@ class MemoryStore:
         )
 
     async def put(self, tenant: str, records: Mapping[str, bytes]) -> None:
-        kept = self._tenants.pop(tenant, None) or TTLCache(self._room, self._lifetime, getsizeof=len)
+        kept = self._tenants.pop(tenant, None)
+        if kept is None:
+            kept = TTLCache(self._room, self._lifetime, getsizeof=len)
         kept.update(records)
         self._tenants[tenant] = kept  # which counts its size anew
 
@@ -104,8 +106,9 @@ class MemoryStore:
         return [found.get(name) for name in names]
 
     async def delete(self, tenant: str, names: Sequence[str]) -> None:
+        kept: MutableMapping[str, bytes] = self._tenants.get(tenant, {})
         for name in names:
-            self._tenants.get(tenant, {}).pop(name, None)
+            kept.pop(name, None)
 
     async def aclose(self) -> None:
         self._tenants.clear()

@@ -96,14 +96,13 @@ def _any_ending(writer: Writer, format: CallFormat) -> str:
     """Returns the expression for any arguments, and the end of their call."""
     opening = format.markers[0]
     match format.notation:
-        case Notation.JSON:
-            return sequence(writer.json({"type": "object"}), writer.marked(format.after))
         case Notation.XML:
             end = "</function>"
             return sequence(writer.text_through(end, [opening]), writer.marked(format.after.removeprefix(end)))
         case Notation.GEMMA:
             quoted = f"({writer.text_through(QUOTE, [opening, format.after])})*" if writer.is_token(QUOTE) else ""
             return sequence(literal("{"), quoted, writer.text_through(format.after, [opening]))
+    return sequence(writer.json({"type": "object"}), writer.marked(format.after))
 
 
 def arguments_schema(parameters: Schema) -> Schema:
@@ -118,12 +117,11 @@ def arguments_schema(parameters: Schema) -> Schema:
 
 def _arguments(writer: Writer, notation: Notation, tool: str, schema: Schema) -> str:
     match notation:
-        case Notation.JSON:
-            return writer.json(schema)
         case Notation.XML:
             return _xml_arguments(writer, tool, schema)
         case Notation.GEMMA:
             return GemmaValues(writer, schema).write(schema)
+    return writer.json(schema)
 
 
 def _whole_object_rule(schema: Schema) -> str | None:
