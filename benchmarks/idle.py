@@ -65,6 +65,7 @@ class Paced:
         self.states = runner.states
         self.limits = runner.limits
         self.sampler = runner.sampler
+        self.max_rank = runner.max_rank
         self._runner = runner
         self._busy_until = 0.0
 

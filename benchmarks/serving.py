@@ -86,13 +86,10 @@ async def stream_all_over_http(port: int, requests: Sequence[Request]) -> None:
             writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode())
             reply = await reader.read()
         # The gateway never splits an event between HTTP chunks.
-        *events, last = [line.removeprefix(b"data: ") for line in reply.splitlines() if line.startswith(b"data: ")] or [
-            b""
-        ]
-        assert last == b"[DONE]", reply[-500:]
-        text = "".join(
-            choice["text"] for event in json.loads(b"[%b]" % b",".join(events)) for choice in event["choices"]
-        )
+        lines = [line.removeprefix(b"data: ") for line in reply.splitlines() if line.startswith(b"data: ")]
+        assert lines[-1:] == [b"[DONE]"], reply[-500:]
+        events = json.loads(b"[%b]" % b",".join(lines[:-1]))
+        text = "".join(choice["text"] for event in events for choice in event["choices"])
         assert len(text.split()) == request.max_tokens
 
     await asyncio.gather(*map(stream, requests))

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from testkit.services import free_port
 from testkit.stack import Loradock
 
 ROOT = Path(__file__).parents[1]
@@ -39,13 +40,15 @@ def blocks_of(guide):
 def test_the_guides_work_when_they_are_followed_one_after_the_other(tmp_path):
     assert tuple(re.findall(r"^\| \[.*?\]\(docs/(\w+)\.md\)", (ROOT / "README.md").read_text(), re.M))[:8] == GUIDES
     blocks = {guide: blocks_of(guide) for guide in GUIDES}
-    (_, start_server), (_, start_gateway), *blocks["walkthrough"] = blocks["walkthrough"]
+    (_, start_server), *blocks["walkthrough"] = blocks["walkthrough"]
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]), "no_proxy": "127.0.0.1"}
+    http_port = free_port()
+    start_server = start_server.replace("8000", str(http_port))
 
     def run(language, text):
         program = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
-        text = text.replace("127.0.0.1:8000", gateway.address).replace("127.0.0.1:50051", server.address)
+        text = text.replace("127.0.0.1:8000", f"127.0.0.1:{http_port}").replace("127.0.0.1:50051", server.address)
         done = subprocess.run(
             [*program, "-c", text], env=os.environ | env, cwd=tmp_path, capture_output=True, text=True
         )
@@ -54,8 +57,7 @@ def test_the_guides_work_when_they_are_followed_one_after_the_other(tmp_path):
 
     with Terminal(shlex.split(start_server), env) as server, server.client() as client:
         env["LORADOCK_ADDRESS"] = server.address
-        with Terminal(shlex.split(start_gateway), env) as gateway:
-            outputs = {guide: [run(*block) for block in blocks[guide]] for guide in GUIDES}
+        outputs = {guide: [run(*block) for block in blocks[guide]] for guide in GUIDES}
         current = {adapter.name: adapter.current.version for adapter in client.adapters()}
 
     assert current == dict.fromkeys(["bot", "support", "styles/json", "styles/pirate", "styles/shouting"], 1)

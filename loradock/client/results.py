@@ -1,8 +1,9 @@
 """What the client returns. Fields have the names and meanings of those in protos/loradock/v1."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
+from functools import cache, partial
 from itertools import chain
 from typing import Any, Literal, Self, TypeVar
 
@@ -438,7 +439,14 @@ class Status:
 
 def read(cls: type[T], message: Any) -> T:
     """Fills one of the dataclasses above from the protobuf message's fields of the same names."""
-    return cls(**{one.name: _field(message, one.name) for one in fields(cls)})  # type: ignore[arg-type]
+    unset, maps, converters = _reader(cls, type(message))
+    values = unset.copy()
+    for name in maps:
+        values[name] = {}
+    for one, value in message.ListFields():  # only those that are set, which in a stream's part are few
+        if convert := converters.get(one.name):
+            values[one.name] = convert(value)
+    return cls(**values)
 
 
 _FINISH_REASONS = {executor_pb2.FINISH_REASON_STOP: "stop", executor_pb2.FINISH_REASON_LENGTH: "length"}
@@ -468,24 +476,28 @@ _NESTED = {
 }
 _UNWRAPPED: dict[str, Callable[[Any], Any]] = {
     "Timestamp": lambda message: message.ToDatetime(UTC),
-    "TopLogprobs": lambda message: _field(message, "candidates"),
+    "TopLogprobs": lambda message: tuple(read(Candidate, one) for one in message.candidates),
 }
 
 
-def _field(message: Any, name: str) -> Any:
-    field = message.DESCRIPTOR.fields_by_name[name]
-    value = getattr(message, name)
-    if field.has_presence and not message.HasField(name):
-        return None
-    if name == "finish_reason":
-        return _FINISH_REASONS.get(value)
-    if isinstance(value, Mapping):
-        return dict(sorted(value.items()))
-    if field.is_repeated:
-        return tuple(map(_nested, value) if field.message_type else value)
-    return _nested(value) if field.message_type else value
+@cache
+def _reader(cls: Any, message_type: Any) -> tuple[dict[str, Any], list[str], dict[str, Callable[[Any], Any]]]:
+    """Returns each field's value when it is unset, the names of the maps, and how each field is converted."""
+    empty = message_type()
+    described = [empty.DESCRIPTOR.fields_by_name[one.name] for one in fields(cls)]
+    converters = {one.name: _converter(one) for one in described}
+    unset = dict.fromkeys(converters)
+    unset |= {one.name: converters[one.name](getattr(empty, one.name)) for one in described if not one.has_presence}
+    return unset, [name for name, value in unset.items() if isinstance(value, dict)], converters
 
 
-def _nested(message: Any) -> Any:
-    kind = message.DESCRIPTOR.name
-    return _UNWRAPPED[kind](message) if kind in _UNWRAPPED else read(_NESTED[kind], message)
+def _converter(described: Any) -> Callable[[Any], Any]:
+    kind = described.message_type
+    if described.name == "finish_reason":
+        return _FINISH_REASONS.get
+    if kind is None:
+        return tuple if described.is_repeated else lambda value: value
+    if kind.GetOptions().map_entry:
+        return lambda value: dict(sorted(value.items()))
+    nested = _UNWRAPPED.get(kind.name) or partial(read, _NESTED[kind.name])
+    return (lambda values: tuple(map(nested, values))) if described.is_repeated else nested

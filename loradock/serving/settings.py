@@ -24,7 +24,7 @@ class ServerSettings:
     drain_delay: float = setting(
         "Seconds to keep taking calls after SIGTERM has turned health down, so that proxies notice.", 0.0, minimum=0
     )
-    grace: float = setting("Seconds that open calls then get to finish.", 30.0, minimum=0)
+    grace: float = setting("Seconds that open calls get to finish after --drain-delay.", 30.0, minimum=0)
     log_level: Literal["debug", "info", "warning", "error"] = setting("The least severe lines to log.", "info")
     log_format: Literal["text", "json"] = setting("How lines are written to standard error.", "text")
 

@@ -52,7 +52,9 @@ class ExecutorSettings(EngineSettings):
         "Disk for adapters that are in use and do not fit the host cache. 0 turns it off.", Bytes(32 * GIB), minimum=0
     )
     spill_dir: Path | None = setting(
-        "The folder for that, on a disk and not in memory. Default: the system's temporary folder.", None
+        "The folder for adapters that spill from the host cache. It must be on a disk. Default: the system's temporary "
+        "folder.",
+        None,
     )
 
     def engine_settings(self) -> EngineSettings:
