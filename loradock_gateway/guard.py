@@ -9,26 +9,44 @@ from loradock.serving import logs
 from loradock.serving.fairness import TenantLimiter
 from loradock.settings import format_bytes
 from loradock_gateway.errors import ApiError
+from loradock_gateway.folders import LoadRoot
+from loradock_gateway.listing import Listing
+from loradock_gateway.pausing import Pauses
+from loradock_gateway.requests import default_logprobs_mode
 from loradock_gateway.settings import GatewaySettings
+
+# A paused tenant's requests may fill --max-connections, and these are the calls that end its pause.
+_RESERVED_PATHS = {"/v1/load_lora_adapter", "/resume"}
+_RESERVED_REQUESTS = 16
 
 
 class Guard:
     """Watches each request, as ASGI middleware. Starlette notices a hang-up only once a stream has begun."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
-        self._app = app
+        self._app = Pauses(app, settings.max_pause)  # inside the limits, so that they cover the held requests
         self._settings = settings
         self._in_progress = TenantLimiter(settings.max_connections)
+        self._reserve = TenantLimiter(_RESERVED_REQUESTS)
+        self._state = {
+            "listing": Listing(lists_stored=settings.list_adapters == "stored"),
+            "load_root": LoadRoot(settings.load_root),
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["state"] = self._state
+        default_logprobs_mode.set(self._settings.logprobs_mode)
         tenant = logs.tenant.get()
-        if not self._in_progress.has_room_or_overflow(tenant):
+        limiter = self._in_progress
+        if scope["path"] in _RESERVED_PATHS and not limiter.has_room_or_overflow(tenant):
+            limiter = self._reserve
+        if not limiter.has_room_or_overflow(tenant):
             total = self._in_progress.total
             message = f"The gateway has {total} requests in progress (--max-connections). Try again."
             refusal = ApiError(503, message, "too_many_connections").response()
             refusal.headers["connection"] = "close"
             return await refusal(scope, receive, send)
-        with self._in_progress.hold(tenant):
+        with limiter.hold(tenant):
             await self._serve(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:

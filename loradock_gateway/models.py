@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from secrets import token_hex
 
 from fastapi import APIRouter, Request, Response
 
@@ -37,13 +38,14 @@ class Base:
             raise NotFound(message) from None
         return name
 
-    def card(self, name: str, version: AdapterVersion | None = None) -> Json:
+    def card(self, name: str, version: AdapterVersion | None = None, root: str | None = None) -> Json:
         """Returns OpenAI's model object, for this model or one of its adapters."""
         return {
             "id": name,
             "object": "model",
             "created": int(version.create_time.timestamp()) if version else 0,
             "owned_by": "loradock",
+            "root": root or self.id,
             "parent": self.names[0] if version else None,
             "max_model_len": self.max_model_len,
         }
@@ -78,14 +80,25 @@ async def base_of(request: Request) -> Base:
     return await request.app.state.base.get(client_of(request))
 
 
+async def uploading_tenant(request: Request) -> str:
+    """Returns the caller's tenant, and raises PermissionDenied unless its key has the role upload."""
+    client = client_of(request)
+    # Only the server knows a key's roles. Unloading needs that one, and does nothing to a name that nobody has.
+    await client.unload(f"role-check-{token_hex(16)}")
+    return (await client.status()).tenant
+
+
 @routes.get("/v1/models")
 async def models(request: Request) -> Response:
     base = await base_of(request)
     listed = [base.card(name) for name in base.names]
+    listing = request.state.listing
     async for adapter in client_of(request).adapters(model_id=base.id):
+        if not listing.has(adapter.current):
+            continue
         # The base model's names mean the base model, so an adapter with one of them goes by its version.
         name = f"{adapter.name}@{adapter.current.version}" if base.is_named(adapter.name) else adapter.name
-        listed.append(base.card(name, adapter.current))
+        listed.append(base.card(name, adapter.current, listing.root(adapter.current)))
     return json_response({"object": "list", "data": listed})
 
 
@@ -93,6 +106,7 @@ async def models(request: Request) -> Response:
 async def model(request: Request, name: str) -> Response:
     base = await base_of(request)
     if base.adapter(name):
-        return json_response(base.card(name, await client_of(request).resolve(name, model_id=base.id)))
+        version = await client_of(request).resolve(name, model_id=base.id)
+        return json_response(base.card(name, version, request.state.listing.root(version)))
     await client_of(request).status()  # the base was cached, so nothing has checked the key yet
     return json_response(base.card(name))

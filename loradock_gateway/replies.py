@@ -186,9 +186,12 @@ class CompletionReply(_ChoicesReply):
             "finish_reason": choice.finish_reason,
         }
         if self._body.logprobs is not None:
-            positions = _prompt_positions(echoed, echo.logprobs) if echoed else []
+            positions = _prompt_positions(echoed, echo.logprobs, self._body.logprobs) if echoed else []
             offsets = self._text_offsets(index, echoed, choice)
-            fields["logprobs"] = _completion_logprobs(positions + _answer_positions(choice), offsets)
+            positions += _answer_positions(choice)
+            fields["logprobs"] = _completion_logprobs(positions, offsets, self._body.return_tokens_as_token_ids)
+        if prompt and self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = _prompt_logprobs(prompt, echo.logprobs, self._body.prompt_logprobs)
         if self._body.return_token_ids:
             fields["token_ids"] = choice.token_ids
             fields["prompt_token_ids"] = prompt.token_ids if prompt else None
@@ -205,41 +208,59 @@ class CompletionReply(_ChoicesReply):
 
 @dataclass(frozen=True)
 class _Position:
+    token_id: int
     text: str
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     likeliest: tuple[Candidate, ...]
 
-    def by_text(self) -> Json | None:
+    def top_logprobs(self, as_ids: bool) -> Json | None:
         if self.logprob is None:
             return None
         top: Json = {}
         for candidate in self.likeliest:  # of two tokens with one text, the likelier counts
-            top.setdefault(candidate.text, _finite(candidate.logprob))
-        top.setdefault(self.text, self.logprob)
+            top.setdefault(_token_name(candidate, as_ids), _finite(candidate.logprob))
+        top.setdefault(_token_name(self, as_ids), self.logprob)
         return top
 
 
-def _completion_logprobs(positions: list[_Position], offsets: list[int]) -> Json:
+def _token_name(token: Candidate | _Position, as_ids: bool) -> str:
+    return f"token_id:{token.token_id}" if as_ids else token.text
+
+
+def _completion_logprobs(positions: list[_Position], offsets: list[int], as_ids: bool) -> Json:
     return {
-        "tokens": [position.text for position in positions],
+        "tokens": [_token_name(position, as_ids) for position in positions],
         "token_logprobs": [position.logprob for position in positions],
-        "top_logprobs": [position.by_text() for position in positions],
+        "top_logprobs": [position.top_logprobs(as_ids) for position in positions],
         "text_offset": offsets,
     }
 
 
-def _prompt_positions(prompt: Prompt, logprobs: tuple[float, ...]) -> list[_Position]:
-    positions = [_Position(prompt.token_texts[0], None, ())]
+def _prompt_positions(prompt: Prompt, logprobs: tuple[float, ...], candidates: int) -> list[_Position]:
+    positions = [_Position(prompt.token_ids[0], prompt.token_texts[0], None, ())]
     for n, text in enumerate(prompt.token_texts[1:]):
-        positions.append(_Position(text, _finite(logprobs[n]), _likeliest(prompt, n)))
+        likeliest = _likeliest(prompt, n)[:candidates]
+        positions.append(_Position(prompt.token_ids[n + 1], text, _finite(logprobs[n]), likeliest))
     return positions
 
 
 def _answer_positions(choice: Choice) -> list[_Position]:
     return [
-        _Position(choice.token_texts[n], _finite(choice.logprobs[n]), _likeliest(choice, n))
-        for n in range(len(choice.token_ids))
+        _Position(token_id, choice.token_texts[n], _finite(choice.logprobs[n]), _likeliest(choice, n))
+        for n, token_id in enumerate(choice.token_ids)
     ]
+
+
+def _prompt_logprobs(prompt: Prompt, logprobs: tuple[float, ...], candidates: int) -> list[Json | None]:
+    """Returns vLLM's `prompt_logprobs`: at each position, the prompt's own token and then the likeliest, by id."""
+    entries: list[Json | None] = [None]
+    for position, own_rank in zip(_prompt_positions(prompt, logprobs, candidates)[1:], prompt.ranks, strict=True):
+        own = {"logprob": position.logprob, "rank": own_rank, "decoded_token": position.text}
+        entry = {str(position.token_id): own}
+        for rank, token in enumerate(position.likeliest, 1):
+            entry[str(token.token_id)] = {"logprob": _finite(token.logprob), "rank": rank, "decoded_token": token.text}
+        entries.append(entry)
+    return entries
 
 
 class ChatReply(_ChoicesReply):
@@ -253,15 +274,17 @@ class ChatReply(_ChoicesReply):
         self._begun: set[int] = set()
         self._call_indexes: defaultdict[int, dict[str, int]] = defaultdict(dict)  # each choice's, by the call's id
         self._with_calls: set[int] = set()  # the choices that have a whole call
-        self._unsent_prompt: Prompt | None = None
+        self._unsent: Json = {}  # about the prompt
 
     def _once(self) -> Json:
-        prompt = self._unsent_prompt
-        self._unsent_prompt = None
-        return {"prompt_token_ids": prompt.token_ids} if prompt else {}
+        fields, self._unsent = self._unsent, {}
+        return fields
 
     def _choices(self, number: int, part: Generation) -> list[Json]:
-        self._unsent_prompt = self._unsent_prompt or part.prompt
+        if part.prompt and self._body.return_token_ids:
+            self._unsent["prompt_token_ids"] = part.prompt.token_ids
+        if part.prompt and (candidates := self._body.prompt_logprobs) is not None:
+            self._unsent["prompt_logprobs"] = _prompt_logprobs(part.prompt, part.prompt_logprobs, candidates)
         choices = []
         for choice in part.choices:
             if self._body.stream and choice.index not in self._begun:
@@ -278,11 +301,12 @@ class ChatReply(_ChoicesReply):
         message = self._message(choice)
         if choice.tool_calls:
             self._with_calls.add(choice.index)
+        as_ids = self._body.return_tokens_as_token_ids
         has_called = choice.finish_reason == "stop" and choice.index in self._with_calls
         fields: Json = {
             "index": choice.index,
             "delta" if self._body.stream else "message": message,
-            "logprobs": {"content": _chat_logprobs(choice)} if self._body.logprobs else None,
+            "logprobs": {"content": _chat_logprobs(choice, as_ids)} if self._body.logprobs else None,
             "finish_reason": "tool_calls" if has_called else choice.finish_reason,
         }
         if self._body.return_token_ids:
@@ -314,16 +338,17 @@ def _call(call: ToolCall | ToolCallDelta) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _chat_logprobs(choice: Choice) -> list[Json]:
+def _chat_logprobs(choice: Choice, as_ids: bool) -> list[Json]:
     content = []
     for n, token_id in enumerate(choice.token_ids):
         token = Candidate(token_id, choice.logprobs[n], choice.token_texts[n], choice.token_bytes[n])
-        content.append({**_token(token), "top_logprobs": [_token(one) for one in _likeliest(choice, n)]})
+        likeliest = [_token(one, as_ids) for one in _likeliest(choice, n)]
+        content.append({**_token(token, as_ids), "top_logprobs": likeliest})
     return content
 
 
-def _token(token: Candidate) -> Json:
-    return {"token": token.text, "logprob": _finite(token.logprob), "bytes": list(token.token_bytes)}
+def _token(token: Candidate, as_ids: bool) -> Json:
+    return {"token": _token_name(token, as_ids), "logprob": _finite(token.logprob), "bytes": list(token.token_bytes)}
 
 
 def _likeliest(tokens: Choice | Prompt, n: int) -> tuple[Candidate, ...]:

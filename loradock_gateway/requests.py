@@ -1,12 +1,14 @@
 """Turns the bodies of completions and chats into arguments for the client."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from contextvars import ContextVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
 
 from loradock.canary import MAX_KEY_LENGTH
 from loradock.names import quote
+from loradock_gateway import unserved
 from loradock_gateway.constraints import ConstraintFields, ResponseFormatField
 from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, tool_arguments
 from loradock_gateway.parsing import Count, Entries, Items, Json, Positive, Shape, TokenIds, alternative, invalid
@@ -14,6 +16,8 @@ from loradock_gateway.parsing import Count, Entries, Items, Json, Positive, Shap
 MAX_CHOICES = 2048  # prompts times n
 _OPENAI_TEMPERATURE = 1.0
 _OPENAI_COMPLETION_TOKENS = 16
+
+default_logprobs_mode = ContextVar("default_logprobs_mode", default="raw_logprobs")  # --logprobs-mode
 
 
 def _as_list(value: Any) -> Any:
@@ -36,6 +40,12 @@ class _Sampling(Shape):
     min_tokens: Count | None = None
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None  # gRPC takes none to mean all
+    bad_words: Annotated[Items[str], BeforeValidator(_as_list)] | None = None
+    cache_salt: str | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
 
 
 class _StreamOptions(Shape):
@@ -56,17 +66,10 @@ class GenerationBody(_Sampling, ConstraintFields):
         "prompt_cache_retention",
         "service_tier",
         "request_id",
+        "session_id",
         "guided_decoding_backend",
     }
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = {
-        "store": [False],
-        "best_of": [1],
-        "use_beam_search": [False],
-        "length_penalty": [1],
-        "include_stop_str_in_output": [False],
-        "bad_words": [[]],
-        "priority": [0],
-    }
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = unserved.FIELDS | {"store": [False], "best_of": [1]}
 
     model: str
     stream: bool = False
@@ -91,6 +94,8 @@ class GenerationBody(_Sampling, ConstraintFields):
 
     def arguments(self) -> Json:
         """Returns the arguments of `AsyncClient.generate`, less the prompt and the adapter."""
+        if self.truncate_prompt_tokens == 0:  # gRPC would keep all of the prompt
+            raise invalid("truncate_prompt_tokens", "truncate_prompt_tokens must be at least 1, or -1 for what fits.")
         return self.model_dump(include=set(_Sampling.model_fields), exclude_none=True) | {
             "top_k": 0 if self.top_k == -1 else self.top_k,  # both spell "off"
             "logit_bias": {_token_id(key): bias for key, bias in self.logit_bias.items()},
@@ -110,13 +115,28 @@ class ChoicesBody(GenerationBody):
     n: Positive = 1
     response_format: ResponseFormatField = Field(default_factory=lambda: ResponseFormatField(type="text"))
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Count | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
+
+    @abstractmethod
+    def reports_logprobs(self) -> bool:
+        """Returns whether the reply has the answer's log-probabilities."""
 
     def arguments(self) -> Json:
+        scores_prompt = self.prompt_logprobs is not None
+        if scores_prompt and self.stream:
+            raise invalid("prompt_logprobs", "A stream has no prompt_logprobs. Turn stream off.")
+        mode = self.logprobs_mode or default_logprobs_mode.get()
         return {
             **super().arguments(),
             **self.constraint("response_format", self.response_format.constraint()),
             "n": self.n,
-            "echo": self.return_token_ids,
+            "echo": self.return_token_ids or scores_prompt,
+            "token_texts": self.reports_logprobs() or scores_prompt,
+            "prompt_logprobs": scores_prompt,
+            "prompt_top_logprobs": self.prompt_logprobs,
+            "processed_logprobs": self.reports_logprobs() and mode == "processed_logprobs",
             "continuous_usage": self.stream and self.stream_options.continuous_usage_stats,
         }
 
@@ -140,7 +160,6 @@ _Prompt = Annotated[
 
 
 class CompletionBody(ChoicesBody):
-    NEUTRAL: ClassVar = ChoicesBody.NEUTRAL | {"suffix": [""]}
     NULLABLE: ClassVar = {"max_tokens"}  # null is as many as fit
 
     prompt: _Prompt
@@ -156,15 +175,20 @@ class CompletionBody(ChoicesBody):
             raise invalid("prompt", f"{message} Send them in several requests.")
         return list(self.prompt)
 
+    def reports_logprobs(self) -> bool:
+        return self.logprobs is not None
+
     def arguments(self) -> Json:
-        with_logprobs = self.logprobs is not None
-        return super().arguments() | {
+        arguments = super().arguments() | {
             "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,  # gRPC's least; the reply drops the token
             "top_logprobs": self.logprobs or 0,
-            "token_texts": with_logprobs,
-            "echo": self.echo or self.return_token_ids,
-            "prompt_logprobs": self.echo and with_logprobs,
         }
+        if self.echo:
+            arguments["echo"] = True
+            if self.logprobs is not None:
+                arguments["prompt_logprobs"] = True
+                arguments["prompt_top_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return arguments
 
 
 class ChatBody(ChoicesBody, TemplateOptions):
@@ -175,7 +199,6 @@ class ChatBody(ChoicesBody, TemplateOptions):
         "modalities": [["text"]],
         "verbosity": ["medium"],
         "echo": [False],
-        "include_reasoning": [True],
     }
 
     messages: Items[ChatMessage]
@@ -191,6 +214,9 @@ class ChatBody(ChoicesBody, TemplateOptions):
     def prompts(self) -> list[Any]:
         return [plain_messages(self.messages)]
 
+    def reports_logprobs(self) -> bool:
+        return self.logprobs
+
     def arguments(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
@@ -203,5 +229,4 @@ class ChatBody(ChoicesBody, TemplateOptions):
             "separate_reasoning": True,
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "top_logprobs": self.top_logprobs,
-            "token_texts": self.logprobs,
         }

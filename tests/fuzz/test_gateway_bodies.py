@@ -23,8 +23,12 @@ MESSAGES = [
     {"role": "tool", "content": "2", "tool_call_id": "1"},
 ]
 SAMPLING = {"model": "a", "temperature": 0.5, "seed": 1, "stop": ["."], "logit_bias": {"1": 2}, "top_k": 3, "user": "u"}
+TRAINING = {"prompt_logprobs": 1, "allowed_token_ids": [1], "bad_words": ["x"], "cache_salt": "v1", "priority": -1}
+TRAINING |= {"truncate_prompt_tokens": 2, "logprobs_mode": "processed_logprobs"}
 BODIES = {
-    CompletionBody: SAMPLING | {"prompt": [[1, 2], [3]], "n": 2, "logprobs": 1, "echo": True, "max_tokens": 4},
+    CompletionBody: SAMPLING
+    | {"prompt": [[1, 2], [3]], "n": 2, "logprobs": 1, "echo": True, "max_tokens": 4}
+    | TRAINING,
     ChatBody: SAMPLING
     | {
         "messages": MESSAGES,

@@ -54,11 +54,9 @@ def test_only_the_stores_import_prefixes_are_read(api, gateway, tiny_adapters):
         load(api, "other")
 
 
-def test_a_name_that_is_taken_is_refused(api):
+def test_the_base_models_name_is_refused(api):
     with pytest.raises(openai.BadRequestError, match="names the base model"):
         load(api, "b")
-    with pytest.raises(openai.BadRequestError, match="already loaded"):
-        load(api, "a", load_inplace=False)
 
 
 def test_loading_and_unloading_need_the_upload_role(gateway, served):
@@ -108,6 +106,11 @@ def test_an_adapter_loaded_from_a_bucket_answers_and_a_repeated_load_undoes_no_r
         server.env |= s3.env
         with server, server.client() as client, Gateway(server.address) as gateway, gateway.openai("none") as api:
             assert load(api, "sql", load_inplace=False).startswith("Success")
+            with pytest.raises(openai.BadRequestError, match="already loaded"):
+                load(api, "sql", f"{INBOX}/b")
+            with pytest.raises(openai.BadRequestError):  # and no 404
+                load(api, "empty", f"{INBOX}/missing")
+            unload(api, "sql")
             assert [load(api, "sql", f"{INBOX}/b") for _ in range(2)] == ["Success: sql is at version 2."] * 2
             assert client.rollback("sql").original.source == f"{INBOX}/a/"
             with pytest.raises(openai.BadRequestError, match="rolled back"):

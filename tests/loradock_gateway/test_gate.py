@@ -36,6 +36,8 @@ BODIES = {
     "/detokenize": {"tokens": [1]},
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "s3://inbox/a", "load_inplace": True},
     "/v1/unload_lora_adapter": {"lora_name": "a"},
+    **{path: {"any": 1} for path in ("/pause", "/resume", "/reset_prefix_cache")},
+    **dict.fromkeys(["/is_paused", "/server_info", "/version", "/metrics"]),
     "/v1/models": None,
     "/v1/models/{name}": None,
 }

@@ -19,7 +19,7 @@ async def test_a_tenant_that_fills_the_limit_on_requests_leaves_others_their_quo
         logs.tenant.set(tenant)
         inbox = asyncio.Queue()
         inbox.put_nowait({"type": "http.request"})
-        await guard({"type": "http", "headers": []}, inbox.get, asyncio.Queue().put)
+        await guard({"type": "http", "path": "/", "headers": []}, inbox.get, asyncio.Queue().put)
         refused.append(tenant)
 
     tasks = [asyncio.create_task(request(tenant)) for tenant in "aaaaabbbcde"]

@@ -1,0 +1,45 @@
+"""The metrics that routers scrape."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from loradock.client.results import ExecutorStatus, read
+from loradock.v1 import executor_pb2 as pb
+from loradock_gateway.vllm_status import vllm_metrics
+
+STATUS = pb.ExecutorStatus(
+    running_requests=5,
+    queued_requests=3,
+    preemptions=2,
+    kv_pages=200,
+    kv_used_pages=50,
+    kv_page_tokens=16,
+    prefix_cache=True,
+    max_slots=8,
+    slots=[
+        {"tenant": "acme", "name": "sql", "version": 1, "running_requests": 1},
+        {"tenant": "acme", "name": "sql", "version": 2, "running_requests": 1},
+        {"tenant": "acme", "name": "chat", "running_requests": 1},
+        {"tenant": "acme", "name": "idle"},
+        {"tenant": "other", "name": "secret", "running_requests": 2},
+    ],
+    waiting_adapters=[{"tenant": "acme", "name": "next"}, {"tenant": "other", "name": "secret-too"}],
+)
+
+
+def test_the_counts_are_of_all_tenants_and_the_names_of_one():
+    name = 'a "base"\\\n'
+    text = vllm_metrics(read(ExecutorStatus, STATUS), name, "acme")
+    samples = {one.name: one for family in text_string_to_metric_families(text) for one in family.samples}
+    counts = {
+        "num_requests_running": 5,
+        "num_requests_waiting": 3,
+        "kv_cache_usage_perc": 0.25,
+        "num_preemptions_total": 2,
+    }
+    for metric, value in counts.items():
+        assert samples[f"vllm:{metric}"][1:3] == ({"engine": "0", "model_name": name}, value)
+    adapters = samples["vllm:lora_requests_info"].labels
+    assert adapters == {"max_lora": "8", "running_lora_adapters": "chat,sql", "waiting_lora_adapters": "next"}
+    cache = samples["vllm:cache_config_info"].labels
+    assert (cache["block_size"], cache["num_gpu_blocks"], cache["kv_cache_size_tokens"]) == ("16", "200", "3200")
+    assert "secret" not in text
