@@ -181,7 +181,7 @@ def _update_capacity(request: Request) -> None:
 
 
 def _extend_hashes(page_hashes: list[bytes], scope: object, tokens: list[int], count: int) -> None:
-    salt = repr(scope).encode()
+    salt = hashlib.sha256(repr(scope).encode()).digest()  # so that a long cache salt is not read again for each page
     for page in range(len(page_hashes), count):
         before = page_hashes[-1] if page_hashes else b""
         content = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()

@@ -1,4 +1,4 @@
-"""One sequence that is being generated: its tokens, its progress, and what it holds on the device."""
+"""Tracks one sequence that is being generated: its tokens, its progress, and what it holds on the device."""
 
 import math
 from array import array
@@ -45,7 +45,7 @@ class Allocation:
     window_page_table: "array[int] | None" = None
     window_run: range = range(0)
     capacity: int = 0  # the first position that lacks a page
-    num_published_pages: int = 0  # those that the prefix cache has been offered
+    num_published_pages: int = 0  # so many of its first pages have been offered to the prefix cache
     page_hashes: list[bytes] = field(default_factory=list)  # they outlast a preemption
 
 
@@ -54,7 +54,7 @@ class Request:
         self.id = submit.request_id
         self.tenant = tenant
         self.adapter = submit.adapter
-        self.adapter_from = submit.adapter_from
+        self.adapter_from = submit.adapter_from  # where an Activated LoRA's invocation starts; 0 for all others
         self.sampling = submit.sampling
         self.prompt_id = submit.prompt_id
         self.cache_answer = submit.cache_answer
@@ -68,10 +68,10 @@ class Request:
         self.order = (submit.priority, arrival)  # its place in its tenant's queue, which a preemption does not change
         self.priority = submit.priority
         self.arrived_at = now
-        self.started = False
+        self.started = False  # it has been admitted once, even if it waits again now
         self.rope_offset = 0  # see `EngineLimits.rope_switch`
         self.matcher: Matcher | None = None  # it has seen every collected token, so it outlasts a preemption
-        self.token_filter = TokenFilter.of(self.sampling)
+        self.token_filter: TokenFilter | None = None
         # The prompt's log-probabilities gather here until they are sent.
         self.prompt_scores = Scores([], [], []) if self.sampling.prompt_logprobs else None
 

@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from gpu_executor.core.constraints.matcher import Matcher
+from gpu_executor.core.constraints.token_filter import TokenFilter
 from gpu_executor.core.runner.step import Chunk, EngineLimits, Result, Scores, Step, last_token_of
 from gpu_executor.core.scheduler import preemption
 from gpu_executor.core.scheduler.cache_groups import Shortage
@@ -121,11 +122,13 @@ class Scheduler:
         self._leaving: set[Request] = set()  # no longer running, but named by a step in flight
         self._free_rows = list(reversed(range(limits.max_batch)))
         self._pacer = _RoundPacer()
+        self._last_filter: TokenFilter | None = None  # of the latest request
         self._now = 0.0  # when the latest step was planned
 
     def submit(self, submit: Submit, now: float, matcher: Matcher | None = None) -> None:
         request = self.queue.open(submit, now)
         request.matcher = matcher
+        request.token_filter = self._last_filter = TokenFilter.of(submit.sampling, self._last_filter)
         self._choose_rope_table(request)
         self.requests[request.id] = request
         self.num_masked += request.is_masked
