@@ -1,5 +1,6 @@
-"""Everything that the gRPC front and the engine process say to each other. Each direction keeps its order,
-except that other commands may pass a `Submit`: see front/service/outbox.py.
+"""Declares every message between the gRPC front and the engine, which runs in the process of `core/`.
+
+Each direction keeps its order, except that other commands may pass a `Submit`: see front/service/outbox.py.
 
 An adapter reaches a slot like this: the engine sends `Fetch`; the front answers exactly once, with `Offer` or
 `FetchFailed`; the engine answers each `Offer` exactly once with `Release`, when its copy has finished or it no longer
@@ -136,8 +137,8 @@ class Offer:
     key: AdapterKey
     offset: int
     size: int
-    extras: bool
-    experts: bool = False
+    extras: bool  # the adapter changes the vocabulary or a norm
+    experts: bool = False  # it changes a router or an expert
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,7 +61,7 @@ class Matcher:
         self._limits = StringLimits(limits, matcher) if limits else None
 
     def fill_timed(self, masks: np.ndarray, index: int) -> None:
-        """Has `inner` make its mask. llguidance's own limits let an ambiguous grammar take ever longer."""
+        """Makes the mask, and fails the sample if its masks are too slow, as llguidance's own limits do not."""
         start = time.thread_time()
         fill_next_token_bitmask(self.inner, masks, index)
         overrun = time.thread_time() - start - _SECONDS_PER_MASK

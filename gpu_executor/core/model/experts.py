@@ -19,7 +19,7 @@ from loradock_kernels.tiles import Tiles
 
 
 class ExpertsBlock:
-    """Each token takes the MLPs that the router ranks highest, weighted by its softmax. It is a `FeedForwardBlock`."""
+    """Sums each token's top-ranked experts, weighted by the router's softmax. It is a `FeedForwardBlock`."""
 
     def __init__(self, block: Experts, weights: Weights, expert_scales: Tensor | None = None) -> None:
         self._block = block

@@ -18,7 +18,7 @@ from loradock.settings import GIB, KIB
 
 HEARTBEAT_SECONDS = 0.25
 SMALL = 64 * KIB  # the limit of every frame but a step
-LARGEST = GIB  # a step's page lists take 4 bytes for 16 tokens
+LARGEST = GIB  # a step's page tables take 4 bytes for 16 tokens
 
 _HEADER = struct.Struct("<BII")  # the kind, the count of integers, and the count of bytes
 _INTEGER_BYTES = 8

@@ -1,4 +1,4 @@
-"""The layout of a step's inputs: one array of int32, which reaches the device in one copy, where a graph expects it.
+"""Packs a step's inputs as one array of int32, which reaches the device in one copy, where a graph expects it.
 
 `Layout` has a typed section for each input. `pack` writes the sections on the host, and `batch` reads the same ones on
 the device.
@@ -69,7 +69,7 @@ class AttentionSections(NamedTuple):
     token_splits: InputSection
 
 
-class Resident(NamedTuple):
+class PersistentBuffers(NamedTuple):
     """What every batch takes beside its own inputs. It stays on the device from step to step."""
 
     caches: list[LayerCache | LayerState]
@@ -88,7 +88,7 @@ class _Decoding(NamedTuple):
 
 
 class Layout:
-    """Where each input lies for steps of one shape.
+    """Writes and reads the inputs of steps of one shape, each in a section of its own.
 
     The page tables come after the sections, since only they vary in length. Those of the window's pages follow the
     others, in the same order and with the same lengths.
@@ -123,11 +123,12 @@ class Layout:
 
         self.ids = section(tokens)
         self.positions = section(tokens)
-        self.kv_indices = section(tokens, padding=NO_KV_INDEX)
+        self.kv_indices = section(tokens, padding=NO_KV_INDEX)  # the slot mapping: page * PAGE_TOKENS + offset
         self.window_kv_indices = section(tokens if limits.window else 0, padding=NO_KV_INDEX)
-        self.slots = section(tokens, padding=NO_SLOT)
+        self.slots = section(tokens, padding=NO_SLOT)  # of each token's adapter
         self.tiles = section(_most_tiles(tokens, variant.adapters, self._lora.tile), 4)
 
+        # An output is a token after which the step samples. Each has one row of logits.
         self.output_indices = section(samples)
         self.output_kv_indices = section(samples, padding=NO_KV_INDEX)
         self.output_slots = section(samples, padding=NO_SLOT)
@@ -162,7 +163,7 @@ class Layout:
     def batch(
         self,
         inputs: Tensor,
-        resident: Resident,
+        buffers: PersistentBuffers,
         all_hidden_states: bool,
         prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None,
     ) -> Batch:
@@ -171,11 +172,11 @@ class Layout:
         slots = self.slots.view(inputs)
         tiles = None
         if variant.adapters:
-            tiles = Tiles(self.tiles.view(inputs) if self._is_tiled else None, slots, resident.max_rank, self._lora)
+            tiles = Tiles(self.tiles.view(inputs) if self._is_tiled else None, slots, buffers.max_rank, self._lora)
         output_slots = self.output_slots.view(inputs)
         output_tiles = None
         if self._outputs_are_tiled:
-            output_tiles = Tiles(self.output_tiles.view(inputs), output_slots, resident.max_rank, self._output_lora)
+            output_tiles = Tiles(self.output_tiles.view(inputs), output_slots, buffers.max_rank, self._output_lora)
         kv_indices = self.kv_indices.view(inputs)
         attention = {}
         for kind, own in self.attention.items():
@@ -201,11 +202,11 @@ class Layout:
             outputs=TokenRows(self.output_kv_indices.view(inputs), output_slots, output_tiles, prefill=False),
             output_indices=self.output_indices.view(inputs),
             all_hidden_states=all_hidden_states,
-            last_token_ids=resident.last_token_ids,
+            last_token_ids=buffers.last_token_ids,
             attention=attention,
             sequences=sequences,
-            caches=resident.caches,
-            pools=resident.pools,
+            caches=buffers.caches,
+            pools=buffers.pools,
             adapters=variant.adapters,
             extras=variant.extras,
             experts=variant.experts,

@@ -20,7 +20,7 @@ _TORCHS_OWN = "fp8_matmul"  # cuBLAS through torch, which stays when all of our 
 
 
 class Remedy(IntEnum):
-    """A kernel that keeps failing gets each of these that applies, the cheapest first."""
+    """A way around a failed kernel. One that keeps failing gets each that applies, the cheapest first."""
 
     DEFAULT_SETTINGS = 1
     WIDEN_FP8 = 2

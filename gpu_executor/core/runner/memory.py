@@ -119,7 +119,7 @@ def _token_bytes(settings: RuntimeSettings, layer: Layer, needs: ModelNeeds) -> 
 
 
 class KvPlan(NamedTuple):
-    """The fields are those of `EngineLimits`."""
+    """The sizes of the KV cache. The fields are those of `EngineLimits`."""
 
     max_model_len: int
     kv_pages: int

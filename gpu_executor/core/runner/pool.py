@@ -1,4 +1,4 @@
-"""The adapter pool and the slot table on the device. Every byte that belongs to no adapter is zero."""
+"""Loads, moves and zeroes adapters in the device's pool and slot table. Bytes of no adapter are always zero."""
 
 import torch
 from torch import Tensor

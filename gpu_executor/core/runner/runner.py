@@ -15,7 +15,7 @@ from gpu_executor.core.model.decoder import Decoder
 from gpu_executor.core.runner.caches import StatePool
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
 from gpu_executor.core.runner.graphs import Capture, Graphs, GraphShapes
-from gpu_executor.core.runner.inputs import Layout, Resident, sampled_chunks, tile_table
+from gpu_executor.core.runner.inputs import Layout, PersistentBuffers, sampled_chunks, tile_table
 from gpu_executor.core.runner.kernels import Kernels, WatchedOps
 from gpu_executor.core.runner.meter import MemoryMeter
 from gpu_executor.core.runner.pool import AdapterPool
@@ -101,7 +101,7 @@ class Runner:
         self._vectors = self._choices.vectors()
         self._decoder = decoder
         self._model = model
-        self._resident = Resident(caches, pool.views, sampler.last_token_ids, max_rank)
+        self._buffers = PersistentBuffers(caches, pool.views, sampler.last_token_ids, max_rank)
         self._device = pool.memory.device
         self._streams = torch.get_device_module(self._device)
         self._graph_shapes = GraphShapes(limits, bool(model.expert_layers), self._vectors)
@@ -191,7 +191,7 @@ class Runner:
         prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None = None,
     ) -> Tensor:
         """Leaves the logits in their buffer, and returns the hidden states. This is what a graph holds."""
-        batch = layout.batch(self._inputs, self._resident, all_hidden_states, prefixes)
+        batch = layout.batch(self._inputs, self._buffers, all_hidden_states, prefixes)
         embeddings = self._decoder.embed(batch)
         hidden = self._decoder.forward(embeddings, batch)
         outputs = hidden.index_select(0, batch.output_indices) if all_hidden_states else hidden
@@ -212,7 +212,7 @@ class Runner:
             tiles = Tiles(on_device(table).view(-1, 4), on_device(slots), self.max_rank, tuning)
         rows = hidden[run.first : run.first + run.tokens].clone()  # for its alignment
         logits = hidden.new_full((run.tokens, self.sampler.max_vocab_size), -math.inf)
-        self._decoder.logits(rows, self._resident.pools, tiles, self._choices, logits)
+        self._decoder.logits(rows, self._buffers.pools, tiles, self._choices, logits)
         return logits[:, : self._model.vocab_size] if tiles is None else logits
 
     def _make_sampler_views(self, layout: Layout, count: int) -> tuple[Tensor, SamplingInputs, Tensor]:

@@ -1,4 +1,4 @@
-"""A loaded model with its memory and its kernels. Changing the kernels keeps the weights and the memory."""
+"""Joins a loaded model to its memory and its kernels. Changing the kernels keeps the weights and the memory."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""A step's shape, which is all that its launches depend on. It sizes the grids, and a graph is captured for one."""
+"""Describes a step's shape, which is all that its launches depend on. It sizes the grids, and selects the graph."""
 
 from itertools import compress
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The contract between the scheduler and the device: a step, its result, and the calls that run it.
+"""Declares the contract between the scheduler and the device: a step, its result, and the calls that run it.
 
 A step is a list of chunks, and a chunk is some consecutive tokens of one request. A chunk says which of its positions
 give output, and of what kind:

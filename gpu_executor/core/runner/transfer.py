@@ -1,4 +1,4 @@
-"""Small copies to and from the device that make neither side wait."""
+"""Copies small tensors to and from the device, so that neither side waits."""
 
 from typing import Any
 

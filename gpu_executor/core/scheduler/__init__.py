@@ -5,4 +5,8 @@ scheduler.py     spends a step's token budget, preempts, and applies the step's 
 queue.py         orders the waiting requests fairly among tenants
 slot_manager.py  decides which adapters are on the device; slot_pool.py places them
 kv_manager.py    gives requests their KV pages and states, and finds cached prefixes
+
+A slot is an adapter's place on the device, and never a place in the KV cache. A row is a running request's index in
+the device's per-request arrays, of which there are `max_batch`. A round is one pass over the waiting requests, which
+claims slots and admits those that fit.
 """

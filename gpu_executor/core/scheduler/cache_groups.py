@@ -1,4 +1,4 @@
-"""The kinds of memory in which layers keep a request's earlier tokens: full KV pages, a window's pages, or a state.
+"""Manages each kind of memory for a request's earlier tokens: full KV pages, a window's pages, or a state.
 
 `KvManager` makes the same calls on each group that a model has. Lengths and positions here are counted in pages.
 """
@@ -176,7 +176,7 @@ class WindowGroup(PagedGroup):
         return range(first, min(first + self._longest_run, pages_for(len(request.tokens))))
 
     def from_cache(self, page_hashes: Sequence[bytes]) -> int:
-        """Only the window's pages at the end of a prefix must be cached."""
+        """Returns the length of the longest prefix whose last window is cached. Earlier pages are not needed."""
         length = 0
         after_gap = 0
         for end, page in enumerate(self._find(page_hashes), 1):
@@ -206,7 +206,7 @@ class WindowGroup(PagedGroup):
         self._extend(request, 1)
 
     def advance(self, request: Request, published: range) -> None:
-        """A prefill at once takes as many pages as it frees, so that it need not wait for them."""
+        """Moves the run on. A prefill at once takes as many pages as it frees, so that it need not wait for them."""
         kv = request.kv
         table = self._table(request)
         run = kv.window_run

@@ -1,4 +1,4 @@
-"""The engine's loop: take the front's commands, schedule, launch the next step, and only then collect the last one.
+"""Runs the engine's loop: takes commands, schedules and launches the next step, and only then collects the last one.
 
 A token that is still on the device is named by its request's row, so the device does not wait for the host.
 """

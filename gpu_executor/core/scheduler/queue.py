@@ -96,7 +96,7 @@ class Queue:
         return [request for group in self._groups_of(adapter) for request in group.requests]
 
     def open(self, submit: Submit, now: float) -> Request:
-        """Makes a request, and puts it at the end of its tenant's queue."""
+        """Makes a request, and queues it behind those of its tenant that are at least as urgent."""
         if submit.tenant not in self.tenants:
             served = self._debtors.pop(submit.tenant, self._floor)
             self.tenants[submit.tenant] = TenantQueue(Tenant(submit.tenant, next(self._arrivals), served))

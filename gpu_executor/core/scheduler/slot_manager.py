@@ -278,8 +278,10 @@ class SlotManager:
         return overdue and self._close_for(offer)
 
     def _seize(self, key: AdapterKey) -> bool:
-        """Takes slots, with no time to drain, from the tenant that holds the most. That tenant is left
-        with at least as many as the adapter's tenant, so it never takes them back."""
+        """Takes slots, with no time to drain, from the tenant that holds the most.
+
+        That tenant is left with at least as many as the adapter's tenant, so it never takes them back.
+        """
         surplus = self._surplus_over(key.tenant)
         if not surplus or key in self._asked:
             return False

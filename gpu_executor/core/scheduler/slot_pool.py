@@ -15,8 +15,8 @@ class Slot:
     key: AdapterKey
     offset: int
     size: int
-    extras: bool
-    experts: bool
+    extras: bool  # the adapter changes the vocabulary or a norm
+    experts: bool  # it changes a router or an expert
     loading: bool = True
     holders: int = 0  # the requests that run on it, each until its last step is collected
     closed_at: float | None = None  # since when it has been draining for another adapter

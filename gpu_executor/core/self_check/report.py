@@ -24,7 +24,7 @@ class KernelComparison:
 
 @dataclass
 class Report:
-    """It gathers all runs of the check, where kernels were replaced between them."""
+    """Gathers the findings of all runs of the check. It runs again after a kernel is replaced."""
 
     environment: dict[str, str]
     comparisons: dict[str, KernelComparison] = field(default_factory=dict)

@@ -23,9 +23,9 @@ from testkit.models import make_adapter, make_model
 from testkit.odd_adapters import Case
 
 INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True)
-# These take other forms of weights. models/test_four_bit.py has the check of the first, and a test below the others'.
-OTHER_PRODUCTS = ("four_bit_matmul", "panel_matmul", "adapted_matmul")
-OPERATIONS = [name for name in ALL_OPERATIONS if name not in OTHER_PRODUCTS]
+# These take other forms of weights. model/test_four_bit.py checks the first, and a test below the others.
+OTHER_MATMULS = ("four_bit_matmul", "panel_matmul", "adapted_matmul")
+OPERATIONS = [name for name in ALL_OPERATIONS if name not in OTHER_MATMULS]
 HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
 GEMMA_OPERATIONS = {"cap_logits"}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
