@@ -18,7 +18,7 @@ from testkit.models import Reference, make_adapter
 from testkit.traffic import variant
 
 LOGPROB_TOLERANCE = 1e-3
-TIE = 1e-5  # two tokens this close in the reference may swap kv_indices by float32's rounding
+TIE = 1e-5  # two tokens this close in the reference may swap places by float32's rounding
 OWN_TEMPLATE = "{% for message in messages %}<s>{{ message.content }}?</s>{% endfor %}<s>"
 _FAMILIES = [{"r": 16}, {"r": 32}, {"r": 12}, {"r": 16, "target_modules": ["q_proj", "down_proj"]}]
 

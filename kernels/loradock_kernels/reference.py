@@ -382,12 +382,12 @@ def fp8_matmul(x: Tensor, weight: Tensor, one: Tensor) -> Tensor:
 
 
 def _multiply(x: Tensor, matrices: Matrices, index: int) -> Tensor:
-    kv_splits = torch.arange(x.shape[1], device=x.device) // matrices.span
+    spans = torch.arange(x.shape[1], device=x.device) // matrices.span
     pieces = []
     for start in range(0, matrices.weight.shape[1], _PIECE):
         weight = matrices.weight[index, start : start + _PIECE].float()
         if matrices.scales is not None:
-            weight = weight * matrices.scales[index, :, start : start + _PIECE][kv_splits].T
+            weight = weight * matrices.scales[index, :, start : start + _PIECE][spans].T
         pieces.append(x @ weight.T)
     return torch.cat(pieces, 1)
 
@@ -421,8 +421,8 @@ def four_bit_matmul(x: Tensor, matrices: FourBitMatrices, groups: Groups | None,
 
 def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     k = torch.arange(x.shape[1], device=x.device)
-    kv_indices = k // 32 * 16 + k % 16
-    kv_splits = k // matrices.span
+    byte_indices = k // 32 * 16 + k % 16
+    spans = k // matrices.span
     values = torch.tensor(matrices.table, device=x.device)
     pieces = []
     for section in matrices.sections:
@@ -430,11 +430,11 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
         end = section.first + section.rows
         for start in range(section.first, end, _CODED_PIECE):
             rows = slice(start, min(start + _CODED_PIECE, end))
-            stored = matrices.codes[index, rows][:, kv_indices]
+            stored = matrices.codes[index, rows][:, byte_indices]
             weight = values[torch.where(k % 32 < 16, stored % 16, stored // 16).int()]
             if matrices.zeros is not None:
-                weight = weight - matrices.zeros[index, :, rows][kv_splits].T
-            weight = weight * matrices.scales[index, :, rows][kv_splits].T
+                weight = weight - matrices.zeros[index, :, rows][spans].T
+            weight = weight * matrices.scales[index, :, rows][spans].T
             pieces.append(inputs.float() @ weight.T)
     return torch.cat(pieces, 1)
 

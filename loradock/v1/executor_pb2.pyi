@@ -422,7 +422,8 @@ class GenerateRequest(_message.Message):
     """Every message of a stream has the usage so far."""
     processed_logprobs: _builtins.bool
     """The answer's log-probabilities are those that it was sampled from: after biases, penalties, masks, temperature and
-    filters. `top_logprobs` then lacks the tokens that those rule out. The prompt's are always the model's own.
+    filters. `top_logprobs` then lacks the tokens that those rule out. A greedy request's are at temperature 1 and
+    unfiltered. The prompt's are always the model's own.
     """
     prompt_top_logprobs: _builtins.int
     """With `echo` and `prompt_logprobs`: how many of the likeliest tokens to report at each position of the prompt. When
@@ -433,7 +434,9 @@ class GenerateRequest(_message.Message):
     include_stop_str_in_output: _builtins.bool
     """The text ends after the stop string or stop token, and not before it."""
     truncate_prompt_tokens: _builtins.int
-    """Keeps only this many of the prompt's last tokens. -1 keeps as many as leave room for `max_tokens`. 0 keeps all."""
+    """Keeps only this many of the prompt's last tokens. -1 keeps as many as leave room for `max_tokens`, or for one
+    token if that is unset. 0 keeps all.
+    """
     priority: _builtins.int
     """Among its own tenant's requests, one with a lower number starts sooner and is preempted later."""
     canary_key: _builtins.str

@@ -65,9 +65,9 @@ def test_convolution_goes_on_from_each_rows_inputs_and_padding_touches_none(ops,
     weight = target.random(4, 88, dtype=torch.float32)
     inputs = target.random(4, 3, 88, dtype=torch.float32)
     before = inputs.clone()
-    sequences, kv_splits = sequences_of(target)
+    sequences, tokens_by_row = sequences_of(target)
     actual = ops.convolve(qkv, widths, weight, inputs, sequences, target.dtype)
-    for row, tokens in kv_splits.items():
+    for row, tokens in tokens_by_row.items():
         joined = torch.cat((before[row].double(), value[tokens]))
         expected = torch.nn.functional.conv1d(joined.T, weight.T[:, None].double(), groups=88).T
         target.assert_close(actual[tokens], torch.nn.functional.silu(expected))
@@ -91,9 +91,9 @@ def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, t
         value += 8
     memory = target.random(4, heads, 24, 40, dtype=torch.float32)
     before = memory.clone()
-    sequences, kv_splits = sequences_of(target)
+    sequences, tokens_by_row = sequences_of(target)
     actual = ops.delta_rule(qkv, rates, decay, memory, sequences)
-    for row, tokens in kv_splits.items():
+    for row, tokens in tokens_by_row.items():
         q, k, v = qkv[None, tokens].float().split((keys, keys, heads * 40), 2)
         b, a = value[None, tokens].chunk(2, 2)
         expected, state = torch_recurrent_gated_delta_rule(

@@ -17,7 +17,7 @@ from loradock.errors import Internal, LoradockError
 MAX_SECONDS = 3.0  # of this thread's processor time, which other work on the machine does not use up
 MAX_MEMORY = 64 << 20  # of Python's and numpy's allocations
 
-# Shrinking inputs this large takes minutes, and they differ from a valid one in three kv_indices at most.
+# Shrinking inputs this large takes minutes, and they differ from a valid one in three places at most.
 fuzz = settings(
     max_examples=settings().max_examples // 2,
     phases=[Phase.explicit, Phase.generate],
@@ -66,15 +66,15 @@ def changed(draw, document):
     """A valid JSON document in which up to three values, at any depth, are replaced, removed, swapped or added."""
     document = copy.deepcopy(document)
     for _ in range(draw(st.integers(1, 3))):
-        kv_indices = list(_kv_indices(document))
-        if not kv_indices:
+        places = list(_kv_indices(document))
+        if not places:
             break
-        parent, key = draw(st.sampled_from(kv_indices))
+        parent, key = draw(st.sampled_from(places))
         match draw(st.sampled_from(["replace", "replace", "replace", "remove", "swap", "add"])):
             case "remove":
                 del parent[key]
             case "swap":
-                other, other_key = draw(st.sampled_from(kv_indices))
+                other, other_key = draw(st.sampled_from(places))
                 parent[key] = copy.deepcopy(other[other_key])
             case "add" if isinstance(parent, dict):
                 parent[draw(texts)] = copy.deepcopy(draw(values))

@@ -55,8 +55,9 @@ class Outbox:
         """Takes the next few prompts. The samples of one stay together, so that it is encoded once."""
         tokens = 0
         while tokens < _TOKENS_AT_ONCE and (request_id := self._turns.peek()) is not None:
-            prompt = self._submits[request_id].prompt
-            tokens += len(prompt)
+            first = self._submits[request_id]
+            prompt = first.prompt
+            tokens += sum(map(len, (prompt, first.sampling.allowed_token_ids, *first.sampling.banned_sequences)))
             while (submit := self._submits.get(request_id)) and submit.prompt is prompt:
                 self._turns.take(request_id)
                 yield self._submits.pop(request_id)

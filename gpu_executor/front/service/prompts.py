@@ -1,5 +1,6 @@
 """Turns a request's input into token ids, with its adapter's template and tokenizer."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -68,8 +69,8 @@ class PromptReader:
         if isinstance(request, pb.GenerateRequest) and request.prompt_ids.ids:
             if must_fit:
                 self.check_length(len(request.prompt_ids.ids))
-            else:
-                self._checked_size(len(request.prompt_ids.ids))
+            elif len(request.prompt_ids.ids) > self._max_size:
+                raise self._too_long(f"{len(request.prompt_ids.ids)} token ids")
             return TokenizedPrompt(list(request.prompt_ids.ids))
         if prompt := request.prompt:
             handling.need_tokenizer("text")
@@ -81,7 +82,8 @@ class PromptReader:
         return TokenizedPrompt()
 
     async def encode_word(self, word: str, tenant: str, handling: TextHandling) -> list[int]:
-        """Returns the tokens of a short text, with none added."""
+        """Returns the tokens of a short text, with none added. It lets the streams go first, since words come in lists."""
+        await asyncio.sleep(0)
         return await self._tokenize(tenant, handling, len(word.encode()), PromptText(word, False), None)
 
     def check_length(self, length: int) -> None:
