@@ -82,7 +82,7 @@ class PromptReader:
         return TokenizedPrompt()
 
     async def encode_word(self, word: str, tenant: str, handling: TextHandling) -> list[int]:
-        """Returns the tokens of a short text, with none added. It lets the streams go first, since words come in lists."""
+        """Returns a short text's tokens, with none added. Streams go first, since such texts come in lists."""
         await asyncio.sleep(0)
         return await self._tokenize(tenant, handling, len(word.encode()), PromptText(word, False), None)
 
