@@ -9,10 +9,6 @@ from loradock.serving import logs
 from loradock.serving.fairness import TenantLimiter
 from loradock.settings import format_bytes
 from loradock_gateway.errors import ApiError
-from loradock_gateway.folders import LoadRoot
-from loradock_gateway.listing import Listing
-from loradock_gateway.pausing import Pauses
-from loradock_gateway.requests import default_logprobs_mode
 from loradock_gateway.settings import GatewaySettings
 
 # A paused tenant's requests may fill --max-connections, and these are the calls that end its pause.
@@ -24,18 +20,12 @@ class Guard:
     """Watches each request, as ASGI middleware. Starlette notices a hang-up only once a stream has begun."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
-        self._app = Pauses(app, settings.max_pause)  # inside the limits, so that they cover the held requests
+        self._app = app
         self._settings = settings
         self._in_progress = TenantLimiter(settings.max_connections)
         self._reserve = TenantLimiter(_RESERVED_REQUESTS)
-        self._state = {
-            "listing": Listing(lists_stored=settings.list_adapters == "stored"),
-            "load_root": LoadRoot(settings.load_root),
-        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["state"] = self._state
-        default_logprobs_mode.set(self._settings.logprobs_mode)
         tenant = logs.tenant.get()
         limiter = self._in_progress
         if scope["path"] in _RESERVED_PATHS and not limiter.has_room_or_overflow(tenant):

@@ -92,7 +92,7 @@ async def uploading_tenant(request: Request) -> str:
 async def models(request: Request) -> Response:
     base = await base_of(request)
     listed = [base.card(name) for name in base.names]
-    listing = request.state.listing
+    listing = request.app.state.listing
     async for adapter in client_of(request).adapters(model_id=base.id):
         if not listing.has(adapter.current):
             continue
@@ -107,6 +107,6 @@ async def model(request: Request, name: str) -> Response:
     base = await base_of(request)
     if base.adapter(name):
         version = await client_of(request).resolve(name, model_id=base.id)
-        return json_response(base.card(name, version, request.state.listing.root(version)))
+        return json_response(base.card(name, version, request.app.state.listing.root(version)))
     await client_of(request).status()  # the base was cached, so nothing has checked the key yet
     return json_response(base.card(name))

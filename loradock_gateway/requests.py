@@ -1,7 +1,6 @@
 """Turns the bodies of completions and chats into arguments for the client."""
 
 from abc import abstractmethod
-from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
@@ -16,8 +15,6 @@ from loradock_gateway.parsing import Count, Entries, Items, Json, Positive, Shap
 MAX_CHOICES = 2048  # prompts times n
 _OPENAI_TEMPERATURE = 1.0
 _OPENAI_COMPLETION_TOKENS = 16
-
-default_logprobs_mode = ContextVar("default_logprobs_mode", default="raw_logprobs")  # --logprobs-mode
 
 
 def _as_list(value: Any) -> Any:
@@ -127,7 +124,6 @@ class ChoicesBody(GenerationBody):
         scores_prompt = self.prompt_logprobs is not None
         if scores_prompt and self.stream:
             raise invalid("prompt_logprobs", "A stream has no prompt_logprobs. Turn stream off.")
-        mode = self.logprobs_mode or default_logprobs_mode.get()
         return {
             **super().arguments(),
             **self.constraint("response_format", self.response_format.constraint()),
@@ -136,7 +132,7 @@ class ChoicesBody(GenerationBody):
             "token_texts": self.reports_logprobs() or scores_prompt,
             "prompt_logprobs": scores_prompt,
             "prompt_top_logprobs": self.prompt_logprobs,
-            "processed_logprobs": self.reports_logprobs() and mode == "processed_logprobs",
+            "processed_logprobs": self.reports_logprobs() and self.logprobs_mode == "processed_logprobs",
             "continuous_usage": self.stream and self.stream_options.continuous_usage_stats,
         }
 

@@ -18,7 +18,6 @@ from loradock_gateway.folders import MAX_FOLDER_BYTES
 from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, plain_tools
 from loradock_gateway.models import base_of, client_of, uploading_tenant
 from loradock_gateway.parsing import Items, Shape, TokenIds, invalid
-from loradock_gateway.unserved import not_served as not_served
 
 _MAX_PATH_LENGTH = 1024  # that of an S3 key
 
@@ -114,7 +113,7 @@ async def load_lora_adapter(request: Request) -> Response:
             f"{quote(name)} has already been loaded from these files, as version {upload.version.version}, which has "
             "since been replaced or rolled back. Set load_inplace to make them current again.",
         )
-    request.state.listing.note_load(upload.version, body.lora_path)
+    request.app.state.listing.note_load(upload.version, body.lora_path)
     warnings = [f"Warning: {warning}" for warning in upload.report.warnings]
     return PlainTextResponse("\n".join([f"Success: {name} is at version {upload.version.version}.", *warnings]))
 
@@ -126,7 +125,7 @@ async def unload_lora_adapter(request: Request) -> Response:
     client = client_of(request)
     slots = await client.unload(name)
     try:
-        request.state.listing.note_unload((await client.get(name, model_id=(await base_of(request)).id)).current)
+        request.app.state.listing.note_unload((await client.get(name, model_id=(await base_of(request)).id)).current)
     except NotFound:
         if not slots.unloaded_versions:  # an unknown name is 404, as in vLLM
             raise
@@ -164,7 +163,7 @@ async def _replaceable(request: Request, name: str, model_id: str) -> int:
     """Returns the version that a plain load may replace, or 0. As in vLLM, it never replaces one that is listed."""
     with suppress(NotFound):
         current = await client_of(request).resolve(name, model_id=model_id)
-        if not request.state.listing.has(current):
+        if not request.app.state.listing.has(current):
             return current.version
     return 0
 
@@ -177,8 +176,8 @@ async def _source(request: Request, path: str) -> AsyncIterator[tuple[str | Path
         yield path, {}
         return
     tenant = await uploading_tenant(request)
-    folder = request.state.load_root.locate(path, tenant)
-    async with request.state.load_root.copy(folder, tenant) as copy:
+    folder = request.app.state.load_root.locate(path, tenant)
+    async with request.app.state.load_root.copy(folder, tenant) as copy:
         yield copy, folder.labels()
 
 
