@@ -36,7 +36,7 @@ class RequestLog:
         request = Request(scope)
         request_id = logs.begin_call(request.headers.get(REQUEST_ID_METADATA, ""))
         outcome: dict[str, Any] = {"method": request.method, "path": scope["path"][:_MAX_PATH_LENGTH]}
-        is_probe = scope["path"] == "/health"  # probes come every few seconds, from no tenant
+        is_probe = scope["path"] in ("/health", "/metrics")  # these come all the time, mostly from no tenant
         if not is_probe:  # tenants take turns by this label; the few requests with a key that is new share one
             logs.tenant.set(self._tenants.recall(key_of(request), client_of(request)))
 

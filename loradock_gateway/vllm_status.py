@@ -47,8 +47,9 @@ async def server_info(request: Request) -> Response:
 
 @routes.get("/metrics")
 async def metrics(request: Request) -> Response:
-    status = await client_of(request).status()
-    text = vllm_metrics(status.executor, (await base_of(request)).names[0], status.tenant)
+    found = await client_of(request).metrics()
+    names = request.app.state.settings.served_model_name or (found.executor.model_id,)
+    text = vllm_metrics(found.executor, names[0], found.tenant) + found.text
     return Response(text, headers={"content-type": _PROMETHEUS_TEXT})
 
 

@@ -12,7 +12,7 @@ from loradock.client import comparing
 from loradock.client.calls import Call, Message, Metadata, build, header
 from loradock.client.comparing import Comparison
 from loradock.client.declaring import blocking, streaming, unary
-from loradock.client.results import Generation, Status, Tokenized, Unloaded, read
+from loradock.client.results import Generation, Metrics, Status, Tokenized, Unloaded, read
 from loradock.errors import InvalidArgument
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
 from loradock.v1 import executor_pb2 as executor
@@ -202,6 +202,11 @@ class ExecutorMethods:
     def status(self) -> Call[Status]:
         """Returns the executor's slots, memory, queue and hit rates. With Redis it also covers the other executors."""
         return Call("executor", "GetStatus", executor.GetStatusRequest(), partial(read, Status), retry=True)
+
+    @unary
+    def metrics(self) -> Call[Metrics]:
+        """Returns what the executor serves on --metrics-port, with its status."""
+        return Call("executor", "GetMetrics", executor.GetMetricsRequest(), partial(read, Metrics), retry=True)
 
     @unary
     def ready(self, *, timeout: float | None = 5) -> Call[bool]:

@@ -437,6 +437,13 @@ class Status:
     tenant: str = ""  # the caller's own
 
 
+@dataclass(frozen=True)
+class Metrics:
+    text: str  # in Prometheus's text format
+    executor: ExecutorStatus
+    tenant: str  # the caller's own
+
+
 def read(cls: type[T], message: Any) -> T:
     """Fills one of the dataclasses above from the protobuf message's fields of the same names."""
     unset, maps, converters = _reader(cls, type(message))

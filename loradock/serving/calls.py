@@ -25,7 +25,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Phase = Literal["starting", "serving", "leaving", "stopping"]
 
 # They come every few seconds, so they are logged at debug.
-_POLLS = {"GetStatus", "GetModelState", "ResolveAdapters", "ReportLimits", "ReportUsage"}
+_POLLS = {"GetStatus", "GetMetrics", "GetModelState", "ResolveAdapters", "ReportLimits", "ReportUsage"}
 _OUR_FAULT = {"UNAVAILABLE", "DATA_LOSS", "INTERNAL"}
 
 
@@ -89,6 +89,11 @@ class Calls:
             level = logging.DEBUG if method in _POLLS else logging.WARNING if "cause" in outcome else logging.INFO
             seconds = round(time.monotonic() - started, 4)
             log.log(level, "call", extra={**outcome, **summary.fields(), "seconds": seconds})
+
+    def is_keyless_http(self, context: Context) -> bool:
+        """Returns whether a server with keys has this call from its own HTTP port, for a caller who sent none."""
+        has_key = any(name == "authorization" for name, _ in context.invocation_metadata() or ())
+        return self._access.has_keys and not has_key and context.peer().startswith("unix")
 
     def tenants(self, *roles: str) -> Tenants:
         """Returns a function that lists the tenants which have a key with any of `roles`."""

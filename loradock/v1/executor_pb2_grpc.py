@@ -65,6 +65,11 @@ class ExecutorServiceStub:
                 request_serializer=loradock_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/loradock.v1.ExecutorService/GetMetrics',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
         self.PinAdapter = channel.unary_unary(
                 '/loradock.v1.ExecutorService/PinAdapter',
                 request_serializer=loradock_dot_v1_dot_executor__pb2.PinAdapterRequest.SerializeToString,
@@ -131,6 +136,14 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetMetrics(self, request, context):
+        """What the HTTP port's /metrics is made of. Any role. A server's own HTTP port may also ask without a key, and then
+        learns no tenant's or adapter's name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PinAdapter(self, request, context):
         """Keeps a name's current version in a slot on every executor, across restarts. Role: admin.
         """
@@ -188,6 +201,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=loradock_dot_v1_dot_executor__pb2.GetStatusRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_executor__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.GetMetricsRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.GetMetricsResponse.SerializeToString,
             ),
             'PinAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.PinAdapter,
@@ -351,6 +369,33 @@ class ExecutorService:
             '/loradock.v1.ExecutorService/GetStatus',
             loradock_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
             loradock_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/GetMetrics',
+            loradock_dot_v1_dot_executor__pb2.GetMetricsRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

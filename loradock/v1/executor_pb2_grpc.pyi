@@ -49,6 +49,10 @@ class ExecutorServiceStub:
     """The text of token ids. Role: generate."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]
     """Slots, memory, queue and hit rates. Any role."""
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetMetricsRequest, _executor_pb2.GetMetricsResponse]
+    """What the HTTP port's /metrics is made of. Any role. A server's own HTTP port may also ask without a key, and then
+    learns no tenant's or adapter's name.
+    """
     PinAdapter: _grpc.UnaryUnaryMultiCallable[_executor_pb2.PinAdapterRequest, _executor_pb2.PinAdapterResponse]
     """Keeps a name's current version in a slot on every executor, across restarts. Role: admin."""
     UnpinAdapter: _grpc.UnaryUnaryMultiCallable[_executor_pb2.UnpinAdapterRequest, _executor_pb2.UnpinAdapterResponse]
@@ -83,6 +87,10 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """The text of token ids. Role: generate."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Slots, memory, queue and hit rates. Any role."""
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetMetricsRequest, _executor_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """What the HTTP port's /metrics is made of. Any role. A server's own HTTP port may also ask without a key, and then
+    learns no tenant's or adapter's name.
+    """
     PinAdapter: _aio.UnaryUnaryMultiCallable[_executor_pb2.PinAdapterRequest, _executor_pb2.PinAdapterResponse]  # type: ignore[assignment]
     """Keeps a name's current version in a slot on every executor, across restarts. Role: admin."""
     UnpinAdapter: _aio.UnaryUnaryMultiCallable[_executor_pb2.UnpinAdapterRequest, _executor_pb2.UnpinAdapterResponse]  # type: ignore[assignment]
@@ -144,6 +152,16 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.GetStatusResponse, _abc.Awaitable[_executor_pb2.GetStatusResponse]]:
         """Slots, memory, queue and hit rates. Any role."""
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _executor_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.GetMetricsResponse, _abc.Awaitable[_executor_pb2.GetMetricsResponse]]:
+        """What the HTTP port's /metrics is made of. Any role. A server's own HTTP port may also ask without a key, and then
+        learns no tenant's or adapter's name.
+        """
 
     @_abc_1.abstractmethod
     def PinAdapter(

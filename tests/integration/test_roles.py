@@ -10,7 +10,9 @@ from testkit.stack import Serve, eventually
 
 # Each RPC, under the roles whose keys may call it. A new RPC fails the tests until it is listed here.
 _RPCS_BY_ROLES = {
-    ("generate", "upload", "admin", "executor"): "ResolveAdapter GetAdapter ListAdapters ListModels GetStatus",
+    ("generate", "upload", "admin", "executor"): (
+        "ResolveAdapter GetAdapter ListAdapters ListModels GetStatus GetMetrics"
+    ),
     ("generate", "admin"): "Generate GenerateStream Tokenize Detokenize ResetPrefixCache",
     ("upload", "admin"): (
         "UploadAdapter ImportAdapter AddVersion ExportAdapter PromoteVersion RollbackAdapter SetAlias SetCanary "

@@ -3,8 +3,11 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from loradock.client.results import ExecutorStatus, read
+from loradock.serving.keys import add_key
 from loradock.v1 import executor_pb2 as pb
 from loradock_gateway.vllm_status import vllm_metrics
+from testkit.stack import Serve, eventually, free_port
+from tests.support.plain_http import http_client
 
 STATUS = pb.ExecutorStatus(
     running_requests=5,
@@ -43,3 +46,27 @@ def test_the_counts_are_of_all_tenants_and_the_names_of_one():
     cache = samples["vllm:cache_config_info"].labels
     assert (cache["block_size"], cache["num_gpu_blocks"], cache["kv_cache_size_tokens"]) == ("16", "200", "3200")
     assert "secret" not in text
+
+
+def test_a_server_with_keys_gives_counts_to_all_and_names_to_their_tenant(tiny_llama, tiny_adapters, tmp_path):
+    keys = tmp_path / "keys.json"
+    own, other = (add_key(keys, tenant, ["admin"])[1] for tenant in ("acme", "other"))
+
+    def scrape(key):
+        with http_client(server, key) as http:
+            return http.get("/metrics")
+
+    def while_running():
+        with client.stream("x", adapter="secret", n=8, max_tokens=1000, ignore_eos=True) as parts:
+            next(iter(parts))
+            texts = [scrape(key).text for key in (None, other, own)]
+        return 'running_lora_adapters="secret"' in texts[-1] and texts
+
+    with Serve(tiny_llama, keys_file=keys, http_port=free_port()) as server, server.client(api_key=own) as client:
+        client.upload("secret", tiny_adapters["a"])
+        *strangers, _ = eventually(while_running)
+        assert scrape("wrong").status_code == 401
+    for text in strangers:
+        values = {one.name: one.value for family in text_string_to_metric_families(text) for one in family.samples}
+        assert values["vllm:num_requests_running"] > 0 and values["loradock_ready"] == 1
+        assert "secret" not in text and "acme" not in text

@@ -198,6 +198,12 @@ class Executor:
             reply.executor.CopyFrom(_as_seen_by(caller, self._status()))
             return reply
 
+    async def GetMetrics(self, request: pb.GetMetricsRequest, context: Context) -> pb.GetMetricsResponse:
+        if self._calls.is_keyless_http(context):  # routers scrape so
+            return self._metrics_for(Caller("", frozenset(), ""))
+        async with self._calls.handle(context, "GetMetrics", any_phase=True) as caller:
+            return self._metrics_for(caller)
+
     async def PinAdapter(self, request: pb.PinAdapterRequest, context: Context) -> pb.PinAdapterResponse:
         async with self._calls.handle(context, "PinAdapter", "admin") as caller:
             await self._front.store_sync.pin(caller.tenant, check_name(request.name))
@@ -218,6 +224,10 @@ class Executor:
         async with self._calls.handle(context, "ResetPrefixCache", "generate") as caller:
             self._front.reset_prefix_cache(caller.tenant)
             return pb.ResetPrefixCacheResponse()
+
+    def _metrics_for(self, caller: Caller) -> pb.GetMetricsResponse:
+        status = _as_seen_by(caller, self._status())
+        return pb.GetMetricsResponse(text=self._metrics.text(), executor=status, tenant=caller.tenant)
 
     def _status(self) -> pb.ExecutorStatus:
         status = pb.ExecutorStatus(

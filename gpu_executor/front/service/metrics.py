@@ -4,7 +4,8 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from cachetools.func import ttl_cache
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,6 +13,7 @@ from loradock.v1 import executor_pb2 as pb
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _REASON_CHARACTERS = 120  # in a label
+_TEXT_SECONDS = 1.0
 
 # Fields of ExecutorStatus, each exported as loradock_FIELD.
 _GAUGES = {
@@ -52,6 +54,8 @@ class Metrics:
             return Histogram(f"loradock_{name}_seconds", text, labels, buckets=_SECONDS, registry=registry)
 
         self._registry = registry
+        # Routers scrape many times a second, and this runs on the event loop that feeds the engine.
+        self.text = ttl_cache(1, _TEXT_SECONDS)(lambda: generate_latest(registry).decode())
         self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts of accepted requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that came from the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
