@@ -446,7 +446,7 @@ class Metrics:
 
 def read(cls: type[T], message: Any) -> T:
     """Fills one of the dataclasses above from the protobuf message's fields of the same names."""
-    unset, maps, converters = _reader(cls, type(message))
+    unset, maps, converters = _reader(cls, type(message))  # type: ignore[arg-type]
     values = unset.copy()
     for name in maps:
         values[name] = {}
