@@ -7,11 +7,13 @@ from typing import Any, Protocol
 
 from fastapi import Request, Response
 
+from loradock.serving import logs
 from loradock_gateway.calls import NumberedPart, generate_all
 from loradock_gateway.models import base_of, client_of
 from loradock_gateway.parsing import Json
 from loradock_gateway.replies import Reply, json_in_steps
 from loradock_gateway.sizes import check_size, size_of, written
+from loradock_gateway.streams import COMMENT, EventStream
 
 CANARY_KEY_HEADER = "loradock-canary-key"
 
@@ -30,8 +32,18 @@ class Body(Protocol):
     def arguments(self) -> Json: ...
 
 
+async def respond(request: Request, body: Body, reply: Reply, keep_alive: str = COMMENT) -> Response:
+    parts = await parts_of(request, body)
+    admission = request.app.state.pauses.admit(request)
+    if body.stream:
+        return EventStream(parts, reply, admission, keep_alive)
+    async with admission:
+        return await _whole(parts, reply)
+
+
 async def parts_of(request: Request, body: Body) -> AsyncGenerator[NumberedPart, None]:
     """Returns the answer's parts. The calls begin when the first is asked for."""
+    logs.summary().ask_for(body.model)  # for the line of a request that ends before its calls begin
     arguments = body.arguments()
     prompts = body.prompts()
     arguments.update(adapter=(await base_of(request)).adapter(body.model))
@@ -42,7 +54,7 @@ async def parts_of(request: Request, body: Body) -> AsyncGenerator[NumberedPart,
     return generate_all(client_of(request), prompts, arguments, body.stream)
 
 
-async def whole(parts: AsyncGenerator[NumberedPart, None], reply: Reply) -> Response:
+async def _whole(parts: AsyncGenerator[NumberedPart, None], reply: Reply) -> Response:
     answers = {}
     size = 0
     async with aclosing(parts):

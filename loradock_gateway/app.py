@@ -10,7 +10,7 @@ from loradock.client import AsyncClient
 from loradock.errors import LoradockError, Unavailable
 from loradock.names import REQUEST_ID_METADATA
 from loradock_gateway import models, vllm_routes
-from loradock_gateway.answers import parts_of, whole
+from loradock_gateway.answers import respond
 from loradock_gateway.anthropic import routes as anthropic_routes
 from loradock_gateway.errors import ApiError, api_error, json_response
 from loradock_gateway.folders import LoadRoot
@@ -25,7 +25,6 @@ from loradock_gateway.requests import ChatBody, ChoicesBody, CompletionBody
 from loradock_gateway.responses import routes as responses_routes
 from loradock_gateway.responses.store import open_store
 from loradock_gateway.settings import GatewaySettings
-from loradock_gateway.streams import EventStream
 from loradock_gateway.tenants import CheckedTenants
 from loradock_gateway.unserved import not_served
 
@@ -40,13 +39,13 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app.state.base = BaseCache(settings.served_model_name)
     app.state.listing = Listing(lists_stored=settings.list_adapters == "stored")
     app.state.load_root = LoadRoot(settings.load_root)
+    app.state.pauses = Pauses(settings.max_pause)
     app.state.responses = open_store(settings)  # whoever runs the app closes it
     app.include_router(_routes)
     app.include_router(responses_routes.routes)
     app.include_router(anthropic_routes.routes)
     app.include_router(models.routes)
     app.include_router(vllm_routes.routes)
-    app.add_middleware(Pauses, settings.max_pause)  # inside the guard, whose limits then cover the held requests
     app.add_middleware(Guard, settings)
     entry = KeylessRules.of(settings)
     if entry.origins:
@@ -83,8 +82,7 @@ async def health(request: Request) -> Response:
 
 async def _answer(request: Request, body: ChoicesBody, reply: Reply) -> Response:
     body.logprobs_mode = body.logprobs_mode or request.app.state.settings.logprobs_mode
-    parts = await parts_of(request, body)
-    return EventStream(parts, reply) if body.stream else await whole(parts, reply)
+    return await respond(request, body, reply)
 
 
 async def _refuse(request: Request, error: Any) -> Response:

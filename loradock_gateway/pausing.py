@@ -5,23 +5,20 @@ The executor is never paused. It serves the other tenants, and an open request k
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from loradock.errors import PermissionDenied
+from loradock.errors import PermissionDenied, Unavailable
 from loradock.names import quote
-from loradock_gateway.errors import REFUSAL, ApiError, json_response
+from loradock_gateway.errors import ApiError, json_response
 from loradock_gateway.models import client_of, key_of, uploading_tenant
 from loradock_gateway.parsing import invalid
-from loradock_gateway.replies import event
 from loradock_gateway.tenants import KeyOwners
 
 log = logging.getLogger(__name__)
-
-_GENERATING_PATHS = {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"}
-_PAUSES = "loradock.pauses"  # where a request's scope has the middleware
 
 routes = APIRouter()
 
@@ -32,26 +29,45 @@ class _Pause:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Pauses:
-    """Holds the paused tenants' new requests, and knows the open ones. It is ASGI middleware."""
+@dataclass(eq=False)
+class _OpenRequest:
+    request: Request
+    deadline: asyncio.Timeout  # it has none until it is aborted
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def __init__(self, app: ASGIApp, max_seconds: float) -> None:
-        self._app = app
+    def abort(self) -> None:
+        if not self.ended.is_set() and self.deadline.when() is None:
+            self.deadline.reschedule(asyncio.get_running_loop().time())
+
+
+class Pauses:
+    """Holds the paused tenants' new requests, and knows the open ones."""
+
+    def __init__(self, max_seconds: float) -> None:
         self._max_seconds = max_seconds
         self._owners = KeyOwners()
         self._pauses: dict[str, _Pause] = {}  # by tenant
-        self._open: dict[asyncio.Future[None], Request] = {}
+        self._open: set[_OpenRequest] = set()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_PAUSES] = self
-        if scope["path"] not in _GENERATING_PATHS:
-            return await self._app(scope, receive, send)
-        request = Request(scope)
+    @asynccontextmanager
+    async def admit(self, request: Request) -> AsyncIterator[None]:
+        """Waits while the request's tenant is paused. A pause that aborts the block makes it raise Unavailable."""
         if self._pauses:
             tenant = await self._tenant_of(request)
             while pause := self._pauses.get(tenant):
                 await pause.ended.wait()
-        await self._serve(request, receive, send)
+        opened = _OpenRequest(request, asyncio.timeout(None))
+        self._open.add(opened)
+        try:
+            async with opened.deadline:
+                yield
+        except TimeoutError:
+            if not opened.deadline.expired():
+                raise
+            raise Unavailable("A /pause with mode=abort has ended this request. Send it again.", "ABORTED") from None
+        finally:
+            self._open.remove(opened)
+            opened.ended.set()
 
     def is_paused(self, tenant: str) -> bool:
         return tenant in self._pauses
@@ -65,12 +81,12 @@ class Pauses:
             pause.timer = timer
         if mode == "keep":
             return
-        own = [work for work, request in list(self._open.items()) if await self._tenant_of(request) == tenant]
+        own = [opened for opened in list(self._open) if await self._tenant_of(opened.request) == tenant]
         if mode == "abort":
-            for work in own:
-                work.cancel()
-        if own:
-            await asyncio.wait(own)
+            for opened in own:
+                opened.abort()
+        for opened in own:
+            await opened.ended.wait()
         if pause.ended.is_set():
             message = "The pause was resumed, or reached --max-pause, before the open requests had ended."
             raise ApiError(409, message, "pause_ended")
@@ -87,38 +103,12 @@ class Pauses:
     async def _tenant_of(self, request: Request) -> str:
         return await self._owners.find(key_of(request), client_of(request))
 
-    async def _serve(self, request: Request, receive: Receive, send: Send) -> None:
-        last: Message = {}
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal last
-            await send(message)
-            last = message
-
-        work = asyncio.ensure_future(self._app(request.scope, receive, send_and_note))
-        self._open[work] = request
-        try:
-            await asyncio.wait([work])
-        finally:
-            del self._open[work]
-            if work.cancel():  # the caller has hung up
-                await asyncio.wait([work])
-        if not work.cancelled():
-            return work.result()
-        error = ApiError(503, "A /pause with mode=abort has ended this request. Send it again.", "aborted")
-        if not last:
-            await error.response()(request.scope, receive, send)
-        elif last.get("more_body"):  # OpenAI's and Anthropic's clients both take this event as a failure
-            request.scope[REFUSAL] = error.code
-            text = "event: error\n" + event({"type": "error", **error.body})
-            await send({"type": "http.response.body", "body": text.encode()})
-
 
 @routes.post("/pause")
 async def pause(request: Request) -> Response:
     mode = _option(request, "mode", "abort", "wait", "keep")
     clears_cache = _option(request, "clear_cache", "true", "false") == "true"
-    await request.scope[_PAUSES].pause(await uploading_tenant(request), mode)
+    await request.app.state.pauses.pause(await uploading_tenant(request), mode)
     if clears_cache:
         try:
             await client_of(request).reset_prefix_cache()
@@ -129,14 +119,14 @@ async def pause(request: Request) -> Response:
 
 @routes.post("/resume")
 async def resume(request: Request) -> Response:
-    request.scope[_PAUSES].resume(await uploading_tenant(request))
+    request.app.state.pauses.resume(await uploading_tenant(request))
     return json_response({"status": "resumed"})
 
 
 @routes.get("/is_paused")
 async def is_paused(request: Request) -> Response:
     status = await client_of(request).status()
-    return json_response({"is_paused": request.scope[_PAUSES].is_paused(status.tenant)})
+    return json_response({"is_paused": request.app.state.pauses.is_paused(status.tenant)})
 
 
 def _option(request: Request, name: str, *values: str) -> str:

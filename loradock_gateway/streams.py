@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -16,22 +16,27 @@ from loradock_gateway.sizes import size_of, written
 
 # A stream is never silent for twice this long. Proxies commonly hang up after 30 or 60 seconds.
 KEEP_ALIVE_SECONDS = 5.0
-_COMMENT = ": keep-alive\n\n"
+COMMENT = ": keep-alive\n\n"
 
 
 class EventStream(StreamingResponse):
-    """Holds its headers back until the first part or keep-alive, so that an early refusal is an HTTP status."""
+    """Holds its headers back until the first part or keep-alive, so that an early refusal is an HTTP status.
+
+    It reads the parts inside `admission`, and sends keep-alives while it waits to enter that too.
+    """
 
     def __init__(
         self,
         parts: AsyncGenerator[NumberedPart, None],
         reply: Reply,
-        keep_alive: str = _COMMENT,
+        admission: AbstractAsyncContextManager[None],
+        keep_alive: str = COMMENT,
         before_ending: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         super().__init__((), headers={"cache-control": "no-cache"}, media_type="text/event-stream")
         self._parts = parts
         self._reply = reply
+        self._admission = admission
         self._keep_alive = keep_alive
         self._before_ending = before_ending
         self._has_begun = False
@@ -54,7 +59,7 @@ class EventStream(StreamingResponse):
             keeping_alive.cancel()
 
     async def _send_events(self, send: Send) -> None:
-        async with aclosing(self._parts):
+        async with self._admission, aclosing(self._parts):
             async for number, part in self._parts:
                 await self._send(send, await self._events(number, part))
         if self._before_ending:

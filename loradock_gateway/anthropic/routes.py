@@ -2,12 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
-from loradock_gateway.answers import CANARY_KEY_HEADER, parts_of, whole
+from loradock_gateway.answers import CANARY_KEY_HEADER, respond
 from loradock_gateway.anthropic.reply import PING, MessageReply
 from loradock_gateway.anthropic.request import CountBody, MessagesBody
 from loradock_gateway.errors import json_response
 from loradock_gateway.models import base_of, client_of
-from loradock_gateway.streams import EventStream
 
 routes = APIRouter()
 
@@ -15,9 +14,7 @@ routes = APIRouter()
 @routes.post("/v1/messages")
 async def create(request: Request) -> Response:
     body = await MessagesBody.read(await request.body())
-    parts = await parts_of(request, body)
-    reply = MessageReply(body)
-    return EventStream(parts, reply, PING) if body.stream else await whole(parts, reply)
+    return await respond(request, body, MessageReply(body), PING)
 
 
 @routes.post("/v1/messages/count_tokens")

@@ -34,9 +34,10 @@ async def create(request: Request) -> Response:
         if stored and is_stored:
             await stored.save(reply.final_response(), body.messages())
 
+    admission = request.app.state.pauses.admit(request)
     if body.stream:
-        return EventStream(parts, reply, before_ending=save)
-    async with aclosing(parts):
+        return EventStream(parts, reply, admission, before_ending=save)
+    async with admission, aclosing(parts):
         response = reply.whole([answer async for _, answer in parts])
     await save()
     return json_response(response)

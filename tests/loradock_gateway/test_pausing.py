@@ -1,11 +1,17 @@
 """/pause and /resume, in front of an executor whose requests stay open on cue."""
 
+import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from loradock.client import AsyncClient
 from loradock.v1 import executor_pb2 as pb
+from loradock_gateway import streams
+from loradock_gateway.app import make_app
+from loradock_gateway.settings import GatewaySettings
 from testkit.clients import CHAT, Gateway
 from testkit.stack import eventually
 from tests.support.plain_http import http_client, json_of
@@ -115,6 +121,39 @@ def test_an_aborted_stream_ends_with_an_error(gateway, executor, trainer):
         json_of(trainer.post("/pause?mode=abort"))
         with pytest.raises(openai.APIError, match="mode=abort"):
             list(stream)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "keep_alive", "ending"),
+    [
+        ("/v1/completions", {"prompt": "x"}, b": keep-alive", b'"code": "aborted"'),
+        ("/v1/chat/completions", {"messages": CHAT}, b": keep-alive", b'"code": "aborted"'),
+        ("/v1/responses", {"input": "x"}, b": keep-alive", b"event: response.failed"),
+        ("/v1/messages", {"messages": CHAT, "max_tokens": 9}, b"event: ping", b"overloaded_error"),
+    ],
+)
+async def test_a_held_stream_is_kept_alive_and_an_aborted_one_ends_in_its_apis_way(
+    executor, monkeypatch, path, fields, keep_alive, ending
+):
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.01)
+    executor.play([HANG])
+    received, sent = asyncio.Queue(), asyncio.Queue()
+    received.put_nowait({"type": "http.request", "body": json.dumps({"model": "a", "stream": True} | fields).encode()})
+    headers = [(b"authorization", b"Bearer acme")]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+    async with AsyncClient(executor.address) as client, asyncio.timeout(60):
+        app = make_app(client, GatewaySettings())
+        await app.state.pauses.pause("acme", "keep")
+        served = asyncio.create_task(app(scope, received.get, sent.put))
+        assert (await sent.get())["status"] == 200
+        assert (await sent.get())["body"].startswith(keep_alive) and not executor.calls
+        app.state.pauses.resume("acme")
+        assert await asyncio.to_thread(executor.hanging.wait, 60)
+        await app.state.pauses.pause("acme", "abort")
+        await served
+        assert await asyncio.to_thread(executor.cancelled.wait, 60)
+    last = [sent.get_nowait() for _ in range(sent.qsize())][-1]
+    assert ending in last["body"] and not last["more_body"]
 
 
 def test_an_unknown_mode_pauses_nothing(trainer):

@@ -56,3 +56,8 @@ def test_a_body_that_the_guard_refuses_is_logged_under_the_callers_id(gateway, p
     post("/v1/completions", BODY, {"x-request-id": "too-much", "content-length": str(20 << 20)})
     line = line_of(gateway, "too-much")
     assert (line["tenant"], line["status"]) == ("acme", 413)
+
+
+def test_a_request_that_never_reaches_the_executor_is_logged_with_its_adapter(gateway, post):
+    line = line_of(gateway, post("/v1/completions", BODY | {"truncate_prompt_tokens": 0}))
+    assert (line["status"], line["adapter"]) == (400, "a")

@@ -1,6 +1,7 @@
 """A stream that waits. Here the keep-alive interval is next to nothing, and each wait lasts until one has been sent."""
 
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 
@@ -36,7 +37,7 @@ async def sent_for(*steps):
 
     reply = CompletionReply(CompletionBody(model="a", prompt="x", stream=True))
     tasks = asyncio.all_tasks()
-    await streams.EventStream(parts(), reply)({"type": "http", "path": "/v1/completions"}, None, send)
+    await streams.EventStream(parts(), reply, nullcontext())({"type": "http", "path": "/v1/completions"}, None, send)
     await asyncio.sleep(0)
     assert asyncio.all_tasks() == tasks
     kinds = ("keep-alive", "Hi", "[DONE]", "model_not_found")
