@@ -6,7 +6,7 @@ alternative is tried; and a dictionary is an `Entries`, or is passed on unread.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -44,6 +44,11 @@ TokenIds = Annotated[list[Count], Field(fail_fast=True)]  # the executor knows h
 JsonObject = dict[Any, Any]  # passed on unread
 
 
+async def parsed(size: int, parse: Callable[[], T]) -> T:
+    """Parses `size` bytes. If they are many, it does so in a thread, where tenants take turns."""
+    return parse() if size <= _INLINE_BYTES else await _parser.start(parse)
+
+
 def alternative(name: str) -> Tag:
     """Names one alternative of a union, in a way that keeps it out of an error's `param`."""
     return Tag(f"[{name}]")
@@ -60,9 +65,7 @@ class Shape(BaseModel):
 
     @classmethod
     async def read(cls, content: bytes) -> Self:
-        if len(content) <= _INLINE_BYTES:
-            return cls.parse(content)
-        return await _parser.start(cls.parse, content)
+        return await parsed(len(content), lambda: cls.parse(content))
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

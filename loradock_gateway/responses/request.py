@@ -134,6 +134,7 @@ class ResponsesBody(GenerationBody, TemplateOptions):
     NEUTRAL: ClassVar = GenerationBody.NEUTRAL | {
         "truncation": ["disabled"],
         "top_logprobs": [0],
+        "enable_response_messages": [False],
     }
 
     input: Annotated[Items[InputItem], BeforeValidator(_as_items)]

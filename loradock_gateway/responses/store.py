@@ -4,7 +4,9 @@ A record lasts for the lifetime after it was last written or read. When a tenant
 used longest ago go first.
 """
 
+import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Protocol
 
@@ -17,6 +19,10 @@ from loradock_gateway.settings import GatewaySettings
 log = logging.getLogger(__name__)
 
 _FULL_TENANTS = 16  # how many tenants' room a gateway's memory has in all
+# redis-py fails a call that finds its 100 connections busy, so calls take turns here.
+_CALLS_AT_ONCE = 64
+_TENANT_CALLS_AT_ONCE = 8
+_CALL_SECONDS = 5.0  # with the wait for a turn
 
 # KEYS are the tenant's records, the time of each one's last use, and their total size. ARGV has the operation, the
 # lifetime in milliseconds, the room, and then names, or for `put` names and records in turn.
@@ -118,6 +124,8 @@ class RedisStore:
     def __init__(self, url: str, room: int, lifetime: float) -> None:
         self._connection = RedisConnection(url)
         self._limits = (round(lifetime * 1000), room)
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._tenant_turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TENANT_CALLS_AT_ONCE))
 
     async def put(self, tenant: str, records: Mapping[str, bytes]) -> None:
         await self._run("put", tenant, [each for pair in records.items() for each in pair])
@@ -133,9 +141,11 @@ class RedisStore:
 
     async def _run(self, operation: str, tenant: str, arguments: Sequence[object]) -> Any:
         keys = [f"loradock:responses:{{{tenant}}}:{part}" for part in ("records", "used", "total")]
+        command = (_SCRIPT, len(keys), *keys, operation, *self._limits, *arguments)
         try:
-            return await self._connection.client.eval(_SCRIPT, len(keys), *keys, operation, *self._limits, *arguments)
-        except FAILURES as error:
-            log.warning("cannot reach the stored responses", extra={"cause": str(error)})
+            async with asyncio.timeout(_CALL_SECONDS), self._tenant_turns[tenant], self._turns:
+                return await self._connection.client.eval(*command)
+        except FAILURES as error:  # among them TimeoutError, which has no text
+            log.warning("cannot reach the stored responses", extra={"cause": str(error) or "timed out"})
             message = "The stored responses are in Redis, which is unreachable. Try again."
             raise Unavailable(message, "REDIS_UNREACHABLE") from error

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from loradock.errors import Unavailable
 from loradock.names import quote
 from loradock_gateway.errors import ApiError
-from loradock_gateway.parsing import Json, invalid
+from loradock_gateway.parsing import Json, invalid, parsed
 from loradock_gateway.responses.request import InputItem, ItemReference, ResponsesBody, with_items
 from loradock_gateway.responses.store import RecordStore
 from loradock_gateway.settings import GatewaySettings
@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 _PARTS = ("response", "messages", "output")
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{24}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_[0-9]+")
+_OUTPUTS_AT_ONCE = 64  # so that references to a tenant's whole room are refused before it is all read
 _ITEMS = TypeAdapter(list[InputItem])
 
 
@@ -78,15 +79,18 @@ class StoredResponses:
         """Returns all items of the responses that these items belong to, by id."""
         if len(set(item_ids)) < len(item_ids):
             raise invalid("input", "input refers to the same item twice.")
-        names = {f"resp_{found[1]}:output" for found in map(_ITEM_ID.fullmatch, item_ids) if found}
-        records = [record for record in await self._store.get(self._tenant, list(names)) if record]
-        if sum(map(len, records)) > self._settings.max_body_size:
-            raise invalid("input", "The items that input refers to are larger than a body may be (--max-body-size).")
-        return {item["id"]: item for record in records for item in _opened(record)["output"]}
+        names = list({f"resp_{found[1]}:output" for found in map(_ITEM_ID.fullmatch, item_ids) if found})
+        records: list[bytes] = []
+        for start in range(0, len(names), _OUTPUTS_AT_ONCE):
+            records += filter(None, await self._store.get(self._tenant, names[start : start + _OUTPUTS_AT_ONCE]))
+            if sum(map(len, records)) > self._settings.max_body_size:
+                message = "The items that input refers to are larger than a body may be (--max-body-size)."
+                raise invalid("input", message)
+        return {item["id"]: item for record in await _opened_all(records) for item in record["output"]}
 
     async def _read(self, response_id: str, status: int, code: str, param: str | None) -> Json:
-        records = await self._store.get(self._tenant, _record_names(response_id))
-        parts = {name: value for record in records if record for name, value in _opened(record).items()}
+        records = list(filter(None, await self._store.get(self._tenant, _record_names(response_id))))
+        parts = {name: value for record in await _opened_all(records) for name, value in record.items()}
         if not parts.keys() >= set(_PARTS):
             raise ApiError(status, self._not_found("response", response_id), code, param)
         return parts
@@ -102,6 +106,11 @@ class StoredResponses:
 
 def _record_names(response_id: str) -> list[str]:
     return [f"{response_id}:{part}" for part in _PARTS] if _RESPONSE_ID.fullmatch(response_id) else []
+
+
+async def _opened_all(records: list[bytes]) -> list[Json]:
+    """Opens the records as a body of their size is parsed, since a tiny request can name megabytes of them."""
+    return await parsed(sum(map(len, records)), lambda: [_opened(record) for record in records])
 
 
 def _opened(record: bytes) -> Any:

@@ -1,5 +1,6 @@
 """Stored responses: the two stores, and the routes that use them."""
 
+import asyncio
 import json
 
 import httpx2
@@ -95,6 +96,12 @@ async def test_a_full_tenant_loses_its_own_least_recently_used_records(store):
     assert await store.get("bob", ["a", "c"]) == [b"bob's", None]
 
 
+async def test_more_calls_at_once_than_redis_has_connections_all_succeed(store):
+    tenants = [f"tenant-{number % 15}" for number in range(150)]
+    await asyncio.gather(*(store.put(tenant, {"a": b"1"}) for tenant in tenants))
+    assert await asyncio.gather(*(store.get(tenant, ["a"]) for tenant in tenants)) == [[b"1"]] * 150
+
+
 async def test_a_record_in_redis_ends_with_its_lifetime(redis):
     store = RedisStore(redis.url, 10, 60)
     await store.put("cy", {"old": b"1", "new": b"2"})
@@ -133,6 +140,18 @@ async def test_a_reference_stands_for_its_item(start, executor):
     assert list(executor.calls[0][0].chat.messages) == ROUND
     with pytest.raises(openai.BadRequestError, match="twice"):
         await api.responses.create(model="a", input=references * 2)
+
+
+async def test_large_records_are_read_but_no_more_items_than_a_body_may_hold(start, executor):
+    api, _ = start(max_body_size=100_000)
+    executor.play(*[["x" * 70_000]] * 3)
+    responses = [await api.responses.create(model="a", input="Write") for _ in range(2)]
+    assert await api.responses.retrieve(responses[0].id) == responses[0]
+    references = [{"id": response.output[0].id} for response in responses]
+    await api.responses.create(model="a", input=references[:1], extra_body={"enable_response_messages": False})
+    assert executor.calls[-1][0].chat.messages[0].content == "x" * 70_000
+    with pytest.raises(openai.BadRequestError, match="--max-body-size"):
+        await api.responses.create(model="a", input=references)
 
 
 async def test_only_its_tenants_keys_that_may_generate_reach_a_response(start, executor):
