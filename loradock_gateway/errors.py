@@ -33,6 +33,7 @@ _ANTHROPIC_ROUTES = "/v1/messages"
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
 # LiteLLM and LangChain tell a context overflow by these words in the message, and do not read the code.
 _OVERFLOW = "The prompt is too long (context_length_exceeded)."
+_NO_KEY = "This server needs an API key. Send the header `Authorization: Bearer KEY`, or `x-api-key: KEY`."
 
 
 def json_response(body: Any, status: int = 200) -> Response:
@@ -56,6 +57,8 @@ class ApiError(Exception):
             status = 400
         if error.reason == "TOO_LONG":
             return cls(status, f"{_OVERFLOW} {error.message}", "context_length_exceeded")
+        if error.reason == "NO_KEY":  # the server's advice is for gRPC and the command line
+            return cls(status, _NO_KEY, _OPENAI_CODES[401])
         code = _OPENAI_CODES.get(status, error.reason.lower())
         return cls(status, error.message, code, "model" if status == 404 else None)
 

@@ -107,6 +107,8 @@ class Pauses:
 @routes.post("/pause")
 async def pause(request: Request) -> Response:
     mode = _option(request, "mode", "abort", "wait", "keep")
+    if _option(request, "wait_for_inflight_requests", "false", "true") == "true":  # vLLM's older spelling
+        mode = "wait"
     clears_cache = _option(request, "clear_cache", "true", "false") == "true"
     await request.app.state.pauses.pause(await uploading_tenant(request), mode)
     if clears_cache:

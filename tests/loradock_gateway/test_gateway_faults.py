@@ -7,7 +7,7 @@ import subprocess
 import openai
 import pytest
 
-from loradock.errors import ResourceExhausted, Unavailable
+from loradock.errors import ResourceExhausted, Unauthenticated, Unavailable
 from testkit.clients import CHAT, COMMAND, Gateway
 from tests.support.scripted import HANG
 
@@ -56,6 +56,12 @@ def test_a_full_queue_is_a_rate_limit(executor, gateway):
     with gateway.openai("key") as api, pytest.raises(openai.RateLimitError) as refusal:
         api.completions.create(model="a", prompt="x", extra_headers={"x-request-id": "mine"})
     assert refusal.value.code == "queue_full" and executor.calls[0][1]["x-request-id"] == "mine"
+
+
+def test_a_caller_without_a_key_is_told_the_headers_of_http(executor, gateway):
+    executor.play([Unauthenticated("Pass --api-key.", "NO_KEY")])
+    with gateway.openai("any") as api, pytest.raises(openai.AuthenticationError, match="Authorization: Bearer KEY"):
+        api.completions.create(model="a", prompt="x")
 
 
 def test_a_body_that_never_comes_and_a_server_without_health(gateway):

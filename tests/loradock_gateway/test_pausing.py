@@ -86,14 +86,15 @@ def test_a_pause_holds_only_its_tenant_and_can_be_ended_when_that_fills_the_gate
     assert not is_paused(trainer)
 
 
-def test_keep_leaves_an_open_request_alone_and_wait_waits_for_it(gateway, executor, trainer, threads):
+@pytest.mark.parametrize("wait", ["mode=wait", "wait_for_inflight_requests=True"])
+def test_keep_leaves_an_open_request_alone_and_wait_waits_for_it(gateway, executor, trainer, threads, wait):
     executor.play([HANG, "x"])
     asked = threads.submit(ask, gateway, "acme-another-key")
     assert executor.hanging.wait(60)
     json_of(trainer.post("/pause?mode=keep"))
     json_of(trainer.post("/resume"))
     resets = executor.resets
-    waiting = threads.submit(trainer.post, "/pause?mode=wait")
+    waiting = threads.submit(trainer.post, f"/pause?{wait}")
     eventually(lambda: is_paused(trainer))
     assert not (asked.done() or waiting.done()) and executor.resets == resets
     executor.cancelled.set()
