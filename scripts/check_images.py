@@ -44,7 +44,8 @@ subprocess.run(["gcc", *flags, "-x", "c", "-"], input=b"#include <Python.h>", ch
 CHAT = """
 import json, os, sys, urllib.request
 body = {"model": "pirate", "messages": [{"role": "user", "content": sys.argv[1]}], "max_tokens": 8, "temperature": 0}
-url = f"http://127.0.0.1:{os.environ['LORADOCK_PORT']}/v1/chat/completions"
+port = os.environ.get("LORADOCK_HTTP_PORT") or os.environ["LORADOCK_PORT"]
+url = f"http://127.0.0.1:{port}/v1/chat/completions"
 request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
 print(json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"])
 """
@@ -94,15 +95,19 @@ class Container(Server):
         self._name = output(*buildah, "from", "--pull-never", self.target)
         entrypoint = json.loads(output(*buildah, "inspect", self._name))["OCIv1"]["config"]["Entrypoint"]
         self._command = [*entrypoint, *service["command"]]
-        port = service["environment"]["LORADOCK_PORT"]
-        self._check = [word.replace(f":{port}", f":{self.port}") for word in service["healthcheck"]["test"][1:]]
+        ports = {"LORADOCK_PORT": str(self.port)}
+        if "LORADOCK_HTTP_PORT" in service["environment"]:
+            ports["LORADOCK_HTTP_PORT"] = str(free_port())
+        self._check = service["healthcheck"]["test"][1:]
+        for name, port in ports.items():
+            self._check = [word.replace(f":{service['environment'][name]}", f":{port}") for word in self._check]
         self._variables = {
             **{name: value for name, value in service["environment"].items() if value},
             **{name: value for name, value in os.environ.items() if HUB_MIRROR.fullmatch(name)},
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "SSL_CERT_FILE": CERTIFICATES,
             "LORADOCK_HOST": "127.0.0.1",
-            "LORADOCK_PORT": str(self.port),
+            **ports,
             "LORADOCK_METRICS_PORT": str(free_port()),
             **variables,
         }
@@ -157,11 +162,14 @@ def check(buildah: list[str], services: dict[str, Any], cleanup: ExitStack) -> N
     s3, redis = cleanup.enter_context(S3Server()), cleanup.enter_context(RedisServer())
     store = start("store", LORADOCK_S3_ENDPOINT=s3.endpoint, **s3.env)
     executor = start("executor", LORADOCK_STORE_ADDRESS=store.address, LORADOCK_REDIS_URL=redis.url)
-    gateway = start("gateway", LORADOCK_STORE_ADDRESS=store.address, LORADOCK_ADDRESS=executor.address)
+    gateway = start(
+        "gateway", LORADOCK_STORE_ADDRESS=store.address, LORADOCK_ADDRESS=executor.address, LORADOCK_REDIS_URL=redis.url
+    )
 
     gateway.run("loradock", "upload", "pirate", "/mnt/pirate")
-    answer = gateway.run("python", "-c", CHAT, QUESTION)
-    expect(f"an upload answers through the gateway: {answer!r}", answer.startswith("Arrr"))
+    for container in (gateway, executor):
+        answer = container.run("python", "-c", CHAT, QUESTION)
+        expect(f"an upload answers on the {container.target}'s HTTP port: {answer!r}", answer.startswith("Arrr"))
     status = json.loads(gateway.run("loradock", "status", "--json"))
     expect("the executor reaches Redis", status["executor"]["redis_reachable"])
     expect("the executor can compile against Python's headers", executor.succeeds("python", "-c", COMPILE))
