@@ -7,7 +7,7 @@ INSTALL := $(PYTHON) scripts/install --goal '$(GOAL)'
 # The install compiles no bytecode, so Python must be free to keep what it compiles on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools clients demo test lint stubs check-python
+.PHONY: install tools clients demo test test-triton lint stubs check-python
 .NOTPARALLEL:
 
 install: check-python
@@ -30,8 +30,15 @@ demo: check-python
 	@$(BIN)/loradock demo
 
 # Tests of one file share their servers, so a file stays on one worker. A third worker fills two cores' waits.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
+TRITON := (interpreter or compiles)
+
 test: tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow and not $(TRITON)' $(ARGS)
+
+# The Triton kernels without a GPU: run in Triton's interpreter, and compiled for five chips.
+test-triton: tools
+	$(PYTEST) -m 'not slow and $(TRITON)' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

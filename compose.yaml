@@ -49,7 +49,8 @@ services:
   redis:
     image: redis:8.8.0-alpine
     user: redis
-    command: [redis-server, --bind, 0.0.0.0, --port, "6379", --dir, /data, --appendonly, "yes"]
+    # Snapshots, because an append-only file would keep stored conversations after they have expired.
+    command: [redis-server, --bind, 0.0.0.0, --port, "6379", --dir, /data, --save, "60", "1"]
     volumes: [redis:/data]
     healthcheck:
       <<: *checks

@@ -93,7 +93,7 @@ def step_ms_while(engine: LocalEngine, setup: Setup, loading: bool) -> tuple[flo
     spare = [engine.offers[number].key for number in range(32, 48)]
     start, before = time.perf_counter(), replace(counters)
     while not any(answer.reason for answer in answers):
-        if loading and not slots.copying and not engine.inbox:
+        if loading and not slots.is_copying and not engine.inbox:
             turn = counters.slot_loads % len(spare)
             engine.inbox += [Drop(spare[turn - 1]), Preload((spare[turn],))]
         engine.turn()

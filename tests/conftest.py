@@ -11,6 +11,7 @@ from gpu_executor.core.threads import limit_spinning
 
 limit_spinning()
 os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report their use
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 hypothesis.settings.register_profile("long", max_examples=4000)  # see tests/support/fuzzing.py
 

@@ -31,7 +31,7 @@ spec:
   selector: {app: redis}
   ports: [{name: redis, port: 6379}]
 ---
-# Redis has no password, and holds the names of every tenant's adapters.
+# Redis has no password, and holds every tenant's stored conversations and the names of its adapters.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -40,4 +40,6 @@ spec:
   podSelector:
     matchLabels: {app: redis}
   ingress:
-    - from: [{podSelector: {matchLabels: {app: executor}}}]
+    - from:
+        - podSelector: {matchLabels: {app: executor}}
+        - podSelector: {matchLabels: {app: gateway}}

@@ -131,3 +131,9 @@ def test_haproxy_accepts_the_proxy_pods_files(objects, tmp_path):
         [program("haproxy"), "-c", "-dW", *arguments], env={"NAMESPACE": "loradock"}, capture_output=True, text=True
     )
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_redis_admits_exactly_the_pods_that_are_told_to_use_it(objects):
+    (rule,) = objects["NetworkPolicy", "redis"]["spec"]["ingress"]
+    admitted = {source["podSelector"]["matchLabels"]["app"] for source in rule["from"]}
+    assert admitted == {name for name in ("store", "executor", "gateway") if "redis_url" in settings(objects, name)}

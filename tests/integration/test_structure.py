@@ -281,7 +281,7 @@ def test_openais_sdk_gets_reasoning_and_a_call_and_sends_them_back(api, client, 
     deltas = [chunk.choices[0].delta for chunk in chunks]
     assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == whole.message.reasoning
     streamed = [part.function.arguments for delta in deltas for part in delta.tool_calls or []]
-    assert streamed == [call.function.arguments]
+    assert len(streamed) > 1 and "".join(streamed) == call.function.arguments
 
     history = [*QUESTION, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny."}]
     extra = {"guided_choice": ["No."], "return_token_ids": True}

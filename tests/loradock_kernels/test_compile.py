@@ -15,7 +15,7 @@ import pytest
 from testkit.programs import tool_folder
 from tests.support.launcher import SHARED_MEMORY_KIB
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.compiles, pytest.mark.timeout(900)]
 
 OLDEST = "3.6.0"  # its compiler accepts less than the later ones
 

@@ -101,6 +101,7 @@ def compiled(pytestconfig):
     return json.loads(done.stdout)
 
 
+@pytest.mark.compiles
 def test_prefill_on_an_h100_never_overwrites_the_weights_of_a_running_wgmma(compiled):
     large = [kernel for kernel in compiled if any(name.startswith("HGMMA") for name in kernel["instructions"])]
     assert len(large) == 4

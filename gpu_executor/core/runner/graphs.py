@@ -8,6 +8,7 @@ import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 
@@ -105,7 +106,7 @@ class Graphs:
 
     def capture(self, layout: Layout, forward: Callable[[Layout], object]) -> Replay:
         try:
-            return self._capture(lambda: forward(layout))
+            return self._capture(partial(forward, layout))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
