@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from loradock.serving import logs
 from loradock_gateway.calls import NumberedPart, generate_all
-from loradock_gateway.models import base_of, client_of
+from loradock_gateway.models import adapter_of, client_of
 from loradock_gateway.parsing import Json
 from loradock_gateway.replies import Reply, json_in_steps
 from loradock_gateway.sizes import check_size, size_of, written
@@ -46,7 +46,7 @@ async def parts_of(request: Request, body: Body) -> AsyncGenerator[NumberedPart,
     logs.summary().ask_for(body.model)  # for the line of a request that ends before its calls begin
     arguments = body.arguments()
     prompts = body.prompts()
-    arguments.update(adapter=(await base_of(request)).adapter(body.model))
+    arguments.update(adapter=await adapter_of(request, body.model))
     canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user()
     if not canary_key and len(prompts) > 1:  # they must all get one version
         canary_key = token_hex(8)

@@ -80,6 +80,13 @@ async def base_of(request: Request) -> Base:
     return await request.app.state.base.get(client_of(request))
 
 
+async def adapter_of(request: Request, model: str | None) -> str | None:
+    """Returns the adapter that `model` names, or None for the base model, and notes it for the request's log line."""
+    adapter = (await base_of(request)).adapter(model)
+    logs.summary().ask_for(adapter or "")
+    return adapter
+
+
 async def uploading_tenant(request: Request) -> str:
     """Returns the caller's tenant, and raises PermissionDenied unless its key has the role upload."""
     client = client_of(request)

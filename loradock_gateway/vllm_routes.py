@@ -16,7 +16,7 @@ from loradock_gateway import pausing, vllm_status
 from loradock_gateway.errors import ApiError, json_response
 from loradock_gateway.folders import MAX_FOLDER_BYTES
 from loradock_gateway.messages import ChatMessage, ChatTool, TemplateOptions, plain_messages, plain_tools
-from loradock_gateway.models import base_of, client_of, uploading_tenant
+from loradock_gateway.models import adapter_of, base_of, client_of, uploading_tenant
 from loradock_gateway.parsing import Items, Shape, TokenIds, invalid
 
 _MAX_PATH_LENGTH = 1024  # that of an S3 key
@@ -64,7 +64,7 @@ async def tokenize(request: Request) -> Response:
         raise invalid("prompt", "Give either prompt or messages.")
     found = await client_of(request).tokenize(
         plain_messages(body.messages or []) if body.prompt is None else body.prompt,
-        adapter=(await base_of(request)).adapter(body.model),
+        adapter=await adapter_of(request, body.model),
         add_special_tokens=body.add_special_tokens,
         token_texts=body.return_token_strs,
         canary_key=body.canary_key,
@@ -84,7 +84,7 @@ async def tokenize(request: Request) -> Response:
 @routes.post("/detokenize")
 async def detokenize(request: Request) -> Response:
     body = await DetokenizeBody.read(await request.body())
-    adapter = (await base_of(request)).adapter(body.model)
+    adapter = await adapter_of(request, body.model)
     text = await client_of(request).detokenize(
         body.tokens, adapter=adapter, skip_special_tokens=body.skip_special_tokens, canary_key=body.canary_key
     )

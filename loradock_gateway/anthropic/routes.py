@@ -6,7 +6,7 @@ from loradock_gateway.answers import CANARY_KEY_HEADER, respond
 from loradock_gateway.anthropic.reply import PING, MessageReply
 from loradock_gateway.anthropic.request import CountBody, MessagesBody
 from loradock_gateway.errors import json_response
-from loradock_gateway.models import base_of, client_of
+from loradock_gateway.models import adapter_of, client_of
 
 routes = APIRouter()
 
@@ -22,7 +22,7 @@ async def count_tokens(request: Request) -> Response:
     body = await CountBody.read(await request.body())
     found = await client_of(request).tokenize(
         body.chat(),
-        adapter=(await base_of(request)).adapter(body.model),
+        adapter=await adapter_of(request, body.model),
         canary_key=body.canary_key or request.headers.get(CANARY_KEY_HEADER),
         tools=body.shown_tools(),
         **body.template_arguments(),

@@ -61,3 +61,8 @@ def test_a_body_that_the_guard_refuses_is_logged_under_the_callers_id(gateway, p
 def test_a_request_that_never_reaches_the_executor_is_logged_with_its_adapter(gateway, post):
     line = line_of(gateway, post("/v1/completions", BODY | {"truncate_prompt_tokens": 0}))
     assert (line["status"], line["adapter"]) == (400, "a")
+
+
+@pytest.mark.parametrize("path, body", [("/tokenize", {"prompt": "Hi"}), ("/detokenize", {"tokens": [1]})])
+def test_a_request_to_tokenise_is_logged_with_its_adapter(gateway, post, path, body):
+    assert line_of(gateway, post(path, body | {"model": "a"}))["adapter"] == "a"
