@@ -22,7 +22,7 @@ from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, quantize_torch
 from loradock_kernels.matmul import MIN_SPAN, Matrices, dequantize
 from loradock_kernels.ops import Ops
-from loradock_kernels.panels import Panels, pack_panels
+from loradock_kernels.panels import LANES, Panels, pack_panels
 from loradock_kernels.projection import Projection
 from loradock_kernels.routing import Groups
 from loradock_kernels.tiles import Tiles
@@ -321,7 +321,8 @@ class PanelLinear(VocabularyLinear):
 
     @staticmethod
     def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
-        return pack_panels(_place_unquantized(pieces, stored, PanelLinear._dtype(stored, precision), device))
+        weight = _place_unquantized(pieces, stored, PanelLinear._dtype(stored, precision), device, LANES)
+        return Panels(pack_panels(weight).values, stored.rows)
 
     @staticmethod
     def _dtype(stored: StoredForm, precision: Precision) -> torch.dtype:
@@ -379,12 +380,22 @@ def _kept_fp8_span(stored: StoredForm, precision: Precision) -> int | None:
     return span if span == stored.columns or (span >= MIN_SPAN and span.bit_count() == 1) else None
 
 
-def _place_unquantized(pieces: Sequence[Piece], stored: StoredForm, dtype: torch.dtype, device: WeightDevice) -> Tensor:
-    """Returns [matrices, rows, columns] in `dtype`. Quantised pieces are widened."""
-    weight = device.empty((stored.matrices * stored.rows, stored.columns), dtype)
+def _place_unquantized(
+    pieces: Sequence[Piece], stored: StoredForm, dtype: torch.dtype, device: WeightDevice, rows_multiple: int = 1
+) -> Tensor:
+    """Returns [matrices, rows, columns] in `dtype`, padded with zero rows to a multiple. It widens quantised pieces."""
+    weight = device.empty((stored.matrices, stored.rows + -stored.rows % rows_multiple, stored.columns), dtype)
+    weight[:, stored.rows :] = 0
     for target, rows in _few_rows_at_a_time(pieces, device.device):
-        weight[target] = rows.weight[0] if rows.scales is None else dequantize(rows, 0)
-    return weight.view(stored.matrices, stored.rows, stored.columns)
+        values = rows.weight[0] if rows.scales is None else dequantize(rows, 0)
+        start = target.start
+        while len(values):  # a piece may hold the rows of several experts
+            matrix, first = divmod(start, stored.rows)
+            count = min(len(values), stored.rows - first)
+            weight[matrix, first : first + count] = values[:count]
+            values = values[count:]
+            start += count
+    return weight
 
 
 def _place_fp8(pieces: Sequence[Piece], stored: StoredForm, kept_span: int | None, device: WeightDevice) -> Matrices:

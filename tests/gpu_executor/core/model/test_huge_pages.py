@@ -5,6 +5,7 @@ import torch
 
 from gpu_executor.core.model.loading.huge_pages import HugePages
 from testkit.engine import LocalEngine
+from testkit.models import make_model
 
 
 def flags_at(address):
@@ -31,7 +32,7 @@ def test_tensors_of_any_size_start_on_cache_lines_and_never_overlap():
 
 
 @pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages")
-def test_a_cpus_weights_ask_for_huge_pages(tiny_llama):
-    weights = LocalEngine(tiny_llama).runtime.weights
+def test_a_cpus_weights_ask_for_huge_pages_even_if_their_rows_are_not_whole_panels(tmp_path):
+    weights = LocalEngine(make_model(tmp_path, vocab_size=275)).runtime.weights
     for panels in (weights.head.matrices, *(linear.matrices for linear in weights.linears.values())):
         assert "hg" in flags_at(panels.values.data_ptr())
