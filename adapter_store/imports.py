@@ -16,6 +16,8 @@ from adapter_store.uploads import Contents, Source
 from loradock.adapter_files import (
     ANY_WEIGHTS_FILE,
     CONFIG_FILE,
+    MODULE_FILES,
+    MODULES_FILE,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     UPLOAD_FILES,
@@ -74,6 +76,8 @@ def _open(client: "S3Client", location: S3Location, may_read: Callable[[S3Locati
         if not _head(client, location, CONFIG_FILE):
             location = _only_subfolder(client, location)
         own = _objects(client, location)
+        if MODULES_FILE in own:
+            own |= {name: head for name in MODULE_FILES if (head := _head(client, location, name))}
         above = {}
         if location.prefix and may_read(parent := _parent(location)):
             with suppress(PermissionDenied):

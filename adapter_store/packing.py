@@ -4,16 +4,26 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from adapter_store.heads.layers import ReadHead
 from adapter_store.narrowing import Narrowed, is_exact, narrow
 from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, Rows
 from adapter_store.reading.tensors import TensorFile
 from loradock.formats.packed import DTYPES, PROFILE_TENSOR, Entry, TensorSpec, encode_header, padded_rank
+from loradock.formats.task_head import MODULE as TASK_HEAD
+from loradock.formats.task_head import tensor_shapes
 from loradock.model.description import Model
 from loradock.model.parts import Module
 
 
 class Packer:
-    def __init__(self, file: TensorFile, changes: Iterable[Change], model: Model, profile: bytes = b"") -> None:
+    def __init__(
+        self,
+        file: TensorFile,
+        changes: Iterable[Change],
+        model: Model,
+        profile: bytes = b"",
+        task_head: ReadHead | None = None,
+    ) -> None:
         self._file = file
         self._model = model
         self._entries: list[Entry] = []
@@ -33,6 +43,8 @@ class Packer:
                     self._add_rows(change)
                 case ReplacedNorm():
                     self._add_norm(change)
+        if task_head:
+            self._add_task_head(task_head)
         self._header = encode_header(self._entries, self._specs)
         self.size = len(self._header) + sum(spec.size_bytes for spec in self._specs)
 
@@ -50,6 +62,14 @@ class Packer:
         self._entries.append(entry)
         self._specs += [TensorSpec(f"{entry.module}.{part}", *spec) for part, spec in parts.items()]
         self._contents.append(content)
+
+    def _add_task_head(self, read: ReadHead) -> None:
+        layers = read.head.layers
+        self._entries += [Entry(f"{TASK_HEAD}.{index}", "dense") for index in range(len(layers))]
+        self._specs += [
+            TensorSpec(name, "F32", shape) for name, shape in tensor_shapes(layers, read.hidden_size).items()
+        ]
+        self._contents += [(block.astype(np.float32) for block in blocks) for blocks in read.tensors]
 
     def _add_norm(self, norm: ReplacedNorm) -> None:
         dtype = _narrowest(lambda: [norm.weight])

@@ -14,6 +14,7 @@ from loradock.executor_limits import ExecutorLimits
 from loradock.fingerprint import check_base
 from loradock.formats.device_adapter import device_size
 from loradock.formats.packed import DTYPES, PackedAdapter, map_packed, read_packed
+from loradock.formats.task_head import MODULE as TASK_HEAD
 from loradock.model.description import Model
 from loradock.names import quote
 from loradock.settings import format_bytes
@@ -53,7 +54,7 @@ def _check_size(size: int, limits: ExecutorLimits) -> None:
 
 def _check_float16(packed: PackedAdapter) -> None:
     for name, tensor in packed.tensors.items():
-        is_converted = name.rpartition(".")[2] not in _UNCONVERTED_PARTS
+        is_converted = name.rpartition(".")[2] not in _UNCONVERTED_PARTS and not name.startswith(TASK_HEAD)
         if is_converted and tensor.dtype in (DTYPES["BF16"], DTYPES["F32"]) and _absmax(tensor) >= _FLOAT16_OVERFLOW:
             raise FailedPrecondition(
                 f"{name} has values beyond the range of float16. Serve the model with --dtype bfloat16.", "OVERFLOW"

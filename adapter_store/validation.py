@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapter_store.hashing import BackgroundHash
+from adapter_store.heads.reader import HeadReader, is_head_key
 from adapter_store.narrowing import ERROR_LIMITS
 from adapter_store.packing import Packer
 from adapter_store.reading.base_model import BaseModel
@@ -16,6 +17,7 @@ from adapter_store.reading.tensors import TensorFile
 from adapter_store.reading.trained_model import base_warnings, read_trained_model
 from adapter_store.reading.weights import read_weights
 from adapter_store.settings import Limits
+from adapter_store.text.checks import check_size
 from adapter_store.text.reader import ProfileReader
 from adapter_store.text.summary import text_changes
 from loradock.adapter_files import (
@@ -30,6 +32,7 @@ from loradock.adapter_files import (
 )
 from loradock.errors import InvalidArgument
 from loradock.formats.profile import profile_digest
+from loradock.formats.task_head import Task
 from loradock.names import quote
 from loradock.settings import format_bytes
 
@@ -56,6 +59,7 @@ class Verdict:
     text_changes: tuple[str, ...] = ()
     base_fingerprint: str = ""
     ignored: tuple[str, ...] = ()  # those of `PackOptions.ignore` without which it would have been refused
+    task: Task = "generate"
 
 
 def validate(
@@ -79,6 +83,8 @@ def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits
         raise InvalidArgument(
             f"{quote(options.expert_layout)} is not an expert layout. Use {' or '.join(EXPERT_LAYOUTS)}.", "BAD_OPTION"
         )
+    if options.pooling not in ("", "last", "mean"):
+        raise InvalidArgument(f"{quote(options.pooling)} is no way to pool. Use last or mean.", "BAD_OPTION")
     findings = Findings()
     for name in sorted(sizes):
         if name == PICKLE_FILE:
@@ -88,7 +94,7 @@ def check_request(sizes: Mapping[str, int], options: PackOptions, limits: Limits
                 name,
                 "UNKNOWN_FILE",
                 f"an upload holds only {CONFIG_FILE}, {WEIGHTS_FILE}, and the tokenizer, template and config files "
-                "that transformers saves. Leave it out.",
+                "that transformers and sentence-transformers save. Leave it out.",
             )
     if len(list(filter(template_name, sizes))) > MAX_TEMPLATES:
         findings.refuse(TEMPLATE_FOLDER, "TEXT_LIMIT", f"it holds over {MAX_TEMPLATES} templates. Remove some.")
@@ -139,17 +145,27 @@ def accept(
         _check_unused_files(unused_files, files, options, findings)
         raise refused(findings.problems)
 
-    weights = read_weights(file, config, base, options, limits.max_upload_rank, findings)
     trained_on = read_trained_model(files, base, findings)
+    try:
+        head = HeadReader(files, file, config, trained_on.config, base, options, limits, findings).read()
+    except Refusal as refusal:  # nothing else about such an adapter is worth mending first
+        raise refused([refusal.problem]) from None
+    tensors = {key: tensor for key, tensor in file.tensors.items() if not is_head_key(key)}
+    weights = read_weights(file, tensors, config, base, options, limits.max_upload_rank, findings, head is None)
     reader = ProfileReader(files, base, weights.vocabulary, findings)
     trained_ids = [id for ids in config.token_indices.values() for id in ids]
     profile = reader.keep_base_text() if options.base_text else reader.read(trained_ids, trained_on.swift)
-    profile = replace(profile, invocation_tokens=config.invocation_tokens)
+    if head and head.skips_padding:
+        head.head = replace(head.head, pad_token_id=reader.pad_token_id(trained_on.config))
+    profile = replace(profile, invocation_tokens=config.invocation_tokens, task_head=head.head if head else None)
+    if head:
+        with findings:
+            check_size(profile)
     _check_unused_files(unused_files, files, options, findings)
     findings.raise_problems()
 
     encoded_profile = profile.encode() if profile else b""
-    packer = Packer(file, weights.changes, weights.model, encoded_profile)
+    packer = Packer(file, weights.changes, weights.model, encoded_profile, head)
     _check_size("The packed adapter", packer.size, limits, findings)
     findings.raise_problems()
     findings.warnings += base_warnings(config, trained_on, base)
@@ -161,6 +177,7 @@ def accept(
         profile_digest=profile_digest(encoded_profile) if profile else "",
         text_changes=text_changes(profile, base.model.vocab_size),
         base_fingerprint=base.fingerprint,
+        task=head.head.task if head else "generate",
     )
 
 
@@ -181,6 +198,7 @@ class AcceptedAdapter:
     profile_digest: str
     text_changes: tuple[str, ...]
     base_fingerprint: str
+    task: Task
 
     @property
     def size(self) -> int:
@@ -217,6 +235,7 @@ class AcceptedAdapter:
             text_changes=self.text_changes,
             base_fingerprint=self.base_fingerprint,
             ignored=tuple(sorted(self.findings.ignored)),
+            task=self.task,
         )
 
     def _judge_rounding(self, loras: Sequence[Lora]) -> dict[str, float]:

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loradock.errors import LoradockError
+from loradock.formats.task_head import HeadLayer, PoolingMode
 from loradock.model.description import Model
 
 MAX_TOP_LOGPROBS = 20
@@ -43,7 +44,7 @@ class BaseTokenizer(NamedTuple):
 class Sampling:
     """How a request's tokens are sampled. The front has checked these values, and the engine trusts them."""
 
-    max_tokens: int
+    max_tokens: int  # 0 for a request that only scores or pools its prompt
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -56,6 +57,7 @@ class Sampling:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     prompt_top_logprobs: int = 0  # with `prompt_logprobs`
+    prompt_logprobs_from: int = 1  # the position of the first token that gets one
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_length: int = 0  # of prompt and answer together; until then no stop token is sampled
     processed_logprobs: bool = False  # those after temperature, penalties and filters, in place of the model's own
@@ -106,9 +108,17 @@ class Constraint:
     own_tokens: tuple[tuple[int, bytes], ...] = ()
 
 
+class Pooling(NamedTuple):
+    """Asks for the output of the adapter's task head, which gives a `Pooled`. See loradock/formats/task_head.py."""
+
+    mode: PoolingMode
+    layers: tuple[HeadLayer, ...]
+    positions: range  # whose hidden states it reads. They end with the prompt; for the mode `last` there is one
+
+
 @dataclass(frozen=True, slots=True)
 class Submit:
-    """Asks for one sample to be generated. It gets exactly one `Ended`."""
+    """Asks for one sequence to be generated, scored or pooled. It gets exactly one `Ended`."""
 
     request_id: int
     tenant: str
@@ -116,11 +126,13 @@ class Submit:
     prompt: list[int]
     sampling: Sampling
     cache_answer: bool = True  # False with stop strings: only the front knows where such an answer ends
-    prompt_id: int | None = None  # the same for all samples of one prompt, which share its pages; never used again
+    # Requests with one id share the pages of their common start, as the samples of a prompt do. It is never used again.
+    prompt_id: int | None = None
     constraint: Constraint | None = None
     adapter_from: int = 0  # a position in the prompt; the base alone computes the tokens before it
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     priority: int = 0  # among its own tenant's requests, lower goes first
+    pooling: Pooling | None = None  # exactly if the adapter has a task head
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,6 +265,13 @@ class PromptLogprobs(NamedTuple):
     candidates: list[Candidates]  # for each token, if wanted
 
 
+class Pooled(NamedTuple):
+    """A task head's output. It comes once, before the request's `Ended`."""
+
+    request_id: int
+    values: np.ndarray  # fp32 [rows, width]: a row for each position if the mode is `none`, and otherwise one
+
+
 class Tokens(NamedTuple):
     """One step's new tokens, as parallel lists. `top` is by the index in those lists."""
 
@@ -311,7 +330,8 @@ class Snapshot:
     counters: Counters = field(default_factory=Counters)
 
 
-Event = StartupStage | Ready | Failed | Fetch | Release | Started | PromptLogprobs | Tokens | Ended | Loaded | Snapshot
+RequestEvent = Started | PromptLogprobs | Pooled | Tokens | Ended
+Event = StartupStage | Ready | Failed | Fetch | Release | RequestEvent | Loaded | Snapshot
 
 
 def shortened(message: str) -> str:

@@ -1,4 +1,4 @@
-"""The names under which PEFT and transformers save an adapter.
+"""The names under which PEFT, transformers and sentence-transformers save an adapter.
 
 The client chooses files by them, and the store takes no others, so no name of an upload can leave its folder.
 """
@@ -28,6 +28,21 @@ TEMPLATE_FILE = "chat_template.jinja"
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
+# These are sentence-transformers'. A module's folder has its position and its class in its name.
+MODULES_FILE = "modules.json"
+ENCODER_FILE = "sentence_bert_config.json"
+SENTENCE_FILE = "config_sentence_transformers.json"
+MODULE_FILES = tuple(
+    f"{position}_{file}"
+    for position in range(1, 7)
+    for file in (
+        *("Pooling/config.json", "Normalize/config.json", "LogitScore/config.json"),
+        *("Dense/config.json", "Dense/model.safetensors"),
+    )
+)
+MODULE_FOLDERS = frozenset(file.partition("/")[0] for file in MODULE_FILES)
+_SENTENCE_FILES = (MODULES_FILE, ENCODER_FILE, SENTENCE_FILE)
+
 MAX_TEMPLATES = 16
 MAX_UNUSED_FILES = 100  # that an upload names
 MAX_SOURCE_BYTES = 1024  # of the text that says where an upload came from
@@ -39,7 +54,7 @@ TOKENIZER_FILES = (
 )
 ANY_WEIGHTS_FILE = (WEIGHTS_FILE, PICKLE_FILE, MLX_WEIGHTS_FILE)  # of several in one folder, the first is taken
 _OWN_FILES = (MODEL_CONFIG_FILE, GENERATION_FILE, SWIFT_ARGS_FILE, NON_LORA_FILE)  # taken from the adapter's folder
-UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, MLX_WEIGHTS_FILE, *_OWN_FILES, *TOKENIZER_FILES)
+UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, MLX_WEIGHTS_FILE, *_OWN_FILES, *TOKENIZER_FILES, *_SENTENCE_FILES)
 
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/(\w[\w.-]{{0,63}})\.jinja", re.ASCII)
 _MAY_CHANGE_ANSWERS = re.compile(
@@ -66,7 +81,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def is_upload_file(name: str) -> bool:
-    return name in UPLOAD_FILES or is_tokenizer_file(name)
+    return name in UPLOAD_FILES or name in MODULE_FILES or is_tokenizer_file(name)
 
 
 def text_files_in(folder: Path) -> list[str]:
@@ -81,6 +96,7 @@ def choose_text_files(own: Collection[str], parent: Collection[str]) -> tuple[li
     A named adapter sits one level below the tokenizer that the trainer saved with it, and so may a checkpoint.
     """
     configs = [name for name in _OWN_FILES if name in own]
+    configs += [name for name in (*_SENTENCE_FILES, *MODULE_FILES) if name in own and MODULES_FILE in own]
     tokenizer = _tokenizer_files(own)
     has_tokenizer = any(name in own for name in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, *_OLDER_VOCABULARY_FILES))
     inherited = [] if has_tokenizer else _tokenizer_files(parent)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from loradock.adapter_files import TEMPLATE_FOLDER, as_source
+from loradock.adapter_files import MODULE_FOLDERS, TEMPLATE_FOLDER, as_source
 from loradock.client.sources.layout import choose
 from loradock.names import DEFAULT_TENANT, quote
 from loradock.settings import GIB, MIB, format_bytes
@@ -88,7 +88,8 @@ def _copy_adapter(folder: Folder, target: Path) -> None:
     try:
         paths = list(_files_in(folder.root, below))
         # The tokenizer that a trainer saved may lie one level up. The parent of the root itself is out of bounds.
-        for other in {below / TEMPLATE_FOLDER, below.parent, below.parent / TEMPLATE_FOLDER} - {below}:
+        own = {below / name for name in (TEMPLATE_FOLDER, *MODULE_FOLDERS)}
+        for other in {*own, below.parent, below.parent / TEMPLATE_FOLDER} - {below}:
             with suppress(FileNotFoundError, PermissionError):
                 paths += _files_in(folder.root, other)
         chosen = choose(paths, below, shown)

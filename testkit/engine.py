@@ -19,6 +19,7 @@ from gpu_executor.protocol import AdapterKey, Sampling
 from gpu_executor.settings import EngineSettings
 from loradock.formats.device_adapter import DeviceAdapterMaker
 from loradock.formats.packed import read_packed
+from loradock.formats.profile import TextProfile
 from loradock.settings import MIB
 
 # A kernel that fails must fail the test or the benchmark, and not be replaced.
@@ -34,6 +35,7 @@ class Answer:
     top: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     prompt_candidates: list | None = None
+    pooled: object = None
     started: protocol.Started | None = None
     reason: str | None = None
     error: Exception | None = None
@@ -45,6 +47,7 @@ class Driver:
     def __init__(self, engine):
         self.engine = engine
         self.offers = {}
+        self.heads = {}  # of the adapters that have a task head
         self.inbox = []
         self.open = {}
         self._ids = itertools.count()
@@ -60,15 +63,23 @@ class Driver:
         adapter_from=0,
         cache_salt="",
         priority=0,
+        pooling=None,
         **sampling,
     ):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
         submit = protocol.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
         submit = replace(submit, prompt_id=prompt_id, constraint=constraint, adapter_from=adapter_from)
-        self.inbox.append(replace(submit, cache_salt=cache_salt, priority=priority))
+        self.inbox.append(replace(submit, cache_salt=cache_salt, priority=priority, pooling=pooling))
         self.open[answer.id] = answer
         return answer
+
+    def submit_pooled(self, prompt, adapter, mode=None, first=0, **options):
+        """As the front sends an input of a task head. `mode` replaces the head's own."""
+        head = self.heads[adapter]
+        mode = mode or head.pooling
+        positions = range(len(prompt) - 1 if mode == "last" else first, len(prompt))
+        return self.submit(prompt, adapter, 0, pooling=protocol.Pooling(mode, head.layers, positions), **options)
 
     def submit_samples(self, count, *args, prompt_logprobs=False, **options):
         """As the front sends a request with `n`: only the first sample scores the prompt. Sample n has seed n."""
@@ -99,6 +110,8 @@ class Driver:
             case protocol.PromptLogprobs():
                 self.open[event.request_id].prompt_logprobs = event.logprobs
                 self.open[event.request_id].prompt_candidates = event.candidates
+            case protocol.Pooled():
+                self.open[event.request_id].pooled = event.values
             case protocol.Ended():
                 answer = self.open.pop(event.request_id)
                 answer.reason = event.reason
@@ -192,6 +205,7 @@ class LocalEngine(Driver):
         on_device.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
         self.offers[name] = protocol.Offer(key, self._host_used, on_device.size, on_device.extras, on_device.experts)
+        self.heads[name] = TextProfile.decode(packed.profile).task_head if packed.profile else None
         self._host_used += on_device.size
 
     def close(self):

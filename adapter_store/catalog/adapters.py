@@ -288,6 +288,7 @@ def _new_version(verdict: Verdict, original: LocalOriginal | None, fence: str) -
         base_fingerprint=verdict.base_fingerprint,
         original=StoredOriginal(original.source, files) if original else None,
         ignored=verdict.ignored,
+        task=verdict.task,
     )
 
 

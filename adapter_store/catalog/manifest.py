@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from adapter_store.catalog.layout import Scope
 from adapter_store.catalog.records import StoredRecord
+from loradock.formats.task_head import Task
 from loradock.names import Reference
 
 MAX_HISTORY = 100
@@ -54,6 +55,7 @@ class Version:
     base_fingerprint: str = ""
     original: StoredOriginal | None = None
     ignored: tuple[str, ...] = ()  # what the uploader allowed to be left unapplied
+    task: Task = "generate"
 
     @property
     def upload_ids(self) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from adapter_store.catalog.manifest import MAX_HISTORY, MAX_RECEIPTS, CanaryRelease, Event, Manifest, Receipt, Version
 from loradock.errors import FailedPrecondition, NotFound, Unavailable
+from loradock.formats.task_head import TASK_NOUNS
 from loradock.labels import MAX_LABELS
 from loradock.names import quote
 
@@ -108,6 +109,8 @@ def promote(manifest: Manifest, event: Event, expected: int | None = None) -> Ma
         return manifest
     before = tuple(number for number in (*manifest.live_before, manifest.current) if number not in (0, event.number))
     canary = None if manifest.canary and manifest.canary.number == event.number else manifest.canary
+    if canary:
+        _check_split(manifest, event.number, canary.number, "End the canary first.")
     return _record(replace(manifest, current=event.number, live_before=before, canary=canary), event)
 
 
@@ -162,6 +165,7 @@ def set_canary(manifest: Manifest, event: Event) -> Manifest:
             raise FailedPrecondition("A canary needs a current version beside it. Promote one first.", "BAD_CANARY")
         if canary.number == manifest.current:
             raise FailedPrecondition(f"Version {canary.number} is current. Give the canary another.", "BAD_CANARY")
+        _check_split(manifest, manifest.current, canary.number, "Compare the two, and then promote one.")
     return _record(replace(manifest, canary=canary), event)
 
 
@@ -286,6 +290,17 @@ def _record(manifest: Manifest, event: Event) -> Manifest:
 def _check_exists(manifest: Manifest, number: int) -> None:
     if not manifest.find(number):
         raise NotFound(f"Version {number} has just been deleted.", "NO_SUCH_ADAPTER")
+
+
+def _check_split(manifest: Manifest, current: int, canary: int, way_out: str) -> None:
+    """Refuses two versions that cannot share a name's requests."""
+    one, other = (version.task for version in map(manifest.find, (current, canary)) if version)
+    if one != other:
+        cause = f"Version {current} is {TASK_NOUNS[one]} and the canary {TASK_NOUNS[other]}, so no request suits both."
+        raise FailedPrecondition(f"{cause} {way_out}", "BAD_CANARY")
+    if one == "embed":
+        cause = "An embedding adapter cannot have a canary, since the vectors of two versions cannot be compared."
+        raise FailedPrecondition(f"{cause} {way_out}", "BAD_CANARY")
 
 
 def _check_expected(manifest: Manifest, expected: int | None) -> None:

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 from adapter_store.export.factors import FactorWriter
 from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.export.replacements import ReplacementWriter
+from adapter_store.export.task_head import task_head_files
 from adapter_store.export.text import as_json, text_files
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.config import INVOCATION_TOKENS
@@ -22,18 +23,21 @@ def write_folder(
 ) -> list[str]:
     """Returns what to know when loading it. `reserve` gets the files' size before they are written."""
     profile = TextProfile.decode(packed.profile) if packed.profile else TextProfile()
-    peft = PeftAdapter(base.model.with_vocab_size(profile.vocab_size or base.model.vocab_size))
+    head = profile.task_head
+    model = base.model.with_vocab_size(profile.vocab_size or base.model.vocab_size)
+    peft = PeftAdapter(model, head.task if head else "generate")
     for entry in packed.entries:
-        if entry.module not in peft.model.modules:
+        if entry.kind != "dense" and entry.module not in model.modules:
             raise cannot_export(f"the store's base model no longer has the module {entry.module}")
-    if peft.is_nested:
+    if peft.is_nested and not head:
         peft.notes.append("Load the base model with AutoModelForImageTextToText.")
     FactorWriter(packed, base, peft).write()
     ReplacementWriter(packed, base, peft, profile.trained_token_ids).write()
+    head_files = task_head_files(head, packed, base, peft) if head else {}
     config = peft.config(base.files.hub_id or base.id)
     if profile.invocation_tokens:
         config[INVOCATION_TOKENS] = profile.invocation_tokens
-    files = {CONFIG_FILE: as_json(config)} | text_files(profile, base)
+    files = {CONFIG_FILE: as_json(config)} | text_files(profile, base) | head_files
     reserve(sum(map(len, files.values())) + sum(tensor.nbytes for tensor in peft.tensors.values()))
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

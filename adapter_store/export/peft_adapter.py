@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from loradock.errors import FailedPrecondition
+from loradock.formats.task_head import Task
 from loradock.model.description import Model
 from loradock.model.families import served_families
 
 # The first release that lays out fused experts as they are written here. Readers go by it where matrices are square.
 _PEFT_VERSION = "0.19.1"
 _PREFIX = "base_model.model."
+_TASK_TYPES = {
+    "generate": "CAUSAL_LM",
+    "classify": "SEQ_CLS",
+    "classify_tokens": "TOKEN_CLS",
+    "embed": "FEATURE_EXTRACTION",
+}
 
 
 @dataclass
@@ -22,6 +29,7 @@ class PeftAdapter:
     """Holds the adapter while it is written. Paths are those of transformers' modules, from the top of the model."""
 
     model: Model
+    task: Task = "generate"
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     target_modules: list[str] = field(default_factory=list)
     target_parameters: list[str] = field(default_factory=list)
@@ -41,7 +49,8 @@ class PeftAdapter:
         """Returns the full path in transformers for a `Target.path`."""
         if text_path == self.model.head.targets[0].path:
             return text_path
-        return f"model.language_model.{text_path}" if self.is_nested else f"model.{text_path}"
+        path = f"language_model.{text_path}" if self.is_nested else text_path
+        return path if self.task == "embed" else f"model.{path}"  # an embedding adapter is for the bare decoder
 
     def add(self, key: str, tensor: np.ndarray) -> None:
         self.tensors[_PREFIX + key] = tensor
@@ -52,7 +61,7 @@ class PeftAdapter:
         return {
             "peft_type": "LORA",
             "peft_version": _PEFT_VERSION,
-            "task_type": "CAUSAL_LM",
+            "task_type": _TASK_TYPES[self.task],
             "base_model_name_or_path": base_model,
             "inference_mode": True,
             "r": rank,

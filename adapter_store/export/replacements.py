@@ -36,7 +36,7 @@ class ReplacementWriter:
         self._base = base
         self._peft = peft
         self._model = peft.model
-        self._vocabulary = (self._model.embedding, self._model.head)
+        self._vocabulary = (self._model.embedding, self._model.head)[: 2 if peft.task == "generate" else 1]
         self._with_lora = {entry.module for entry in packed.entries if entry.kind == "lora"}
         self._rows = {
             entry.module: _PackedRows(packed.tensors[f"{entry.module}.ids"], packed.tensors[f"{entry.module}.rows"])
@@ -59,7 +59,7 @@ class ReplacementWriter:
         embedding = self._rows.get(self._model.embedding.name)
         head = self._rows.get(self._model.head.name)
         are_few = all(len(rows.ids) <= _MAX_TRAINABLE_TOKENS for rows in self._rows.values())
-        head_follows = not (self._model.declares_tied and embedding) or bool(
+        head_follows = not (self._model.declares_tied and embedding and self._peft.task == "generate") or bool(
             embedding and head and head.equals(embedding)
         )
         # No tensor has the vocabulary's size then, so the last id has to show it.

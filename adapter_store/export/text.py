@@ -22,24 +22,27 @@ from loradock.adapter_files import (
     template_name,
 )
 from loradock.formats.profile import ModelChange, TextProfile, TokenizerChange
+from loradock.formats.task_head import TaskHead
 
 _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # it follows tokenizer.json, where a model's own class has rules of its own
 
 
 def text_files(profile: TextProfile, base: BaseModel) -> dict[str, bytes]:
-    """Returns the files' contents by name. An adapter that handles text as its base does has none."""
+    """Returns the files' contents by name. A text generator that handles text as its base does has none."""
     files = {}
     if profile.sampling is not None or profile.end_token_ids is not None:
         files[GENERATION_FILE] = as_json(_generation_config(profile, base))
     if profile.chat_templates or profile.named_tokens or profile.response_template or profile.tokenizer:
         files |= _tokenizer_files(profile, read_base(base.files.folder))
+    elif profile.task_head and (of_base := read_base(base.files.folder)).tokenizer:  # their loaders look for one
+        files |= _tokenizer_files(profile, of_base)
     if profile.system_prompt is not None:  # transformers has no place for it, so it goes where ms-swift keeps it
         files[SWIFT_ARGS_FILE] = as_json({"tuner_type": "lora", "system": profile.system_prompt})
     return files
 
 
-def as_json(content: dict[str, Any]) -> bytes:
+def as_json(content: dict[str, Any] | list[Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
@@ -89,6 +92,8 @@ def _vocabulary_files(base: TextFolder, change: TokenizerChange, tokenizer: Save
 def _tokenizer_config(profile: TextProfile, base: TextFolder, tokenizer: SavedTokenizer) -> dict[str, Any]:
     config = {key: value for key, value in base.config.items() if key != "chat_template"}
     config |= base.named_tokens | profile.named_tokens
+    if profile.task_head and "pad_token" not in profile.named_tokens:
+        config["pad_token"] = _pad_token(profile.task_head, config, tokenizer)
     if profile.chat_templates:
         config.pop("response_template", None)
     if profile.response_template:
@@ -107,6 +112,14 @@ def _tokenizer_config(profile: TextProfile, base: TextFolder, tokenizer: SavedTo
         if isinstance(listed, list):
             config[key] = [token for token in listed if _content(token) in contents]
     return config
+
+
+def _pad_token(head: TaskHead, config: dict[str, Any], tokenizer: SavedTokenizer) -> str | None:
+    """Returns a token with which batches can be padded. Only a sequence classifier's answers depend on which it is."""
+    if head.task != "classify":
+        return config.get("pad_token") or config.get("eos_token")
+    added = None if head.pad_token_id is None else tokenizer.added_tokens.get(head.pad_token_id)
+    return added.content if added else None
 
 
 def _content(token: str | dict[str, Any]) -> str:

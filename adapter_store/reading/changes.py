@@ -20,6 +20,7 @@ class PackOptions:
     `base_text` keeps the base's text handling, whatever the folder holds.
     `text_only` drops what was trained in a vision tower.
     `ignore` names the files and settings of the folder that may be left unapplied, though they change answers.
+    `class_names` and `multi_label` describe a classifier's labels, and `pooling` an embedding adapter.
     """
 
     fp8: bool = False
@@ -28,6 +29,9 @@ class PackOptions:
     base_text: bool = False
     text_only: bool = False
     ignore: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    multi_label: bool = False
+    pooling: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,12 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from adapter_store.reading import mlx
-from adapter_store.reading.classifiers import check_task
 from adapter_store.reading.findings import Findings, Refusal
 from adapter_store.reading.patterns import Patterns
 from loradock.adapter_files import CONFIG_FILE
@@ -27,6 +26,7 @@ _NO_EFFECT = {
     *("layers_pattern", "fan_in_fan_out", "lora_dropout", "inference_mode", "peft_version", "auto_mapping", "bias"),
     *("merge_weights", "megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config"),
     *("astra_config", "lora_ga_config", "velora_config", "monteclora_config", "runtime_config"),
+    *("label2id", "num_labels"),  # `id2label` and the head's shape say the same
     *_UNSLOTH_KEYS,
 }
 _OTHER_FORWARD_PASS = {
@@ -44,6 +44,9 @@ NOT_DORA = "DoRA rescales the base weights, which adapters here share. Train wit
 
 @dataclass(frozen=True)
 class AdapterConfig:
+    task_type: str
+    model_class: str  # of the model that was trained. PEFT records it only where there is no task_type
+    id2label: dict[str, str]
     rank: int
     alpha: float
     rank_pattern: dict[str, int]
@@ -89,7 +92,6 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float, mlx_weigh
     if keys.get("peft_type") != "LORA":
         raise Refusal("peft_type", "NOT_LORA", f"must be LORA, but {_looks_like(keys)}.")
     del keys["peft_type"]
-    check_task(keys.get("task_type"))
 
     def take(key: str, default: Any, valid: Callable[[Any], bool], expected: str) -> Any:
         value = keys.pop(key, default)
@@ -105,7 +107,11 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float, mlx_weigh
     ids = _list_of(lambda token: type(token) is int and 0 <= token < 1 << 31)
     tokens = take(TOKEN_INDICES, {}, lambda v: ids(v) or _table_of(ids)(v), "a list of token ids")
     hint = str(keys.get("base_model_name_or_path") or "")
+    mapping = keys.get("auto_mapping")
     config = AdapterConfig(
+        task_type=str(keys.get("task_type") or ""),
+        model_class=str(mapping.get("base_model_class") or "") if isinstance(mapping, dict) else "",
+        id2label=take("id2label", {}, _table_of(lambda label: isinstance(label, str)), "a table of names"),
         rank=int(take("r", 8, _is_rank, "a positive integer")),
         alpha=take("lora_alpha", 8, _is_number, "a finite number"),
         rank_pattern=take("rank_pattern", {}, _table_of(_is_rank), "a table of positive integers"),
@@ -129,7 +135,6 @@ def read_config(data: bytes, findings: Findings, regex_timeout: float, mlx_weigh
     for key in sorted(keys.keys() - _NO_EFFECT):
         with findings:
             _check_plain_lora(key, keys[key])
-    findings.warnings += _training_warnings(keys)
     return config
 
 
@@ -142,11 +147,6 @@ def _is_qlora(keys: dict[str, Any], hint: str) -> bool:
     if in_4_bits is None:
         return keys.get("unsloth_training_method") == "qlora" or "bnb-4bit" in hint.lower()
     return bool(in_4_bits)
-
-
-def _training_warnings(keys: dict[str, Any]) -> Iterator[str]:
-    if keys.get("task_type") == "FEATURE_EXTRACTION":
-        yield "task_type is FEATURE_EXTRACTION, so the adapter was made for embeddings. It will generate text here."
 
 
 def _check_plain_lora(key: str, value: Any) -> None:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from adapter_store.reading.classifiers import check_heads
 from adapter_store.reading.config import NOT_DORA
 from adapter_store.reading.findings import Findings, Refusal, some
 from adapter_store.reading.misfits import OTHER_BASE
@@ -81,7 +80,6 @@ class TensorGroup:
 
 
 def group_tensors(tensors: dict[str, Tensor], model: Model, findings: Findings) -> dict[Site, TensorGroup]:
-    check_heads(tensors)
     if not tensors and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
     elif not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):

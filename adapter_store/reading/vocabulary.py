@@ -66,7 +66,9 @@ def read_size(groups: dict[Site, TensorGroup], config: AdapterConfig, base: Mode
     return size
 
 
-def read_vocabulary(size: int, changes: Sequence[Change], base: Model, findings: Findings) -> Vocabulary:
+def read_vocabulary(
+    size: int, changes: Sequence[Change], base: Model, findings: Findings, generates: bool
+) -> Vocabulary:
     """Notes what a size other than the base's means, and warns of new ids whose rows were not saved."""
     if size == base.vocab_size:
         return Vocabulary()
@@ -81,7 +83,7 @@ def read_vocabulary(size: int, changes: Sequence[Change], base: Model, findings:
             f"The file has no rows of embed_tokens for the new token ids {_show(no_embedding)}, so a prompt that "
             f"holds one is refused, where transformers would make up a random row. {_SAVE_THE_ROWS}"
         )
-    if no_head:
+    if no_head and generates:
         findings.warnings.append(
             f"The file has no rows of lm_head for the new token ids {_show(no_head)}, so they are never generated, "
             f"where transformers would make up random rows. {_SAVE_THE_ROWS}"

@@ -1,7 +1,7 @@
 """Reads all that an adapter's tensors change in its base model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.biases import BiasReader
@@ -15,7 +15,7 @@ from adapter_store.reading.left_out import text_tensors, used_tensors
 from adapter_store.reading.mlx import as_peft_tensors
 from adapter_store.reading.replacements import ReplacementReader
 from adapter_store.reading.stacks import unstack_experts
-from adapter_store.reading.tensors import TensorFile
+from adapter_store.reading.tensors import Tensor, TensorFile
 from adapter_store.reading.vocabulary import Vocabulary, read_size, read_vocabulary
 from loradock.adapter_files import WEIGHTS_FILE
 from loradock.model.description import Model
@@ -31,10 +31,22 @@ class AdapterWeights:
 
 
 def read_weights(
-    file: TensorFile, config: AdapterConfig, base: BaseModel, options: PackOptions, max_rank: int, findings: Findings
+    file: TensorFile,
+    tensors: dict[str, Tensor],
+    config: AdapterConfig,
+    base: BaseModel,
+    options: PackOptions,
+    max_rank: int,
+    findings: Findings,
+    generates: bool,
 ) -> AdapterWeights:
-    """Returns what the tensors change. The result is complete only if `findings` has no problems."""
-    tensors = as_peft_tensors(file.tensors, base.model, findings) if config.from_mlx else file.tensors
+    """Returns what these tensors of the file change. The result is complete only if `findings` has no problems.
+
+    Unless the adapter `generates` text, it never runs the LM head, so changes to that are dropped.
+    """
+    if not generates:
+        config = replace(config, modules_to_save=[name for name in config.modules_to_save if name != "lm_head"])
+    tensors = as_peft_tensors(tensors, base.model, findings) if config.from_mlx else tensors
     tensors = text_tensors(tensors, file, base.model, options.text_only, findings)
     tensors = unstack_experts(used_tensors(tensors, file, base.model, findings), base.model, findings)
     groups = group_tensors(tensors, base.model, findings)
@@ -49,9 +61,11 @@ def read_weights(
     changes: list[Change] = [*with_biases, *ReplacementReader(file, config, base, model, findings).read(groups)]
     if config.invocation_tokens:
         _check_activated(config, base.model, size, loras, changes, findings)
-    if not changes and not findings.problems:
+    if not generates:
+        changes = [change for change in changes if change.module != model.head.name]
+    elif not changes and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds only copies of the base weights. Save it again.")
-    return AdapterWeights(changes, model, read_vocabulary(size, changes, base.model, findings))
+    return AdapterWeights(changes, model, read_vocabulary(size, changes, base.model, findings, generates))
 
 
 def _check_activated(

@@ -25,6 +25,7 @@ def version_message(found: NamedVersion) -> pb.AdapterVersion:
         text_changes=version.text_changes,
         base_fingerprint=version.base_fingerprint,
         ignored=version.ignored,
+        task=version.task,
     )
     if version.original:
         message.original.source = version.original.source

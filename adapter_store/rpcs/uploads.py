@@ -117,6 +117,9 @@ def _pack_options(asked: pb.PackOptions) -> PackOptions:
         base_text=asked.base_text,
         text_only=asked.text_only,
         ignore=tuple(asked.ignore),
+        class_names=tuple(asked.class_names),
+        multi_label=asked.multi_label,
+        pooling=asked.pooling,
     )
 
 

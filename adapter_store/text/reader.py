@@ -1,10 +1,11 @@
 """Turns an upload's text files into its checked profile."""
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.findings import Findings, Refusal
@@ -16,6 +17,7 @@ from adapter_store.text.folder import TextFolder, read_adapter, read_base
 from loradock.adapter_files import GENERATION_FILE, SWIFT_ARGS_FILE, is_tokenizer_file
 from loradock.formats.profile import TextProfile
 from loradock.ignoring import Unapplied, listing
+from loradock.model.comparing import text_settings
 from loradock.text.generation import GenerationConfig, end_token_ids
 from loradock.text.swift import SwiftArgs
 
@@ -31,6 +33,7 @@ class ProfileReader:
         self._findings = findings
         self._base_rows = base.model.vocab_size
         self._rows = vocabulary.vocab_size or self._base_rows
+        self._own_text: TextFolder | None = None  # once it has been read
 
     def read(self, trained_token_ids: Collection[int], swift: SwiftArgs) -> TextProfile:
         profile = TextProfile()
@@ -55,6 +58,20 @@ class ProfileReader:
         self._warn(self._resized)
         return self._resized
 
+    def pad_token_id(self, trained_config: Mapping[str, Any]) -> int | None:
+        """Returns the id that a classifier was padded with in training. Call it after the profile is read.
+
+        transformers takes it from the model's config, which PEFT does not save. Trainers copy it there from the
+        tokenizer, so the adapter's own tokenizer counts for more than the base's config.
+        """
+        return next((id for id in self._pad_ids(trained_config) if type(id) is int and 0 <= id < self._rows), None)
+
+    def _pad_ids(self, trained_config: Mapping[str, Any]) -> Iterator[Any]:
+        yield text_settings(trained_config).get("pad_token_id")
+        yield self._own_text and _pad_id_of(self._own_text)
+        yield text_settings(self._base.files.config()).get("pad_token_id")
+        yield _pad_id_of(self._base_text)
+
     @cached_property
     def _base_text(self) -> TextFolder:
         """Reads the base's text files, which only some uploads need."""
@@ -72,7 +89,7 @@ class ProfileReader:
             )
             return TextProfile()
         with _PARSING:
-            folder = read_adapter(files, base)
+            folder = self._own_text = read_adapter(files, base)
             with reading("The text files"):
                 profile = folder_difference(base, folder)
                 for item in unapplied.tokenizer_files(base, folder):
@@ -168,3 +185,11 @@ class ProfileReader:
         own = range(change.model.size) if change.model else base.model.tokens
         kept = base.added_tokens.keys() - set(change.removed_token_ids)
         return {*own, *kept, *(token.id for token in change.added_tokens)}
+
+
+def _pad_id_of(folder: TextFolder) -> int | None:
+    pad = folder.named_tokens.get("pad_token")
+    if folder.tokenizer is None or pad is None:
+        return None
+    added = (id for id, token in folder.tokenizer.added_tokens.items() if token.content == pad)
+    return next(added, folder.tokenizer.model.ids.get(pad))

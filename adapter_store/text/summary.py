@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from adapter_store.reading.findings import some
 from loradock.formats.profile import TextProfile, TokenizerChange
+from loradock.formats.task_head import TaskHead
 from loradock.names import quote
 
 MAX_LINE_BYTES = 160
@@ -19,6 +20,8 @@ def ids(token_ids: Iterable[int]) -> str:
 
 
 def _lines(profile: TextProfile, base_vocab_size: int) -> Iterator[str]:
+    if profile.task_head:
+        yield from _task_head_lines(profile.task_head)
     if profile.invocation_tokens:  # it has no vocabulary of its own, so there are no more lines than otherwise
         yield f"activated from the token ids {ids(profile.invocation_tokens)}"
     if list(profile.chat_templates) == ["default"]:
@@ -43,6 +46,21 @@ def _lines(profile: TextProfile, base_vocab_size: int) -> Iterator[str]:
         yield f"trained special token ids: {ids(profile.trained_token_ids)}"
     if profile.vocab_size is not None:
         yield f"vocabulary: {profile.vocab_size:,} rows instead of {base_vocab_size:,}"
+
+
+def _task_head_lines(head: TaskHead) -> Iterator[str]:
+    if head.labels:
+        pad = "" if head.pad_token_id is None else f", pad token id {head.pad_token_id}"
+        yield f"labels ({len(head.labels):,}, {head.probabilities}{pad}): {_texts(head.labels)}"
+    else:
+        steps = [f"{head.pooling} pooling", *(f"dense to {layer.outputs:,}" for layer in head.layers)]
+        steps += ["normalised"] if head.normalize else []
+        yield "vectors: " + ", ".join([*steps, f"cut to {head.dimensions:,}"] if head.dimensions else steps)
+    inputs = ["through the chat template"] if head.as_chat else []
+    inputs += [f"at most {head.max_tokens:,} tokens"] if head.max_tokens else []
+    inputs += [f"prompts {_texts(named)}"] if (named := sorted(filter(head.prompts.get, head.prompts))) else []
+    if inputs:
+        yield f"inputs: {', '.join(inputs)}"
 
 
 def _tokenizer_lines(change: TokenizerChange) -> Iterator[str]:

@@ -42,6 +42,7 @@ from loradock.client.results import (
     UsageReport,
     WaitingAdapter,
 )
+from loradock.client.scores import Chosen, Classification, Decision, Embedding, Ranking
 from loradock.rpc import ChannelSecurity
 
 __all__ = [
@@ -55,9 +56,13 @@ __all__ = [
     "Candidate",
     "ChannelSecurity",
     "Choice",
+    "Chosen",
+    "Classification",
     "Client",
     "Comparison",
+    "Decision",
     "Difference",
+    "Embedding",
     "ExecutorStatus",
     "Export",
     "FolderUpload",
@@ -69,6 +74,7 @@ __all__ = [
     "Original",
     "OriginalFile",
     "Prompt",
+    "Ranking",
     "ReleaseEvent",
     "ReplacedKernel",
     "SlotStatus",

@@ -10,6 +10,7 @@ from loradock.client.declaring import Function, Kind, Method
 from loradock.client.download_methods import DownloadMethods
 from loradock.client.executor_methods import ExecutorMethods
 from loradock.client.results import Adapter, AdapterPage, AsyncStream, Stream
+from loradock.client.scoring_methods import ScoringMethods
 from loradock.client.store_methods import StoreMethods
 from loradock.client.transport import AsyncTransport, BlockingTransport
 from loradock.client.upload_methods import UploadMethods
@@ -38,7 +39,7 @@ class _Paging:
         return taken
 
 
-class Client(ExecutorMethods, StoreMethods, UploadMethods, DownloadMethods, BlockingTransport):
+class Client(ExecutorMethods, ScoringMethods, StoreMethods, UploadMethods, DownloadMethods, BlockingTransport):
     """The blocking client. Threads may share one instance."""
 
     def adapters(
@@ -64,7 +65,7 @@ class Client(ExecutorMethods, StoreMethods, UploadMethods, DownloadMethods, Bloc
             yield from paging.take(page)
 
 
-class AsyncClient(ExecutorMethods, StoreMethods, UploadMethods, DownloadMethods, AsyncTransport):
+class AsyncClient(ExecutorMethods, ScoringMethods, StoreMethods, UploadMethods, DownloadMethods, AsyncTransport):
     """The asyncio client, whose methods are those of `Client`, awaited. Make it on the event loop that will use it."""
 
     async def adapters(

@@ -1,29 +1,19 @@
 """The clients' methods that call an executor, and the conversion of their arguments into requests."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from loradock.client import comparing
-from loradock.client.calls import Call, Message, Metadata, build, header
+from loradock.client.calls import Call, Message, build
 from loradock.client.comparing import Comparison
 from loradock.client.declaring import blocking, streaming, unary
+from loradock.client.prompts import Json, affinity, as_json, chat_fields, input_field, refusal, request_metadata
 from loradock.client.results import Generation, Metrics, Status, Tokenized, Unloaded, read
-from loradock.errors import InvalidArgument
-from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
 from loradock.v1 import executor_pb2 as executor
-
-Json: TypeAlias = Mapping[str, Any]
-
-_TOOL_CHOICES = {
-    "auto": executor.TOOL_CHOICE_AUTO,
-    "none": executor.TOOL_CHOICE_NONE,
-    "required": executor.TOOL_CHOICE_REQUIRED,
-}
 
 
 class ExecutorMethods:
@@ -87,7 +77,7 @@ class ExecutorMethods:
         `grammar` may constrain the answer. Messages, `tools` and `tool_choice` may be in OpenAI's form. While the
         adapter has a canary, all requests with the same `canary_key` get the same version.
         """
-        chat = _chat_fields(
+        chat = chat_fields(
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -98,7 +88,7 @@ class ExecutorMethods:
         )
         request = build(
             executor.GenerateRequest,
-            **_input_field(prompt, chat),
+            **input_field(prompt, chat),
             adapter=adapter,
             max_tokens=max_tokens,
             temperature=temperature,
@@ -134,8 +124,7 @@ class ExecutorMethods:
             bad_words=[bad_words] if isinstance(bad_words, str) else bad_words,
             priority=priority,
         )
-        metadata = header(REQUEST_ID_METADATA, request_id, "A request id") if request_id else ()
-        metadata += _affinity(adapter)
+        metadata = request_metadata(adapter, request_id)
         answer = partial(read, Generation)
         return Call("executor", "Generate", request, answer, retry=True, timeout=timeout, metadata=metadata)
 
@@ -162,7 +151,7 @@ class ExecutorMethods:
         canary_key: str | None = None,
     ) -> Call[Tokenized]:
         """Returns the token ids that `generate` would run on, given the same arguments."""
-        chat = _chat_fields(
+        chat = chat_fields(
             tools=tools,
             template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
@@ -170,13 +159,13 @@ class ExecutorMethods:
         )
         request = build(
             executor.TokenizeRequest,
-            **_input_field(prompt, chat),
+            **input_field(prompt, chat),
             adapter=adapter,
             add_special_tokens=add_special_tokens,
             token_texts=token_texts,
             canary_key=canary_key,
         )
-        return Call("executor", "Tokenize", request, partial(read, Tokenized), retry=True, metadata=_affinity(adapter))
+        return Call("executor", "Tokenize", request, partial(read, Tokenized), retry=True, metadata=affinity(adapter))
 
     @unary
     def detokenize(
@@ -195,7 +184,7 @@ class ExecutorMethods:
             skip_special_tokens=skip_special_tokens,
             canary_key=canary_key,
         )
-        metadata = _affinity(adapter)
+        metadata = affinity(adapter)
         return Call("executor", "Detokenize", request, lambda reply: reply.text, retry=True, metadata=metadata)
 
     @unary
@@ -228,7 +217,7 @@ class ExecutorMethods:
     def unload(self, name: str) -> Call[Unloaded]:
         """Frees the slots of the adapter's versions on one executor, unless they are pinned. It deletes nothing."""
         request = build(executor.UnloadAdapterRequest, name=name)
-        return Call("executor", "UnloadAdapter", request, partial(read, Unloaded), retry=True, metadata=_affinity(name))
+        return Call("executor", "UnloadAdapter", request, partial(read, Unloaded), retry=True, metadata=affinity(name))
 
     @unary
     def reset_prefix_cache(self) -> Call[None]:
@@ -260,46 +249,6 @@ class ExecutorMethods:
         return comparing.compare(partial(self.generate, timeout=timeout), one, other, prompts, sampling, concurrency)
 
 
-def _affinity(adapter: str | None) -> Metadata:
-    """Returns the metadata by which a proxy routes. It omits the version, so all versions reach the same executors."""
-    return ((ADAPTER_METADATA, Reference.parse(adapter).name or adapter),) if adapter else ()
-
-
-def _input_field(prompt: Any, chat: dict[str, Any]) -> dict[str, Any]:
-    """Returns the request's field for this kind of prompt. `chat` comes from `_chat_fields`."""
-    if isinstance(prompt, bytes | Mapping):
-        raise _refusal("A prompt is a string, a list of token ids or a list of messages.")
-    items = [] if isinstance(prompt, str) else list(prompt)
-    if items and isinstance(items[0], Mapping):
-        return {"chat": {"messages": [_message(item) for item in items], **chat}}
-    if chat:
-        raise _refusal(f"{next(iter(chat))} needs a list of messages as the prompt.")
-    return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_ids": {"ids": items}}
-
-
-def _chat_fields(
-    *,
-    tools: Sequence[Json],
-    template_kwargs: Json | None,
-    continue_final_message: bool,
-    add_generation_prompt: bool | None,
-    tool_choice: Json | str | None = None,
-    parallel_tool_calls: bool | None = None,
-    separate_reasoning: bool = False,
-) -> dict[str, Any]:
-    """Returns the fields of `Chat` that the caller set, other than its messages."""
-    fields = {
-        "tools": [_json("A tool", tool) for tool in tools] or None,
-        **_tool_choice(tool_choice),
-        "parallel_tool_calls": parallel_tool_calls,
-        "template_kwargs": _json("chat_template_kwargs", template_kwargs) if template_kwargs else None,
-        "continue_final_message": continue_final_message or None,
-        "add_generation_prompt": add_generation_prompt,
-        "separate_reasoning": separate_reasoning or None,
-    }
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def _constraint_field(
     json_schema: Json | str | None,
     json_object: bool,
@@ -308,9 +257,9 @@ def _constraint_field(
     grammar: str | None,
 ) -> dict[str, Any] | None:
     if isinstance(choices, str):
-        raise _refusal("choices is a list of strings.")
+        raise refusal("choices is a list of strings.")
     kinds = {
-        "json_schema": None if json_schema is None else _json("json_schema", json_schema),
+        "json_schema": None if json_schema is None else as_json("json_schema", json_schema),
         "json_object": json_object or None,
         "regex": regex,
         "choices": None if choices is None else {"texts": choices},
@@ -318,43 +267,5 @@ def _constraint_field(
     }
     given = {kind: value for kind, value in kinds.items() if value is not None}
     if len(given) > 1:
-        raise _refusal(f"An answer has one constraint, not {' and '.join(given)}.")
+        raise refusal(f"An answer has one constraint, not {' and '.join(given)}.")
     return given or None
-
-
-def _message(message: Any) -> Any:
-    if isinstance(message, Mapping) and message.get("tool_calls"):
-        return {**message, "tool_calls": [_tool_call(call) for call in message["tool_calls"]]}
-    return message
-
-
-def _tool_call(call: Any) -> Any:
-    match call:
-        case {"function": {"name": name, "arguments": arguments}} | {"name": name, "arguments": arguments}:
-            return {"id": call.get("id"), "name": name, "arguments": _json("A call's arguments", arguments)}
-    raise _refusal("A tool call needs a name and arguments.")
-
-
-def _tool_choice(choice: Json | str | None) -> dict[str, Any]:
-    match choice:
-        case None:
-            return {}
-        case str() if choice in _TOOL_CHOICES:
-            return {"tool_choice": _TOOL_CHOICES[choice]}
-        case {"function": {"name": str(name)}} | {"name": str(name)} if name:
-            return {"required_tool": name}
-    raise _refusal("tool_choice is 'auto', 'none', 'required' or {'name': TOOL}.")
-
-
-def _json(what: str, value: object) -> str:
-    """Returns the value as JSON text. A string is assumed to be JSON already."""
-    if isinstance(value, str):
-        return value
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise _refusal(f"{what} cannot be written as JSON: {error}.") from error
-
-
-def _refusal(message: str) -> InvalidArgument:
-    return InvalidArgument(message, "BAD_REQUEST")

@@ -45,6 +45,7 @@ class AdapterVersion:
     base_fingerprint: str = ""
     original: Original | None = None  # None if the uploaded files were not kept
     ignored: tuple[str, ...] = ()  # what the uploader allowed to be left unapplied
+    task: str = "generate"  # or `classify`, `classify_tokens` or `embed`
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ class UploadMethods:
         ignore: Sequence[str] = (),
         original: bool = True,
         once: bool = False,
+        class_names: Sequence[str] = (),
+        multi_label: bool = False,
+        pooling: str | None = None,
     ) -> Upload:
         """Stores a new version of `name`.
 
@@ -58,12 +61,22 @@ class UploadMethods:
         files and settings that may be left unapplied, though they change answers; a refusal gives their names. The
         version keeps the uploaded files, unless `original` is false.
 
+        `class_names` names a classifier's labels, and `multi_label` says that they are independent. `pooling` is `last`
+        or `mean`, for an embedding adapter whose folder does not say how to pool.
+
         With `promote=False` the version is stored but does not become current. `expected_version`, `keep`, `alias` and
         `labels` work as in `promote`, `prune`, `set_alias` and `set_labels`, and take effect atomically with the
         upload. With `once`, repeating the call changes nothing, even if its version was rolled back or deleted since.
         """
         options = _pack_options(
-            fp8, pad, expert_layout, text_only, ignore, base_text=base_text, no_original=not original
+            fp8,
+            pad,
+            expert_layout,
+            text_only,
+            ignore,
+            base_text=base_text,
+            no_original=not original,
+            **_head_options(class_names, multi_label, pooling),
         )
         fields = {"name": check_name(name), "model_id": model_id, "options": options}
         release = _release_options(promote, expected_version, keep, alias, labels, once)
@@ -95,6 +108,9 @@ class UploadMethods:
         alias: str | None = None,
         labels: Mapping[str, str] | None = None,
         ignore: Sequence[str] = (),
+        class_names: Sequence[str] = (),
+        multi_label: bool = False,
+        pooling: str | None = None,
     ) -> Upload:
         """Stores a new version from weights in memory, as `upload` does from files. Leave them unchanged meanwhile.
 
@@ -102,7 +118,15 @@ class UploadMethods:
         a `LoraConfig`, or the contents of adapter_config.json. `text_folder` has the tokenizer, chat template and
         generation config that training uses, if they are not the base's. The version keeps no original files.
         """
-        options = _pack_options(fp8, pad, expert_layout, text_only, ignore, no_original=True)
+        options = _pack_options(
+            fp8,
+            pad,
+            expert_layout,
+            text_only,
+            ignore,
+            no_original=True,
+            **_head_options(class_names, multi_label, pooling),
+        )
         header = build(store.UploadHeader, name=check_name(name), model_id=model_id, options=options)
         release = _release_options(promote, expected_version, keep, alias, labels)
         return _send(self, header, files_in_memory(tensors, config, text_folder), release, timeout)
@@ -126,7 +150,7 @@ class UploadMethods:
 
 
 def _pack_options(
-    fp8: bool, pad: bool, expert_layout: str | None, text_only: bool, ignore: Sequence[str], **others: bool
+    fp8: bool, pad: bool, expert_layout: str | None, text_only: bool, ignore: Sequence[str], **others: Any
 ) -> store.PackOptions:
     return build(
         store.PackOptions,
@@ -137,6 +161,10 @@ def _pack_options(
         ignore=as_list(ignore),
         **others,
     )
+
+
+def _head_options(class_names: Sequence[str], multi_label: bool, pooling: str | None) -> dict[str, Any]:
+    return {"class_names": as_list(class_names), "multi_label": multi_label, "pooling": pooling}
 
 
 def _release_options(

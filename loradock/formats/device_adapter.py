@@ -1,13 +1,15 @@
 """Lays out a device adapter: its row of the slot table and then its tensors, exactly as they lie in the pool.
 
 The front builds it in the host cache, off the step path. The table row comes with it, so that one copy loads both.
-Offsets in that row count from the start of the device adapter.
+Offsets in that row count from the start of the device adapter. A task head's tensors follow the row directly, so the
+host finds them without reading the table.
 
 The store uses the same layout to refuse a version that a running executor could not hold. It cannot call an executor,
 and waiting for one's next poll would add a second to every push, so executors report their limits in advance.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +19,8 @@ from loradock.errors import FailedPrecondition
 from loradock.executor_limits import ExecutorLimits
 from loradock.formats.packed import DTYPES, Entry, PackedAdapter, padded_rank
 from loradock.formats.profile import TextProfile
+from loradock.formats.task_head import MODULE as TASK_HEAD
+from loradock.formats.task_head import TaskHead, tensor_shapes
 from loradock.model.description import Model
 from loradock.model.shards import as_slice, shard_of
 from loradock_kernels import table
@@ -81,8 +85,13 @@ class DeviceAdapter:
         # What it changes beyond the seven projections, so that its steps launch those kernels.
         self.extras = False  # the vocabulary or a norm
         self.experts = False  # a router or an expert
-        self.vocab_size = self._add_vocabulary(packed)
+        profile = TextProfile.decode(packed.profile) if packed.profile else TextProfile()
+        self.vocab_size = self._add_vocabulary(profile.vocab_size)
+        if profile.task_head:
+            self._add_task_head(profile.task_head, packed)
         for entry in packed.entries:
+            if entry.kind == "dense":
+                continue
             if entry.rank > target.max_rank:
                 raise FailedPrecondition(
                     f"{entry.module}: rank {entry.rank} is above this executor's limit of {target.max_rank}. "
@@ -122,10 +131,18 @@ class DeviceAdapter:
                 )
         target[end:] = 0
 
-    def _add_vocabulary(self, packed: PackedAdapter) -> int:
+    def _add_task_head(self, head: TaskHead, packed: PackedAdapter) -> None:
+        shapes = tensor_shapes(head.layers, self._target.model.hidden_size)
+        for name, offset in task_head_offsets(self._row.nbytes, shapes).items():
+            source = packed.tensors.get(name)
+            if source is None or source.shape != shapes[name]:
+                raise _mismatch(f"{name} would need the shape {list(shapes[name])}")
+            self._placements.append(_Placement(name, source, source.shape, DTYPES["F32"], offset))
+            self.size = offset + _aligned(4 * source.size)
+
+    def _add_vocabulary(self, size: int | None) -> int:
         """Returns its size."""
         model = self._target.model
-        size = TextProfile.decode(packed.profile).vocab_size if packed.profile else None
         if size is None:
             return model.vocab_size
         check_vocab_size(size, model.vocab_size, self._target.max_vocab_size)
@@ -202,9 +219,22 @@ def device_size(packed: PackedAdapter, model: Model, limits: ExecutorLimits) -> 
     return DeviceAdapterMaker(target, limits.ranks)(packed).size
 
 
+def task_head_offsets(row_bytes: int, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """Returns where each fp32 tensor of a task head starts in its device adapter, whose table row has `row_bytes`."""
+    offsets = {}
+    end = row_bytes
+    for name, shape in shapes.items():
+        offsets[name] = _aligned(end)
+        end = offsets[name] + 4 * math.prod(shape)
+    return offsets
+
+
 def _cut(packed: PackedAdapter, shard: Model) -> PackedAdapter:
     tensors = {}
     for name, tensor in packed.tensors.items():
+        if name.startswith(TASK_HEAD):  # only rank 0 reads it, but all ranks' parts have one size anyway
+            tensors[name] = tensor
+            continue
         module_name, _, part = name.rpartition(".")
         module = shard.modules[module_name]
         if part == "bias" and module.inputs and shard.rank:  # it counts once in the sum

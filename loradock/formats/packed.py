@@ -8,6 +8,7 @@ entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `Model
     experts  a [E, R, in], b [E, R, out], scale [E, R], bias?   the same for each expert; never FP8
     rows     ids [n], rows [n, hidden]                          replaces these rows of the embedding or the head
     norm     weight [width]                                     replaces the norm's weight
+    dense    weight [out, in], bias [out]?                      a layer of the task head; always F32
 
 R is the rank, filled with zeros to a multiple of 16. `a` and `b` share one type: BF16, F16 or F8_E4M3. `scale` (alpha/r
 times any quantisation scales) and `bias` (already times alpha/r) are F32. `ids` is I32, strictly ascending. `rows` and
@@ -16,6 +17,9 @@ times any quantisation scales) and `bias` (already times alpha/r) are F32. `ids`
 Format 2 is format 1 with a text profile, whose bytes are the first tensor. Where that has a `vocab_size`, it is the
 width of the embedding's `a` and of the head's `b` and `bias`, and the bound of `ids`. An adapter without a profile is
 written as format 1.
+
+Format 3 is format 2 with `dense` entries. They come last, and their MODULE is `task_head.N` for the N-th layer of the
+profile's task head. An adapter without them is written as format 1 or 2.
 """
 
 import json
@@ -33,7 +37,7 @@ import numpy as np
 from loradock.errors import DataLoss, FailedPrecondition
 from loradock.field_types import checked
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PROFILE_TENSOR = "text_profile"
 RANK_MULTIPLE = 16  # the narrowest matrix that tensor cores multiply
 E4M3_MAX = 448.0
@@ -55,7 +59,7 @@ def padded_rank(rank: int) -> int:
 @dataclass(frozen=True)
 class Entry:
     module: str
-    kind: Literal["lora", "experts", "rows", "norm"]
+    kind: Literal["lora", "experts", "rows", "norm", "dense"]
     rank: int = 0  # before padding
     scale: float = 1.0  # alpha/r, for people; the `scale` tensor is what is applied
 
@@ -81,7 +85,8 @@ class PackedAdapter:
 def encode_header(entries: Sequence[Entry], tensors: Sequence[TensorSpec]) -> bytes:
     """Returns the start of a packed file. The tensors' bytes follow in this order, so a writer needs one at a time."""
     has_profile = bool(tensors) and tensors[0].name == PROFILE_TENSOR
-    description = {"version": FORMAT_VERSION if has_profile else 1, "entries": [asdict(entry) for entry in entries]}
+    version = 3 if any(entry.kind == "dense" for entry in entries) else 2 if has_profile else 1
+    description = {"version": version, "entries": [asdict(entry) for entry in entries]}
     header: dict[str, Any] = {"__metadata__": {"loradock": json.dumps(description, separators=(",", ":"))}}
     end = 0
     for tensor in tensors:

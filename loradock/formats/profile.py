@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from loradock.errors import DataLoss, FailedPrecondition
+from loradock.formats.task_head import TaskHead
 from loradock.settings import MIB
 
 FORMAT_VERSION = 1
 ACTIVATED_VERSION = 2  # format 1 and `invocation_tokens`, so that a release without them names the cause
 SYSTEM_PROMPT_VERSION = 3  # format 2 and `system_prompt`
+TASK_HEAD_VERSION = 4  # format 3 and `task_head`
 MAX_PROFILE_SIZE = 3 * MIB  # it travels in one gRPC message
 RULES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
@@ -63,6 +65,7 @@ class TextProfile:
     ids_without_rows: tuple[int, ...] = ()  # beyond the base's and within `vocab_size`, but with no embedding
     invocation_tokens: tuple[int, ...] = ()  # an Activated LoRA applies from where a prompt last has these
     system_prompt: str | None = None  # for a chat that has no system message
+    task_head: TaskHead | None = None  # of an adapter that classifies or embeds, and so generates no text
 
     def __bool__(self) -> bool:
         return self != TextProfile()
@@ -77,6 +80,9 @@ class TextProfile:
         version = ACTIVATED_VERSION if self.invocation_tokens else FORMAT_VERSION
         if self.system_prompt is not None:
             version = SYSTEM_PROMPT_VERSION
+        if self.task_head is not None:
+            fields["task_head"] = self.task_head.to_fields()
+            version = TASK_HEAD_VERSION
         return json.dumps({"version": version, **fields}, sort_keys=True, separators=(",", ":")).encode()
 
     @classmethod
@@ -84,10 +90,10 @@ class TextProfile:
         try:
             fields = json.loads(data)
             version = fields.pop("version")
-            if version not in (FORMAT_VERSION, ACTIVATED_VERSION, SYSTEM_PROMPT_VERSION):
+            if version not in range(FORMAT_VERSION, TASK_HEAD_VERSION + 1):
                 raise FailedPrecondition(
                     f"The adapter's text profile has format {version!r}, and this release reads up to format "
-                    f"{SYSTEM_PROMPT_VERSION}. Upgrade loradock.",
+                    f"{TASK_HEAD_VERSION}. Upgrade loradock.",
                     "NEWER_FORMAT",
                 )
             for name in fields.keys() & {"end_token_ids", "trained_token_ids", "ids_without_rows", "invocation_tokens"}:
@@ -96,6 +102,8 @@ class TextProfile:
                 fields["response_template"] = json.loads(fields["response_template"])
             if "tokenizer" in fields:
                 fields["tokenizer"] = _tokenizer_change(fields["tokenizer"])
+            if "task_head" in fields:
+                fields["task_head"] = TaskHead.from_fields(fields["task_head"])
             return cls(**fields)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataLoss(f"The adapter's text profile is damaged: {error!r}.") from error

@@ -40,6 +40,7 @@ class AdapterVersion(_message.Message):
     BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ORIGINAL_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     """Counts from 1. A name never reuses a number, even after a delete."""
@@ -55,6 +56,8 @@ class AdapterVersion(_message.Message):
     """`sha256:` and the hash of its text profile. Empty if it prepares text as the base does."""
     base_fingerprint: _builtins.str
     """Of the base's weights when it was uploaded. It is empty for a version that was stored without one."""
+    task: _builtins.str
+    """What it does: `generate`, `classify`, `classify_tokens` or `embed`."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The distinct true ranks, ascending."""
@@ -95,10 +98,11 @@ class AdapterVersion(_message.Message):
         base_fingerprint: _builtins.str = ...,
         original: Global___Original | None = ...,
         ignored: _abc.Iterable[_builtins.str] | None = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "original", b"original"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "create_time", b"create_time", "digest", b"digest", "dtype", b"dtype", "ignored", b"ignored", "model_id", b"model_id", "modules", b"modules", "name", b"name", "original", b"original", "profile_digest", b"profile_digest", "ranks", b"ranks", "size_bytes", b"size_bytes", "tenant", b"tenant", "text_changes", b"text_changes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "create_time", b"create_time", "digest", b"digest", "dtype", b"dtype", "ignored", b"ignored", "model_id", b"model_id", "modules", b"modules", "name", b"name", "original", b"original", "profile_digest", b"profile_digest", "ranks", b"ranks", "size_bytes", b"size_bytes", "task", b"task", "tenant", b"tenant", "text_changes", b"text_changes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -331,6 +335,9 @@ class PackOptions(_message.Message):
     TEXT_ONLY_FIELD_NUMBER: _builtins.int
     IGNORE_FIELD_NUMBER: _builtins.int
     NO_ORIGINAL_FIELD_NUMBER: _builtins.int
+    CLASS_NAMES_FIELD_NUMBER: _builtins.int
+    MULTI_LABEL_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     fp8: _builtins.bool
     """Quantise the factors to scaled E4M3."""
     pad: _builtins.bool
@@ -343,11 +350,19 @@ class PackOptions(_message.Message):
     """Drop what the adapter trained in a vision tower. Without this, such an adapter is refused."""
     no_original: _builtins.bool
     """Do not keep the uploaded files with the version."""
+    multi_label: _builtins.bool
+    """A classifier's labels are independent, so each probability is a sigmoid. Its folder's config may say so too."""
+    pooling: _builtins.str
+    """`last` or `mean`. It makes an embedding adapter of a folder that does not say how to pool."""
     @_builtins.property
     def ignore(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Files and settings of the folder that may be left unapplied, though they change answers. A refusal gives the
         names. At most 100, each of up to 255 bytes of printable text.
         """
+
+    @_builtins.property
+    def class_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A classifier's labels, one for each logit, in place of those in its folder's config."""
 
     def __init__(
         self,
@@ -359,10 +374,13 @@ class PackOptions(_message.Message):
         text_only: _builtins.bool = ...,
         ignore: _abc.Iterable[_builtins.str] | None = ...,
         no_original: _builtins.bool = ...,
+        class_names: _abc.Iterable[_builtins.str] | None = ...,
+        multi_label: _builtins.bool = ...,
+        pooling: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "expert_layout", b"expert_layout", "fp8", b"fp8", "ignore", b"ignore", "no_original", b"no_original", "pad", b"pad", "text_only", b"text_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_text", b"base_text", "class_names", b"class_names", "expert_layout", b"expert_layout", "fp8", b"fp8", "ignore", b"ignore", "multi_label", b"multi_label", "no_original", b"no_original", "pad", b"pad", "pooling", b"pooling", "text_only", b"text_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -425,6 +443,8 @@ class UploadFile(_message.Message):
     `tokenizer.json`, `tokenizer_config.json`, `special_tokens_map.json`, `added_tokens.json`, `vocab.json`,
     `merges.txt`, `tokenizer.model`, `chat_template.jinja`, `chat_template.json`,
     `additional_chat_templates/NAME.jinja`, `generation_config.json` or `config.json`.
+    Or a file of sentence-transformers: `modules.json`, `sentence_bert_config.json`,
+    `config_sentence_transformers.json`, or a module's, such as `1_Pooling/config.json` or `2_Dense/model.safetensors`.
     """
     size_bytes: _builtins.int
     sha256: _builtins.str
@@ -1579,13 +1599,13 @@ class UsageRecord(_message.Message):
     """Empty for the base model, whose version is 0."""
     version: _builtins.int
     requests: _builtins.int
-    """The attempts that generated a token. Only their tokens are counted."""
+    """The attempts that generated a token or scored an input. Only their tokens are counted."""
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
     """Of the prompt tokens, those that came from the prefix cache."""
     attempts: _builtins.int
-    """All calls to generate, including those that ended before their first token."""
+    """All calls to the model, including those that ended before their first token."""
     server_errors: _builtins.int
     """Attempts that failed because of the server or the version."""
     client_errors: _builtins.int

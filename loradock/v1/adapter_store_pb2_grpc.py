@@ -279,7 +279,8 @@ class AdapterStoreServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetCanary(self, request, context):
-        """Sends a fraction of a name's requests to another version, or stops that. Role: upload.
+        """Sends a fraction of a name's requests to another version, or stops that. Both versions must have the same task, and
+        it cannot be `embed`. Role: upload.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -72,7 +72,9 @@ class AdapterStoreServiceStub:
     SetAlias: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetAliasRequest, _adapter_store_pb2.SetAliasResponse]
     """Points an alias at a version, or removes it. Role: upload."""
     SetCanary: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetCanaryRequest, _adapter_store_pb2.SetCanaryResponse]
-    """Sends a fraction of a name's requests to another version, or stops that. Role: upload."""
+    """Sends a fraction of a name's requests to another version, or stops that. Both versions must have the same task, and
+    it cannot be `embed`. Role: upload.
+    """
     SetLabels: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.SetLabelsRequest, _adapter_store_pb2.SetLabelsResponse]
     """Sets and removes a name's labels. Role: upload."""
     DeleteVersion: _grpc.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteVersionRequest, _adapter_store_pb2.DeleteVersionResponse]
@@ -144,7 +146,9 @@ class AdapterStoreServiceAsyncStub(AdapterStoreServiceStub):
     SetAlias: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetAliasRequest, _adapter_store_pb2.SetAliasResponse]  # type: ignore[assignment]
     """Points an alias at a version, or removes it. Role: upload."""
     SetCanary: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetCanaryRequest, _adapter_store_pb2.SetCanaryResponse]  # type: ignore[assignment]
-    """Sends a fraction of a name's requests to another version, or stops that. Role: upload."""
+    """Sends a fraction of a name's requests to another version, or stops that. Both versions must have the same task, and
+    it cannot be `embed`. Role: upload.
+    """
     SetLabels: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.SetLabelsRequest, _adapter_store_pb2.SetLabelsResponse]  # type: ignore[assignment]
     """Sets and removes a name's labels. Role: upload."""
     DeleteVersion: _aio.UnaryUnaryMultiCallable[_adapter_store_pb2.DeleteVersionRequest, _adapter_store_pb2.DeleteVersionResponse]  # type: ignore[assignment]
@@ -291,7 +295,9 @@ class AdapterStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_store_pb2.SetCanaryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_store_pb2.SetCanaryResponse, _abc.Awaitable[_adapter_store_pb2.SetCanaryResponse]]:
-        """Sends a fraction of a name's requests to another version, or stops that. Role: upload."""
+        """Sends a fraction of a name's requests to another version, or stops that. Both versions must have the same task, and
+        it cannot be `embed`. Role: upload.
+        """
 
     @_abc_1.abstractmethod
     def SetLabels(

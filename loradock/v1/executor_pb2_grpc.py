@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ExecutorServiceStub:
-    """Generates text from one base model and any of its adapters.
+    """Generates text, classifies and embeds, with one base model and any of its adapters.
 
     Request metadata:
     authorization: Bearer KEY   where the server has keys
@@ -49,6 +49,26 @@ class ExecutorServiceStub:
                 '/loradock.v1.ExecutorService/GenerateStream',
                 request_serializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/loradock.v1.ExecutorService/Classify',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/loradock.v1.ExecutorService/Embed',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/loradock.v1.ExecutorService/Rerank',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.RerankRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.RerankResponse.FromString,
+                _registered_method=True)
+        self.Choose = channel.unary_unary(
+                '/loradock.v1.ExecutorService/Choose',
+                request_serializer=loradock_dot_v1_dot_executor__pb2.ChooseRequest.SerializeToString,
+                response_deserializer=loradock_dot_v1_dot_executor__pb2.ChooseResponse.FromString,
                 _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/loradock.v1.ExecutorService/Tokenize',
@@ -93,7 +113,7 @@ class ExecutorServiceStub:
 
 
 class ExecutorServiceServicer:
-    """Generates text from one base model and any of its adapters.
+    """Generates text, classifies and embeds, with one base model and any of its adapters.
 
     Request metadata:
     authorization: Bearer KEY   where the server has keys
@@ -110,6 +130,35 @@ class ExecutorServiceServicer:
 
     def GenerateStream(self, request, context):
         """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Gives a classifier's or a reward model's logits for each input. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives an embedding adapter's vector for each input. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Says how well documents match queries, by a classifier with one label or by an embedding adapter. Role: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Choose(self, request, context):
+        """Says how likely a chat model is to answer questions with each of the given labels. It generates nothing.
+        Role: generate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -187,6 +236,26 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     request_deserializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamRequest.FromString,
                     response_serializer=loradock_dot_v1_dot_executor__pb2.GenerateStreamResponse.SerializeToString,
             ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.ClassifyRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.EmbedRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.RerankRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.RerankResponse.SerializeToString,
+            ),
+            'Choose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Choose,
+                    request_deserializer=loradock_dot_v1_dot_executor__pb2.ChooseRequest.FromString,
+                    response_serializer=loradock_dot_v1_dot_executor__pb2.ChooseResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=loradock_dot_v1_dot_executor__pb2.TokenizeRequest.FromString,
@@ -236,7 +305,7 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ExecutorService:
-    """Generates text from one base model and any of its adapters.
+    """Generates text, classifies and embeds, with one base model and any of its adapters.
 
     Request metadata:
     authorization: Bearer KEY   where the server has keys
@@ -288,6 +357,114 @@ class ExecutorService:
             '/loradock.v1.ExecutorService/GenerateStream',
             loradock_dot_v1_dot_executor__pb2.GenerateStreamRequest.SerializeToString,
             loradock_dot_v1_dot_executor__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/Classify',
+            loradock_dot_v1_dot_executor__pb2.ClassifyRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/Embed',
+            loradock_dot_v1_dot_executor__pb2.EmbedRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/Rerank',
+            loradock_dot_v1_dot_executor__pb2.RerankRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Choose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/loradock.v1.ExecutorService/Choose',
+            loradock_dot_v1_dot_executor__pb2.ChooseRequest.SerializeToString,
+            loradock_dot_v1_dot_executor__pb2.ChooseResponse.FromString,
             options,
             channel_credentials,
             insecure,

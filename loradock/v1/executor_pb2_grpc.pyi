@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ExecutorServiceStub:
-    """Generates text from one base model and any of its adapters.
+    """Generates text, classifies and embeds, with one base model and any of its adapters.
 
     Request metadata:
       authorization: Bearer KEY   where the server has keys
@@ -43,6 +43,16 @@ class ExecutorServiceStub:
     """Returns the whole answer. Role: generate."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_executor_pb2.GenerateStreamRequest, _executor_pb2.GenerateStreamResponse]
     """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate."""
+    Classify: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ClassifyRequest, _executor_pb2.ClassifyResponse]
+    """Gives a classifier's or a reward model's logits for each input. Role: generate."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_executor_pb2.EmbedRequest, _executor_pb2.EmbedResponse]
+    """Gives an embedding adapter's vector for each input. Role: generate."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_executor_pb2.RerankRequest, _executor_pb2.RerankResponse]
+    """Says how well documents match queries, by a classifier with one label or by an embedding adapter. Role: generate."""
+    Choose: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ChooseRequest, _executor_pb2.ChooseResponse]
+    """Says how likely a chat model is to answer questions with each of the given labels. It generates nothing.
+    Role: generate.
+    """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]
     """The token ids that a request with this input would run on. Role: generate."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.DetokenizeRequest, _executor_pb2.DetokenizeResponse]
@@ -68,7 +78,7 @@ class ExecutorServiceStub:
 
 @_typing.type_check_only
 class ExecutorServiceAsyncStub(ExecutorServiceStub):
-    """Generates text from one base model and any of its adapters.
+    """Generates text, classifies and embeds, with one base model and any of its adapters.
 
     Request metadata:
       authorization: Bearer KEY   where the server has keys
@@ -81,6 +91,16 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """Returns the whole answer. Role: generate."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_executor_pb2.GenerateStreamRequest, _executor_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate."""
+    Classify: _aio.UnaryUnaryMultiCallable[_executor_pb2.ClassifyRequest, _executor_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Gives a classifier's or a reward model's logits for each input. Role: generate."""
+    Embed: _aio.UnaryUnaryMultiCallable[_executor_pb2.EmbedRequest, _executor_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Gives an embedding adapter's vector for each input. Role: generate."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_executor_pb2.RerankRequest, _executor_pb2.RerankResponse]  # type: ignore[assignment]
+    """Says how well documents match queries, by a classifier with one label or by an embedding adapter. Role: generate."""
+    Choose: _aio.UnaryUnaryMultiCallable[_executor_pb2.ChooseRequest, _executor_pb2.ChooseResponse]  # type: ignore[assignment]
+    """Says how likely a chat model is to answer questions with each of the given labels. It generates nothing.
+    Role: generate.
+    """
     Tokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]  # type: ignore[assignment]
     """The token ids that a request with this input would run on. Role: generate."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.DetokenizeRequest, _executor_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -105,7 +125,7 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """
 
 class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text from one base model and any of its adapters.
+    """Generates text, classifies and embeds, with one base model and any of its adapters.
 
     Request metadata:
       authorization: Bearer KEY   where the server has keys
@@ -128,6 +148,40 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_executor_pb2.GenerateStreamResponse], _abc.AsyncIterator[_executor_pb2.GenerateStreamResponse]]:
         """Streams the answer. Cancelling the call, or its deadline, frees the request. Role: generate."""
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _executor_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.ClassifyResponse, _abc.Awaitable[_executor_pb2.ClassifyResponse]]:
+        """Gives a classifier's or a reward model's logits for each input. Role: generate."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _executor_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.EmbedResponse, _abc.Awaitable[_executor_pb2.EmbedResponse]]:
+        """Gives an embedding adapter's vector for each input. Role: generate."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _executor_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.RerankResponse, _abc.Awaitable[_executor_pb2.RerankResponse]]:
+        """Says how well documents match queries, by a classifier with one label or by an embedding adapter. Role: generate."""
+
+    @_abc_1.abstractmethod
+    def Choose(
+        self,
+        request: _executor_pb2.ChooseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.ChooseResponse, _abc.Awaitable[_executor_pb2.ChooseResponse]]:
+        """Says how likely a chat model is to answer questions with each of the given labels. It generates nothing.
+        Role: generate.
+        """
 
     @_abc_1.abstractmethod
     def Tokenize(

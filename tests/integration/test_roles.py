@@ -13,7 +13,7 @@ _RPCS_BY_ROLES = {
     ("generate", "upload", "admin", "executor"): (
         "ResolveAdapter GetAdapter ListAdapters ListModels GetStatus GetMetrics"
     ),
-    ("generate", "admin"): "Generate GenerateStream Tokenize Detokenize ResetPrefixCache",
+    ("generate", "admin"): "Generate GenerateStream Classify Embed Rerank Choose Tokenize Detokenize ResetPrefixCache",
     ("upload", "admin"): (
         "UploadAdapter ImportAdapter AddVersion ExportAdapter PromoteVersion RollbackAdapter SetAlias SetCanary "
         "SetLabels DeleteAdapter DeleteVersion PruneVersions UnloadAdapter GetCanaryReport"

@@ -4,8 +4,11 @@ bookkeeping changes a token or trips an assertion."""
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import accumulate
 
-from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, Result, Scores, last_token_of
+import numpy as np
+
+from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, Result, Score, Scores, last_token_of
 from gpu_executor.core.scheduler.loop import Engine
 from gpu_executor.protocol import AdapterKey, Offer
 from gpu_executor.settings import EngineSettings
@@ -26,6 +29,14 @@ def solo_answer(prompt, adapter, max_tokens, stop_token_ids=(), seed=0, adapter_
         answer.append((state + seed) % VOCABULARY)
         state = _advance(state, adapter, answer[-1])
     return answer
+
+
+def solo_pooled(prompt, adapter, first):
+    return [[solo_answer(prompt[:end], adapter, 1)[0]] for end in range(first + 1, len(prompt) + 1)]
+
+
+def _advance_by(state, adapter_and_token):
+    return _advance(state, *adapter_and_token)
 
 
 def _advance(state, adapter, token):
@@ -132,8 +143,10 @@ class SimulatedDevice:
         for chunk in step.chunks:
             if chunk.sampling:
                 result.tokens[chunk.row] = [self._sample(chunk)]
-            if chunk.readout:
-                result.readouts[chunk.row] = Scores([float(token) for token in chunk.readout.targets], [], [])
+            if isinstance(chunk.readout, Score):
+                result.readouts[chunk.row] = self._score(chunk)
+            elif chunk.readout:
+                result.readouts[chunk.row] = self._pool(chunk)
         self.uncollected.append(_Launched(self, step.chunks, result))
         return self.uncollected[-1]
 
@@ -162,6 +175,21 @@ class SimulatedDevice:
         if window := self.limits.window:
             for at in range(max(chunk.position + 1 - window, 0), len(kv_indices)):
                 assert self._window_kv[_window_index(chunk, at)] == (*self._kv[kv_indices[at]], at, chunk.rope_offset)
+
+    def _score(self, chunk):
+        """Each target's log-probability is its id. All but the last also follow in the chunk."""
+        targets, _, first = chunk.readout
+        assert list(chunk.ids[first + 1 :]) == list(targets[: len(chunk.ids) - first - 1])
+        is_broken = chunk.sampling is None and self._adapter(chunk) in self.broken_adapters
+        return Scores([math.nan if is_broken else float(token) for token in targets], [], [])
+
+    def _pool(self, chunk):
+        """A row for each pooled position of the chunk, which depends on all before it."""
+        states = accumulate((self._kv[index] for index in _kv_indices(chunk, 0)), _advance_by, initial=0)
+        rows = [
+            [state % VOCABULARY] for state in list(states)[1 + max(chunk.position, chunk.readout.positions.start) :]
+        ]
+        return np.array(rows) * (math.nan if self._adapter(chunk) in self.broken_adapters else 1)
 
     def _sample(self, chunk):
         switch = self.limits.rope_switch

@@ -128,7 +128,7 @@ class Layout:
         self.slots = section(tokens, padding=NO_SLOT)  # of each token's adapter
         self.tiles = section(_most_tiles(tokens, variant.adapters, self._lora.tile), 4)
 
-        # An output is a token after which the step samples. Each has one row of logits.
+        # An output is a token after which the step samples, or the one that a task head reads. The sampled come first.
         self.output_indices = section(samples)
         self.output_kv_indices = section(samples, padding=NO_KV_INDEX)
         self.output_slots = section(samples, padding=NO_SLOT)
@@ -241,6 +241,7 @@ class Layout:
         kv_indices: list[int] = []
         slots: list[int] = []
         output_indices: list[int] = []
+        pooled_indices: list[int] = []
         for chunk in chunks:
             count = len(chunk.ids)
             first_rope_row = chunk.position + chunk.rope_offset
@@ -250,6 +251,9 @@ class Layout:
             slots += [chunk.slot] * count
             if chunk.sampling:
                 output_indices += range(len(ids) - chunk.num_sampled, len(ids))
+            elif chunk.pools_last_token:
+                pooled_indices.append(len(ids) - 1)
+        output_indices += pooled_indices
         sampled = sampled_chunks(chunks)
         packed = bytearray().join([self._blank, *[chunk.page_table for chunk in chunks]])
         self.ids.write(packed, ids)
@@ -313,7 +317,7 @@ class Layout:
         self.output_indices.write(packed, output_indices)
         self.output_rows.write(packed, [chunk.row for chunk in sampled])
         if self._outputs_are_tiled:
-            output_slots = [chunk.slot for chunk in sampled]
+            output_slots = [slots[index] for index in output_indices]
             self.output_slots.write(packed, output_slots)
             self.output_tiles.write(packed, tile_table(output_slots, self._output_lora.tile))
         settings = [chunk.sampling for chunk in sampled if chunk.sampling]
@@ -363,7 +367,7 @@ def sampled_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
 
 
 def tile_table(slots: Iterable[int], tile: int) -> list[int]:
-    """Returns the flat table of (slot, first, count, 0) for rows that are sorted by slot."""
+    """Returns the flat table of (slot, first, count, 0) for rows of which those of one slot are neighbours."""
     table: list[int] = []
     first = 0
     for slot, count in Counter(slots).items():

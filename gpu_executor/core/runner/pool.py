@@ -1,9 +1,13 @@
 """Loads, moves and zeroes adapters in the device's pool and slot table. Bytes of no adapter are always zero."""
 
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from gpu_executor.core.runner.step import Copy
+from loradock.formats.device_adapter import task_head_offsets
 from loradock.settings import MIB
 from loradock_kernels import table
 from loradock_kernels.pool import pool_views
@@ -22,6 +26,7 @@ class AdapterPool:
         self.table = torch.zeros((slots, modules, table.FIELDS), dtype=torch.int32, device=memory.device)
         self.views = pool_views(memory, self.table, dtype, fp8)
         self._host_cache = host_cache
+        self._offsets: dict[int, int] = {}  # by slot
         self._streams = torch.get_device_module(memory.device)
         # Loads and zeroing share this stream, so a range is always zeroed before its next load.
         self._copy_stream = self._streams.Stream()
@@ -33,6 +38,7 @@ class AdapterPool:
 
     def load(self, slot: int, offset: int, size: int, host_offset: int) -> Copy:
         """Starts copying a device adapter. That begins with its row of the slot table, so one copy loads both."""
+        self._offsets[slot] = offset
         adapter = self.memory[offset : offset + size]
         row = self.table[slot]
         source = self._host_cache[host_offset : host_offset + size]
@@ -45,6 +51,15 @@ class AdapterPool:
             finished.record()
         return finished
 
+    def task_head(self, slot: int, shapes: Mapping[str, tuple[int, ...]]) -> list[Tensor]:
+        """Returns the fp32 tensors of the slot's task head, as views that are valid until the pool next changes."""
+        adapter = self.memory[self._offsets[slot] :]
+        offsets = task_head_offsets(self.table[slot].nbytes, shapes).values()
+        places = zip(offsets, shapes.values(), strict=True)
+        return [
+            adapter[start : start + 4 * math.prod(shape)].view(torch.float32).view(shape) for start, shape in places
+        ]
+
     def clear(self, slot: int, offset: int, size: int) -> None:
         with self._streams.stream(self._copy_stream):
             self.table[slot].zero_()
@@ -52,6 +67,7 @@ class AdapterPool:
 
     def move(self, slot: int, offset: int, size: int, new_offset: int) -> None:
         # On the steps' own stream, so that it falls between two of them; loads and zeroing keep their order with it.
+        self._offsets[slot] = new_offset
         main = self._streams.current_stream()
         main.wait_stream(self._copy_stream)
         source = self.memory[offset : offset + size]

@@ -19,10 +19,18 @@ from gpu_executor.core.runner.inputs import Layout, PersistentBuffers, sampled_c
 from gpu_executor.core.runner.kernels import Kernels, WatchedOps
 from gpu_executor.core.runner.meter import MemoryMeter
 from gpu_executor.core.runner.pool import AdapterPool
-from gpu_executor.core.runner.readouts import Pending, as_candidates, scored_runs, start_readouts
+from gpu_executor.core.runner.readouts import (
+    Pending,
+    as_candidates,
+    needs_all_hidden_states,
+    scored_runs,
+    start_last_token_readouts,
+    start_readouts,
+)
 from gpu_executor.core.runner.sampler import Sampled, Sampler
 from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape
 from gpu_executor.core.runner.step import Chunk, EngineLimits, Masks, Result, Step, pages_for
+from gpu_executor.core.runner.task_heads import TaskHeads
 from gpu_executor.core.runner.transfer import pinned, upload
 from loradock.model.description import AttentionKind, Model
 from loradock.settings import KIB
@@ -122,6 +130,9 @@ class Runner:
         # Each row has headroom for added tokens, so that adapters of any vocabulary share the graphs.
         self.logits = pool.views[0].wide.new_full((limits.max_batch, sampler.max_vocab_size), -math.inf)
         self._is_headroom_written = False
+        # A graph's own tensors are gone after its replay, so a prefill leaves its outputs' hidden states here.
+        self._output_states = self.logits.new_zeros((limits.max_batch, model.hidden_size))
+        self._task_heads = TaskHeads(pool)
 
     # Running a step
 
@@ -130,17 +141,18 @@ class Runner:
         """Starts the step's forward pass, from the smallest graph that holds it if there is one."""
         shape = StepShape.of(step, self._vectors)
         padded = self._graph_shapes.padded(shape)
-        has_readouts = any(map(_readout, step.chunks))  # a graph keeps nothing but the sampled tokens' logits
-        graph_layout = None if has_readouts or padded is None else self._graphs.layouts.get(padded)
+        has_readouts = not shape.decode and any(map(_readout, step.chunks))
+        all_hidden_states = has_readouts and needs_all_hidden_states(step)  # a graph computes only the outputs'
+        graph_layout = None if all_hidden_states or padded is None else self._graphs.layouts.get(padded)
         layout = graph_layout or self._layout(shape)
-        scored = scored_runs(step) if has_readouts else []
-        launch = Launch(layout.shape, graph_layout is not None, has_readouts, scored, layout.pack(step.chunks))
+        scored = scored_runs(step) if all_hidden_states else []
+        launch = Launch(layout.shape, graph_layout is not None, all_hidden_states, scored, layout.pack(step.chunks))
         if self.announce is not None:
             self.announce(launch)
         hidden = self._launch(launch, layout)
-        readouts = {}
-        if has_readouts and hidden is not None:
-            readouts = start_readouts(step, hidden, self._scored_logits(launch, hidden))
+        readouts = start_last_token_readouts(step, self._output_states, self._task_heads) if has_readouts else {}
+        if all_hidden_states and hidden is not None:
+            readouts |= start_readouts(step, hidden, self._scored_logits(launch, hidden), self._task_heads)
         return ForwardedStep(step, layout, launch.replayed, readouts)
 
     @torch.inference_mode()
@@ -195,6 +207,8 @@ class Runner:
         embeddings = self._decoder.embed(batch)
         hidden = self._decoder.forward(embeddings, batch)
         outputs = hidden.index_select(0, batch.output_indices) if all_hidden_states else hidden
+        if not layout.shape.decode:
+            self._output_states[: layout.shape.samples].copy_(outputs)
         head_tiles = batch.outputs.tiles if batch.extras else None
         self._decoder.logits(outputs, batch.pools, head_tiles, self._choices, self.logits[: layout.shape.samples])
         return hidden

@@ -39,16 +39,19 @@ class ScoredRun(NamedTuple):
 
 class StepShape(NamedTuple):
     tokens: int
-    samples: int  # rows of logits
-    decode: bool  # every chunk has one token
+    samples: int  # the outputs, each of which has a row of logits
+    decode: bool  # every chunk has one token, and none has a readout
     variant: Variant
 
     @classmethod
     def of(cls, step: Step, tuning: VectorTuning) -> "StepShape":
-        slots, _, _, ids, _, samplings, *_, num_sampled = zip(*step.chunks, strict=True)
+        slots, _, _, ids, _, samplings, *_, readouts, num_sampled = zip(*step.chunks, strict=True)
         tokens = sum(map(len, ids))
         samples = sum(compress(num_sampled, samplings))
         decode = tokens == len(slots)
+        if any(readouts):
+            samples += sum(chunk.pools_last_token for chunk in step.chunks)
+            decode = False
         adapters = len(set(slots) - {NO_SLOT})
         vectors = decode and tuning.prefers_vectors(adapters, len(slots) - slots.count(NO_SLOT))
         return cls(tokens, max(samples, 1), decode, Variant(adapters, vectors, step.extras, step.experts))
@@ -59,6 +62,6 @@ class Launch(NamedTuple):
 
     shape: StepShape
     replayed: bool
-    all_hidden_states: bool  # for readouts
+    all_hidden_states: bool  # for readouts that need more than the outputs
     scored: list[ScoredRun]
     inputs: bytearray  # as `Layout` packs them

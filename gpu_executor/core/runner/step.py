@@ -4,11 +4,11 @@ A step is a list of chunks, and a chunk is some consecutive tokens of one reques
 give output, and of what kind:
 
     sample  the next token after each of its last `num_sampled` positions
-    score   the log-probability of a given token after each of its first positions
-    pool    the sum of its last positions' hidden states
+    score   the log-probability of a given token after each of some positions
+    pool    what the adapter's task head makes of some positions' hidden states
 
-Sampling runs in CUDA graphs. The others are readouts, which run outside of them and are computed in readouts.py. One
-chunk can have a readout and also sample, as the last chunk of a prompt whose log-probabilities are wanted does.
+The last two are readouts, which readouts.py computes after the forward pass. One chunk can have a readout and also
+sample, as the last chunk of a prompt whose log-probabilities are wanted does.
 """
 
 from array import array
@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gpu_executor.protocol import Candidates, Sampling
+from gpu_executor.protocol import Candidates, Pooling, Sampling
 from loradock_kernels.tuning import PAGE_TOKENS
 
 NO_PAGE = -1
@@ -51,16 +51,11 @@ class History(NamedTuple):
 
 
 class Score(NamedTuple):
-    """Asks for the log-probability of `targets[n]` after the chunk's n-th token. It gives `Scores`."""
+    """Asks for the log-probability of `targets[n]` after the chunk's token `first + n`. It gives `Scores`."""
 
     targets: Sequence[int]
     num_candidates: int = 0  # how many of the likeliest tokens are wanted beside each target
-
-
-class Pooling(NamedTuple):
-    """Asks for the sum of the final hidden states of the chunk's last tokens. It gives an fp32 array."""
-
-    num_tokens: int
+    first: int = 0
 
 
 class Chunk(NamedTuple):
@@ -74,10 +69,17 @@ class Chunk(NamedTuple):
     # If the limits have a window: as long as `page_table`, with NO_PAGE where this chunk neither reads nor writes.
     window_page_table: "array[int] | None" = None
     rope_offset: int = 0  # from a position to its row in RoPE's table
+    # Each chunk that has some of a `Pooling`'s positions carries it. An adapter that pools never samples.
     readout: Score | Pooling | None = None
     # With more than one, the request has no penalties and no mask, and its next chunk cannot use `last_token_of`.
     # A step samples at most `max_batch` positions in all.
     num_sampled: int = 1
+
+    @property
+    def pools_last_token(self) -> bool:
+        """Returns whether the readout needs only the last token. That is then an output, as a sampled token is, so the
+        step keeps its graph and its shortcut in the last layer."""
+        return isinstance(self.readout, Pooling) and self.readout.mode == "last"
 
 
 class Step(NamedTuple):

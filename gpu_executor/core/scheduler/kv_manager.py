@@ -1,17 +1,17 @@
 """Owns each request's KV pages and states, and finds the prefix that a request need not compute.
 
-A prefix comes from the prefix cache, or from a running request: another sample of the same prompt, or another
-Activated LoRA on the same text. Without the prefix cache, the samples of one prompt still publish its pages, under
-hashes that only they can make. A sample that starts after the others have ended finds them that way, so no waiting
-request ever holds a page.
+A prefix comes from the prefix cache, or from a running request: one with the same prompt id, such as another sample of
+the prompt, or another Activated LoRA on the same text. Without the prefix cache, requests with a prompt id still
+publish their pages, under hashes that only they can make. One that starts after the others have ended finds them that
+way, so no waiting request ever holds a page.
 """
 
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from gpu_executor.core.runner.step import EngineLimits, StateMemory
@@ -55,11 +55,16 @@ class KvManager:
 
     def find_prefix(self, request: Request) -> CachedPrefix:
         """Returns the longest prefix of the request that every group can supply."""
-        if not self._shares_prefixes or request.prompt_scores is not None:  # scoring needs every position's logits
+        if not self._shares_prefixes:
             return self._no_prefix
-        reusable = self._hash_pages(request, len(request.tokens) - 1)  # the last token must run, for its logits
-        cached = self._from_cache(request.kv.page_hashes[:reusable])
-        found = [cached, self._from_other_sample(request), *self._from_other_activated(request)]
+        hashed = self._hash_pages(request, len(request.tokens) - 1)
+        reusable = request.kv.page_hashes[: min(hashed, request.num_reusable_tokens // PAGE_TOKENS)]
+        found = [self._from_cache(reusable)]
+        if request.prompt_id in self._samples:
+            found.append(self._from_running(self._samples[request.prompt_id], reusable))
+        # Several Activated LoRAs are often asked about one text at once, before any of it is cached.
+        if self._activated and (of_base := reusable[: request.adapter_from // PAGE_TOKENS]):
+            found.append(self._from_running(self._activated, of_base))
         return max(found, key=attrgetter("num_pages"))
 
     def shortage(self, request: Request, prefix: CachedPrefix, spare: int) -> Shortage | None:
@@ -125,34 +130,18 @@ class KvManager:
             page_hashes = page_hashes[: group.from_cache(page_hashes)]
         return CachedPrefix(len(page_hashes), len(page_hashes), [group.cached(page_hashes) for group in self.groups])
 
-    def _from_other_sample(self, request: Request) -> CachedPrefix:
-        if request.prompt_id not in self._samples:
-            return self._no_prefix
-        source = max(self._samples[request.prompt_id], key=attrgetter("num_scheduled_tokens"))
-        num_tokens = min(request.prompt_length, len(request.tokens) - 1)
-        return self._from_running(source, request, num_tokens // PAGE_TOKENS)
-
-    def _from_other_activated(self, request: Request) -> Iterator[CachedPrefix]:
-        """Yields what each running Activated LoRA has in common with this one. Several are often asked about one text
-        at once, before any of it is cached."""
-        of_base = request.kv.page_hashes[: request.adapter_from // PAGE_TOKENS]
-        for source in self._activated if of_base else ():
-            theirs = source.kv.page_hashes
-            # A hash covers all pages before it, so the pages that agree come first.
-            common = bisect_left(range(min(len(of_base), len(theirs))), True, key=partial(_differ, of_base, theirs))
-            yield self._from_running(source, request, common)
-
-    def _from_running(self, source: Request, request: Request, common: int) -> CachedPrefix:
-        """Shares up to `common` pages of a running request, even those that the step being planned writes.
+    def _from_running(self, sources: Sequence[Request], page_hashes: Sequence[bytes]) -> CachedPrefix:
+        """Shares the most of these pages that one of the sources has, even those that the step being planned writes.
 
         That is safe because each layer stores all of a step's keys and values before it attends. So the samples of
         one prompt share its full pages from the first step on, with no copy.
         """
-        length = min(source.num_scheduled_tokens // PAGE_TOKENS, common)
-        shared = [pages for group in self.groups if (pages := group.from_running(source, length)) is not None]
-        if len(shared) < len(self.groups) or source.rope_offset != request.rope_offset:
-            return self._no_prefix
-        return CachedPrefix(length, 0, shared)
+        lengths = [(_num_common_pages(page_hashes, source), source) for source in sources]
+        for length, source in sorted(lengths, key=itemgetter(0), reverse=True):
+            shared = [pages for group in self.groups if (pages := group.from_running(source, length)) is not None]
+            if len(shared) == len(self.groups):  # a source's window may have moved on
+                return CachedPrefix(length, 0, shared)
+        return self._no_prefix
 
     def _hash_pages(self, request: Request, num_tokens: int) -> int:
         """Hashes those full pages of the request's first tokens that may be cached, and returns how many they are.
@@ -164,7 +153,7 @@ class KvManager:
             return 0
         if not (self._prefix_cache and request.cache_answer):
             num_tokens = min(num_tokens, request.prompt_length)
-        count = num_tokens // PAGE_TOKENS
+        count = min(num_tokens, request.max_cached_tokens) // PAGE_TOKENS
         page_hashes = request.kv.page_hashes
         if len(page_hashes) < count:
             prompt_id = None if self._prefix_cache else request.prompt_id
@@ -186,6 +175,14 @@ def _extend_hashes(page_hashes: list[bytes], scope: object, tokens: list[int], c
         before = page_hashes[-1] if page_hashes else b""
         content = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()
         page_hashes.append(hashlib.sha256(before + salt + content).digest())
+
+
+def _num_common_pages(page_hashes: Sequence[bytes], source: Request) -> int:
+    """Returns how many of these first pages the running request has too, and has scheduled."""
+    theirs = source.kv.page_hashes
+    limit = min(len(page_hashes), len(theirs), source.num_scheduled_tokens // PAGE_TOKENS)
+    # A hash covers all pages before it, so the pages that agree come first.
+    return bisect_left(range(limit), True, key=partial(_differ, page_hashes, theirs))
 
 
 def _differ(one: Sequence[bytes], other: Sequence[bytes], page: int) -> bool:

@@ -1,4 +1,4 @@
-"""Tracks one sequence that is being generated: its tokens, its progress, and what it holds on the device."""
+"""Tracks one sequence that is being generated or scored: its tokens, its progress, and what it holds on the device."""
 
 import math
 from array import array
@@ -8,9 +8,10 @@ from enum import Enum, auto
 
 from gpu_executor.core.constraints.matcher import Matcher
 from gpu_executor.core.constraints.token_filter import TokenFilter
-from gpu_executor.core.runner.step import Chunk, History, Result, Score, Scores
+from gpu_executor.core.runner.step import Chunk, History, Result
+from gpu_executor.core.scheduler.prompt_outputs import prompt_output_for
 from gpu_executor.core.scheduler.slot_pool import Slot
-from gpu_executor.protocol import EndReason, Event, PromptLogprobs, Submit, Tokens
+from gpu_executor.protocol import EndReason, Event, Submit, Tokens
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
 
@@ -72,8 +73,10 @@ class Request:
         self.rope_offset = 0  # see `EngineLimits.rope_switch`
         self.matcher: Matcher | None = None  # it has seen every collected token, so it outlasts a preemption
         self.token_filter: TokenFilter | None = None
-        # The prompt's log-probabilities gather here until they are sent.
-        self.prompt_scores = Scores([], [], []) if self.sampling.prompt_logprobs else None
+        self.prompt_output = prompt_output_for(submit)  # until it is sent
+        # A later request like this one would compute the pooled positions again, so caching them would be a waste.
+        pooling = submit.pooling
+        self.max_cached_tokens = pooling.positions.start + (pooling.mode == "last") if pooling else self.max_length
 
         # These hold from admission to release.
         self.row = NO_ROW
@@ -91,6 +94,11 @@ class Request:
     def num_scheduled_tokens(self) -> int:
         return self.num_computed_tokens + self.num_in_flight_tokens
 
+    @property
+    def num_reusable_tokens(self) -> int:
+        """Returns how many of its first tokens need not run if their keys and values exist. The others give output."""
+        return self.prompt_output.first_position if self.prompt_output else len(self.tokens) - 1
+
     def next_prefill_chunk(self, limit: int) -> Chunk:
         """Returns the unscheduled tokens before position `limit`, which may be none.
 
@@ -101,13 +109,10 @@ class Request:
         start = self.num_scheduled_tokens
         is_adapted = start >= self.adapter_from
         end = min(limit, len(tokens) if is_adapted else self.adapter_from)
-        sampling = self.sampling if end == len(tokens) else None
+        sampling = self.sampling if end == len(tokens) and self.sampling.max_tokens else None
         history = None
         if sampling and sampling.penalizes:
             history = History(tokens[: self.prompt_length], tokens[self.prompt_length :])
-        readout = None
-        if self.prompt_scores is not None and (targets := tokens[start + 1 : end + 1]):
-            readout = Score(targets, self.sampling.prompt_top_logprobs)
         return Chunk(
             slot=self.slot.index if self.slot and is_adapted else NO_SLOT,
             row=self.row,
@@ -118,22 +123,20 @@ class Request:
             history=history,
             window_page_table=self.kv.window_page_table,
             rope_offset=self.rope_offset,
-            readout=readout,
+            readout=self.prompt_output.readout(start, end) if self.prompt_output else None,
         )
 
-    def take_scores(self, chunk: Chunk, result: Result, outbox: list[Event]) -> bool:
-        """Gathers the prompt's log-probabilities, and sends them after its last chunk. False if one is not finite."""
-        assert self.prompt_scores is not None
-        if isinstance(scores := result.readouts.get(chunk.row), Scores):
-            self.prompt_scores.logprobs.extend(scores.logprobs)
-            self.prompt_scores.ranks.extend(scores.ranks)
-            self.prompt_scores.candidates.extend(scores.candidates)
-            if not math.isfinite(sum(scores.logprobs)):
-                return False
-        if chunk.sampling is not None:
-            outbox.append(PromptLogprobs(self.id, *self.prompt_scores))
-            self.prompt_scores = None
-        return True
+    def take_readout(self, chunk: Chunk, result: Result, outbox: list[Event]) -> EndReason | None:
+        """Gathers the prompt's output, and sends it after the last chunk. Returns why the request ends, if it does."""
+        output = self.prompt_output
+        assert output is not None
+        if chunk.readout and chunk.row in result.readouts and not output.take(result.readouts[chunk.row]):
+            return "error"
+        if chunk.position + len(chunk.ids) < self.prompt_length:
+            return None
+        outbox.append(output.event())
+        self.prompt_output = None
+        return None if self.sampling.max_tokens else "length"
 
     def take_tokens(self, chunk: Chunk, result: Result, new: Tokens) -> EndReason | None:
         """Appends the chunk's sampled tokens to the request and to `new`. Returns why the request ends, if it does.
@@ -176,7 +179,7 @@ class Request:
 
 def not_finite() -> LoradockError:
     return Internal(
-        "The model's logits for this request are not finite. The adapter's weights may be too large; in float16, "
+        "The model's outputs for this request are not finite. The adapter's weights may be too large; in float16, "
         "serving with --dtype bfloat16 may help.",
         "NOT_FINITE",
     )

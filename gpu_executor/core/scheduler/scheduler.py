@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gpu_executor.core.constraints.matcher import Matcher
 from gpu_executor.core.constraints.token_filter import TokenFilter
-from gpu_executor.core.runner.step import Chunk, EngineLimits, Result, Scores, Step, last_token_of
+from gpu_executor.core.runner.step import Chunk, EngineLimits, Result, Step, last_token_of
 from gpu_executor.core.scheduler import preemption
 from gpu_executor.core.scheduler.cache_groups import Shortage
 from gpu_executor.core.scheduler.kv_manager import CachedPrefix, KvManager
@@ -59,7 +59,7 @@ class _StepBuilder:
         if num_tokens := len(chunk.ids):
             self.work.append((request, chunk))
             self.budget -= num_tokens
-            request.is_decoding = chunk.sampling is not None
+            request.is_decoding = chunk.position + num_tokens == len(request.tokens)
             request.num_in_flight_tokens += num_tokens
             request.tenant.num_served_tokens += num_tokens
 
@@ -180,7 +180,7 @@ class Scheduler:
                 if position == kv.capacity and not request.num_in_flight_tokens:
                     self._grow(step, request)
                 continue
-            is_last_token_in_flight = position == request.max_length - 1
+            is_last_token_in_flight = position >= request.max_length - 1
             if is_last_token_in_flight or step.budget == 0:
                 continue
             if position == rope_switch and not request.rope_offset:  # all its keys must be computed again
@@ -243,7 +243,7 @@ class Scheduler:
         # An Activated LoRA's own tokens follow the base's in the same step, as a second chunk in the place of a free
         # row. Readouts and recurrent states are kept by row, so with either of those they wait for the next step.
         is_at_invocation = request.num_scheduled_tokens == request.adapter_from < limit
-        is_kept_by_row = request.prompt_scores is not None or self.kv.has_states
+        is_kept_by_row = request.prompt_output is not None or self.kv.has_states
         if is_at_invocation and not is_kept_by_row and len(self._free_rows) > step.reserved_rows:
             step.reserved_rows += 1
             step.add_prefill(request, request.next_prefill_chunk(limit))
@@ -330,10 +330,8 @@ class Scheduler:
             request.num_in_flight_tokens -= num_tokens
             if request.state is not _ENDED:  # whatever was computed past a request's end is dropped
                 request.num_computed_tokens += num_tokens
-                reason: EndReason | None = None
-                if request.prompt_scores is not None and not request.take_scores(chunk, result, self._outbox):
-                    reason = "error"
-                elif chunk.sampling is not None:
+                reason = request.take_readout(chunk, result, self._outbox) if request.prompt_output else None
+                if chunk.sampling is not None and reason is None:
                     reason = request.take_tokens(chunk, result, new)
                 if request.num_computed_tokens // PAGE_TOKENS > request.kv.num_published_pages:
                     self.kv.advance(request)
@@ -393,8 +391,8 @@ class Scheduler:
 
     def _requeue(self, request: Request, lost_slot: bool) -> None:
         request.state = State.WAITING
-        if request.prompt_scores is not None:
-            request.prompt_scores = Scores([], [], [])
+        if request.prompt_output:
+            request.prompt_output.start_again()
         self._choose_rope_table(request)
         group = self.queue.add(request)
         if lost_slot:  # its wait for a slot starts now, and not when a row is next free

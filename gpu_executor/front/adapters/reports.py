@@ -123,13 +123,13 @@ def _key(tenant: str, summary: RequestSummary) -> UsageKey:
 
 
 def _tally(summary: RequestSummary, failure: BaseException | None, seconds: float) -> Tally:
-    """Returns one request's tally. The prompt of a request that never got to a token is free."""
+    """Returns one request's tally. The prompt of a request that never got to a token or a score is free."""
     is_cancelled = isinstance(failure, asyncio.CancelledError | GeneratorExit | grpc.aio.BaseError)
     is_callers = isinstance(failure, LoradockError) and (
         failure.code in _CALLERS_CODES or failure.reason in _CALLERS_REASONS
     )
-    has_tokens = summary.completion_tokens > 0
     first_token = summary.first_token_seconds
+    has_tokens = summary.completion_tokens > 0 or first_token is not None
     return Tally(
         requests=int(has_tokens),
         prompt_tokens=(summary.prompt_tokens or 0) if has_tokens else 0,

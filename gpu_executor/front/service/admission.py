@@ -54,7 +54,7 @@ class QueueLimit:
 
     def __init__(self, capacity: int, tenant_capacity: int | None) -> None:
         self._open = TenantLimiter(capacity)
-        self._tenant_capacity = min(capacity, tenant_capacity or capacity)
+        self.tenant_capacity = min(capacity, tenant_capacity or capacity)
 
     @property
     def open(self) -> int:
@@ -63,9 +63,9 @@ class QueueLimit:
     @contextmanager
     def hold(self, tenant: str, samples: int) -> Iterator[None]:
         """Counts the samples as open for the length of the block, or refuses them."""
-        if samples > self._tenant_capacity:  # trying again would never help
+        if samples > self.tenant_capacity:  # trying again would never help
             raise InvalidArgument(
-                f"n must be from 1 to {self._tenant_capacity} on this executor, not {samples}.", "OUT_OF_RANGE"
+                f"n must be from 1 to {self.tenant_capacity} on this executor, not {samples}.", "OUT_OF_RANGE"
             )
         if not self._open.has_room_or_overflow(tenant, samples):
             raise ResourceExhausted(
@@ -73,9 +73,9 @@ class QueueLimit:
                 "--max-queue). Try again later.",
                 "QUEUE_FULL",
             )
-        if self._open.held(tenant) + samples > self._tenant_capacity:
+        if self._open.held(tenant) + samples > self.tenant_capacity:
             raise ResourceExhausted(
-                f"A tenant may have {self._tenant_capacity} requests open at once (--max-tenant-requests). Try again "
+                f"A tenant may have {self.tenant_capacity} requests open at once (--max-tenant-requests). Try again "
                 "when one has ended.",
                 "TENANT_LIMIT",
             )

@@ -181,6 +181,22 @@ class Executor:
         async with self._calls.handle(context, "GenerateStream", "generate", adapter=stream.request.adapter) as caller:
             await self._front.generate_stream(stream.request, caller.tenant, context.time_remaining(), context.write)
 
+    async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
+        async with self._calls.handle(context, "Classify", "generate", adapter=request.adapter) as caller:
+            return await self._front.classify(request, caller.tenant, context.time_remaining())
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with self._calls.handle(context, "Embed", "generate", adapter=request.adapter) as caller:
+            return await self._front.embed(request, caller.tenant, context.time_remaining())
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        async with self._calls.handle(context, "Rerank", "generate", adapter=request.adapter) as caller:
+            return await self._front.rerank(request, caller.tenant, context.time_remaining())
+
+    async def Choose(self, request: pb.ChooseRequest, context: Context) -> pb.ChooseResponse:
+        async with self._calls.handle(context, "Choose", "generate", adapter=request.adapter) as caller:
+            return await self._front.choose(request, caller.tenant, context.time_remaining())
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._calls.handle(context, "Tokenize", "generate", adapter=request.adapter) as caller:
             return _within_one_message(await self._front.tokenize(request, caller.tenant, context.time_remaining()))

@@ -7,11 +7,15 @@ A request to generate goes this way (`Front._start_generation`):
 3. admission.py leases the version, which ../adapters/ then brings into the host cache for the engine.
 4. generations.py submits each of its samples to the engine (engine_process.py), and receives their tokens.
 5. replies.py makes the reply's messages of those.
+
+A call that samples nothing takes the first and third of these steps too (`Front._start_scoring`). head_calls.py or
+choosing.py reads it and makes its reply, and scorings.py submits its sequences.
 """
 
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from gpu_executor import protocol
@@ -26,12 +30,16 @@ from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
 from gpu_executor.front.adapters.store_sync import StoreSync
 from gpu_executor.front.service.admission import Admission, QueueLimit, ServedModel
+from gpu_executor.front.service.choosing import Chooser, count_labels
 from gpu_executor.front.service.engine_process import EngineProcess
 from gpu_executor.front.service.generations import Generations
+from gpu_executor.front.service.head_calls import HeadCalls
+from gpu_executor.front.service.head_inputs import count_inputs
 from gpu_executor.front.service.metrics import Metrics
 from gpu_executor.front.service.prompts import PromptReader
 from gpu_executor.front.service.replies import OpenGeneration, name_adapter
-from gpu_executor.front.service.requests import RequestReader, check_ids, count_samples
+from gpu_executor.front.service.requests import RequestReader, check_cache_salt, check_ids, count_samples
+from gpu_executor.front.service.scorings import MAX_WINDOW, OpenScoring, ScoringCall, Scorings
 from gpu_executor.front.service.settings import ExecutorSettings
 from gpu_executor.front.service.structures import StructureReader
 from gpu_executor.front.text.profiles import Profiles
@@ -40,6 +48,8 @@ from loradock.errors import InvalidArgument, Unavailable
 from loradock.serving import logs
 from loradock.serving.calls import Calls
 from loradock.v1 import executor_pb2 as pb
+
+ScoringRequest = pb.ClassifyRequest | pb.EmbedRequest | pb.RerankRequest | pb.ChooseRequest
 
 
 class Front:
@@ -86,6 +96,7 @@ class Front:
         )
         self._reader = RequestReader(self._prompts, StructureReader(self._prompts, self._sandboxes))
         self._generations = Generations(engine.send, metrics, settings.max_backlog)
+        self._scorings = Scorings(engine.send, metrics, self._generations)
         self.usage = UsageReporter(store, settings.usage_interval)
         self._export_metrics()
 
@@ -132,6 +143,42 @@ class Front:
                             summary.completion_tokens = generation.generated_tokens
                             summary.cached_tokens = generation.cached_tokens
                             summary.first_token_seconds = generation.first_token_seconds
+
+    async def classify(self, request: pb.ClassifyRequest, tenant: str, time_left: float | None) -> pb.ClassifyResponse:
+        async with self._start_scoring(request, tenant, time_left) as scoring:
+            return scoring.completed(await HeadCalls(scoring, self.ready.model.hidden_size).classify(request))
+
+    async def embed(self, request: pb.EmbedRequest, tenant: str, time_left: float | None) -> pb.EmbedResponse:
+        async with self._start_scoring(request, tenant, time_left) as scoring:
+            return scoring.completed(await HeadCalls(scoring, self.ready.model.hidden_size).embed(request))
+
+    async def rerank(self, request: pb.RerankRequest, tenant: str, time_left: float | None) -> pb.RerankResponse:
+        async with self._start_scoring(request, tenant, time_left) as scoring:
+            return scoring.completed(await HeadCalls(scoring, self.ready.model.hidden_size).rerank(request))
+
+    async def choose(self, request: pb.ChooseRequest, tenant: str, time_left: float | None) -> pb.ChooseResponse:
+        async with self._start_scoring(request, tenant, time_left) as scoring:
+            return scoring.completed(await Chooser(scoring).choose(request))
+
+    @asynccontextmanager
+    async def _start_scoring(
+        self, request: ScoringRequest, tenant: str, time_left: float | None
+    ) -> AsyncIterator[OpenScoring]:
+        """Admits a call that samples nothing. Leaving the block counts its usage."""
+        with self.usage.counting(tenant, logs.summary()):
+            options: pb.ChooseRequest | pb.InputOptions
+            if isinstance(request, pb.ChooseRequest):
+                options, count = request, count_labels(request)
+            else:
+                options = request.options
+                count = count_inputs(request.pairs if isinstance(request, pb.RerankRequest) else request.inputs)
+            check_cache_salt(options.cache_salt)
+            window = min(count, MAX_WINDOW, self._queue.tenant_capacity)
+            canary_key = options.canary_key or secrets.token_hex(8)
+            async with self._admission.admit(tenant, request.adapter, canary_key, time_left, window) as admitted:
+                lease = partial(self._admission.lease, admitted)
+                call = ScoringCall(admitted, lease, window, options.cache_salt, options.priority)
+                yield OpenScoring(self._scorings, self._prompts, call)
 
     async def tokenize(self, request: pb.TokenizeRequest, tenant: str, time_left: float | None) -> pb.TokenizeResponse:
         async with self._admission.admit(tenant, request.adapter, request.canary_key or None, time_left) as admitted:
@@ -215,6 +262,7 @@ class Front:
 
     def close(self, error: Unavailable) -> None:
         self._generations.close(error)
+        self._scorings.close(error)
         self._loader.close(error)
         self._sandboxes.close()
         self._profiles.close()
@@ -228,10 +276,15 @@ class Front:
                 self._generations.on_tokens(event)
             case protocol.Started():
                 self._generations.on_started(event)
+                self._scorings.on_started(event)
             case protocol.Ended():
                 self._generations.on_ended(event)
+                self._scorings.on_ended(event)
             case protocol.PromptLogprobs():
                 self._generations.on_prompt_logprobs(event)
+                self._scorings.on_output(event)
+            case protocol.Pooled():
+                self._scorings.on_output(event)
             case protocol.Fetch():
                 self._adapters.fetch(event.key)
             case protocol.Release():

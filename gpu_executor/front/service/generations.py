@@ -46,7 +46,7 @@ class Generations:
         if self._closed:
             raise self._closed
         generation = OpenGeneration(request, arrived, streaming)
-        generation.request_ids = [next(self._request_ids) for _ in request.samples]
+        generation.request_ids = [self.new_request_id() for _ in request.samples]
         prompt_id = generation.request_ids[0] if len(request.samples) > 1 else None
         structure = request.structure
         # Only the front knows where such an answer ends, so the engine may compute tokens that are no part of it.
@@ -73,7 +73,7 @@ class Generations:
                         prompt_id=prompt_id,
                         constraint=structure.constraint,
                         adapter_from=request.adapter_from,
-                        cache_salt=f"{self._cache_resets[tenant]}/{request.cache_salt}",
+                        cache_salt=self.salted(tenant, request.cache_salt),
                         priority=request.priority,
                     )
                 )
@@ -81,6 +81,13 @@ class Generations:
             yield generation
         finally:
             self._abandon(generation)
+
+    def new_request_id(self) -> int:
+        return next(self._request_ids)
+
+    def salted(self, tenant: str, cache_salt: str) -> str:
+        """Returns the salt that the engine is to use for a request with this one."""
+        return f"{self._cache_resets[tenant]}/{cache_salt}"
 
     def reset_prefix_cache(self, tenant: str) -> None:
         """Hides the tenant's cached pages from its later requests. The engine evicts them like any other idle ones."""

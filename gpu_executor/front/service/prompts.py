@@ -11,7 +11,7 @@ import tokenizers
 
 from gpu_executor.front.service.conversations import read_conversation
 from gpu_executor.front.text.chat import Conversation, last_turn
-from gpu_executor.front.text.control_tokens import ControlTokens, unmarked
+from gpu_executor.front.text.control_tokens import ControlTokens, MarkBudget, unmarked
 from gpu_executor.front.text.efforts import LEVELS
 from gpu_executor.front.text.encoding import PromptText, encode_prompt
 from gpu_executor.front.text.handling import TextHandling
@@ -73,13 +73,39 @@ class PromptReader:
                 raise self._too_long(f"{len(request.prompt_ids.ids)} token ids")
             return TokenizedPrompt(list(request.prompt_ids.ids))
         if prompt := request.prompt:
-            handling.need_tokenizer("text")
-            size = self._checked_size(len(prompt.encode()))
-            raw = PromptText(prompt, add_special_tokens is not False, self._count_up_to(size, handling, must_fit))
-            return TokenizedPrompt(await self._tokenize(tenant, handling, size, raw, None), prompt)
+            return TokenizedPrompt(await self.read_text(prompt, tenant, handling, add_special_tokens, must_fit), prompt)
         if request.chat.messages:
-            return await self._read_chat(request.chat, tenant, handling, bool(add_special_tokens), must_fit)
+            return await self.read_chat(request.chat, tenant, handling, bool(add_special_tokens), must_fit)
         return TokenizedPrompt()
+
+    async def read_text(
+        self,
+        text: str,
+        tenant: str,
+        handling: TextHandling,
+        add_special_tokens: bool | None,
+        must_fit: bool,
+        second: str | None = None,
+    ) -> list[int]:
+        """Returns the tokens of a text as it is, or of a pair of texts. By default it adds special tokens."""
+        handling.need_tokenizer("text")
+        size = self._checked_size(len(text.encode()) + len((second or "").encode()))
+        raw = PromptText(text, add_special_tokens is not False, self._count_up_to(size, handling, must_fit), second)
+        return await self._tokenize(tenant, handling, size, raw, None)
+
+    async def encode_answer(self, text: str, tenant: str, handling: TextHandling) -> list[int]:
+        """Returns the tokens with which a chat's answer would spell a short text. None of them is a control token."""
+        await asyncio.sleep(0)
+        control = handling.control_tokens
+        # SentencePiece puts a space before a text, so this one is encoded as a second line.
+        line_feed, both = [
+            await self._tokenize(tenant, handling, len(marked.encode()), PromptText(marked, False), control)
+            for marked in ("\n", "\n" + control.mark(text, MarkBudget()))
+        ]
+        if both[: len(line_feed)] == line_feed:
+            return both[len(line_feed) :]
+        alone = control.mark(text, MarkBudget())  # the line feed has merged with the text's start
+        return await self._tokenize(tenant, handling, len(alone.encode()), PromptText(alone, False), control)
 
     async def encode_word(self, word: str, tenant: str, handling: TextHandling) -> list[int]:
         """Returns a short text's tokens, with none added. Streams go first, since such texts come in lists."""
@@ -105,7 +131,7 @@ class PromptReader:
         """Runs work of unknown length in a thread, in the tenant's turn."""
         return await self._short.start(work, *arguments)
 
-    async def _read_chat(
+    async def read_chat(
         self, chat: pb.Chat, tenant: str, handling: TextHandling, add_special_tokens: bool, must_fit: bool
     ) -> TokenizedPrompt:
         handling.need_tokenizer("chat")

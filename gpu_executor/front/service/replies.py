@@ -22,6 +22,7 @@ MAX_REPLY_BYTES = 4 * MIB  # what gRPC clients accept unless they are told other
 # Keeps a message under gRPC's 4 MiB even with 20 long candidates for each token.
 MESSAGE_TOKENS = 512
 
+ScoringReply = pb.ClassifyResponse | pb.EmbedResponse | pb.RerankResponse | pb.ChooseResponse
 _Token = tuple[int, float, str | Delta, Candidates | None]  # id, log-probability, what it adds to the answer
 
 
@@ -207,7 +208,9 @@ class OpenGeneration:
                 candidates.add(token_id=id, logprob=logprob, text=self._piece(id), token_bytes=self._piece_bytes(id))
 
 
-def name_adapter(reply: pb.GenerateResponse | pb.GenerateStreamResponse, adapter: Resolution | None) -> None:
+def name_adapter(
+    reply: pb.GenerateResponse | pb.GenerateStreamResponse | ScoringReply, adapter: Resolution | None
+) -> None:
     """Writes into the reply which version answered."""
     if adapter:
         reply.adapter_name = adapter.version.name

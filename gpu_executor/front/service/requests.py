@@ -8,6 +8,7 @@ from typing import Any
 
 from gpu_executor.front.service.prompts import PromptReader, TokenizedPrompt
 from gpu_executor.front.service.structures import Structure, StructureReader, ends_by_itself, with_tool_as_text
+from gpu_executor.front.service.tasks import check_task
 from gpu_executor.front.text.detokenizer import AnswerStyle
 from gpu_executor.front.text.handling import TextHandling
 from gpu_executor.protocol import MAX_TOP_LOGPROBS, Sampling
@@ -53,10 +54,11 @@ class RequestReader:
         self._structures = structures
 
     async def read(self, request: pb.GenerateRequest, tenant: str, handling: TextHandling) -> CheckedRequest:
+        check_task(handling, "generate")
         _check_stops(request, handling)
         options = _sampling_options(request, handling)
         forced_tool = await self._structures.tool_to_describe(request, handling)
-        _within("The length of cache_salt", len(request.cache_salt), 0, MAX_CACHE_SALT)
+        check_cache_salt(request.cache_salt)
         kept = self._tokens_to_keep(request)
         shown = with_tool_as_text(request, forced_tool) if forced_tool else request
         prompt = await self._prompts.read(shown, tenant, handling, must_fit=not kept)
@@ -66,10 +68,10 @@ class RequestReader:
         if not length:
             raise InvalidArgument("The prompt is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
         self._prompts.check_length(length)
-        _check_prompt_ids(prompt.token_ids, handling)
+        check_prompt_ids(prompt.token_ids, handling)
         adapter_from = 0
         if handling.profile.invocation_tokens:
-            adapter_from = await self._prompts.run_by_size(length, _find_invocation, prompt.token_ids, handling)
+            adapter_from = await self._prompts.run_by_size(length, find_invocation, prompt.token_ids, handling)
         max_tokens = self._max_tokens(request, length)
         min_tokens = _within("min_tokens", request.min_tokens, 0, max_tokens)
         if forced_tool:
@@ -156,6 +158,10 @@ def count_samples(request: pb.GenerateRequest) -> int:
     return _within("n", request.n, 1, MAX_SAMPLES) if request.HasField("n") else 1
 
 
+def check_cache_salt(salt: str) -> None:
+    _within("The length of cache_salt", len(salt), 0, MAX_CACHE_SALT)
+
+
 def check_ids(place: str, ids: Collection[int], handling: TextHandling) -> None:
     highest = max(ids, default=0)
     if highest >= handling.vocab_size:
@@ -166,7 +172,7 @@ def check_ids(place: str, ids: Collection[int], handling: TextHandling) -> None:
         )
 
 
-def _check_prompt_ids(ids: list[int], handling: TextHandling) -> None:
+def check_prompt_ids(ids: list[int], handling: TextHandling) -> None:
     check_ids("The prompt", ids, handling)
     if handling.profile.ids_without_rows and (missing := set(handling.profile.ids_without_rows).intersection(ids)):
         raise InvalidArgument(
@@ -286,7 +292,7 @@ def _sample_seed(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]) >> 1
 
 
-def _find_invocation(prompt: Sequence[int], handling: TextHandling) -> int:
+def find_invocation(prompt: Sequence[int], handling: TextHandling) -> int:
     """Returns where in the prompt an Activated LoRA's invocation last starts.
 
     PEFT would answer a prompt without one from the base, and we refuse it.

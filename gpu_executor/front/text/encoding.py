@@ -14,13 +14,16 @@ class PromptText:
     text: str  # a chat's has its marks
     add_special_tokens: bool
     context: int | None = None  # if set, the text is first counted in pieces, and refused if it has more tokens
+    second: str | None = None  # of a pair, which the tokenizer's own rules join
 
 
 def encode_prompt(
     prompt: PromptText, tokenizer: Tokenizer, chat: ControlTokens | None, rehearse: Rehearse
 ) -> list[int]:
     """Returns the prompt's token ids. `chat` is given for a rendered chat, and not for a raw prompt."""
-    if prompt.context is not None and _has_more_tokens(prompt.text, prompt.context, tokenizer, chat, rehearse):
+    texts = [prompt.text] if prompt.second is None else [prompt.text, prompt.second]
+    context = prompt.context
+    if context is not None and any(_has_more_tokens(text, context, tokenizer, chat, rehearse) for text in texts):
         raise InvalidArgument(
             f"The prompt has more tokens than the context of {prompt.context} tokens, which must hold the "
             "answer too. Shorten it.",
@@ -28,8 +31,9 @@ def encode_prompt(
         )
     if chat:
         return chat.encode(prompt.text, prompt.add_special_tokens, rehearse)
-    rehearse(tokenizer.backend, prompt.text)
-    return tokenizer.encode(prompt.text, prompt.add_special_tokens)
+    for text in texts:
+        rehearse(tokenizer.backend, text)
+    return tokenizer.encode(prompt.text, prompt.add_special_tokens, prompt.second)
 
 
 def _has_more_tokens(

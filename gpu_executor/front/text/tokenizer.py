@@ -85,8 +85,9 @@ class Tokenizer:
     def token_to_id(self, token: str) -> int | None:
         return self.backend.token_to_id(token)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(self, text: str, add_special_tokens: bool = True, second: str | None = None) -> list[int]:
+        one = text if second is None else (text, second)
+        return self.backend.encode_batch_fast([one], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, token_ids: Sequence[int], at_start: bool = False) -> str:
         """Returns the text that the tokens add to a text, or that they begin. Ids that the tokenizer lacks add none."""

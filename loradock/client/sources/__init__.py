@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from loradock.adapter_files import (
     ANY_WEIGHTS_FILE,
     CONFIG_FILE,
+    MODULE_FOLDERS,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     WEIGHTS_FILE,
@@ -22,6 +23,7 @@ from loradock.settings import GIB
 MAX_EXPANDED_SIZE = 16 * GIB  # twice the store's default limit, since trainers' archives hold optimiser state too
 _MAX_FOLDER_DEPTH = 4
 _MAX_FOLDER_FILES = 100_000
+_OWN_FOLDERS = {TEMPLATE_FOLDER, *MODULE_FOLDERS}  # those that belong to the adapter above them
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -97,7 +99,7 @@ def _walk(top: Path, past_adapters: bool = False) -> Iterator[PurePosixPath]:
         here = PurePosixPath(Path(folder).relative_to(top))
         stop = (CONFIG_FILE in names and not past_adapters) or len(here.parts) >= _MAX_FOLDER_DEPTH
         if stop:
-            subfolders[:] = [name for name in subfolders if name == TEMPLATE_FOLDER and here.name != TEMPLATE_FOLDER]
+            subfolders[:] = [name for name in subfolders if name in _OWN_FOLDERS and here.name not in _OWN_FOLDERS]
         else:
             subfolders[:] = [name for name in subfolders if not is_junk(name)]
         count += len(names) + len(subfolders)

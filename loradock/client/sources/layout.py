@@ -9,6 +9,7 @@ from loradock.adapter_files import (
     ANY_WEIGHTS_FILE,
     CONFIG_FILE,
     MLX_WEIGHTS_FILE,
+    MODULE_FILES,
     PICKLE_FILE,
     TEMPLATE_FOLDER,
     WEIGHTS_FILE,
@@ -73,7 +74,9 @@ def choose(paths: Collection[PurePosixPath], start: PurePosixPath, source: str) 
 
 def _names_in(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> set[str]:
     homes = (folder, folder / TEMPLATE_FOLDER)
-    return {str(path.relative_to(folder)) for path in paths if path.parent in homes and not is_junk(path.name)}
+    of_modules = {folder / name for name in MODULE_FILES}
+    own = (path for path in paths if path.parent in homes or path in of_modules)
+    return {str(path.relative_to(folder)) for path in own if not is_junk(path.name)}
 
 
 def _below(paths: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:

@@ -75,7 +75,7 @@ def test_keys_that_match_no_module_are_refused(old, new, reason, plain):
         (f"{Q}.lora_E", (16, 1), "UNKNOWN_TENSOR"),
         (f"{Q}.weight", (64, 64), "WHOLE_MODULE"),
         (f"{Q}.base_layer.weight", (64, 64), "WHOLE_MODULE"),
-        (f"{PREFIX}score.weight", (2, 64), "CLASSIFIER"),
+        (f"{PREFIX}qa_outputs.weight", (2, 64), "UNSERVED_HEAD"),
         (f"{PREFIX}model.layers.0.self_attn.q_norm.weight", (16,), "UNKNOWN_MODULE"),
         (f"{PREFIX}model.norm.weight", (65,), "SHAPE"),
         (f"{PREFIX}lm_head.weight", (274, 65), "SHAPE"),

@@ -6,11 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from tests.adapter_store.conftest import Bench
 from tests.support.merging import merged
 
 
@@ -98,23 +95,3 @@ def test_unsloths_keys_make_an_unmarked_expert_layout_ambiguous(odd):
     adapter = odd("qwen3_moe-down-only")
     adapter.config["unsloth_training_method"] = "lora"
     assert "--expert-layout" in adapter.refusal("EXPERT_LAYOUT")
-
-
-@pytest.mark.parametrize(
-    ("task", "auto_class"),
-    [("SEQ_CLS", AutoModelForSequenceClassification), ("TOKEN_CLS", AutoModelForTokenClassification)],
-)
-def test_classifier_is_refused_as_a_classifier_and_for_nothing_else(task, auto_class, tiny_llama, tmp_path):
-    config = LoraConfig(task_type=task, target_modules=["q_proj"], use_dora=True)
-    get_peft_model(auto_class.from_pretrained(tiny_llama), config).save_pretrained(tmp_path / "saved")
-    adapter = Bench(tmp_path, tiny_llama, tmp_path / "saved")
-    assert adapter.refusal("CLASSIFIER").startswith(f"task_type: {task} makes this a classifier")
-    adapter.config["task_type"] = None
-    assert "score" in adapter.refusal("CLASSIFIER")
-    assert len(adapter.problems) == 1
-
-
-def test_adapter_for_embeddings_is_a_warning(plain):
-    plain.config["task_type"] = "FEATURE_EXTRACTION"
-    (warning,) = plain.pack().warnings
-    assert "made for embeddings" in warning

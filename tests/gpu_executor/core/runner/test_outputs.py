@@ -5,9 +5,9 @@ from array import array
 import pytest
 import torch
 
-from gpu_executor.core.runner.step import Chunk, Pooling, Score, Step
+from gpu_executor.core.runner.step import Chunk, Score, Step
 from gpu_executor.core.scheduler.request import Request, Tenant
-from gpu_executor.protocol import Sampling, Submit, Tokens
+from gpu_executor.protocol import Pooling, Sampling, Submit, Tokens
 from loradock_kernels.table import NO_SLOT
 from testkit.models import Reference
 
@@ -34,18 +34,16 @@ def test_one_step_pools_scores_and_samples(loaded, tiny_llama, tiny_adapters):
     engine, slot = loaded
     result = run(
         engine,
-        chunk(NO_SLOT, 0, PROMPT[:5], readout=Pooling(1)),
+        chunk(NO_SLOT, 0, PROMPT[:5], readout=Score(PROMPT[3:6], first=2)),
         chunk(slot, 1, PROMPT, Sampling(1), readout=Score(PROMPT[1:])),
-        chunk(slot, 2, PROMPT, readout=Pooling(7)),
+        chunk(slot, 2, PROMPT, readout=Pooling("mean", (), range(13, 20))),
     )
     base, adapted = Reference(tiny_llama), Reference(tiny_llama, tiny_adapters["a"])
+    with torch.no_grad():
+        hidden = adapted.model(input_ids=torch.tensor([PROMPT]), output_hidden_states=True).hidden_states[-1][0]
 
-    @torch.no_grad()
-    def hidden(reference, ids):
-        return reference.model(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0]
-
-    assert result.readouts[0] == pytest.approx(hidden(base, PROMPT[:5])[-1].numpy(), abs=1e-3)
-    assert result.readouts[2] == pytest.approx(hidden(adapted, PROMPT)[-7:].sum(0).numpy(), abs=1e-3)
+    assert result.readouts[0].logprobs == pytest.approx(base.prompt_logprobs(PROMPT)[2:5].tolist(), abs=1e-3)
+    assert result.readouts[2][0] == pytest.approx(hidden[-7:].mean(0).numpy(), abs=1e-3)
     assert result.readouts[1].logprobs == pytest.approx(adapted.prompt_logprobs(PROMPT).tolist(), abs=1e-3)
     assert list(result.tokens) == [1]
     adapted.assert_greedy(PROMPT, *zip(*result.tokens[1], strict=True))

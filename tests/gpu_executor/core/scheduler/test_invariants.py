@@ -11,7 +11,7 @@ from gpu_executor import protocol
 from gpu_executor.core.runner.step import NO_PAGE
 from gpu_executor.core.scheduler.request import State
 from loradock.errors import Unavailable
-from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer
+from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer, solo_pooled
 
 SIZES = [100, 100, 250, 400, 650, 100, 1200]
 BROKEN = 5
@@ -76,6 +76,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.front = SlowFront(slot_wait=0.3, slot_drain=0.4, **options)
         self.owners = options["owners"]
         self.expected = []
+        self.pooled = []
         self.may_fail = set()
         self.cancelled = set()
         self.ever_pinned = False
@@ -104,7 +105,25 @@ class EngineMachine(RuleBasedStateMachine):
             answers = self.front.submit_samples(samples, prompt, adapter, length, tenant, **options)
         for seed, answer in enumerate(answers):
             solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed, adapter_from)
-            self.expected.append((answer, adapter, solo, scores and seed == 0))
+            self.expected.append((answer, adapter, solo, range(1, len(prompt)) if scores and seed == 0 else None))
+
+    @rule(prompt=prompts, adapter=adapters, mode=st.sampled_from(["last", "none"]), first=st.sampled_from([0, 0, 20]))
+    def arrive_to_be_pooled(self, prompt, adapter, mode, first):
+        first = len(prompt) - 1 if mode == "last" else min(first, len(prompt) - 1)
+        pooling = protocol.Pooling(mode, (), range(first, len(prompt)))
+        answer = self.front.submit(prompt, adapter, 0, self.owners[adapter], pooling=pooling)
+        self.expected.append((answer, adapter, [], None))
+        self.pooled.append((answer, solo_pooled(prompt, adapter, first)))
+
+    @rule(prompts=st.lists(prompts, min_size=2, max_size=4), adapter=adapters, label=st.integers(1, 20))
+    def arrive_to_be_scored(self, prompts, adapter, label):
+        shared = {"prompt_id": -1 - len(self.expected), "prompt_logprobs": True}
+        for prompt in prompts:
+            ids = prompt + [3] * label
+            answer = self.front.submit(
+                ids, adapter, 0, self.owners[adapter], prompt_logprobs_from=len(prompt), **shared
+            )
+            self.expected.append((answer, adapter, [], range(len(prompt), len(ids))))
 
     @precondition(lambda self: len(self.front.open) < 8)
     @rule(requests=st.lists(st.tuples(prompts, st.integers(0, 4), invocations), min_size=2, max_size=5))
@@ -222,11 +241,13 @@ class EngineMachine(RuleBasedStateMachine):
 
     @invariant()
     def answers_equal_their_solo_runs(self):
-        for answer, adapter, solo, scores in self.expected:
+        for answer, solo in self.pooled:
+            assert answer.reason != "length" or answer.pooled.tolist() == solo
+        for answer, adapter, solo, scored in self.expected:
             assert answer.tokens == solo[: len(answer.tokens)]
             if answer.reason in ("stop", "length"):
                 assert answer.tokens == solo and adapter not in (BROKEN, TOO_LARGE)
-                assert answer.prompt_logprobs == (answer.prompt[1:] if scores else None)
+                assert answer.prompt_logprobs == (None if scored is None else answer.prompt[scored.start :])
             elif answer.reason == "cancelled":
                 assert answer.id in self.cancelled
             elif answer.reason == "error":

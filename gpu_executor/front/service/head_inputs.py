@@ -1,0 +1,161 @@
+"""Turns the inputs of a classifier or an embedding adapter into tokens, as its trainer did, and says what to pool."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from gpu_executor.front.service.prompts import PromptReader
+from gpu_executor.front.service.requests import check_prompt_ids
+from gpu_executor.front.service.scorings import ScoredSequence
+from gpu_executor.front.text.handling import TextHandling
+from gpu_executor.protocol import Pooling
+from loradock.errors import InvalidArgument
+from loradock.formats.task_head import TaskHead
+from loradock.ignoring import listing
+from loradock.names import quote
+from loradock.v1 import executor_pb2 as pb
+
+MAX_INPUTS = 2048  # as in OpenAI's embeddings
+MAX_CALL_TOKENS = 1 << 20
+
+
+def count_inputs(inputs: Sequence[object]) -> int:
+    if not 1 <= len(inputs) <= MAX_INPUTS:
+        raise InvalidArgument(f"A call takes from 1 to {MAX_INPUTS:,} inputs, not {len(inputs):,}.", "OUT_OF_RANGE")
+    return len(inputs)
+
+
+@dataclass
+class HeadInputReader:
+    """Reads the inputs of one call."""
+
+    prompts: PromptReader
+    tenant: str
+    handling: TextHandling
+    head: TaskHead
+    options: pb.InputOptions
+    _num_tokens: int = 0
+
+    def chosen_prompt(self, *preferred_names: str) -> str:
+        """Returns the request's prompt. Without one, it is the first of these that the adapter has, or its default."""
+        if self.options.HasField("instruction"):
+            return self.options.instruction
+        if not self.options.HasField("prompt_name"):
+            return self.own_prompt(*preferred_names)
+        if self.options.prompt_name not in self.head.prompts:
+            known = f"Its prompts are {listing(self.head.prompts)}." if self.head.prompts else "It has none."
+            raise InvalidArgument(f"The adapter has no prompt {quote(self.options.prompt_name)}. {known}", "BAD_PROMPT")
+        return self.head.prompts[self.options.prompt_name]
+
+    def own_prompt(self, *preferred_names: str) -> str:
+        prompts = self.head.prompts
+        return next((prompts[name] for name in (*preferred_names, self.head.default_prompt) if name in prompts), "")
+
+    async def read(self, inputs: Sequence[pb.Input], prompt: str, noun: str = "Input") -> list[ScoredSequence]:
+        """Returns all inputs as sequences, so that none runs unless all can. `noun` names one in a refusal."""
+        longest = self._longest()
+        skipped = await self._num_unpooled_tokens(prompt)
+        sequences = []
+        for index, one in enumerate(inputs):
+            try:
+                ids = await self._fitted(one, prompt, longest)
+                sequences.append(self._sequence(ids, skipped if one.WhichOneof("kind") == "text" else 0))
+            except InvalidArgument as error:
+                raise InvalidArgument(f"{noun} {index}: {error.message}", error.reason) from None
+            self._num_tokens += len(ids)
+            if self._num_tokens > MAX_CALL_TOKENS:
+                message = f"The inputs have over {MAX_CALL_TOKENS:,} tokens together. Send them in several calls."
+                raise InvalidArgument(message, "TOO_LONG")
+            await asyncio.sleep(0)  # streams go first
+        return sequences
+
+    def _longest(self) -> int:
+        limit = min(self.head.max_tokens or self.prompts.max_model_len, self.prompts.max_model_len)
+        asked = self.options.truncate_prompt_tokens
+        if not -1 <= asked <= limit:
+            raise InvalidArgument(f"truncate_prompt_tokens must be from -1 to {limit}, not {asked}.", "OUT_OF_RANGE")
+        return asked if asked > 0 else limit
+
+    async def _fitted(self, one: pb.Input, prompt: str, longest: int) -> list[int]:
+        ids = await self._tokens(one, prompt)
+        if not ids:
+            raise InvalidArgument("It is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
+        check_prompt_ids(ids, self.handling)
+        if len(ids) <= longest:
+            return ids
+        if not self.options.truncate_prompt_tokens:
+            owner = "the adapter was trained for" if longest == self.head.max_tokens else "the context holds"
+            raise InvalidArgument(
+                f"It has {len(ids)} tokens, and {owner} {longest}. Shorten it, or set truncate_prompt_tokens to -1.",
+                "TOO_LONG",
+            )
+        closing = await self._closing_tokens(one, prompt)
+        if len(closing) >= longest:
+            message = f"{len(closing)} tokens close each input, so nothing would be left of it in {longest}."
+            raise InvalidArgument(message, "OUT_OF_RANGE")
+        return ids[: longest - len(closing)] + closing
+
+    async def _tokens(self, one: pb.Input, prompt: str) -> list[int]:
+        kind = one.WhichOneof("kind")
+        if kind is None or (kind == "text" and not one.text) or (kind == "chat" and not one.chat.messages):
+            return []
+        if kind == "ids":
+            if self.options.instruction or self.options.prompt_name:
+                raise InvalidArgument("A prompt cannot go before token ids. Send text.", "BAD_PROMPT")
+            return list(one.ids.ids)
+        special = self.options.add_special_tokens if self.options.HasField("add_special_tokens") else None
+        must_fit = not self.options.truncate_prompt_tokens
+        if kind == "chat" or self.head.as_chat:
+            chat = self._as_chat(one, prompt)
+            return (await self.prompts.read_chat(chat, self.tenant, self.handling, bool(special), must_fit)).token_ids
+        text, second = (one.text, None) if kind == "text" else (one.pair.query, one.pair.document)
+        return await self.prompts.read_text(prompt + text, self.tenant, self.handling, special, must_fit, second)
+
+    def _as_chat(self, one: pb.Input, prompt: str) -> pb.Chat:
+        """Returns the messages that sentence-transformers makes of an input."""
+        chat = pb.Chat(messages=[pb.ChatMessage(role="system", content=prompt)] if prompt else [])
+        if one.HasField("chat"):
+            chat.MergeFrom(one.chat)
+        elif one.HasField("pair"):
+            chat.messages.add(role="query", content=one.pair.query)
+            chat.messages.add(role="document", content=one.pair.document)
+        else:
+            chat.messages.add(role="user", content=one.text)
+        if not (chat.HasField("add_generation_prompt") or chat.continue_final_message):
+            chat.add_generation_prompt = self.head.add_generation_prompt
+        return chat
+
+    async def _closing_tokens(self, one: pb.Input, prompt: str) -> list[int]:
+        """Returns the tokens that follow an input's last text, whatever that is. A head often reads them."""
+        if one.HasField("ids"):
+            return []
+        endings = []
+        for text in ("a", "0"):
+            probe = pb.Input()
+            probe.CopyFrom(one)
+            if probe.HasField("chat"):
+                probe.chat.messages[-1].content = text
+            elif probe.HasField("pair"):
+                probe.pair.document = text
+            else:
+                probe.text = text
+            endings.append((await self._tokens(probe, prompt))[::-1])
+        common = takewhile(lambda pair: pair[0] == pair[1], zip(*endings, strict=False))
+        return [id for id, _ in common][::-1]
+
+    async def _num_unpooled_tokens(self, prompt: str) -> int:
+        """Counts the prompt's tokens as sentence-transformers does: alone, less a special token at their end."""
+        if self.head.pools_prompt or self.head.as_chat or not prompt:
+            return 0
+        ids = await self._tokens(pb.Input(text=prompt), "")
+        return len(ids) - (bool(ids) and ids[-1] in self.handling.need_tokenizer("text").special_ids)
+
+    def _sequence(self, ids: list[int], skipped: int) -> ScoredSequence:
+        head = self.head
+        while len(ids) > 1 and ids[-1] == head.pad_token_id:  # attention is causal, so they change nothing before them
+            ids.pop()
+        if skipped >= len(ids):
+            raise InvalidArgument("It has no tokens beyond the prompt's, which are not pooled.", "EMPTY_PROMPT")
+        first = len(ids) - 1 if head.pooling == "last" else skipped
+        return ScoredSequence(ids, Pooling(head.pooling, head.layers, range(first, len(ids))))
