@@ -25,7 +25,8 @@ _start_runtime = startup.start_runtime
 def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any) -> Runtime:
     """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
     sampled = torch.zeros((settings.max_batch, 2))
-    decoder = SimpleNamespace(embed=lambda *args: None, forward=lambda *args: None, logits=lambda *args: None)
+    hidden = torch.zeros(())
+    decoder = SimpleNamespace(embed=lambda *args: None, forward=lambda *args: hidden, logits=lambda *args: None)
 
     def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
         sampled[:, 0].add_(1).remainder_(runtime.model.vocab_size)
