@@ -1,5 +1,6 @@
 """Lists the models, and works out what `model` names: the base model, by its id or a served name, or an adapter."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 from secrets import token_hex
@@ -56,10 +57,18 @@ class BaseCache:
         self._served_names = tuple(dict.fromkeys(served_names))
         self._base: Base | None = None
         self._expiry = 0.0
+        self._refreshed = asyncio.Event()  # clear while a request asks the executor
+        self._refreshed.set()
 
     async def get(self, client: AsyncClient) -> Base:
+        """Returns the base. Of a burst of requests, one asks the executor, and the others do only if that fails."""
+        await self._refreshed.wait()
         if self._base is None or time.monotonic() >= self._expiry:
-            status = (await client.status()).executor
+            self._refreshed.clear()
+            try:
+                status = (await client.status()).executor
+            finally:
+                self._refreshed.set()
             self._base = Base(status.model_id, self._served_names or (status.model_id,), status.max_model_len)
             self._expiry = time.monotonic() + _BASE_SECONDS
         return self._base

@@ -2,14 +2,16 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loradock.client import Generation
-from loradock.errors import ResourceExhausted
+from loradock.errors import ResourceExhausted, Unauthenticated
 from loradock_gateway import calls
+from loradock_gateway.models import BaseCache
 
 
 class Limited:
@@ -72,3 +74,21 @@ async def test_a_list_that_has_begun_does_not_wait_for_ever(monkeypatch):
     monkeypatch.setattr(calls, "MAX_WAIT_SECONDS", 0.05)
     with pytest.raises(ResourceExhausted):
         await answers(Limited(lambda answered: 0 if answered else 1), 5)
+
+
+@pytest.mark.parametrize("first_fails", [False, True])
+async def test_a_burst_of_requests_asks_for_the_base_once_unless_that_fails(first_fails):
+    asked = []
+
+    async def status():
+        asked.append(number := len(asked))
+        await asyncio.sleep(0)
+        if first_fails and not number:
+            raise Unauthenticated("Another caller's key is wrong.")
+        return SimpleNamespace(executor=SimpleNamespace(model_id="base", max_model_len=8))
+
+    cache = BaseCache(())
+    calls = [cache.get(SimpleNamespace(status=status)) for _ in range(5)]
+    first, *others = await asyncio.gather(*calls, return_exceptions=True)
+    assert [base.id for base in others] == ["base"] * 4
+    assert (isinstance(first, Unauthenticated), len(asked)) == ((True, 5) if first_fails else (False, 1))
