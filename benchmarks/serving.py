@@ -74,8 +74,8 @@ async def stream_all(client: AsyncClient, requests: Sequence[Request]) -> None:
     await asyncio.gather(*map(stream, requests))
 
 
-async def stream_all_over_http(port: int, requests: Sequence[Request]) -> None:
-    """Streams completions over bare sockets. An SDK's parsing would take cores from the server that is measured."""
+async def stream_all_over_http(port: int, replies: list[tuple[Request, bytes]], requests: Sequence[Request]) -> None:
+    """Streams completions over bare sockets, into `replies`. They are parsed later, since that is the client's time."""
 
     async def stream(request: Request) -> None:
         options = {"max_tokens": request.max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -84,15 +84,19 @@ async def stream_all_over_http(port: int, requests: Sequence[Request]) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with closing(writer):
             writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode())
-            reply = await reader.read()
+            replies.append((request, await reader.read()))
+
+    await asyncio.gather(*map(stream, requests))
+
+
+def check_http_replies(replies: list[tuple[Request, bytes]]) -> None:
+    for request, reply in replies:
         # The gateway never splits an event between HTTP chunks.
         lines = [line.removeprefix(b"data: ") for line in reply.splitlines() if line.startswith(b"data: ")]
         assert lines[-1:] == [b"[DONE]"], reply[-500:]
         events = json.loads(b"[%b]" % b",".join(lines[:-1]))
         text = "".join(choice["text"] for event in events for choice in event["choices"])
         assert len(text.split()) == request.max_tokens
-
-    await asyncio.gather(*map(stream, requests))
 
 
 def blocking(loop: asyncio.Runner, stream: Callable[[Sequence[Request]], Coroutine[Any, Any, None]]) -> Run:
@@ -134,12 +138,15 @@ def rows(folder: Path) -> Iterator[Row]:
             if max_batch == 64:
                 list(threads.map(partial(upload, server), range(unused.stop)))
             client = AsyncClient(server.address)
+            replies: list[tuple[Request, bytes]] = []
             runs = {
                 "gRPC": blocking(loop, partial(stream_all, client)),
-                "HTTP": blocking(loop, partial(stream_all_over_http, flags["http_port"])),
+                "HTTP": blocking(loop, partial(stream_all_over_http, flags["http_port"], replies)),
             }
             for protocol, run in runs.items():
-                for name, rate in rates(sized, run).items():
+                found = rates(sized, run)
+                check_http_replies(replies)
+                for name, rate in found.items():
                     remark = f"{rate:,.0f} of {direct[name]:,.0f} tokens/s"
                     yield Row(f"Through {protocol}: {name}", rate / direct[name] * 100, "%", at_least=95, remark=remark)
             if ON_GPU and max_batch == 64:

@@ -1,6 +1,7 @@
 """Runs the gateway under uvicorn, as a command of its own or as a server's child process."""
 
 import asyncio
+import gc
 import logging
 import math
 import resource
@@ -126,5 +127,6 @@ async def _open_server(
         )
         if not (tls or is_loopback(settings.host)):
             log.warning("serving HTTP beyond loopback without TLS: keys and prompts travel in the clear")
+        gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
         async with aclosing(app.state.responses):
             yield _Uvicorn(config)

@@ -1,6 +1,7 @@
 """Describes an RPC as data, which either client can send: the request, how to read the reply, and whether to retry."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -26,8 +27,11 @@ class Call(Generic[T]):
 
 def build(cls: Callable[..., M], **values: Any) -> M:
     """Builds a protobuf message. If a field cannot hold its value, the error names that field."""
+    values = {name: tuple(value) if hasattr(value, "__next__") else value for name, value in values.items()}
+    with suppress(TypeError, ValueError, OverflowError):
+        return cls(**values)
     message: Any = cls()
-    for name, value in values.items():
+    for name, value in values.items():  # one at a time, which is several times slower
         try:
             message.MergeFrom(cls(**{name: value}))
         except UnicodeError as error:
