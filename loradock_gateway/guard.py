@@ -14,6 +14,9 @@ from loradock_gateway.settings import GatewaySettings
 # A paused tenant's requests may fill --max-connections, and these are the calls that end its pause.
 _RESERVED_PATHS = {"/v1/load_lora_adapter", "/resume"}
 _RESERVED_REQUESTS = 16
+# The event loop takes all requests of a burst through each step before any takes the next. Unpaced, the first of 64
+# reached the executor only after 70 ms, and running streams stood still as long.
+_STARTS_AT_ONCE = 4
 
 
 class Guard:
@@ -24,6 +27,7 @@ class Guard:
         self._settings = settings
         self._in_progress = TenantLimiter(settings.max_connections)
         self._reserve = TenantLimiter(_RESERVED_REQUESTS)
+        self._starting = asyncio.Semaphore(_STARTS_AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = logs.tenant.get()
@@ -40,6 +44,8 @@ class Guard:
             await self._serve(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._starting:
+            await asyncio.sleep(0)
         try:
             body = await self._read_body(scope, receive)
         except ApiError as error:
