@@ -24,6 +24,7 @@ from adapter_store.storage.folder import FolderBackend
 from adapter_store.validation import Verdict
 from loradock.formats.packed import read_packed
 from loradock.formats.profile import AddedToken, ModelChange, TextProfile, TokenizerChange
+from loradock.formats.task_head import HeadLayer, TaskHead
 from loradock.names import Reference
 from loradock.usage import Histogram, Tally, UsageKey
 from tests.support.replicas import digest
@@ -156,3 +157,18 @@ def test_usage_with_errors_and_latencies_still_opens(catalog):
     assert [one.percentile(50) for one in times] == pytest.approx([0.1, 2.0], rel=0.091)
     report = Table(catalog.backend, ExecutorReport).fresh(layout.executor(SCOPE.model_id, "gpu-1:50051"))
     assert (report.limits.max_rank, report.limits.accepted_bases, report.limits.ranks) == (32, ("other",), 2)
+
+
+@pytest.mark.parametrize("catalog", ["sample_v6"], indirect=True)
+def test_task_heads_still_open_and_keep_their_bytes(catalog):
+    classifier = TaskHead("classify", "last", (HeadLayer(2),), ("no", "zoë"), "sigmoid", pad_token_id=7)
+    text = {"prompts": {"query": "q: "}, "default_prompt": "query", "pools_prompt": False, "max_tokens": 9}
+    text |= {"as_chat": True, "add_generation_prompt": True}
+    embedder = TaskHead("embed", "mean", (HeadLayer(3, True, "tanh"),), normalize=True, dimensions=2, **text)
+    for name, head in {"classifier": classifier, "embedder": embedder}.items():
+        found = catalog.resolve(SCOPE, Reference(name))
+        packed = read_packed(b"".join(catalog.read_blob(found)))
+        assert (found.version.task, TextProfile.decode(packed.profile).task_head) == (head.task, head)
+        assert TextProfile(task_head=head).encode() == packed.profile
+        assert (packed.tensors["task_head.0.weight"] == np.float32(0.1)).all()
+    assert packed.tensors["task_head.0.bias"].tolist() == [2, 2, 2]

@@ -1,6 +1,7 @@
 """A manifest under any order of changes, beside a plain model of what is live, stored and rejected."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
@@ -226,3 +227,19 @@ def test_aliases_and_labels_have_limits():
         for n in range(33):
             manifest = transitions.set_labels(manifest, {f"a{n}": ""})
     assert len(manifest.aliases) == len(manifest.labels) == 32
+
+
+def test_a_canary_needs_two_versions_of_one_task_that_is_not_embedding():
+    manifest = Manifest()
+    for time, task in enumerate(["classify", "classify", "generate", "embed", "embed"], 1):
+        new = replace(version(str(time), time), task=task)
+        manifest = transitions.commit(manifest, new, ReleaseOptions(promote=time == 1), 10)
+    with pytest.raises(FailedPrecondition, match="is a classifier and the canary a text generator"):
+        transitions.set_canary(manifest, Event("canary", 3, 10, share=0.1))
+    split = transitions.set_canary(manifest, Event("canary", 2, 10, share=0.1))
+    with pytest.raises(FailedPrecondition, match="End the canary first"):
+        transitions.promote(split, Event("promote", 4, 11))
+    with pytest.raises(FailedPrecondition, match="cannot have a canary"):
+        transitions.set_canary(
+            transitions.roll_back(split, Event("rollback", 4, 11)), Event("canary", 5, 12, share=0.1)
+        )

@@ -1,5 +1,6 @@
 """A real store on S3 that tenants and base models share."""
 
+import json
 from functools import partial
 
 import pytest
@@ -193,6 +194,19 @@ def test_import_takes_text_files_but_none_from_above_the_allowed_prefix(shared, 
         with refused(errors.NotFound):
             stub(shared).GetTextProfile(request, **shared.key("acme"))
         zeta.delete("texts", model_id="two")
+
+
+def test_import_takes_the_modules_of_a_sentence_transformers_folder(shared, s3, tiny_adapters):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    files = {"modules.json": json.dumps(modules), "1_Pooling/config.json": '{"pooling_mode": "max"}'}
+    files |= {name: path.read_bytes() for name, path in adapter_files(tiny_adapters["b"]).items()}
+    for name, content in files.items():
+        s3.client().put_object(Bucket=s3.bucket, Key=f"inbox/zeta/vectors/{name}", Body=content)
+    with shared.user("zeta") as zeta:
+        version = zeta.upload("vectors", f"s3://{s3.bucket}/inbox/zeta/vectors", model_id="two").version
+        assert (version.task, version.text_changes) == ("embed", ("vectors: max pooling, normalised",))
+        zeta.delete("vectors", model_id="two")
 
 
 def test_hung_s3_is_unavailable_within_the_deadline_and_the_store_recovers(shared, s3, tiny_adapters):
