@@ -78,7 +78,7 @@ class ModelFiles:
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of the model's JSON files; empty if there is no such file."""
         try:
-            content = json.loads((self.folder / name).read_bytes())
+            content = json.loads((self.folder / name).read_bytes(), object_hook=_tagged_float)
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
@@ -179,3 +179,9 @@ def _fetch_range(hub_id: str, commit: str | None, name: str, start: int, count: 
 
 def _cause(error: Exception) -> str:
     return denied_access(error) or str(error).strip().partition("\n")[0]
+
+
+def _tagged_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`, as in Granite 4's config."""
+    is_tag = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(value["__float__"]) if is_tag else value

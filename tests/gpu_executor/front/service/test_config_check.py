@@ -27,10 +27,10 @@ print(json.dumps(refusals))
 
 
 def test_without_torch_each_family_passes_and_what_transformers_refuses_is_named(tmp_path):
-    configs = {family: AutoConfig.for_model(family).to_dict() for family in served_families()}
-    configs["mlp_bias"] = configs["llama"] | {"mlp_bias": "false"}
-    for name, config in configs.items():
-        write_config(tmp_path / name, config)
+    for family in served_families():
+        AutoConfig.for_model(family).save_pretrained(tmp_path / family)
+    assert "__float__" in (tmp_path / "granitemoehybrid/config.json").read_text()
+    write_config(tmp_path / "mlp_bias", AutoConfig.for_model("llama").to_dict() | {"mlp_bias": "false"})
     refusals = json.loads(subprocess.check_output([sys.executable, "-c", AS_THE_FRONT, tmp_path]))
     assert list(refusals) == ["mlp_bias"]
     assert refusals["mlp_bias"].startswith("config.json: ") and "mlp_bias" in refusals["mlp_bias"]
