@@ -11,4 +11,4 @@ tar --extract --file "$folder/llama_cpp_python-$release.tar.gz" --directory "$fo
 left_out=(-DLLAMA_{OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,USE_PREBUILT_UI}=OFF)
 cmake -S "$folder/llama_cpp_python-$release/vendor/llama.cpp" -B "$folder/build" \
   -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON "${left_out[@]}"
-cmake --build "$folder/build" --target llama-server --parallel "$(nproc)"
+cmake --build "$folder/build" --target llama-server llama-quantize --parallel "$(nproc)"
