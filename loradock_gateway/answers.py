@@ -12,6 +12,7 @@ from loradock_gateway.calls import NumberedPart, generate_all
 from loradock_gateway.models import adapter_of, client_of
 from loradock_gateway.parsing import Json
 from loradock_gateway.replies import Reply, json_in_steps
+from loradock_gateway.requests import CanaryFields
 from loradock_gateway.sizes import check_size, size_of, written
 from loradock_gateway.streams import COMMENT, EventStream
 
@@ -41,13 +42,17 @@ async def respond(request: Request, body: Body, reply: Reply, keep_alive: str = 
         return await _whole(parts, reply)
 
 
+def canary_key_of(request: Request, body: Body | CanaryFields) -> str | None:
+    return body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user()
+
+
 async def parts_of(request: Request, body: Body) -> AsyncGenerator[NumberedPart, None]:
     """Returns the answer's parts. The calls begin when the first is asked for."""
     logs.summary().ask_for(body.model)  # for the line of a request that ends before its calls begin
     arguments = body.arguments()
     prompts = body.prompts()
     arguments.update(adapter=await adapter_of(request, body.model))
-    canary_key = body.canary_key or request.headers.get(CANARY_KEY_HEADER) or body.end_user()
+    canary_key = canary_key_of(request, body)
     if not canary_key and len(prompts) > 1:  # they must all get one version
         canary_key = token_hex(8)
     arguments.update(canary_key=canary_key)

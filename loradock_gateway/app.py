@@ -12,6 +12,7 @@ from loradock.names import REQUEST_ID_METADATA
 from loradock_gateway import models, vllm_routes
 from loradock_gateway.answers import respond
 from loradock_gateway.anthropic import routes as anthropic_routes
+from loradock_gateway.decisions import routes as decisions_routes
 from loradock_gateway.errors import ApiError, api_error, json_response
 from loradock_gateway.folders import LoadRoot
 from loradock_gateway.gate import Gate, KeylessRules
@@ -24,6 +25,7 @@ from loradock_gateway.request_log import RequestLog
 from loradock_gateway.requests import ChatBody, ChoicesBody, CompletionBody
 from loradock_gateway.responses import routes as responses_routes
 from loradock_gateway.responses.store import open_store
+from loradock_gateway.scoring import routes as scoring_routes
 from loradock_gateway.settings import GatewaySettings
 from loradock_gateway.tenants import CheckedTenants
 from loradock_gateway.unserved import not_served
@@ -44,6 +46,8 @@ def make_app(client: AsyncClient, settings: GatewaySettings) -> FastAPI:
     app.include_router(_routes)
     app.include_router(responses_routes.routes)
     app.include_router(anthropic_routes.routes)
+    app.include_router(scoring_routes.routes)
+    app.include_router(decisions_routes.routes)
     app.include_router(models.routes)
     app.include_router(vllm_routes.routes)
     app.add_middleware(Guard, settings)

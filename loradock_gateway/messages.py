@@ -95,12 +95,12 @@ class ChatMessage(Shape):
         }
 
 
-def plain_messages(messages: list[ChatMessage]) -> list[Message]:
+def plain_messages(messages: list[ChatMessage], place: str = "messages") -> list[Message]:
     if not messages:
-        raise invalid("messages", "messages is empty. Give at least one.")
+        raise invalid(place, f"{place} is empty. Give at least one.")
     for index, message in enumerate(messages):
         if message.content is None and message.role != "assistant":
-            param = f"messages[{index}].content"
+            param = f"{place}[{index}].content"
             raise ApiError(400, f"{param}: a {message.role} message needs it.", "missing_required_parameter", param)
     return [message.plain() for message in messages]
 

@@ -49,6 +49,7 @@ class Base:
             "root": root or self.id,
             "parent": self.names[0] if version else None,
             "max_model_len": self.max_model_len,
+            "task": version.task if version else "generate",
         }
 
 

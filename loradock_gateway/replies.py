@@ -10,6 +10,7 @@ from secrets import token_hex
 from typing import ClassVar, Protocol
 
 from loradock.client import Candidate, Choice, Generation, Prompt, ToolCall, ToolCallDelta, Usage
+from loradock.client.scores import Scored
 from loradock_gateway.errors import ApiError
 from loradock_gateway.offsets import TextOffsets
 from loradock_gateway.parsing import Json
@@ -44,7 +45,7 @@ def json_in_steps(reply: Json) -> str:
     return "{" + ", ".join(fields) + "}"
 
 
-def adapter_fields(part: Generation) -> Json:
+def adapter_fields(part: Generation | Scored) -> Json:
     fields: Json = {}
     if part.adapter_digest:
         fields["system_fingerprint"] = part.adapter_digest

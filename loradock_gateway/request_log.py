@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loradock.client import Generation
+from loradock.client.scores import Scored
 from loradock.errors import LoradockError
 from loradock.names import REQUEST_ID_METADATA
 from loradock.serving import logs
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _MAX_PATH_LENGTH = 200
 _HUNG_UP = 499  # nginx's status for a caller who left before the reply began
+
+Result = TypeVar("Result", bound=Scored)
 
 
 class RequestLog:
@@ -81,6 +84,22 @@ async def logged(
         if summary.prompt_tokens is None and "version" in error.metadata:  # no part has come
             _note_error(summary, error.metadata)
         raise
+
+
+async def logged_result(call: Awaitable[Result]) -> Result:
+    """Returns the result of a call that generates nothing, and keeps what it or its error says for the line."""
+    summary = logs.summary()
+    try:
+        result = await call
+    except LoradockError as error:
+        if "version" in error.metadata:
+            _note_error(summary, error.metadata)
+        raise
+    if result.adapter_version:
+        summary.adapter = result.adapter_name
+        summary.version = result.adapter_version
+    summary.prompt_tokens = result.usage.prompt_tokens
+    return result
 
 
 def _note_part(summary: logs.RequestSummary, part: Generation) -> None:

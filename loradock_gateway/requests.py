@@ -16,8 +16,16 @@ MAX_CHOICES = 2048  # prompts times n
 _OPENAI_TEMPERATURE = 1.0
 _OPENAI_COMPLETION_TOKENS = 16
 
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Truncation = Annotated[int, Field(ge=-1, lt=2**31)]
 
-def _as_list(value: Any) -> Any:
+
+def check_truncation(truncate_prompt_tokens: int | None) -> None:
+    if truncate_prompt_tokens == 0:  # gRPC would keep all of the prompt
+        raise invalid("truncate_prompt_tokens", "truncate_prompt_tokens must be at least 1, or -1 for what fits.")
+
+
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -29,7 +37,7 @@ class _Sampling(Shape):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    stop: Annotated[Items[str], BeforeValidator(_as_list)] | None = None
+    stop: Annotated[Items[str], BeforeValidator(as_list)] | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     stop_token_ids: Items[Count] | None = None
@@ -38,11 +46,11 @@ class _Sampling(Shape):
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    truncate_prompt_tokens: Truncation | None = None
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None  # gRPC takes none to mean all
-    bad_words: Annotated[Items[str], BeforeValidator(_as_list)] | None = None
+    bad_words: Annotated[Items[str], BeforeValidator(as_list)] | None = None
     cache_salt: str | None = None
-    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    priority: Priority | None = None
 
 
 class _StreamOptions(Shape):
@@ -52,7 +60,23 @@ class _StreamOptions(Shape):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Sampling, ConstraintFields):
+class CanaryFields(Shape):
+    """Holds the fields that can keep a caller on one side of a canary."""
+
+    canary_key: str | None = None
+    # OpenAI's names for the end user. They only stand in for the canary's key, so any value will do.
+    safety_identifier: Any = None
+    user: Any = None
+
+    def end_user(self) -> str | None:
+        """Returns the end user's id, in a form that a canary's key may have."""
+        user = self.safety_identifier or self.user
+        if not isinstance(user, str | int):
+            return None
+        return str(user)[:MAX_KEY_LENGTH].encode(errors="replace").decode()
+
+
+class GenerationBody(_Sampling, ConstraintFields, CanaryFields):
     """Holds what every route that generates takes."""
 
     LABELS: ClassVar = {
@@ -73,17 +97,6 @@ class GenerationBody(_Sampling, ConstraintFields):
     stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
     top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = None
     logit_bias: Entries[float] = Field(default_factory=dict)
-    canary_key: str | None = None
-    # OpenAI's names for the end user. They only stand in for the canary's key, so any value will do.
-    safety_identifier: Any = None
-    user: Any = None
-
-    def end_user(self) -> str | None:
-        """Returns the end user's id, in a form that a canary's key may have."""
-        user = self.safety_identifier or self.user
-        if not isinstance(user, str | int):
-            return None
-        return str(user)[:MAX_KEY_LENGTH].encode(errors="replace").decode()
 
     @abstractmethod
     def prompts(self) -> list[Any]:
@@ -91,8 +104,7 @@ class GenerationBody(_Sampling, ConstraintFields):
 
     def arguments(self) -> Json:
         """Returns the arguments of `AsyncClient.generate`, less the prompt and the adapter."""
-        if self.truncate_prompt_tokens == 0:  # gRPC would keep all of the prompt
-            raise invalid("truncate_prompt_tokens", "truncate_prompt_tokens must be at least 1, or -1 for what fits.")
+        check_truncation(self.truncate_prompt_tokens)
         return self.model_dump(include=set(_Sampling.model_fields), exclude_none=True) | {
             "top_k": 0 if self.top_k == -1 else self.top_k,  # both spell "off"
             "logit_bias": {_token_id(key): bias for key, bias in self.logit_bias.items()},

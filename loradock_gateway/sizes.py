@@ -5,6 +5,7 @@ so a small request can ask for very many.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from loradock.client import Choice, Generation, Prompt
 from loradock.serving.lanes import Lane
@@ -14,6 +15,8 @@ MAX_REPLY_SIZE = 2_000_000  # 250 prompts of 4,000 tokens with one candidate eac
 _INLINE_SIZE = 2000  # up to a few milliseconds of work
 # It has few threads, because each busy one takes time with the interpreter from the streams.
 _writer = Lane("write", 2, max_per_tenant=1)
+
+T = TypeVar("T")
 
 
 def size_of(part: Generation) -> int:
@@ -27,7 +30,7 @@ def check_size(size: int) -> None:
         raise ApiError(400, f"{message} Ask for fewer prompts, samples or logprobs.", "reply_too_large")
 
 
-async def written(size: int, write: Callable[[], str]) -> str:
+async def written(size: int, write: Callable[[], T]) -> T:
     if size <= _INLINE_SIZE:
         return write()
     return await _writer.start(write)

@@ -7,10 +7,10 @@ from loradock.names import quote
 
 # By the reason that a caller is given.
 ROUTES = {
-    "It only generates text.": """
-        /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank /generative_scoring
-        /v1/decisions /v1/systemone /v1/audio/transcriptions /v1/audio/translations /v1/realtime /reset_mm_cache
-        /reset_encoder_cache""",
+    "It only reads text.": """
+        /v1/audio/transcriptions /v1/audio/translations /v1/realtime /reset_mm_cache /reset_encoder_cache""",
+    "Use /v1/embeddings.": "/v2/embed",
+    "Use /v1/decisions.": "/generative_scoring /v1/systemone",
     "The base model's weights never change. Train a LoRA adapter, and send it to /v1/load_lora_adapter.": """
         /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update /start_draft_weight_update
         /update_weights /finish_weight_update /update_weight_version /weight_info /weight_checker /get_world_size""",
@@ -58,6 +58,17 @@ FIELDS: dict[str, list[Any]] = {
     "vllm_xargs": [{}],
 }
 
+# Of the routes that embed, classify and score, in the same form.
+POOLING_FIELDS: dict[str, list[Any]] = {
+    "padding": ["do_not_pad"],
+    "truncation_side": ["right"],
+    "max_tokens_per_query": [0],
+    "max_tokens_per_doc": [0],
+    "chat_template": [],
+    "mm_processor_kwargs": [{}],
+    "media_io_kwargs": [{}],
+}
+
 _REASONS = {path: reason for reason, paths in ROUTES.items() for path in paths.split()}
 
 
@@ -65,5 +76,5 @@ def not_served(method: str, path: str) -> str:
     """Returns the message for a route that the gateway does not have."""
     if reason := _REASONS.get(re.sub(r"^/v1/responses/[^/]+/", "/v1/responses/ID/", path)):
         return f"{method} {quote(path)} is a route of vLLM that is not supported by loradock. {reason}"
-    served = "POST /v1/completions, POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
-    return f"{method} {quote(path)} is not supported. Of OpenAI's API, there are {served}."
+    served = "POST /v1/completions, /v1/chat/completions, /v1/responses, /v1/embeddings and /v1/decisions"
+    return f"{method} {quote(path)} is not supported. Of OpenAI's API, there are {served}, and GET /v1/models."

@@ -233,7 +233,7 @@ def test_bad_bodies_and_paths_get_openai_errors(gateway, served):
     for body in (rb'{"model": "a", "prompt": "\ud800"}', b'{"model": "a", "prompt": "x", "temperature": NaN}', b"{}"):
         assert post(gateway, body, key)[0] == 400
     assert post(gateway, bytes(70_000)) == post(gateway, iter([bytes(70_000)])) == (413, "request_too_large")
-    assert post(gateway, b"{}", path="/v1/embeddings") == (404, "unknown_url")
+    assert post(gateway, b"{}", path="/v1/moderations") == (404, "unknown_url")
 
 
 def test_health_needs_no_key(gateway):
