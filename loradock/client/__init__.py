@@ -7,6 +7,17 @@ Each method is written once, in a `*_methods.py` file, where it builds its reque
 from loradock.client.calls import Message
 from loradock.client.clients import AsyncClient, Client
 from loradock.client.comparing import Comparison, Difference
+from loradock.client.comparing_scores import (
+    LabelComparison,
+    LabelDifference,
+    RewardComparison,
+    RewardDifference,
+    ScoreComparison,
+    TokenComparison,
+    TokenDifference,
+    VectorComparison,
+    VectorDifference,
+)
 from loradock.client.folders import FolderUpload
 from loradock.client.results import (
     Adapter,
@@ -68,6 +79,8 @@ __all__ = [
     "FolderUpload",
     "Garbage",
     "Generation",
+    "LabelComparison",
+    "LabelDifference",
     "Latency",
     "Message",
     "Metrics",
@@ -77,9 +90,14 @@ __all__ = [
     "Ranking",
     "ReleaseEvent",
     "ReplacedKernel",
+    "RewardComparison",
+    "RewardDifference",
+    "ScoreComparison",
     "SlotStatus",
     "Status",
     "Stream",
+    "TokenComparison",
+    "TokenDifference",
     "Tokenized",
     "ToolCall",
     "ToolCallDelta",
@@ -89,5 +107,7 @@ __all__ = [
     "Usage",
     "UsageRecord",
     "UsageReport",
+    "VectorComparison",
+    "VectorDifference",
     "WaitingAdapter",
 ]

@@ -1,31 +1,28 @@
-"""Runs prompts through two versions, and measures how far their answers differ."""
+"""Runs prompts through two text generators, and measures how far their answers differ."""
 
-import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
-from loradock.client.calls import Message
+from loradock.client.limiter import Limiter
 from loradock.client.results import AdapterVersion, Generation
-from loradock.errors import InvalidArgument, ResourceExhausted
+from loradock.client.scoring_methods import Input
+from loradock.errors import InvalidArgument
+from loradock.formats.task_head import TASK_NOUNS
 
 MAX_PROMPTS = 10_000
 MAX_CONCURRENCY = 256
-# Seconds between the tries of a call that finds no room while no other call of the comparison is open.
-_PAUSES = (0.02, 0.1, 0.5, 1, 2, 4, 8, 15, 30)
-
-_Prompt = str | Sequence[Message]
+DEFAULT_MAX_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class Difference:
     """Describes how the two answers to one prompt differ."""
 
-    prompt: _Prompt
+    prompt: Input
     first: Generation
     second: Generation
     identical: bool
@@ -44,25 +41,45 @@ class Comparison:
     identical: int  # the number of prompts that got the same answer from both
     similarity: float  # the mean over the prompts, as is `logprob_gap`
     logprob_gap: float | None
+    kind: Literal["answers"] = "answers"
 
 
-def check_limits(prompts: Sequence[_Prompt], concurrency: int) -> None:
+def check_limits(prompts: Sequence[Input], concurrency: int) -> None:
     if isinstance(prompts, str) or not 1 <= len(prompts) <= MAX_PROMPTS:
         raise InvalidArgument(f"Give a list of 1 to {MAX_PROMPTS:,} prompts.", "OUT_OF_RANGE")
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise InvalidArgument(f"concurrency must be from 1 to {MAX_CONCURRENCY}.", "OUT_OF_RANGE")
 
 
+def shared_task(first: AdapterVersion | None, second: AdapterVersion | None) -> str:
+    """Returns the task that both versions have, or raises InvalidArgument. None is the base model."""
+    one, other = (version.task if version else "generate" for version in (first, second))
+    if one != other:
+        raise InvalidArgument(
+            f"{_reference(first) or 'The base model'} is {TASK_NOUNS.get(one, one)}, and "
+            f"{_reference(second) or 'the base model'} is {TASK_NOUNS.get(other, other)}. "
+            "Only two versions with the same task can be compared.",
+            "WRONG_TASK",
+        )
+    return one
+
+
+def check_unused(task: str, **is_set: bool) -> None:
+    """Refuses an option that is set although it means nothing for this task."""
+    if name := next(filter(is_set.get, is_set), None):
+        raise InvalidArgument(f"{name} does not apply to {TASK_NOUNS.get(task, task)}. Leave it out.", "BAD_REQUEST")
+
+
 def compare(
     generate: Callable[..., Generation],
     first: AdapterVersion | None,
     second: AdapterVersion | None,
-    prompts: Sequence[_Prompt],
+    prompts: Sequence[Input],
     sampling: Mapping[str, Any],
     concurrency: int,
 ) -> Comparison:
     """Compares two versions on each prompt. `generate` is a blocking client's, and `sampling` holds its keywords."""
-    pair = _Pair(_Limiter(generate, concurrency), _reference(first), _reference(second), sampling)
+    pair = _Pair(Limiter(generate, concurrency), _reference(first), _reference(second), sampling)
     threads = ThreadPoolExecutor(concurrency)
     try:
         differences = tuple(threads.map(pair.run, range(1, len(prompts) + 1), prompts))
@@ -83,55 +100,17 @@ def _reference(version: AdapterVersion | None) -> str | None:
     return f"{version.name}@{version.version}" if version else None
 
 
-class _Limiter:
-    """Generates for several threads, with no more calls open than the executor has had room for."""
-
-    def __init__(self, generate: Callable[..., Generation], limit: int) -> None:
-        self._generate = generate
-        self._limit = limit
-        self._open = 0
-        self._changed = threading.Condition()
-        self._pauses = iter(_PAUSES)  # restarted after each answer
-
-    def generate(self, prompt: _Prompt | Sequence[int], **options: Any) -> Generation:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._open < self._limit)
-                self._open += 1
-            try:
-                answer = self._generate(prompt, **options)
-                self._pauses = iter(_PAUSES)
-                return answer
-            except ResourceExhausted as error:
-                if not (error.found_no_room and self._back_off()):
-                    raise
-            finally:
-                with self._changed:
-                    self._open -= 1
-                    self._changed.notify()
-
-    def _back_off(self) -> bool:
-        """Lowers the limit after a refusal, or waits if that call was the only one. Returns whether to try again."""
-        with self._changed:
-            others = self._open - 1
-            self._limit = max(min(self._limit, others), 1)
-            pause = 0 if others else next(self._pauses, None)
-        if pause:
-            time.sleep(pause)
-        return pause is not None
-
-
 @dataclass(frozen=True)
 class _Pair:
-    limiter: _Limiter
+    limiter: Limiter[Generation]
     first: str | None
     second: str | None
     sampling: Mapping[str, Any]
 
-    def run(self, number: int, prompt: _Prompt) -> Difference:
+    def run(self, number: int, prompt: Input) -> Difference:
         try:
-            first = self.limiter.generate(prompt, adapter=self.first, echo=True, **self.sampling)
-            second = self.limiter.generate(prompt, adapter=self.second, echo=True, **self.sampling)
+            first = self.limiter.call(prompt, adapter=self.first, echo=True, **self.sampling)
+            second = self.limiter.call(prompt, adapter=self.second, echo=True, **self.sampling)
         except InvalidArgument as error:
             raise InvalidArgument(f"Prompt {number}: {error.message}", error.reason) from None
         pairs = zip(first.token_ids, second.token_ids, strict=False)
@@ -153,7 +132,7 @@ class _Pair:
         if first.token_ids == second.token_ids:
             return fmean(first.logprobs) - fmean(second.logprobs)
         try:
-            scored = self.limiter.generate(
+            scored = self.limiter.call(
                 [*first.prompt.token_ids, *first.token_ids],
                 adapter=self.second,
                 max_tokens=1,

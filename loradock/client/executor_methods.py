@@ -10,6 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from loradock.client import comparing
 from loradock.client.calls import Call, Message, build
 from loradock.client.comparing import Comparison
+from loradock.client.comparing_scores import ScoreComparison, compare_scores
 from loradock.client.declaring import blocking, streaming, unary
 from loradock.client.prompts import Json, affinity, as_json, chat_fields, input_field, refusal, request_metadata
 from loradock.client.results import Generation, Metrics, Status, Tokenized, Unloaded, read
@@ -229,22 +230,38 @@ class ExecutorMethods:
         self: Any,
         first: str | None,
         second: str | None,
-        prompts: Sequence[str | Sequence[Message]],
+        prompts: Sequence[str | Sequence[int] | Sequence[Message]],
         *,
-        max_tokens: int = 128,
+        max_tokens: int = comparing.DEFAULT_MAX_TOKENS,
         temperature: float = 0,
         seed: int = 0,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
         concurrency: int = 8,
         timeout: float | None = None,
-    ) -> Comparison:
+    ) -> Comparison | ScoreComparison:
         """Runs each prompt through two versions, and measures how far the answers differ. None is the base model.
 
         `first` and `second` are resolved once, at the start, and a bare name means its current version. `timeout` is
-        for each answer.
+        for each call. Both must have the same task, and the result's `kind` says what was compared: `answers`,
+        `labels`, `tokens`, `rewards` or `vectors`. The sampling options are for text generators, and `prompt_name` and
+        `truncate_prompt_tokens` for the others.
         """
         comparing.check_limits(prompts, concurrency)
         model_id = self.status().executor.model_id
         one, other = (None if name is None else self.resolve(name, model_id=model_id) for name in (first, second))
+        task = comparing.shared_task(one, other)
+        if one and other and task != "generate":
+            has_length = max_tokens != comparing.DEFAULT_MAX_TOKENS
+            comparing.check_unused(task, max_tokens=has_length, temperature=temperature != 0, seed=seed != 0)
+            method = self.embed if task == "embed" else self.classify
+            call = partial(
+                method, prompt_name=prompt_name, truncate_prompt_tokens=truncate_prompt_tokens, timeout=timeout
+            )
+            return compare_scores(call, one, other, prompts, concurrency)
+        comparing.check_unused(
+            task, prompt_name=prompt_name is not None, truncate_prompt_tokens=bool(truncate_prompt_tokens)
+        )
         sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         return comparing.compare(partial(self.generate, timeout=timeout), one, other, prompts, sampling, concurrency)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from loradock.client import Choice, Comparison, Generation, comparing
+from loradock.client import Choice, Comparison, Generation, comparing, limiter
 from loradock.client.results import Prompt
 from loradock.errors import ResourceExhausted
 
@@ -48,7 +48,7 @@ def test_every_prompt_is_answered_within_the_room_that_the_executor_has(room: in
 
 @pytest.mark.parametrize(("reason", "tries"), [("TENANT_LIMIT", 3), ("RESULT_TOO_LARGE", 1)])
 def test_a_comparison_that_never_finds_room_fails(monkeypatch: pytest.MonkeyPatch, reason: str, tries: int) -> None:
-    monkeypatch.setattr(comparing, "_PAUSES", (0, 0))
+    monkeypatch.setattr(limiter, "_PAUSES", (0, 0))
     executor = Limited(0, 0, reason)
     with pytest.raises(ResourceExhausted):
         compare(executor, ["one"], 8)
