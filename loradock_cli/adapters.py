@@ -23,16 +23,17 @@ from loradock_cli.terminal import (
     table,
 )
 
-_COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", ""]
+_COLUMNS = [">Version", "Type", "Ranks", ">Size", "Digest", "Uploaded", "Task", ""]
 
 
 def _cells(version: AdapterVersion, remarks: list[str]) -> list[object]:
     if not version.version:
-        return ["-", "", "", "", "", "", ", ".join(["only staged", *remarks])]
+        return ["-", "", "", "", "", "", "", ", ".join(["only staged", *remarks])]
     ranks = ", ".join(map(str, version.ranks))
     uploaded = local_time(version.create_time)
     size = format_bytes(version.size_bytes)
-    return [version.version, version.dtype, ranks, size, short_digest(version.digest), uploaded, ", ".join(remarks)]
+    digest = short_digest(version.digest)
+    return [version.version, version.dtype, ranks, size, digest, uploaded, version.task, ", ".join(remarks)]
 
 
 def _labels(adapter: Adapter) -> list[str]:
@@ -125,6 +126,7 @@ def _facts(adapter: Adapter) -> list[tuple[str, str]]:
 
 def _version_facts(version: AdapterVersion) -> list[tuple[str, str]]:
     facts = [
+        ("Task", version.task),
         ("Base model", version.model_id),
         ("Base weights", version.base_fingerprint or "not recorded, so it runs on any. Upload it again to mend that."),
         ("Digest", version.digest),

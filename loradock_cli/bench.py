@@ -15,7 +15,7 @@ from loradock.client import AsyncClient, Usage
 from loradock.errors import LoradockError
 from loradock_cli.connection import Connection, client_command
 from loradock_cli.flags import FiniteNumber
-from loradock_cli.terminal import console, counted, print_json, progress_bar, table, text
+from loradock_cli.terminal import console, counted, print_json, progress_bar, say, table, text
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 _LATENCIES = {"first_token_ms": "First token", "between_tokens_ms": "Between tokens", "request_ms": "Whole request"}
@@ -45,7 +45,11 @@ class Timing:
 
 @client_command("bench")
 @click.option(
-    "--adapter", "-a", "adapters", multiple=True, help="An adapter to call. Repeatable. Default: every stored adapter."
+    "--adapter",
+    "-a",
+    "adapters",
+    multiple=True,
+    help="An adapter to call. Repeatable. Default: every stored adapter that generates text.",
 )
 @click.option(
     "--mix",
@@ -123,7 +127,7 @@ async def _measure(
     async with connection.async_client(retries=0) as client:  # a retry would hide a failure inside a latency
         server = (await client.status()).executor
         if not adapters and load.base_share < 1:
-            adapters = [adapter.name async for adapter in client.adapters(model_id=server.model_id)]
+            adapters = await _text_generators(client, server.model_id)
         waiting = iter(plan(adapters, load))
 
         async def keep_one_open() -> None:
@@ -139,6 +143,14 @@ async def _measure(
         seconds = time.perf_counter() - start
     report = {"model_id": server.model_id, "device": server.device, "load": load, **summarise(timings, seconds)}
     return report | {"failed": len(failures), "failures": Counter(error.reason for error in failures)}, failures
+
+
+async def _text_generators(client: AsyncClient, model_id: str) -> list[str]:
+    stored = [adapter async for adapter in client.adapters(model_id=model_id)]
+    names = [adapter.name for adapter in stored if adapter.current.task == "generate"]
+    if len(names) < len(stored):
+        say(f"Left out {counted(len(stored) - len(names), 'adapter')} that cannot generate text.", err=True, dim=True)
+    return names
 
 
 async def _request(client: AsyncClient, adapter: str | None, load: Load) -> Timing:

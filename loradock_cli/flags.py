@@ -52,6 +52,13 @@ def read_labels(context: click.Context, option: click.Parameter, pairs: tuple[st
     return dict(pair.split("=", 1) for pair in pairs)
 
 
+def read_token_ids(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
+    try:
+        return None if value is None else [int(word) for word in value.replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter("give whole numbers, as in 1,2,3") from None
+
+
 def options(*classes: Any) -> list[click.Parameter]:
     """Returns an option for each field of the classes. If two fields have the same name, the first is used."""
     found: dict[str, click.Parameter] = {}

@@ -9,19 +9,13 @@ import click
 
 from loradock.client import Choice, Generation, Message
 from loradock.names import quote
+from loradock_cli.answers import say_if_stale, say_version
 from loradock_cli.connection import Connection, client_command
-from loradock_cli.flags import FiniteNumber
+from loradock_cli.flags import FiniteNumber, read_token_ids
 from loradock_cli.terminal import clean, console, print_json, say, table
 from loradock_cli.text_input import read_text
 
 _CONSTRAINTS = ("json_schema", "json_object", "regex", "choices", "grammar")
-
-
-def _token_ids(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
-    try:
-        return None if value is None else [int(word) for word in value.replace(",", " ").split()]
-    except ValueError:
-        raise click.BadParameter("give whole numbers, as in 1,2,3") from None
 
 
 def _schema(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -57,7 +51,7 @@ def _read_file(path: str) -> str:
 )
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
 @click.option("--system", help="Send this system message first. Implies --chat.")
-@click.option("--prompt-ids", callback=_token_ids, metavar="1,2,3", help="Send these token ids instead of PROMPT.")
+@click.option("--prompt-ids", callback=read_token_ids, metavar="1,2,3", help="Send these token ids instead of PROMPT.")
 @click.option("--max-tokens", type=int, help="The longest answer, in tokens. Default: the rest of the context.")
 @click.option("--temperature", type=float, help="The sampling temperature. 0 is greedy.")
 @click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens. 0 turns it off.")
@@ -68,7 +62,7 @@ def _read_file(path: str) -> str:
 @click.option("--frequency-penalty", type=float, help="Penalise each token by how often the answer has it.")
 @click.option("--seed", type=int, help="Make the sampling repeatable.")
 @click.option("--stop", multiple=True, help="End the text before this string. Repeatable.")
-@click.option("--stop-token-ids", callback=_token_ids, metavar="1,2,3", help="End at any of these tokens.")
+@click.option("--stop-token-ids", callback=read_token_ids, metavar="1,2,3", help="End at any of these tokens.")
 @click.option("--ignore-eos", is_flag=True, help="Carry on past the end-of-sequence token.")
 @click.option("--json-schema", callback=_schema, metavar="FILE|JSON", help="Answer with JSON that fits this schema.")
 @click.option("--json-object", is_flag=True, help="Answer with any JSON object.")
@@ -122,16 +116,10 @@ def generate(
             if live and parts and not "".join(part.text for part in parts).endswith("\n"):
                 _write("\n")
     answer = Generation.join(parts)
-    if answer.adapter_stale:
-        say(
-            f"The adapter store is unreachable, so the last known version ({answer.adapter_version}) answered. "
-            "It may have been replaced or deleted.",
-            err=True,
-        )
+    say_if_stale(answer)
     if as_json:
         return print_json({**asdict(answer.choices[0]), **asdict(answer)})
-    if answer.adapter_name and options["adapter"] != (served := f"{answer.adapter_name}@{answer.adapter_version}"):
-        say(f"Answered by {served}", err=True, dim=True)
+    say_version(answer, options["adapter"])
     if isinstance(request, str) and all(len(one.token_ids) == 1 and not one.text for one in answer.choices):
         say("The model added nothing to the prompt. To ask a chat model a question, add --chat.", err=True, dim=True)
     for choice in answer.choices:

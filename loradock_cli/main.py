@@ -13,7 +13,7 @@ from loradock_cli.terminal import clean
 
 # Each command's module, which is imported only when the command is used.
 _COMMANDS = {
-    "Use a server": {"generate": "generate", "compare": "compare", "status": "status", "bench": "bench"},
+    "Use a server": {name: name for name in ("generate", "classify", "embed", "compare", "status", "bench")},
     "Manage adapters": {
         "upload": "upload",
         "validate": "upload",

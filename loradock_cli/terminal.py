@@ -24,6 +24,15 @@ def clean(text: str, keep: str = "") -> str:
     return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else f"\\x{ord(found[0]):02x}", text)
 
 
+def one_line(text: str) -> str:
+    """Spells out all that is not printable, line ends and direction marks too, so the text stays within its cell."""
+    return text if text.isprintable() else "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+def label_list(labels: Sequence[str]) -> str:
+    return ", ".join(map(one_line, labels)) or "(none)"
+
+
 def say(text: str, *, err: bool = False, **style: Any) -> None:
     click.secho(clean(text), err=err, **style)
 

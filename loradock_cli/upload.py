@@ -1,5 +1,6 @@
 """`loradock upload` and `loradock validate`, which share their sources, options and report."""
 
+import csv
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,6 +16,18 @@ from loradock_cli.terminal import console, counted, print_json, progress_bar, sa
 
 if TYPE_CHECKING:
     from loradock.client import FolderUpload, Upload
+
+
+def _class_names(context: click.Context, option: click.Parameter, value: str | None) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    try:
+        names = tuple(name.strip() for name in next(csv.reader([value], skipinitialspace=True, strict=True)))
+    except csv.Error as error:
+        raise click.BadParameter(f"it is not one line of comma-separated names: {error}") from None
+    if not (names and all(names)):
+        raise click.BadParameter("a name is empty. Write one for each label, as in billing,bug,other")
+    return names
 
 
 def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +49,21 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
             help="Use the base model's tokenizer, chat template, end tokens and sampling defaults, not the adapter's.",
         ),
         click.option("--text-only", is_flag=True, help="Drop what the adapter trained in a vision tower."),
+        click.option(
+            "--class-names",
+            callback=_class_names,
+            metavar="A,B,C",
+            help="A classifier's labels, in the order of its logits. Put a name that has a comma in double quotes. "
+            "Default: those in the folder's config.json.",
+        ),
+        click.option(
+            "--multi-label", is_flag=True, help="The classifier's labels are independent, so several may apply at once."
+        ),
+        click.option(
+            "--pooling",
+            type=click.Choice(["last", "mean"]),
+            help="How an embedding adapter makes one vector of its tokens, if its folder does not say.",
+        ),
         click.option(
             "--ignore",
             multiple=True,
@@ -122,7 +150,7 @@ def _upload_each(connection: Connection, name: str, source: str, as_json: bool, 
     if as_json:
         print_json({"uploads": results})
     else:
-        console().print(table(["Folder", "Version", "Result"], map(_result_cells, results)))
+        console().print(table(["Folder", "Version", "Task", "Result"], map(_result_cells, results)))
         stored = sum(not result.upload.is_deleted for result in results if result.upload)
         say(f"{stored} of {counted(len(results), 'adapter')} stored.", bold=True)
     if failed:
@@ -133,7 +161,7 @@ def _upload_each(connection: Connection, name: str, source: str, as_json: bool, 
 def _result_cells(result: "FolderUpload") -> tuple[Any, ...]:
     upload = result.upload
     if upload is None:
-        return result.folder, result.name, text(f"failed: {result.error}", "red")
+        return result.folder, result.name, "", text(f"failed: {result.error}", "red")
     state = "current" if result.is_promoted else "not current" if upload.unchanged else "staged"
     lines = [f"unchanged, {state}" if upload.unchanged else state]
     if upload.is_deleted:
@@ -141,7 +169,7 @@ def _result_cells(result: "FolderUpload") -> tuple[Any, ...]:
     if upload.removed_versions:
         lines.append(f"Deleted {counted(len(upload.removed_versions), 'older version')}.")
     lines += [f"Warning: {warning}" for warning in upload.report.warnings]
-    return result.folder, f"{result.name}@{upload.version.version}", "\n".join(lines)
+    return result.folder, f"{result.name}@{upload.version.version}", upload.version.task, "\n".join(lines)
 
 
 @click.command()
@@ -157,6 +185,9 @@ def validate(
     expert_layout: str | None,
     base_text: bool,
     text_only: bool,
+    class_names: tuple[str, ...],
+    multi_label: bool,
+    pooling: str | None,
     ignore: tuple[str, ...],
     max_expanded_size: int | None,
     as_json: bool,
@@ -171,7 +202,15 @@ def validate(
 
     with open_source(source, max_expanded_size) as files:
         options = validation.PackOptions(
-            fp8=fp8, pad=pad, expert_layout=expert_layout or "", base_text=base_text, text_only=text_only, ignore=ignore
+            fp8=fp8,
+            pad=pad,
+            expert_layout=expert_layout or "",
+            base_text=base_text,
+            text_only=text_only,
+            ignore=ignore,
+            class_names=class_names,
+            multi_label=multi_label,
+            pooling=pooling or "",
         )
         verdict = validation.validate(files, model, options, files.unused)
     if as_json:
@@ -197,6 +236,7 @@ def _progress(name: str) -> Iterator[Callable[[int, int], None]]:
 
 def _print_report(report: dict[str, Any]) -> None:
     rows: list[tuple[Any, Any]] = [
+        ("Task", report["task"]),
         ("Modules", f"{report['module_count']:,}: {', '.join(report['modules'])}"),
         ("Ranks", ", ".join(map(str, report["ranks"])) or "none"),
         ("Packed", f"{format_bytes(report['size_bytes'])} of {report['dtype']}"),
