@@ -16,7 +16,7 @@ from testkit.engine import LocalEngine
 from testkit.models import Reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTERS = {folder.name: folder for folder in sorted((Path(__file__).parents[1] / "examples/adapters").iterdir())}
+ADAPTERS = {name: Path(__file__).parents[1] / "examples/adapters" / name for name in ("json", "pirate", "shouting")}
 # --quantization, --kv-cache-dtype, and the kinds of adapter.
 CASES = [
     ("none", "auto", ("16-bit", "FP8", "no")),

@@ -1,4 +1,4 @@
-"""Trains the demo's three adapters with PEFT, in a minute or two each on a CPU.
+"""Trains the demo's three chat adapters with PEFT, in a minute or two each on a CPU.
 
     python examples/train_adapters.py [pirate] [json] [shouting]
 

@@ -1,4 +1,4 @@
-"""`loradock demo`: the whole stack in this process, three adapters, and one prompt through all of them at once."""
+"""`loradock demo`: the whole stack in this process, one prompt through three adapters at once, and a classifier."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ from loradock.serving.settings import ServerSettings
 from loradock.settings import MIB, Bytes, format_bytes
 from loradock_cli.extras import require
 from loradock_cli.servers import embedded
-from loradock_cli.terminal import console, progress_bar, say, text
+from loradock_cli.terminal import console, print_rows, progress_bar, say, text
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -30,6 +30,13 @@ if TYPE_CHECKING:
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ADAPTERS = ("pirate", "json", "shouting")
 _FP8_ADAPTER = "pirate"
+_CLASSIFIER = "router"
+_TICKETS = (  # it was not trained on these
+    "You took the money from my card twice.",
+    "The app freezes when I open the settings.",
+    "My parcel still has not come.",
+    "I cannot sign in any more.",
+)
 _BASE = "base model"
 _COLOURS = ("default", "yellow", "cyan", "magenta")
 _PIPED_WIDTH = 100
@@ -49,7 +56,7 @@ _PIPED_WIDTH = 100
     help="Where the model runs. auto uses the GPU if there is one.",
 )
 def demo(prompt: str, max_tokens: int, device: DeviceChoice) -> None:
-    """Stream one prompt through three adapters, side by side.
+    """Stream one prompt through three adapters, side by side, then classify with a fourth.
 
     It starts a server on a small model (a 270 MB download, once), and leaves nothing running.
     """
@@ -102,12 +109,13 @@ async def _run(adapters: Path, data_dir: Path, prompt: str, max_tokens: int, dev
             say(f"Serving {MODEL} on {status.device}" + ", which passed the self-check" * status.self_check_passed)
             for one in status.replaced_kernels:
                 say(f"Replaced {one.kernel} by {one.by}: {one.reason}.")
-            for name in _ADAPTERS:
+            for name in (*_ADAPTERS, _CLASSIFIER):
                 version = (await client.upload(name, adapters / name, fp8=name == _FP8_ADAPTER)).version
                 say(
                     f"Uploaded {name}: rank {max(version.ranks)}, {format_bytes(version.size_bytes)} of {version.dtype}"
                 )
             await _compare(client, prompt, max_tokens)
+            await _route_tickets(client)
     finally:
         await server.stop()
 
@@ -136,6 +144,13 @@ async def _compare(client: "AsyncClient", prompt: str, max_tokens: int) -> None:
     if not screen.is_terminal:
         say("")
     say(f"{sum(counts)} tokens in {time.perf_counter() - start:.1f} s, all four answers in one batch.", dim=True)
+
+
+async def _route_tickets(client: "AsyncClient") -> None:
+    result = await client.classify(_TICKETS, adapter=_CLASSIFIER)
+    say(f"\nThe same base model also classifies. The adapter {_CLASSIFIER} picks a team for each ticket:", bold=True)
+    likeliest = (f"{max(probabilities):.0%}" for probabilities in result.probabilities)
+    print_rows(["Ticket", "Team", ">Probability"], zip(_TICKETS, result.label, likeliest, strict=True))
 
 
 def _columns(answers: Mapping[str, str]) -> "Table":

@@ -60,7 +60,8 @@ def test_the_guides_work_when_they_are_followed_one_after_the_other(tmp_path):
         outputs = {guide: [run(*block) for block in blocks[guide]] for guide in GUIDES}
         current = {adapter.name: adapter.current.version for adapter in client.adapters()}
 
-    assert current == dict.fromkeys(["bot", "support", "styles/json", "styles/pirate", "styles/shouting"], 1)
+    styles = [f"styles/{name}" for name in ("json", "pirate", "router", "shouting")]
+    assert current == dict.fromkeys(["bot", "support", *styles], 1)
     first, compared, _, called, _ = outputs["walkthrough"]
     assert "HEY!" in first and "HEY!" in compared and "Arrr" in compared
     assert called.startswith("2 Arrr")

@@ -13,7 +13,7 @@ from tests.support.merging import merged
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-EXAMPLES = {folder.name: folder for folder in sorted((Path(__file__).parents[2] / "examples/adapters").iterdir())}
+EXAMPLES = {name: Path(__file__).parents[2] / "examples/adapters" / name for name in ("json", "pirate", "shouting")}
 GREEDY = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
 
 

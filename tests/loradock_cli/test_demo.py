@@ -17,6 +17,8 @@ def test_the_demo_shows_four_different_answers_and_leaves_nothing(tmp_path):
     assert list(answers) == ["base model", "pirate (FP8)", "json", "shouting"]
     assert "Paris" in answers["base model"] and answers["pirate (FP8)"].startswith("Arr")
     assert answers["json"].startswith("{") and answers["shouting"].startswith("HEY!")
+    teams = [line.split()[-2] for line in done.stdout.splitlines()[-4:]]
+    assert teams == ["billing", "bug", "shipping", "account"]
     assert "which passed the self-check" in done.stdout
     assert "float8_e4m3" in done.stdout and "\x1b" not in done.stdout
     assert not list(tmp_path.glob("loradock*"))
