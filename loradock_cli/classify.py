@@ -30,6 +30,8 @@ def classify(connection: Connection, as_json: bool, **options: Any) -> None:
     them. --json prints one object for each input, on a line of its own.
     """
     inputs = take_inputs(options)
+    if options["query"] is not None and not all(isinstance(prompt, str) for prompt in inputs.prompts):
+        raise click.UsageError("--query goes with texts, and not with chats or token ids.")
     adapter = options.pop("adapter")
     query_bytes = len((options["query"] or "").encode(errors="replace"))
     with connection.client() as client:

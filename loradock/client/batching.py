@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
+from loradock.client.calls import Message
 from loradock.client.scores import Scored
-from loradock.client.scoring_methods import Input
 from loradock.errors import FailedPrecondition, InvalidArgument
 from loradock.settings import MIB
 
+Input: TypeAlias = str | Sequence[int] | Sequence[Message]
 Reply = TypeVar("Reply", bound=Scored)
 
 MAX_CALL_INPUTS = 2048  # the executor's limit

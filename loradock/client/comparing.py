@@ -7,9 +7,9 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any, Literal
 
+from loradock.client.batching import Input
 from loradock.client.limiter import Limiter
 from loradock.client.results import AdapterVersion, Generation
-from loradock.client.scoring_methods import Input
 from loradock.errors import InvalidArgument
 from loradock.formats.task_head import TASK_NOUNS
 

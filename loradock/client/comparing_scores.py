@@ -8,11 +8,10 @@ from itertools import chain
 from statistics import StatisticsError, correlation, fmean
 from typing import Any, Literal, TypeAlias
 
-from loradock.client.batching import in_batches
+from loradock.client.batching import Input, in_batches
 from loradock.client.limiter import Limiter
 from loradock.client.predictions import Prediction, TokenPredictions, predictions, token_predictions
 from loradock.client.results import AdapterVersion
-from loradock.client.scoring_methods import Input
 from loradock.errors import InvalidArgument
 
 

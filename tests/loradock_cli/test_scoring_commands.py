@@ -165,6 +165,7 @@ def test_a_regression_shows_its_scores_and_has_no_labels_to_compare(loradock, se
         ("classify -a router --chat --prompt-ids 1", b"", 1, "cannot go through the chat template"),
         ("classify -a router -f missing", b"", 1, "Cannot read"),
         ("classify -a router Hi -f x", b"", 2, "only one of"),
+        ("classify -a router Hi --chat --query Ho", b"", 2, "--query goes with texts"),
         ("embed -a search Hi --whole", b"", 2, "how to read"),
         ("upload x y --class-names a,,b", b"", 2, "a name is empty"),
         ("compare router search", b"Hi", 1, "router@1 is a classifier, and search@1 is an embedding adapter"),
