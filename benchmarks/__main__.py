@@ -9,7 +9,19 @@ import torch
 from benchmarks.report import machine
 
 GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks", "activated")
-CPU = ("serving", "host", "constraints", "ranks", "activated", "cpu", "accuracy", "store", "pushes", "affinity")
+CPU = (
+    "serving",
+    "host",
+    "constraints",
+    "ranks",
+    "activated",
+    "cpu",
+    "scores",
+    "accuracy",
+    "store",
+    "pushes",
+    "affinity",
+)
 
 
 def main() -> None:

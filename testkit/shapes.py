@@ -191,3 +191,14 @@ def write_peft(folder, packed):
     config = {"peft_type": "LORA", "r": first.rank, "lora_alpha": first.scale * first.rank, "target_modules": ".*_proj"}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_classifier(folder, packed, score):
+    """Saves one of `random_adapter`'s as PEFT saves a SEQ_CLS adapter. `score` is its head, [labels, hidden]."""
+    write_peft(folder, packed)
+    weights, config = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+    safetensors.numpy.save_file(
+        safetensors.numpy.load_file(weights) | {"base_model.model.score.weight": score}, weights
+    )
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"task_type": "SEQ_CLS"}))
+    return folder
