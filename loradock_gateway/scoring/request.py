@@ -18,7 +18,7 @@ from loradock_gateway.scoring.vectors import VectorFormat
 MAX_INPUTS = 2048  # the executor's limit, as is the next
 MAX_TOKEN_IDS = 1 << 20
 MAX_MESSAGES = 8192  # four for each input
-MAX_REPEATED_CHARACTERS = 16 << 20  # of the text that is given once and goes with each input, such as a query
+MAX_REPEATED_CHARACTERS = 4 << 20  # of a text that goes with each input, such as a query; no call can be larger
 
 _POOLING_TASKS = ("embed", "classify", "token_classify")
 _PAIR_FIELDS = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))
