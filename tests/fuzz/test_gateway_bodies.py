@@ -6,11 +6,14 @@ from hypothesis import strategies as st
 
 from loradock.client.calls import Call
 from loradock.client.executor_methods import ExecutorMethods
+from loradock.client.scoring_methods import ScoringMethods
 from loradock.errors import InvalidArgument
 from loradock_gateway.anthropic.request import MessagesBody
+from loradock_gateway.decisions.request import DecisionsBody
 from loradock_gateway.errors import ApiError
 from loradock_gateway.requests import ChatBody, CompletionBody, GenerationBody
 from loradock_gateway.responses.request import ResponsesBody
+from loradock_gateway.scoring.request import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody, ScoreBody
 from loradock_gateway.vllm_routes import DetokenizeBody, LoadBody, TokenizeBody, UnloadBody
 from tests.support.fuzzing import changed, dumps, fuzz, json_files, result_or_refusal
 
@@ -25,6 +28,8 @@ MESSAGES = [
 SAMPLING = {"model": "a", "temperature": 0.5, "seed": 1, "stop": ["."], "logit_bias": {"1": 2}, "top_k": 3, "user": "u"}
 TRAINING = {"prompt_logprobs": 1, "allowed_token_ids": [1], "bad_words": ["x"], "cache_salt": "v1", "priority": -1}
 TRAINING |= {"truncate_prompt_tokens": 2, "logprobs_mode": "processed_logprobs"}
+SCORING = {"model": "a", "truncate_prompt_tokens": -1, "use_activation": False, "priority": 1, "cache_salt": "v1"}
+PARTS = [{"type": "input_text", "text": "Add."}, {"type": "input_json", "data": {"a": [1]}}]
 BODIES = {
     CompletionBody: SAMPLING
     | {"prompt": [[1, 2], [3]], "n": 2, "logprobs": 1, "echo": True, "max_tokens": 4}
@@ -69,10 +74,36 @@ BODIES = {
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
         "stop_sequences": ["."],
     },
+    EmbeddingsBody: SCORING
+    | {"input": ["a", "b"], "dimensions": 2, "encoding_format": "base64", "embed_dtype": "float16", "instruction": "x"},
+    ClassifyBody: SCORING | {"messages": [MESSAGES], "chat_template_kwargs": {"a": 1}, "prompt_name": "query"},
+    PoolingBody: SCORING | {"input": [[1, 2], [3]], "task": "embed", "add_special_tokens": False},
+    ScoreBody: SCORING | {"queries": ["a", "b"], "documents": ["c", "d"]},
+    RerankBody: SCORING | {"query": "a", "documents": ["c", "d"], "top_n": 1},
+    DecisionsBody: {
+        "model": "a",
+        "input": [
+            {"role": "user", "content": PARTS},
+            {"type": "function_call", "call_id": "1", **CALL},
+            {"type": "custom_tool_call", "call_id": "2", "name": "shell", "input": "ls"},
+            {"type": "custom_tool_call_output", "call_id": "2", "output": "a.txt"},
+        ],
+        "questions": [
+            {"type": "predicate", "instructions": PARTS, "name": "n"},
+            {"type": "choice", "instructions": "?", "choices": [{"value": True}, {"value": "b", "description": "B"}]},
+            {"type": "score", "instructions": "?", "levels": [{"label": "low"}, {"label": "high"}]},
+        ],
+    },
     TokenizeBody: {"model": "a", "messages": MESSAGES, "add_special_tokens": True},
     DetokenizeBody: {"model": "a", "tokens": [1, 2]},
     LoadBody: {"lora_name": "a", "lora_path": "s3://bucket/a"},
     UnloadBody: {"lora_name": "a", "lora_int_id": 1},
+}
+SCORING_METHODS = {
+    ClassifyBody: ScoringMethods.classify,
+    ScoreBody: ScoringMethods.rerank,
+    RerankBody: ScoringMethods.rerank,
+    DecisionsBody: ScoringMethods.choose,
 }
 
 
@@ -81,6 +112,13 @@ def read(shape, content):
     if isinstance(body, GenerationBody | MessagesBody):
         for prompt in body.prompts():
             assert isinstance(ExecutorMethods.generate.body(None, prompt, **body.arguments()), Call)
+    elif isinstance(body, EmbeddingsBody):
+        body.vector_format()
+        assert isinstance(
+            ScoringMethods.embed.body(None, adapter="a", **body.arguments() | body.embed_arguments()), Call
+        )
+    elif method := SCORING_METHODS.get(shape):
+        assert isinstance(method.body(None, adapter="a", **body.arguments()), Call)
 
 
 @pytest.mark.parametrize("shape", BODIES)

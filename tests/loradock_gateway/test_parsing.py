@@ -7,12 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loradock_gateway.decisions.request import DecisionsBody
 from loradock_gateway.errors import ApiError
 from loradock_gateway.requests import ChatBody, CompletionBody
 from loradock_gateway.responses.request import ResponsesBody
+from loradock_gateway.scoring.request import PoolingBody, RerankBody, ScoreBody
 from loradock_gateway.vllm_routes import DetokenizeBody, LoadBody, TokenizeBody, UnloadBody
 
 USER = {"role": "user", "content": "x"}
+SCORING_BODIES = [PoolingBody, ScoreBody, RerankBody, DecisionsBody]
 UNKNOWN = {f"k{n}": 1 for n in range(4000)}
 
 
@@ -52,7 +55,8 @@ def schemas(node):
 
 
 @pytest.mark.parametrize(
-    "shape", [CompletionBody, ChatBody, ResponsesBody, TokenizeBody, DetokenizeBody, LoadBody, UnloadBody]
+    "shape",
+    [CompletionBody, ChatBody, ResponsesBody, TokenizeBody, DetokenizeBody, LoadBody, UnloadBody, *SCORING_BODIES],
 )
 def test_no_list_goes_on_after_a_bad_item_and_no_union_tries_every_alternative(shape):
     found = list(schemas(shape.__pydantic_core_schema__))

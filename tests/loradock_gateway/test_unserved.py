@@ -68,6 +68,7 @@ def test_the_page_lists_what_the_code_refuses(pytestconfig):
 
     assert listed("Routes") == sorted(PATHS)
     assert listed("Fields") == sorted(unserved.FIELDS)
+    assert listed("Fields of the pooling routes") == sorted(unserved.POOLING_FIELDS)
 
 
 def test_each_of_vllms_fields_is_served_or_listed():
