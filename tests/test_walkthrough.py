@@ -15,7 +15,7 @@ from testkit.stack import Loradock
 
 ROOT = Path(__file__).parents[1]
 # The other guides start servers of their own.
-GUIDES = ("walkthrough", "adapters", "releases", "training", "api", "gateway", "structure", "operations")
+GUIDES = ("walkthrough", "adapters", "releases", "training", "api", "gateway", "structure", "scores", "operations")
 
 
 class Terminal(Loradock):
@@ -38,7 +38,7 @@ def blocks_of(guide):
 
 
 def test_the_guides_work_when_they_are_followed_one_after_the_other(tmp_path):
-    assert tuple(re.findall(r"^\| \[.*?\]\(docs/(\w+)\.md\)", (ROOT / "README.md").read_text(), re.M))[:8] == GUIDES
+    assert tuple(re.findall(r"^\| \[.*?\]\(docs/(\w+)\.md\)", (ROOT / "README.md").read_text(), re.M))[:9] == GUIDES
     blocks = {guide: blocks_of(guide) for guide in GUIDES}
     (_, start_server), *blocks["walkthrough"] = blocks["walkthrough"]
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -61,10 +61,13 @@ def test_the_guides_work_when_they_are_followed_one_after_the_other(tmp_path):
         current = {adapter.name: adapter.current.version for adapter in client.adapters()}
 
     styles = [f"styles/{name}" for name in ("json", "pirate", "router", "shouting")]
-    assert current == dict.fromkeys(["bot", "support", *styles], 1)
+    assert current == dict.fromkeys(["bot", "router", "support", *styles], 1)
     first, compared, _, called, _ = outputs["walkthrough"]
     assert "HEY!" in first and "HEY!" in compared and "Arrr" in compared
     assert called.startswith("2 Arrr")
     assert '"adapter_version":1' in outputs["gateway"][0].replace(" ", "")
     constrained, tool_call = outputs["structure"]
     assert '"city"' in constrained and tool_call.startswith("weather {")
+    routed, classified, chosen, over_http = outputs["scores"]
+    assert "billing" in routed and "shipping" in routed and classified.startswith("account {")
+    assert chosen.split()[0] in ("yes", "no") and '"billing"' in over_http

@@ -1,30 +1,28 @@
 """Splits a classifier's reply into one prediction for each input or token, and says which labels each one chooses."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loradock.client.scores import Classification
 
 _THRESHOLD = 0.5  # above which an independent label applies, as in transformers' examples
-_SUM_TOLERANCE = 1e-5  # a softmax adds up to 1 within fp32's rounding
 
 
 @dataclass(frozen=True)
 class Prediction:
     labels: tuple[str, ...]
+    activation: str
     logits: tuple[float, ...]
     probabilities: tuple[float, ...]
 
     @property
     def is_regression(self) -> bool:
-        return self.probabilities == self.logits
+        return self.activation == "identity"
 
     @property
     def chosen(self) -> tuple[str, ...]:
         """Returns the likeliest label. Where labels are independent, it returns all that apply, sorted by name."""
-        is_softmax = len(self.labels) > 1 and abs(math.fsum(self.probabilities) - 1) < _SUM_TOLERANCE
-        if is_softmax or self.is_regression:
+        if self.activation != "sigmoid":
             return (self.labels[self.logits.index(max(self.logits))],)
         return tuple(sorted(label for label, value in self.by_label.items() if value > _THRESHOLD))
 
@@ -43,10 +41,11 @@ class TokenPredictions:
 def predictions(reply: Classification) -> Iterator[Prediction]:
     """Yields a sequence classifier's prediction for each of a list of inputs."""
     for logits, probabilities in zip(reply.logits, reply.probabilities, strict=True):
-        yield Prediction(reply.labels, logits, probabilities)
+        yield Prediction(reply.labels, reply.activation, logits, probabilities)
 
 
 def token_predictions(reply: Classification) -> Iterator[TokenPredictions]:
     """Yields a token classifier's predictions for each of a list of inputs."""
     for ids, texts, *rows in zip(reply.token_ids, reply.token_texts, reply.logits, reply.probabilities, strict=True):
-        yield TokenPredictions(ids, texts, tuple(Prediction(reply.labels, *row) for row in zip(*rows, strict=True)))
+        own = (Prediction(reply.labels, reply.activation, *row) for row in zip(*rows, strict=True))
+        yield TokenPredictions(ids, texts, tuple(own))

@@ -21,13 +21,14 @@ class Scored:
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Scored):
-    """A classifier's result. All fields but `labels` follow the shape of the prompt.
+    """A classifier's result. All fields but `labels` and `activation` follow the shape of the prompt.
 
     For one prompt, `logits[n]` belongs to `labels[n]`. A list of prompts puts the prompt's index first, and a token
     classifier puts the token's index before the label's.
     """
 
     labels: tuple[str, ...]
+    activation: str  # which gave the probabilities: softmax, sigmoid, or identity for a regression
     logits: Any
     probabilities: Any
     label: Any  # the likeliest one
@@ -76,7 +77,7 @@ def read_classification(reply: executor.ClassifyResponse, is_many: bool) -> Clas
     labels = tuple(reply.labels)
     results = [_classified(result, labels) for result in reply.results]
     fields = {name: tuple(result[name] for result in results) for name in results[0]} if is_many else results[0]
-    return Classification(labels=labels, **fields, **_scored(reply))
+    return Classification(labels=labels, activation=reply.activation, **fields, **_scored(reply))
 
 
 def read_embedding(reply: executor.EmbedResponse) -> Embedding:

@@ -1130,10 +1130,15 @@ class ClassifyResponse(_message.Message):
     ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     ADAPTER_STALE_FIELD_NUMBER: _builtins.int
+    ACTIVATION_FIELD_NUMBER: _builtins.int
     adapter_name: _builtins.str
     adapter_version: _builtins.int
     adapter_digest: _builtins.str
     adapter_stale: _builtins.bool
+    activation: _builtins.str
+    """What turned the logits into probabilities: "softmax", "sigmoid" where each label stands alone, or "identity" for a
+    regression.
+    """
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Classified]:
         """In the order of the inputs."""
@@ -1156,10 +1161,11 @@ class ClassifyResponse(_message.Message):
         adapter_version: _builtins.int = ...,
         adapter_digest: _builtins.str = ...,
         adapter_stale: _builtins.bool = ...,
+        activation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "labels", b"labels", "results", b"results", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "adapter_digest", b"adapter_digest", "adapter_name", b"adapter_name", "adapter_stale", b"adapter_stale", "adapter_version", b"adapter_version", "labels", b"labels", "results", b"results", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

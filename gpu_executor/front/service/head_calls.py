@@ -33,7 +33,7 @@ class HeadCalls:
         per_token = head.task == "classify_tokens"
         rows = sum(len(sequence.token_ids) for sequence in sequences) if per_token else len(sequences)
         _check_reply_size(rows * (8 * len(head.labels) + _TOKEN_BYTES))
-        reply = pb.ClassifyResponse(labels=head.labels)
+        reply = pb.ClassifyResponse(labels=head.labels, activation=head.probabilities)
         tokenizer = self.scoring.handling.tokenizer
         for sequence, logits in zip(sequences, await self.scoring.run(_each(sequences)), strict=True):
             result = reply.results.add()
