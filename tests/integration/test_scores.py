@@ -4,6 +4,8 @@ import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -192,6 +194,36 @@ def test_reranking_gives_a_cross_encoders_scores(client, tiny_llama, tmp_path, t
     assert_close(client.rerank("money", TEXTS, adapter="reranker").scores, expected)
 
 
+@pytest.mark.parametrize("longest", [31, 32])
+def test_a_pair_that_is_cut_loses_from_its_longer_text_as_in_transformers(client, router, tokenizer, longest):
+    lengths = [(40, 5), (5, 40), (20, 20), (20, 25), (25, 20), (15, 20), (20, 15)]
+    queries, documents = zip(*((TEXTS[-1][:one], TEXTS[-1][3 : 3 + other]) for one, other in lengths), strict=True)
+    cut = tokenizer(queries, documents, truncation=True, max_length=longest)["input_ids"]
+    found = client.classify(documents, query=queries, adapter="router", truncate_prompt_tokens=longest)
+    assert_close(found.logits, [logits_of(router, ids) for ids in cut])
+
+
+def test_a_chat_is_not_cut_so_far_that_its_last_message_is_gone(client, reward):
+    chat = [{"role": "user", "content": TEXTS[-1]}, CHAT[1]]
+    with pytest.raises(InvalidArgument, match="nothing would be left of that in 100"):
+        client.classify(chat, adapter="reward", truncate_prompt_tokens=100)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "llama3_1"])
+def test_labels_follow_the_line_breaks_of_a_template_that_trims_messages(
+    client, tiny_llama, tiny_adapters, tmp_path, name
+):
+    template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / name)
+    (folder / "chat_template.jinja").write_text(template)
+    client.upload(name, folder)
+    chat = [{"role": "user", "content": "Is it so?"}]
+    prompt = list(client.tokenize(chat, adapter=name).token_ids)
+    reference = Reference(tiny_llama, tiny_adapters["a"])
+    expected = [reference.prompt_logprobs([*prompt, *client.tokenize(label).token_ids[-1:]])[-1] for label in "YN"]
+    assert_close(client.choose(chat, {"": ("Y", "N")}, adapter=name).answers[0].logprobs, expected)
+
+
 def test_choosing_gives_each_labels_probability_and_runs_the_chat_once(client, server, tiny_llama, tiny_adapters):
     reference = Reference(tiny_llama, tiny_adapters["a"])
     tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
@@ -238,6 +270,19 @@ def test_a_call_may_have_more_inputs_than_the_queue_holds(client, server, keys, 
             return await other.classify(TEXTS[:3] * 40, adapter="router")
 
     assert_close(asyncio.run(classify()).logits, client.classify(TEXTS[:3], adapter="router").logits * 40)
+
+
+def test_a_call_with_many_inputs_leaves_room_for_its_tenants_chats(client, server, router):
+    with ThreadPoolExecutor() as threads:
+        with server.engine_frozen():
+            calls = [threads.submit(client.generate, [1, 2], max_tokens=1)]
+            eventually(lambda: server.metrics()["loradock_open_requests"] == 1)
+            calls.append(threads.submit(client.classify, TEXTS[:1] * 100, adapter="router"))
+            eventually(lambda: server.metrics()["loradock_open_requests"] == 12)  # half of the other 23
+            calls.append(threads.submit(client.generate, [1, 2], max_tokens=1))
+            eventually(lambda: server.metrics()["loradock_open_requests"] == 13)
+        first, many, second = (call.result() for call in calls)
+    assert (len(first.token_ids), len(many.logits), len(second.token_ids)) == (1, 100, 1)
 
 
 def test_a_call_that_times_out_leaves_nothing_behind(client, server, router):

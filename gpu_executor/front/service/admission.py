@@ -60,6 +60,9 @@ class QueueLimit:
     def open(self) -> int:
         return self._open.total
 
+    def room_of(self, tenant: str) -> int:
+        return self.tenant_capacity - self._open.held(tenant)
+
     @contextmanager
     def hold(self, tenant: str, samples: int) -> Iterator[None]:
         """Counts the samples as open for the length of the block, or refuses them."""

@@ -20,6 +20,7 @@ MAX_QUESTION_LABELS = 255
 MAX_CALL_LABELS = 2048
 MAX_LABEL_LENGTH = 256
 
+_STAND_IN = "0"
 _SMALLEST_PART = 1e-7  # of a probability, after others are taken from it; fp32 resolves no less
 _SETTLED_FIELDS = {"messages", "tools", "template_kwargs"}
 
@@ -83,17 +84,19 @@ class Chooser:
     async def _read(self, chat: pb.Chat, question: pb.Question) -> tuple[list[int], list[list[int]]]:
         """Returns the tokens up to the answer's text, and those of each label.
 
-        The prompt ends with an empty answer that is continued. So the template itself closes the thinking, or opens
-        the channel for the final answer.
+        The chat ends with an answer that is continued. So the template itself closes the thinking, or opens the channel
+        for the final answer. That answer is a digit, which is then dropped: before an empty one, transformers' way of
+        continuing strips the template's own line breaks.
         """
         asked = pb.Chat(continue_final_message=True)
         asked.MergeFrom(chat)
         if question.text:
             asked.messages.add(role="user", content=question.text)
-        asked.messages.add(role="assistant")
-        prompt = (await self._prompts.read_chat(asked, self._tenant, self._handling, False, True)).token_ids
-        space = ""
-        if len(prompt) > 1 and self._handling.need_tokenizer("chat").piece(prompt[-1]) == " ":
+        asked.messages.add(role="assistant", content=_STAND_IN)
+        *prompt, last = (await self._prompts.read_chat(asked, self._tenant, self._handling, False, True)).token_ids
+        piece = self._handling.need_tokenizer("chat").piece
+        space = piece(last).removesuffix(_STAND_IN)
+        if len(prompt) > 1 and not space and piece(prompt[-1]) == " ":
             prompt, space = prompt[:-1], " "  # a word's first token has the space before it
         labels = [
             await self._prompts.encode_answer(space + text, self._tenant, self._handling) for text in question.labels

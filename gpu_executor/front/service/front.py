@@ -173,7 +173,8 @@ class Front:
                 options = request.options
                 count = count_inputs(request.pairs if isinstance(request, pb.RerankRequest) else request.inputs)
             check_cache_salt(options.cache_salt)
-            window = min(count, MAX_WINDOW, self._queue.tenant_capacity)
+            # It takes half of what is free, so that the tenant's chats still find room beside it.
+            window = max(min(count, MAX_WINDOW, self._queue.room_of(tenant) // 2), 1)
             canary_key = options.canary_key or secrets.token_hex(8)
             async with self._admission.admit(tenant, request.adapter, canary_key, time_left, window) as admitted:
                 lease = partial(self._admission.lease, admitted)

@@ -1,7 +1,7 @@
 """Turns the inputs of a classifier or an embedding adapter into tokens, as its trainer did, and says what to pool."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -90,11 +90,34 @@ class HeadInputReader:
                 f"It has {len(ids)} tokens, and {owner} {longest}. Shorten it, or set truncate_prompt_tokens to -1.",
                 "TOO_LONG",
             )
-        closing = await self._closing_tokens(one, prompt)
-        if len(closing) >= longest:
-            message = f"{len(closing)} tokens close each input, so nothing would be left of it in {longest}."
-            raise InvalidArgument(message, "OUT_OF_RANGE")
-        return ids[: longest - len(closing)] + closing
+        opening, closing = await self._around_last_text(one, prompt)
+        if one.HasField("pair") and not self.head.as_chat:
+            return await self._cut_pair(one.pair, prompt, ids, closing, longest)
+        if opening + closing >= longest:
+            raise InvalidArgument(
+                f"{opening + closing} tokens come before and after its last text, so nothing would be left of that in "
+                f"{longest}. Shorten what comes before it.",
+                "TOO_LONG",
+            )
+        return ids[: longest - closing] + ids[len(ids) - closing :]
+
+    async def _cut_pair(self, pair: pb.TextPair, prompt: str, ids: list[int], closing: int, longest: int) -> list[int]:
+        """Cuts the longer text first, as the tokenizers library does."""
+        query, document = [
+            await self.prompts.read_text(text, self.tenant, self.handling, False, False)
+            for text in (prompt + pair.query, pair.document)
+        ]
+        special = len(ids) - len(query) - len(document)
+        room = longest - special
+        if room < 2:
+            raise InvalidArgument(
+                f"Its {special} special tokens leave no room for both texts in {longest}.", "TOO_LONG"
+            )
+        shorter = min(len(query), len(document), room // 2)
+        of_query = shorter if len(query) <= len(document) else room - shorter
+        first = next(start for start in range(special + 1) if ids[start : start + len(query)] == query)
+        end = len(ids) - closing
+        return ids[: first + of_query] + ids[first + len(query) : end - len(document) + room - of_query] + ids[end:]
 
     async def _tokens(self, one: pb.Input, prompt: str) -> list[int]:
         kind = one.WhichOneof("kind")
@@ -126,11 +149,11 @@ class HeadInputReader:
             chat.add_generation_prompt = self.head.add_generation_prompt
         return chat
 
-    async def _closing_tokens(self, one: pb.Input, prompt: str) -> list[int]:
-        """Returns the tokens that follow an input's last text, whatever that is. A head often reads them."""
+    async def _around_last_text(self, one: pb.Input, prompt: str) -> tuple[int, int]:
+        """Counts the tokens before an input's last text, and those after it, which a head often reads."""
         if one.HasField("ids"):
-            return []
-        endings = []
+            return 0, 0
+        probed = []
         for text in ("a", "0"):
             probe = pb.Input()
             probe.CopyFrom(one)
@@ -140,9 +163,8 @@ class HeadInputReader:
                 probe.pair.document = text
             else:
                 probe.text = text
-            endings.append((await self._tokens(probe, prompt))[::-1])
-        common = takewhile(lambda pair: pair[0] == pair[1], zip(*endings, strict=False))
-        return [id for id, _ in common][::-1]
+            probed.append(await self._tokens(probe, prompt))
+        return _num_common(*probed), _num_common(*map(reversed, probed))
 
     async def _num_unpooled_tokens(self, prompt: str) -> int:
         """Counts the prompt's tokens as sentence-transformers does: alone, less a special token at their end."""
@@ -159,3 +181,7 @@ class HeadInputReader:
             raise InvalidArgument("It has no tokens beyond the prompt's, which are not pooled.", "EMPTY_PROMPT")
         first = len(ids) - 1 if head.pooling == "last" else skipped
         return ScoredSequence(ids, Pooling(head.pooling, head.layers, range(first, len(ids))))
+
+
+def _num_common(first: Iterable[int], second: Iterable[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
