@@ -21,13 +21,13 @@ class RuntimeSettings:
         "Where the model runs. auto uses the GPU if there is one, and stops if that GPU is unusable.", "auto"
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
-        "The model's type. auto is the checkpoint's 16-bit type on a GPU (for Gemma always bfloat16), and float32 on "
-        "a CPU.",
+        "The model's type. auto is the checkpoint's 16-bit type on a GPU (for Gemma always bfloat16). On a CPU it "
+        "is float32, with 8-bit inputs to weights of int8 or 4 bits.",
         "auto",
     )
-    quantization: Literal["none", "fp8", "nf4", "nf4-experts"] = setting(
-        "Quantises a 16-bit checkpoint as it loads. nf4 makes the base that QLoRA trains against. nf4-experts also "
-        "quantises the experts.",
+    quantization: Literal["none", "fp8", "int8", "nf4", "nf4-experts"] = setting(
+        "Quantises a 16-bit checkpoint as it loads. fp8 is for GPUs, and int8 for CPUs. nf4 makes the base that QLoRA "
+        "trains against. nf4-experts also quantises the experts.",
         "none",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
@@ -62,7 +62,7 @@ class RuntimeSettings:
     tuning_dir: str | None = setting(
         "The folder of the files that `loradock tune` writes. Default: ~/.cache/loradock/tuning.", None
     )
-    cuda_graphs: bool = setting("Replay steps from CUDA graphs.", True)
+    cuda_graphs: bool = setting("Replay steps from CUDA graphs, or on a CPU from recordings.", True)
     self_check: bool | None = setting(
         "Compare the kernels and graphs with a plain reference before serving. Default: on with a GPU.", None
     )

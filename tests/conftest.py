@@ -28,11 +28,11 @@ def _has_gpu():
 INTERPRET = os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1") == "1"
 
 
-# A first run compiles bytecode and the CPU's kernels. Workers that all imported in one order would each compile it all.
+# A first run compiles bytecode. Workers that all imported in one order would each compile it all.
 _FIRST_IMPORTS = {
-    "gw0": ("openai", "datasets", "loradock_kernels.cpu.attention"),
-    "gw1": ("sympy", "numba", "loradock_kernels.cpu.lora"),
-    "gw2": ("torch", "loradock_kernels.cpu.rope"),
+    "gw0": ("openai", "datasets"),
+    "gw1": ("sympy", "numba"),
+    "gw2": ("torch", "loradock_kernels.cpu.threads"),
 }
 
 

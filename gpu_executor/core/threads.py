@@ -1,8 +1,8 @@
-"""Sets how the threads of the CPU's kernels wait for each other. OpenMP reads this once, as torch is imported."""
+"""Sets how the threads of torch's own operations wait for each other. OpenMP reads this once, as torch is imported."""
 
 import os
 
-# Enough to span the Python between two kernels, where sleeping halves one request's speed. Every further spin is lost
+# Enough to span the Python between two torch fallbacks, where sleeping halves their speed. Every further spin is lost
 # while another program has one of the cores, and OpenMP's own default is thirty times as many.
 _SPINS = 10_000
 

@@ -16,7 +16,7 @@ from loradock_kernels.tuning import (
 )
 
 VECTORS = [VectorTuning(8, 0.75), VectorTuning(8, 0.45), VectorTuning(16, 0.45), VectorTuning(32, 0.75), NO_VECTORS]
-PANELS = [PanelTuning(*pair) for pair in ((64, 256), (64, 4096), (24, 1024), (128, 1024), (256, 1024))]
+PANELS = [PanelTuning(*pair) for pair in ((64, 512), (64, 8192), (24, 2048), (128, 2048), (256, 2048))]
 
 
 def lora(default: LoraTuning, fp8: bool) -> list[LoraTuning]:

@@ -13,7 +13,7 @@ from loradock_kernels.projection import Projection, read, read_torch
 from loradock_kernels.sequences import Sequences
 from loradock_kernels.tuning import SEQUENCE_TILE
 
-_LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
+LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
 _DECODE_COLUMNS = 32  # of one head's state, for each program that decodes: a cache line of each row
 _PREFILL_COLUMNS = 16  # and for each program of the prefill scan; 32 spill on sm_120
 _TORCH_BLOCK = 64
@@ -243,7 +243,7 @@ def _head_and_columns(VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr) -> tuple[t
 @triton.jit
 def _inverse_length(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _LENGTH_EPS)
+    return tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + LENGTH_EPS)
 
 
 @triton.jit
@@ -297,7 +297,7 @@ def delta_rule_torch(qkv: Tensor, rates: Projection, decay: Decay, memory: Tenso
     key_heads = _key_heads(qkv, memory)
     queries_and_keys, values = qkv.float().split((2 * key_heads * key_dim, heads * value_dim), 1)
     both = queries_and_keys.unflatten(1, (2 * key_heads, key_dim)).transpose(0, 1)
-    both = both * torch.rsqrt(both.square().sum(2, keepdim=True) + _LENGTH_EPS.value)
+    both = both * torch.rsqrt(both.square().sum(2, keepdim=True) + LENGTH_EPS.value)
     # From here on all is [heads, tokens, columns].
     q, k = both.repeat_interleave(heads // key_heads, 0).chunk(2)
     v = values.unflatten(1, (heads, value_dim)).transpose(0, 1)

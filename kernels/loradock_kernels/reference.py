@@ -439,12 +439,44 @@ def _multiply_codes(x: Tensor, matrices: FourBitMatrices, index: int) -> Tensor:
     return torch.cat(pieces, 1)
 
 
+def _rounded(x: Tensor, group: int | None) -> Tensor:
+    if group is None:
+        return x
+    groups = x.reshape(len(x), -1, group)
+    absmax = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    return ((groups * (torch.full_like(absmax, 127) / absmax)).round() * (absmax / 127)).flatten(1)
+
+
+def _panel_rows(panels: Panels, index: int, piece: slice) -> Tensor:
+    """Returns the rows of some of a matrix's panels: [rows, in]."""
+
+    def rows_of(stored: Tensor) -> Tensor:
+        return stored[index, piece].mT.flatten(0, 1)
+
+    coding, values = panels.coding, rows_of(panels.values)
+    if coding is None:
+        return values.float()
+    k = torch.arange(panels.shape[1])
+    if coding.table is not None:
+        values = coding.table[(values[:, k // 8] >> (k % 4 * 8 + k % 8 // 4 * 4)) & 15]
+    elif values.dtype == torch.int32:
+        values = ((values[:, k // 4] >> (k % 4 * 8)) + 128) % 256 - 128
+    zeros = 0 if coding.zeros is None else rows_of(coding.zeros)[:, k // coding.span]
+    return (values.float() - zeros) * rows_of(coding.scales)[:, k // coding.span]
+
+
 def panel_matmul(
     x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
 ) -> Tensor:
     def multiply(rows: Tensor, index: int) -> Tensor:
-        pieces = panels.values[index].split(_PIECE // panels.values.shape[3])
-        return torch.cat([rows @ piece.mT.flatten(0, 1).float().T for piece in pieces], 1)[:, : panels.rows]
+        results = []
+        for first, count, columns in panels.sections:
+            inputs = _rounded(rows if columns is None else rows[:, columns[index]], panels.input_group)
+            step = (_CODED_PIECE if panels.coding else _PIECE) // panels.values.shape[3]
+            pieces = (slice(start, start + step) for start in range(0, panels.values.shape[1], step))
+            whole = torch.cat([inputs @ _panel_rows(panels, index, piece).T for piece in pieces], 1)
+            results.append(whole[:, first : first + count])
+        return torch.cat(results, 1)
 
     result = multiply(x, 0) if groups is None else _by_expert(x, groups, panels.rows, multiply)
     if out is None:

@@ -116,7 +116,7 @@ def route_torch(
     return Routes(experts, weights, slots.repeat_interleave(fanout))
 
 
-def _max_tiles(pairs: int, num_experts: int, tile: int) -> int:
+def max_tiles(pairs: int, num_experts: int, tile: int) -> int:
     return min(pairs, pairs // tile + num_experts)
 
 
@@ -124,7 +124,7 @@ def group(experts: Tensor, num_experts: int, tile: int) -> Groups:
     """Sorts the pairs by expert, and cuts each expert's run into tiles. experts: int32 [pairs]."""
     pairs = len(experts)
     counts = experts.new_empty(num_experts)
-    groups = Groups(torch.empty_like(experts), experts.new_zeros((_max_tiles(pairs, num_experts, tile), 4)))
+    groups = Groups(torch.empty_like(experts), experts.new_zeros((max_tiles(pairs, num_experts, tile), 4)))
     _count[(num_experts,)](experts, counts, pairs, programs.ROW_BLOCK)
     _place[(num_experts,)](
         experts, counts, groups, pairs, tile, triton.next_power_of_2(num_experts), programs.ROW_BLOCK
@@ -175,11 +175,11 @@ def group_torch(experts: Tensor, num_experts: int, tile: int) -> Groups:
     for expert, count in enumerate(experts[experts >= 0].bincount().tolist()):
         tiles += [(0, first + done, min(count - done, tile), expert) for done in range(0, count, tile)]
         first += count
-    tiles += [(0, 0, 0, 0)] * (_max_tiles(len(experts), num_experts, tile) - len(tiles))
+    tiles += [(0, 0, 0, 0)] * (max_tiles(len(experts), num_experts, tile) - len(tiles))
     return Groups(order, experts.new_tensor(tiles))
 
 
-def _max_slot_tiles(groups: Groups, num_experts: int, adapters: int) -> int:
+def max_slot_tiles(groups: Groups, num_experts: int, adapters: int) -> int:
     """Returns the most tiles that there can be: an expert's are cut once for each adapter after the first."""
     return min(len(groups.order), len(groups.tiles) + num_experts * (adapters - 1))
 
@@ -190,7 +190,7 @@ def split_by_slot(groups: Groups, slots: Tensor, num_experts: int, adapters: int
     slots: int32 [pairs], with at most `adapters` different ones. The tokens of a slot are neighbours, and so are its
     pairs within an expert. Returns int32 [tiles, 4] in any order: slot, first index into `order`, pairs, expert.
     """
-    out = slots.new_zeros((_max_slot_tiles(groups, num_experts, adapters), 4))
+    out = slots.new_zeros((max_slot_tiles(groups, num_experts, adapters), 4))
     used = slots.new_zeros(1)
     _split_by_slot[(len(groups.tiles),)](groups, slots, out, used, tile)
     return out
@@ -225,7 +225,7 @@ def split_by_slot_torch(groups: Groups, slots: Tensor, num_experts: int, adapter
             if slot >= 0:
                 tiles.append((slot, first, pairs, expert))
             first += pairs
-    tiles += [(0, 0, 0, 0)] * (_max_slot_tiles(groups, num_experts, adapters) - len(tiles))
+    tiles += [(0, 0, 0, 0)] * (max_slot_tiles(groups, num_experts, adapters) - len(tiles))
     return slots.new_tensor(tiles)
 
 

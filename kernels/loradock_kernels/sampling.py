@@ -14,9 +14,9 @@ from torch import Tensor
 from loradock_kernels import programs
 
 # The multipliers of MurmurHash3's 32-bit finaliser.
-_MIX1 = tl.constexpr(0x85EBCA6B)
-_MIX2 = tl.constexpr(0xC2B2AE35)
-_BELOW_ONE = tl.constexpr(1 - 2**-24)
+MIX1 = tl.constexpr(0x85EBCA6B)
+MIX2 = tl.constexpr(0xC2B2AE35)
+BELOW_ONE = tl.constexpr(1 - 2**-24)
 _SERIES_BELOW = tl.constexpr(1e-3)  # below this, fp32 loses too much of 1 - u, and two terms of the series are exact
 
 
@@ -51,8 +51,8 @@ def sample(
 
 @triton.jit
 def _mix(bits: tl.tensor) -> tl.tensor:
-    bits = (bits ^ (bits >> 16)) * tl.full((), _MIX1, tl.uint32)
-    bits = (bits ^ (bits >> 13)) * tl.full((), _MIX2, tl.uint32)
+    bits = (bits ^ (bits >> 16)) * tl.full((), MIX1, tl.uint32)
+    bits = (bits ^ (bits >> 13)) * tl.full((), MIX2, tl.uint32)
     return bits ^ (bits >> 16)
 
 
@@ -77,7 +77,7 @@ def _scan(
         low = tl.load(inputs.keys + row * 2).to(tl.uint32, bitcast=True)
         high = tl.load(inputs.keys + row * 2 + 1).to(tl.uint32, bitcast=True)
         bits = _mix(_mix(ids.to(tl.uint32, bitcast=True) ^ low) ^ high)
-        uniform = tl.minimum((bits.to(tl.float32) + 0.5) / 4294967296.0, _BELOW_ONE)
+        uniform = tl.minimum((bits.to(tl.float32) + 0.5) / 4294967296.0, BELOW_ONE)
         wait = tl.where(uniform < _SERIES_BELOW, uniform * (1 + uniform / 2), -tl.log(1 - uniform))
         score -= temperature * tl.log(wait)
     best, index = tl.max(tl.where(score == score, score, float("-inf")), 0, return_indices=True)  # a NaN never wins
@@ -117,8 +117,8 @@ def _pick(
 
 def _mix_torch(bits: Tensor) -> Tensor:
     """Does `_mix` on int32, which multiplies like uint32 but needs its shifts masked."""
-    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * (_MIX1.value - 2**32)
-    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * (_MIX2.value - 2**32)
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * (MIX1.value - 2**32)
+    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * (MIX2.value - 2**32)
     return bits ^ ((bits >> 16) & 0xFFFF)
 
 
@@ -131,7 +131,7 @@ def sample_torch(
     if inputs.temperatures.any():
         ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
         bits = _mix_torch(_mix_torch(ids ^ inputs.keys[:, :1]) ^ inputs.keys[:, 1:]).long() & 0xFFFFFFFF
-        uniform = ((bits.float() + 0.5) / 2**32).clamp(max=_BELOW_ONE.value)
+        uniform = ((bits.float() + 0.5) / 2**32).clamp(max=BELOW_ONE.value)
         scores = scores - inputs.temperatures[:, None] * (-torch.log1p(-uniform)).log()
     tokens = scores.max(-1, keepdim=True).indices
     last_token_ids[inputs.targets] = tokens[:, 0].int()

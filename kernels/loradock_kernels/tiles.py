@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -51,15 +50,6 @@ class Tiles:
             entries = self.table[self.table[:, 2] > 0].tolist()
             tiles = [_Tile(slot, order[first : first + count], expert) for slot, first, count, expert in entries]
         return tiles, self.slots.new_tensor([tile.slot for tile in tiles])
-
-    @cached_property
-    def by_row(self) -> tuple[np.ndarray, np.ndarray]:
-        """Lists each row's slot and its expert, for the CPU's kernels and once for all layers."""
-        experts = np.zeros(len(self.slots), np.int32)
-        if self.experts is not None or self.order is not None:
-            for tile in self.live[0]:
-                experts[tile.rows] = max(tile.expert, 0)
-        return self.slots.numpy(), experts
 
 
 @triton.jit

@@ -87,13 +87,13 @@ class VectorTuning:
 @dataclass(frozen=True)
 class PanelTuning:
     block_m: int  # rows of activations, which stay in a core's own cache while the weights pass by
-    prefetch: int  # weights that a CPU asks for ahead of those that it multiplies
+    prefetch: int  # bytes of weights that a CPU asks for ahead of those that it multiplies
 
 
 # Vectors beat tiles with 32 adapters on 32 rows, and lost with 8 on 32 and with 1 on 1. This lies in between.
 VECTORS = VectorTuning(16, 0.75)
 NO_VECTORS = VectorTuning(1 << 30, 1.0)
-PANELS = PanelTuning(block_m=64, prefetch=1024)
+PANELS = PanelTuning(block_m=64, prefetch=2048)
 LORA_SMALL = LoraTuning(tile=16, span=1024, block_k=256, block_n=512)
 LORA_LARGE = LoraTuning(tile=64, span=None, block_k=128, block_n=128)
 

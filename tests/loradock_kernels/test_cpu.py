@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import product
 
 import numba
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 
 from loradock_kernels import reference
 from loradock_kernels.backends import TorchOps
+from loradock_kernels.code_tables import E2M1, INT4, NF4
 from loradock_kernels.cpu import scalars
 from loradock_kernels.cpu.ops import CpuOps
-from loradock_kernels.panels import pack_panels
+from loradock_kernels.four_bit import Section
+from loradock_kernels.panels import Coding, Panels, pack_nibbles, pack_panels, to_panels
 from loradock_kernels.tuning import PANELS
 
 IMPLEMENTATIONS = {"cpu": CpuOps, "fallback": TorchOps, "reference": lambda: reference}
@@ -44,6 +47,72 @@ def test_each_pair_meets_its_own_expert(ops):
     torch.testing.assert_close(found[experts >= 0], expected[experts >= 0], atol=1e-5, rtol=0)
 
 
+TABLES = {"int4": INT4, "e2m1": E2M1, "nf4": NF4}
+
+
+def coded_weight(form, rounds, count, rows, columns):
+    """Returns panels, and the weights that they stand for in fp64 with their columns in the inputs' order."""
+    kind, span, *extras = form
+    spans = -(-columns // span)
+    scales = 0.5 + torch.rand(count, rows, spans)
+    zeros = torch.randint(-3, 4, scales.shape).float() if "zeros" in extras else None
+    table = None
+    if kind == "fp8":
+        stored = values = (torch.randn(count, rows, columns) * torch.logspace(-3, 2, columns)).to(torch.float8_e4m3fn)
+    elif kind == "int8":
+        values = torch.randint(-127, 128, (count, rows, columns), dtype=torch.int8)
+        stored = values.clone().view(torch.int32)
+    else:
+        table = torch.tensor(TABLES[kind])
+        table = (table * (127 / table.abs().max())).round().to(torch.int8) if rounds else table
+        codes = torch.randint(0, 16, (count, rows, columns), dtype=torch.uint8)
+        stored, values = pack_nibbles(codes), table[codes.int()]
+    by_column = torch.arange(columns) // span
+    weight = (values.double() - (0 if zeros is None else zeros[:, :, by_column])) * scales[:, :, by_column]
+    sections = ()
+    if "reordered" in extras:
+        orders = [torch.rand(count, columns).argsort(1) for _ in range(2)]
+        sections = (Section(0, 20, orders[0].int()), Section(20, rows - 20, orders[1].int()))
+        for (first, size, _), order in zip(sections, orders, strict=True):
+            own = weight[:, first : first + size]
+            own.copy_(own.gather(2, order.argsort(1)[:, None].expand_as(own)))
+    coding = Coding(to_panels(scales), span, None if zeros is None else to_panels(zeros), table, rounds, sections)
+    return Panels(to_panels(stored.clone()), rows, coding), weight
+
+
+CODED = [("int8", 64), ("nf4", 64), ("int4", 128, "zeros", "reordered"), ("e2m1", 16)]
+
+
+@pytest.mark.parametrize(("form", "rounds"), [*product(CODED, (False, True)), (("fp8", 128), False)], ids=str)
+def test_coded_weights_are_multiplied_as_the_numbers_that_they_stand_for(ops, form, rounds):
+    panels, weight = coded_weight(form, rounds, 3, 70, 192)
+    # Rounding changes none of these inputs, since each group has a value of 127 units.
+    x = torch.where(torch.rand(23, 192) < 0.7, 127, torch.randint(0, 128, (23, 192))) * (
+        torch.randn(23, 192).sign() / 4
+    )
+    limit = 1e-6 * float((x.abs().double() @ weight[0].abs().T).max())
+    for rows in (1, 23):
+        found = ops.panel_matmul(x[:rows], panels, None, PANELS)
+        torch.testing.assert_close(found.double(), x[:rows].double() @ weight[0].T, atol=limit, rtol=0)
+    experts = torch.randint(-1, 3, (46,), dtype=torch.int32)
+    found = ops.panel_matmul(x, panels, TorchOps.group(experts, 3, 16), PANELS)
+    expected = torch.einsum("pk,pnk->pn", x.double().repeat_interleave(2, 0), weight[experts])
+    torch.testing.assert_close(found[experts >= 0].double(), expected[experts >= 0], atol=limit, rtol=0)
+
+
+def test_inputs_are_rounded_by_groups_and_a_nan_or_an_infinity_spoils_only_its_own_row(ops):
+    panels, weight = coded_weight(("int8", 64), True, 1, 40, 128)
+    x = torch.randn(5, 128) * torch.tensor([1e-3, 1e3]).repeat_interleave(64)
+    x[1, :64], x[2, 3], x[3, 70] = 0, torch.nan, -torch.inf
+    found = ops.panel_matmul(x, panels, None, PANELS)
+    units = x.view(5, 2, 64).abs().amax(2).double().clamp(min=1e-30).repeat_interleave(64, 1) / 127
+    expected = ((x / units).round() * units) @ weight[0].T
+    torch.testing.assert_close(
+        found[[0, 1, 4]].double(), expected[[0, 1, 4]], atol=1e-5 * float(expected[0].abs().max()), rtol=0
+    )
+    assert not found[2:4].isfinite().any()
+
+
 def test_panels_read_like_the_matrix_and_take_over_its_memory():
     weight = torch.randn(1, 96, 8).bfloat16()
     before = weight[0].float()
@@ -68,25 +137,19 @@ def test_the_kernels_are_right_on_older_processors(chip, pytestconfig, tmp_path)
     features = "+avx2,+fma,+f16c" if chip == "haswell" else ""
     older = {"NUMBA_CPU_NAME": chip, "NUMBA_CPU_FEATURES": features, "ATEN_CPU_CAPABILITY": "avx2"}
     environment = os.environ | older | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "2"}
-    files = [f"tests/loradock_kernels/test_{name}.py" for name in ("cpu", "fused", "attention", "lora")]
+    files = [f"tests/loradock_kernels/test_{name}.py" for name in ("cpu", "fused", "attention", "lora", "sampling")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "not triton and not fallback and not reference", *files]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
 
 
-@pytest.mark.parametrize("layer", ["omp", "workqueue"])
-def test_a_machine_without_openmp_is_told_what_to_install(layer, monkeypatch, caplog):
-    monkeypatch.setattr(numba, "threading_layer", lambda: layer)
-    CpuOps()
-    assert ("Install libgomp1" in caplog.text) == (layer == "workqueue")
-
-
 def test_the_kernels_keep_to_the_threads_that_torch_was_given():
     program = """
-import numba, torch
+import threading, torch
 from loradock_kernels.cpu.ops import CpuOps
-CpuOps()
-print(torch.get_num_threads(), numba.get_num_threads())
+for threads in (1, 3, 2):
+    torch.set_num_threads(threads)
+    CpuOps.cap_logits(torch.zeros(1, 1), 1)
+    print(threading.active_count())
 """
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "4"}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"1", b"1"]
+    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"1", b"3", b"2"]

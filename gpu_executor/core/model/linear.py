@@ -6,30 +6,32 @@ To add one, write its subclass and list it in `_FORMATS`. The loader, the memory
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from gpu_executor.core.model.batch import Batch
+from gpu_executor.core.model.loading import coded_panels
 from gpu_executor.core.model.loading.huge_pages import HugePages
+from gpu_executor.core.model.loading.pieces import RowWriter, StoredForm, few_rows_at_a_time, unquantized_rows
 from gpu_executor.core.model.loading.stored_codes import Piece, StoredCodes, kernel_span, place_codes
 from loradock_kernels.choices import Choices
 from loradock_kernels.four_bit import FourBitMatrices
 from loradock_kernels.fp8 import Activations, quantize_torch
 from loradock_kernels.matmul import MIN_SPAN, Matrices, dequantize
 from loradock_kernels.ops import Ops
-from loradock_kernels.panels import LANES, Panels, pack_panels
+from loradock_kernels.panels import LANES, Panels, group_within, to_panels
 from loradock_kernels.projection import Projection
 from loradock_kernels.routing import Groups
 from loradock_kernels.tiles import Tiles
 
 _E4M3 = torch.float8_e4m3fn
 _FP8_MULTIPLE = 16  # of both widths, for FP8 tensor cores
-_PIECE_VALUES = 1 << 23  # quantising them takes a few copies of 32 MiB
+_SCALE_BYTES = 4  # on a CPU
 
 
 @dataclass(frozen=True)
@@ -37,45 +39,15 @@ class Precision:
     """The formats that the settings ask for and the hardware can run."""
 
     dtype: torch.dtype  # of the activations, and of weights that are widened
-    keep_fp8: bool  # otherwise an FP8 checkpoint is widened as it loads
+    keep_fp8: bool  # whether an FP8 checkpoint runs on FP8 activations
     quantize: bool  # to FP8
-    keep_four_bit: bool = False  # otherwise 4-bit weights are widened as they load
+    keep_four_bit: bool = False  # whether a GPU's 4-bit kernel is there
     nf4: bool = False  # whether to quantise to NF4
     nf4_experts: bool = False  # and the experts too, which transformers leaves in 16 bits
-    panels: bool = False  # whether a CPU's kernels run the model
-
-
-class StoredForm(NamedTuple):
-    """How a checkpoint holds one layer's weight. The memory plan works it out from config.json, before any download."""
-
-    matrices: int  # one for each expert, or else 1
-    rows: int
-    columns: int
-    dtype: torch.dtype | None  # None for 4-bit codes, or if the parts differ
-    spans: frozenset[int]  # of each part, the number of columns that share a scale
-    four_bit: bool = False
-    zero_points: bool = False
-
-    @classmethod
-    def of(cls, pieces: Sequence[Piece], matrices: int) -> "StoredForm":
-        """Describes the weight that the rows of these pieces make when laid end to end."""
-        coded = [piece for piece in pieces if isinstance(piece, StoredCodes)]
-        weights = [piece.weight for piece in pieces if isinstance(piece, Matrices)]
-        rows = sum(piece.rows for piece in coded) + sum(math.prod(weight.shape[:2]) for weight in weights)
-        dtypes = {weight.dtype for weight in weights}
-        return cls(
-            matrices,
-            rows // matrices,
-            columns=coded[0].columns if coded else weights[0].shape[2],
-            dtype=dtypes.pop() if len(dtypes) == 1 and not coded else None,
-            spans=frozenset(piece.span for piece in pieces),
-            four_bit=not weights,
-            zero_points=any(piece.zeros is not None for piece in coded),
-        )
-
-    @property
-    def values(self) -> int:
-        return self.matrices * self.rows * self.columns
+    panels: bool = False  # whether a CPU's kernels run the model. The rest is for those alone
+    int8: bool = False  # whether to quantise to int8
+    int8_head: bool = False
+    round_inputs: bool = False  # to 8 bits, for weights of int8 or of 4 bits
 
 
 class WeightDevice:
@@ -276,7 +248,7 @@ class FourBitLinear(Linear):
 
     @staticmethod
     def nbytes(stored: StoredForm, precision: Precision) -> int:
-        scales = stored.matrices * stored.rows * math.ceil(stored.columns / FourBitLinear._span(stored))
+        scales = stored.matrices * stored.rows * math.ceil(stored.columns / _four_bit_span(stored))
         return stored.values // 2 + scales * (2 if stored.zero_points else 1) * precision.dtype.itemsize
 
     @staticmethod
@@ -284,13 +256,7 @@ class FourBitLinear(Linear):
         pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice
     ) -> FourBitMatrices:
         coded = [piece for piece in pieces if isinstance(piece, StoredCodes)]
-        return place_codes(coded, stored.matrices, FourBitLinear._span(stored), precision.dtype, device.device)
-
-    @staticmethod
-    def _span(stored: StoredForm) -> int:
-        span = kernel_span(stored.rows, stored.columns, stored.spans)
-        assert span is not None
-        return span
+        return place_codes(coded, stored.matrices, _four_bit_span(stored), precision.dtype, device.device)
 
     def reorder_rows(self, order: Tensor) -> None:
         old = self.matrices
@@ -307,7 +273,7 @@ class FourBitLinear(Linear):
 
 
 class PanelLinear(VocabularyLinear):
-    """A CPU's weights: in panels, in the 16 bits that they are stored in, or else widened to fp32."""
+    """A CPU's weights, in panels. Those of 16 bits stay so, and any that no subclass takes are widened to fp32."""
 
     matrices: Panels
 
@@ -322,7 +288,7 @@ class PanelLinear(VocabularyLinear):
     @staticmethod
     def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
         weight = _place_unquantized(pieces, stored, PanelLinear._dtype(stored, precision), device, LANES)
-        return Panels(pack_panels(weight).values, stored.rows)
+        return Panels(to_panels(weight), stored.rows)
 
     @staticmethod
     def _dtype(stored: StoredForm, precision: Precision) -> torch.dtype:
@@ -355,7 +321,70 @@ class PanelLinear(VocabularyLinear):
         ops.panel_matmul(x, self.matrices, None, choices.panels(len(x)), out)
 
 
-_FORMATS: tuple[type[Linear], ...] = (FourBitLinear, Fp8BlockLinear, Fp8ChannelLinear, PanelLinear, PlainLinear)
+class Int8PanelLinear(PanelLinear):
+    """int8 weights with a scale for each span of columns. `--quantization int8` makes these."""
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        return precision.panels and precision.int8 and group_within(stored.columns, stored.columns) is not None
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        return stored.values + stored.values // Int8PanelLinear._span(stored) * _SCALE_BYTES
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
+        span = Int8PanelLinear._span(stored)
+        return coded_panels.place_int8(pieces, stored, span, precision.round_inputs, device.empty)
+
+    @staticmethod
+    def _span(stored: StoredForm) -> int:
+        span = group_within(stored.columns, stored.columns)
+        assert span is not None
+        return span
+
+
+class Fp8PanelLinear(PanelLinear):
+    """An FP8 checkpoint's weights, which are widened in the registers."""
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        return precision.panels and stored.dtype == _E4M3 and len(stored.spans) == 1
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        return stored.values + stored.values // min(stored.spans) * _SCALE_BYTES
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
+        return coded_panels.place_fp8(pieces, stored, device.empty)
+
+
+class FourBitPanelLinear(PanelLinear):
+    """The weights that `FourBitLinear` takes on a GPU."""
+
+    @staticmethod
+    def takes(stored: StoredForm, precision: Precision) -> bool:
+        return (
+            precision.panels and stored.four_bit and kernel_span(stored.rows, stored.columns, stored.spans) is not None
+        )
+
+    @staticmethod
+    def nbytes(stored: StoredForm, precision: Precision) -> int:
+        scales = stored.matrices * stored.rows * math.ceil(stored.columns / _four_bit_span(stored))
+        return stored.values // 2 + scales * (2 if stored.zero_points else 1) * _SCALE_BYTES
+
+    @staticmethod
+    def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
+        coded = [piece for piece in pieces if isinstance(piece, StoredCodes)]
+        return coded_panels.place_four_bit(coded, stored, _four_bit_span(stored), precision.round_inputs, device.empty)
+
+
+_FORMATS: tuple[type[Linear], ...] = (
+    *(FourBitLinear, Fp8BlockLinear, Fp8ChannelLinear),
+    *(FourBitPanelLinear, Fp8PanelLinear, Int8PanelLinear, PanelLinear),
+    PlainLinear,
+)
 
 
 def format_for(stored: StoredForm, precision: Precision) -> type[Linear]:
@@ -366,6 +395,12 @@ def format_for(stored: StoredForm, precision: Precision) -> type[Linear]:
 def _expert_gemm(linear: Linear, ops: Ops, x: Activations, choices: Choices, groups: Groups) -> Projection:
     tuning = choices.expert_matmul(linear.matrices, len(groups.order))
     return Projection(ops.grouped_matmul(x, linear.matrices, groups, tuning), bias=linear.bias)
+
+
+def _four_bit_span(stored: StoredForm) -> int:
+    span = kernel_span(stored.rows, stored.columns, stored.spans)
+    assert span is not None
+    return span
 
 
 def _fits_fp8_cores(stored: StoredForm) -> bool:
@@ -384,18 +419,10 @@ def _place_unquantized(
     pieces: Sequence[Piece], stored: StoredForm, dtype: torch.dtype, device: WeightDevice, rows_multiple: int = 1
 ) -> Tensor:
     """Returns [matrices, rows, columns] in `dtype`, padded with zero rows to a multiple. It widens quantised pieces."""
-    weight = device.empty((stored.matrices, stored.rows + -stored.rows % rows_multiple, stored.columns), dtype)
-    weight[:, stored.rows :] = 0
-    for target, rows in _few_rows_at_a_time(pieces, device.device):
-        values = rows.weight[0] if rows.scales is None else dequantize(rows, 0)
-        start = target.start
-        while len(values):  # a piece may hold the rows of several experts
-            matrix, first = divmod(start, stored.rows)
-            count = min(len(values), stored.rows - first)
-            weight[matrix, first : first + count] = values[:count]
-            values = values[count:]
-            start += count
-    return weight
+    weight = RowWriter(stored, stored.columns, dtype, device.empty, rows_multiple)
+    for rows in unquantized_rows(pieces, device.device):
+        weight.write(rows)
+    return weight.tensor
 
 
 def _place_fp8(pieces: Sequence[Piece], stored: StoredForm, kept_span: int | None, device: WeightDevice) -> Matrices:
@@ -403,35 +430,13 @@ def _place_fp8(pieces: Sequence[Piece], stored: StoredForm, kept_span: int | Non
     span = kept_span or stored.columns
     weight = device.empty((stored.matrices * stored.rows, stored.columns), _E4M3)
     scales = torch.empty((len(weight), math.ceil(stored.columns / span)), device=device.device)
-    for target, rows in _few_rows_at_a_time(pieces, device.device):
+    for target, rows in few_rows_at_a_time(pieces, device.device):
         if kept_span and rows.scales is not None:
             weight[target], scales[target] = rows.weight[0], rows.scales[0].T
         else:
             weight[target], scales[target, 0] = quantize_torch(dequantize(rows, 0))
     shape = (stored.matrices, stored.rows, -1)
     return Matrices(weight.view(shape), scales.view(shape).mT.contiguous(), span)
-
-
-def _few_rows_at_a_time(pieces: Sequence[Piece], device: torch.device) -> Iterator[tuple[slice, Matrices]]:
-    """Yields the pieces' rows on the device, with where they lie among all rows. 4-bit codes come widened."""
-    end = 0
-    for piece in pieces:
-        for rows in _rows_of(piece, device):
-            start, end = end, end + rows.weight.shape[1]
-            yield slice(start, end), rows
-
-
-def _rows_of(piece: Piece, device: torch.device) -> Iterator[Matrices]:
-    if isinstance(piece, StoredCodes):
-        yield from (Matrices(weight[None], None, piece.columns) for weight in piece.widened(device))
-        return
-    count, rows, columns = piece.weight.shape
-    height = max(_PIECE_VALUES // columns, 1)
-    for index in range(count):
-        for start in range(0, rows, height):
-            weight = piece.weight[index, None, start : start + height].to(device)
-            scales = None if piece.scales is None else piece.scales[index, None, :, start : start + height].to(device)
-            yield Matrices(weight, scales, piece.span)
 
 
 def _reorder(matrices: Tensor, order: Tensor) -> None:

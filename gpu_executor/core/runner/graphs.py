@@ -29,10 +29,12 @@ _MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 
 # A size has a second graph for this fraction of the adapters that it can hold, which launches fewer empty tiles.
 _FEW_ADAPTERS = 0.25
 _EXPERT_ADAPTERS = (2, 8)
+# Padding costs a CPU arithmetic, so it records each size of a decode step. Beyond this one, Python's share is small.
+_MOST_RECORDED = 32
 
 
 class GraphShapes:
-    def __init__(self, limits: EngineLimits, has_experts: bool, vectors: VectorTuning) -> None:
+    def __init__(self, limits: EngineLimits, has_experts: bool, vectors: VectorTuning, on_cpu: bool = False) -> None:
         self._vectors = vectors
         self._limits = limits
         self._has_experts = has_experts
@@ -40,6 +42,8 @@ class GraphShapes:
             True: _up_to(_DECODE_SIZES, min(limits.max_batch, limits.max_step_tokens)),
             False: _up_to(_MIXED_SIZES, min(_MIXED_SIZES[-1], limits.max_step_tokens)),
         }
+        if on_cpu:
+            self._sizes = {True: [*range(1, min(self._sizes[True][-1], _MOST_RECORDED) + 1)], False: []}
         self._shapes = {
             (size, decode): self.variants(size, decode) for decode, sizes in self._sizes.items() for size in sizes
         }

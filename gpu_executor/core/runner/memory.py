@@ -64,7 +64,7 @@ def plan_memory(
             f"The model does not fit: {weights} take {format_bytes(needs.weight_bytes)}, a step "
             f"{format_bytes(working)}, and --pool-size and --kv-cache-size ask for {format_bytes(asked)}, but the "
             f"{'GPU' if gpu else 'machine'} has {format_bytes(usable)} to use. Lower those two or --max-step-tokens, "
-            f"or use {others if gpu else '--dtype bfloat16'}."
+            f"or use {others if gpu else narrower.replace('fp8', 'int8')}."
             f"{of_states if states else ''}"
         )
 

@@ -28,7 +28,7 @@ from gpu_executor.core.runner.readouts import (
     start_readouts,
 )
 from gpu_executor.core.runner.sampler import Sampled, Sampler
-from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape
+from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape, Variant
 from gpu_executor.core.runner.step import Chunk, EngineLimits, Masks, Result, Step, pages_for
 from gpu_executor.core.runner.task_heads import TaskHeads
 from gpu_executor.core.runner.transfer import pinned, upload
@@ -114,6 +114,7 @@ class Runner:
         self._streams = torch.get_device_module(self._device)
         self._graph_shapes = GraphShapes(limits, bool(model.expert_layers), self._vectors)
         self._graphs = Graphs({})
+        self._padded = self._graph_shapes.padded
         self._on_torch: set[StepShape] = set()  # these call a torch fallback, and so can have no graph
         self._largest = self._graph_shapes.variants(limits.max_step_tokens, decode=False)
 
@@ -140,7 +141,7 @@ class Runner:
     def forward(self, step: Step) -> ForwardedStep:
         """Starts the step's forward pass, from the smallest graph that holds it if there is one."""
         shape = StepShape.of(step, self._vectors)
-        padded = self._graph_shapes.padded(shape)
+        padded = self._padded(shape)
         has_readouts = not shape.decode and any(map(_readout, step.chunks))
         all_hidden_states = has_readouts and needs_all_hidden_states(step)  # a graph computes only the outputs'
         graph_layout = None if all_hidden_states or padded is None else self._graphs.layouts.get(padded)
@@ -253,6 +254,25 @@ class Runner:
             self.capture_graphs(capture)
 
     @torch.inference_mode()
+    def prepare_on_cpu(self) -> None:
+        """Does what `prepare` does. A CPU's kernels compile for types, not for sizes, so one token meets them all."""
+        faults: dict[str, KernelFault] = {}
+        watched = self._watched(self._kernels.ops, faults)
+        layout = self._layout(StepShape(1, 1, False, Variant(1, experts=bool(self._model.expert_layers))))
+        self._copy_in(layout.pack([]))
+        watched._run_model(layout)
+        watched.sampler.prepare(*self._sampler_views(layout, 1))
+        if faults:
+            raise KernelFailure.of([*faults.values()])
+
+    def record_on_first_use(self, capture: Capture) -> None:
+        """Replays a CPU's decode steps from recordings, which take the place of graphs."""
+        shapes = GraphShapes(self.limits, bool(self._model.expert_layers), self._vectors, on_cpu=True)
+        recordable = [shape for shape in shapes.all() if not shape.variant.extras]  # those call torch fallbacks
+        self._graphs = Graphs({shape: self._layout(shape) for shape in recordable}, capture)
+        self._padded = shapes.padded
+
+    @torch.inference_mode()
     def capture_graphs(self, capture: Capture) -> None:
         """Captures the usual graphs, after `prepare`. A rare variant waits for its first use, except at the sizes
         that take the most memory."""
@@ -267,6 +287,7 @@ class Runner:
         """Pads and replays all later steps. Their kernels must have been launched once."""
         shapes = [shape for shape in self._graph_shapes.all() if shape not in self._on_torch]
         self._graphs = Graphs({shape: self._layout(shape) for shape in shapes}, capture)
+        self._padded = self._graph_shapes.padded
 
     @torch.inference_mode()
     def measure_graphs(self, capture: Capture, meter: MemoryMeter) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.model.decoder import Decoder
+from gpu_executor.core.model.linear import PanelLinear
 from gpu_executor.core.model.loading.weights import Weights
 from gpu_executor.core.runner.caches import StatePool
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
@@ -58,7 +59,7 @@ class Runtime:
 
     @property
     def needs_preparing(self) -> bool:
-        """Returns False on a CPU, which has no graphs, and whose kernels compile as they are imported."""
+        """Returns whether there are a GPU's kernels to compile, and graphs to capture."""
         return self.hardware.gpu
 
     @property
@@ -80,7 +81,7 @@ class Runtime:
     ) -> "Runtime":
         """Launches every kernel once and then calls `with_graphs`. Returns the runtime with which both succeeded."""
         if not self.needs_preparing:
-            return self
+            return self._prepared_on_cpu() if isinstance(self.weights.head, PanelLinear) else self
         runtime = self
         while True:
             faults = runtime._faults_in(partial(runtime.runner.prepare, None))
@@ -93,6 +94,26 @@ class Runtime:
             if mended is None:
                 raise KernelFailure.of(faults)
             runtime = mended
+
+    @property
+    def _can_record(self) -> bool:
+        """A recording can hold no collective and no torch fallback, which is what simulates a GPU's FP8."""
+        settings, kernels = self.settings, self.kernels
+        has_fallbacks = self.ops is not kernels.primary or "fp8" in (settings.quantization, settings.kv_cache_dtype)
+        return settings.cuda_graphs and kernels.graphs and self.ranks.size == 1 and not has_fallbacks
+
+    def _prepared_on_cpu(self) -> "Runtime":
+        self.on_stage(StartupStage.COMPILING)
+        if faults := self._faults_in(self.runner.prepare_on_cpu):
+            mended = self.without(faults)
+            if mended is None:
+                raise KernelFailure.of(faults)
+            return mended._prepared_on_cpu()
+        if self._can_record:
+            from loradock_kernels.cpu.recording import cpu_capture  # late, since a GPU needs no Numba
+
+            self.runner.record_on_first_use(cpu_capture())
+        return self
 
     def on_any_rank(self, own: Sequence[KernelFault]) -> list[KernelFault]:
         """Returns the first fault of each kernel on any rank, so that all ranks replace the same ones."""

@@ -15,6 +15,7 @@ from gpu_executor.core.model.collectives import ALONE, Ranks
 from gpu_executor.core.model.config import DecoderConfig, read_config
 from gpu_executor.core.model.linear import Precision
 from gpu_executor.core.model.loading.checkpoint import Checkpoint, RandomCheckpoint
+from gpu_executor.core.model.loading.huge_pages import map_zeros
 from gpu_executor.core.model.loading.quantization import FourBit
 from gpu_executor.core.model.loading.weights import load_weights, open_checkpoint, weight_bytes
 from gpu_executor.core.runner.caches import StatePool, new_caches, state_bytes
@@ -76,7 +77,6 @@ def start_runtime(
         torch.cuda.set_stream(torch.cuda.Stream())
     else:
         share_cores(ranks.on_this_machine)
-        on_stage(StartupStage.COMPILING)  # a CPU's kernels compile as they are imported
     tuning_file = TuningFile.of(settings, hardware, config, dtype)
     winners = tuning_file.read() if tuned and ranks.rank == 0 else None
     kernels = _first_kernels(settings, hardware, precision, winners, ranks)
@@ -158,23 +158,36 @@ def _precision(settings: RuntimeSettings, config: DecoderConfig, hardware: Hardw
             raise FailedPrecondition(f"{flag} fp8 needs compute capability 8.9, which the {hardware.name} lacks.")
     nf4_experts = settings.quantization == "nf4-experts"
     nf4 = settings.quantization == "nf4" or nf4_experts
-    if (nf4 and config.quantization) or (quantize and isinstance(config.quantization, FourBit)):
+    int8 = settings.quantization == "int8"
+    panels = not hardware.triton and dtype == torch.float32
+    if int8 and hardware.triton:
+        raise FailedPrecondition("--quantization int8 is for CPUs. On a GPU, use fp8, nf4 or a 4-bit checkpoint.")
+    if int8 and not panels:
+        raise FailedPrecondition(f"--quantization int8 computes in float32. Leave out --dtype {settings.dtype}.")
+    if ((nf4 or int8) and config.quantization) or (quantize and isinstance(config.quantization, FourBit)):
         raise FailedPrecondition(
             f"--quantization {settings.quantization} needs a 16-bit checkpoint, and this one is quantised already. "
             "Leave the flag out."
         )
-    # torch only simulates FP8, slowly, so it does so only when asked. Four bits give the same answers widened.
-    keep_fp8 = quantize or (hardware.fp8 and hardware.triton)
-    panels = not hardware.triton and dtype == torch.float32
+    round_inputs = panels and settings.dtype == "auto"
     return Precision(
-        dtype, keep_fp8, quantize, keep_four_bit=hardware.triton, nf4=nf4, nf4_experts=nf4_experts, panels=panels
+        dtype,
+        keep_fp8=quantize or (hardware.fp8 and hardware.triton),  # torch only simulates it, slowly
+        quantize=quantize,
+        keep_four_bit=hardware.triton,
+        nf4=nf4,
+        nf4_experts=nf4_experts,
+        panels=panels,
+        int8=int8,
+        int8_head=int8 or (nf4 and round_inputs),  # in 16 bits, a small model's head takes half of each step
+        round_inputs=round_inputs,
     )
 
 
 def choose_ops(hardware: Hardware, precision: Precision) -> Ops:
     if not precision.panels:
         return TritonOps() if hardware.triton else TorchOps()
-    from loradock_kernels.cpu.ops import CpuOps  # which compiles, or loads what was compiled
+    from loradock_kernels.cpu.ops import CpuOps  # late, since a GPU needs no Numba
 
     return CpuOps()
 
@@ -190,8 +203,8 @@ def _free_memory(hardware: Hardware) -> int:
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:
-    if device.type == "cpu":  # the system hands out zero pages as they are first touched
-        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    if device.type == "cpu":
+        return map_zeros(size)
     return torch.zeros(size, dtype=torch.uint8, device=device)
 
 

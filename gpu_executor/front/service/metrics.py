@@ -41,7 +41,7 @@ _COUNTERS = {
     "evictions": "Adapters that gave up their slot to another.",
     "preemptions": "Requests that were set aside, to resume later.",
     "steps": "Engine steps.",
-    "graph_steps": "Engine steps that were replayed from a CUDA graph.",
+    "graph_steps": "Engine steps that were replayed from a CUDA graph or a CPU's recording.",
 }
 
 

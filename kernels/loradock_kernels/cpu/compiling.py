@@ -1,24 +1,31 @@
-"""How the CPU kernels are compiled: for this very processor, as they are imported, and only once on a machine."""
+"""Compiles the CPU's kernels for this very processor, and only once on a machine."""
 
 import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
-import torch
+from numba import types
+from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
 from loradock_kernels.panels import LANES
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+to_int: Any = np.intp  # in a kernel, `int` would leave a narrow integer narrow
 
 # Sums may be reordered and fused, which vector instructions need. NaN and infinity keep their meaning.
 _REORDERED = {"reassoc", "contract"}
+# Without Numba's runtime, no array's references are counted, which would take half of a short product's time.
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+INLINED = _OPTIONS | {"forceinline": True}
 
 
 def _cache_folder() -> str:
@@ -35,28 +42,33 @@ def _cache_folder() -> str:
     return str(folder)
 
 
-def _start_threads() -> None:
-    """Starts Numba's threads, and keeps torch's number of them.
-
-    Numba shares torch's OpenMP, and its start sets that to every core, whatever a quota or the operator allows.
-    """
-    allowed = torch.get_num_threads()
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-    numba.get_num_threads()
-    torch.set_num_threads(allowed)
-
-
 numba.config.CACHE_DIR = _cache_folder()
-_start_threads()
+
+# For kernels and the functions that they call.
+part = numba.njit(fastmath=_REORDERED, **_OPTIONS)
+exact_part = numba.njit(fastmath={"contract"}, **_OPTIONS)
+inlined_part = numba.njit(**INLINED)
+allocating = numba.njit(fastmath=_REORDERED, **(_OPTIONS | {"_nrt": True}))
 
 
-def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., None]], Any]:
-    """Compiles a kernel for the given signatures at once, so that no request can make it compile another."""
-    return numba.njit(
-        list(signatures), parallel=parallel, nogil=True, cache=True, fastmath=_REORDERED, error_model="numpy"
-    )
+@cache
+def has_feature(name: str) -> bool:
+    """Returns whether the processor that Numba compiles for has these instructions, by LLVM's name for them."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
-# For the functions that kernels call.
-part = numba.njit(fastmath=_REORDERED, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-exact_part = numba.njit(fastmath={"contract"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def compile_task(body: Callable[..., None], argument_types: list[Any]) -> Any:
+    """Returns the C function `void (arguments *, task)`, which calls `body(task, *arguments)`."""
+    signature = types.void(types.CPointer(types.Tuple(argument_types)), types.intp)
+    # Numba caches no closure over a compiled function, so each entry point is a copy with its own globals. Its name
+    # gives each signature a file of its own, which two processes that compile at once cannot mix up.
+    entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": body})
+    entry.__qualname__ = f"{body.__name__}_{hashlib.sha256(f'{body.__module__}{signature}'.encode()).hexdigest()[:16]}"
+    return numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(entry)
+
+
+_body: Any = None
+
+
+def _entry(arguments: Any, task: int) -> None:
+    _body(task, *arguments[0])

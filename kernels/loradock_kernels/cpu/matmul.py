@@ -1,95 +1,106 @@
 """The base model's GEMMs, with weights in panels."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
-from loradock_kernels.cpu.vectors import add_outer, in_order, load, prefetch, store, zero_tile
-from loradock_kernels.cpu.views import array, tensor
-from loradock_kernels.panels import LANES, TILE_ROWS, Panels
+from loradock_kernels.cpu.calls import NO_INTS, Kernel, empty
+from loradock_kernels.cpu.compiling import Floats, Ints, inlined_part, to_int
+from loradock_kernels.cpu.products import product, tallest_tile, weights_of
+from loradock_kernels.cpu.rounding import round_inputs
+from loradock_kernels.cpu.vectors import store, store_lanes, zero_tile
+from loradock_kernels.panels import LANES, Panels
 from loradock_kernels.routing import Groups
 from loradock_kernels.tuning import PanelTuning
 
-_TALLEST = max(TILE_ROWS, 6)  # six rows and a column of weights fill the 16 registers of AVX2
+_TASK_BYTES = 1 << 15  # of weights
+_IN_ORDER = NO_INTS.view(0, 0)
+
+
+class _Target(NamedTuple):
+    out: Any  # [rows, at least `end`]
+    order: Any  # the row of `out` for each of the inputs' rows; empty if that is the same
+    first: int  # of the columns that are written
+    end: int
 
 
 def panel_matmul(
     x: Tensor, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Tensor | None = None
 ) -> Tensor:
-    """Computes `loradock_kernels.panels.panel_matmul_torch` with a kernel."""
-    result = multiply(array(x), panels, groups, tuning, None if out is None else array(out))
-    return tensor(result) if out is None else out
-
-
-def multiply(
-    inputs: Floats, panels: Panels, groups: Groups | None, tuning: PanelTuning, out: Floats | None = None
-) -> Floats:
-    sizes = (panels.rows, tuning.prefetch, torch.get_num_threads())
-    if groups is None:
-        result = np.empty((len(inputs), panels.rows), np.float32) if out is None else out
-        _multiply(inputs, panels.array, _dense_tiles(len(inputs), tuning.block_m), result, *sizes)
-        return result
-    tiles = array(groups.tiles)
-    order = array(groups.order)[: tiles[:, 2].sum()]
-    by_expert = np.empty((len(order), panels.rows), np.float32)
-    result = np.empty((len(groups.order), panels.rows), np.float32)
-    _multiply(inputs[order // (len(result) // len(inputs))], panels.array, tiles, by_expert, *sizes)
-    result[order] = by_expert
-    return result
+    """Computes `loradock_kernels.panels.panel_matmul_torch` with kernels."""
+    order, tiles = groups or (NO_INTS, _dense_tiles(x.shape[0], tuning.block_m))
+    rows = order.shape[0] if groups else x.shape[0]
+    out = empty(rows, panels.rows) if out is None else out
+    weights = weights_of(panels)
+    task_panels = -(-_TASK_BYTES // panels.panel_bytes)
+    for first, count, columns in panels.sections:
+        inputs: Any = x
+        if columns is not None or (groups and not panels.input_group):
+            inputs = empty(rows, x.shape[1])
+            _gather(tiles.shape[0], x, tiles, order, _IN_ORDER if columns is None else columns, inputs)
+        if panels.input_group:
+            inputs = round_inputs(inputs, order if inputs is x else NO_INTS, panels.input_group)
+        tasks = -(-(first % LANES + count) // (task_panels * LANES))
+        target = _Target(out, order, first, first + count)
+        _multiply(tiles.shape[0] * tasks, tasks, task_panels, inputs, weights, tiles, target, tuning.prefetch)
+    return out
 
 
 @cache
-def _dense_tiles(rows: int, size: int) -> Ints:
+def _dense_tiles(rows: int, size: int) -> Tensor:
     """Returns the tiles of a single matrix, in the form in which `Groups` has them."""
-    return np.array([(0, first, min(rows - first, size), 0) for first in range(0, rows, size)], np.int32)
+    tiles = [(0, first, min(rows - first, size), 0) for first in range(0, rows, size)]
+    return torch.from_numpy(np.array(tiles, np.int32).reshape(-1, 4))
 
 
-@part
-def _tile(
-    tile: Any, x: Floats, row: int, weights: np.ndarray, start: int, out: Floats, column: int, width: int, ahead: int
+@Kernel
+def _gather(task: int, x: Floats, tiles: Ints, order: Ints, columns: Ints, out: Floats) -> None:
+    """Copies a tile's inputs next to each other, with their columns in the order of its matrix."""
+    for row in range(tiles[task, 1], tiles[task, 1] + tiles[task, 2]):
+        source, target = x[order[row] // (len(out) // len(x)) if len(order) else row], out[row]
+        if len(columns):
+            for k, own in enumerate(columns[tiles[task, 3]]):
+                target[k] = source[own]
+        else:
+            for k in range(len(target)):
+                target[k] = source[k]
+
+
+@inlined_part
+def _write(tile: Any, target: _Target, row: int, column: int) -> None:
+    out, order, first, end = target
+    is_whole = first <= column and column + LANES <= end
+    for n in range(len(tile)):
+        at = (order[row + n] if len(order) else row + n) * out.shape[1] + column
+        if is_whole:
+            store((tile[n],), out, at, 0)
+        else:
+            store_lanes(tile[n], out, at, first - column, end - column)
+
+
+@Kernel
+def _multiply(
+    task: int, tile_tasks: int, task_panels: int, x: Any, weights: Any, tiles: Ints, target: _Target, ahead: int
 ) -> None:
-    """Multiplies a tile's rows of x by the panel that begins at `start`."""
-    depth = x.shape[1]
-    for k in range(depth):
-        prefetch(weights, start + k * LANES + ahead)
-        tile = add_outer(tile, x, row * depth + k, depth, load(weights, start + k * LANES))
-    store(in_order(tile, weights), out, row * out.shape[1] + column, out.shape[1], width - column)
-
-
-@part
-def _run_thread(
-    x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int, ahead: int, thread: int, threads: int
-) -> None:
-    """Multiplies by one thread's panels. A block of rows stays in its cache while those pass by."""
-    _, panels, depth, _ = weights.shape
-    for index in range(len(tiles)):
-        first = np.intp(tiles[index, 1])
-        end = first + tiles[index, 2]
-        for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
-            start = (tiles[index, 3] * panels + panel) * depth * LANES
-            row = first
-            while row + _TALLEST <= end:
-                _tile(zero_tile(_TALLEST), x, row, weights, start, out, panel * LANES, width, ahead)
-                row += _TALLEST
-            if row + 4 <= end:
-                _tile(zero_tile(4), x, row, weights, start, out, panel * LANES, width, ahead)
-                row += 4
-            if row + 2 <= end:
-                _tile(zero_tile(2), x, row, weights, start, out, panel * LANES, width, ahead)
-                row += 2
-            if row < end:
-                _tile(zero_tile(1), x, row, weights, start, out, panel * LANES, width, ahead)
-
-
-@kernel(
-    *(f"void(f4[:, ::1], {stored}[:, :, :, ::1], i4[:, ::1], f4[:, ::1], i8, i8, i8)" for stored in ("u2", "i2", "f4")),
-    parallel=True,
-)
-def _multiply(x: Floats, weights: np.ndarray, tiles: Ints, out: Floats, width: int, ahead: int, threads: int) -> None:
-    for thread in prange(threads):
-        _run_thread(x, weights, tiles, out, width, ahead, np.intp(thread), threads)
+    """Multiplies a tile's rows by a few panels. A thread's next task has the same rows, which stay in its cache."""
+    index, own = divmod(task, tile_tasks)
+    start = target.first + own * task_panels * LANES - target.first % LANES
+    end = tiles[index, 1] + tiles[index, 2]
+    tallest = tallest_tile(x)
+    for column in range(start, min(start + task_panels * LANES, target.end), LANES):
+        panel = tiles[index, 3] * weights.values.shape[1] + column // LANES
+        row = to_int(tiles[index, 1])
+        while row + len(tallest) <= end:
+            _write(product(tallest, x, row, weights, panel, ahead), target, row, column)
+            row += len(tallest)
+        if row + 4 <= end:
+            _write(product(zero_tile(4), x, row, weights, panel, ahead), target, row, column)
+            row += 4
+        if row + 2 <= end:
+            _write(product(zero_tile(2), x, row, weights, panel, ahead), target, row, column)
+            row += 2
+        if row < end:
+            _write(product(zero_tile(1), x, row, weights, panel, ahead), target, row, column)

@@ -1,51 +1,68 @@
-"""The operations on one token's row at a time. They are small beside the GEMMs, and run on one thread."""
+"""The operations on one token's row at a time: adding a projection up, norms and activations."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from loradock_kernels.activation import Gating
-from loradock_kernels.cpu.compiling import Floats, Ints, kernel, part
+from loradock_kernels.cpu.calls import NO_FLOATS, NO_INTS, Kernel, Strided, empty, own_rows, row_tasks
+from loradock_kernels.cpu.compiling import Floats, Ints, part
+from loradock_kernels.cpu.recording import require_eager
 from loradock_kernels.cpu.scalars import ONE, ZERO, sigmoid
-from loradock_kernels.cpu.views import NO_FLOATS, array, norm_arrays, tensor
 from loradock_kernels.fp8 import Activations, activations_torch
-from loradock_kernels.norm import Norm, Update
+from loradock_kernels.norm import Norm, Update, weights_torch
 from loradock_kernels.projection import Projection, read_torch
-from loradock_kernels.table import RANK
 
 _GELU_SLOPE = np.float32(1.5957691216057308)  # as in activation.py
 _GELU_CUBIC = np.float32(0.044715)
+_NO_ROWS = NO_FLOATS.view(0, 0)
 
 
-def read(y: Projection, widths: tuple[int, ...] | None = None) -> Floats:
+class NormWeights(NamedTuple):
+    """A `Norm` as kernels take it."""
+
+    weights: Any  # flat: one row for all tokens, one for each, or none for no norm
+    eps: float
+    offset: float
+
+    @classmethod
+    def of(cls, norm: Norm | None) -> "NormWeights":
+        if norm is None:
+            return NO_NORM
+        if norm.pool is None:
+            return cls(norm.weight, float(norm.eps), float(norm.offset or 0))
+        require_eager()
+        return cls(weights_torch(norm).flatten(), float(norm.eps), 0.0)
+
+
+NO_NORM = NormWeights(NO_FLOATS, 0.0, 0.0)
+
+
+def read(y: Projection, widths: tuple[int, ...] | None = None) -> Tensor:
     """Returns all of y. `widths` are those of the site's parts. The result may be `y.gemm` itself."""
-    if y.row_scale is not None:
-        return array(read_torch(y, widths))
-    value = array(y.gemm)
-    if y.bias is not None:
-        value = value + (array(y.bias) if y.experts is None else array(y.bias)[array(y.experts)])
-    if y.delta is None or y.slots is None or y.pool is None:
-        return value
-    first, second = (*(widths or value.shape[1:]), 0)[:2]
-    out = np.empty(value.shape, np.float32)
-    _add_delta(value, array(y.delta), array(y.slots), array(y.pool.entries), first, first + second, out)
+    if y.row_scale is not None or y.delta is not None:  # `adapted_matmul` leaves neither
+        require_eager()
+        return read_torch(y, widths)
+    if y.bias is None:
+        return y.gemm
+    out = empty(*y.gemm.shape)
+    _add_bias(*row_tasks(*out.shape), y.gemm, y.bias.view(-1), NO_INTS if y.experts is None else y.experts, out)
     return out
 
 
 def add_up(y: Projection, out: Tensor) -> None:
-    array(out)[:] = read(y)
+    out.copy_(read(y))
 
 
 def add_norm(residual: Tensor, update: Update | None, norm: Norm | None, quantized: bool = False) -> Activations:
     """Computes `loradock_kernels.norm.add_norm` on a CPU."""
-    total = array(residual)
-    out = np.empty(total.shape, np.float32)
-    if update is None:
-        _add_norm(total, NO_FLOATS, NO_FLOATS, 0.0, 1.0, 1.0, *norm_arrays(norm), out)
-    else:
-        scale = 1.0 if update.scale is None else update.scale.item()
-        _add_norm(total, read(update.y), *norm_arrays(update.norm), update.multiplier, scale, *norm_arrays(norm), out)
-    return activations_torch(tensor(out), quantized)
+    out = empty(*residual.shape)
+    y, multiplier, own_norm, scale = (_NO_ROWS, 1, None, None) if update is None else (read(update.y), *update[1:])
+    added = (y, NormWeights.of(own_norm), float(multiplier), NO_FLOATS if scale is None else scale.view(-1))
+    _add_norm(*row_tasks(*out.shape), residual, *added, NormWeights.of(norm), out)
+    return activations_torch(out, quantized)
 
 
 def activate(
@@ -57,77 +74,82 @@ def activate(
         width //= 2
         gate_up = read(y, (width, width))
     else:
-        gate_up = np.concatenate((read(y), array(up)), 1)
-    out = np.empty((rows, width), np.float32)
-    _activate(gate_up, gating.function == "gelu", gating.limit or 0.0, gating.slope, out)
-    return activations_torch(tensor(out), quantized)
-
-
-@kernel("void(f4[:, ::1], f4[:, ::1], i4[::1], i4[:, :, :], i8, i8, f4[:, ::1])")
-def _add_delta(value: Floats, delta: Floats, slots: Ints, table: Ints, second: int, third: int, out: Floats) -> None:
-    """Adds the delta of the parts that a row's adapter has. `second` and `third` are where those parts start."""
-    edges = (0, second, third, out.shape[1])
-    for row in range(len(out)):
-        for index in range(3):
-            own = slice(edges[index], edges[index + 1])
-            source, added, target = value[row, own], delta[row, own], out[row, own]
-            is_adapted = len(target) and slots[row] >= 0 and table[slots[row], index, RANK] > 0
-            for n in range(len(target)):
-                target[n] = source[n] + added[n] if is_adapted else source[n]
+        gate_up = empty(rows, 2 * width)
+        _join(*row_tasks(rows, width), read(y), Strided(up), gate_up)
+    out = empty(rows, width)
+    form = (gating.function == "gelu", float(gating.limit or 0), float(gating.slope))
+    _activate(*row_tasks(rows, 2 * width), gate_up, *form, out)
+    return activations_torch(out, quantized)
 
 
 @part
-def inverse_rms(x: Floats, eps: np.float32) -> np.float32:
+def inverse_length(x: Floats, divisor: float, eps: float) -> np.float32:
     squares = ZERO
     for n in range(len(x)):
         squares += x[n] * x[n]
-    return ONE / np.sqrt(squares / np.float32(len(x)) + eps)
+    return ONE / np.sqrt(squares / np.float32(divisor) + np.float32(eps))
 
 
 @part
-def normalize(x: Floats, weights: Floats, row: int, eps: np.float32, out: Floats) -> None:
-    """Writes norm(x) to `out`, with `weights` from `norm_arrays`. Without a norm it copies."""
-    if len(weights) == 0:
+def normalize(x: Floats, norm: NormWeights, row: int, out: Floats) -> None:
+    """Writes norm(x) to `out`. Without a norm it copies."""
+    if len(norm.weights) == 0:
         for n in range(len(x)):
             out[n] = x[n]
         return
-    weight = weights[row % len(weights)]
-    factor = inverse_rms(x, eps)
+    weight = norm.weights[row * len(x) :] if len(norm.weights) > len(x) else norm.weights
+    factor, offset = inverse_length(x, len(x), norm.eps), np.float32(norm.offset)
     for n in range(len(x)):
-        out[n] = x[n] * factor * weight[n]
+        out[n] = x[n] * factor * (weight[n] + offset)
 
 
-@kernel("void(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4, f4, f4, f4[:, ::1], f4, f4[:, ::1])")
+@Kernel
+def _add_bias(task: int, height: int, y: Floats, biases: Floats, experts: Ints, out: Floats) -> None:
+    for row in own_rows(task, height, len(out)):
+        bias = biases[max(experts[row], 0) * out.shape[1] :] if len(experts) else biases
+        for n in range(out.shape[1]):
+            out[row, n] = y[row, n] + bias[n]
+
+
+@Kernel
 def _add_norm(
+    task: int,
+    height: int,
     residual: Floats,
     update: Floats,
-    update_weights: Floats,
-    update_eps: np.float32,
-    multiplier: np.float32,
-    scale: np.float32,
-    weights: Floats,
-    eps: np.float32,
+    update_norm: NormWeights,
+    multiplier: float,
+    scales: Floats,
+    norm: NormWeights,
     out: Floats,
 ) -> None:
-    for row in range(len(residual)):
-        total = residual[row]
-        target = out[row]
+    scale = scales[0] if len(scales) else ONE
+    for row in own_rows(task, height, len(out)):
+        total, target = residual[row], out[row]
         if len(update):
-            normalize(update[row], update_weights, row, update_eps, target)
+            normalize(update[row], update_norm, row, target)
             for n in range(len(total)):
-                total[n] = (total[n] + target[n] * multiplier) * scale
-        normalize(total, weights, row, eps, target)
+                total[n] = (total[n] + target[n] * np.float32(multiplier)) * scale
+        normalize(total, norm, row, target)
 
 
-@kernel("void(f4[:, ::1], b1, f4, f4, f4[:, ::1])")
-def _activate(gate_up: Floats, gelu: bool, limit: np.float32, slope: np.float32, out: Floats) -> None:
-    width = out.shape[1]
-    for row in range(len(out)):
+@Kernel
+def _join(task: int, height: int, left: Floats, right: Floats, out: Floats) -> None:
+    for row in own_rows(task, height, len(out)):
+        for n in range(left.shape[1]):
+            out[row, n], out[row, left.shape[1] + n] = left[row, n], right[row, n]
+
+
+@Kernel
+def _activate(task: int, height: int, gate_up: Floats, gelu: int, bound: float, slope: float, out: Floats) -> None:
+    width, limit = out.shape[1], np.float32(bound)
+    for row in own_rows(task, height, len(out)):
         gates, ups, target = gate_up[row, :width], gate_up[row, width:], out[row]
         if limit:
             for n in range(width):
                 gate = np.minimum(gates[n], limit)
-                target[n] = gate * sigmoid(gate * slope) * (np.maximum(np.minimum(ups[n], limit), -limit) + ONE)
+                up = np.maximum(np.minimum(ups[n], limit), -limit)
+                target[n] = gate * sigmoid(gate * np.float32(slope)) * (up + ONE)
         elif gelu:
             for n in range(width):
                 gate = gates[n]

@@ -1,7 +1,7 @@
 """Tiles that stay in vector registers, which Numba has no words for. LLVM maps them to AVX-512, AVX2 or NEON.
 
 A tile is a tuple of vectors, each of LANES values in fp32. Arrays are contiguous, and indexed as if they were flat.
-numpy has no bf16 and Numba no fp16, so an array of uint16 stands for the first and one of int16 for the second.
+An array of uint16 stands for bf16, one of int16 for fp16, and one of uint8 for E4M3.
 """
 
 import platform
@@ -10,38 +10,42 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
+from loradock_kernels.cpu.compiling import has_feature
 from loradock_kernels.panels import LANES
 
-_I32 = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_WORDS = ir.VectorType(_I32, LANES)
-_PAIRS = ir.VectorType(_I32, LANES // 2)
-_MASK = ir.VectorType(ir.IntType(1), LANES)
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
+_PAIRS = ir.VectorType(I32, LANES // 2)
+_CACHE_LINE = 64
 _FUSED = ("contract",)
 
 
-class _VectorType(types.Type):
-    pass
+class VectorType(types.Type):
+    """Numba's name for one of LLVM's vectors."""
+
+    def __init__(self, form: Any) -> None:
+        super().__init__(f"vector_of_{form.element}")
+        self.element = str(form.element)
 
 
-_vector = _VectorType("vector")
-
-
-@register_model(_VectorType)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, FLOATS if kind.element == "float" else WORDS)
+
+
+VECTOR = VectorType(FLOATS)
 
 
 @intrinsic(prefer_literal=True)
 def zero_tile(typing: Any, rows: Any) -> Any:
-    tile = types.UniTuple(_vector, rows.literal_value)
+    tile = types.UniTuple(VECTOR, rows.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.make_tuple(builder, tile, [_VECTOR(None)] * tile.count)
+        return context.make_tuple(builder, tile, [FLOATS(None)] * tile.count)
 
     return tile(rows), build
 
@@ -51,16 +55,9 @@ def load(typing: Any, array: Any, index: Any) -> Any:
     """Loads array[index : index + LANES], widened to fp32. Of bf16, the even lanes come first: see `in_order`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, *arguments)
-        kind = ir.VectorType(context.get_data_type(array.dtype), LANES)
-        stored = builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
-        if array.dtype == types.float32:
-            return stored
-        if array.dtype == types.int16:
-            return _widen_fp16(builder, stored)
-        return _widen_bf16(builder, stored)
+        return _load(context, builder, array, *arguments)
 
-    return _vector(array, types.intp), build
+    return VECTOR(array, types.intp), build
 
 
 @intrinsic
@@ -70,7 +67,7 @@ def in_order(typing: Any, tile: Any, array: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if array.dtype != types.uint16:
             return arguments[0]
-        order = _WORDS([lane // 2 + lane % 2 * _PAIRS.count for lane in range(LANES)])
+        order = WORDS([lane // 2 + lane % 2 * _PAIRS.count for lane in range(LANES)])
         rows = [builder.shuffle_vector(row, row, order) for row in cgutils.unpack_tuple(builder, arguments[0])]
         return context.make_tuple(builder, tile, rows)
 
@@ -85,76 +82,146 @@ def add_outer(typing: Any, tile: Any, array: Any, index: Any, stride: Any, vecto
         totals, values, first, step, factor = arguments
         rows = []
         for n, total in enumerate(cgutils.unpack_tuple(builder, totals)):
-            at = builder.add(first, builder.mul(step, step.type(n)))
-            value = _spread(builder, builder.load(_address(context, builder, array, values, at)))
-            rows.append(builder.fadd(total, builder.fmul(value, factor, flags=_FUSED), flags=_FUSED))
+            value = load_spread(context, builder, array, values, nth(builder, first, step, n))
+            rows.append(multiply_add(builder, value, factor, total))
         return context.make_tuple(builder, tile, rows)
 
     return tile(tile, array, types.intp, types.intp, vector), build
 
 
 @intrinsic
-def add_product(typing: Any, tile: Any, left: Any, right: Any) -> Any:
-    """Returns a tile of one row, with left * right added lane by lane."""
+def add_products(typing: Any, tile: Any, array: Any, index: Any, stride: Any, vector: Any) -> Any:
+    """Returns the tile with load(array, index + n * stride) * vector added to each row n, lane by lane."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (total,) = cgutils.unpack_tuple(builder, arguments[0])
-        product = builder.fmul(*arguments[1:], flags=_FUSED)
-        return context.make_tuple(builder, tile, [builder.fadd(total, product, flags=_FUSED)])
-
-    return tile(tile, left, right), build
-
-
-@intrinsic
-def add_lanes(typing: Any, tile: Any) -> Any:
-    """Returns the sum of a tile of one row."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (row,) = cgutils.unpack_tuple(builder, arguments[0])
-        form = ir.FunctionType(_VECTOR.element, [_VECTOR.element, _VECTOR])
-        reduce = cgutils.get_or_insert_function(builder.module, form, f"llvm.vector.reduce.fadd.v{LANES}f32")
-        return builder.call(reduce, [_VECTOR.element(-0.0), row], fastmath=("reassoc",))
-
-    return types.float32(tile), build
-
-
-@intrinsic
-def store(typing: Any, tile: Any, array: Any, index: Any, stride: Any, lanes: Any) -> Any:
-    """Writes the first `lanes` values of each row n at array[index + n * stride]."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        totals, values, first, step, count = arguments
-        mask = builder.icmp_signed("<", _WORDS(list(range(LANES))), _spread(builder, builder.trunc(count, _I32)))
-        form = ir.FunctionType(ir.VoidType(), [_VECTOR, _VECTOR.as_pointer(), _I32, _MASK])
-        masked_store = cgutils.get_or_insert_function(builder.module, form, f"llvm.masked.store.v{LANES}f32.p0")
+        totals, values, first, step, factor = arguments
+        rows = []
         for n, total in enumerate(cgutils.unpack_tuple(builder, totals)):
-            address = _address(context, builder, array, values, builder.add(first, builder.mul(step, step.type(n))))
-            builder.call(masked_store, [total, builder.bitcast(address, _VECTOR.as_pointer()), _I32(4), mask])
+            loaded = _load(context, builder, array, values, nth(builder, first, step, n))
+            rows.append(multiply_add(builder, loaded, factor, total))
+        return context.make_tuple(builder, tile, rows)
 
-    return types.void(tile, array, types.intp, types.intp, types.intp), build
+    return tile(tile, array, types.intp, types.intp, vector), build
 
 
 @intrinsic
-def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Starts to bring array[index] into the nearest cache. It may lie beyond the array's end."""
+def times(typing: Any, left: Any, right: Any) -> Any:
+    return VECTOR(left, right), lambda context, builder, signature, arguments: builder.fmul(*arguments)
+
+
+@intrinsic
+def minus(typing: Any, left: Any, right: Any) -> Any:
+    return VECTOR(left, right), lambda context, builder, signature, arguments: builder.fsub(*arguments)
+
+
+@intrinsic
+def plus(typing: Any, left: Any, right: Any) -> Any:
+    return VECTOR(left, right), lambda context, builder, signature, arguments: builder.fadd(*arguments)
+
+
+@intrinsic
+def larger(typing: Any, left: Any, right: Any) -> Any:
+    """Takes `right` where either is NaN."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return VECTOR(left, right), build
+
+
+@intrinsic
+def add_lanes(typing: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        return call(builder, name, FLOATS.element, [FLOATS.element(-0.0), arguments[0]], fastmath=("reassoc",))
+
+    return types.float32(vector), build
+
+
+@intrinsic
+def store(typing: Any, tile: Any, array: Any, index: Any, stride: Any) -> Any:
+    """Writes each row n at array[index + n * stride]."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
-        form = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        for_reading, nearest_cache, data = _I32(0), _I32(3), _I32(1)
-        function = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch.p0")
-        builder.call(function, [address, for_reading, nearest_cache, data])
+        totals, values, first, step = arguments
+        for n, total in enumerate(cgutils.unpack_tuple(builder, totals)):
+            target = address(context, builder, array, values, nth(builder, first, step, n))
+            builder.store(total, builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
-    return types.void(array, types.intp), build
+    return types.void(tile, array, types.intp, types.intp), build
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+@intrinsic
+def store_lanes(typing: Any, vector: Any, array: Any, index: Any, first: Any, end: Any) -> Any:
+    """Writes the lanes from `first` to `end` as array[index + lane]. The others may lie beyond the array."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        total, values, at, *bounds = arguments
+        low, high = (spread(builder, builder.trunc(bound, I32)) for bound in bounds)
+        lanes = WORDS(list(range(LANES)))
+        mask = builder.and_(builder.icmp_signed(">=", lanes, low), builder.icmp_signed("<", lanes, high))
+        target = builder.bitcast(address(context, builder, array, values, at), FLOATS.as_pointer())
+        call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), [total, target, I32(4), mask])
+
+    return types.void(vector, array, types.intp, types.intp, types.intp), build
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any, ahead: Any) -> Any:
+    """Starts to bring the vector that lies `ahead` bytes after array[index] into the nearest cache.
+
+    It may lie beyond the array's end.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        values, at, distance = arguments
+        start = builder.bitcast(address(context, builder, array, values, at), cgutils.voidptr_t)
+        for_reading, nearest_cache, data = I32(0), I32(3), I32(1)
+        for line in range(0, LANES * array.dtype.bitwidth // 8, _CACHE_LINE):
+            target = builder.gep(start, [builder.add(distance, distance.type(line))])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), [target, for_reading, nearest_cache, data])
+
+    return types.void(array, types.intp, types.intp), build
+
+
+# The rest writes LLVM's instructions, for the functions above and those in codes.py.
+
+
+def call(builder: Any, name: str, result: Any, arguments: list[Any], **options: Any) -> Any:
+    form = ir.FunctionType(result, [value.type for value in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, form, name), arguments, **options)
+
+
+def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return builder.fadd(total, builder.fmul(left, right, flags=_FUSED), flags=_FUSED)
+
+
+def nth(builder: Any, first: Any, step: Any, n: int) -> Any:
+    return builder.add(first, builder.mul(step, step.type(n)))
+
+
+def load_spread(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    return spread(builder, builder.load(address(context, builder, kind, array, index)))
+
+
+def load_stored(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: int = LANES) -> Any:
+    vector = ir.VectorType(context.get_data_type(kind.dtype), count)
+    return builder.load(builder.bitcast(address(context, builder, kind, array, index), vector.as_pointer()), align=1)
+
+
+def _load(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    stored = load_stored(context, builder, kind, array, index)
+    widen = {types.int16: _widen_fp16, types.uint16: _widen_bf16, types.uint8: _widen_e4m3}.get(kind.dtype)
+    return widen(builder, stored) if widen else stored
+
+
+def address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
     return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
 
 
-def _spread(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(first, first, _WORDS(None))
+def spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, WORDS(None))
 
 
 def _widen_bf16(builder: Any, stored: Any) -> Any:
@@ -162,13 +229,20 @@ def _widen_bf16(builder: Any, stored: Any) -> Any:
     pairs = builder.bitcast(stored, _PAIRS)
     even = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
     odd = builder.and_(pairs, _PAIRS([0xFFFF0000] * _PAIRS.count))
-    return builder.bitcast(builder.shuffle_vector(even, odd, _WORDS(list(range(LANES)))), _VECTOR)
+    return builder.bitcast(builder.shuffle_vector(even, odd, WORDS(list(range(LANES)))), FLOATS)
 
 
 def _widen_fp16(builder: Any, stored: Any) -> Any:
-    if platform.machine() != "x86_64" or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]:
-        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), LANES)), _VECTOR)
+    if platform.machine() != "x86_64" or has_feature("f16c"):
+        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # Some virtual machines hide that instruction. The bits then move to fp32's places, and the exponent's bias follows.
-    moved = builder.shl(builder.sext(stored, _WORDS), _WORDS([13] * LANES))
-    bits = builder.and_(moved, _WORDS([0x8FFFE000] * LANES))
-    return builder.fmul(builder.bitcast(bits, _VECTOR), _VECTOR([2.0**112] * LANES))
+    moved = builder.shl(builder.sext(stored, WORDS), WORDS([13] * LANES))
+    bits = builder.and_(moved, WORDS([0x8FFFE000] * LANES))
+    return builder.fmul(builder.bitcast(bits, FLOATS), FLOATS([2.0**112] * LANES))
+
+
+def _widen_e4m3(builder: Any, stored: Any) -> Any:
+    """Moves the bits to fp16's places, whose exponent has a bias that is greater by 8. NaN becomes 480."""
+    halves = ir.VectorType(ir.IntType(16), LANES)
+    bits = builder.and_(builder.shl(builder.sext(stored, halves), halves([7] * LANES)), halves([0xBF80] * LANES))
+    return builder.fmul(_widen_fp16(builder, bits), FLOATS([256.0] * LANES))

@@ -26,15 +26,16 @@ class HugePages:
 
     def _take(self, size: int) -> Tensor:
         if size >= _SHARED_BELOW:
-            return _map_block(size)
+            return map_zeros(size)
         if size > len(self._rest):
-            self._rest = _map_block(_BLOCK_BYTES)
+            self._rest = map_zeros(_BLOCK_BYTES)
         taken = self._rest[:size]
         self._rest = self._rest[math.ceil(size / _CACHE_LINE) * _CACHE_LINE :]
         return taken
 
 
-def _map_block(size: int) -> Tensor:
+def map_zeros(size: int) -> Tensor:
+    """Returns bytes that the system provides, zeroed, as they are first touched."""
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without huge pages
         block.madvise(mmap.MADV_HUGEPAGE)

@@ -93,11 +93,11 @@ def place_codes(
         scales=by_span(scales),
         zeros=None if zeros is None else by_span(zeros),
         span=span,
-        sections=_sections(parts, count, device),
+        sections=sections_of(parts, count, device),
     )
 
 
-def _sections(parts: Sequence[StoredCodes], count: int, device: torch.device) -> tuple[Section, ...]:
+def sections_of(parts: Sequence[StoredCodes], count: int, device: torch.device) -> tuple[Section, ...]:
     """Joins neighbours that order their columns alike into one section, and so one launch. Most do: they share x."""
     if all(part.order is None for part in parts):
         return (Section(0, sum(part.rows for part in parts) // count, None),)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from gpu_executor.core.model.blocks import NormBlock
 from gpu_executor.core.model.config import DecoderConfig
-from gpu_executor.core.model.linear import Linear, Precision, StoredForm, VocabularyLinear, WeightDevice, format_for
+from gpu_executor.core.model.linear import Linear, Precision, VocabularyLinear, WeightDevice, format_for
 from gpu_executor.core.model.loading.checkpoint import Checkpoint
 from gpu_executor.core.model.loading.four_bit_checkpoint import FourBitCheckpoint
 from gpu_executor.core.model.loading.nf4 import quantize_nf4
+from gpu_executor.core.model.loading.pieces import StoredForm
 from gpu_executor.core.model.loading.quantization import NF4_BLOCK, FourBit, Fp8
 from gpu_executor.core.model.loading.sharding import own_rows, shard, shard_columns
 from gpu_executor.core.model.loading.stored_codes import Piece
@@ -22,7 +23,7 @@ from loradock.model.parts import EXPERT, CheckpointTensor, Matrix, Parameter, Rm
 from loradock.model.shards import as_slice
 from loradock.model.tying import VocabularyTensors
 from loradock.model_files import ModelFiles
-from loradock_kernels.matmul import Matrices
+from loradock_kernels.matmul import Matrices, dequantize
 
 _QUANTIZED_KINDS = ("linear", "experts")
 _NF4 = FourBit("bitsandbytes", NF4_BLOCK)
@@ -70,7 +71,8 @@ def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkp
     total = nbytes(model.layer_embedding.table.shape, None, _unquantized(precision)) if model.layer_embedding else 0
     for matrix in model.weights.values():
         if isinstance(matrix, Matrix) and not (tied and matrix.kind == "head"):
-            own = _precision_of(matrix, precision)
+            is_head = matrix.kind == ("embedding" if tied else "head")
+            own = _unquantized(precision, is_head) if is_head else _precision_of(matrix, precision)
             quantization = _NF4 if own.nf4 else _quantization_of(matrix, config.quantization, checkpoint)
             total += nbytes(matrix.shape, quantization, own)
     return total
@@ -117,8 +119,14 @@ def _precision_of(matrix: Matrix, precision: Precision) -> Precision:
     return replace(precision, nf4=precision.nf4_experts) if matrix.kind == "experts" else precision
 
 
-def _unquantized(precision: Precision) -> Precision:
-    return Precision(precision.dtype, keep_fp8=False, quantize=False, panels=precision.panels)
+def _unquantized(precision: Precision, is_head: bool = False) -> Precision:
+    """Returns the precision of a weight that is no projection. Of those, only a CPU's head is ever quantised."""
+    on_cpu = {
+        "panels": precision.panels,
+        "int8": is_head and precision.int8_head,
+        "round_inputs": precision.round_inputs,
+    }
+    return Precision(precision.dtype, keep_fp8=False, quantize=False, **on_cpu)
 
 
 def load_weights(
@@ -126,12 +134,12 @@ def load_weights(
 ) -> Weights:
     """Loads one rank's shard of each weight. A checkpoint with tensors that the model does not use is refused."""
     loader = _WeightLoader(checkpoint, model, precision, WeightDevice(device, huge_pages=precision.panels))
-    embedding = loader.vocabulary(vocabulary.embedding)
+    embedding = loader.vocabulary(vocabulary.embedding, is_head=vocabulary.tied)
     if vocabulary.tied:
         head = embedding
         checkpoint.skip(model.head.weight)
     else:
-        head = loader.vocabulary(vocabulary.head)
+        head = loader.vocabulary(vocabulary.head, is_head=True)
     linears = {}
     norms = {}
     for name, weight in model.weights.items():
@@ -158,17 +166,21 @@ class _WeightLoader:
     def device(self) -> torch.device:
         return self.target.device
 
-    def vocabulary(self, name: str) -> VocabularyLinear:
+    def vocabulary(self, name: str, is_head: bool) -> VocabularyLinear:
         """Loads the embedding or the head."""
         model = self.model
-        return self.table(name, (model.vocab_size, model.hidden_size), model.head.parts[0].inputs)
+        return self.table(name, (model.vocab_size, model.hidden_size), model.head.parts[0].inputs, is_head)
 
-    def table(self, name: str, shape: tuple[int, ...], columns: range | None = None) -> VocabularyLinear:
+    def table(
+        self, name: str, shape: tuple[int, ...], columns: range | None = None, is_head: bool = False
+    ) -> VocabularyLinear:
         """Loads a weight that has a row for each token. The decoder applies adapters to those itself."""
         piece = self.checkpoint.matrices(name, *shape)
         if columns is not None:
             piece = shard_columns(piece, columns, self.precision.dtype)
-        stored, precision = StoredForm.of([piece], 1), _unquantized(self.precision)
+        if self.precision.panels and isinstance(piece, Matrices) and piece.scales is not None:
+            piece = Matrices(dequantize(piece, 0)[None], None, piece.weight.shape[2])  # `embed` reads no FP8
+        stored, precision = StoredForm.of([piece], 1), _unquantized(self.precision, is_head)
         kind = format_for(stored, precision)
         assert issubclass(kind, VocabularyLinear)
         return kind(kind.place([piece], stored, precision, self.target), None, _NO_MODULE, (stored.rows,), self.target)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gpu_executor.core.model import linear
 from loradock.errors import FailedPrecondition
 from loradock.settings import MIB
 from loradock_kernels import fp8
@@ -110,7 +109,7 @@ def test_block_scaled_checkpoint_loses_nothing_but_the_rounding_of_activations(
 def test_loading_in_small_pieces_gives_the_same_model(model_type, form, start, tmp_path, monkeypatch):
     model = make_fp8_pair(tmp_path, model_type, form)[0] if form else make_model(tmp_path, model_type)
     whole = start(model=model, quantization="fp8").generate(PROMPT)
-    monkeypatch.setattr(linear, "_PIECE_VALUES", 7 * 192)
+    monkeypatch.setattr("gpu_executor.core.model.loading.pieces._PIECE_VALUES", 7 * 192)
     assert start(model=model, quantization="fp8").generate(PROMPT).logprobs == whole.logprobs
 
 

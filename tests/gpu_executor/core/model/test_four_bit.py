@@ -65,7 +65,7 @@ def adapter(dense, tmp_path_factory):
 
 @pytest.fixture
 def kept_in_four_bits(monkeypatch):
-    """As on a GPU. A CPU would widen them as they load."""
+    """In a GPU's layout. A CPU has its own, which test_coded_panels.py covers."""
     choose = startup._precision
     monkeypatch.setattr(startup, "_precision", lambda *args: replace(choose(*args), keep_four_bit=True))
 

@@ -1,11 +1,14 @@
 """Each weight format takes the weights that it should, weighs what it says, and multiplies like the stored weight."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from gpu_executor.core.model import linear
-from gpu_executor.core.model.linear import Precision, StoredForm, WeightDevice, format_for
+from gpu_executor.core.model.linear import Precision, WeightDevice, format_for
 from gpu_executor.core.model.loading.nf4 import quantize_nf4
+from gpu_executor.core.model.loading.pieces import StoredForm
 from loradock_kernels.backends import TorchOps
 from loradock_kernels.choices import Chip, Choices
 from loradock_kernels.fp8 import activations_torch
@@ -42,7 +45,11 @@ def stored_as(form, rows):
         (COLUMNS, 48, KEEPING, linear.Fp8ChannelLinear, 0.004),  # its GEMM gives bf16
         (128, 48, KEEPING, linear.Fp8BlockLinear, 1e-5),
         (16, 48, KEEPING, linear.PlainLinear, 1e-5),  # no FP8 dot is that short
-        (128, 64, PANELS, linear.PanelLinear, 1e-5),
+        (128, 40, PANELS, linear.Fp8PanelLinear, 1e-5),
+        ("bf16", 40, replace(PANELS, int8=True), linear.Int8PanelLinear, 0.01),
+        ("bf16", 40, replace(PANELS, int8=True, round_inputs=True), linear.Int8PanelLinear, 0.01),
+        ("nf4", 40, PANELS, linear.FourBitPanelLinear, 1e-5),
+        ("nf4", 40, replace(PANELS, round_inputs=True), linear.FourBitPanelLinear, 0.01),
         ("nf4", 48, KEEPING, linear.FourBitLinear, 1e-5),
         ("nf4", 48, WIDENING, linear.PlainLinear, 1e-5),
     ],
@@ -62,8 +69,10 @@ def test_a_format_multiplies_like_the_stored_weight_and_weighs_what_it_says(form
     wanted = inputs @ values[order].T
     assert (y - wanted).norm() < error * wanted.norm()
 
-    if expected is linear.PanelLinear:
-        placed = layer.matrices.values[0].mT.flatten(0, 1)[:rows].nbytes  # without the last panel's padding
+    if issubclass(expected, linear.PanelLinear):
+        panels = layer.matrices
+        arrays = [panels.values, *([panels.coding.scales] if panels.coding else [])]
+        placed = sum(array[0].mT.flatten(0, 1)[:rows].nbytes for array in arrays)  # without the last panel's padding
     else:
         placed = sum(field.nbytes for field in layer.matrices if isinstance(field, torch.Tensor))
     assert expected.nbytes(stored, precision) == pytest.approx(placed, rel=0.04)  # which leaves out FP8's scales

@@ -219,7 +219,7 @@ def test_a_cpu_kernel_that_fails_is_not_served_inside_another(tiny_llama, check,
 
     calls = []
     real = lora._shrink
-    monkeypatch.setattr(lora, "_shrink", lambda x, *rest: calls.append(real(2 * x, *rest)))
+    monkeypatch.setattr(lora, "_shrink", lambda tasks, x, *rest: calls.append(real(tasks, 2 * x, *rest)))
     engine = LocalEngine(tiny_llama, kernels="auto", self_check=True, max_batch=4, pool_size=16 * MIB)
     assert replaced(engine) == {"shrink": "torch"}
     calls.clear()

@@ -26,6 +26,7 @@ INTERPRETED = Hardware(torch.device("cpu"), "interpreter", triton=True, fp8=True
 # These take other forms of weights. model/test_four_bit.py checks the first, and a test below the others.
 OTHER_MATMULS = ("four_bit_matmul", "panel_matmul", "adapted_matmul")
 OPERATIONS = [name for name in ALL_OPERATIONS if name not in OTHER_MATMULS]
+ONLY_FOR_GPUS = {"quantize", "fp8_matmul", "grouped_matmul", "four_bit_matmul"}
 HYBRID_OPERATIONS = {"convolve", "delta_rule", "gated_norm", "gate_attention", "add_gated"}
 GEMMA_OPERATIONS = {"cap_logits"}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
@@ -356,9 +357,10 @@ def test_a_fault_in_any_operation_is_caught_and_named(operation, start, tiny_moe
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-@pytest.mark.parametrize("operation", [name for name in vars(CpuOps) if not name.startswith("_")])
-def test_a_fault_in_any_of_the_cpus_kernels_is_caught_and_named(operation, start, tiny_moe):
-    engine = start(model=tiny_moe)
+@pytest.mark.parametrize("operation", [name for name in ALL_OPERATIONS if name not in ONLY_FOR_GPUS])
+def test_a_fault_in_any_of_the_cpus_kernels_is_caught_and_named(operation, start, tiny_moe, tiny_hybrid, tiny_gemma):
+    models = dict.fromkeys(HYBRID_OPERATIONS, tiny_hybrid) | dict.fromkeys(GEMMA_OPERATIONS, tiny_gemma)
+    engine = start(model=models.get(operation, tiny_moe))
     assert isinstance(engine.runtime.ops, CpuOps)
     real = getattr(engine.runtime.ops, operation)
     setattr(engine.runtime.ops, operation, lambda *args: spoiled(operation, real(*args), args))
