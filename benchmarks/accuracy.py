@@ -1,4 +1,4 @@
-"""What FP8 and NF4 cost on SmolLM2-135M-Instruct with the demo's adapters: mean KL from transformers + PEFT in fp32.
+"""What quantising costs on SmolLM2-135M-Instruct with the demo's adapters: mean KL from transformers + PEFT in fp32.
 
 The text is each adapter's own greedy answers to questions that it was not trained on. The engine scores every token of
 the vocabulary. On a CPU the torch fallbacks round as the FP8 kernels do; on a GPU the rest of the model is bf16.
@@ -24,6 +24,7 @@ CASES = [
     ("none", "fp8", ("16-bit",)),
     ("fp8", "fp8", ("FP8",)),
     ("nf4", "auto", ("16-bit",)),
+    ("int8", "auto", ("16-bit",)),
 ]
 QUESTIONS = [
     "What do owls eat?",
@@ -61,12 +62,15 @@ def rows() -> Iterator[Row]:
             ids = reference.model.generate(**prompt, max_new_tokens=48, do_sample=False)[0].tolist()
             texts.append((name, ids, reference.logprobs(ids[:-1])[prompt["input_ids"].shape[1] - 1 :]))
 
-    for quantization, kv_cache, kinds in CASES:
+    cases = [(*case, "auto") for case in CASES if case[0] != "int8" or not torch.cuda.is_available()]
+    if not torch.cuda.is_available():  # by default, a CPU rounds the inputs of these
+        cases += [(*case, "float32") for case in CASES if case[0] in ("nf4", "int8")]
+    for quantization, kv_cache, kinds, dtype in cases:
         sizes = {"pool_size": GIB, "kv_cache_size": GIB}
         engine = LocalEngine(
             MODEL,
             device="auto",
-            dtype="auto",
+            dtype=dtype,
             self_check=True,
             quantization=quantization,
             kv_cache_dtype=kv_cache,
@@ -86,6 +90,7 @@ def rows() -> Iterator[Row]:
             limit = 1e-4 if (base, kv_cache, kind) == ("float32", "auto", "FP8") else None
             remark = f"the same first choice for {agreement.float().mean():.1%} of {len(agreement)} tokens"
             what = f"{base} base, {kind} adapter" + ", FP8 KV cache" * (kv_cache == "fp8")
+            what += ", fp32 inputs" * (dtype == "float32")
             yield Row(what, float(torch.cat(divergences).mean()), "KL", limit, remark=remark)
         engine.close()
 

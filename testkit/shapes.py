@@ -20,6 +20,12 @@ LLAMA_8B = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
 }
+LLAMA_1B = LLAMA_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "tie_word_embeddings": True,
+}
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
     "intermediate_size": 28672,
