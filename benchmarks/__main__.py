@@ -25,7 +25,7 @@ CPU = (
 
 
 def main() -> None:
-    known = sorted({*GPU, *CPU, "families", "llama_cpp", "neighbours", "races", "smoke", "soak", "tune"})
+    known = sorted({*GPU, *CPU, "families", "llama_cpp", "memory", "neighbours", "races", "smoke", "soak", "tune"})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = f"Default: {', '.join(GPU)} with a GPU; {', '.join(CPU)} without."
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(known)}. {usual}")

@@ -14,6 +14,7 @@ from loradock_kernels import reference
 from loradock_kernels.backends import TorchOps
 from loradock_kernels.code_tables import E2M1, INT4, NF4
 from loradock_kernels.cpu import scalars
+from loradock_kernels.cpu.compiling import has_feature
 from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.four_bit import Section
 from loradock_kernels.panels import Coding, Panels, pack_nibbles, pack_panels, to_panels
@@ -128,17 +129,28 @@ def test_exp_is_within_two_steps_of_fp32_and_keeps_a_nan():
     np.testing.assert_array_equal(exp(np.array([-np.inf, -61, np.nan], np.float32)), [0, 0, np.nan])
 
 
+AVX2 = ["avx2", "fma", "f16c"]
+ALL_KERNELS = ("cpu", "fused", "attention", "lora", "sampling", "filters", "experts", "delta_net")
+OTHER_CHIPS = {
+    "AVX2": ("haswell", AVX2, ALL_KERNELS),
+    "SSE2 without F16C": ("x86-64", [], ALL_KERNELS),
+    "AVX-VNNI": ("haswell", [*AVX2, "avxvnni"], ["cpu"]),
+    "AVX-512 without VNNI": ("skylake-avx512", [*AVX2, "avx512f", "avx512bw"], ["cpu"]),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("chip", ["haswell", "x86-64"], ids=["AVX2", "SSE2 without F16C"])
-def test_the_kernels_are_right_on_older_processors(chip, pytestconfig, tmp_path):
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs an x86 processor with AVX2")
-    features = "+avx2,+fma,+f16c" if chip == "haswell" else ""
-    older = {"NUMBA_CPU_NAME": chip, "NUMBA_CPU_FEATURES": features, "ATEN_CPU_CAPABILITY": "avx2"}
-    environment = os.environ | older | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "2"}
-    files = [f"tests/loradock_kernels/test_{name}.py" for name in ("cpu", "fused", "attention", "lora", "sampling")]
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not triton and not fallback and not reference", *files]
+@pytest.mark.parametrize(("chip", "features", "tested"), OTHER_CHIPS.values(), ids=OTHER_CHIPS)
+def test_the_kernels_are_right_on_other_processors(chip, features, tested, pytestconfig, tmp_path):
+    if not all(map(has_feature, ["sse2", *features])):
+        pytest.skip(f"needs an x86 processor with {features}")
+    other = {"NUMBA_CPU_NAME": chip, "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features)}
+    other["ATEN_CPU_CAPABILITY"] = "avx512" if "avx512f" in features else "avx2"
+    environment = os.environ | other | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "2"}
+    files = [f"tests/loradock_kernels/test_{name}.py" for name in tested]
+    chosen = ["-m", "not slow", "-k", "not triton and not fallback and not reference"]
+    command = [sys.executable, "-m", "pytest", "-q", *chosen, *files]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
 

@@ -20,7 +20,7 @@ def route(
     pairs = tokens * fanout
     routes = Routes(empty(pairs, dtype=torch.int32), empty(tokens, fanout), empty(pairs, dtype=torch.int32))
     scales = NO_FLOATS if scales is None else scales
-    _route(*row_tasks(tokens, experts * fanout), read(logits), kv_indices, slots, renormalize, scales, *routes)
+    _route(*row_tasks(tokens, experts * fanout), read(logits), kv_indices, slots, bool(renormalize), scales, *routes)
     return routes
 
 

@@ -62,10 +62,12 @@ def open_checkpoint(files: ModelFiles, config: DecoderConfig) -> Checkpoint:
 def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkpoint: Checkpoint | None = None) -> int:
     """Returns close to what `load_weights` will take. Only a checkpoint can tell which modules it left in 16 bits."""
     model = config.model
-    dtype = None if config.quantization or precision.nf4 else config.dtype
 
-    def nbytes(shape: tuple[int, ...], quantization: Fp8 | FourBit | None, precision: Precision) -> int:
-        stored = _expected_form(shape, quantization, dtype)
+    def nbytes(
+        shape: tuple[int, ...], quantization: Fp8 | FourBit | None, precision: Precision, is_projection: bool = False
+    ) -> int:
+        may_be_widened = is_projection and config.quantization
+        stored = _expected_form(shape, quantization, None if may_be_widened else config.dtype)
         return format_for(stored, precision).nbytes(stored, precision)
 
     total = nbytes(model.layer_embedding.table.shape, None, _unquantized(precision)) if model.layer_embedding else 0
@@ -74,7 +76,7 @@ def weight_bytes(config: DecoderConfig, precision: Precision, tied: bool, checkp
             is_head = matrix.kind == ("embedding" if tied else "head")
             own = _unquantized(precision, is_head) if is_head else _precision_of(matrix, precision)
             quantization = _NF4 if own.nf4 else _quantization_of(matrix, config.quantization, checkpoint)
-            total += nbytes(matrix.shape, quantization, own)
+            total += nbytes(matrix.shape, quantization, own, matrix.kind in _QUANTIZED_KINDS)
     return total
 
 

@@ -12,7 +12,8 @@ from loradock.errors import FailedPrecondition
 from loradock.model_files import ModelFiles
 from testkit.engine import LocalEngine
 from testkit.models import PROJECTIONS, Reference, make_adapter, make_model
-from tests.support.four_bit import FORMATS, make_pair
+from testkit.shapes import GPT_OSS_20B, LLAMA_8B, write_config
+from tests.support.four_bit import FORMATS, GPTQ, make_pair
 from tests.support.fp8 import make_fp8_pair
 
 PROMPT = [n % 251 for n in range(0, 280, 7)]
@@ -83,6 +84,15 @@ def test_int8_weighs_what_was_planned_and_stays_close_to_peft(tied, start, tmp_p
     found = torch.tensor(engine.generate(PROMPT, "a", 1, prompt_logprobs=True).prompt_logprobs)
     adapted, base = (Reference(model, one).prompt_logprobs(PROMPT) for one in (adapter, None))
     assert (found - adapted).abs().mean() < 0.05 * (base - adapted).abs().mean()
+
+
+def test_the_published_4_bit_shapes_are_planned_at_their_own_width(tmp_path):
+    def planned(config):
+        config = read_config(ModelFiles(write_config(tmp_path, config | {"dtype": "bfloat16"})))
+        return weight_bytes(config, linear.Precision(torch.float32, False, False, panels=True), tied=False)
+
+    assert planned(LLAMA_8B | {"quantization_config": GPTQ | {"group_size": 128}}) < 6.1e9
+    assert planned(GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}}) < 15e9
 
 
 def test_int8_is_refused_where_no_kernel_reads_it(tiny_llama, moe, start, tmp_path):
