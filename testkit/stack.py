@@ -19,7 +19,7 @@ from loradock.client import Client
 from testkit.services import Server, free_port
 
 # Small memory and one thread, so that several executors fit on a small machine.
-_SMALL = {"device": "cpu", "pool_size": "64MiB", "kv_cache_size": "128MiB", "host_cache_size": "128MiB"}
+SMALL_EXECUTOR = {"device": "cpu", "pool_size": "64MiB", "kv_cache_size": "128MiB", "host_cache_size": "128MiB"}
 
 
 def eventually(check, timeout=60.0):
@@ -149,7 +149,7 @@ class Ranks(Loradock):
 
 class Serve(Loradock):
     def __init__(self, model, **flags):
-        super().__init__("serve", **{"model": model, "data_dir": "data"} | _SMALL | flags)
+        super().__init__("serve", **{"model": model, "data_dir": "data"} | SMALL_EXECUTOR | flags)
 
 
 class Store(Loradock):
@@ -162,4 +162,4 @@ class Store(Loradock):
 
 class Executor(Loradock):
     def __init__(self, model, store_address, **flags):
-        super().__init__("executor", **{"model": model, "store_address": store_address} | _SMALL | flags)
+        super().__init__("executor", **{"model": model, "store_address": store_address} | SMALL_EXECUTOR | flags)

@@ -61,6 +61,18 @@ def pytest_runtest_setup(item):
         improve_interpreter()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def servers_without_recordings():
+    """Many tests act while a stream runs, and from recordings a tiny model would finish it first.
+
+    Engines in a test's own process keep the default, as do servers that are given `cuda_graphs=True`.
+    """
+    if INTERPRET:
+        from testkit.stack import SMALL_EXECUTOR
+
+        SMALL_EXECUTOR["cuda_graphs"] = False
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     from testkit.models import make_model

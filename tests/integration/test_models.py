@@ -21,7 +21,8 @@ def test_each_family_has_a_case():
 
 
 def through_a_server(model, folders, ranks):
-    with Serve(model, dtype="float32", max_step_tokens=100, tensor_parallel=ranks) as server, server.client() as client:
+    flags = {"dtype": "float32", "max_step_tokens": 100, "cuda_graphs": True}
+    with Serve(model, tensor_parallel=ranks, **flags) as server, server.client() as client:
         for name, folder in folders.items():
             client.upload(name, folder)
         options = {"max_tokens": 10, "temperature": 0, "ignore_eos": True, "prompt_logprobs": True}

@@ -32,7 +32,7 @@ def chat_ids(model, question):
 
 @pytest.fixture(scope="module")
 def client():
-    server = Serve(SMOLLM, dtype="float32", max_slots=2)
+    server = Serve(SMOLLM, dtype="float32", cuda_graphs=True, max_slots=2)
     server.env["OMP_NUM_THREADS"] = "2"
     with server, server.client() as client:
         yield client
@@ -80,7 +80,11 @@ def test_granite_moe_with_an_expert_adapter(tmp_path):
     targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     adapter = make_adapter(tmp_path, GRANITE, r=4, lora_alpha=4, std=0.02, **targets)
     question, sizes = "Why is the sky blue?", {"pool_size": "1GiB", "host_cache_size": "1GiB"}
-    with Serve(GRANITE, dtype="float32", **sizes) as server, server.client() as client, ThreadPoolExecutor() as threads:
+    with (
+        Serve(GRANITE, dtype="float32", cuda_graphs=True, **sizes) as server,
+        server.client() as client,
+        ThreadPoolExecutor() as threads,
+    ):
         client.upload("experts", adapter)
         adapted, base = threads.map(lambda a: client.generate(chat(question), adapter=a, **GREEDY), ("experts", None))
     assert adapted.logprobs != pytest.approx(base.logprobs, abs=0.01)

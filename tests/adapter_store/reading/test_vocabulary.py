@@ -59,7 +59,8 @@ def vocabulary_of(adapter):
     findings = Findings()
     config = read_config(files["adapter_config.json"].read_bytes(), findings, 10)
     file = TensorFile(files["adapter_model.safetensors"], 1 << 20, 100)
-    return read_weights(file, config, BaseModel.open(str(adapter.base)), PackOptions(), 256, findings).vocabulary
+    base = BaseModel.open(str(adapter.base))
+    return read_weights(file, file.tensors, config, base, PackOptions(), 256, findings, generates=True).vocabulary
 
 
 @pytest.mark.parametrize("base", [pytest.param("llama", marks=pytest.mark.slow), "tied"])
