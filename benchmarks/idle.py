@@ -36,6 +36,7 @@ def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any) -
     with (
         mock.patch("gpu_executor.core.runner.runtime.Decoder", lambda *args: decoder),
         mock.patch.object(startup, "choose_ops", lambda *args: ops),
+        mock.patch.object(Runtime, "prepared", lambda runtime: runtime),
     ):
         runtime = _start_runtime(settings, host_cache, *args)
         runner = runtime.runner

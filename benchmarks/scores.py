@@ -3,7 +3,7 @@
 Each text joins 1 to 12 tickets of examples/tickets.tsv, n of them with a weight of 1/n, in SmolLM2's own tokens.
 Each classifier has rank 16 on every projection and gets four texts, and the texts arrive in a random order. Everything
 is tokenised and loaded before the clock starts, and all runs are in this process, with no prefix cache. The runs take
-turns, and each figure is the median of five rounds.
+turns, and each figure is the median of three rounds.
 
 The target is against PEFT as a server would run it: it takes the texts in their order of arrival, calls `set_adapter`
 when the adapter changes, and runs one forward pass for each. The other rows let PEFT see all texts first and reorder
@@ -31,7 +31,7 @@ from testkit.heads import load_for
 from testkit.models import make_model
 from testkit.shapes import SMOLLM2_135M, random_adapter, write_classifier, write_peft
 
-SETUP = Setup(SMOLLM2_135M, {"device": "cpu", "dtype": "float32", "prefix_cache": False}, GIB, repeats=5)
+SETUP = Setup(SMOLLM2_135M, {"device": "cpu", "dtype": "float32", "prefix_cache": False}, GIB, repeats=3)
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS, CLASSIFIERS, LABELS = 64, 16, 4
 MOST_TICKETS = 12

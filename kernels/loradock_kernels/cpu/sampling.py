@@ -16,7 +16,7 @@ from loradock_kernels.sampling import BELOW_ONE, MIX1, MIX2, SamplingInputs
 _MIX1, _MIX2, _BELOW_ONE = np.uint32(MIX1.value), np.uint32(MIX2.value), np.float32(BELOW_ONE.value)
 _HIDDEN = np.float32(-np.inf)
 _BLOCK = 256  # scores that are skipped together if none of them matters
-_SHRINKING = 8  # the search moves the remaining scores together once they are this many times fewer
+_SHRINKING = 4  # the search moves the remaining scores together once they are this many times fewer
 _MARGIN = np.float32(0.999)  # far more than the rounding of the bound on a token's noise
 
 
@@ -77,9 +77,8 @@ def _cut(scores: Floats, weights: Floats, highest: np.float32, goal: np.float32)
             lowest, top, size = from_key(low), from_key(high + 1), 0
             for n in range(len(scores)):
                 score = scores[n]
-                if score >= lowest and not score >= top and size < len(kept):
-                    kept[size], weights[size] = score, weights[n]
-                    size += 1
+                kept[size], weights[size] = score, weights[n]  # with no branch, which would often be mispredicted
+                size = min(size + ((score >= lowest) & (score < top)), len(kept) - 1)
             scores = kept[:size]
             # Another order of summing must not leave the goal out of reach.
             goal = min(goal - weight_beyond, _from(scores, weights, lowest)[0])
