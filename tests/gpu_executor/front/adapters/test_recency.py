@@ -49,6 +49,13 @@ async def executors(url):
     order = []
     writing = asyncio.create_task(writer.write_behind(lambda: list(order), lambda: b"status"))
 
+    async def fleet_of_a_newcomer():
+        newcomer = Recency(url, "model", "newcomer")
+        try:
+            return await newcomer.read_fleet()
+        finally:
+            await newcomer.close()
+
     async def check(*names):
         order[:] = map(version, names)
         expected = [("tenant", one.reference) for one in reversed(order)]
@@ -56,9 +63,10 @@ async def executors(url):
             while await reader.read_hottest(8) != expected or not writer.reachable:
                 assert not writing.done(), writing.exception()
                 await asyncio.sleep(0.05)
-        newcomer = Recency(url, "model", "newcomer")
-        assert await newcomer.read_fleet() == [b"status"]
-        await newcomer.close()
+            # A newcomer may ask a node that has not yet heard of a failover, and then finds no fleet.
+            while not (fleet := await fleet_of_a_newcomer()):
+                await asyncio.sleep(0.05)
+        assert fleet == [b"status"]
 
     try:
         yield check
