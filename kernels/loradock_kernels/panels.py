@@ -133,10 +133,6 @@ def to_panels(weight: Tensor) -> Tensor:
     return values.view(count, -1, columns, LANES).view(weight.dtype)
 
 
-def pack_panels(weight: Tensor) -> Panels:
-    return Panels(to_panels(weight), weight.shape[1])
-
-
 def pack_nibbles(codes: Tensor) -> Tensor:
     """Packs uint8 [..., in], with one 4-bit code in each byte, into words."""
     low, high = codes.unflatten(-1, (-1, 2, 4)).unbind(-2)

@@ -17,10 +17,14 @@ from loradock_kernels.cpu import scalars
 from loradock_kernels.cpu.compiling import has_feature
 from loradock_kernels.cpu.ops import CpuOps
 from loradock_kernels.four_bit import Section
-from loradock_kernels.panels import Coding, Panels, pack_nibbles, pack_panels, to_panels
+from loradock_kernels.panels import Coding, Panels, pack_nibbles, to_panels
 from loradock_kernels.tuning import PANELS
 
 IMPLEMENTATIONS = {"cpu": CpuOps, "fallback": TorchOps, "reference": lambda: reference}
+
+
+def pack_panels(weight):
+    return Panels(to_panels(weight), weight.shape[1])
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)

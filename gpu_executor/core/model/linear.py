@@ -248,8 +248,7 @@ class FourBitLinear(Linear):
 
     @staticmethod
     def nbytes(stored: StoredForm, precision: Precision) -> int:
-        scales = stored.matrices * stored.rows * math.ceil(stored.columns / _four_bit_span(stored))
-        return stored.values // 2 + scales * (2 if stored.zero_points else 1) * precision.dtype.itemsize
+        return _four_bit_bytes(stored, precision.dtype.itemsize)
 
     @staticmethod
     def place(
@@ -371,8 +370,7 @@ class FourBitPanelLinear(PanelLinear):
 
     @staticmethod
     def nbytes(stored: StoredForm, precision: Precision) -> int:
-        scales = stored.matrices * stored.rows * math.ceil(stored.columns / _four_bit_span(stored))
-        return stored.values // 2 + scales * (2 if stored.zero_points else 1) * _SCALE_BYTES
+        return _four_bit_bytes(stored, _SCALE_BYTES)
 
     @staticmethod
     def place(pieces: Sequence[Piece], stored: StoredForm, precision: Precision, device: WeightDevice) -> Panels:
@@ -381,8 +379,13 @@ class FourBitPanelLinear(PanelLinear):
 
 
 _FORMATS: tuple[type[Linear], ...] = (
-    *(FourBitLinear, Fp8BlockLinear, Fp8ChannelLinear),
-    *(FourBitPanelLinear, Fp8PanelLinear, Int8PanelLinear, PanelLinear),
+    FourBitLinear,
+    Fp8BlockLinear,
+    Fp8ChannelLinear,
+    FourBitPanelLinear,
+    Fp8PanelLinear,
+    Int8PanelLinear,
+    PanelLinear,
     PlainLinear,
 )
 
@@ -401,6 +404,11 @@ def _four_bit_span(stored: StoredForm) -> int:
     span = kernel_span(stored.rows, stored.columns, stored.spans)
     assert span is not None
     return span
+
+
+def _four_bit_bytes(stored: StoredForm, scale_bytes: int) -> int:
+    scales = stored.matrices * stored.rows * math.ceil(stored.columns / _four_bit_span(stored))
+    return stored.values // 2 + scales * (2 if stored.zero_points else 1) * scale_bytes
 
 
 def _fits_fp8_cores(stored: StoredForm) -> bool:
