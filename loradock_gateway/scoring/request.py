@@ -147,6 +147,19 @@ class EmbeddingsBody(ClassifyBody):
         return VectorFormat(self.encoding_format, self.embed_dtype, self.endianness)
 
 
+class OpenAiEmbeddingsBody(EmbeddingsBody):
+    def arguments(self) -> Json:
+        """Refuses token ids. OpenAI's clients send those of OpenAI's tokenizer, which here would spell another text."""
+        match self.input:
+            case [int(), *_] | [[int(), *_], *_]:
+                raise invalid(
+                    "input",
+                    "input has token ids, which may be those of OpenAI's tokenizer. Send text: in LangChain, set "
+                    "check_embedding_ctx_length=False. Send ids of the adapter's own tokenizer to /pooling.",
+                )
+        return super().arguments()
+
+
 class PoolingBody(EmbeddingsBody):
     task: str | None = None
 

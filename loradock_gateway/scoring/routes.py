@@ -13,6 +13,7 @@ from loradock_gateway.scoring.calls import call, read
 from loradock_gateway.scoring.request import (
     ClassifyBody,
     EmbeddingsBody,
+    OpenAiEmbeddingsBody,
     PoolingBody,
     RerankBody,
     ScoreBody,
@@ -25,7 +26,7 @@ routes = APIRouter()
 
 @routes.post("/v1/embeddings")
 async def embeddings(request: Request) -> Response:
-    body, arguments = await read(request, EmbeddingsBody)
+    body, arguments = await read(request, OpenAiEmbeddingsBody)
     encoding = body.vector_format()
     result = await _embed(request, body, arguments)
     return await json_in_chunks(_size_of(result), lambda: reply.embeddings_reply(body, result, encoding))

@@ -126,12 +126,21 @@ def reference(tiny_llama, folders, tokenizer):
 def test_openais_sdk_gets_vectors_for_each_form_of_input(api, reference, tokenizer):
     ids = [tokenizer.encode(text) for text in TEXTS]
     expected = [unit(reference("search", text)) for text in TEXTS]
-    for given, count in ((TEXTS, 3), (TEXTS[0], 1), (ids, 3), (ids[0], 1)):
+    for given, count in ((TEXTS, 3), (TEXTS[0], 1)):
         for encoding in ({}, {"encoding_format": "float"}):
             reply = api.embeddings.create(model="search", input=given, user="me", **encoding)
             assert_close([item.embedding for item in reply.data], expected[:count])
             assert [item.index for item in reply.data] == list(range(count))
             assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, ids[:count]))
+
+
+def test_token_ids_get_vectors_only_from_pooling_since_openais_clients_send_their_own(post, reference, tokenizer):
+    ids = [tokenizer.encode(text) for text in TEXTS]
+    for given, texts in ((ids, TEXTS), (ids[0], TEXTS[:1])):
+        refusal = post("/v1/embeddings", 400, model="search", input=given)["error"]
+        assert refusal["param"] == "input" and "check_embedding_ctx_length=False" in refusal["message"]
+        found = post("/pooling", model="search", input=given)["data"]
+        assert_close([item["data"] for item in found], [unit(reference("search", text)) for text in texts])
 
 
 def test_the_options_of_an_embedding_are_applied(api, reference, tokenizer):
@@ -256,11 +265,11 @@ def test_vllms_defaults_are_accepted_and_other_values_of_a_listed_field_are_not(
         ("/v1/embeddings", {"messages": CHAT}, "messages", "either"),
         ("/v1/embeddings", {"input": []}, "input", "1 to 2,048"),
         ("/v1/embeddings", {"input": ["x"] * 2049}, "input", "1 to 2,048"),
-        ("/v1/embeddings", {"input": [[1] * 1024] * 1025}, "input", "1,048,576 token ids"),
+        ("/pooling", {"input": [[1] * 1024] * 1025}, "input", "1,048,576 token ids"),
         ("/v1/embeddings", {"input": [CHAT * 5] * 1000}, "input", "8,192 messages"),
         ("/v1/embeddings", {"input": [CHAT, []]}, "input[1]", "empty"),
         ("/v1/embeddings", {"input": ["x", ""]}, None, "Input 1"),
-        ("/v1/embeddings", {"input": [99_999]}, None, "99999"),
+        ("/pooling", {"input": [99_999]}, None, "99999"),
         ("/v1/embeddings", {"input": "x" * 2000}, None, "context_length_exceeded"),
         ("/v1/embeddings", {"dimensions": 65}, None, "1 to 64"),
         ("/v1/embeddings", {"encoding_format": "bytes"}, "encoding_format", "base64"),
