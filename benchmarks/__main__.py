@@ -8,13 +8,14 @@ import torch
 
 from benchmarks.report import machine
 
-GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks", "activated")
+GPU = ("engine", "experts", "kernels", "serving", "host", "constraints", "ranks", "activated", "states")
 CPU = (
     "serving",
     "host",
     "constraints",
     "ranks",
     "activated",
+    "states",
     "cpu",
     "scores",
     "accuracy",

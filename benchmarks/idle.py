@@ -66,6 +66,7 @@ class Paced:
         self.pool = runner.pool
         self.states = runner.states
         self.limits = runner.limits
+        self.copy_page = runner.copy_page
         self.sampler = runner.sampler
         self.max_rank = runner.max_rank
         self._runner = runner

@@ -133,6 +133,9 @@ class Submit:
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     priority: int = 0  # among its own tenant's requests, lower goes first
     pooling: Pooling | None = None  # exactly if the adapter has a task head
+    # Positions in the prompt up to which later prompts will probably repeat it, so that a recurrent state is worth
+    # saving there. With none, that is its last token.
+    save_at: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +226,8 @@ class Ready:
     max_vocab_size: int  # with the headroom for added tokens
     pool_bytes: int
     kv_pages: int
+    max_batch: int  # below the setting if too few recurrent states fit
+    states: int
     host_cache_pinned: bool  # if so, the host cache's pages must never be handed back to the system
     self_check_seconds: float | None = None  # None if it was off; an engine that fails it is never ready
     ranks: int = 1  # `model` is the whole one, and `pool_bytes` are those of all ranks together
@@ -317,6 +322,7 @@ class Counters:
     evictions: int = 0
     compactions: int = 0
     preemptions: int = 0
+    stateless_tokens: int = 0  # that ran again although their KV pages were cached, because no state was saved there
 
 
 @dataclass(frozen=True, slots=True)
@@ -327,6 +333,7 @@ class Snapshot:
     running: int = 0
     queued: int = 0
     kv_used_pages: int = 0
+    saved_states: int = 0
     counters: Counters = field(default_factory=Counters)
 
 

@@ -55,6 +55,13 @@ class RuntimeSettings:
     kv_cache_size: Bytes | None = setting(
         "Device memory for keys and values. Default: what is left on a GPU, 2GiB on a CPU.", None, minimum=1
     )
+    state_cache_size: Bytes | None = setting(
+        "Device memory for the recurrent states of Qwen3.5 and later, live and saved. Default: up to half of what "
+        "the weights and adapters leave.",
+        None,
+        minimum=1,
+    )
+    prefix_cache: bool = setting("Reuse the keys, values and recurrent states of repeated prompt prefixes.", True)
     gpu_memory_fraction: float = setting("The fraction of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     kernels: Literal["auto", "triton", "torch"] = setting(
         "If a kernel fails at start, auto replaces it and triton stops. torch uses none of our kernels.", "auto"
@@ -112,4 +119,3 @@ class EngineSettings(RuntimeSettings):
     slot_drain: float = setting(
         "Seconds that a closed slot's requests get to finish before they are preempted.", 10.0, minimum=0.1
     )
-    prefix_cache: bool = setting("Reuse the keys and values of repeated prompt prefixes. Not for Qwen3.5 or 3.6.", True)

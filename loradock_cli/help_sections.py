@@ -24,7 +24,8 @@ _SECTIONS = {
     "Base model": """--model-id --device --dtype --quantization --max-model-len --accept-base --ignore
         --random-weights""",
     "Prompts and tool calls": "--chat-template --response-format --exact-tokenizer",
-    "Device memory and KV cache": "--gpu-memory-fraction --pool-size --kv-cache-size --kv-cache-dtype --prefix-cache",
+    "Device memory and KV cache": "--gpu-memory-fraction --pool-size --kv-cache-size --kv-cache-dtype --prefix-cache "
+    "--state-cache-size",
     "Adapter slots and caches": """--max-slots --max-rank --max-added-tokens --eviction --slot-wait --slot-drain
         --host-cache-size --spill-size --spill-dir""",
     "Batching and request limits": """--max-batch --max-step-tokens --max-queue --max-tenant-requests --max-prompt-size

@@ -64,12 +64,15 @@ class Driver:
         cache_salt="",
         priority=0,
         pooling=None,
+        save_at=(),
+        cache_answer=True,
         **sampling,
     ):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
         submit = protocol.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
         submit = replace(submit, prompt_id=prompt_id, constraint=constraint, adapter_from=adapter_from)
+        submit = replace(submit, save_at=save_at, cache_answer=cache_answer)
         self.inbox.append(replace(submit, cache_salt=cache_salt, priority=priority, pooling=pooling))
         self.open[answer.id] = answer
         return answer
@@ -146,6 +149,7 @@ class Overlapped:
         self.pool = device.pool
         self.states = device.states
         self.limits = device.limits
+        self.copy_page = device.copy_page
         self.forward = device.forward
         self._device = device
 

@@ -86,6 +86,17 @@ QWEN3_5_27B = {
     "linear_num_value_heads": 48,
     "max_position_embeddings": 262144,
 }
+QWEN3_5_08B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": True,
+}
 # transformers' defaults are these two's sizes.
 QWEN3_5_9B = {"model_type": "qwen3_5_text", "max_position_embeddings": 262144}
 QWEN3_5_35B_A3B = {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144}

@@ -94,6 +94,8 @@ class _Worker:
             max_vocab_size=max_vocab_size,
             pool_bytes=device.pool.size,
             kv_pages=device.limits.real_pages,
+            max_batch=device.limits.max_batch,
+            states=device.limits.states,
             host_cache_pinned=runtime.host_cache_pinned,
             self_check_seconds=report.seconds if report else None,
             ranks=ranks.size,

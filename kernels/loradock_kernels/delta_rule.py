@@ -10,7 +10,7 @@ from torch import Tensor
 from loradock_kernels import programs
 from loradock_kernels.pool import read_tile
 from loradock_kernels.projection import Projection, read, read_torch
-from loradock_kernels.sequences import Sequences
+from loradock_kernels.sequences import NO_STATE, STORES, Sequences, read_sequence, read_store
 from loradock_kernels.tuning import SEQUENCE_TILE
 
 LENGTH_EPS = tl.constexpr(1e-6)  # under the root of a query's or key's length, whatever the norms' is
@@ -43,7 +43,7 @@ class _Solved(NamedTuple):
 
 
 def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
-    """Advances each value head's state S = memory[row, head] in place, by each token of its sequence in turn:
+    """Advances each value head's state S = memory[source, head] by each token of a sequence, and stores it as told:
 
         S *= the decay;  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S / sqrt(key_dim)
 
@@ -73,7 +73,8 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
     factors = [memory.new_empty((len(qkv), heads)) for _ in range(4)]
     solved = _Solved(*matrices, *factors)
     levels = tile.bit_length() - 1
-    _delta_solve[len(sequences.tiles), heads](qkv, rates, decay, sequences.tiles, solved, **sizes, LEVELS=levels)
+    tables = (sequences.table, sequences.tiles)
+    _delta_solve[len(sequences.tiles), heads](qkv, rates, decay, *tables, solved, **sizes, LEVELS=levels)
     columns = _PREFILL_COLUMNS
     sizes |= {"BLOCK_V": columns, "TILE": tile, "num_stages": 2, "maxnreg": programs.MAX_REGISTERS}
     _delta_tiles[grid(columns)](qkv, solved, memory, sequences.table, out, **sizes, num_warps=sequences.warps)
@@ -101,17 +102,17 @@ def _delta_token(
     BLOCK_V: tl.constexpr,
 ) -> None:
     """Advances some value columns of one head by one token. It is bound by reading and writing the state."""
-    row, first, count, _start = read_tile(sequences, tl.program_id(1))
+    source, token, count = read_sequence(sequences, tl.program_id(1))
     if count != 1:
         return
     head, columns = _head_and_columns(VALUE_DIM, BLOCK_V)
     keys = tl.arange(0, BLOCK_K)[:, None]
-    stored = memory + ((row.to(tl.int64) * HEADS + head) * KEY_DIM + keys) * VALUE_DIM + columns
+    SIZE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
+    stored = memory + (head * KEY_DIM + keys) * VALUE_DIM + columns
     inside = (keys < KEY_DIM) & (columns < VALUE_DIM)
-    state = tl.load(stored, mask=inside, other=0.0)
+    state = tl.load(stored + source * SIZE, mask=inside, other=0.0)
 
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    token = first.to(tl.int64)
     own = qkv + token * (2 * KEYS + HEADS * VALUE_DIM)
     query = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys
     q = tl.load(query, mask=keys < KEY_DIM, other=0.0).to(tl.float32)
@@ -123,7 +124,10 @@ def _delta_token(
 
     state *= tl.exp(log_decay)
     state += k * (strength * (v - tl.sum(k * state, 0, keep_dims=True)))
-    tl.store(stored, state, mask=inside)
+    for store in tl.static_range(STORES):
+        _stop, target = read_store(sequences, tl.program_id(1), store)
+        if target >= 0:
+            tl.store(stored + target * SIZE, state, mask=inside)
     result = tl.sum(q * state, 0, keep_dims=True) * KEY_DIM**-0.5
     tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, result, mask=columns < VALUE_DIM)
 
@@ -133,6 +137,7 @@ def _delta_solve(
     qkv: tl.tensor,
     rates: Projection,
     decay: Decay,
+    sequences: tl.tensor,
     tiles: tl.tensor,
     out: _Solved,
     KEY_HEADS: tl.constexpr,
@@ -146,8 +151,9 @@ def _delta_solve(
 
     What a token writes depends on what the tile's earlier tokens wrote, which makes a triangular system.
     """
-    _row, first, count, start = read_tile(tiles, tl.program_id(0))
-    if count < 2:
+    sequence, start, stop, _ = read_tile(tiles, tl.program_id(0))
+    _source, first, count = read_sequence(sequences, sequence)
+    if (stop == 0) | (count < 2):
         return
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     TILE: tl.constexpr = 1 << LEVELS
@@ -155,8 +161,8 @@ def _delta_solve(
     later = tl.arange(0, TILE)[:, None]
     earlier = tl.arange(0, TILE)[None, :]
     # Past the end the last token repeats, and neither writes nor decays.
-    live = start + later < count
-    tokens = (first + tl.minimum(start + later, count - 1)).to(tl.int64)
+    live = start + later < stop
+    tokens = first + tl.minimum(start + later, stop - 1)
     strength, log_decay = _rates(rates, decay, tokens, head, HEADS)
     strength = tl.where(live, strength, 0.0)
     log_decay = tl.where(live, log_decay, 0.0)
@@ -182,7 +188,7 @@ def _delta_solve(
     tl.store(out.key_factors + own, since_start * k_scale, mask=live)
     tl.store(out.query_factors + own, since_start * q_scale, mask=live)
     tl.store(out.until_end + own, until_end, mask=live)
-    tl.store(out.kept + (first + start).to(tl.int64) * HEADS + head, tl.exp(tl.sum(log_decay)))
+    tl.store(out.kept + (first + start) * HEADS + head, tl.exp(tl.sum(log_decay)))
 
 
 @triton.jit
@@ -201,37 +207,43 @@ def _delta_tiles(
     TILE: tl.constexpr,
 ) -> None:
     """Advances some value columns of one head by several tokens. The state stays in registers from tile to tile."""
-    row, first, count, _start = read_tile(sequences, tl.program_id(1))
+    source, first, count = read_sequence(sequences, tl.program_id(1))
     if count < 2:
         return
     head, columns = _head_and_columns(VALUE_DIM, BLOCK_V)
     keys = tl.arange(0, BLOCK_K)
-    stored = memory + ((row.to(tl.int64) * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + columns
+    SIZE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
+    stored = memory + (head * KEY_DIM + keys[:, None]) * VALUE_DIM + columns
     inside = (keys[:, None] < KEY_DIM) & (columns < VALUE_DIM)
-    state = tl.load(stored, mask=inside, other=0.0)
+    state = tl.load(stored + source * SIZE, mask=inside, other=0.0)
 
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     index = tl.arange(0, TILE)
-    for start in range(0, count, TILE):
-        live = start + index[:, None] < count
-        tile_first = (first + start).to(tl.int64)
-        tokens = tile_first + index[:, None]
-        own = tokens * HEADS + head
-        inputs = qkv + tokens * (2 * KEYS + HEADS * VALUE_DIM)
-        query = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
-        k = tl.load(query + KEYS, mask=live & (keys[None, :] < KEY_DIM), other=0.0)
-        v = tl.load(inputs + 2 * KEYS + head * VALUE_DIM + columns, mask=live & (columns < VALUE_DIM), other=0.0)
-        errors = v.to(tl.float32) - tl.load(solved.key_factors + own, mask=live, other=0.0) * _dot(k, state)
-        written = _dot(tl.load(solved.writes + own * TILE + index[None, :], mask=live, other=0.0), errors)
+    begin = 0
+    for store in range(STORES):
+        stop, target = read_store(sequences, tl.program_id(1), store)
+        for start in range(begin, stop, TILE):
+            live = start + index[:, None] < stop
+            tile_first = first + start
+            tokens = tile_first + index[:, None]
+            own = tokens * HEADS + head
+            inputs = qkv + tokens * (2 * KEYS + HEADS * VALUE_DIM)
+            query = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
+            k = tl.load(query + KEYS, mask=live & (keys[None, :] < KEY_DIM), other=0.0)
+            v = tl.load(inputs + 2 * KEYS + head * VALUE_DIM + columns, mask=live & (columns < VALUE_DIM), other=0.0)
+            errors = v.to(tl.float32) - tl.load(solved.key_factors + own, mask=live, other=0.0) * _dot(k, state)
+            written = _dot(tl.load(solved.writes + own * TILE + index[None, :], mask=live, other=0.0), errors)
 
-        q = tl.load(query, mask=live & (keys[None, :] < KEY_DIM), other=0.0)
-        result = tl.load(solved.query_factors + own, mask=live, other=0.0) * _dot(q, state)
-        result += _dot(tl.load(solved.reads + own * TILE + index[None, :], mask=live, other=0.0), written)
-        tl.store(out + own * VALUE_DIM + columns, result, mask=live & (columns < VALUE_DIM))
+            q = tl.load(query, mask=live & (keys[None, :] < KEY_DIM), other=0.0)
+            result = tl.load(solved.query_factors + own, mask=live, other=0.0) * _dot(q, state)
+            result += _dot(tl.load(solved.reads + own * TILE + index[None, :], mask=live, other=0.0), written)
+            tl.store(out + own * VALUE_DIM + columns, result, mask=live & (columns < VALUE_DIM))
 
-        written *= tl.load(solved.until_end + own, mask=live, other=0.0)
-        state = state * tl.load(solved.kept + tile_first * HEADS + head) + _dot(tl.trans(k), written)
-    tl.store(stored, state, mask=inside)
+            written *= tl.load(solved.until_end + own, mask=live, other=0.0)
+            state = state * tl.load(solved.kept + tile_first * HEADS + head) + _dot(tl.trans(k), written)
+        if target >= 0:
+            tl.store(stored + target * SIZE, state, mask=inside)
+        begin = stop
 
 
 @triton.jit
@@ -305,11 +317,17 @@ def delta_rule_torch(qkv: Tensor, rates: Projection, decay: Decay, memory: Tenso
     strength = b.sigmoid().T[:, :, None]
     log_decay = (-decay.log_rate.exp() * torch.nn.functional.softplus(a + decay.bias)).T[:, :, None]
     out = torch.zeros_like(v)
-    for row, tokens in sequences.live:
-        for start in range(tokens.start, tokens.stop, _TORCH_BLOCK):
-            block = slice(start, min(start + _TORCH_BLOCK, tokens.stop))
-            advance = _token_torch if block.stop == start + 1 else _block_torch
-            out[:, block] = advance(memory[row], *(x[:, block] for x in (q, k, v, strength, log_decay)))
+    for source, first, stores in sequences.live:
+        state = memory[source].clone()
+        begin = 0
+        for stop, target in stores:
+            for start in range(first + begin, first + stop, _TORCH_BLOCK):
+                block = slice(start, min(start + _TORCH_BLOCK, first + stop))
+                advance = _token_torch if block.stop == start + 1 else _block_torch
+                out[:, block] = advance(state, *(x[:, block] for x in (q, k, v, strength, log_decay)))
+            if target != NO_STATE:
+                memory[target] = state
+            begin = stop
     return (out * key_dim**-0.5).transpose(0, 1).to(qkv.dtype).contiguous()
 
 

@@ -333,12 +333,14 @@ def convolve(
 ) -> Tensor:
     x = _read(qkv, widths)
     out = _undefined(x, *x.shape)
-    for row, first, count, _ in sequences.table.tolist():
-        for token in range(first, first + count):
-            window = torch.cat((inputs[row], x[token, None]))
+    for source, first, stores in sequences.live:
+        kept = inputs[source]
+        for token in range(first, first + stores[-1][0]):
+            window = torch.cat((kept, x[token, None]))
             total = (window * weight).sum(0)
             out[token] = total * total.sigmoid()
-            inputs[row] = window[1:]
+            kept = window[1:]
+            _store_state(inputs, kept, stores, token + 1 - first)
     return out
 
 
@@ -359,13 +361,21 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
     # In fp64, since a factor just under 1 would bring the same rounding with every token.
     kept = (-decay.log_rate.exp() * torch.nn.functional.softplus(a + decay.bias)).double().exp()
     out = _undefined(qkv, len(qkv), heads, value_dim)
-    for row, first, count, _ in sequences.table.tolist():
-        for token in range(first, first + count):
-            state = memory[row] * kept[token, :, None, None]
+    for source, first, stores in sequences.live:
+        state = memory[source]
+        for token in range(first, first + stores[-1][0]):
+            state = state * kept[token, :, None, None]
             error = v[token] - (k[token, :, :, None] * state).sum(1)
-            memory[row] = state + k[token, :, :, None] * (b[token, :, None].sigmoid() * error)[:, None]
-            out[token] = (q[token, :, :, None] * memory[row]).sum(1)
+            state = (state + k[token, :, :, None] * (b[token, :, None].sigmoid() * error)[:, None]).float()
+            out[token] = (q[token, :, :, None] * state).sum(1)
+            _store_state(memory, state, stores, token + 1 - first)
     return out
+
+
+def _store_state(states: Tensor, state: Tensor, stores: list[tuple[int, int]], num_tokens: int) -> None:
+    for stop, target in stores:
+        if stop == num_tokens and target >= 0:
+            states[target] = state
 
 
 def gated_norm(x: Tensor, gate: Projection, norm: Norm, quantized: bool = False) -> Activations:

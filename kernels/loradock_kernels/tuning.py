@@ -10,6 +10,7 @@ from dataclasses import dataclass
 # These are no launch settings. The host lays out memory and tables by them, so it and the kernels must agree.
 PAGE_TOKENS = 16  # tokens in a page of the KV cache
 SEQUENCE_TILE = 16  # tokens that a DeltaNet's kernels take at once: the smallest tile of a tensor core
+STATE_STORES = 3  # of one request's recurrent state in one step: two saved states, and its live one
 WIDENED_VALUES = 1 << 26  # of a 4-bit matrix at once, for cuBLAS: an 8B model's largest takes two pieces
 # cuDNN builds a plan for each shape, in tens of milliseconds. So it gets only these, which the start has prepared.
 CUDNN_QUERIES = 2048

@@ -1,5 +1,7 @@
 """A DeltaNet's kernels, the gates and partial rotary, against transformers' own functions or a formula in fp64."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
@@ -9,12 +11,21 @@ from loradock_kernels.delta_rule import Decay
 from loradock_kernels.norm import Norm
 from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
-from loradock_kernels.sequences import Sequences
+from loradock_kernels.sequences import SEQUENCE_COLUMNS, Sequences, sequence_tables
 from tests.support.kernels import TARGETS, HandPool
 
-# By request row. Row 0, which padding names, has no request. Two tokens of padding follow.
-LENGTHS = {3: 1, 1: 35, 2: 2}
-TOKENS = sum(LENGTHS.values()) + 2
+# Each is a source, a number of tokens, and stores. State 0, which padding names, is in none. Two padding tokens follow.
+SEQUENCES = [
+    (3, 1, [(1, 3)]),
+    (1, 35, [(1, 4), (19, 5), (35, 1)]),  # it saves two states
+    (2, 2, [(2, 2)]),
+    (6, 1, [(1, 7), (1, 8)]),  # these two start from one saved state
+    (6, 3, [(3, 9)]),
+    (10, 5, [(2, 10)]),  # its last tokens are drafts
+]
+STATES = 11
+UNWRITTEN = [0, 6]
+TOKENS = sum(count for _, count, _ in SEQUENCES) + 2
 
 
 def _slow_unless_bfloat16(param):
@@ -31,16 +42,16 @@ def target(request, poisoned_memory):
 
 
 def sequences_of(target):
-    """The tables, and each row's tokens."""
-    entries = []
-    for row, count in LENGTHS.items():
-        entries.append([row, sum(entry[2] for entry in entries), count, 0])
-    tiles = [[*entry[:3], start] for entry in entries for start in range(0, entry[2], tuning.SEQUENCE_TILE)]
-    padding = [0, 0, 0, 0]
-    sequences = Sequences(
-        target.ints([*entries, padding]), target.ints([*tiles, padding]), prefill=True, warps=tuning.DELTA_WARPS
-    )
-    return sequences, {row: slice(first, first + count) for row, first, count, _ in entries}
+    """The tables, and for each store its source, its tokens and its target. A last one of None covers all tokens."""
+    entries, tiles = sequence_tables(SEQUENCES)
+    entries = target.ints(entries + [0] * SEQUENCE_COLUMNS).view(-1, SEQUENCE_COLUMNS)
+    sequences = Sequences(entries, target.ints(tiles + [0] * 4).view(-1, 4), prefill=True, warps=tuning.DELTA_WARPS)
+    firsts = accumulate((count for _, count, _ in SEQUENCES), initial=0)
+    return sequences, [
+        (source, slice(first, first + stop), state)
+        for (source, count, stores), first in zip(SEQUENCES, firsts, strict=False)
+        for stop, state in [*stores, (count, None)]
+    ]
 
 
 def projection(target, pool, rows, widths):
@@ -58,25 +69,26 @@ def projection(target, pool, rows, widths):
     return Projection(gemm, *scales, None, delta, slots, pool.views[0]), value
 
 
-def test_convolution_goes_on_from_each_rows_inputs_and_padding_touches_none(ops, target, monkeypatch):
+def test_convolution_goes_on_from_its_source_and_stores_only_where_told(ops, target, monkeypatch):
     monkeypatch.setattr(programs, "ROW_BLOCK", 32)
     widths = (24, 24, 40)
     qkv, value = projection(target, HandPool(target), TOKENS, widths)
     weight = target.random(4, 88, dtype=torch.float32)
-    inputs = target.random(4, 3, 88, dtype=torch.float32)
+    inputs = target.random(STATES, 3, 88, dtype=torch.float32)
     before = inputs.clone()
-    sequences, tokens_by_row = sequences_of(target)
+    sequences, stores = sequences_of(target)
     actual = ops.convolve(qkv, widths, weight, inputs, sequences, target.dtype)
-    for row, tokens in tokens_by_row.items():
-        joined = torch.cat((before[row].double(), value[tokens]))
+    for source, tokens, stored in stores:
+        joined = torch.cat((before[source].double(), value[tokens]))
         expected = torch.nn.functional.conv1d(joined.T, weight.T[:, None].double(), groups=88).T
         target.assert_close(actual[tokens], torch.nn.functional.silu(expected))
-        torch.testing.assert_close(inputs[row], joined[-3:].float())
-    assert torch.equal(inputs[0], before[0])
+        if stored:
+            torch.testing.assert_close(inputs[stored], joined[-3:].float())
+    assert torch.equal(inputs[UNWRITTEN], before[UNWRITTEN])
 
 
 @pytest.mark.parametrize("repeating", [False, True], ids=["random", "repeating"])
-def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, target, repeating):
+def test_delta_rule_goes_on_from_its_source_and_stores_only_where_told(ops, target, repeating):
     """Keys that repeat, at full strength and without decay, are the worst case for solving a block at once."""
     key_heads = 1 if repeating else 2
     heads = 2 * key_heads
@@ -89,11 +101,11 @@ def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, t
         qkv[:, keys : 2 * keys] = qkv[0, keys : 2 * keys].clone()
         rates = rates._replace(bias=torch.full_like(rates.gemm[0], 8))
         value += 8
-    memory = target.random(4, heads, 24, 40, dtype=torch.float32)
+    memory = target.random(STATES, heads, 24, 40, dtype=torch.float32)
     before = memory.clone()
-    sequences, tokens_by_row = sequences_of(target)
+    sequences, stores = sequences_of(target)
     actual = ops.delta_rule(qkv, rates, decay, memory, sequences)
-    for row, tokens in tokens_by_row.items():
+    for source, tokens, stored in stores:
         q, k, v = qkv[None, tokens].float().split((keys, keys, heads * 40), 2)
         b, a = value[None, tokens].chunk(2, 2)
         expected, state = torch_recurrent_gated_delta_rule(
@@ -102,13 +114,14 @@ def test_delta_rule_goes_on_from_each_rows_state_and_padding_touches_none(ops, t
             v.unflatten(2, (heads, 40)),
             g=-log_rate.exp() * torch.nn.functional.softplus(a + decay.bias),
             beta=b.sigmoid(),
-            initial_state=before[None, row],
+            initial_state=before[None, source],
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
         )
         target.assert_close(actual[tokens], expected[0])
-        torch.testing.assert_close(memory[row], state[0], atol=5e-5, rtol=0)
-    assert torch.equal(memory[0], before[0])
+        if stored:
+            torch.testing.assert_close(memory[stored], state[0], atol=5e-5, rtol=0)
+    assert torch.equal(memory[UNWRITTEN], before[UNWRITTEN])
 
 
 @pytest.mark.parametrize("quantized", [False, True])

@@ -24,7 +24,7 @@ from gpu_executor.core.model.loading.stored_codes import StoredCodes
 from gpu_executor.core.runner import startup
 from gpu_executor.core.runner.faults import KernelFault
 from gpu_executor.core.runner.hardware import Hardware
-from gpu_executor.core.runner.step import Chunk, History, Score, Step
+from gpu_executor.core.runner.step import Chunk, History, Score, StateRoute, Step
 from gpu_executor.protocol import Sampling
 from gpu_executor.settings import RuntimeSettings
 from loradock.settings import GIB
@@ -172,6 +172,7 @@ def traffic(runner, has_experts):
                         sampling,
                         History([1], []),
                         pages,
+                        states=StateRoute(row, row),
                         readout=Score(targets) if targets else None,
                     )
                 )

@@ -12,15 +12,14 @@ from loradock_kernels.backends import TritonOps
 from loradock_kernels.choices import Chip, Choices
 from loradock_kernels.delta_rule import Decay
 from loradock_kernels.norm import Norm
-from loradock_kernels.sequences import Sequences
+from loradock_kernels.sequences import SEQUENCE_COLUMNS, Sequences
 from tests.support.absent import TOKENS, adapted, floats, ints, tensor
 from tests.support.launcher import absent_gpu
 from tests.support.machine_code import describe
 
 
 def launch_all(ops, choices):
-    entries = ints(8, 4)
-    sequences = Sequences(entries, entries, prefill=True, warps=choices.delta_warps())
+    sequences = Sequences(ints(8, SEQUENCE_COLUMNS), ints(8, 4), prefill=True, warps=choices.delta_warps())
     widths = (2048, 2048, 6144)
     qkv = ops.convolve(adapted(10240), widths, floats(4, 10240), floats(8, 3, 10240), sequences, torch.bfloat16)
     recalled = ops.delta_rule(qkv, adapted(96), Decay(floats(48), floats(48)), floats(8, 48, 128, 128), sequences)

@@ -4,11 +4,12 @@ bookkeeping changes a token or trips an assertion."""
 import math
 from collections import deque
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate
 
 import numpy as np
 
-from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, Result, Score, Scores, last_token_of
+from gpu_executor.core.runner.step import MAX_SAVES, NO_PAGE, EngineLimits, Result, Score, Scores, last_token_of
 from gpu_executor.core.scheduler.loop import Engine
 from gpu_executor.protocol import AdapterKey, Offer
 from gpu_executor.settings import EngineSettings
@@ -92,24 +93,32 @@ class SimulatedPool:
 
 
 class SimulatedStates:
-    """A row's state is the hash of all that it has run since it was cleared."""
+    """A state is the hash of all tokens that have gone into it. One that is zero is absent from `values`."""
 
     def __init__(self, uncollected):
-        self.rows = {}
+        self.values = {}
         self._uncollected = uncollected
 
-    def clear(self, row):
-        assert not any(chunk.row == row for launched in self._uncollected for chunk in launched.chunks)
-        self.rows.pop(row, None)
+    def clear(self, state):
+        assert not any(state in states_of(chunk) for launched in self._uncollected for chunk in launched.chunks)
+        self.values.pop(state, None)
+
+
+def states_of(chunk):
+    return {chunk.states.source, *written_states(chunk)}
+
+
+def written_states(chunk):
+    return [chunk.states.live, *(target for _, target in chunk.states.saves)]
 
 
 class SimulatedDevice:
-    def __init__(self, limits, pool_size, recurrent=False):
+    def __init__(self, limits, pool_size):
         self.limits = limits
         self.uncollected = deque()
         self.fast = False
         self.pool = SimulatedPool(pool_size, self.uncollected)
-        self.states = SimulatedStates(self.uncollected) if recurrent else None
+        self.states = SimulatedStates(self.uncollected) if limits.states else None
         self.broken_adapters = set()  # their logits are not finite
         self.tokens_run = 0
         self._kv = {}
@@ -128,6 +137,8 @@ class SimulatedDevice:
         assert len(step.chunks) <= self.limits.max_batch
         by_row = [chunk.row for chunk in step.chunks if self.states or chunk.sampling or chunk.readout]
         assert len(set(by_row)) == len(by_row)
+        if self.states:
+            self._check_routes(step.chunks)
         written = [index for chunk in step.chunks for index in self._store(chunk)]
         assert len(set(written)) == tokens
         for chunk in step.chunks:
@@ -150,6 +161,20 @@ class SimulatedDevice:
         self.uncollected.append(_Launched(self, step.chunks, result))
         return self.uncollected[-1]
 
+    def copy_page(self, source, target):
+        for offset in range(PAGE_TOKENS):
+            for cache in (self._kv, self._angles):
+                cache[target, offset] = cache.get((source, offset))
+
+    def _check_routes(self, chunks):
+        written = [state for chunk in chunks for state in written_states(chunk)]
+        assert len(set(written)) == len(written) and max(written) < self.limits.states
+        for chunk in chunks:
+            source, live, saves = chunk.states
+            assert len(saves) <= MAX_SAVES and all(0 < stop <= len(chunk.ids) for stop, _ in saves)
+            assert source == live or source not in written
+            assert not any(state in self.states.values for state in written_states(chunk) if state != source)
+
     def _adapter(self, chunk):
         if chunk.slot == NO_SLOT:
             return BASE
@@ -158,6 +183,9 @@ class SimulatedDevice:
 
     def _store(self, chunk):
         kv_indices = _kv_indices(chunk, chunk.position)
+        if self.states:
+            state = self.states.values.get(chunk.states.source)
+            stores = [*chunk.states.saves, (len(chunk.ids), chunk.states.live)]
         for at, (index, token) in enumerate(zip(kv_indices, chunk.ids, strict=True), chunk.position):
             if token == last_token_of(chunk.row):
                 token = self._sampled[chunk.row]
@@ -166,12 +194,16 @@ class SimulatedDevice:
             if self.limits.window:
                 self._window_kv[_window_index(chunk, at)] = *self._kv[index], at, chunk.rope_offset
             if self.states:
-                self.states.rows[chunk.row] = _advance(self.states.rows.get(chunk.row), *self._kv[index])
+                state = _advance(state, *self._kv[index])
+                self.states.values |= {target: state for stop, target in stores if chunk.position + stop == at + 1}
         return kv_indices
 
     def _check_context(self, chunk):
         kv_indices = _kv_indices(chunk, 0)
         assert {self._angles[index] for index in kv_indices} == {chunk.rope_offset}
+        if self.states:
+            values = (self._kv[index] for index in kv_indices)
+            assert self.states.values[chunk.states.live] == reduce(_advance_by, values, None)
         if window := self.limits.window:
             for at in range(max(chunk.position + 1 - window, 0), len(kv_indices)):
                 assert self._window_kv[_window_index(chunk, at)] == (*self._kv[kv_indices[at]], at, chunk.rope_offset)
@@ -197,7 +229,6 @@ class SimulatedDevice:
         state = None
         for index in _kv_indices(chunk, 0):
             state = _advance(state, *self._kv[index])
-        assert self.states is None or self.states.rows[chunk.row] == state
         token = (state + chunk.sampling.seed) % VOCABULARY
         self._sampled[chunk.row] = token
         return token, math.nan if self._adapter(chunk) in self.broken_adapters else 0.0
@@ -248,13 +279,15 @@ class SimulatedEngine(Driver):
         owners=None,
         host_cache=math.inf,
         turn_seconds=0.1,
-        recurrent=False,
+        states=0,
         window=(0, 0),
         rope_switch=0,
         **settings,
     ):
-        limits = EngineLimits(max_batch, max_slots, step_tokens, 10_000, kv_pages, *window, rope_switch=rope_switch)
-        self.device = SimulatedDevice(limits, pool_size, recurrent)
+        limits = EngineLimits(
+            max_batch, max_slots, step_tokens, 10_000, kv_pages, *window, rope_switch=rope_switch, states=states
+        )
+        self.device = SimulatedDevice(limits, pool_size)
         self.clock = TurnClock(turn_seconds)
         super().__init__(Engine(EngineSettings(model="none", **settings), self.device, self.clock, host_cache))
         for n, size in enumerate(sizes):

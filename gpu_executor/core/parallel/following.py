@@ -60,6 +60,8 @@ class Follower:
                 self._move(*frame.numbers)
             case FrameKind.CLEAR_STATE if runner.states:
                 runner.states.clear(*frame.numbers)
+            case FrameKind.COPY_PAGE:
+                runner.copy_page(*frame.numbers)
 
     def _move(self, slot: int, offset: int, size: int, new_offset: int) -> None:
         """Moves an adapter in the pool. A load that has not begun has nothing to move, and only changes its offset."""

@@ -32,10 +32,11 @@ class FrameKind(IntEnum):
     LOAD = 5  # these three: the arguments of `SlotMemory`, for this rank's shard
     CLEAR = 6
     MOVE = 7
-    CLEAR_STATE = 8  # the row
+    CLEAR_STATE = 8  # its index
     ADAPTER = 9  # its place in the rank's host cache, and its size; so many bytes follow the frame
     ALIVE = 10  # from another rank that is ready, with how many of its loads have finished
     STOP = 11  # rank 0 has ended as it should
+    COPY_PAGE = 12  # the source and the target
 
 
 class Frame(NamedTuple):

@@ -18,6 +18,12 @@ class AllRanks:
         self.forward = runner.forward
         self.sample = runner.sample
         runner.announce = lambda launch: tell(peers, step_frame(launch))
+        self._runner = runner
+        self._peers = peers
+
+    def copy_page(self, source: int, target: int) -> None:
+        tell(self._peers, Frame(FrameKind.COPY_PAGE, (source, target)))
+        self._runner.copy_page(source, target)
 
 
 def tell(peers: Sequence[Peer], frame: Frame) -> None:
@@ -78,6 +84,6 @@ class _AllStates:
     own: StateMemory
     peers: Sequence[Peer]
 
-    def clear(self, row: int) -> None:
-        tell(self.peers, Frame(FrameKind.CLEAR_STATE, (row,)))
-        self.own.clear(row)
+    def clear(self, state: int) -> None:
+        tell(self.peers, Frame(FrameKind.CLEAR_STATE, (state,)))
+        self.own.clear(state)

@@ -26,10 +26,10 @@ from loradock_kernels.pool import Pool
 from loradock_kernels.prefixes import find_prefixes
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.sampling import SamplingInputs
-from loradock_kernels.sequences import LayerState, Sequences
+from loradock_kernels.sequences import SEQUENCE_COLUMNS, LayerState, Sequences, Store, sequence_tables
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tiles import Tiles
-from loradock_kernels.tuning import CUDNN_QUERIES, PAGE_TOKENS, SEQUENCE_TILE, AttentionTuning
+from loradock_kernels.tuning import CUDNN_QUERIES, PAGE_TOKENS, SEQUENCE_TILE, STATE_STORES, AttentionTuning
 
 NO_KV_INDEX = -1
 _CUDNN_CONTEXT = 4 * CUDNN_QUERIES  # in a shorter one, cuDNN would get too little of the work
@@ -100,12 +100,10 @@ class Layout:
         limits: EngineLimits,
         choices: Choices,
         kinds: Sequence[AttentionKind],
-        recurrent: bool = False,
     ) -> None:
         tokens, samples, decode, variant = self.shape = shape
         self._limits = limits
         self._choices = choices
-        self._recurrent = recurrent
         self._lora = choices.lora(tokens)
         self._output_lora = choices.lora(tokens=1)
         self._is_tiled = variant.adapters > 0 and not variant.vectors
@@ -149,8 +147,9 @@ class Layout:
                 kv_splits=section(tuning.kv_splits, 2),
                 token_splits=section(tokens, 2),
             )
-        self.sequences = section(min(tokens, limits.max_batch) if recurrent else 0, 4)
-        self.sequence_tiles = section(_most_tiles(tokens, limits.max_batch, SEQUENCE_TILE) if recurrent else 0, 4)
+        sequences = min(tokens, limits.max_batch) if limits.states else 0
+        self.sequences = section(sequences, SEQUENCE_COLUMNS)
+        self.sequence_tiles = section(_most_tiles(tokens, sequences * STATE_STORES, SEQUENCE_TILE), 4)
         self.page_tables_start = len(blank)
         self._blank = blank.tobytes()
 
@@ -192,7 +191,7 @@ class Layout:
             own_indices = self.window_kv_indices.view(inputs) if own.slides else kv_indices
             attention[kind] = AttentionInputs(own_indices, contexts)
         sequences = None
-        if self._recurrent:
+        if self._limits.states:
             tables = (self.sequences.view(inputs), self.sequence_tiles.view(inputs))
             sequences = Sequences(*tables, prefill=not decode, warps=self._choices.delta_warps())
         return Batch(
@@ -271,8 +270,8 @@ class Layout:
 
     def _pack_decode(self, chunks: Sequence[Chunk]) -> bytearray:
         """Writes only what moves, since most decode steps have the same requests as the step before."""
-        slots, rows, positions, ids, page_tables, samplings, *_ = zip(*chunks, strict=True)
-        requests = (slots, rows, ids, samplings)
+        slots, rows, positions, ids, page_tables, samplings, *_, states, _, _ = zip(*chunks, strict=True)
+        requests = (slots, rows, ids, samplings, states)
         if self._decoding is None or self._decoding.requests != requests:
             self._decoding = self._start_decoding(requests, chunks)
         _, unchanged, tiles, seeds = self._decoding
@@ -324,19 +323,11 @@ class Layout:
         self.temperatures.write(packed, [sampling.safe_temperature for sampling in settings])
         if any(sampling.filters for sampling in settings):
             self.filters.write(packed, [value for sampling in settings for value in sampling.filter_values])
-        if self._recurrent:
+        if self._limits.states:
             self._write_sequences(packed, chunks)
 
     def _write_sequences(self, packed: bytearray, chunks: Sequence[Chunk]) -> None:
-        table: list[int] = []
-        tiles: list[int] = []
-        first = 0
-        for chunk in chunks:
-            count = len(chunk.ids)
-            table += (chunk.row, first, count, 0)
-            for start in range(0, count, SEQUENCE_TILE):
-                tiles += (chunk.row, first, count, start)
-            first += count
+        table, tiles = sequence_tables(map(_as_sequence, chunks))
         self.sequences.write(packed, table)
         self.sequence_tiles.write(packed, tiles)
 
@@ -390,6 +381,12 @@ def _write_contexts(packed: bytearray, sections: AttentionSections, tiles: list[
     sections.tiles.write(packed, tiles)
     sections.kv_splits.write(packed, kv_splits)
     sections.token_splits.write(packed, token_splits)
+
+
+def _as_sequence(chunk: Chunk) -> tuple[int, int, list[Store]]:
+    assert chunk.states is not None
+    source, live, saves = chunk.states
+    return source, len(chunk.ids), [*saves, (len(chunk.ids), live)]
 
 
 def _kv_indices(chunk: Chunk, page_table: Sequence[int]) -> list[int]:

@@ -1,10 +1,11 @@
 """Divides the device's memory among weights, activations, adapters, states and KV pages, before any is taken."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_executor.core.runner.caches import state_bytes
-from gpu_executor.core.runner.step import EngineLimits, pages_for, window_pages_for
+from gpu_executor.core.runner.step import SPARE_STATES, EngineLimits, pages_for, window_pages_for
 from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Attention, DeltaNet, Dense, Experts, Layer, Model
@@ -22,6 +23,8 @@ _GPU_STEP_TOKENS = (8192, 4096, 2048, 1024)
 _STEP_FRACTION = 0.2  # of what the weights leave; the rest does more good as context and adapters
 # A KV cache of default size holds at most this many full batches of full contexts. The spare is for cached prefixes.
 _KV_BATCHES = 2
+_SAVED_BATCHES = 3  # by default at most so many saved states for each request of a full batch
+_LIVE_FOR_EACH_SAVED = 5  # at most, when states are scarce
 _SCALE_BYTES = 4  # of each head in an FP8 KV cache
 
 
@@ -45,18 +48,20 @@ def plan_memory(
             f"--max-model-len {settings.max_model_len} is beyond the model's limit of {needs.max_positions} tokens."
         )
     usable = int(free * settings.gpu_memory_fraction) if gpu else free
-    states = settings.max_batch * state_bytes(needs.model.delta_nets)
     step_tokens = settings.max_step_tokens or _CPU_STEP_TOKENS
     if gpu and settings.max_step_tokens is None:
-        step_tokens = _gpu_step_tokens(settings, needs, usable - needs.weight_bytes - states)
+        step_tokens = _gpu_step_tokens(settings, needs, usable - needs.weight_bytes)
     scratch = WIDENED_VALUES * needs.itemsize if gpu else 0  # for a widened matrix, or the keys that cuDNN reads
     working = _activation_bytes(settings, needs, step_tokens) + scratch + overhead
-    left = usable - needs.weight_bytes - states - working
+    left = usable - needs.weight_bytes - working
     pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_CACHE_BYTES))
+    state_size = state_bytes(needs.model.delta_nets)
+    states = _count_states(settings, state_size, left - pool, gpu) if state_size else 0
+    left -= states * state_size
     kv = settings.kv_cache_size or (left - pool if gpu else min(left - pool, _CPU_CACHE_BYTES))
     if min(pool, kv) <= 0 or pool + kv > left:
         asked = (settings.pool_size or 0) + (settings.kv_cache_size or 0)
-        of_states = f" The requests' recurrent states take {format_bytes(states)} more: lower --max-batch."
+        of_states = f" {states} recurrent states take {format_bytes(states * state_size)} more (--state-cache-size)."
         weights = "its weights" if needs.model.ranks == 1 else f"the weights of each of {needs.model.ranks} ranks"
         narrower = "--quantization fp8 or nf4-experts" if needs.model.expert_layers else "--quantization fp8 or nf4"
         others = f"{narrower}, a higher --gpu-memory-fraction, or more GPUs with --tensor-parallel"
@@ -72,14 +77,35 @@ def plan_memory(
     pages = plan_kv(settings, needs.model, needs.itemsize, kv, length, step_tokens)
     switch = needs.model.attentions[0].rotary.switch
     limits = EngineLimits(
-        settings.max_batch,
+        min(settings.max_batch, _most_live(states)) if states else settings.max_batch,
         settings.max_slots,
         step_tokens,
         rope_switch=switch if switch < pages.max_model_len else 0,
+        states=states,
         **pages._asdict(),
     )
     pool_units = max(min(pool, _LARGEST_POOL) // table.UNIT, 1)
     return limits, pool_units * table.UNIT
+
+
+def _count_states(settings: RuntimeSettings, size: int, left: int, gpu: bool) -> int:
+    """Returns how many states to keep. `left` is the memory that they share with the KV cache."""
+    fewest = 1 + SPARE_STATES
+    if settings.state_cache_size is not None:
+        if settings.state_cache_size < fewest * size:
+            needed = f"{format_bytes(fewest * size)}, for {fewest} recurrent states"
+            raise FailedPrecondition(f"--state-cache-size must be at least {needed}.")
+        return settings.state_cache_size // size
+    saved = _SAVED_BATCHES * settings.max_batch if settings.prefix_cache else 0
+    saved = saved if gpu else min(saved, _CPU_CACHE_BYTES // size)
+    wanted = settings.max_batch + max(saved, math.ceil(settings.max_batch / _LIVE_FOR_EACH_SAVED), SPARE_STATES)
+    room = left - settings.kv_cache_size if settings.kv_cache_size else left // 2
+    return max(min(wanted, room // size), fewest)
+
+
+def _most_live(states: int) -> int:
+    """Returns how many requests may run at once, so that even a full batch leaves some states for saving."""
+    return states - max(states // (_LIVE_FOR_EACH_SAVED + 1), SPARE_STATES)
 
 
 def _gpu_step_tokens(settings: RuntimeSettings, needs: ModelNeeds, left: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpu_executor.core.model.decoder import Decoder
-from gpu_executor.core.runner.caches import StatePool
+from gpu_executor.core.runner.caches import StatePool, copy_page
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
 from gpu_executor.core.runner.graphs import Capture, Graphs, GraphShapes
 from gpu_executor.core.runner.inputs import Layout, PersistentBuffers, sampled_chunks, tile_table
@@ -120,7 +120,7 @@ class Runner:
 
         # Most steps have the shape and the rows of the step before, so these two keep their last result.
         kinds = list(dict.fromkeys(mixer.kind for mixer in model.attentions))
-        layout = partial(Layout, limits=limits, choices=self._choices, kinds=kinds, recurrent=states is not None)
+        layout = partial(Layout, limits=limits, choices=self._choices, kinds=kinds)
         self._layout: Callable[[StepShape], Layout] = lru_cache(maxsize=1)(layout)
         self._sampler_views = lru_cache(maxsize=1)(self._make_sampler_views)
 
@@ -174,6 +174,9 @@ class Runner:
         if (hidden := self._launch(launch, layout)) is not None:
             for _ in self._scored_logits(launch, hidden):
                 pass
+
+    def copy_page(self, source: int, target: int) -> None:
+        copy_page(self.caches, source, target)
 
     def mark(self) -> Any:
         """Returns an event that follows all that has been launched."""

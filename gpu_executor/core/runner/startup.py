@@ -91,22 +91,22 @@ def start_runtime(
     weights = load_weights(checkpoint, model, vocabulary, precision, device)
     host = torch.frombuffer(host_cache, dtype=torch.uint8)
     pinned = hardware.gpu and _pin(host, device)
-    states_size = limits.max_batch * state_bytes(model.delta_nets)
-    states = StatePool(model.delta_nets, limits.max_batch, _zeros(states_size, device)) if states_size else None
 
     def allocate(limits: EngineLimits, pool_bytes: int, kernels: Kernels) -> Runtime:
         pool = AdapterPool(_zeros(pool_bytes, device), host, limits.max_slots, len(model.modules), dtype, hardware.fp8)
         kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
+        states_size = limits.states * state_bytes(model.delta_nets)
+        states = StatePool(model.delta_nets, limits.states, _zeros(states_size, device)) if states_size else None
         caches = new_caches(model, limits, kv_dtype, states, device)
         parts = (weights, limits, pool, caches, states, kernels)
         return Runtime(settings, hardware, ranks, whole, model, *parts, tuning_file, pinned, on_stage)
 
     if meter:
-        # Graphs hold the KV cache's addresses, so they are measured on a cache of one page before it is sized.
-        one_page = replace(limits, kv_pages=1, window_pages=min(limits.window_pages, 1))
+        # Graphs hold the caches' addresses, so they are measured on one page and one state before those are sized.
+        one_page = replace(limits, kv_pages=1, window_pages=min(limits.window_pages, 1), states=min(limits.states, 1))
         kernels, graph_bytes = _rehearse(allocate(one_page, UNIT, kernels))
         release_memory()
-        loaded = max(meter.growth(_MOST_IN_DRIVER) - needs.weight_bytes - states_size, 0)
+        loaded = max(meter.growth(_MOST_IN_DRIVER) - needs.weight_bytes, 0)
         limits, pool_bytes = plan_memory(
             settings, needs, True, free, ranks.all_reduce_max(graph_bytes + loaded, device)
         )

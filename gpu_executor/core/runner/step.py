@@ -19,9 +19,11 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from gpu_executor.protocol import Candidates, Pooling, Sampling
-from loradock_kernels.tuning import PAGE_TOKENS
+from loradock_kernels.tuning import PAGE_TOKENS, STATE_STORES
 
 NO_PAGE = -1
+MAX_SAVES = STATE_STORES - 1  # of one chunk
+SPARE_STATES = MAX_SAVES
 
 
 def pages_for(tokens: int) -> int:
@@ -58,6 +60,14 @@ class Score(NamedTuple):
     first: int = 0
 
 
+class StateRoute(NamedTuple):
+    """Which recurrent states a chunk reads and writes."""
+
+    source: int  # the request's live state, or a saved one that its first chunk starts from
+    live: int  # it gets the state after the chunk
+    saves: tuple[tuple[int, int], ...] = ()  # after how many of the chunk's tokens, and into which state
+
+
 class Chunk(NamedTuple):
     slot: int  # NO_SLOT for the base model
     row: int  # the request's index in the device's per-request arrays, for as long as it runs
@@ -69,6 +79,7 @@ class Chunk(NamedTuple):
     # If the limits have a window: as long as `page_table`, with NO_PAGE where this chunk neither reads nor writes.
     window_page_table: "array[int] | None" = None
     rope_offset: int = 0  # from a position to its row in RoPE's table
+    states: StateRoute | None = None  # if the limits have states
     # Each chunk that has some of a `Pooling`'s positions carries it. An adapter that pools never samples.
     readout: Score | Pooling | None = None
     # With more than one, the request has no penalties and no mask, and its next chunk cannot use `last_token_of`.
@@ -147,10 +158,10 @@ class SlotMemory(Protocol):
 
 
 class StateMemory(Protocol):
-    """Each request row's recurrent state. A step advances it, so a row must run each token once, from the first on."""
+    """The recurrent states, live and saved."""
 
-    def clear(self, row: int) -> None:
-        """Zeroes the row's state, and returns at once. No uncollected step may name the row."""
+    def clear(self, state: int) -> None:
+        """Zeroes the state, and returns at once. No uncollected step may name it."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +178,7 @@ class EngineLimits:
     window_pages: int = 0
     all_layers_slide: bool = False  # then `kv_pages` hold nothing, and only keep count
     rope_switch: int = 0  # a longer sequence has other angles, from its first token on. 0 if none has
+    states: int = 0  # recurrent ones, live and saved: none, or at least SPARE_STATES more than `max_batch`
 
     def slides(self, window: int) -> bool:
         """Returns whether a layer with this window keeps its keys and values in the window's pages."""
@@ -192,6 +204,9 @@ class Device(Protocol[Forwarded]):
 
     @property
     def limits(self) -> EngineLimits: ...
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copies a KV page, after the steps that were launched and before the next. It returns at once."""
 
     def forward(self, step: Step) -> Forwarded:
         """Starts the forward pass, which needs nothing from the host about the step before."""

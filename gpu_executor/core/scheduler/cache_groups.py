@@ -1,21 +1,15 @@
-"""Manages each kind of memory for a request's earlier tokens: full KV pages, a window's pages, or a state.
+"""Manages each kind of KV page: those of layers that see the whole context, and those of layers with a window.
 
 `KvManager` makes the same calls on each group that a model has. Lengths and positions here are counted in pages.
 """
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from gpu_executor.core.runner.step import (
-    NO_PAGE,
-    EngineLimits,
-    StateMemory,
-    first_page_in,
-    pages_for,
-    window_pages_for,
-)
+from gpu_executor.core.runner.step import NO_PAGE, EngineLimits, first_page_in, pages_for, window_pages_for
 from gpu_executor.core.scheduler.page_pool import PagePool
 from gpu_executor.core.scheduler.request import Request, Tenant
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -32,59 +26,56 @@ class Shortage(NamedTuple):
     missing: int
 
 
-class CacheGroup:
-    """The calls that every group answers. By default a group shares nothing and never runs out."""
+class CacheGroup(ABC):
+    """What a request holds of one kind of memory, from its start to its release."""
 
-    shares_prefixes = False
-
-    def from_cache(self, page_hashes: Sequence[bytes]) -> int:
-        """Returns the length of the longest prefix after which a request can start with this group's cache."""
-        return 0
-
-    def cached(self, page_hashes: Sequence[bytes]) -> Sequence[int]:
-        """Returns what a request shares if it starts after this prefix, whose length `from_cache` has allowed."""
-        return ()
-
-    def from_running(self, source: Request, length: int) -> Sequence[int] | None:
-        """Returns what a request shares if it starts after `length` pages of a running one, or None if it cannot."""
-        return None
-
-    def shortage(self, request: Request, start: int, shared: Sequence[int], spare: int) -> Shortage | None:
-        """Returns what is missing for the request to start at page `start` and leave `spare` pages available."""
-        return None
-
-    def allocate(self, request: Request, start: int, shared: Sequence[int]) -> None:
-        """Gives the request its part. The caller has checked that there is no shortage."""
-
-    def can_grow(self, request: Request) -> bool:
-        return True
-
-    def grow(self, request: Request) -> None:
-        """Makes room for the page at the request's capacity. The caller has checked `can_grow`."""
-
+    @abstractmethod
     def advance(self, request: Request, published: range) -> None:
         """Offers these newly filled pages to the prefix cache, and frees what no later token reads."""
 
-    def withdraw(self, request: Request) -> None:
-        """Takes all that the request has read or written out of the prefix cache."""
+    @abstractmethod
+    def withdraw(self, request: Request, first_page: int) -> None:
+        """Takes all that the request has read or written from this page on out of the prefix cache."""
 
+    @abstractmethod
     def release(self, request: Request) -> None:
         """Takes back the request's part. No uncollected step names the request."""
 
 
 class PagedGroup(CacheGroup):
-    shares_prefixes = True
-
     def __init__(self, num_pages: int) -> None:
         self.pool = PagePool(num_pages)
 
+    @abstractmethod
+    def from_cache(self, page_hashes: Sequence[bytes]) -> int:
+        """Returns the length of the longest prefix after which a request can start with this group's cache."""
+
+    @abstractmethod
+    def cached(self, page_hashes: Sequence[bytes]) -> Sequence[int]:
+        """Returns what a request shares if it starts after this prefix, whose length `from_cache` has allowed."""
+
+    @abstractmethod
+    def from_running(self, source: Request, length: int) -> Sequence[int] | None:
+        """Returns what a request shares if it starts after `length` pages of a running one, or None if it cannot."""
+
+    @abstractmethod
+    def allocate(self, request: Request, start: int, shared: Sequence[int]) -> None:
+        """Gives the request its pages. The caller has checked that there is no shortage."""
+
+    @abstractmethod
+    def can_grow(self, request: Request) -> bool: ...
+
+    @abstractmethod
+    def grow(self, request: Request) -> None:
+        """Makes room for the page at the request's capacity. The caller has checked `can_grow`."""
+
+    @abstractmethod
     def pages_of(self, request: Request) -> Sequence[int]:
         """Returns the pages that the request holds."""
-        raise NotImplementedError
 
+    @abstractmethod
     def first_run(self, request: Request, start: int) -> range:
         """Returns which of its pages a request holds when it starts at page `start`."""
-        raise NotImplementedError
 
     def held_by_tenant(self, requests: Sequence[Request]) -> dict[Tenant, int]:
         pages: dict[Tenant, set[int]] = {}
@@ -93,6 +84,7 @@ class PagedGroup(CacheGroup):
         return {tenant: len(own) for tenant, own in pages.items()}
 
     def shortage(self, request: Request, start: int, shared: Sequence[int], spare: int) -> Shortage | None:
+        """Returns what is missing for the request to start at page `start` and leave `spare` pages available."""
         needed = self.pool.cost(len(self.first_run(request, start)) - len(shared), shared)
         missing = needed + spare - self.pool.available
         return Shortage(self, needed, missing) if missing > 0 else None
@@ -142,8 +134,8 @@ class FullGroup(PagedGroup):
         for index in published:
             self.pool.publish(kv.page_table[index], kv.page_hashes[index])
 
-    def withdraw(self, request: Request) -> None:
-        self.pool.withdraw(request.kv.page_table)
+    def withdraw(self, request: Request, first_page: int) -> None:
+        self.pool.withdraw(request.kv.page_table[first_page:])
 
     def release(self, request: Request) -> None:
         request.tenant.num_pages -= self.pool.release(request.kv.page_table)
@@ -220,8 +212,8 @@ class WindowGroup(PagedGroup):
         wanted = min(first + self._longest_run, len(kv.page_table)) - run.stop
         self._extend(request, max(min(wanted, self.pool.available), 0))
 
-    def withdraw(self, request: Request) -> None:
-        self.pool.withdraw(self._find(request.kv.page_hashes))
+    def withdraw(self, request: Request, first_page: int) -> None:
+        self.pool.withdraw(self._find(request.kv.page_hashes[first_page:]))
 
     def release(self, request: Request) -> None:
         self.pool.release(self.pages_of(request))
@@ -240,16 +232,3 @@ class WindowGroup(PagedGroup):
     def _table(self, request: Request) -> "array[int]":
         assert request.kv.window_page_table is not None
         return request.kv.window_page_table
-
-
-class StateGroup(CacheGroup):
-    """The recurrent states of DeltaNet layers. Each row has one, which is zeroed when its request is released.
-
-    It shares no prefix: a state cannot be cut at a page, and none is saved.
-    """
-
-    def __init__(self, memory: StateMemory) -> None:
-        self._memory = memory
-
-    def release(self, request: Request) -> None:
-        self._memory.clear(request.row)

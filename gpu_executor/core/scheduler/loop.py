@@ -52,7 +52,7 @@ class Engine:
         queue = Queue()
         pool = SlotPool(device.limits.max_slots, device.pool, settings.eviction == "lru", self._outbox, self.counters)
         self.slots = SlotManager(settings, pool, queue, self._outbox, self.counters, host_cache_bytes)
-        kv = KvManager(device.limits, device.states, settings.prefix_cache)
+        kv = KvManager(device, settings.prefix_cache, self.counters)
         self.scheduler = Scheduler(device.limits, queue, self.slots, kv, self._outbox, self.counters)
         self._in_flight: _InFlight | None = None
         self._snapshot_at = 0.0
@@ -167,4 +167,7 @@ class Engine:
         scheduler = self.scheduler
         running = len(scheduler.running)
         queued = len(scheduler.requests) - running + len(self._grammars.compiling)
-        return Snapshot(self.slots.views(), running, queued, scheduler.kv.num_used_pages, replace(self.counters))
+        kv = scheduler.kv
+        return Snapshot(
+            self.slots.views(), running, queued, kv.num_used_pages, kv.num_saved_states, replace(self.counters)
+        )

@@ -1,12 +1,13 @@
 """Counts who holds each page of a KV cache, and keeps released pages for prompts that repeat a prefix."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class PagePool:
     def __init__(self, count: int) -> None:
         self.count = count
+        self.on_withdrawn: Callable[[bytes], None] = lambda page_hash: None  # also if the page is evicted
         self._free = list(reversed(range(count)))
         self._holders = [0] * count
         self._page_by_hash: dict[bytes, int] = {}
@@ -16,6 +17,10 @@ class PagePool:
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._page_by_hash)
 
     def holders(self, page: int) -> int:
         return self._holders[page]
@@ -34,7 +39,9 @@ class PagePool:
             self._idle.pop(page, None)
         pages = list(shared)
         for _ in range(count):
-            pages.append(self._free.pop() if self._free else self._evict())
+            if not self._free:
+                self.withdraw([self._next_victim()])
+            pages.append(self._free.pop())
         for page in pages:
             self._holders[page] += 1
         return pages
@@ -48,22 +55,35 @@ class PagePool:
                 if page in self._hash_by_page:
                     self._idle[page] = None
                 else:
-                    self._free.append(page)
+                    self._set_free(page)
         return self.available - before
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Offers a full page, which a request holds, to later requests."""
-        if page_hash not in self._page_by_hash:
-            self._page_by_hash[page_hash] = page
-            self._hash_by_page[page] = page_hash
+        """Offers a page, which a request holds and writes no more, to later requests.
 
-    def withdraw(self, pages: Sequence[int]) -> None:
+        It replaces an idle page with the same content, which would be evicted before the pages that follow it.
+        """
+        if (other := self._page_by_hash.get(page_hash)) is not None:
+            if other not in self._idle:
+                return
+            del self._idle[other], self._hash_by_page[other]
+            self._set_free(other)
+        self._page_by_hash[page_hash] = page
+        self._hash_by_page[page] = page_hash
+
+    def withdraw(self, pages: Iterable[int | None]) -> None:
         """Takes the pages out of the prefix cache."""
         for page in pages:
-            if page in self._hash_by_page:
-                del self._page_by_hash[self._hash_by_page.pop(page)]
+            if page is None or (page_hash := self._hash_by_page.pop(page, None)) is None:
+                continue
+            del self._page_by_hash[page_hash]
+            if page in self._idle:
+                del self._idle[page]
+                self._set_free(page)
+            self.on_withdrawn(page_hash)
 
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        self.withdraw([page])
-        return page
+    def _next_victim(self) -> int:
+        return next(iter(self._idle))
+
+    def _set_free(self, page: int) -> None:
+        self._free.append(page)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from gpu_executor.core.constraints.matcher import Matcher
 from gpu_executor.core.constraints.token_filter import TokenFilter
-from gpu_executor.core.runner.step import Chunk, History, Result
+from gpu_executor.core.runner.step import Chunk, History, Result, StateRoute
 from gpu_executor.core.scheduler.prompt_outputs import prompt_output_for
 from gpu_executor.core.scheduler.slot_pool import Slot
 from gpu_executor.protocol import EndReason, Event, Submit, Tokens
@@ -38,8 +38,18 @@ class Tenant:
 
 
 @dataclass(eq=False, slots=True)
+class PlannedSave:
+    """A place in a request's prefill at which its recurrent state is to be saved."""
+
+    position: int
+    page_hash: bytes  # of the page that ends there
+    worth: int  # see `StatePool`
+    state: int | None = None  # once a chunk is scheduled that writes it
+
+
+@dataclass(eq=False, slots=True)
 class Allocation:
-    """A request's part of the KV cache. Only the KV manager and its groups write it."""
+    """A request's KV pages and states. Only the KV manager and its groups write it."""
 
     page_table: "array[int]" = field(default_factory=lambda: array("i"))
     # For layers with a sliding window: as long as `page_table`, with NO_PAGE outside of `window_run`.
@@ -48,6 +58,14 @@ class Allocation:
     capacity: int = 0  # the first position that lacks a page
     num_published_pages: int = 0  # so many of its first pages have been offered to the prefix cache
     page_hashes: list[bytes] = field(default_factory=list)  # they outlast a preemption
+    is_damaged: bool = False
+
+    # For a model with recurrent states.
+    state_route: StateRoute | None = None  # of its next chunk
+    restored_state: int | None = None  # the saved one that it starts from, which it holds until that has been read
+    restored_hash: bytes = b""
+    planned_saves: list[PlannedSave] = field(default_factory=list)  # in order; none is collected yet
+    last_saved_at: int = 0  # a position
 
 
 class Request:
@@ -60,6 +78,7 @@ class Request:
         self.prompt_id = submit.prompt_id
         self.cache_answer = submit.cache_answer
         self.cache_salt = submit.cache_salt
+        self.save_at = submit.save_at
         self.tokens = list(submit.prompt)  # the prompt, and then each collected token
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + self.sampling.max_tokens

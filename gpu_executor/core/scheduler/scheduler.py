@@ -201,6 +201,7 @@ class Scheduler:
                 None,
                 kv.window_page_table,
                 request.rope_offset,
+                kv.state_route,
             )
             step.work.append((request, chunk))
             step.budget -= 1
@@ -239,14 +240,14 @@ class Scheduler:
 
     def _add_prefill(self, step: _StepBuilder, request: Request) -> None:
         limit = min(request.num_scheduled_tokens + step.budget, request.kv.capacity)
-        step.add_prefill(request, request.next_prefill_chunk(limit))
+        step.add_prefill(request, self.kv.next_prefill_chunk(request, limit))
         # An Activated LoRA's own tokens follow the base's in the same step, as a second chunk in the place of a free
-        # row. Readouts and recurrent states are kept by row, so with either of those they wait for the next step.
+        # row. Readouts are kept by row and a state is read before it is written, so those wait for the next step.
         is_at_invocation = request.num_scheduled_tokens == request.adapter_from < limit
-        is_kept_by_row = request.prompt_output is not None or self.kv.has_states
-        if is_at_invocation and not is_kept_by_row and len(self._free_rows) > step.reserved_rows:
+        takes_one_chunk = request.prompt_output is not None or self.kv.states is not None
+        if is_at_invocation and not takes_one_chunk and len(self._free_rows) > step.reserved_rows:
             step.reserved_rows += 1
-            step.add_prefill(request, request.next_prefill_chunk(limit))
+            step.add_prefill(request, self.kv.next_prefill_chunk(request, limit))
         if not request.is_decoding:  # its tenant's other prompts wait behind it
             step.passed.add(request.tenant)
 
@@ -280,7 +281,10 @@ class Scheduler:
                 self._preempt(victim)
             return
 
-        prefix = self.kv.find_prefix(request)
+        if (prefix := self.kv.find_prefix(request)) is None:
+            step.passed.add(request.tenant)
+            self.wake()
+            return
         # A page must stay spare for each running request, or this one would be preempted again at once.
         if shortage := self.kv.shortage(request, prefix, spare=len(self.running)):
             self._wait_for_pages(step, request, shortage)
@@ -312,7 +316,7 @@ class Scheduler:
         if slot is not None:
             self.slots.hold(slot)
         self.kv.allocate(request, prefix)
-        request.num_computed_tokens = prefix.num_pages * PAGE_TOKENS
+        request.num_computed_tokens = prefix.num_tokens
         if not request.started:
             request.started = True
             queue_seconds = self._now - request.arrived_at
@@ -328,12 +332,13 @@ class Scheduler:
         for request, chunk in scheduled.work:
             num_tokens = len(chunk.ids)
             request.num_in_flight_tokens -= num_tokens
-            if request.state is not _ENDED:  # whatever was computed past a request's end is dropped
-                request.num_computed_tokens += num_tokens
+            request.num_computed_tokens += num_tokens
+            if request.state is not _ENDED:  # whatever was sampled past a request's end is dropped
                 reason = request.take_readout(chunk, result, self._outbox) if request.prompt_output else None
                 if chunk.sampling is not None and reason is None:
                     reason = request.take_tokens(chunk, result, new)
-                if request.num_computed_tokens // PAGE_TOKENS > request.kv.num_published_pages:
+                kv = request.kv
+                if request.num_computed_tokens // PAGE_TOKENS > kv.num_published_pages or kv.restored_state is not None:
                     self.kv.advance(request)
                 if reason:
                     endings.append((request, reason))

@@ -27,7 +27,7 @@ from loradock_kernels.projection import Projection
 from loradock_kernels.rope import HeadForm, LayerCache
 from loradock_kernels.routing import Groups, Routes
 from loradock_kernels.sampling import SamplingInputs
-from loradock_kernels.sequences import Sequences
+from loradock_kernels.sequences import NO_STATE, Sequences
 from loradock_kernels.table import IS_FP8, NO_SLOT, B
 from loradock_kernels.tiles import Tiles
 from loradock_kernels.tuning import PAGE_TOKENS, FourBitTuning, MatmulTuning, PanelTuning
@@ -173,14 +173,14 @@ class CheckedOps:
         sequences: Sequences,
         dtype: torch.dtype,
     ) -> Tensor:
-        expected_inputs = _rows_near(inputs, sequences).clone()
+        expected_inputs = _states_near(inputs, sequences).clone()
         expected = reference.convolve(qkv, widths, weight, expected_inputs, sequences, dtype)
         actual = self._ops.convolve(qkv, widths, weight, inputs, sequences, dtype)
         self._compare_state("convolve", inputs, expected_inputs, sequences)
         return self._compare("convolve", actual, expected, qkv.gemm, weight)
 
     def delta_rule(self, qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, sequences: Sequences) -> Tensor:
-        expected_memory = _rows_near(memory, sequences).clone()
+        expected_memory = _states_near(memory, sequences).clone()
         expected = reference.delta_rule(qkv, rates, decay, expected_memory, sequences)
         actual = self._ops.delta_rule(qkv, rates, decay, memory, sequences)
         self._compare_state("delta_rule", memory, expected_memory, sequences)
@@ -346,8 +346,8 @@ class CheckedOps:
         return actual.masked_fill_(expected.isnan(), math.nan)
 
     def _compare_state(self, name: str, state: Tensor, expected: Tensor, sequences: Sequences) -> None:
-        live = [row for row, _ in sequences.live]
-        others = [row for row in range(len(expected)) if row not in live]
+        live = [target for one in sequences.live for _, target in one.stores if target != NO_STATE]
+        others = [index for index in range(len(expected)) if index not in live]
         untouched = torch.equal(state[others].view(torch.int32), expected[others].view(torch.int32))
         self._report.require(name, describe(state), untouched, "writes to another request's state")
         self._compare(f"{name}, into the state", state[live].flatten(2), expected[live].flatten(2), state)
@@ -391,9 +391,9 @@ def _neighbours(kv_indices: Tensor) -> Tensor:
     return kv_indices.new_tensor(sorted(others), dtype=torch.int64)
 
 
-def _rows_near(state: Tensor, sequences: Sequences) -> Tensor:
-    """Returns the step's own rows, and where a stray write would most likely fall: those before, and the next."""
-    return state[: max(row for row, _ in sequences.live) + 2]
+def _states_near(state: Tensor, sequences: Sequences) -> Tensor:
+    """Returns the step's own states, and where a stray write would most likely fall: those before, and the next."""
+    return state[: max(max(one.source, target) for one in sequences.live for _, target in one.stores) + 2]
 
 
 def _cache_bytes(cache: LayerCache, kv_indices: Tensor) -> Tensor:

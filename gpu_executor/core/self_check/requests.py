@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from gpu_executor.core.runner.runtime import Runtime
-from gpu_executor.core.runner.step import NO_PAGE, Chunk, History, first_page_in, pages_for
+from gpu_executor.core.runner.step import NO_PAGE, Chunk, History, StateRoute, first_page_in, pages_for
 from gpu_executor.core.self_check.made_up import replaced_tokens
 from gpu_executor.protocol import Sampling
 from loradock_kernels.rope import LayerCache
+from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 
 _SAMPLINGS = (
@@ -81,6 +82,24 @@ class Requests:
     def next_token(self, prompt: Chunk) -> Chunk:
         return self._without_old_pages(prompt._replace(position=prompt.position + len(prompt.ids), ids=[~prompt.row]))
 
+    def saving_and_restoring(self) -> list[Chunk]:
+        """Returns the chunks of three steps of one request. They save states, and start from saved ones."""
+        (prompt,) = self.prompts([NO_SLOT], [self._runtime.model.vocab_size], [2 * PAGE_TOKENS + 5])
+        count = len(prompt.ids)
+        saves = {min(2, count): 1, min(PAGE_TOKENS + 3, count): 2}
+        return [
+            prompt._replace(states=StateRoute(0, 0, tuple(saves.items()))),
+            prompt._replace(position=count // 2, ids=prompt.ids[count // 2 :], states=StateRoute(1, 0)),
+            self.next_token(prompt)._replace(states=StateRoute(2, 0, ((1, 1),))),
+        ]
+
+    def copies_pages(self, chunk: Chunk) -> bool:
+        """Returns whether the runner copies the chunk's first page onto its last, in every layer."""
+        source, target = chunk.page_table[0], chunk.page_table[-1]
+        self._runtime.runner.copy_page(source, target)
+        caches = [tensor.view(torch.uint8).unflatten(0, (-1, PAGE_TOKENS)) for tensor in self.cache_tensors()]
+        return all(torch.equal(pages[source], pages[target]) for pages in caches)
+
     def count_pages(self, chunks: list[Chunk]) -> int:
         return sum(len(set(chunk.page_table)) for chunk in chunks)
 
@@ -101,8 +120,11 @@ class Requests:
             random_values[pages.shape] = random_values[pages.shape].roll(1, 0)  # so that no key equals its value
 
     def states(self, chunks: list[Chunk]) -> list[Tensor]:
+        """Returns the states that the chunks write."""
         states = self._runtime.states
-        return [tensor for chunk in chunks for tensor in states.of_row(chunk.row)] if states else []
+        routes = [chunk.states for chunk in chunks if chunk.states]
+        written = {state for route in routes for state in (route.live, *(target for _, target in route.saves))}
+        return [tensor for state in sorted(written) for tensor in states.tensors_of(state)] if states else []
 
     @contextmanager
     def preserved(self, chunks: list[Chunk]) -> Iterator[None]:
@@ -135,6 +157,8 @@ class Requests:
         limits = self._limits
         own = array("i", [limits.kv_pages + page for page in pages])
         chunk = Chunk(slot, row, position, ids, own, next(self._samplings), History(ids, []))
+        if limits.states:
+            chunk = chunk._replace(states=StateRoute(row, row))
         window_pages = array("i", [limits.window_pages + page for page in pages]) if limits.window else None
         return chunk._replace(window_page_table=window_pages, rope_offset=limits.rope_switch if long_rope else 0)
 

@@ -129,6 +129,8 @@ class _Steps:
         many = max(vectors, tuning.VECTORS.min_adapters)
         if self._most_adapters >= vectors:
             self._serve(usual | {f"narrow {n}": made_up.narrow() for n in range(many - 2)}, (1,))
+        if runtime.states:
+            self._save_and_restore()
         self._reach(runtime.limits.max_model_len, _LAST_TOKENS)  # where positions and page tables are at their largest
         if self._runner.uses_cudnn:
             # cuDNN has a plan of its own for each number of keys that it is given.
@@ -167,6 +169,14 @@ class _Steps:
                 with self._requests.preserved(prompts):
                     self._requests.poison_pages(prompts)
                     self._prefill_and_decode(prompts, group, repeat)
+
+    def _save_and_restore(self) -> None:
+        chunks = self._requests.saving_and_restoring()
+        with self._requests.preserved(chunks[:1]):
+            self._requests.poison_pages(chunks[:1])
+            for chunk in chunks:
+                self._compare_step([chunk], (), repeat=False)
+            self._report.require("copying a page", "", self._requests.copies_pages(chunks[0]), "gives other values")
 
     def _reach(self, end: int, tokens: int) -> None:
         """Runs the last tokens of a long context, or of the longest that the limits allow."""

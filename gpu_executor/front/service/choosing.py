@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 
+from gpu_executor.front.service.head_inputs import num_common
 from gpu_executor.front.service.requests import check_prompt_ids, find_invocation
 from gpu_executor.front.service.scorings import OpenScoring, ScoredSequence
 from gpu_executor.front.service.tasks import check_task
@@ -69,17 +70,27 @@ class Chooser:
         return reply
 
     async def _sequences(self, request: pb.ChooseRequest) -> AsyncIterator[ScoredSequence]:
-        """Reads a question only when it is needed, since each has a copy of the chat's tokens."""
-        for index, question in enumerate(request.questions):
-            try:
-                prompt, labels = await self._read(request.chat, question)
-                invoked = self._handling.profile.invocation_tokens
-                adapter_from = find_invocation(prompt, self._handling) if invoked else 0
-            except InvalidArgument as error:
-                raise InvalidArgument(f"Question {index}: {error.message}", error.reason) from None
+        """Reads only one question ahead, since each has a copy of the chat's tokens."""
+        following = await self._question(request, 0)
+        for index in range(len(request.questions)):
+            prompt, labels, adapter_from = following
+            forks = {len(prompt) - 1}
+            if index + 1 < len(request.questions):
+                following = await self._question(request, index + 1)
+                forks.add(await self._prompts.run_by_size(len(prompt), num_common, prompt, following[0]))
             self._label_ids.append(labels)
             for number, label in enumerate(labels):
-                yield ScoredSequence(prompt + label, None, len(prompt), adapter_from, len(prompt) if number else 0)
+                uncounted = len(prompt) if number else 0
+                yield ScoredSequence(prompt + label, None, len(prompt), adapter_from, uncounted, tuple(forks))
+
+    async def _question(self, request: pb.ChooseRequest, index: int) -> tuple[list[int], list[list[int]], int]:
+        """Returns what `_read` does, and where an Activated LoRA's invocation starts."""
+        try:
+            prompt, labels = await self._read(request.chat, request.questions[index])
+            invoked = self._handling.profile.invocation_tokens
+            return prompt, labels, find_invocation(prompt, self._handling) if invoked else 0
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Question {index}: {error.message}", error.reason) from None
 
     async def _read(self, chat: pb.Chat, question: pb.Question) -> tuple[list[int], list[list[int]]]:
         """Returns the tokens up to the answer's text, and those of each label.

@@ -103,6 +103,9 @@ class Executor:
                 "fingerprint": model.fingerprint,
             },
         )
+        if ready.max_batch < self._settings.max_batch:
+            message = "fewer requests than --max-batch run at once, since each needs a state; see --state-cache-size"
+            log.info(message, extra={"requests": ready.max_batch, "states": ready.states})
         for replacement in ready.replacements:
             log.warning("a kernel is replaced", extra=replacement._asdict())
         if ready.tuning_file:

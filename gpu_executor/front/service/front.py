@@ -323,6 +323,15 @@ class Front:
         gauge("known_adapters", "Adapters that the front keeps a record of.", lambda: len(self._adapters.records))
         counter("pull_retries", "Pulls that were cut or damaged, and tried again.", lambda: self._loader.retries)
         counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)
+        gauge("states", "Recurrent states that fit, live and saved.", lambda: self.ready.states)
+        gauge(
+            "saved_states", "Recurrent states that later requests can start from.", lambda: self._snapshot.saved_states
+        )
+        counter(
+            "stateless_tokens",
+            "Tokens that had cached KV pages, and ran again for lack of a saved state.",
+            lambda: self._snapshot.counters.stateless_tokens,
+        )
         gauge("adapter_tokenizers", "Tokenizers in memory for adapters.", lambda: len(self._profiles.tokenizers))
         usage = self.usage
         counter("usage_dropped", "Requests that are missing from the usage records.", lambda: usage.dropped_requests)

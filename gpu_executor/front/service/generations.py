@@ -75,6 +75,7 @@ class Generations:
                         adapter_from=request.adapter_from,
                         cache_salt=self.salted(tenant, request.cache_salt),
                         priority=request.priority,
+                        save_at=request.save_at,
                     )
                 )
             self._metrics.prompt_tokens.inc(len(request.prompt))

@@ -164,7 +164,7 @@ class HeadInputReader:
             else:
                 probe.text = text
             probed.append(await self._tokens(probe, prompt))
-        return _num_common(*probed), _num_common(*map(reversed, probed))
+        return num_common(*probed), num_common(*map(reversed, probed))
 
     async def _num_unpooled_tokens(self, prompt: str) -> int:
         """Counts the prompt's tokens as sentence-transformers does: alone, less a special token at their end."""
@@ -183,5 +183,6 @@ class HeadInputReader:
         return ScoredSequence(ids, Pooling(head.pooling, head.layers, range(first, len(ids))))
 
 
-def _num_common(first: Iterable[int], second: Iterable[int]) -> int:
+def num_common(first: Iterable[int], second: Iterable[int]) -> int:
+    """Returns how many of their first tokens are the same."""
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

@@ -9,6 +9,7 @@ from typing import Any
 from gpu_executor.front.service.prompts import PromptReader, TokenizedPrompt
 from gpu_executor.front.service.structures import Structure, StructureReader, ends_by_itself, with_tool_as_text
 from gpu_executor.front.service.tasks import check_task
+from gpu_executor.front.text.chat import last_turn_start
 from gpu_executor.front.text.detokenizer import AnswerStyle
 from gpu_executor.front.text.handling import TextHandling
 from gpu_executor.protocol import MAX_TOP_LOGPROBS, Sampling
@@ -29,6 +30,7 @@ MAX_CACHE_SALT = 256
 MAX_ECHO_BYTES = 3 * MIB  # it shares one message with the first tokens
 
 _GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
+_HEADER_TOKENS = 16  # at most, of the header with which a template opens the assistant's turn
 _CANDIDATE_BYTES = 32  # on the wire, with its text and its bytes
 
 
@@ -46,6 +48,7 @@ class CheckedRequest:
     adapter_from: int = 0  # the position in the prompt at which an Activated LoRA takes over from the base
     cache_salt: str = ""
     priority: int = 0
+    save_at: tuple[int, ...] = ()  # see `Submit`
 
 
 class RequestReader:
@@ -99,6 +102,7 @@ class RequestReader:
             adapter_from=adapter_from,
             cache_salt=request.cache_salt,
             priority=request.priority,
+            save_at=_likely_forks(prompt.token_ids, handling, has_siblings=bool(others)),
         )
 
     def _tokens_to_keep(self, request: pb.GenerateRequest) -> int:
@@ -179,6 +183,19 @@ def check_prompt_ids(ids: list[int], handling: TextHandling) -> None:
             f"The prompt has the token id {min(missing)}, whose embedding the adapter's folder did not hold.",
             "BAD_TOKEN_ID",
         )
+
+
+def _likely_forks(ids: list[int], handling: TextHandling, has_siblings: bool) -> tuple[int, ...]:
+    """Returns up to where later prompts will repeat this one.
+
+    The next turn repeats it only up to the assistant's header if the template drops earlier thinking. That holds also
+    for callers who apply the template themselves.
+    """
+    first = max(len(ids) - _HEADER_TOKENS, 0)
+    header = last_turn_start(ids[first:], handling) if handling.tokenizer else None
+    if header is None:
+        return ()
+    return (first + header, len(ids) - 1) if has_siblings else (first + header,)
 
 
 def _sampling_options(request: pb.GenerateRequest, handling: TextHandling) -> dict[str, Any]:

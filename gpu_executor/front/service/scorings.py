@@ -50,6 +50,7 @@ class ScoredSequence:
     scored_from: int = 0
     adapter_from: int = 0
     uncounted_tokens: int = 0  # its first ones, which the usage has counted for an earlier sequence
+    save_at: tuple[int, ...] = ()  # see `Submit`
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Scorings:
                 cache_salt=self._generations.salted(call.admitted.tenant, call.cache_salt),
                 priority=call.priority,
                 pooling=sequence.pooling,
+                save_at=sequence.save_at,
             )
         )
         return opened

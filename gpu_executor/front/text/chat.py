@@ -53,19 +53,22 @@ class Conversation:
         return [{"role": "system", "content": system_prompt}, *self.messages]
 
 
+def last_turn_start(ids: Sequence[int], handling: TextHandling) -> int | None:
+    """Returns the position of the last control token, not counting those that divide a turn."""
+    added = handling.need_tokenizer("chat").added_tokens
+    controls = (index for index in reversed(range(len(ids))) if ids[index] in handling.control_tokens)
+    return next((index for index in controls if added[ids[index]].content not in _WITHIN_TURN), None)
+
+
 def last_turn(ids: Sequence[int], conversation: Conversation, handling: TextHandling) -> str:
     """Returns the open turn, from which the parser and the grammar start.
-
-    That is the prompt from its last control token on, not counting those that divide a turn.
 
     Where the tokenizer has a token for a marker, text that only spells that marker is left out.
     """
     tokenizer = handling.need_tokenizer("chat")
     added = tokenizer.added_tokens
-    controls = (index for index in reversed(range(len(ids))) if ids[index] in handling.control_tokens)
-    start = next((index for index in controls if added[ids[index]].content not in _WITHIN_TURN), 0)
     parts = []
-    for is_added, run in groupby(ids[start:], added.__contains__):
+    for is_added, run in groupby(ids[last_turn_start(ids, handling) or 0 :], added.__contains__):
         if is_added:
             parts += [added[id].content for id in run]
         else:

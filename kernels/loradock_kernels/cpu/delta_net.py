@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 
 from loradock_kernels.cpu.calls import Kernel, empty
-from loradock_kernels.cpu.compiling import Floats, Ints, allocating, exact_part
+from loradock_kernels.cpu.compiling import Floats, Ints, allocating, exact_part, part
 from loradock_kernels.cpu.rows import inverse_length, read
 from loradock_kernels.cpu.scalars import ONE, ZERO, sigmoid
 from loradock_kernels.cpu.vectors import add_outer, load, store, zero_tile
 from loradock_kernels.delta_rule import LENGTH_EPS, Decay
 from loradock_kernels.panels import LANES
 from loradock_kernels.projection import Projection
-from loradock_kernels.sequences import Sequences
+from loradock_kernels.sequences import NO_STATE, Sequences
 
 _CHANNELS = 512  # that one task convolves
 _EPS = LENGTH_EPS.value
@@ -41,23 +41,29 @@ def delta_rule(qkv: Tensor, rates: Projection, decay: Decay, memory: Tensor, seq
 @Kernel
 def _convolve(task: int, blocks: int, x: Floats, weight: Floats, inputs: Floats, table: Ints, out: Floats) -> None:
     sequence, block = divmod(task, blocks)
-    row, first, count, _ = table[sequence]
+    source, first, count = table[sequence, 0], table[sequence, 1], table[sequence, -2]
     own, earlier = slice(block * _CHANNELS, (block + 1) * _CHANNELS), inputs.shape[1]
     for token in range(count):
         target = out[first + token, own]
         target[:] = ZERO
         for tap in range(earlier + 1):
             at, factors = token + tap - earlier, weight[tap, own]
-            source = x[first + at, own] if at >= 0 else inputs[row, token + tap, own]
+            values = x[first + at, own] if at >= 0 else inputs[source, token + tap, own]
             for n in range(len(target)):
-                target[n] += factors[n] * source[n]
+                target[n] += factors[n] * values[n]
         for n in range(len(target)):
             target[n] *= sigmoid(target[n])
-    for tap in range(earlier if count else 0):
-        at, kept = count + tap - earlier, inputs[row, tap, own]
-        source = x[first + at, own] if at >= 0 else inputs[row, count + tap, own]
-        for n in range(len(kept)):
-            kept[n] = source[n]
+    for column in range(2, table.shape[1] if count else 0, 2):
+        stop, state = table[sequence, column], table[sequence, column + 1]
+        for tap in range(earlier if state != NO_STATE else 0):
+            at = stop + tap - earlier
+            _copy(x[first + at, own] if at >= 0 else inputs[source, stop + tap, own], inputs[state, tap, own])
+
+
+@part
+def _copy(source: Floats, target: Floats) -> None:
+    for n in range(target.size):
+        target.flat[n] = source.flat[n]
 
 
 @exact_part
@@ -105,9 +111,14 @@ def _delta_rule(
     _, heads, key_dim, value_dim = memory.shape
     keys = (qkv.shape[1] - heads * value_dim) // 2
     head, sequence = divmod(task, len(table))
-    row, first, count, _ = table[sequence]
+    entry = table[sequence]
+    source, first, count = entry[0], entry[1], entry[-2]
     start = head // (heads * key_dim // keys) * key_dim
     factors = np.empty(4, np.float32)
+    state = memory[source, head]
+    is_in_place = entry[2] == count and entry[3] == source  # as in every decode step
+    if count and not is_in_place:
+        state = state.copy()
     for token in range(first, first + count):
         q, k = qkv[token, start:][:key_dim], qkv[token, keys + start :][:key_dim]
         a = np.float64(rates[token, heads + head] + bias[head])
@@ -116,4 +127,7 @@ def _delta_rule(
         factors[1] = sigmoid(rates[token, head])
         factors[2] = inverse_length(k, 1, _EPS)
         factors[3] = inverse_length(q, 1, _EPS) / np.sqrt(key_dim)
-        _advance(memory[row, head], q, k, qkv[token, 2 * keys + head * value_dim :], factors, out[token, head])
+        _advance(state, q, k, qkv[token, 2 * keys + head * value_dim :], factors, out[token, head])
+        for column in range(2, 0 if is_in_place else len(entry), 2):
+            if entry[column] == token + 1 - first and entry[column + 1] != NO_STATE:
+                _copy(state, memory[entry[column + 1], head])

@@ -10,12 +10,15 @@ from transformers import AutoModelForCausalLM
 
 from adapter_store.validation import PackOptions, validate
 from gpu_executor import protocol
+from gpu_executor.core.runner.caches import state_bytes
 from gpu_executor.front.text.base import read_base_text
 from loradock.errors import FailedPrecondition, InvalidArgument
 from loradock.fingerprint import fingerprint
+from loradock.model.families import describe
 from loradock.model_files import ModelFiles
 from loradock.unapplied import unapplied
 from testkit.engine import LocalEngine
+from testkit.heads import make_head_adapter
 from testkit.models import EOS, VOCAB_SIZE, make_adapter, make_model
 from testkit.odd_adapters import adapter_files, read_adapter, tinker_experts, write_adapter
 from testkit.shapes import QWEN3_5_27B, write_config
@@ -47,7 +50,10 @@ def assert_equals(reference, answer):
 
 
 def states_are_zero(engine):
-    return not any(tensor.any() for state in engine.runner.states.layers for tensor in state)
+    """Whether all are, except those that are saved."""
+    free = engine.engine.scheduler.kv.states.pool._free
+    assert len(free) + engine.engine.scheduler.kv.num_saved_states == engine.runner.limits.states
+    return not any(tensor[free].any() for state in engine.runner.states.layers for tensor in state)
 
 
 def test_padded_steps_of_several_adapters_equal_peft_and_touch_no_other_state(start, device, check, moe, tmp_path):
@@ -98,7 +104,7 @@ def test_a_prompt_gives_the_same_however_it_is_chunked(step_tokens, start, check
         check(answer, model=hybrid)
 
 
-def test_preempted_requests_are_recomputed_and_leave_no_state(start, check, hybrid):
+def test_requests_that_are_preempted_for_pages_equal_transformers(start, check, hybrid):
     page_bytes = 2 * 16 * 32 * 4
     engine = start(model=hybrid, kv_cache_size=7 * page_bytes)
     answers = [engine.submit(PROMPT[n : n + 14], max_tokens=36) for n in range(3)]
@@ -113,9 +119,49 @@ def test_samples_and_repeated_prompts_equal_transformers(start, check, hybrid):
     answers = engine.submit_samples(4, PROMPT, max_tokens=4)
     engine.run()
     answers += [engine.generate(PROMPT), engine.generate(PROMPT[:40] + PROMPT[:9])]
+    assert [answer.started.cached_tokens for answer in answers] == [0, 64, 64, 64, 64, 0]
     for answer in answers:
         check(answer, model=hybrid)
     assert states_are_zero(engine)
+
+
+@pytest.mark.parametrize("states", [None, 4], ids=["plenty", "scarce"])
+def test_chats_that_start_from_saved_states_equal_peft(states, start, check, hybrid, tmp_path):
+    """The second adapter stands for a replaced version, which has another digest."""
+    adapters = {n: make_adapter(tmp_path / str(n), hybrid, seed=n, target_modules=["in_proj_qkv"]) for n in (0, 1)}
+    size = states and states * state_bytes(describe(ModelFiles(hybrid).config()).delta_nets)
+    engine = start(adapters, hybrid, max_step_tokens=48, state_cache_size=size)
+    prompt = PROMPT[:50]
+    for turn in range(3):
+        cancelled = engine.submit(prompt[:-1] + [9] * 60, 0)
+        answers = {name: engine.submit(prompt, name, max_tokens=37) for name in adapters}
+        while not cancelled.started:
+            engine.turn()
+        engine.inbox.append(protocol.Cancel(cancelled.id))
+        engine.run()
+        for name, answer in answers.items():
+            check(answer, adapters[name], hybrid)
+        if turn and not states:  # only the first has seen this chat's last answer
+            assert answers[0].started.cached_tokens == len(prompt) - 3 > answers[1].started.cached_tokens > 0
+        prompt = prompt + answers[0].tokens + [7, 8]
+        assert states_are_zero(engine)
+
+
+def test_an_activated_lora_and_a_classifier_start_from_saved_states(start, hybrid, tmp_path):
+    activated = make_adapter(tmp_path / "a", hybrid, target_modules=["in_proj_qkv"])
+    classifier = make_head_adapter(tmp_path / "c", hybrid, "SEQ_CLS")
+    outputs = []
+    for prefix_cache in (True, False):
+        engine = start({"a": activated, "c": classifier}, hybrid, prefix_cache=prefix_cache)
+        text = PROMPT + engine.generate(PROMPT, max_tokens=30).tokens
+        judged = engine.generate([*text, 1, 2], "a", adapter_from=len(text))
+        for length in (50, 70):
+            classified = engine.submit_pooled(PROMPT[:length], "c")
+            engine.run()
+        cached = [judged.started.cached_tokens, classified.started.cached_tokens]
+        assert cached == ([len(text) - 1, 48] if prefix_cache else [0, 0])
+        outputs.append([*judged.tokens, *judged.logprobs, *classified.pooled[0]])
+    assert outputs[0] == pytest.approx(outputs[1], abs=1e-3)
 
 
 def test_a_row_inherits_nothing_from_a_request_that_stopped_was_cancelled_or_failed(start, check, hybrid):
@@ -129,7 +175,7 @@ def test_a_row_inherits_nothing_from_a_request_that_stopped_was_cancelled_or_fai
         if ending == "cancelled":
             engine.inbox.append(protocol.Cancel(answer.id))
         else:
-            engine.runner.states.layers[0].memory.fill_(torch.nan)
+            engine.runner.states.layers[0].memory[0].fill_(torch.nan)
         following = engine.generate(PROMPT[:5])
         assert answer.reason == ending
         check(following, model=hybrid)

@@ -67,9 +67,19 @@ def test_each_rank_zeroes_its_own_recurrent_state(split, tmp_path):
     answer = engine.submit(PROMPT, max_tokens=4)
     while not answer.tokens:
         engine.turn()
-    assert all(runner.states.of_row(0)[1].any() for runner in runners(engine))
+    assert all(runner.states.tensors_of(0)[1].any() for runner in runners(engine))
     engine.run()
-    eventually(lambda: not any(tensor.any() for runner in runners(engine) for tensor in runner.states.of_row(0)))
+    eventually(lambda: not any(tensor.any() for runner in runners(engine) for tensor in runner.states.tensors_of(0)))
+
+
+def test_each_rank_saves_its_state_and_copies_its_page_for_the_next_turn(split, check, tmp_path):
+    model = make_model(tmp_path, "qwen3_5_text")
+    engine = split(model=model)
+    first = engine.generate(list(range(20)), max_tokens=36)
+    answers = [engine.generate([*prompt, 3]) for prompt in (first.prompt + first.tokens, first.prompt)]
+    assert answers[0].started.cached_tokens >= 55 and answers[1].started.cached_tokens == 16
+    for answer in answers:
+        check(answer, model=model)
 
 
 def test_steps_go_on_while_an_adapter_is_on_its_way_and_its_slot_may_move_meanwhile(

@@ -12,7 +12,7 @@ from gpu_executor.core.runner.graphs import GraphShapes
 from gpu_executor.core.runner.hardware import Hardware
 from gpu_executor.core.runner.inputs import Layout
 from gpu_executor.core.runner.shapes import StepShape, Variant
-from gpu_executor.core.runner.step import Chunk, EngineLimits, Step, pages_for
+from gpu_executor.core.runner.step import MAX_SAVES, Chunk, EngineLimits, StateRoute, Step, pages_for
 from gpu_executor.protocol import Sampling
 from loradock.model.description import AttentionKind
 from loradock_kernels import candidates
@@ -223,7 +223,7 @@ def test_grids_follow_the_number_of_adapters_and_the_last_layer_runs_on_output_t
 @given(st.data(), st.integers(1, 80), st.integers(1, 80), st.booleans(), st.booleans())
 def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots, extras, experts):
     vectors = data.draw(st.sampled_from([CHOICES.vectors(), *candidates.VECTORS]))
-    limits = EngineLimits(max_batch, max_slots, 2048, 4096, 10_000)
+    limits = EngineLimits(max_batch, max_slots, 2048, 4096, 10_000, states=max_batch + 2)
     count = data.draw(st.integers(1, max_batch))
     distinct = data.draw(st.integers(1, max_slots))
     base = data.draw(st.integers(0, count - 1))
@@ -233,15 +233,19 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
     chunks = []
     for row, slot in enumerate(slots):
         ids = [0] * data.draw(st.integers(1, longest))
-        chunks.append(Chunk(slot, row, data.draw(st.integers(0, 2000)), ids, array("i", range(256)), sampling))
+        stops = sorted(data.draw(st.sets(st.integers(1, len(ids)), max_size=MAX_SAVES)))
+        states = StateRoute(row, row, tuple((stop, 0) for stop in stops))
+        position = data.draw(st.integers(0, 2000))
+        chunks.append(Chunk(slot, row, position, ids, array("i", range(256)), sampling, states=states))
     shape = StepShape.of(Step(chunks, extras, experts), vectors)
     padded = GraphShapes(limits, True, vectors).padded(shape)
     assert padded.tokens >= shape.tokens and padded.samples >= shape.samples and padded.variant.covers(shape.variant)
     for one in (shape, padded):
-        layout = Layout(one, limits, CHOICES, [KIND], recurrent=True)
+        layout = Layout(one, limits, CHOICES, [KIND])
         packed = torch.frombuffer(layout.pack(chunks), dtype=torch.int32)  # refuses what a section cannot hold
         assert layout.attention[KIND].tiles.view(packed)[:, 2].sum() == shape.tokens
-        assert layout.sequences.view(packed)[:, 2].sum() == shape.tokens
+        assert layout.sequences.view(packed)[:, -2].sum() == shape.tokens
+        assert layout.sequence_tiles.view(packed)[:, 1:3].diff().sum() == shape.tokens
         adapted = sum(len(chunk.ids) for chunk in chunks if chunk.slot >= 0)
         assert layout.tiles.view(packed)[:, 2].sum() == (0 if one.variant.vectors else adapted)
 
@@ -255,14 +259,14 @@ def test_a_decode_step_is_packed_alike_whatever_was_packed_before(requests, chan
     def layout():
         shape = StepShape(4, 4, True, Variant(3, extras=True))
         kinds = (KIND, KIND._replace(window=40))
-        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256, window=40), CHOICES, kinds, recurrent=True)
+        return Layout(shape, EngineLimits(4, 3, 64, 1024, 256, window=40, states=9), CHOICES, kinds)
 
     def chunk(row, step, slot, position, temperature, on_device):
         sampling = None if temperature is None else Sampling(1, temperature, top_p=temperature or 1, seed=slot)
         pages = array("i", range(row, row + pages_for(position + step + 1)))
-        return Chunk(
-            slot, row, position + step, (~row if on_device else step,), pages, sampling, window_page_table=pages[::-1]
-        )
+        ids = (~row if on_device else step,)
+        states = StateRoute(position % 9, row)
+        return Chunk(slot, row, position + step, ids, pages, sampling, window_page_table=pages[::-1], states=states)
 
     used = layout()
     for step, (row, newcomer) in enumerate(changes):

@@ -80,20 +80,37 @@ def test_both_kinds_of_page_stay_within_the_cache_and_hold_the_longest_request(c
     assert 0.9 * size < taken <= size
 
 
-def test_recurrent_states_are_planned_for_each_row_and_only_attention_takes_pages():
-    hybrid = ModelNeeds(describe(QWEN3_5_9B), 262144, 2, 17 * GIB)
+STATE_BYTES = 24 * (32 * 128 * 128 + 3 * 8192) * 4
+
+
+@pytest.fixture
+def plan_hybrid(tmp_path):
+    config = read_config(ModelFiles(write_config(tmp_path, QWEN3_5_9B)))
+    needs = ModelNeeds(config.model, 262144, 2, weight_bytes(config, Precision(torch.bfloat16, False, False), False))
 
     def plan_hybrid(free, **settings):
-        return plan_memory(RuntimeSettings(model="9B", **settings), hybrid, gpu=True, free=free)
+        limits, pool = plan_memory(RuntimeSettings(model="9B", **settings), needs, gpu=True, free=int(free * GIB))
+        taken = needs.weight_bytes + pool + limits.kv_pages * 16 * 2 * 8 * 4 * 256 * 2 + limits.states * STATE_BYTES
+        assert taken < 0.92 * free * GIB - GIB
+        return limits
 
-    state = 24 * (32 * 128 * 128 + 3 * 8192) * 4
-    page = 16 * 2 * 8 * 4 * 256 * 2
-    limits, pool = plan_hybrid(79 * GIB, max_batch=256)
-    left = 0.92 * 79 * GIB - hybrid.weight_bytes - pool - limits.kv_pages * page - 256 * state
-    assert GIB < left < 8 * GIB
-    with pytest.raises(FailedPrecondition, match=r"recurrent states take 3\.1 ?GiB more: lower --max-batch"):
-        plan_hybrid(int(21.7 * GIB))
-    assert plan_hybrid(int(21.7 * GIB), max_batch=8)[0].max_model_len >= 16384
+    return plan_hybrid
+
+
+@pytest.mark.parametrize(("free", "requests", "context"), [(21.7, 8, 16384), (23.2, 16, 24576), (78.6, 64, 262144)])
+def test_with_no_flags_qwen3_5_9b_runs_several_requests_and_saves_states(free, requests, context, plan_hybrid):
+    limits = plan_hybrid(free)
+    assert requests <= limits.max_batch <= limits.states - 2 and limits.max_model_len >= context
+
+
+def test_states_have_a_budget_of_their_own(plan_hybrid):
+    assert plan_hybrid(79).states == 256 and plan_hybrid(79, prefix_cache=False).states == 77
+    small = plan_hybrid(79, state_cache_size=12 * STATE_BYTES)
+    assert (small.states, small.max_batch) == (12, 10)
+    with pytest.raises(FailedPrecondition, match=r"--state-cache-size must be at least 15.*MiB"):
+        plan_hybrid(79, state_cache_size=100 * MIB)
+    with pytest.raises(FailedPrecondition, match=r"recurrent states take 5 ?GiB more \(--state-cache-size\)"):
+        plan_hybrid(21.7, state_cache_size=5 * GIB)
 
 
 class PeakMemory(TorchDispatchMode):

@@ -110,7 +110,7 @@ def test_pooled_positions_take_no_room_in_the_prefix_cache(start, heads):
     for name in ("tokens", "vectors"):
         engine.submit_pooled(LONG, name)
     engine.run()
-    assert not engine.engine.scheduler.kv.groups[0].pool._idle
+    assert not engine.engine.scheduler.kv.paged[0].pool._idle
 
 
 def test_a_head_moves_with_its_slot_and_is_zeroed_with_it(start, heads):

@@ -66,13 +66,15 @@ class EngineMachine(RuleBasedStateMachine):
         kv_pages=st.sampled_from([6, 9, 40]),
         eviction=st.sampled_from(["lru", "fifo"]),
         prefix_cache=st.booleans(),
-        recurrent=st.sampled_from([False, False, True]),
+        spare_states=st.sampled_from([0, 0, 0, 2, 3, 20]),
         window=st.sampled_from([(0, 0), (0, 0), (5, 3), (16, 5), (20, 4), (33, 12), (9, 40)]),
         rope_switch=st.sampled_from([0, 0, 32, 41]),
         owners=st.sampled_from(OWNERS),
         turn_seconds=st.sampled_from([0.1, 0.02]),  # the quicker lets steps skip their rounds
     )
-    def start(self, **options):
+    def start(self, spare_states, **options):
+        if spare_states:
+            options |= {"states": options["max_batch"] + spare_states, "window": (0, 0)}
         self.front = SlowFront(slot_wait=0.3, slot_drain=0.4, **options)
         self.owners = options["owners"]
         self.expected = []
@@ -91,14 +93,16 @@ class EngineMachine(RuleBasedStateMachine):
         tenant=st.sampled_from(TENANTS),
         invocation=invocations,
         priority=st.sampled_from([0, 0, -1, 3]),
+        save_at=st.sampled_from([(), (), (20,), (16, 32, 48)]),
+        cache_answer=st.booleans(),
     )
-    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant, invocation, priority=0):
+    def arrive(self, prompt, adapter, length, stop, scores, samples, tenant, invocation, **others):
         adapter_from = max(len(prompt) - invocation, 0) if adapter is not None else 0
         if adapter is not None:
             tenant = self.owners[adapter]
         stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
         options = {"stop_token_ids": stops, "prompt_logprobs": scores, "adapter_from": adapter_from}
-        options |= {"priority": priority}
+        options |= others
         if samples == 1:
             answers = [self.front.submit(prompt, adapter, length, tenant, **options)]
         else:
@@ -106,6 +110,14 @@ class EngineMachine(RuleBasedStateMachine):
         for seed, answer in enumerate(answers):
             solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed, adapter_from)
             self.expected.append((answer, adapter, solo, range(1, len(prompt)) if scores and seed == 0 else None))
+
+    @precondition(lambda self: self.expected)
+    @rule(index=st.integers(0, 3), added=st.integers(1, 5), samples=st.sampled_from([1, 2]))
+    def continue_a_chat(self, index, added, samples):
+        answer, adapter, *_ = self.expected[-1 - index % len(self.expected)]
+        prompt = answer.prompt + answer.tokens + [1] * added
+        if len(prompt) <= 85:  # so that the smallest KV cache holds it
+            self.arrive(prompt, adapter, 10, False, False, samples, TENANTS[0], invocation=999)
 
     @rule(prompt=prompts, adapter=adapters, mode=st.sampled_from(["last", "none"]), first=st.sampled_from([0, 0, 20]))
     def arrive_to_be_pooled(self, prompt, adapter, mode, first):
@@ -185,10 +197,11 @@ class EngineMachine(RuleBasedStateMachine):
         assert not any(request.num_scheduled_tokens for request in scheduler.queue)
         rows = [request.row for request in holders] + scheduler._free_rows
         assert sorted(rows) == list(range(device.limits.max_batch))
-        assert device.states is None or device.states.rows.keys().isdisjoint(scheduler._free_rows)
+        if device.states:
+            self.states_balance(holders)
 
         pages, held = (
-            scheduler.kv.groups[0].pool,
+            scheduler.kv.paged[0].pool,
             Counter(page for request in holders for page in request.kv.page_table),
         )
         assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
@@ -200,7 +213,7 @@ class EngineMachine(RuleBasedStateMachine):
             assert tenant.num_pages == len(own)
         assert pages._holders == [held[page] for page in range(pages.count)]
         if device.limits.window:
-            pages = scheduler.kv.groups[1].pool
+            pages = scheduler.kv.paged[1].pool
             held = Counter(page for request in holders for page in request.kv.window_page_table if page != NO_PAGE)
             assert sorted([*held, *pages._free, *pages._idle]) == list(range(pages.count))
             assert pages._holders == [held[page] for page in range(pages.count)]
@@ -215,6 +228,18 @@ class EngineMachine(RuleBasedStateMachine):
         assert Counter(sharing) == Counter(request for request in holders if request.prompt_id is not None)
         assert scheduler._leaving == holders - set(scheduler.running)
         self.queue_is_in_order()
+
+    def states_balance(self, holders):
+        kv = self.front.engine.scheduler.kv
+        states = kv.states.pool
+        held = Counter(request.kv.state_route.live for request in holders)
+        held.update(save.state for request in holders for save in request.kv.planned_saves)
+        held.update(request.kv.restored_state for request in holders)
+        del held[None]
+        assert sorted([*held, *states._free, *states._idle]) == list(range(states.count))
+        assert states._holders == [held[state] for state in range(states.count)]
+        assert self.front.device.states.values.keys().isdisjoint(states._free), "a free state is zero"
+        assert all(kv.paged[0].pool.find(page_hash) is not None for page_hash in states._page_by_hash)
 
     def queue_is_in_order(self):
         scheduler = self.front.engine.scheduler

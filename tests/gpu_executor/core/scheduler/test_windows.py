@@ -6,7 +6,7 @@ PROMPT = [n % 47 for n in range(400)]
 
 
 def held_window_pages(front):
-    pages = front.engine.scheduler.kv.groups[1].pool
+    pages = front.engine.scheduler.kv.paged[1].pool
     return pages.count - pages.available
 
 

@@ -319,6 +319,12 @@ def test_a_state_that_is_not_zeroed_is_caught(start, tiny_hybrid):
     assert_caught(engine, "zeroing a state leaves values behind")
 
 
+def test_a_page_that_is_not_copied_is_caught(start, tiny_hybrid):
+    engine = start(model=tiny_hybrid)
+    engine.runner.copy_page = lambda source, target: None
+    assert_caught(engine, "copying a page gives other values")
+
+
 def spoiled(operation, result, arguments):
     """A twentieth off, or for whole numbers, one."""
     if operation in ("add_up", "replace_logits"):

@@ -38,7 +38,7 @@ class Front:
         capacity = Capacity(2, MIB, self.cache.size, MIB, max_pulls=1)
         self.registry = AdapterRegistry(capacity, self.sent.put_nowait, lambda job: self.loader.start(job))
         described = describe(ModelFiles.open(str(model)).config())
-        ready = Ready(described, "cpu", "float32", True, 64, 320, MIB, 4, False)
+        ready = Ready(described, "cpu", "float32", True, 64, 320, MIB, 4, 8, 0, False)
         limits = loading.LoadLimits(256, 60)
         self.loader = loading.Loader(
             self.registry,
