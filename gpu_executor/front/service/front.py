@@ -238,6 +238,7 @@ class Front:
                 replaced_kernels=[pb.ReplacedKernel(**one._asdict()) for one in ready.replacements],
                 tuned=bool(ready.tuning_file),
                 max_model_len=ready.max_model_len,
+                max_batch=ready.max_batch,
                 slots=[self._slot_status(slot) for slot in snapshot.slots],
                 waiting_adapters=self._waiting_adapters(),
                 used_slots=len(snapshot.slots),
