@@ -16,6 +16,7 @@ CPU = (
     "ranks",
     "activated",
     "states",
+    "speculation",
     "cpu",
     "scores",
     "accuracy",

@@ -76,7 +76,7 @@ def random_answers(tokenizer_json: str, closing_chance: float) -> list[list[int]
     for answer in answers:
         matcher = constraints.matcher(Constraint(GRAMMAR), frozenset())
         while len(answer) < ANSWER_TOKENS:
-            allowed = np.unpackbits(constraints.masks({0: matcher}).bits.view(np.uint8), bitorder="little")
+            allowed = np.unpackbits(constraints.masks([0], [matcher]).bits.view(np.uint8), bitorder="little")
             closes = allowed[quote] and chance.random() < closing_chance
             answer.append(quote if closes else int(chance.choice(allowed.nonzero()[0])))
             matcher.consume(answer[-1])

@@ -1,5 +1,6 @@
 """The reference workloads on the whole engine, for the 8B shape on a GPU. Targets are for an H100."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -169,14 +170,41 @@ def four_bit_rows(engine: LocalEngine, setup: Setup, wide_prefill: float) -> Ite
     yield Row("1 and 1, NF4 base", setup.decode_ms(run, 1, 1), "ms", 3.5, floor=floor_ms(engine, setup, 1, 1))
 
 
+def speculation_rows(engine: LocalEngine, setup: Setup) -> Iterator[Row]:
+    """Random weights have no habits. A repeated request stands in for them, and sampled text for their absence."""
+    scheduler = engine.engine.scheduler
+    speculator = scheduler.speculator
+    seeds = itertools.count()
+
+    def gain(size: int, is_repeated: bool) -> float:
+        batch = setup.requests(range(size), setup.short, setup.long)
+        ratios = []
+        for _ in range(setup.repeats + 2):
+            run = partial(run_on, engine, temperature=2.0, seed=0 if is_repeated else next(seeds))
+            scheduler.speculator = None
+            without = timed(run, batch)
+            scheduler.speculator = speculator
+            ratios.append(without / timed(run, batch))
+        return statistics.median(ratios[2:])
+
+    for size, target in ((1, 2), (16, 1.1), (64, 1.1)):
+        what = f"Speculation, {size} and {size}"
+        yield Row(f"{what}, answers seen before", gain(size, True), "times as fast", at_least=target)
+        yield Row(f"{what}, unpredictable text", gain(size, False), "times as fast", at_least=0.97)
+
+
 def all_rows(folder: Path, setup: Setup) -> Iterator[Row]:
     wide_prefill = yield from sixteen_bit(folder, setup)
+    engine = prepare(folder, with_settings(setup, speculation=True), 64, "BF16")
+    yield from speculation_rows(engine, setup)
+    engine.close()
+    del engine  # the next one needs its memory
     if find_hardware(setup.settings["device"]).fp8:
         engine = prepare(folder, with_settings(setup, quantization="fp8"), 32, "F8_E4M3")
         yield self_check_row(engine, "FP8")
         yield fp8_row(engine, setup)
         engine.close()
-        del engine  # the next one needs its memory
+        del engine
     else:
         print("This card cannot compute in FP8, so those rows are left out.")
     engine = prepare(folder, with_settings(setup, quantization="nf4"), 32, "BF16")

@@ -24,12 +24,13 @@ RUNNING = 64
 WAITING = 1000
 TENANTS = 4
 ANSWER_TOKENS = 1000
+_DEFAULTS = {"prefix_cache": True, "speculation": True}
 
 
 def start(folder: Path, setup: Setup, tenants: int = 1, **settings: object) -> LocalEngine:
     """Starts an engine with an adapter for each request. Those that never get a slot reuse the others' bytes."""
     with mock.patch.object(startup, "start_runtime", idle_runtime):
-        engine = start_engine(write_config(folder, setup.config), setup, overlap=True, prefix_cache=True, **settings)
+        engine = start_engine(write_config(folder, setup.config), setup, overlap=True, **(_DEFAULTS | settings))
     for number in range(RUNNING):
         engine.add_packed(number, random_adapter(engine.runtime.model, number))
     for number in range(RUNNING + WAITING):

@@ -179,7 +179,8 @@ def model_rows(name: str, widths: Sequence[str], bandwidth: float) -> Iterator[R
     for width in widths:
         peer = LlamaServer(kept(folder / f"{width}.gguf", partial(quantize, wide, width=width)), converted, tokenizer)
         quantization = WIDTHS[width].quantization
-        server = Loradock("serve", model=files, device="cpu", data_dir="data", quantization=quantization)
+        flags = {"device": "cpu", "data_dir": "data", "quantization": quantization, "speculation": False}
+        server = Loradock("serve", model=files, **flags)
         server.env = {}
         with peer, server, server.client() as client:
             for adapter in adapters:

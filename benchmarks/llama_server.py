@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -25,9 +26,9 @@ def quantize(source: Path, target: Path, width: str) -> None:
 
 
 class LlamaServer(Server):
-    def __init__(self, base: Path, adapters: list[Path], tokenizer: Tokenizer) -> None:
+    def __init__(self, base: Path, adapters: list[Path], tokenizer: Tokenizer, flags: Sequence[str] = ()) -> None:
         super().__init__()
-        self._files = ["--model", str(base), "--lora", ",".join(map(str, adapters))]
+        self._flags = ["--model", str(base), *(["--lora", ",".join(map(str, adapters))] if adapters else []), *flags]
         self._adapters = len(adapters)
         # It fails a request whose text is not UTF-8, so the tokens that are part of a character are ruled out.
         pieces = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
@@ -35,7 +36,7 @@ class LlamaServer(Server):
 
     def command(self) -> list[str]:
         sizes = f"--threads {CORES} --parallel 16 --ctx-size 20480 --cache-ram 0"
-        return [str(PEER), *self._files, *f"{sizes} --offline --host 127.0.0.1 --port {self.port}".split()]
+        return [str(PEER), *self._flags, *f"{sizes} --offline --host 127.0.0.1 --port {self.port}".split()]
 
     def ready(self) -> bool:
         try:

@@ -83,6 +83,11 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     @cached_property
+    def copies_logits(self) -> bool:
+        """Returns whether sampling makes several copies of each of the request's rows of logits."""
+        return self.penalizes or self.processed_logprobs or self.top_logprobs > 0
+
+    @cached_property
     def biases(self) -> bool:
         return bool(self.logit_bias or self.min_length)
 
@@ -143,6 +148,7 @@ class Cancel:
     """Ends a request. It does nothing if the request has ended."""
 
     request_id: int
+    answer_length: int = 0  # if the front has found the answer complete after so many tokens, as at a stop string
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +187,7 @@ class Preload:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Frees the adapter's slot, if it has one, as soon as no request needs it."""
+    """Frees the adapter's slot, if it has one, as soon as no request needs it. Forgets its habits at once."""
 
     key: AdapterKey
 
@@ -278,12 +284,20 @@ class Pooled(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """One step's new tokens, as parallel lists. `top` is by the index in those lists."""
+    """One step's new tokens, as parallel lists. A request may have several. `top` is by the index in those lists."""
 
     request_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
     top: dict[int, Candidates]
+
+
+class Drafted(NamedTuple):
+    """How many drafted tokens one step has checked and accepted, as parallel lists. It comes before the `Tokens`."""
+
+    request_ids: list[int]
+    drafted: list[int]
+    accepted: list[int]
 
 
 class Ended(NamedTuple):
@@ -323,6 +337,8 @@ class Counters:
     compactions: int = 0
     preemptions: int = 0
     stateless_tokens: int = 0  # that ran again although their KV pages were cached, because no state was saved there
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -337,7 +353,7 @@ class Snapshot:
     counters: Counters = field(default_factory=Counters)
 
 
-RequestEvent = Started | PromptLogprobs | Pooled | Tokens | Ended
+RequestEvent = Started | PromptLogprobs | Pooled | Drafted | Tokens | Ended
 Event = StartupStage | Ready | Failed | Fetch | Release | RequestEvent | Loaded | Snapshot
 
 

@@ -62,6 +62,9 @@ class RuntimeSettings:
         minimum=1,
     )
     prefix_cache: bool = setting("Reuse the keys, values and recurrent states of repeated prompt prefixes.", True)
+    speculation: bool = setting(
+        "Draft tokens and check several in one step, where that is measured to be faster.", True
+    )
     gpu_memory_fraction: float = setting("The fraction of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     kernels: Literal["auto", "triton", "torch"] = setting(
         "If a kernel fails at start, auto replaces it and triton stops. torch uses none of our kernels.", "auto"

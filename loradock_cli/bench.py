@@ -183,6 +183,7 @@ def summarise(timings: Sequence[Timing], seconds: float) -> dict[str, Any]:
         "output_tokens": output,
         "prompt_tokens": prompts,
         "cached_tokens": sum(one.usage.cached_tokens for one in timings),
+        "accepted_tokens": sum(one.usage.accepted_tokens for one in timings),
         "requests_per_second": len(timings) / seconds,
         "output_tokens_per_second": output / seconds,
         "prompt_tokens_per_second": prompts / seconds,
@@ -213,6 +214,8 @@ def _print(report: dict[str, Any]) -> None:
         "Prompts": f"{report['prompt_tokens_per_second']:,.0f} tokens/s",
         "Output": text(f"{report['output_tokens_per_second']:,.0f} tokens/s", "bold cyan"),
     }
+    if report["accepted_tokens"]:  # answers to random prompts often repeat themselves, which flatters the speed
+        facts["Drafted"] = f"{report['accepted_tokens'] / report['output_tokens']:.0%} of the output"
     rows = [[title, *(f"{ms:,.1f}" for ms in report[key].values())] for key, title in _LATENCIES.items() if report[key]]
     screen.print(table(["", ""], facts.items()), "")
     screen.print(table(["Latency, ms", *(f">{name}" for name in _PERCENTILES)], rows))

@@ -28,8 +28,8 @@ _SECTIONS = {
     "--state-cache-size",
     "Adapter slots and caches": """--max-slots --max-rank --max-added-tokens --eviction --slot-wait --slot-drain
         --host-cache-size --spill-size --spill-dir""",
-    "Batching and request limits": """--max-batch --max-step-tokens --max-queue --max-tenant-requests --max-prompt-size
-        --max-backlog""",
+    "Batching and request limits": """--max-batch --max-step-tokens --speculation --max-queue --max-tenant-requests
+        --max-prompt-size --max-backlog""",
     "Kernels": "--kernels --cuda-graphs --self-check --tuning-dir",
     "Several GPUs": "--tensor-parallel --local-ranks --rendezvous --join-timeout",
     "Storage": """--s3-endpoint --s3-create-bucket --s3-timeout --import-prefix --max-versions --max-tenant-bytes

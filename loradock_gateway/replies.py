@@ -116,7 +116,10 @@ class _ChoicesReply(ABC):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
-            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
+            "completion_tokens_details": {
+                name: sum(getattr(usage, name) for usage in usages)
+                for name in ("reasoning_tokens", "drafted_tokens", "accepted_tokens")
+            },
         }
 
     def _once(self) -> Json:

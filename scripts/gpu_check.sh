@@ -76,7 +76,7 @@ archive() {
     "$work/$1" "$work/cache" "$work/triton"
 }
 
-[[ $# -gt 0 ]] || set -- smoke tune tests engine experts kernels serving host constraints ranks activated
+[[ $# -gt 0 ]] || set -- smoke tune tests engine experts kernels serving host constraints ranks activated states
 status=0
 for name in "$@"; do
   [[ $name != tests ]] && parts=("$name") || parts=({kernel,engine,model,check}-tests)

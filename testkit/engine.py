@@ -22,8 +22,9 @@ from loradock.formats.packed import read_packed
 from loradock.formats.profile import TextProfile
 from loradock.settings import MIB
 
-# A kernel that fails must fail the test or the benchmark, and not be replaced.
-_DEFAULTS = {"device": "cpu", "dtype": "float32", "kernels": "triton"}
+# A kernel that fails must fail the test or the benchmark, and not be replaced. Drafts follow measured times, so with
+# them neither the steps nor the last bits of a result would repeat. Those who want them ask for them.
+_DEFAULTS = {"device": "cpu", "dtype": "float32", "kernels": "triton", "speculation": False}
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Answer:
     prompt_logprobs: list | None = None
     prompt_candidates: list | None = None
     pooled: object = None
+    drafted: int = 0
+    accepted: int = 0
     started: protocol.Started | None = None
     reason: str | None = None
     error: Exception | None = None
@@ -84,11 +87,13 @@ class Driver:
         positions = range(len(prompt) - 1 if mode == "last" else first, len(prompt))
         return self.submit(prompt, adapter, 0, pooling=protocol.Pooling(mode, head.layers, positions), **options)
 
-    def submit_samples(self, count, *args, prompt_logprobs=False, **options):
-        """As the front sends a request with `n`: only the first sample scores the prompt. Sample n has seed n."""
+    def submit_samples(self, count, *args, prompt_logprobs=False, seed=0, **options):
+        """As the front sends a request with `n`: only the first sample scores the prompt. Their seeds count up."""
         prompt_id = next(self._ids)
         return [
-            self.submit(*args, prompt_id=prompt_id, seed=n, prompt_logprobs=prompt_logprobs and n == 0, **options)
+            self.submit(
+                *args, prompt_id=prompt_id, seed=seed + n, prompt_logprobs=prompt_logprobs and n == 0, **options
+            )
             for n in range(count)
         ]
 
@@ -106,6 +111,10 @@ class Driver:
                     self.open[request_id].logprobs.append(logprob)
                 for index, top in event.top.items():
                     self.open[event.request_ids[index]].top.append(top)
+            case protocol.Drafted():
+                for request_id, drafted, accepted in zip(*event, strict=True):
+                    self.open[request_id].drafted += drafted
+                    self.open[request_id].accepted += accepted
             case protocol.Fetch():
                 self.inbox.append(next(offer for offer in self.offers.values() if offer.key == event.key))
             case protocol.Started():

@@ -20,6 +20,7 @@ from testkit.services import Server, free_port
 
 # Small memory and one thread, so that several executors fit on a small machine.
 SMALL_EXECUTOR = {"device": "cpu", "pool_size": "64MiB", "kv_cache_size": "128MiB", "host_cache_size": "128MiB"}
+SMALL_EXECUTOR["speculation"] = False  # as in engine.py
 
 
 def eventually(check, timeout=60.0):

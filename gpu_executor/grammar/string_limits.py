@@ -78,6 +78,12 @@ class StringLimits:
         self._matcher = matcher
         self._cursor: JsonCursor | None = None  # None outside the JSON that has limits
 
+    def copy_for(self, matcher: LLMatcher) -> "StringLimits":
+        """Returns a copy that goes with a copy of the matcher."""
+        other = StringLimits(self._limits, matcher)
+        other._cursor = self._cursor and self._cursor.copy()
+        return other
+
     def restrict(self, mask: np.ndarray) -> None:
         """Takes the base's tokens that would pass a limit out of the mask."""
         cursor = self._cursor

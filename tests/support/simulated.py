@@ -19,6 +19,7 @@ from testkit.engine import Driver, TurnClock
 
 VOCABULARY = 50
 BASE = -1
+HABITUAL = 1000
 
 
 def solo_answer(prompt, adapter, max_tokens, stop_token_ids=(), seed=0, adapter_from=0):
@@ -27,13 +28,21 @@ def solo_answer(prompt, adapter, max_tokens, stop_token_ids=(), seed=0, adapter_
     for position, token in enumerate(prompt):
         state = _advance(state, adapter if position >= adapter_from else BASE, token)
     while len(answer) < max_tokens and not (answer and answer[-1] in stop_token_ids):
-        answer.append((state + seed) % VOCABULARY)
+        answer.append(_next_token(state, (answer or prompt)[-1], seed))
         state = _advance(state, adapter, answer[-1])
     return answer
 
 
 def solo_pooled(prompt, adapter, first):
-    return [[solo_answer(prompt[:end], adapter, 1)[0]] for end in range(first + 1, len(prompt) + 1)]
+    states = accumulate(((adapter, token) for token in prompt), _advance_by, initial=0)
+    return [[state % VOCABULARY] for state in list(states)[first + 1 :]]
+
+
+def _next_token(state, last, seed):
+    """From the seed HABITUAL on, three tokens of four count on from the last, so that drafts are often right."""
+    if seed >= HABITUAL and state // VOCABULARY % 4:
+        return (last + 1) % VOCABULARY
+    return (state + seed) % VOCABULARY
 
 
 def _advance_by(state, adapter_and_token):
@@ -121,6 +130,7 @@ class SimulatedDevice:
         self.states = SimulatedStates(self.uncollected) if limits.states else None
         self.broken_adapters = set()  # their logits are not finite
         self.tokens_run = 0
+        self.last_step_tokens = 0
         self._kv = {}
         self._window_kv = {}
         self._angles = {}
@@ -139,11 +149,14 @@ class SimulatedDevice:
         assert len(set(by_row)) == len(by_row)
         if self.states:
             self._check_routes(step.chunks)
+        samples = sum(chunk.num_sampled for chunk in step.chunks)
+        assert samples <= self.limits.max_batch or tokens <= self.limits.max_samples
         written = [index for chunk in step.chunks for index in self._store(chunk)]
         assert len(set(written)) == tokens
         for chunk in step.chunks:
             self._check_context(chunk)
         self.tokens_run += tokens
+        self.last_step_tokens = tokens
         self._unsampled = step
         return step
 
@@ -153,7 +166,7 @@ class SimulatedDevice:
         result = Result({}, {}, {})
         for chunk in step.chunks:
             if chunk.sampling:
-                result.tokens[chunk.row] = [self._sample(chunk)]
+                result.tokens[chunk.row] = [self._sample(chunk, back) for back in reversed(range(chunk.num_sampled))]
             if isinstance(chunk.readout, Score):
                 result.readouts[chunk.row] = self._score(chunk)
             elif chunk.readout:
@@ -185,7 +198,7 @@ class SimulatedDevice:
         kv_indices = _kv_indices(chunk, chunk.position)
         if self.states:
             state = self.states.values.get(chunk.states.source)
-            stores = [*chunk.states.saves, (len(chunk.ids), chunk.states.live)]
+            stores = [*chunk.states.saves, (len(chunk.ids) - len(chunk.drafts), chunk.states.live)]
         for at, (index, token) in enumerate(zip(kv_indices, chunk.ids, strict=True), chunk.position):
             if token == last_token_of(chunk.row):
                 token = self._sampled[chunk.row]
@@ -202,7 +215,7 @@ class SimulatedDevice:
         kv_indices = _kv_indices(chunk, 0)
         assert {self._angles[index] for index in kv_indices} == {chunk.rope_offset}
         if self.states:
-            values = (self._kv[index] for index in kv_indices)
+            values = (self._kv[index] for index in kv_indices[: len(kv_indices) - len(chunk.drafts)])
             assert self.states.values[chunk.states.live] == reduce(_advance_by, values, None)
         if window := self.limits.window:
             for at in range(max(chunk.position + 1 - window, 0), len(kv_indices)):
@@ -223,14 +236,15 @@ class SimulatedDevice:
         ]
         return np.array(rows) * (math.nan if self._adapter(chunk) in self.broken_adapters else 1)
 
-    def _sample(self, chunk):
+    def _sample(self, chunk, back):
+        """After the chunk's last token but `back`."""
         switch = self.limits.rope_switch
-        assert chunk.rope_offset == (switch if chunk.position + len(chunk.ids) > switch else 0)
-        state = None
-        for index in _kv_indices(chunk, 0):
-            state = _advance(state, *self._kv[index])
-        token = (state + chunk.sampling.seed) % VOCABULARY
-        self._sampled[chunk.row] = token
+        kv_indices = _kv_indices(chunk, 0)
+        del kv_indices[len(kv_indices) - back :]
+        assert chunk.rope_offset == (switch if len(kv_indices) > switch else 0)
+        state = reduce(_advance_by, (self._kv[index] for index in kv_indices), None)
+        token = _next_token(state, self._kv[kv_indices[-1]][1], chunk.sampling.seed)
+        self._sampled[chunk.row] = None if chunk.drafts else token
         return token, math.nan if self._adapter(chunk) in self.broken_adapters else 0.0
 
 
@@ -280,12 +294,21 @@ class SimulatedEngine(Driver):
         host_cache=math.inf,
         turn_seconds=0.1,
         states=0,
+        spare_samples=0,
         window=(0, 0),
         rope_switch=0,
         **settings,
     ):
         limits = EngineLimits(
-            max_batch, max_slots, step_tokens, 10_000, kv_pages, *window, rope_switch=rope_switch, states=states
+            max_batch,
+            max_slots,
+            step_tokens,
+            10_000,
+            kv_pages,
+            *window,
+            rope_switch=rope_switch,
+            states=states,
+            spare_samples=spare_samples,
         )
         self.device = SimulatedDevice(limits, pool_size)
         self.clock = TurnClock(turn_seconds)

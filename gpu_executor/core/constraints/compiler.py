@@ -94,16 +94,16 @@ class GrammarCompiler:
     def _start(self, compiled: _Compiled, stop_token_ids: frozenset[int]) -> Matcher:
         return Matcher(compiled.matcher.deep_copy(), compiled.own, self._end_mark, stop_token_ids, compiled.limits)
 
-    def masks(self, matchers: dict[int, Matcher]) -> Masks:
-        """Returns the masks of these matchers, which are given by request row."""
+    def masks(self, rows: list[int], matchers: list[Matcher]) -> Masks:
+        """Returns the masks of these matchers, for these request rows."""
         bits = np.empty((len(matchers), self.mask_words), np.int32)
         start = time.perf_counter()
-        self._fill(list(matchers.values()), bits)
+        self._fill(matchers, bits)
         if time.perf_counter() - start > _SLOW_STEP_SECONDS:
             self._steps_to_time = _TIMED_STEPS
-        for matcher, mask in zip(matchers.values(), bits, strict=True):
+        for matcher, mask in zip(matchers, bits, strict=True):
             matcher.complete(mask)
-        return Masks(list(matchers), bits)
+        return Masks(rows, bits)
 
     def _fill(self, matchers: list[Matcher], bits: np.ndarray) -> None:
         if self._steps_to_time:

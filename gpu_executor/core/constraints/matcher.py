@@ -7,6 +7,7 @@ adapter's own tokens are laid over each mask, and fed to it as the base's tokens
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import copy
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -59,6 +60,30 @@ class Matcher:
         self._stop_token_ids = stop_token_ids
         self._spare_seconds = _SPARE_SECONDS
         self._limits = StringLimits(limits, matcher) if limits else None
+
+    @property
+    def is_slow(self) -> bool:
+        """Returns whether its masks have lately taken long, so that no further ones should be made for drafts."""
+        return self._spare_seconds < _SPARE_SECONDS
+
+    def forced_tokens(self) -> list[int]:
+        return self.inner.compute_ff_tokens()
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """Returns how many of these first tokens the grammar may allow. Only a mask says so for certain."""
+        return self.inner.validate_tokens(tokens)
+
+    def after_each(self, tokens: Iterable[int]) -> list["Matcher"]:
+        """Returns a copy after the first token, one after the first two, and so on for as long as more can come."""
+        copies = [self]
+        for token in tokens:
+            following = copy(copies[-1])
+            following.inner = following.inner.deep_copy()
+            following._limits = following._limits and following._limits.copy_for(following.inner)
+            if not following.consume(token):
+                break
+            copies.append(following)
+        return copies[1:]
 
     def fill_timed(self, masks: np.ndarray, index: int) -> None:
         """Makes the mask, and fails the sample if its masks are too slow, as llguidance's own limits do not."""

@@ -1,6 +1,7 @@
 """Makes the token masks of a request that allows only some tokens, or bans some sequences of them."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,14 +35,14 @@ class TokenFilter:
             return previous
         return cls(sampling)
 
-    def mask(self, tokens: list[int], prompt_length: int, words: int) -> np.ndarray:
-        """Returns the mask for the token after `tokens`. A banned sequence counts only within the answer."""
+    def mask(self, tokens: list[int], prompt_length: int, words: int, drafts: Sequence[int] = ()) -> np.ndarray:
+        """Returns the mask for the token after `tokens` and `drafts`. Bans count only within the answer."""
         if self._bits is None:
             allowed = np.full(32 * words, not self._allowed)
             allowed[list(self._allowed)] = True
             self._bits = np.packbits(allowed, bitorder="little")
         bits = self._bits.copy()
-        tail = array("i", tokens[max(len(tokens) - self._longest, prompt_length) :]).tobytes()
+        tail = array("i", [*tokens[max(len(tokens) - self._longest, prompt_length) :], *drafts]).tobytes()
         for start in filter(tail.endswith, self._banned_after):
             for token in self._banned_after[start]:
                 bits[token // 8] &= 0xFF ^ (1 << token % 8)

@@ -5,6 +5,7 @@ outside of the graphs, so that requests can differ in it without multiplying the
 """
 
 import gc
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -31,6 +32,8 @@ _FEW_ADAPTERS = 0.25
 _EXPERT_ADAPTERS = (2, 8)
 # Padding costs a CPU arithmetic, so it records each size of a decode step. Beyond this one, Python's share is small.
 _MOST_RECORDED = 32
+_RECORDED_MIXED_SIZES = (*range(2, 16), *range(16, 32, 2), *range(32, 65, 4))
+_FEW_SAMPLES = 0.25  # of such a step's tokens. A prefill pays for the head only on those, and drafts need all
 
 
 class GraphShapes:
@@ -38,14 +41,24 @@ class GraphShapes:
         self._vectors = vectors
         self._limits = limits
         self._has_experts = has_experts
+        self._on_cpu = on_cpu
         self._sizes = {
             True: _up_to(_DECODE_SIZES, min(limits.max_batch, limits.max_step_tokens)),
             False: _up_to(_MIXED_SIZES, min(_MIXED_SIZES[-1], limits.max_step_tokens)),
         }
         if on_cpu:
-            self._sizes = {True: [*range(1, min(self._sizes[True][-1], _MOST_RECORDED) + 1)], False: []}
+            self._sizes = {
+                True: [*range(1, min(self._sizes[True][-1], _MOST_RECORDED) + 1)],
+                False: _up_to(_RECORDED_MIXED_SIZES, min(_RECORDED_MIXED_SIZES[-1], limits.max_step_tokens)),
+            }
         self._shapes = {
-            (size, decode): self.variants(size, decode) for decode, sizes in self._sizes.items() for size in sizes
+            (size, decode): [
+                shape._replace(samples=samples)
+                for samples in self._sample_counts(size, decode)
+                for shape in self.variants(size, decode)
+            ]
+            for decode, sizes in self._sizes.items()
+            for size in sizes
         }
 
     def all(self) -> list[StepShape]:
@@ -62,7 +75,20 @@ class GraphShapes:
         index = bisect_left(sizes, shape.tokens)
         if index == len(sizes):
             return None
-        return next(one for one in self._shapes[sizes[index], shape.decode] if one.variant.covers(shape.variant))
+        shapes = self._shapes[sizes[index], shape.decode]
+        return next(one for one in shapes if one.samples >= shape.samples and one.variant.covers(shape.variant))
+
+    def _sample_counts(self, size: int, decode: bool) -> list[int]:
+        """Returns the numbers of outputs that graphs of this size have. Only steps with drafts pay for more rows."""
+        limits = self._limits
+        if decode:
+            return [size]
+        most = min(size, limits.max_samples)
+        if self._on_cpu:
+            return sorted({min(math.ceil(size * _FEW_SAMPLES), most), most})
+        sizes = self._sizes[decode]
+        holds_drafts = sizes.index(size) <= bisect_left(sizes, limits.max_samples)
+        return sorted({min(size, limits.max_batch), most}) if holds_drafts else [min(size, limits.max_batch)]
 
     def variants(self, tokens: int, decode: bool) -> list[StepShape]:
         """Returns the shapes that between them hold every step of this size, cheapest first."""

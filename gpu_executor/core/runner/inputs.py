@@ -351,8 +351,8 @@ def sampled_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
     sampled = []
     for chunk in chunks:
         if chunk.sampling:
-            if chunk.num_sampled > 1:
-                sampled += [chunk._replace(ids=chunk.ids[:end]) for end in range(1 - chunk.num_sampled, 0)]
+            for end in range(1 - chunk.num_sampled, 0):
+                sampled.append(Chunk(*chunk[:3], chunk.ids[:end], *chunk[4:-1], chunk.num_sampled + end))
             sampled.append(chunk)
     return sampled
 
@@ -386,7 +386,7 @@ def _write_contexts(packed: bytearray, sections: AttentionSections, tiles: list[
 def _as_sequence(chunk: Chunk) -> tuple[int, int, list[Store]]:
     assert chunk.states is not None
     source, live, saves = chunk.states
-    return source, len(chunk.ids), [*saves, (len(chunk.ids), live)]
+    return source, len(chunk.ids), [*saves, (len(chunk.ids) + 1 - chunk.num_sampled, live)]
 
 
 def _kv_indices(chunk: Chunk, page_table: Sequence[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """Divides the device's memory among weights, activations, adapters, states and KV pages, before any is taken."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ _CPU_CACHE_BYTES = 2 * GIB  # for the pool and for the KV cache; pages that are 
 _LARGEST_POOL = (2**31 - 1) * table.UNIT
 _FP32_BYTES = 4
 _LOGIT_COPIES = 10  # about so many of the vocabulary, in fp32, for each request's logits and penalties
+_SPARE_LOGIT_COPIES = 2  # for the rows beyond those, which take neither penalties nor the likeliest tokens
+_MOST_SPARE_SAMPLES = 192  # beyond about 256 tokens, a step's time on an H100 grows with each
+_FEWEST_SPARE_SAMPLES = 32
+_TOKENS_FOR_EACH_SPARE = 32  # of a step's budget
 _CPU_STEP_TOKENS = 512
 # The last is still bound by arithmetic and not by reading weights, so a short step costs a prefill little speed.
 _GPU_STEP_TOKENS = (8192, 4096, 2048, 1024)
@@ -82,6 +87,7 @@ def plan_memory(
         step_tokens,
         rope_switch=switch if switch < pages.max_model_len else 0,
         states=states,
+        spare_samples=_spare_samples(settings, needs, step_tokens),
         **pages._asdict(),
     )
     pool_units = max(min(pool, _LARGEST_POOL) // table.UNIT, 1)
@@ -118,8 +124,16 @@ def _gpu_step_tokens(settings: RuntimeSettings, needs: ModelNeeds, left: int) ->
 def _activation_bytes(settings: RuntimeSettings, needs: ModelNeeds, step_tokens: int) -> int:
     """Returns a generous estimate. The largest step runs once at start, so a wrong one shows then, not under load."""
     token = max(_token_bytes(settings, layer, needs) for layer in needs.model.layers)
-    request = _LOGIT_COPIES * settings.max_vocab_size(needs.model.vocab_size) * _FP32_BYTES
-    return step_tokens * token + settings.max_batch * request
+    spare_samples = _spare_samples(settings, needs, step_tokens)
+    logit_rows = _LOGIT_COPIES * settings.max_batch + _SPARE_LOGIT_COPIES * spare_samples
+    return step_tokens * token + logit_rows * settings.max_vocab_size(needs.model.vocab_size) * _FP32_BYTES
+
+
+def _spare_samples(settings: RuntimeSettings, needs: ModelNeeds, step_tokens: int) -> int:
+    """Returns how many drafted tokens a full batch may have. A card with no room for long steps gets few."""
+    if not settings.speculation or settings.max_vocab_size(needs.model.vocab_size) > sys.maxunicode:
+        return 0  # the drafter holds each token as a character
+    return min(max(step_tokens // _TOKENS_FOR_EACH_SPARE, _FEWEST_SPARE_SAMPLES), _MOST_SPARE_SAMPLES)
 
 
 def _token_bytes(settings: RuntimeSettings, layer: Layer, needs: ModelNeeds) -> int:

@@ -129,10 +129,10 @@ class Runner:
         pages = limits.max_batch * pages_for(limits.max_model_len) * (2 if limits.window else 1)
         self._inputs = torch.zeros(longest + pages, dtype=torch.int32, device=self._device)
         # Each row has headroom for added tokens, so that adapters of any vocabulary share the graphs.
-        self.logits = pool.views[0].wide.new_full((limits.max_batch, sampler.max_vocab_size), -math.inf)
+        self.logits = pool.views[0].wide.new_full((limits.max_samples, sampler.max_vocab_size), -math.inf)
         self._is_headroom_written = False
         # A graph's own tensors are gone after its replay, so a prefill leaves its outputs' hidden states here.
-        self._output_states = self.logits.new_zeros((limits.max_batch, model.hidden_size))
+        self._output_states = self.logits.new_zeros((limits.max_samples, model.hidden_size))
         self._task_heads = TaskHeads(pool)
 
     # Running a step
@@ -269,7 +269,7 @@ class Runner:
             raise KernelFailure.of([*faults.values()])
 
     def record_on_first_use(self, capture: Capture) -> None:
-        """Replays a CPU's decode steps from recordings, which take the place of graphs."""
+        """Replays a CPU's short steps from recordings, which take the place of graphs."""
         shapes = GraphShapes(self.limits, bool(self._model.expert_layers), self._vectors, on_cpu=True)
         recordable = [shape for shape in shapes.all() if not shape.variant.extras]  # those call torch fallbacks
         self._graphs = Graphs({shape: self._layout(shape) for shape in recordable}, capture)

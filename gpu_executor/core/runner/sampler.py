@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class Sampler:
             for sampling in (plain, replace(plain, repetition_penalty=2)):
                 chunk = Chunk(NO_SLOT, 0, 0, [0], array("i"), sampling, History([0], [0]))
                 self.sample(logits[:1], [chunk], inputs, filters)
+        self.sample(logits[:1], [chunk._replace(ids=[0, 0], num_sampled=2)], inputs, filters)
         everything = Masks([0], np.full((1, mask_words(self.max_vocab_size)), -1, np.int32))
         biased = chunk._replace(sampling=Sampling(1, logit_bias=((0, 1.0),), top_logprobs=1, processed_logprobs=True))
         self.sample(logits[:1], [biased], inputs, filters, everything)
@@ -102,7 +104,11 @@ class Sampler:
                     self._remember(chunk.row, chunk.history)
             index = self._indices(penalized)
             rows = inputs.targets[index]
-            scores[index] = self._penalize(scores[index], self._seen[rows], [settings[n] for n in penalized])
+            seen = self._seen[rows]
+            drafts = self._drafts_before([chunks[n] for n in penalized])
+            if drafts is not None:
+                seen.scatter_add_(1, drafts.clamp(min=0), 2 * (drafts >= 0).int())
+            scores[index] = self._penalize(scores[index], seen, [settings[n] for n in penalized])
         if masks:
             self._mask(scores, chunks, masks)
         thresholds = None
@@ -110,7 +116,7 @@ class Sampler:
             thresholds = self._ops.find_thresholds(scores, inputs.temperatures, filters)
         sampled = self._ops.sample(logits, scores, thresholds, inputs, self.last_token_ids)
         if penalized:
-            self._seen[rows, self.last_token_ids[rows]] += 2
+            self._count(rows, sampled[index, 0].long().clamp(0, self.max_vocab_size - 1), drafts)
         if processed:
             index = self._indices(processed)
             logprobs = _processed_logprobs(scores, inputs.temperatures, thresholds, index)
@@ -151,10 +157,26 @@ class Sampler:
             scores.view(-1).index_add_(0, upload(indices, torch.int64, self._device), on_device)
 
     def _mask(self, scores: Tensor, chunks: Sequence[Chunk], masks: Masks) -> None:
-        indices = {chunk.row: index for index, chunk in enumerate(chunks)}
-        rows = upload([indices[row] for row in masks.rows], torch.int32, self._device)
+        indices = {chunk.row: count(index + 1 - chunk.num_sampled) for index, chunk in enumerate(chunks)}
+        rows = upload([next(indices[row]) for row in masks.rows], torch.int32, self._device)
         bits = pinned(torch.from_numpy(masks.bits), self._device).to(self._device, non_blocking=True)
         self._ops.mask_scores(scores, rows, bits)
+
+    def _drafts_before(self, chunks: Sequence[Chunk]) -> Tensor | None:
+        """Returns [chunks, most drafts]: the drafts that each sample comes after, the latest first and then -1."""
+        most = max(chunk.num_sampled for chunk in chunks) - 1
+        if not most:
+            return None
+        table = [[*reversed(chunk.drafts), *[-1] * (most + 1 - chunk.num_sampled)] for chunk in chunks]
+        return upload(table, torch.int64, self._device)
+
+    def _count(self, rows: Tensor, tokens: Tensor, drafts: Tensor | None) -> None:
+        """Counts the sampled tokens for their rows' penalties, except those that come after a wrong draft."""
+        counts = torch.full_like(rows, 2)
+        if drafts is not None:
+            earlier = torch.stack([tokens.roll(back + 1) for back in range(drafts.shape[1])], 1)
+            counts *= ((drafts == earlier) | (drafts < 0)).all(1)
+        self._seen.view(-1).index_add_(0, rows.long() * self.max_vocab_size + tokens, counts)
 
     def _remember(self, row: int, history: History) -> None:
         seen = self._seen[row].zero_().index_fill_(0, self._indices(history.prompt), 1)

@@ -64,7 +64,7 @@ class StateRoute(NamedTuple):
     """Which recurrent states a chunk reads and writes."""
 
     source: int  # the request's live state, or a saved one that its first chunk starts from
-    live: int  # it gets the state after the chunk
+    live: int  # it gets the state after the chunk, without the drafts
     saves: tuple[tuple[int, int], ...] = ()  # after how many of the chunk's tokens, and into which state
 
 
@@ -82,9 +82,16 @@ class Chunk(NamedTuple):
     states: StateRoute | None = None  # if the limits have states
     # Each chunk that has some of a `Pooling`'s positions carries it. An adapter that pools never samples.
     readout: Score | Pooling | None = None
-    # With more than one, the request has no penalties and no mask, and its next chunk cannot use `last_token_of`.
-    # A step samples at most `max_batch` positions in all.
+    # With more than one, all but one of its last so many tokens are drafts, and its next chunk cannot use
+    # `last_token_of`. A step samples at most `max_batch` positions, or else has at most `max_samples` tokens.
     num_sampled: int = 1
+
+    @property
+    def drafts(self) -> Sequence[int]:
+        return self.ids[len(self.ids) + 1 - self.num_sampled :]
+
+    def with_drafts(self, drafts: Sequence[int]) -> "Chunk":
+        return Chunk(*self[:3], [*self.ids, *drafts], *self[4:-1], 1 + len(drafts))  # `_replace` takes twice as long
 
     @property
     def pools_last_token(self) -> bool:
@@ -102,7 +109,7 @@ class Step(NamedTuple):
 class Masks(NamedTuple):
     """The tokens that constrained requests may sample."""
 
-    rows: list[int]  # of the requests
+    rows: list[int]  # of the requests; one stands here once for each position that it samples, in their order
     bits: np.ndarray  # int32 [rows, mask_words]: bit `token % 32` of word `token // 32`
 
 
@@ -179,6 +186,11 @@ class EngineLimits:
     all_layers_slide: bool = False  # then `kv_pages` hold nothing, and only keep count
     rope_switch: int = 0  # a longer sequence has other angles, from its first token on. 0 if none has
     states: int = 0  # recurrent ones, live and saved: none, or at least SPARE_STATES more than `max_batch`
+    spare_samples: int = 0  # rows of logits beyond `max_batch`, for drafted tokens
+
+    @property
+    def max_samples(self) -> int:
+        return self.max_batch + self.spare_samples
 
     def slides(self, window: int) -> bool:
         """Returns whether a layer with this window keeps its keys and values in the window's pages."""

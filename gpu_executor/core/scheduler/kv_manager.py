@@ -120,6 +120,13 @@ class KvManager:
         request.kv.capacity += PAGE_TOKENS
         return True
 
+    def grow_for_drafts(self, request: Request, count: int, spare: int) -> int:
+        """Returns for how many of `count` more tokens the request has room, if it leaves `spare` pages to others."""
+        end = request.num_scheduled_tokens
+        while request.kv.capacity < end + count and all(group.pool.available > spare for group in self.paged):
+            self.grow(request)
+        return min(count, request.kv.capacity - end)
+
     def advance(self, request: Request) -> None:
         """Offers the request's newly computed pages and states to later requests, and moves its window on."""
         kv = request.kv

@@ -1,12 +1,14 @@
 """Runs the engine's loop: takes commands, schedules and launches the next step, and only then collects the last one.
 
-A token that is still on the device is named by its request's row, so the device does not wait for the host.
+A token that is still on the device is named by its request's row, so the device does not wait for the host. Only
+while drafted tokens gain more than that is each step collected before the next is planned.
 """
 
 import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +70,8 @@ class Engine:
     def step(self, commands: list[Command]) -> list[Event]:
         """Takes the commands, launches at most one step, and returns the events. It waits only for the device."""
         now = self._clock()
+        if speculator := self.scheduler.speculator:
+            speculator.on_turn(now)
         for command in commands:
             self._handle(command, now)
             self.scheduler.wake()
@@ -75,9 +79,7 @@ class Engine:
             self._submit_compiled(now)
         previous = self._in_flight
         self._in_flight = None
-        # If the last step is done already, as it always is on a CPU, its tokens should not wait behind another.
-        tokens_are_waiting = previous is not None and previous.launched.done()
-        scheduled = None if tokens_are_waiting else self.scheduler.schedule(now)
+        scheduled = None if previous and self._goes_first(previous) else self.scheduler.schedule(now)
         if scheduled is None:
             self._collect(previous)
         else:
@@ -96,6 +98,17 @@ class Engine:
         events = self._outbox.copy()
         self._outbox.clear()
         return events
+
+    def _goes_first(self, previous: _InFlight) -> bool:
+        """Returns whether to collect the step before the next is planned.
+
+        If it is done already, as it always is on a CPU, its tokens should not wait behind another. Drafts need its
+        tokens, and if it has drafts itself, only its tokens say where its requests stand.
+        """
+        scheduled, launched = previous
+        speculator = self.scheduler.speculator
+        wants_drafts = speculator is not None and speculator.pays and not scheduled.has_prefill
+        return scheduled.has_drafts or wants_drafts or launched.done()
 
     def _launch(self, scheduled: ScheduledStep, previous: _InFlight | None) -> _InFlight:
         """Launches the step and collects the one before. Only token masks need that one's tokens first, and they are
@@ -117,21 +130,26 @@ class Engine:
             self.scheduler.collect(step.scheduled, step.launched.result())
 
     def _masks(self, scheduled: ScheduledStep) -> Masks | None:
-        matchers = {}
-        filtered = {}
+        rows: list[int] = []
+        matchers = []
+        filtered_rows: list[int] = []
+        filtered = []
         for request, chunk in scheduled.work:
             if not chunk.sampling or request.state is State.ENDED:
                 continue
             if request.matcher:
-                matchers[chunk.row] = request.matcher
+                rows += [chunk.row] * chunk.num_sampled
+                matchers += [request.matcher, *request.matchers_ahead[: chunk.num_sampled - 1]]
             elif request.token_filter:
-                words = self._grammars.mask_words
-                filtered[chunk.row] = request.token_filter.mask(request.tokens, request.prompt_length, words)
-        masks = self._grammars.masks(matchers) if matchers else None
+                mask = partial(
+                    request.token_filter.mask, request.tokens, request.prompt_length, self._grammars.mask_words
+                )
+                filtered_rows += [chunk.row] * chunk.num_sampled
+                filtered += [mask(chunk.drafts[:count]) for count in range(chunk.num_sampled)]
+        masks = self._grammars.masks(rows, matchers) if matchers else None
         if not filtered:
             return masks
-        rows, bits = masks or ([], ())
-        return Masks([*rows, *filtered], np.stack([*bits, *filtered.values()]))
+        return Masks([*rows, *filtered_rows], np.stack([*(masks.bits if masks else ()), *filtered]))
 
     def _submit_compiled(self, now: float) -> None:
         for submit, matcher in self._grammars.take_compiled():
@@ -150,7 +168,7 @@ class Engine:
                 self._grammars.cancel(command.request_id)
                 self._outbox.append(Ended(command.request_id, "cancelled"))
             case protocol.Cancel():
-                self.scheduler.cancel(command.request_id)
+                self.scheduler.cancel(command.request_id, command.answer_length)
             case protocol.Offer():
                 self.slots.offer(command)
             case protocol.FetchFailed():
@@ -162,6 +180,8 @@ class Engine:
                 self.slots.preload(command.keys)
             case protocol.Drop():
                 self.slots.drop(command.key)
+                if self.scheduler.speculator:
+                    self.scheduler.speculator.drop(command.key)
 
     def _snapshot(self) -> Snapshot:
         scheduler = self.scheduler

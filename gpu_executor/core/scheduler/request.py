@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -11,6 +10,8 @@ from gpu_executor.core.constraints.token_filter import TokenFilter
 from gpu_executor.core.runner.step import Chunk, History, Result, StateRoute
 from gpu_executor.core.scheduler.prompt_outputs import prompt_output_for
 from gpu_executor.core.scheduler.slot_pool import Slot
+from gpu_executor.core.speculation.drafter import Drafter
+from gpu_executor.core.speculation.habits import Habits
 from gpu_executor.protocol import EndReason, Event, Submit, Tokens
 from loradock.errors import Internal, LoradockError
 from loradock_kernels.table import NO_SLOT
@@ -91,7 +92,11 @@ class Request:
         self.started = False  # it has been admitted once, even if it waits again now
         self.rope_offset = 0  # see `EngineLimits.rope_switch`
         self.matcher: Matcher | None = None  # it has seen every collected token, so it outlasts a preemption
+        self.matchers_ahead: list[Matcher] = []  # one after each of the drafts in flight
         self.token_filter: TokenFilter | None = None
+        self.habits: Habits | None = None  # None if it gets no drafts
+        self.drafter: Drafter | None = None
+        self.num_accepted_tokens = 0
         self.prompt_output = prompt_output_for(submit)  # until it is sent
         # A later request like this one would compute the pooled positions again, so caching them would be a waste.
         pooling = submit.pooling
@@ -112,6 +117,11 @@ class Request:
     @property
     def num_scheduled_tokens(self) -> int:
         return self.num_computed_tokens + self.num_in_flight_tokens
+
+    @property
+    def has_last_token(self) -> bool:
+        """Returns whether the step being planned takes a token that the host knows, and not one still being sampled."""
+        return self.num_scheduled_tokens == len(self.tokens)
 
     @property
     def num_reusable_tokens(self) -> int:
@@ -160,18 +170,14 @@ class Request:
     def take_tokens(self, chunk: Chunk, result: Result, new: Tokens) -> EndReason | None:
         """Appends the chunk's sampled tokens to the request and to `new`. Returns why the request ends, if it does.
 
-        If several positions were sampled, all ids after the first of them were guesses. The first wrong guess and the
-        positions after it do not count as computed.
+        A sample that equals the draft at its position accepts that draft, and so makes the next sample count too.
         """
         sampling = self.sampling
-        matcher = self.matcher
-        if matcher is not None and matcher.error:  # no mask held this sample to the grammar
-            return "error"
-        guesses: Sequence[int] = ()
-        if chunk.num_sampled > 1:
-            guesses = chunk.ids[1 - chunk.num_sampled :]
-            self.num_computed_tokens -= len(guesses)
+        drafts = chunk.drafts if chunk.num_sampled > 1 else ()
         for index, (token, logprob) in enumerate(result.tokens[chunk.row]):
+            matcher = self.matcher
+            if matcher is not None and matcher.error:  # no mask held this sample to the grammar
+                return "error"
             if not math.isfinite(logprob):
                 return "error"
             self.tokens.append(token)
@@ -182,14 +188,14 @@ class Request:
             new.logprobs.append(logprob)
             if token in sampling.stop_token_ids:
                 return "stop"
-            if matcher is not None and not matcher.consume(token):
-                return "error" if matcher.error else "stop"
-            if len(self.tokens) == self.max_length:
-                return "length"
-            if index == len(guesses) or token != guesses[index]:
+            if index == len(drafts) or token != drafts[index]:
                 break
-            self.num_computed_tokens += 1
-        return None
+            self.num_accepted_tokens += 1
+            if matcher is not None:
+                self.matcher = self.matchers_ahead[index]
+        if matcher is not None and not matcher.consume(token):
+            return "error" if matcher.error else "stop"
+        return "length" if len(self.tokens) == self.max_length else None
 
     @property
     def grammar_error(self) -> LoradockError | None:

@@ -1,7 +1,8 @@
 """Plans each step under one token budget, and applies the step's result.
 
-Decoding requests go first, oldest first. The rest of the budget goes to prefills, in the queue's order. A step is
-planned while the one before it is still on the device, so a request can have tokens in flight.
+Decoding requests go first, oldest first. The rest of the budget goes to prefills, in the queue's order. What is left
+may go to drafted tokens. A step is planned while the one before it is still on the device, so a request can have tokens
+in flight.
 """
 
 import math
@@ -23,7 +24,8 @@ from gpu_executor.core.scheduler.queue import Group, Queue, least_served_first
 from gpu_executor.core.scheduler.request import NO_ROW, Request, State, Tenant, not_finite
 from gpu_executor.core.scheduler.slot_manager import LOOKAHEAD, SlotManager
 from gpu_executor.core.scheduler.slot_pool import Slot
-from gpu_executor.protocol import AdapterKey, Counters, Ended, EndReason, Event, Started, Submit, Tokens
+from gpu_executor.core.speculation.speculator import Speculator
+from gpu_executor.protocol import AdapterKey, Counters, Drafted, Ended, EndReason, Event, Started, Submit, Tokens
 from loradock.errors import LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
@@ -38,6 +40,9 @@ _by_slot_and_row = attrgetter("slot", "row")
 class ScheduledStep(NamedTuple):
     step: Step
     work: list[tuple[Request, Chunk]]
+    has_prefill: bool
+    has_drafts: bool
+    num_tokens: int
 
 
 @dataclass(slots=True)
@@ -45,6 +50,8 @@ class _StepBuilder:
     """A step while it is being planned."""
 
     budget: int  # tokens left
+    has_prefill: bool = False
+    has_drafts: bool = False
     work: list[tuple[Request, Chunk]] = field(default_factory=list)
     # A tenant has at most one prefill under way: it starts none before the last one is scheduled to its end.
     prefilling: dict[Tenant, Request] = field(default_factory=dict)
@@ -58,12 +65,13 @@ class _StepBuilder:
     def add_prefill(self, request: Request, chunk: Chunk) -> None:
         if num_tokens := len(chunk.ids):
             self.work.append((request, chunk))
+            self.has_prefill = True
             self.budget -= num_tokens
             request.is_decoding = chunk.position + num_tokens == len(request.tokens)
             request.num_in_flight_tokens += num_tokens
             request.tenant.num_served_tokens += num_tokens
 
-    def build(self) -> ScheduledStep:
+    def build(self, max_step_tokens: int) -> ScheduledStep:
         special = [
             slot
             for request, chunk in self.work
@@ -72,7 +80,9 @@ class _StepBuilder:
         extras = any(slot.extras for slot in special)
         experts = any(slot.experts for slot in special)
         chunks = sorted([chunk for _, chunk in self.work], key=_by_slot_and_row)
-        return ScheduledStep(Step(chunks, extras, experts), self.work)
+        return ScheduledStep(
+            Step(chunks, extras, experts), self.work, self.has_prefill, self.has_drafts, max_step_tokens - self.budget
+        )
 
 
 class _RoundPacer:
@@ -113,6 +123,7 @@ class Scheduler:
         self.queue = queue
         self.slots = slots
         self.kv = kv
+        self.speculator = Speculator(limits.rope_switch, kv.states is not None) if limits.spare_samples else None
         self.requests: dict[int, Request] = {}  # all that have not ended
         self.running: list[Request] = []  # oldest first
         self.num_masked = 0  # how many of `requests` need a token mask
@@ -130,14 +141,18 @@ class Scheduler:
         request.matcher = matcher
         request.token_filter = self._last_filter = TokenFilter.of(submit.sampling, self._last_filter)
         self._choose_rope_table(request)
+        if self.speculator:
+            self.speculator.open(request)
         self.requests[request.id] = request
         self.num_masked += request.is_masked
         if submit.adapter is not None:
             self.slots.count_request(submit.adapter)
         self.wake()
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, answer_length: int) -> None:
         if request := self.requests.get(request_id):
+            if self.speculator:
+                self.speculator.learn(request, answer_length)
             self._end(request, "cancelled")
 
     def fail_waiting(self, adapter: AdapterKey, error: LoradockError) -> None:
@@ -158,13 +173,16 @@ class Scheduler:
         for request in self.slots.displaced(self.running, now):
             self._preempt(request)
         self._schedule_decodes(step)
+        num_decodes = len(step.work)
         if not step.work or step.prefilling or self.slots.is_copying:
             self.wake()
         if not self._pacer.skips_round(now):
             refused = self.slots.run_round(now, len(self._free_rows), partial(self._schedule_prefills, step))
             for adapter, error in refused.items():
                 self.fail_waiting(adapter, error)
-        return step.build() if step.work else None
+        if self.speculator and num_decodes:
+            self._schedule_drafts(step, self.speculator, num_decodes)
+        return step.build(self._limits.max_step_tokens) if step.work else None
 
     def _schedule_decodes(self, step: _StepBuilder) -> None:
         """Adds one token of each decoding request. Every token passes through this loop, so it makes few calls."""
@@ -180,22 +198,23 @@ class Scheduler:
                 if position == kv.capacity and not request.num_in_flight_tokens:
                     self._grow(step, request)
                 continue
-            is_last_token_in_flight = position >= request.max_length - 1
-            if is_last_token_in_flight or step.budget == 0:
+            # A recurrent state has not taken in the drafts that the last step accepted, so those come again.
+            ids = request.tokens[position:] or (last_token_of(request.row),)
+            last = position + len(ids) - 1
+            is_last_token_in_flight = last >= request.max_length - 1
+            if is_last_token_in_flight or step.budget < len(ids):
                 continue
-            if position == rope_switch and not request.rope_offset:  # all its keys must be computed again
+            if last == rope_switch and not request.rope_offset:  # all its keys must be computed again
                 self._preempt(request)
                 continue
-            if position == kv.capacity and not self._grow(step, request):
+            if last == kv.capacity and not self._grow(step, request):
                 continue
-            is_on_device = position == len(request.tokens)
-            token = last_token_of(request.row) if is_on_device else request.tokens[position]
             slot = request.slot.index if request.slot else NO_SLOT
             chunk = Chunk(
                 slot,
                 request.row,
                 position,
-                (token,),
+                ids,
                 kv.page_table,
                 request.sampling,
                 None,
@@ -204,9 +223,28 @@ class Scheduler:
                 kv.state_route,
             )
             step.work.append((request, chunk))
-            step.budget -= 1
-            request.num_in_flight_tokens += 1
+            step.budget -= len(ids)
+            request.num_in_flight_tokens += len(ids)
             request.tenant.num_served_tokens += 1
+
+    def _schedule_drafts(self, step: _StepBuilder, speculator: Speculator, num_decodes: int) -> None:
+        """Lengthens the step's first chunks, which decode, by drafts. No request is preempted for their pages."""
+        limits = self._limits
+        narrow_room = min(limits.max_batch - len(step.work), step.budget)
+        num_tokens = limits.max_step_tokens - step.budget
+        room = max(narrow_room, min(limits.max_samples - num_tokens, step.budget))
+        drafts = speculator.plan([request for request, _ in step.work[:num_decodes]], room, narrow_room)
+        for index, (request, chunk) in enumerate(step.work[:num_decodes] if drafts else ()):
+            if (tokens := drafts.get(request)) is None or request.state is not _RUNNING:
+                continue
+            del tokens[self.kv.grow_for_drafts(request, len(tokens), spare=len(self.running)) :]
+            if request.matcher is not None:
+                request.matchers_ahead = request.matcher.after_each(tokens)
+                del tokens[len(request.matchers_ahead) :]
+            step.work[index] = request, chunk.with_drafts(tokens)
+            step.has_drafts |= bool(tokens)
+            step.budget -= len(tokens)
+            request.num_in_flight_tokens += len(tokens)
 
     def _grow(self, step: _StepBuilder, request: Request) -> bool:
         """Gives the request one more page, and preempts others for it if need be. Returns whether it has one."""
@@ -328,14 +366,17 @@ class Scheduler:
     def collect(self, scheduled: ScheduledStep, result: Result) -> None:
         """Hands a finished step's outputs to their requests, and its full pages to the prefix cache."""
         new = Tokens([], [], [], {})
+        drafted = Drafted([], [], [])
         endings: list[tuple[Request, EndReason]] = []
         for request, chunk in scheduled.work:
             num_tokens = len(chunk.ids)
             request.num_in_flight_tokens -= num_tokens
-            request.num_computed_tokens += num_tokens
+            request.num_computed_tokens += num_tokens + 1 - chunk.num_sampled  # without its drafts
             if request.state is not _ENDED:  # whatever was sampled past a request's end is dropped
                 reason = request.take_readout(chunk, result, self._outbox) if request.prompt_output else None
-                if chunk.sampling is not None and reason is None:
+                if chunk.num_sampled > 1:
+                    reason = self._take_drafted(request, chunk, result, new, drafted)
+                elif chunk.sampling is not None and reason is None:
                     reason = request.take_tokens(chunk, result, new)
                 kv = request.kv
                 if request.num_computed_tokens // PAGE_TOKENS > kv.num_published_pages or kv.restored_state is not None:
@@ -345,6 +386,13 @@ class Scheduler:
                     continue
             if request.state is not _RUNNING:
                 self._release_if_collected(request)
+        if self.speculator:
+            requests = 0 if scheduled.has_prefill else len(scheduled.work)
+            self.speculator.on_collected(requests, scheduled.num_tokens - requests)
+        if drafted.request_ids:
+            self._counters.drafted_tokens += sum(drafted.drafted)
+            self._counters.accepted_tokens += sum(drafted.accepted)
+            self._outbox.append(drafted)
         if new.request_ids:
             self._outbox.append(new)
         for request, reason in endings:
@@ -352,7 +400,23 @@ class Scheduler:
             if reason == "error" and (error := request.grammar_error) is None:
                 error = not_finite()
                 self.kv.withdraw(request)
+            elif self.speculator and error is None:
+                self.speculator.learn(request, len(request.tokens) - request.prompt_length)
             self._end(request, reason, error)
+
+    def _take_drafted(
+        self, request: Request, chunk: Chunk, result: Result, new: Tokens, drafted: Drafted
+    ) -> EndReason | None:
+        before = request.num_accepted_tokens
+        reason = request.take_tokens(chunk, result, new)
+        accepted = request.num_accepted_tokens - before
+        request.tenant.num_served_tokens += accepted
+        if self.kv.states is None:
+            request.num_computed_tokens += accepted
+        drafted.request_ids.append(request.id)
+        drafted.drafted.append(chunk.num_sampled - 1)
+        drafted.accepted.append(accepted)
+        return reason
 
     # Ending and preempting
 

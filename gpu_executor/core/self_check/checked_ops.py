@@ -314,7 +314,8 @@ class CheckedOps:
         actual = self._ops.sample(logits, scores, thresholds, inputs, last_token_ids)
         tokens = actual[:, :1].long()
         valid = bool(((tokens >= 0) & (tokens < logits.shape[1])).all())
-        stored = torch.equal(last_token_ids[inputs.targets.long()].long(), tokens[:, 0])
+        is_alone = (inputs.targets[:, None] == inputs.targets).sum(1) == 1  # after drafts, the host names the token
+        stored = torch.equal(last_token_ids[inputs.targets.long()].long()[is_alone], tokens[is_alone, 0])
         self._report.require("sample", describe(logits), valid and stored, "leaves no valid token for the next step")
         # Like experts, tokens can tie. Errors are those of a softmax, so they are measured beside the largest logit.
         noisy = reference.noisy_scores(scores, thresholds, inputs)

@@ -82,6 +82,19 @@ class Requests:
     def next_token(self, prompt: Chunk) -> Chunk:
         return self._without_old_pages(prompt._replace(position=prompt.position + len(prompt.ids), ids=[~prompt.row]))
 
+    def with_drafts(self, chunks: list[Chunk], count: int) -> list[Chunk]:
+        """Returns decode chunks with up to so many drafts in all, as far as their pages and the limits allow."""
+        limits = self._limits
+        count = min(count, min(limits.max_samples, limits.max_step_tokens) - len(chunks))
+        drafted = []
+        for index, chunk in enumerate(chunks):
+            end = min(len(chunk.page_table) * PAGE_TOKENS, limits.max_model_len)
+            end = min(end, limits.rope_switch) if limits.rope_switch and not chunk.rope_offset else end
+            own = max(min(-(-count // (len(chunks) - index)), end - chunk.position - 1), 0)
+            drafted.append(chunk._replace(ids=self._ids(1), history=None).with_drafts(self._ids(own)))
+            count -= own
+        return drafted
+
     def saving_and_restoring(self) -> list[Chunk]:
         """Returns the chunks of three steps of one request. They save states, and start from saved ones."""
         (prompt,) = self.prompts([NO_SLOT], [self._runtime.model.vocab_size], [2 * PAGE_TOKENS + 5])

@@ -10,6 +10,7 @@ import random
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ _LONG_PROMPT = 80  # without Triton; long enough for its context to be cut
 _LAST_TOKENS = 70  # of the context. No other step has from 65 to 256 rows, for which GEMMs have their own settings
 _STAND_IN_PAGES = 64  # for the earlier tokens of that context. They are copied aside, so they must be few
 _REPEATS = 3
+_DRAFTS_EACH = 12
 
 
 def run_self_check(runtime: Runtime, host_cache: mmap.mmap, report: Report | None = None) -> tuple[Runtime, Report]:
@@ -129,6 +131,8 @@ class _Steps:
         many = max(vectors, tuning.VECTORS.min_adapters)
         if self._most_adapters >= vectors:
             self._serve(usual | {f"narrow {n}": made_up.narrow() for n in range(many - 2)}, (1,))
+        if runtime.limits.spare_samples:
+            self._check_drafts(usual | {"vocabulary": vocabulary["vocabulary"]})
         if runtime.states:
             self._save_and_restore()
         self._reach(runtime.limits.max_model_len, _LAST_TOKENS)  # where positions and page tables are at their largest
@@ -170,6 +174,23 @@ class _Steps:
                     self._requests.poison_pages(prompts)
                     self._prefill_and_decode(prompts, group, repeat)
 
+    def _check_drafts(self, adapters: dict[str, PackedAdapter]) -> None:
+        """Checks a few drafts, and then more than a batch has rows. Every drafted row needs its request's adapter."""
+        requests = self._requests
+        for group in self._loading.rounds(adapters, self._most_adapters):
+            with self._loading.loaded(group) as slots:
+                count = max(self._runtime.limits.max_batch // _DRAFTS_EACH + 1, len(slots) + 1)
+                own_slots = [*islice(cycle([*slots, NO_SLOT]), count)]
+                vocab_size = min(self._runtime.model.vocab_size, *(one.on_device.vocab_size for one in group))
+                prompts = requests.prompts(own_slots, [vocab_size] * count, (2,))
+                with requests.preserved(prompts):
+                    requests.poison_pages(prompts)
+                    self._run(self._checked_runner, self._step(prompts, group))
+                    following = [requests.next_token(chunk) for chunk in prompts]
+                    for drafts in (len(prompts), count * _DRAFTS_EACH):
+                        with requests.preserved(prompts):
+                            self._compare_step(requests.with_drafts(following, drafts), group, repeat=False)
+
     def _save_and_restore(self) -> None:
         chunks = self._requests.saving_and_restoring()
         with self._requests.preserved(chunks[:1]):
@@ -194,10 +215,12 @@ class _Steps:
             left = any(tensor.any() for tensor in self._requests.states(prompts))
             self._report.require("zeroing a state", f"{len(prompts)} requests", not left, "leaves values behind")
 
-    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter], repeat: bool) -> None:
+    def _step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter]) -> Step:
         extras = any(adapter.on_device.extras for adapter in adapters)
-        experts = any(adapter.on_device.experts for adapter in adapters)
-        step = Step(chunks, extras, experts)
+        return Step(chunks, extras, experts=any(adapter.on_device.experts for adapter in adapters))
+
+    def _compare_step(self, chunks: list[Chunk], adapters: Sequence[MadeUpAdapter], repeat: bool) -> None:
+        step = self._step(chunks, adapters)
         tokens = sum(len(chunk.ids) for chunk in chunks)
         end = max(chunk.position + len(chunk.ids) for chunk in chunks)
         shapes = f"{tokens} tokens up to position {end - 1}, {len(adapters)} adapters"
@@ -258,7 +281,7 @@ class _Steps:
         runner.logits[:, : self._runtime.model.vocab_size] = math.nan
         launched = runner.sample(runner.forward(step), self._masks(step))
         launched.result()
-        return runner.logits[: len(step.chunks)].clone(), launched.replayed
+        return runner.logits[: sum(chunk.num_sampled for chunk in step.chunks)].clone(), launched.replayed
 
     def _masks(self, step: Step) -> Masks | None:
         """Returns a mask that allows the last request of a decode step a random half of the tokens."""
@@ -266,7 +289,8 @@ class _Steps:
             return None
         words = mask_words(self._runner.sampler.max_vocab_size)
         bits = np.frombuffer(random.Random(0).randbytes(4 * words), np.int32)
-        return Masks([step.chunks[-1].row], bits[None].copy())
+        last = step.chunks[-1]
+        return Masks([last.row] * last.num_sampled, np.tile(bits, (last.num_sampled, 1)))
 
     def _require_finite(self, logits: Tensor, shapes: str) -> None:
         """Requires finite logits.

@@ -276,6 +276,8 @@ class Front:
         match event:
             case protocol.Tokens():
                 self._generations.on_tokens(event)
+            case protocol.Drafted():
+                self._generations.on_drafted(event)
             case protocol.Started():
                 self._generations.on_started(event)
                 self._scorings.on_started(event)
@@ -324,6 +326,8 @@ class Front:
         gauge("known_adapters", "Adapters that the front keeps a record of.", lambda: len(self._adapters.records))
         counter("pull_retries", "Pulls that were cut or damaged, and tried again.", lambda: self._loader.retries)
         counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)
+        counter("drafted_tokens", "Tokens guessed and checked ahead.", lambda: self._snapshot.counters.drafted_tokens)
+        counter("accepted_tokens", "Drafted tokens that were right.", lambda: self._snapshot.counters.accepted_tokens)
         gauge("states", "Recurrent states that fit, live and saved.", lambda: self.ready.states)
         gauge(
             "saved_states", "Recurrent states that later requests can start from.", lambda: self._snapshot.saved_states

@@ -17,7 +17,7 @@ from gpu_executor.front.service.replies import MESSAGE_TOKENS, OpenGeneration, O
 from gpu_executor.front.service.requests import CheckedRequest
 from gpu_executor.front.structure.sets import SetFilter
 from gpu_executor.front.text.detokenizer import Detokenizer
-from gpu_executor.protocol import AdapterKey, Cancel, Command, Ended, PromptLogprobs, Started, Submit, Tokens
+from gpu_executor.protocol import AdapterKey, Cancel, Command, Drafted, Ended, PromptLogprobs, Started, Submit, Tokens
 from loradock.errors import Internal, LoradockError, ResourceExhausted
 
 # A third of a core, at the 110 microseconds that a message was measured to take. It leaves 32 streams a message for
@@ -111,7 +111,8 @@ class Generations:
                 self._fail(generation, error)
                 continue
             sample.unsent_tokens.append((token_id, logprob, part, step.top.get(index)))
-            first = not sample.last_token_at
+            sample.num_tokens += 1
+            first = sample.num_tokens == 1
             if first:
                 self._metrics.first_token.observe(now - generation.arrived)
                 if generation.first_token_seconds is None:
@@ -122,7 +123,7 @@ class Generations:
             generation.generated_tokens += 1
             counted += 1
             if sample.is_complete:
-                self._send(Cancel(request_id))
+                self._send(Cancel(request_id, sample.num_tokens))
                 self.on_ended(Ended(request_id, "stop"))
             elif generation.waiter:
                 if (first and generation.streaming) or len(sample.unsent_tokens) >= MESSAGE_TOKENS:
@@ -134,6 +135,12 @@ class Generations:
         self._metrics.generated_tokens.inc(counted)
         if self._due and not self._round:
             self._round = asyncio.get_running_loop().call_later(self._next_round_at - now, self._wake_due)
+
+    def on_drafted(self, step: Drafted) -> None:
+        for request_id, drafted, accepted in zip(*step, strict=True):
+            if sample := self._samples.get(request_id):
+                sample.generation.drafted_tokens += drafted
+                sample.generation.accepted_tokens += accepted
 
     def on_started(self, event: Started) -> None:
         self._metrics.queue_wait.observe(event.queue_seconds)

@@ -36,6 +36,7 @@ class OpenSample:
     is_constrained: bool
     sets: SetFilter | None = None
     unsent_tokens: list[_Token] = field(default_factory=list)
+    num_tokens: int = 0
     last_token_at: float = 0.0
     tail: list[str | Delta] = field(default_factory=list)  # what was kept back until the end
     finish_reason: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
@@ -89,6 +90,8 @@ class OpenGeneration:
         self.request_ids: list[int] = []
         self.open_samples: list[OpenSample] = []  # the samples whose end has not gone into a message
         self.cached_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self.generated_tokens = 0  # also those that the client has left before reading
         self.first_token_seconds: float | None = None  # after it arrived, for the first of its samples
         self.prompt_logprobs: PromptLogprobs | None = None  # until they are sent
@@ -125,6 +128,8 @@ class OpenGeneration:
             message.usage.completion_tokens = self._completion_tokens
             message.usage.cached_tokens = self.cached_tokens
             message.usage.reasoning_tokens = self._reasoning_tokens
+            message.usage.drafted_tokens = self.drafted_tokens
+            message.usage.accepted_tokens = min(self.accepted_tokens, self._completion_tokens)  # some may pass a stop
         return message
 
     async def whole_reply(self) -> pb.GenerateResponse:

@@ -60,9 +60,8 @@ def test_several_sampled_positions_give_the_tokens_of_as_many_steps_up_to_a_wron
     result = run(engine, chunk(NO_SLOT, 0, PROMPT[:3], Sampling(1)), guessing)
 
     request = Request(Submit(0, "default", None, PROMPT, sampling), Tenant("default", 0, 0), 0, 0.0)
-    request.num_computed_tokens = len(guessing.ids)
     new = Tokens([], [], [], {})
     assert request.take_tokens(guessing, result, new) is None
     assert new.token_ids == expected.tokens[: right_guesses + 1]
     assert new.logprobs == pytest.approx(expected.logprobs[: right_guesses + 1], abs=1e-3)
-    assert request.num_computed_tokens == len(PROMPT) + right_guesses
+    assert request.num_accepted_tokens == right_guesses

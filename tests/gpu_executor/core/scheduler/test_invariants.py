@@ -11,7 +11,7 @@ from gpu_executor import protocol
 from gpu_executor.core.runner.step import NO_PAGE
 from gpu_executor.core.scheduler.request import State
 from loradock.errors import Unavailable
-from tests.support.simulated import BASE, VOCABULARY, SimulatedEngine, solo_answer, solo_pooled
+from tests.support.simulated import BASE, HABITUAL, VOCABULARY, SimulatedEngine, solo_answer, solo_pooled
 
 SIZES = [100, 100, 250, 400, 650, 100, 1200]
 BROKEN = 5
@@ -67,6 +67,7 @@ class EngineMachine(RuleBasedStateMachine):
         eviction=st.sampled_from(["lru", "fifo"]),
         prefix_cache=st.booleans(),
         spare_states=st.sampled_from([0, 0, 0, 2, 3, 20]),
+        spare_samples=st.sampled_from([0, 3, 32, 32]),
         window=st.sampled_from([(0, 0), (0, 0), (5, 3), (16, 5), (20, 4), (33, 12), (9, 40)]),
         rope_switch=st.sampled_from([0, 0, 32, 41]),
         owners=st.sampled_from(OWNERS),
@@ -102,13 +103,15 @@ class EngineMachine(RuleBasedStateMachine):
             tenant = self.owners[adapter]
         stops = frozenset(range(0, VOCABULARY, 10) if stop else ())
         options = {"stop_token_ids": stops, "prompt_logprobs": scores, "adapter_from": adapter_from}
-        options |= others
+        options |= others | {"seed": HABITUAL}
         if samples == 1:
             answers = [self.front.submit(prompt, adapter, length, tenant, **options)]
         else:
             answers = self.front.submit_samples(samples, prompt, adapter, length, tenant, **options)
         for seed, answer in enumerate(answers):
-            solo = solo_answer(prompt, BASE if adapter is None else adapter, length, stops, seed, adapter_from)
+            solo = solo_answer(
+                prompt, BASE if adapter is None else adapter, length, stops, HABITUAL + seed, adapter_from
+            )
             self.expected.append((answer, adapter, solo, range(1, len(prompt)) if scores and seed == 0 else None))
 
     @precondition(lambda self: self.expected)

@@ -71,7 +71,7 @@ def start(schema, **own):
 
 
 def allowed(matcher):
-    bits = CONSTRAINTS.masks({0: matcher}).bits
+    bits = CONSTRAINTS.masks([0], [matcher]).bits
     assert matcher.error is None
     return np.unpackbits(bits.view(np.uint8), bitorder="little").nonzero()[0].tolist()
 
@@ -289,7 +289,7 @@ def fill(rule):
     steps = [(WORD + 2, 3), (TOKENIZER.token_to_id("a"), 1)]
     # Single characters make llguidance build the most states.
     for token, size in steps[rule["maxLength"] <= MAX_COUNTED_LENGTH :]:
-        while CONSTRAINTS.masks({0: matcher}).bits[0, token // 32] >> token % 32 & 1:
+        while CONSTRAINTS.masks([0], [matcher]).bits[0, token // 32] >> token % 32 & 1:
             assert matcher.error is None
             matcher.consume(token)
             length += size
