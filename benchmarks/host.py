@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ from benchmarks.report import Row, finish
 from benchmarks.workloads import Request, Setup, start_engine, without_gpu
 from gpu_executor import wire
 from gpu_executor.core.runner import startup
+from gpu_executor.core.speculation.speculator import MAX_DRAFTS
 from gpu_executor.protocol import AdapterKey, Cancel
 from loradock.formats.device_adapter import DeviceAdapter, DeviceTarget
 from loradock.model.families import describe
@@ -27,9 +29,11 @@ ANSWER_TOKENS = 1000
 _DEFAULTS = {"prefix_cache": True, "speculation": True}
 
 
-def start(folder: Path, setup: Setup, tenants: int = 1, **settings: object) -> LocalEngine:
+def start(
+    folder: Path, setup: Setup, tenants: int = 1, is_predictable: bool = False, **settings: object
+) -> LocalEngine:
     """Starts an engine with an adapter for each request. Those that never get a slot reuse the others' bytes."""
-    with mock.patch.object(startup, "start_runtime", idle_runtime):
+    with mock.patch.object(startup, "start_runtime", partial(idle_runtime, is_predictable=is_predictable)):
         engine = start_engine(write_config(folder, setup.config), setup, overlap=True, **(_DEFAULTS | settings))
     for number in range(RUNNING):
         engine.add_packed(number, random_adapter(engine.runtime.model, number))
@@ -57,11 +61,15 @@ def turn_times(engine: LocalEngine, setup: Setup, queued: Iterable[int] = (), **
         engine.turn()
     gc.freeze()  # as the engine's process does
     times = []
-    while max(len(answer.tokens) for answer in answers) < ANSWER_TOKENS - 2:
-        began = time.thread_time()
+    spent = 0.0
+    while max(len(answer.tokens) for answer in answers) < ANSWER_TOKENS - 2 - MAX_DRAFTS:
+        began, steps = time.thread_time(), engine.engine.counters.steps
         events = engine.engine.step([])
         wire.encode(events)
-        times.append((time.thread_time() - began) * 1e3)
+        spent += time.thread_time() - began
+        if engine.engine.counters.steps > steps:  # a step with drafts takes two turns
+            times.append(spent * 1e3)
+            spent = 0.0
         for event in events:
             engine.receive(event)
     gc.unfreeze()
@@ -89,6 +97,12 @@ def rows(folder: Path) -> Iterator[Row]:
     engine = start(folder, setup, TENANTS, max_batch=2 * RUNNING, slot_wait=0, slot_drain=3600)
     absent = range(RUNNING, RUNNING + WAITING)
     yield step_row("1,000 of 4 tenants waiting for slots, on an adapter each", turn_times(engine, setup, absent))
+
+    # Under a clock that counts turns, drafts seem to cost nothing, so each step has as many as fit.
+    engine = start(folder, setup, is_predictable=True, seconds_per_turn=0.01)
+    mean = statistics.mean(turn_times(engine, setup))
+    tokens = engine.runner.limits.max_samples
+    yield Row(f"The same with drafts, for {tokens} tokens", mean, "ms", remark=f"{mean * RUNNING / tokens:.2f} for 64")
 
     shape = describe(LLAMA_8B)
     for dtype in ("BF16", "F8_E4M3"):

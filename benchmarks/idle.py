@@ -22,14 +22,15 @@ from gpu_executor.settings import RuntimeSettings
 _start_runtime = startup.start_runtime
 
 
-def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any) -> Runtime:
-    """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards."""
-    sampled = torch.zeros((settings.max_batch, 2))
+def idle_runtime(settings: RuntimeSettings, host_cache: mmap.mmap, *args: Any, is_predictable: bool = False) -> Runtime:
+    """Inputs are packed and copied, and results read, as for any replayed graph. Tokens count upwards,
+    unless `is_predictable` is set: they then stay the same, so that every draft is right."""
+    sampled = torch.zeros((settings.max_batch + 256, 2))
     hidden = torch.zeros(())
     decoder = SimpleNamespace(embed=lambda *args: None, forward=lambda *args: hidden, logits=lambda *args: None)
 
     def sample(logits: torch.Tensor, *args: object) -> torch.Tensor:
-        sampled[:, 0].add_(1).remainder_(runtime.model.vocab_size)
+        sampled[:, 0].add_(int(not is_predictable)).remainder_(runtime.model.vocab_size)
         return sampled[: len(logits)].clone()
 
     ops = SimpleNamespace(sample=sample, find_thresholds=lambda *args: None, mask_scores=lambda *args: None)

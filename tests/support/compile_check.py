@@ -177,6 +177,12 @@ def traffic(runner, has_experts):
                     )
                 )
             runner.sample(runner.forward(Step(sorted(chunks), extras, experts=has_experts and slots[0] == 0)))
+    for count, drafts in ((1, 1), (3, 6), (64, 2)):
+        chunks = [
+            Chunk(row, row, 3, [7], pages, samplings[row % 4], None, pages, states=StateRoute(row, row))
+            for row in range(count)
+        ]
+        runner.sample(runner.forward(Step([chunk.with_drafts([7] * drafts) for chunk in chunks], extras=count == 3)))
 
 
 def main(capability, case, disassemble):

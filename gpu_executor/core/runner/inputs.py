@@ -253,7 +253,7 @@ class Layout:
             elif chunk.pools_last_token:
                 pooled_indices.append(len(ids) - 1)
         output_indices += pooled_indices
-        sampled = sampled_chunks(chunks)
+        sampled = [chunk for chunk in chunks if chunk.sampling for _ in range(chunk.num_sampled)]
         packed = bytearray().join([self._blank, *[chunk.page_table for chunk in chunks]])
         self.ids.write(packed, ids)
         self.positions.write(packed, positions)
@@ -265,7 +265,8 @@ class Layout:
         if self._limits.window:
             self._add_window_pages(packed, chunks)
         if (seeds := _seeds(sampled)) is not None:
-            self._write_random_keys(packed, seeds, [chunk.position + len(chunk.ids) - 1 for chunk in sampled])
+            outputs = zip(output_indices, sampled, strict=False)
+            self._write_random_keys(packed, seeds, [positions[index] - chunk.rope_offset for index, chunk in outputs])
         return packed
 
     def _pack_decode(self, chunks: Sequence[Chunk]) -> bytearray:

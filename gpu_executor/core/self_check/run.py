@@ -132,7 +132,8 @@ class _Steps:
         if self._most_adapters >= vectors:
             self._serve(usual | {f"narrow {n}": made_up.narrow() for n in range(many - 2)}, (1,))
         if runtime.limits.spare_samples:
-            self._check_drafts(usual | {"vocabulary": vocabulary["vocabulary"]})
+            self._check_drafts(usual)
+            self._check_drafts({"vocabulary": vocabulary["vocabulary"]})
         if runtime.states:
             self._save_and_restore()
         self._reach(runtime.limits.max_model_len, _LAST_TOKENS)  # where positions and page tables are at their largest

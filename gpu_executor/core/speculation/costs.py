@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 # Before anything is measured, drafts look cheap, since only steps that have some can show otherwise.
 _FIRST_FIXED, _FIRST_PER_TOKEN = 0.02, 0.1
-_FIRST_WEIGHTS = 2.0, 0.3  # how many steps those two count as, of one further token for each request
+_DEAREST_FIRST = 0.8
+_FIRST_WEIGHTS = 2.0, 0.1  # how many steps those two count as, of one further token for each request
 _KEPT_BY_A_SAMPLE = 0.98
 _KEPT_BY_A_PLAIN_STEP = 0.999  # so that drafts which once looked too dear are tried again
 _NEW_SIZE_WEIGHT = 0.1  # the first step of a size may have to record or capture its graph
@@ -28,9 +29,10 @@ class Cost(NamedTuple):
 class _Fit:
     """Fits a line by least squares, and forgets old samples in favour of the first estimate."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_per_token: float) -> None:
+        self._first_per_token = first_per_token
         self._sums = [0.0] * 5  # of 1, x, x * x, y and x * y
-        self.cost = Cost(_FIRST_FIXED, _FIRST_PER_TOKEN)
+        self.cost = Cost(_FIRST_FIXED, first_per_token)
 
     def add(self, x: float, y: float, weight: float, kept: float) -> None:
         terms = (1, x, x * x, y, x * y)
@@ -39,7 +41,7 @@ class _Fit:
         ones += _FIRST_WEIGHTS[0]
         ys += _FIRST_WEIGHTS[0] * _FIRST_FIXED
         squares += _FIRST_WEIGHTS[1]
-        products += _FIRST_WEIGHTS[1] * _FIRST_PER_TOKEN
+        products += _FIRST_WEIGHTS[1] * self._first_per_token
         per_token = (ones * products - xs * ys) / (ones * squares - xs * xs)
         fixed = (ys - per_token * xs) / ones
         self.cost = Cost(fixed, max(per_token, 0.0)) if fixed > 0 else Cost(0.0, max(products / squares, 0.0))
@@ -51,7 +53,7 @@ class StepCosts:
         self._steps = 0
         self._plain: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=3))  # by the number of requests
         self._plain_at: dict[int, int] = {}
-        self._fits: dict[int, _Fit] = defaultdict(_Fit)  # by the load's power of two
+        self._fits: dict[int, _Fit] = {}  # by the load's power of two
         self._sizes: set[int] = set()
 
     def at(self, requests: int) -> Cost:
@@ -77,4 +79,9 @@ class StepCosts:
         self._sizes.add(size)
 
     def _fit(self, requests: int) -> _Fit:
-        return self._fits[(requests - 1).bit_length()]
+        """Returns the fit for this load. A new one starts from the lighter loads, at which drafts are no dearer."""
+        load = (requests - 1).bit_length()
+        if load not in self._fits:
+            lighter = [fit.cost.per_token for other, fit in self._fits.items() if other < load]
+            self._fits[load] = _Fit(min(max([_FIRST_PER_TOKEN, *lighter]), _DEAREST_FIRST))
+        return self._fits[load]

@@ -40,43 +40,46 @@ class Drafter:
             self._take(as_text(tokens[len(self._text) :]))
         text, habits = self._text, self.habits
         rates = habits.rates
-        tail, match, chance = text[-_TAIL:], self._match, 1.0
-        draft = Draft([], [])
-        self._guesses = []
+        tail, (end, length), chance = text[-_TAIL:], self._match, 1.0
+        drafted: list[str] = []
+        chances = []
+        guesses = self._guesses = []
         for index in range(limit):
-            end, length = match
-            own = (text[end], _KIND_OF_LENGTH[length]) if length else NO_GUESS
+            own = NO_GUESS
+            if length:  # a match may run on into the draft, as it does in a loop
+                own = text[end] if end < len(text) else drafted[end - len(text)], _KIND_OF_LENGTH[length]
             usual = habits.guess(tail)
             token, kind = own if rates[own[1]] > rates[usual[1]] else usual
             if index < len(forced):  # the sources are not measured where they are not needed
-                token, own, usual = chr(forced[index]), NO_GUESS, NO_GUESS
+                token = chr(forced[index])
+                guesses.append((token, NO_GUESS, NO_GUESS))
             else:
                 chance *= rates[kind]
-            self._guesses.append((token, own, usual))
+                guesses.append((token, own, usual))
             if chance < least_chance or not token:
                 break
-            draft.tokens.append(ord(token))
-            draft.chances.append(chance)
+            drafted.append(token)
+            chances.append(chance)
             tail = tail[1 - _TAIL :] + token
-            match = self._follow(match, token) or self._search(tail)
-        return draft
+            end, length = (end + 1, length + (length < _TAIL)) if token == own[0] else self._search(tail)
+        return Draft([*map(ord, drafted)], chances)
 
     def _take(self, new: str) -> None:
         """Measures the last guesses by the tokens that came, and moves the match on."""
-        for token, (chosen, *guesses) in zip(new, self._guesses, strict=False):
-            for guessed, kind in guesses:
-                if guessed:
-                    self.habits.record(kind, guessed == token)
+        record = self.habits.record
+        for token, (chosen, own, usual) in zip(new, self._guesses, strict=False):
+            if own[0]:
+                record(own[1], own[0] == token)
+            if usual[0]:
+                record(usual[1], usual[0] == token)
             if chosen != token:
                 break
         self._text += new
-        self._match = self._follow(self._match, new) or self._search(self._text[-_TAIL:])
-
-    def _follow(self, match: tuple[int, int], new: str) -> tuple[int, int] | None:
-        end, length = match
-        if length and self._text.startswith(new, end, -1):
-            return end + len(new), min(length + len(new), _TAIL)
-        return None
+        end, length = self._match
+        if length and self._text.startswith(new, end):
+            self._match = end + len(new), min(length + len(new), _TAIL)
+        else:
+            self._match = self._search(self._text[-_TAIL:])
 
     def _search(self, tail: str) -> tuple[int, int]:
         """Returns the last of the longest matches. It reads the text at most once, as a longer match is no later."""

@@ -5,6 +5,7 @@ wait is paid for out of what drafts have lately been expected to gain. When noth
 a few requests of each step are looked at with the tokens that they had a step earlier, to see whether that changes.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -15,6 +16,7 @@ from gpu_executor.core.speculation.habits import LONGEST_CONTEXT, HabitStore, Ow
 from gpu_executor.protocol import AdapterKey
 
 MAX_DRAFTS = 15  # of one request in one step
+_LARGEST_SHARE = 1.5  # of the room for drafts, in even shares; longer drafts would mostly be made for nothing
 _LEAST_CHANCE = 0.1  # below it, a draft is not worth the host's own time
 _HOST_SECONDS = 0.001  # by which a step gets longer if the host waits for it: the target of the `host` benchmark
 _MOST_CREDIT = 0.5  # in steps
@@ -79,10 +81,11 @@ class Speculator:
         if self._reruns_drafts:
             per_token /= max(1 - per_token, 0.01)
         least_chance = max(per_token, _LEAST_CHANCE)
+        longest = min(MAX_DRAFTS, room, math.ceil(_LARGEST_SHARE * room / len(decoding)))
         drafts = {
             request: draft
             for request in self._looked_at(decoding)
-            if (draft := self._draft(request, least_chance, room)).tokens
+            if (draft := self._draft(request, least_chance, longest)).tokens
         }
         if any(request.sampling.copies_logits for request in drafts):
             room = narrow_room
@@ -110,10 +113,10 @@ class Speculator:
         self._next_scouted = first + _SCOUTED_REQUESTS
         return decoding[first : self._next_scouted]
 
-    def _draft(self, request: Request, least_chance: float, room: int) -> Draft:
+    def _draft(self, request: Request, least_chance: float, longest: int) -> Draft:
         """Returns a draft after each of whose tokens the request could still sample one."""
         tokens, matcher = request.tokens, request.matcher
-        limit = min(MAX_DRAFTS, room, request.max_length - len(tokens) - 1)
+        limit = min(longest, request.max_length - len(tokens) - 1)
         if self._rope_switch and not request.rope_offset:
             limit = min(limit, self._rope_switch - len(tokens))
         if request.habits is None or limit <= 0 or (matcher and matcher.is_slow):
@@ -121,9 +124,9 @@ class Speculator:
         if request.drafter is None:
             request.drafter = Drafter(request.habits, tokens)
         draft = request.drafter.draft(tokens, matcher.forced_tokens() if matcher else (), least_chance, limit)
-        if not draft.tokens:
-            return draft
         stops = request.sampling.stop_token_ids
+        if not draft.tokens or (matcher is None and stops.isdisjoint(draft.tokens)):
+            return draft
         kept = list(takewhile(lambda token: token not in stops, draft.tokens))
         count = matcher.count_allowed(kept) if matcher else len(kept)
         return Draft(kept[:count], draft.chances[:count])

@@ -250,6 +250,17 @@ def test_every_step_has_a_graph_whose_tables_hold_it(data, max_batch, max_slots,
         assert layout.tiles.view(packed)[:, 2].sum() == (0 if one.variant.vectors else adapted)
 
 
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.data(), st.integers(1, 80), st.sampled_from([32, 100, 192]), st.sampled_from([40, 512, 8192]), st.booleans())
+def test_every_step_with_drafts_has_a_graph_with_enough_outputs(data, max_batch, spare, step_tokens, on_cpu):
+    limits = EngineLimits(max_batch, 64, step_tokens, 4096, 10_000, spare_samples=spare)
+    tokens = data.draw(st.integers(2, min(limits.max_samples, step_tokens, 64 if on_cpu else 2048)))
+    requests = data.draw(st.integers(1, min(max_batch, 64, tokens - 1)))
+    shape = StepShape(tokens, tokens, False, Variant(requests))
+    padded = GraphShapes(limits, False, CHOICES.vectors(), on_cpu).padded(shape)
+    assert tokens <= padded.samples <= limits.max_samples and padded.variant.covers(shape.variant)
+
+
 DECODERS = st.tuples(st.integers(-1, 2), st.integers(0, 700), st.sampled_from([None, 0.0, 0.7, 1.0]), st.booleans())
 
 

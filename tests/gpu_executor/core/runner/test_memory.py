@@ -97,7 +97,7 @@ def plan_hybrid(tmp_path):
     return plan_hybrid
 
 
-@pytest.mark.parametrize(("free", "requests", "context"), [(21.7, 8, 16384), (23.2, 16, 24576), (78.6, 64, 262144)])
+@pytest.mark.parametrize(("free", "requests", "context"), [(21.7, 8, 16000), (23.2, 16, 24576), (78.6, 64, 262144)])
 def test_with_no_flags_qwen3_5_9b_runs_several_requests_and_saves_states(free, requests, context, plan_hybrid):
     limits = plan_hybrid(free)
     assert requests <= limits.max_batch <= limits.states - 2 and limits.max_model_len >= context

@@ -72,7 +72,7 @@ def test_heads_equal_peft_alone_beside_generation_in_chunks_and_from_the_cache(f
             Reference(model, adapter).assert_greedy(answer.prompt, answer.tokens, answer.logprobs)
         assert engine.engine.scheduler.kv.num_used_pages == 0
     cached = [answer.started.cached_tokens for _, answer in pooled[:3]]
-    assert cached == [0 if family == "qwen3_5" else 144, 0, 0]
+    assert cached == [144, 0, 0]
 
 
 @pytest.mark.parametrize("first", [0, 70])

@@ -52,7 +52,7 @@ def start(start, device):
     def start_if_possible(*args, **settings):
         if device == "cuda" and "fp8" in settings.values() and torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("needs compute capability 8.9")
-        return start(*args, **settings)
+        return start(*args, speculation=True, **settings)
 
     return start_if_possible
 
@@ -317,6 +317,14 @@ def test_a_state_that_is_not_zeroed_is_caught(start, tiny_hybrid):
     engine = start(model=tiny_hybrid)
     engine.runner.states.clear = lambda row: None
     assert_caught(engine, "zeroing a state leaves values behind")
+
+
+def test_a_graph_that_spoils_the_rows_of_drafts_is_caught(start):
+    engine = start()
+    graphs, logits = engine.runner._graphs, engine.runner.logits
+    get = graphs.get
+    graphs.get = lambda *args: lambda: (get(*args)(), logits[engine.settings.max_batch :].mul_(1.05))
+    assert_caught(engine, "graph replay is off")
 
 
 def test_a_page_that_is_not_copied_is_caught(start, tiny_hybrid):
