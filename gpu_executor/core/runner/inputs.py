@@ -353,7 +353,7 @@ def sampled_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
     for chunk in chunks:
         if chunk.sampling:
             for end in range(1 - chunk.num_sampled, 0):
-                sampled.append(Chunk(*chunk[:3], chunk.ids[:end], *chunk[4:-1], chunk.num_sampled + end))
+                sampled.append(chunk.with_ids(chunk.ids[:end], chunk.num_sampled + end))
             sampled.append(chunk)
     return sampled
 

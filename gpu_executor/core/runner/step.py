@@ -91,7 +91,10 @@ class Chunk(NamedTuple):
         return self.ids[len(self.ids) + 1 - self.num_sampled :]
 
     def with_drafts(self, drafts: Sequence[int]) -> "Chunk":
-        return Chunk(*self[:3], [*self.ids, *drafts], *self[4:-1], 1 + len(drafts))  # `_replace` takes twice as long
+        return self.with_ids([*self.ids, *drafts], 1 + len(drafts))
+
+    def with_ids(self, ids: Sequence[int], num_sampled: int) -> "Chunk":
+        return self._make((*self[:3], ids, *self[4:-1], num_sampled))  # `_replace` takes twice as long
 
     @property
     def pools_last_token(self) -> bool:
