@@ -6,7 +6,7 @@ import numpy as np
 
 from adapter_store.heads.layers import ReadHead
 from adapter_store.narrowing import Narrowed, is_exact, narrow
-from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, Rows
+from adapter_store.reading.changes import Change, Factors, Lora, ReplacedNorm, ReplacedTensor, Rows
 from adapter_store.reading.tensors import TensorFile
 from loradock.formats.packed import DTYPES, PROFILE_TENSOR, Entry, TensorSpec, encode_header, padded_rank
 from loradock.formats.task_head import MODULE as TASK_HEAD
@@ -43,6 +43,8 @@ class Packer:
                     self._add_rows(change)
                 case ReplacedNorm():
                     self._add_norm(change)
+                case ReplacedTensor():
+                    self._add_tensor(change)
         if task_head:
             self._add_task_head(task_head)
         self._header = encode_header(self._entries, self._specs)
@@ -54,9 +56,10 @@ class Packer:
             for block in content:
                 yield block.ravel().view(np.uint8).data
 
-    def _order(self, change: Change) -> tuple[int, bool]:
+    def _order(self, change: Change) -> tuple[int, bool, str]:
         """Sorts changes in canonical order, with a module's factors before its rows. The digest depends on it."""
-        return self._model.module_indices[change.module], isinstance(change, Rows)
+        indices = self._model.module_indices
+        return indices.get(change.module, len(indices)), isinstance(change, Rows), change.module
 
     def _add(self, entry: Entry, content: Iterable[np.ndarray], **parts: tuple[str, tuple[int, ...]]) -> None:
         self._entries.append(entry)
@@ -74,6 +77,12 @@ class Packer:
     def _add_norm(self, norm: ReplacedNorm) -> None:
         dtype = _narrowest(lambda: [norm.weight])
         self._add(Entry(norm.module, "norm"), [norm.weight.astype(DTYPES[dtype])], weight=(dtype, norm.weight.shape))
+
+    def _add_tensor(self, tensor: ReplacedTensor) -> None:
+        values = tensor.values.reshape(-1)
+        dtype = _narrowest(lambda: (block.astype(np.float32) for block in self._file.blocks(values)))
+        content = (block.astype(DTYPES[dtype]) for block in self._file.blocks(values))
+        self._add(Entry(tensor.module, "tensor"), content, values=(dtype, tensor.values.shape))
 
     def _add_rows(self, rows: Rows) -> None:
         dtype = _narrowest(lambda: (block for _, block in rows.blocks(self._file)))

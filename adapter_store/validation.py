@@ -18,6 +18,7 @@ from adapter_store.reading.trained_model import base_warnings, read_trained_mode
 from adapter_store.reading.weights import read_weights
 from adapter_store.settings import Limits
 from adapter_store.text.checks import check_size
+from adapter_store.text.images import own_image_settings
 from adapter_store.text.reader import ProfileReader
 from adapter_store.text.summary import text_changes
 from loradock.adapter_files import (
@@ -33,6 +34,7 @@ from loradock.adapter_files import (
 from loradock.errors import InvalidArgument
 from loradock.formats.profile import profile_digest
 from loradock.formats.task_head import Task
+from loradock.model.parts import TOWER
 from loradock.names import quote
 from loradock.settings import format_bytes
 
@@ -158,6 +160,11 @@ def accept(
     if head and head.skips_padding:
         head.head = replace(head.head, pad_token_id=reader.pad_token_id(trained_on.config))
     profile = replace(profile, invocation_tokens=config.invocation_tokens, task_head=head.head if head else None)
+    if weights.changes_tower:
+        profile = replace(profile, tower_fingerprint=base.tower_fingerprint)
+    if not (options.base_text or options.text_only):
+        with findings:
+            profile = replace(profile, image_settings=own_image_settings(files, base))
     if head:
         with findings:
             check_size(profile)
@@ -179,6 +186,10 @@ def accept(
         base_fingerprint=base.fingerprint,
         task=head.head.task if head else "generate",
     )
+
+
+def _short_name(module: str) -> str:
+    return "vision_tower" if module.startswith(TOWER) else module.split(".", 2)[-1]
 
 
 def _check_unused_files(
@@ -225,7 +236,7 @@ class AcceptedAdapter:
             size_bytes=self.size,
             dtype=next((name for dtype, name in _DTYPE_NAMES.items() if dtype in types), "bfloat16"),
             ranks=tuple(sorted({lora.rank for lora in loras})),
-            modules=tuple(sorted({module.split(".", 2)[-1] for module in modules})),
+            modules=tuple(sorted(set(map(_short_name, modules)))),
             module_count=len(modules),
             notes=self.findings.notes,
             warnings=tuple(self.findings.warnings),

@@ -68,6 +68,7 @@ class Paced:
         self.states = runner.states
         self.limits = runner.limits
         self.copy_page = runner.copy_page
+        self.tower = None
         self.sampler = runner.sampler
         self.max_rank = runner.max_rank
         self._runner = runner

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loradock.errors import LoradockError
+from loradock.formats.device_adapter import TowerTensor
 from loradock.formats.task_head import HeadLayer, PoolingMode
 from loradock.model.description import Model
 
@@ -121,6 +122,31 @@ class Pooling(NamedTuple):
     positions: range  # whose hidden states it reads. They end with the prompt; for the mode `last` there is one
 
 
+class PixelFile(NamedTuple):
+    """Names a safetensors file in the front's memory. The front keeps it open until the request has ended."""
+
+    path: str  # under /proc. Once the file is closed, another may take its path
+    inode: int
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image of a prompt, as its processor has prepared it."""
+
+    key: bytes  # a hash of its content and of the processor's settings
+    pixels: PixelFile  # the tower's inputs
+    runs: tuple[range, ...]  # the positions of its tokens in the prompt
+    columns: int = 0  # of the grid that those form, if the model has positions on three axes
+
+    @property
+    def start(self) -> int:
+        return self.runs[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.runs[-1].stop
+
+
 @dataclass(frozen=True, slots=True)
 class Submit:
     """Asks for one sequence to be generated, scored or pooled. It gets exactly one `Ended`."""
@@ -141,6 +167,7 @@ class Submit:
     # Positions in the prompt up to which later prompts will probably repeat it, so that a recurrent state is worth
     # saving there. With none, that is its last token.
     save_at: tuple[int, ...] = ()
+    images: tuple[Image, ...] = ()  # in the prompt's order
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +187,7 @@ class Offer:
     size: int
     extras: bool  # the adapter changes the vocabulary or a norm
     experts: bool = False  # it changes a router or an expert
+    tower: tuple[TowerTensor, ...] = ()  # what it changes in the vision tower
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,7 +215,7 @@ class Preload:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Frees the adapter's slot, if it has one, as soon as no request needs it. Forgets its habits at once."""
+    """Frees the adapter's slot, if it has one, as soon as no request needs it. Forgets what it has cached for it."""
 
     key: AdapterKey
 
@@ -240,6 +268,7 @@ class Ready:
     step_seconds: float = math.inf  # for which the engine may be silent
     replacements: tuple[Replacement, ...] = ()
     tuning_file: str = ""  # the path of the one that it uses
+    image_refusal: str = ""  # why it takes no images; empty if it does
 
 
 @dataclass(frozen=True, slots=True)
@@ -339,6 +368,7 @@ class Counters:
     stateless_tokens: int = 0  # that ran again although their KV pages were cached, because no state was saved there
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_images: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from loradock.model.shards import MAX_RANKS
-from loradock.settings import Bytes, setting
+from loradock.settings import GIB, Bytes, setting
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
@@ -65,6 +65,12 @@ class RuntimeSettings:
     speculation: bool = setting(
         "Draft tokens and check several in one step, where that is measured to be faster.", True
     )
+    images: Literal["auto", "on", "off"] = setting(
+        "auto keeps room for a vision tower if there is enough, and loads it for the first image. on loads it at "
+        "start. off refuses images.",
+        "auto",
+    )
+    image_cache_size: Bytes = setting("Host memory for the vision tower's outputs.", Bytes(GIB), minimum=0)
     gpu_memory_fraction: float = setting("The fraction of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     kernels: Literal["auto", "triton", "torch"] = setting(
         "If a kernel fails at start, auto replaces it and triton stops. torch uses none of our kernels.", "auto"

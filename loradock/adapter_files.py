@@ -16,6 +16,9 @@ NON_LORA_FILE = "non_lora_trainables.bin"  # a pickle of the other weights that 
 SWIFT_ARGS_FILE = "args.json"  # the settings of an ms-swift run, which it reads back for inference
 MODEL_CONFIG_FILE = "config.json"  # only compared with the base's
 GENERATION_FILE = "generation_config.json"
+PREPROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"
+IMAGE_FILES = (PREPROCESSOR_FILE, PROCESSOR_FILE)
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
@@ -54,7 +57,10 @@ TOKENIZER_FILES = (
 )
 ANY_WEIGHTS_FILE = (WEIGHTS_FILE, PICKLE_FILE, MLX_WEIGHTS_FILE)  # of several in one folder, the first is taken
 _OWN_FILES = (MODEL_CONFIG_FILE, GENERATION_FILE, SWIFT_ARGS_FILE, NON_LORA_FILE)  # taken from the adapter's folder
-UPLOAD_FILES = (CONFIG_FILE, WEIGHTS_FILE, MLX_WEIGHTS_FILE, *_OWN_FILES, *TOKENIZER_FILES, *_SENTENCE_FILES)
+UPLOAD_FILES = (
+    *(CONFIG_FILE, WEIGHTS_FILE, MLX_WEIGHTS_FILE),
+    *(*_OWN_FILES, *TOKENIZER_FILES, *IMAGE_FILES, *_SENTENCE_FILES),
+)
 
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/(\w[\w.-]{{0,63}})\.jinja", re.ASCII)
 _MAY_CHANGE_ANSWERS = re.compile(
@@ -102,7 +108,10 @@ def choose_text_files(own: Collection[str], parent: Collection[str]) -> tuple[li
     inherited = [] if has_tokenizer else _tokenizer_files(parent)
     if inherited and GENERATION_FILE in parent:
         inherited.append(GENERATION_FILE)
-    return configs + tokenizer, [name for name in inherited if name not in own]
+    images = [name for name in IMAGE_FILES if name in own]
+    if inherited and not images:
+        inherited += [name for name in IMAGE_FILES if name in parent]
+    return configs + tokenizer + images, [name for name in inherited if name not in own]
 
 
 def unused_files(own: Collection[str]) -> list[str]:

@@ -24,8 +24,10 @@ _KEEPALIVE = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+MAX_REQUEST_BYTES = 32 << 20  # with its images; see serving/request_size.py
 SERVER_OPTIONS = [
     *_KEEPALIVE,
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.so_reuseport", 0),  # otherwise a second server binds a taken port without a word
 ]

@@ -25,9 +25,13 @@ _MAX_OFFSET = 1 << 62
 class StoredTensor:
     file: str
     dtype: str
-    size: int  # in values
+    shape: tuple[int, ...]
     start: int  # its bytes in the file
     end: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 def list_tensors(files: ModelFiles, pool: Executor) -> dict[str, StoredTensor]:
@@ -51,11 +55,11 @@ def _read_header(files: ModelFiles, file: str) -> dict[str, StoredTensor]:
 def _stored_tensor(file: str, spec: dict[str, Any], data_start: int) -> StoredTensor:
     dtype = spec["dtype"]
     start, end = map(operator.index, spec["data_offsets"])
-    size = math.prod(map(operator.index, spec["shape"]))
-    fits = dtype not in DTYPES or end - start == size * DTYPES[dtype].itemsize
+    shape = tuple(map(operator.index, spec["shape"]))
+    fits = dtype not in DTYPES or end - start == math.prod(shape) * DTYPES[dtype].itemsize
     if not fits or not 0 <= start <= end < _MAX_OFFSET:
         raise ValueError("its type, shape and offsets do not agree")
-    return StoredTensor(file, dtype, size, data_start + start, data_start + end)
+    return StoredTensor(file, dtype, shape, data_start + start, data_start + end)
 
 
 def read_values(files: ModelFiles, tensor: StoredTensor, first: int, count: int) -> np.ndarray:

@@ -42,6 +42,7 @@ _NOT_FOR_TEXT = {
     *("audio_config", "audio_token_id", "boa_token_id", "eoa_token_id", "eoa_token_index", "boi_token_id"),
     *("eoi_token_id", "boi_token_index", "eoi_token_index", "image_token_index", "mm_tokens_per_image"),
     *("vision_soft_tokens_per_image", "vision_feature_layer", "spatial_merge_size", "projector_hidden_act"),
+    *("scale_factor", "pixel_shuffle_factor", "perceiver_config", "use_resampler"),
     *("language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
 }
 _KNOWN = _READ_ELSEWHERE | _TOKEN_IDS | _FOR_TRAINING | _NO_EFFECT | _NOT_FOR_TEXT

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
@@ -51,6 +52,13 @@ def _read_file(path: str) -> str:
 )
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
 @click.option("--system", help="Send this system message first. Implies --chat.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Show the model this PNG, JPEG or WebP file before PROMPT. Repeatable. Implies --chat.",
+)
 @click.option("--prompt-ids", callback=read_token_ids, metavar="1,2,3", help="Send these token ids instead of PROMPT.")
 @click.option("--max-tokens", type=int, help="The longest answer, in tokens. Default: the rest of the context.")
 @click.option("--temperature", type=float, help="The sampling temperature. 0 is greedy.")
@@ -85,6 +93,7 @@ def generate(
     prompt: str | None,
     chat: bool,
     system: str | None,
+    images: tuple[Path, ...],
     prompt_ids: list[int] | None,
     top_logprobs: int | None,
     as_json: bool,
@@ -97,11 +106,11 @@ def generate(
     """
     if options["adapter"] == "":  # an unset shell variable must not get an answer from the base model
         raise click.BadParameter("it is empty. Leave it out to use the base model.", param_hint="--adapter")
-    request = _request(prompt, prompt_ids, chat, system)
+    is_chat = chat or system is not None or bool(images)
+    request = _request(prompt, prompt_ids, is_chat, system, images)
     options |= {"top_logprobs": top_logprobs or 0, "token_texts": top_logprobs is not None}
     options["choices"] = options["choices"] or None
     is_constrained = any(options[name] for name in _CONSTRAINTS)
-    is_chat = chat or system is not None
     options["separate_reasoning"] = is_constrained and is_chat  # so that standard output has the answer alone
     live = not as_json and (options["n"] or 1) == 1  # several samples at once would be a jumble
     parts = []
@@ -136,12 +145,11 @@ def generate(
 
 
 def _request(
-    prompt: str | None, prompt_ids: list[int] | None, chat: bool, system: str | None
+    prompt: str | None, prompt_ids: list[int] | None, chat: bool, system: str | None, images: tuple[Path, ...]
 ) -> str | list[int] | list[Message]:
-    chat = chat or system is not None
     if prompt_ids is not None:
         if prompt is not None or chat:
-            raise click.UsageError("--prompt-ids goes without PROMPT, --chat and --system.")
+            raise click.UsageError("--prompt-ids goes without PROMPT, --chat, --system and --image.")
         return prompt_ids
     if prompt is None and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("Give a PROMPT, --prompt-ids, or text on standard input.")
@@ -149,7 +157,8 @@ def _request(
     if not chat:
         return text
     first: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-    return [*first, {"role": "user", "content": text}]
+    parts = [*({"type": "image", "image": path} for path in images), {"type": "text", "text": text}]
+    return [*first, {"role": "user", "content": parts if images else text}]
 
 
 def _read_input() -> str:

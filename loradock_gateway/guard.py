@@ -1,6 +1,7 @@
 """Bounds the number of requests and each one's body, and cancels a request's work when the caller hangs up."""
 
 import asyncio
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,11 +10,17 @@ from loradock.serving import logs
 from loradock.serving.fairness import TenantLimiter
 from loradock.settings import format_bytes
 from loradock_gateway.errors import ApiError
+from loradock_gateway.images import MAX_IMAGE_BYTES, count_image_bytes
+from loradock_gateway.parsing import parsed
 from loradock_gateway.settings import GatewaySettings
 
 # A paused tenant's requests may fill --max-connections, and these are the calls that end its pause.
 _RESERVED_PATHS = {"/v1/load_lora_adapter", "/resume"}
 _RESERVED_REQUESTS = 16
+_PATHS_WITH_IMAGES = {
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/v1/decisions", "/v1/embeddings", "/classify", "/pooling", "/tokenize"),
+}
 # The event loop takes all requests of a burst through each step before any takes the next. Unpaced, the first of 64
 # reached the executor only after 70 ms, and running streams stood still as long.
 _STARTS_AT_ONCE = 4
@@ -66,7 +73,8 @@ class Guard:
             work.result()
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
-        limit = self._settings.max_body_size
+        beside_images = self._settings.max_body_size
+        limit = beside_images + (MAX_IMAGE_BYTES if scope["path"] in _PATHS_WITH_IMAGES else 0)
         seconds = self._settings.body_timeout
         size = int(Headers(scope=scope).get("content-length", 0))
         body = bytearray()
@@ -77,8 +85,16 @@ class Guard:
                     if message["type"] == "http.disconnect":
                         return None
                     body += message.get("body", b"")
-                    if not message.get("more_body") and len(body) <= limit:
-                        return bytes(body)
+                    if not message.get("more_body"):
+                        break
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {seconds:g} s.", "request_timeout") from None
-        raise ApiError(413, f"The body is over the limit of {format_bytes(limit)}.", "request_too_large")
+        content = bytes(body)
+        if max(size, len(content)) <= limit:
+            if len(content) <= beside_images:
+                return content
+            if len(content) - await parsed(len(content), partial(count_image_bytes, content)) <= beside_images:
+                return content
+        with_images = f", or of {format_bytes(limit)} with its images" if limit > beside_images else ""
+        refusal = f"The body is over the limit of {format_bytes(beside_images)}{with_images}."
+        raise ApiError(413, refusal, "request_too_large")

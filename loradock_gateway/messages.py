@@ -4,13 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field
 
 from loradock.client import Message
 from loradock_gateway.errors import ApiError
-from loradock_gateway.parsing import Items, Json, JsonObject, Shape, invalid
-
-CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
+from loradock_gateway.images import CACHE_HINTS, ImagePart, plain_content
+from loradock_gateway.parsing import Items, Json, JsonObject, Shape, alternative, invalid
 
 
 class _TextPart(Shape):
@@ -37,7 +36,25 @@ def _as_json_text(arguments: Any) -> Any:
     return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
 
-Content = Annotated[Items[Annotated[_TextPart, BeforeValidator(_refusal_as_text)]], BeforeValidator(as_parts)]
+def _part_type(part: Any) -> str | None:
+    kind = str(part.get("type")) if isinstance(part, dict) else ""
+    if kind in ("image_url", "input_image"):
+        return "[image]"
+    return None if any(word in kind for word in ("audio", "video", "file", "image")) else "[text]"
+
+
+_Text = Annotated[_TextPart, BeforeValidator(_refusal_as_text)]
+_Part = Annotated[
+    Annotated[_Text, alternative("text")] | Annotated[ImagePart, alternative("image")],
+    Discriminator(
+        _part_type,
+        custom_error_type="unsupported_part",
+        custom_error_message="A part must be text, an image_url or an input_image. loradock reads no sound, video or "
+        "files",
+    ),
+]
+Texts = Annotated[Items[_Text], BeforeValidator(as_parts)]
+Content = Annotated[Items[_Part], BeforeValidator(as_parts)]
 Arguments = Annotated[str, BeforeValidator(_as_json_text)]
 
 
@@ -85,9 +102,12 @@ class ChatMessage(Shape):
 
     def plain(self) -> Message:
         calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        parts = self.content or []
+        if self.refusal:
+            parts = [*(parts if plain_content(parts) else ()), _TextPart(type="text", text=self.refusal)]
         return {
             "role": template_role(self.role),
-            "content": "\n".join(filter(None, (text_of(self.content or []), self.refusal))),
+            "content": plain_content(parts),
             "name": self.name,
             "reasoning": self.reasoning or self.reasoning_content,
             "tool_calls": calls,

@@ -43,7 +43,7 @@ class GatewaySettings:
         "Whether log-probabilities are the model's own, or those after temperature and filters.", "raw_logprobs"
     )
     max_pause: float = setting("Seconds after which a /pause ends without a /resume.", 120.0, minimum=0.1)
-    max_body_size: Bytes = setting("The largest request body.", Bytes(3 * MIB), minimum=1)
+    max_body_size: Bytes = setting("The largest request body, apart from its images.", Bytes(3 * MIB), minimum=1)
     header_timeout: float = setting(
         "Seconds that a connection may take to send a request's line and headers.", 10.0, minimum=0.1
     )

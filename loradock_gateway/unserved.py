@@ -7,8 +7,8 @@ from loradock.names import quote
 
 # By the reason that a caller is given.
 ROUTES = {
-    "It only reads text.": """
-        /v1/audio/transcriptions /v1/audio/translations /v1/realtime /reset_mm_cache /reset_encoder_cache""",
+    "It reads no sound.": "/v1/audio/transcriptions /v1/audio/translations /v1/realtime",
+    "Use /reset_prefix_cache, which also hides the tower's cached outputs.": "/reset_mm_cache /reset_encoder_cache",
     "Use /v1/embeddings.": "/v2/embed",
     "Use /v1/decisions.": "/generative_scoring /v1/systemone",
     "The base model's weights never change. Train a LoRA adapter, and send it to /v1/load_lora_adapter.": """

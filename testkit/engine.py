@@ -69,13 +69,14 @@ class Driver:
         pooling=None,
         save_at=(),
         cache_answer=True,
+        images=(),
         **sampling,
     ):
         answer = Answer(next(self._ids), list(prompt))
         key = None if adapter is None else self.offers[adapter].key
         submit = protocol.Submit(answer.id, tenant, key, answer.prompt, Sampling(max_tokens, **sampling))
         submit = replace(submit, prompt_id=prompt_id, constraint=constraint, adapter_from=adapter_from)
-        submit = replace(submit, save_at=save_at, cache_answer=cache_answer)
+        submit = replace(submit, save_at=save_at, cache_answer=cache_answer, images=images)
         self.inbox.append(replace(submit, cache_salt=cache_salt, priority=priority, pooling=pooling))
         self.open[answer.id] = answer
         return answer
@@ -158,6 +159,7 @@ class Overlapped:
         self.pool = device.pool
         self.states = device.states
         self.limits = device.limits
+        self.tower = device.tower
         self.copy_page = device.copy_page
         self.forward = device.forward
         self._device = device
@@ -217,7 +219,8 @@ class LocalEngine(Driver):
         on_device = DeviceAdapterMaker(target, runtime.ranks.size)(packed)
         on_device.write(memoryview(self.host_cache)[self._host_used :])
         key = AdapterKey("default", hashlib.sha256(str(name).encode()).hexdigest())
-        self.offers[name] = protocol.Offer(key, self._host_used, on_device.size, on_device.extras, on_device.experts)
+        changes = (on_device.extras, on_device.experts, on_device.tower)
+        self.offers[name] = protocol.Offer(key, self._host_used, on_device.size, *changes)
         self.heads[name] = TextProfile.decode(packed.profile).task_head if packed.profile else None
         self._host_used += on_device.size
 

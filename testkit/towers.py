@@ -18,21 +18,23 @@ _OUTER_KEYS = {
     "gemma3": {"vision_config": _VIT | {"image_size": 4, "vision_use_head": False}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}},
     "gemma4_unified": {},
+    **{name: {"vision_config": _VIT | {"image_size": 8}, "scale_factor": 2} for name in ("idefics3", "smolvlm")},
     "mistral3": {"vision_config": _VIT | {"model_type": "pixtral", "image_size": 4}, "image_token_index": 271},
 }
 VISION_TYPES = tuple(_OUTER_KEYS)
-TOWERS = (".visual.", ".vision_tower.", ".multi_modal_projector.", ".embed_vision.")
+TOWERS = (".visual.", ".vision_tower.", ".multi_modal_projector.", ".embed_vision.", ".vision_model.", ".connector.")
 
 
 def written_config(model_type, keys):
-    """A config.json's contents, with the text model's keys where this type has them."""
+    """A config.json's contents, with the text model's keys where this type has them. `outer` has the others."""
     if model_type not in VISION_TYPES:
         return keys | {"model_type": model_type}
     text = {key: value for key, value in keys.items() if key != "model_type"}
     if "text_model_type" in text:
         text["model_type"] = text.pop("text_model_type")
     outer = {"model_type": model_type, "tie_word_embeddings": keys.get("tie_word_embeddings", False)}
-    return outer | copy.deepcopy(_OUTER_KEYS[model_type]) | {"text_config": text}
+    outer |= copy.deepcopy(_OUTER_KEYS[model_type]) | text.pop("outer", {})
+    return outer | {"text_config": text}
 
 
 def in_tower(name):

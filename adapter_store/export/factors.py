@@ -8,7 +8,7 @@ import numpy as np
 from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.reading.base_model import BaseModel
 from loradock.formats.packed import DTYPES, Entry, PackedAdapter
-from loradock.model.parts import EXPERT, Matrix, Module, Target
+from loradock.model.parts import EXPERT, TOWER, Matrix, Module, Target
 
 _LINEAR_KEYS = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_KEYS = ("lora_embedding_A", "lora_embedding_B")
@@ -38,11 +38,14 @@ class FactorWriter:
         matrices = [weight for weight in self._peft.model.weights.values() if isinstance(weight, Matrix)]
         kinds = {self._peft.model.modules[name].kind for name in self._entries}
         has_biases = any(f"{name}.bias" in self._packed.tensors for name in self._entries)
-        self._peft.lora_bias = has_biases and kinds <= {"linear", "head"}  # PEFT allows it with no others
+        self._peft.lora_bias = has_biases and kinds <= {"linear", "head", "tower"}  # PEFT allows it with no others
         for matrix in matrices:
             if not matrix.experts:
                 for target in filter(self._is_adapted, _own_targets(matrix)):
                     self._write_plain(target)
+        for module in self._peft.model.tower_modules:
+            if module.name in self._entries:
+                self._write_plain(Target(module.name, (module,)))
         for block in self._peft.model.expert_layers.values():
             self._write_experts([matrix for matrix in (block.gate_up, block.down) if self._is_adapted(matrix)])
         if has_biases and not self._peft.lora_bias:
@@ -63,8 +66,12 @@ class FactorWriter:
         else:
             self._declare(peft.target_modules, path, factors)
         a_key, b_key = _EMBEDDING_KEYS if kind == "embedding" else _LINEAR_KEYS
-        peft.add(f"{path}.{a_key}", factors.a)
-        peft.add(f"{path}.{b_key}", factors.b.T)
+        a, b = factors.a, factors.b.T
+        if kind == "tower":  # a convolution's factors are convolutions too
+            _, *inputs = self._base.tower[f"{target.path.removeprefix(TOWER)}.weight"].shape
+            a, b = a.reshape(-1, *inputs), b.reshape(*b.shape, *[1] * (len(inputs) - 1))
+        peft.add(f"{path}.{a_key}", a)
+        peft.add(f"{path}.{b_key}", b)
         if peft.lora_bias:
             peft.add(f"{path}.lora_B.bias", self._bias(target.parts) / np.float32(factors.scale))
 

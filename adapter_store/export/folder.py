@@ -11,6 +11,7 @@ from adapter_store.export.peft_adapter import PeftAdapter, cannot_export
 from adapter_store.export.replacements import ReplacementWriter
 from adapter_store.export.task_head import task_head_files
 from adapter_store.export.text import as_json, text_files
+from adapter_store.export.tower import write_tower_tensors
 from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.config import INVOCATION_TOKENS
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
@@ -24,15 +25,17 @@ def write_folder(
     """Returns what to know when loading it. `reserve` gets the files' size before they are written."""
     profile = TextProfile.decode(packed.profile) if packed.profile else TextProfile()
     head = profile.task_head
-    model = base.model.with_vocab_size(profile.vocab_size or base.model.vocab_size)
+    model = base.with_tower if profile.tower_fingerprint else base.model
+    model = model.with_vocab_size(profile.vocab_size or model.vocab_size)
     peft = PeftAdapter(model, head.task if head else "generate")
     for entry in packed.entries:
-        if entry.kind != "dense" and entry.module not in model.modules:
+        if entry.kind not in ("dense", "tensor") and entry.module not in model.modules:
             raise cannot_export(f"the store's base model no longer has the module {entry.module}")
     if peft.is_nested and not head:
         peft.notes.append("Load the base model with AutoModelForImageTextToText.")
     FactorWriter(packed, base, peft).write()
     ReplacementWriter(packed, base, peft, profile.trained_token_ids).write()
+    write_tower_tensors(packed, base, peft)
     head_files = task_head_files(head, packed, base, peft) if head else {}
     config = peft.config(base.files.hub_id or base.id)
     if profile.invocation_tokens:

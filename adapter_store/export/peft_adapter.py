@@ -12,6 +12,8 @@ from loradock.errors import FailedPrecondition
 from loradock.formats.task_head import Task
 from loradock.model.description import Model
 from loradock.model.families import served_families
+from loradock.model.packaging import Packaging
+from loradock.model.parts import TOWER
 
 # The first release that lays out fused experts as they are written here. Readers go by it where matrices are square.
 _PEFT_VERSION = "0.19.1"
@@ -40,16 +42,22 @@ class PeftAdapter:
     base_biases: bool = False
     notes: list[str] = field(default_factory=list)
 
-    @cached_property
+    @property
     def is_nested(self) -> bool:
         """Returns whether transformers keeps the text model one level further down, beside a vision tower."""
-        return served_families()[self.model.model_type].packaging.nested
+        return self._packaging.nested
+
+    @cached_property
+    def _packaging(self) -> Packaging:
+        return served_families()[self.model.model_type].packaging
 
     def path(self, text_path: str) -> str:
-        """Returns the full path in transformers for a `Target.path`."""
+        """Returns the full path in transformers for a `Target.path`, or for a canonical name in the vision tower."""
         if text_path == self.model.head.targets[0].path:
             return text_path
-        path = f"language_model.{text_path}" if self.is_nested else text_path
+        path = text_path.removeprefix(TOWER)
+        if self.is_nested and not text_path.startswith(TOWER):
+            path = f"{self._packaging.text_module}.{text_path}"
         return path if self.task == "embed" else f"model.{path}"  # an embedding adapter is for the bare decoder
 
     def add(self, key: str, tensor: np.ndarray) -> None:

@@ -12,6 +12,8 @@ from adapter_store.text.tokens import EXTRA_TOKEN_KEYS
 from loradock.adapter_files import (
     GENERATION_FILE,
     MERGES_FILE,
+    PREPROCESSOR_FILE,
+    PROCESSOR_FILE,
     SENTENCEPIECE_FILE,
     SWIFT_ARGS_FILE,
     TEMPLATE_FILE,
@@ -23,6 +25,7 @@ from loradock.adapter_files import (
 )
 from loradock.formats.profile import ModelChange, TextProfile, TokenizerChange
 from loradock.formats.task_head import TaskHead
+from loradock.image_settings import QWEN_SIZES, base_image_settings, is_for_the_prompt
 
 _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # it follows tokenizer.json, where a model's own class has rules of its own
@@ -35,8 +38,14 @@ def text_files(profile: TextProfile, base: BaseModel) -> dict[str, bytes]:
         files[GENERATION_FILE] = as_json(_generation_config(profile, base))
     if profile.chat_templates or profile.named_tokens or profile.response_template or profile.tokenizer:
         files |= _tokenizer_files(profile, read_base(base.files.folder))
-    elif profile.task_head and (of_base := read_base(base.files.folder)).tokenizer:  # their loaders look for one
+    elif (profile.task_head or profile.image_settings) and (
+        of_base := read_base(base.files.folder)
+    ).tokenizer:  # their loaders look for one
         files |= _tokenizer_files(profile, of_base)
+    if profile.image_settings and base.model.vision:
+        files |= _image_files(
+            base_image_settings(base.files, base.model.vision.processor) | profile.image_settings, base
+        )
     if profile.system_prompt is not None:  # transformers has no place for it, so it goes where ms-swift keeps it
         files[SWIFT_ARGS_FILE] = as_json({"tuner_type": "lora", "system": profile.system_prompt})
     return files
@@ -44,6 +53,16 @@ def text_files(profile: TextProfile, base: BaseModel) -> dict[str, bytes]:
 
 def as_json(content: dict[str, Any] | list[Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def _image_files(settings: dict[str, Any], base: BaseModel) -> dict[str, bytes]:
+    """Keeps what else the base's files say, such as the processor's class and its settings for video."""
+    outer = base.files.read_json(PROCESSOR_FILE)
+    pixels = outer.pop("image_processor", None) or base.files.read_json(PREPROCESSOR_FILE)
+    pixels = {key: value for key, value in pixels.items() if key not in QWEN_SIZES}
+    for key, value in settings.items():
+        (outer if is_for_the_prompt(key) else pixels)[key] = value
+    return {PREPROCESSOR_FILE: as_json(pixels), PROCESSOR_FILE: as_json(outer)}
 
 
 def _generation_config(profile: TextProfile, base: BaseModel) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Gives a base model's description and fingerprint, and on demand the weights that uploads carry copies of."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -16,14 +17,16 @@ from loradock.errors import FailedPrecondition
 from loradock.fingerprint import fingerprint
 from loradock.model.description import Model
 from loradock.model.families import describe
-from loradock.model.parts import CheckpointTensor
+from loradock.model.parts import TOWER, CheckpointTensor, Module
 from loradock.model.tying import VocabularyTensors, vocabulary_tensors
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.settings import MIB
-from loradock.stored_values import READERS, UNQUANTIZED, list_tensors, read_values
+from loradock.stored_values import READERS, UNQUANTIZED, StoredTensor, list_tensors, read_values
+from loradock.tower_weights import tower_fingerprint, tower_tensors
 
 _MAX_HEADER_SIZE = 100 * MIB
 _MAX_TENSORS = 1_000_000
+_CACHED_TOWERS = 8
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 60  # so that a hub that is down delays one upload a minute, and not each
@@ -71,6 +74,11 @@ def _stamps(files: ModelFiles) -> set[tuple[str, int, int, int]]:
             continue
         stamps.add((path.name, status.st_ino, status.st_size, status.st_ctime_ns))
     return stamps
+
+
+@lru_cache(_CACHED_TOWERS)
+def _tower(files: ModelFiles, stamps: frozenset[tuple[str, int, int, int]]) -> dict[str, StoredTensor]:
+    return tower_tensors(files, describe(files.config()))
 
 
 @dataclass(frozen=True)
@@ -125,6 +133,30 @@ class BaseModel:
             name = self._as_stored.weights[module].weight
         file, tensor = _read(self.files, name, described.shape)
         return (file, tensor.values) if tensor.dtype in UNQUANTIZED else None
+
+    @property
+    def tower(self) -> dict[str, StoredTensor]:
+        """Returns the vision tower's tensors by path. Only an upload that changes the tower needs them."""
+        return _tower(self.files, frozenset(_stamps(self.files)))
+
+    @property
+    def with_tower(self) -> Model:
+        """Returns the description, with each of the tower's modules that can have a LoRA."""
+        modules = (
+            Module(TOWER + path.removesuffix(".weight"), "tower", math.prod(tensor.shape[1:]), tensor.shape[0])
+            for path, tensor in self.tower.items()
+            if path.endswith(".weight") and len(tensor.shape) > 1
+        )
+        return replace(self.model, tower_modules=tuple(modules))
+
+    @property
+    def tower_fingerprint(self) -> str:
+        return tower_fingerprint(self.files, self.tower)
+
+    def tower_values(self, path: str) -> np.ndarray:
+        """Returns a tensor of the tower, in fp32."""
+        tensor = self.tower[path]
+        return read_values(self.files, tensor, 0, tensor.size).reshape(tensor.shape)
 
     def biases(self, stored: Sequence[CheckpointTensor]) -> list[np.ndarray]:
         """Returns these biases in fp32. They lie in every shard, so a hub model's are fetched alone."""

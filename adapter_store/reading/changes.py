@@ -87,4 +87,12 @@ class ReplacedNorm:
     weight: np.ndarray  # a copy, in fp32
 
 
-Change = Lora | Rows | ReplacedNorm
+@dataclass(frozen=True, eq=False)
+class ReplacedTensor:
+    """Takes the place of any one tensor of the vision tower."""
+
+    module: str  # the tensor's canonical name
+    values: np.ndarray
+
+
+Change = Lora | Rows | ReplacedNorm | ReplacedTensor

@@ -144,7 +144,7 @@ class LoraReader:
             for expert, factors in experts.items():
                 bias = None if factors.bias is None else factors.bias[own]
                 modules[name][expert] = Factors(factors.a, factors.b[:, own], factors.scale, bias)
-            if pair.a.dtype == "F8_E4M3" and not self._is_moe(name):
+            if pair.a.dtype == "F8_E4M3" and not self._stays_wide(name):
                 self._check_alignment(pair, name)
 
     def _check_alignment(self, pair: FactorPair, name: str) -> None:
@@ -196,19 +196,20 @@ class LoraReader:
             modules[name] = {0: Factors(source.b, source.a, scale)}
             self.findings.note("Given the tied module's factors", name)
 
-    def _is_moe(self, name: str) -> bool:
-        return self.model.modules[name].kind in ("router", "experts")
+    def _stays_wide(self, name: str) -> bool:
+        return self.model.modules[name].kind in ("router", "experts", "tower")
 
     def _choose_type(self, name: str, experts: dict[int, Factors]) -> Lora:
         module = self.model.modules[name]
         types = {view.dtype for factors in experts.values() for view in (factors.a, factors.b)}
         is_fp8 = DTYPES["F8_E4M3"] in types
         dtype = "F16" if types == {DTYPES["F16"]} else "BF16"
-        if self._is_moe(name):
+        if self._stays_wide(name):
+            kinds = "vision towers" if module.kind == "tower" else "experts and routers"
             if is_fp8:
-                self.findings.note("FP8 factors of experts and routers widened to the model's type", name)
+                self.findings.note(f"FP8 factors of {kinds} widened to the model's type", name)
             elif self.options.fp8:
-                self.findings.note("Kept in 16 bits, as experts and routers always are", name)
+                self.findings.note(f"Kept in 16 bits, as {kinds} always are", name)
         elif self.options.fp8 and (module.in_features % RANK_MULTIPLE or module.out_features % RANK_MULTIPLE):
             self.findings.note(f"Kept in 16 bits, because a width is not a multiple of {RANK_MULTIPLE}", name)
         elif is_fp8 or self.options.fp8:

@@ -11,8 +11,9 @@ from adapter_store.reading.misfits import OTHER_BASE
 from adapter_store.reading.tensors import FLOATS, Tensor
 from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from loradock.model.description import Dense, Model
-from loradock.model.parts import EXPERT
+from loradock.model.parts import EXPERT, TOWER
 from loradock.names import quote
+from loradock.tower_weights import vision_path
 
 VOCABULARY_PATHS = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}  # as PEFT matches its config
 SAVED_TIED_HEAD = (
@@ -44,6 +45,7 @@ _LINEAR_PARTS = ("lora_A", "lora_B", "lora_B.bias")
 _PARTS_BY_KIND = {
     "linear": (*_LINEAR_PARTS, "bias"),
     "router": _LINEAR_PARTS,
+    "tower": _LINEAR_PARTS,
     "experts": _LINEAR_PARTS,
     "embedding": ("lora_embedding_A", "lora_embedding_B", "tokens", *WHOLE_PARTS),
     "head": (*_LINEAR_PARTS, "tokens", *WHOLE_PARTS),
@@ -52,7 +54,7 @@ _PARTS_BY_KIND = {
 _SAVED_HEAD_WITH_TOKENS = re.compile(r"lm_head\.token_adapter\.base_layer\.(modules_to_save|original_module)\.")
 _ALIASES = {"unembed_tokens": "lm_head"}  # as Tinker calls the head
 _NUMBER = r"(0|[1-9][0-9]{0,5})"
-ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?")
+ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.|text_model\.)?")
 _LAYER = re.compile(rf"layers\.{_NUMBER}\.")
 _EXPERT_NUMBER = re.compile(rf"(?:(?<=\.experts\.)|(?<=_projs\.)){_NUMBER}(?=\.|$)")
 _MAX_KEY_LENGTH = 500
@@ -80,9 +82,7 @@ class TensorGroup:
 
 
 def group_tensors(tensors: dict[str, Tensor], model: Model, findings: Findings) -> dict[Site, TensorGroup]:
-    if not tensors and not findings.problems:
-        findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
-    elif not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):
+    if not any("lora_" in name for name in tensors) and any(name.endswith("o_proj.weight") for name in tensors):
         findings.refuse(
             WEIGHTS_FILE,
             "FULL_MODEL",
@@ -135,7 +135,7 @@ def split_key(key: str) -> tuple[str, str, str | None]:
     if _SAVED_HEAD_WITH_TOKENS.search(key):
         raise Refusal(key, "TIED_WEIGHTS", SAVED_TIED_HEAD)
     if len(key) <= _MAX_KEY_LENGTH:
-        bare = ".".join(piece for piece in key.split(".") if piece not in WRAPPERS)
+        bare = without_wrappers(key)
         for part, pattern in _PARTS.items():
             if match := pattern.fullmatch(bare):
                 return match["path"], part, match.groupdict().get("adapter")
@@ -145,7 +145,13 @@ def split_key(key: str) -> tuple[str, str, str | None]:
     raise Refusal(key, "UNKNOWN_TENSOR", "this is no part of a plain LoRA adapter. Save it with save_pretrained.")
 
 
+def without_wrappers(key: str) -> str:
+    return ".".join(piece for piece in key.split(".") if piece not in WRAPPERS)
+
+
 def _locate(key: str, path: str, model: Model) -> Site:
+    if (in_tower := vision_path(f"{path}.", model)) and (name := TOWER + in_tower[:-1]) in model.modules:
+        return Site((name,))
     path = ROOT.sub("", path, count=1)
     path = _ALIASES.get(path, path)
     _check_layer(key, path, model)

@@ -1,48 +1,53 @@
-"""Sets aside what an adapter holds for modules that loradock never runs: a vision tower, and unused ones."""
+"""Sets aside what an adapter holds for modules that loradock does not run, and a tower's untrained factors."""
 
 from collections import defaultdict
-from itertools import dropwhile
 
 from adapter_store.reading.findings import Findings, Refusal, refused
-from adapter_store.reading.keys import WRAPPERS
+from adapter_store.reading.keys import without_wrappers
 from adapter_store.reading.tensors import FLOATS, Tensor, TensorFile
 from loradock.adapter_files import WEIGHTS_FILE
 from loradock.model.description import Model
 from loradock.names import quote
+from loradock.tower_weights import tower_path, vision_path
 
-_ABOVE_A_TOWER = ("module", "base_model", "model", *WRAPPERS)
 
-
-def text_tensors(
+def split_off_tower(
     tensors: dict[str, Tensor], file: TensorFile, model: Model, text_only: bool, findings: Findings
-) -> dict[str, Tensor]:
-    """Returns the text model's tensors. The others must be untrained, unless `text_only` lets them go."""
-    kept = {}
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """Returns the text model's tensors, and those that were trained in the vision tower unless `text_only` drops them.
+
+    What was trained in a tower that is not served is refused, unless `text_only` drops that too.
+    """
+    of_text = {}
     modules: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in tensors.items():
-        path = list(dropwhile(_ABOVE_A_TOWER.__contains__, name.split(".")))
-        if path and path[0] in model.towers:
-            modules[".".join(path).partition(".lora_")[0]].append(tensor)
+        if path := tower_path(without_wrappers(name), model):
+            modules[path.partition(".lora_")[0]].append(tensor)
         else:
-            kept[name] = tensor
-    if modules and not kept:
-        message = "it changes only the vision tower, and loradock serves text. Train the language model's layers."
-        raise refused([Refusal(WEIGHTS_FILE, "VISION_TOWER", message).problem])
+            of_text[name] = tensor
+    of_tower = []
     for module, own in modules.items():
         trained = [tensor for tensor in own if _is_trained(file, tensor)]
         shown = quote(module, 160)[1:-1]
+        tower = "tower for sound" if "audio" in module.partition(".")[0] else "vision tower"
         if not trained:
-            findings.note("Dropped factors of the vision tower that are untrained, and change nothing", shown)
+            findings.note(f"Dropped factors of the {tower} that are untrained, and change nothing", shown)
         elif text_only:
-            findings.note("Dropped what was trained in the vision tower, as --text-only asks", shown)
+            findings.note(f"Dropped what was trained in the {tower}, as --text-only asks", shown)
+        elif vision_path(without_wrappers(trained[0].name), model):
+            of_tower += own
         else:
             findings.refuse(
                 trained[0].name,
                 "VISION_TOWER",
-                "the adapter also trained the vision tower, and loradock serves only text. Upload with --text-only to "
-                "drop those tensors; answers to text do not depend on them.",
+                f"the adapter also trained the {tower}, which loradock does not run for this base "
+                f"({model.model_type}). Upload with --text-only to drop all towers' tensors; answers to text do not "
+                "depend on them.",
             )
-    return kept
+    if modules and not (of_text or of_tower):
+        message = "it changes only a tower, and nothing of that is kept. Train the language model's layers."
+        raise refused([Refusal(WEIGHTS_FILE, "VISION_TOWER", message).problem])
+    return of_text, of_tower
 
 
 def used_tensors(tensors: dict[str, Tensor], file: TensorFile, model: Model, findings: Findings) -> dict[str, Tensor]:

@@ -44,6 +44,8 @@ def _lines(profile: TextProfile, base_vocab_size: int) -> Iterator[str]:
         yield from _tokenizer_lines(profile.tokenizer)
     if profile.trained_token_ids:
         yield f"trained special token ids: {ids(profile.trained_token_ids)}"
+    if profile.image_settings:
+        yield "image settings: " + ", ".join(f"{key} {value}" for key, value in sorted(profile.image_settings.items()))
     if profile.vocab_size is not None:
         yield f"vocabulary: {profile.vocab_size:,} rows instead of {base_vocab_size:,}"
 

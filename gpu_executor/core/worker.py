@@ -102,6 +102,7 @@ class _Worker:
             step_seconds=settings.step_seconds(hardware.gpu),
             replacements=runtime.kernels.replacements,
             tuning_file="" if runtime.kernels.tuned is None else str(runtime.tuning_file.path),
+            image_refusal=runtime.image_refusal,
         )
 
     def _exit(self, failure: str | None, refusal: bool = False) -> NoReturn:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from loradock.client.calls import Metadata, header
+from loradock.client.content import content_part
 from loradock.errors import InvalidArgument
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
 from loradock.v1 import executor_pb2 as executor
@@ -63,6 +64,8 @@ def chat_fields(
 
 
 def _message(message: Any) -> Any:
+    if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
+        message = {**message, "content": None, "parts": [content_part(part) for part in message["content"]]}
     if isinstance(message, Mapping) and message.get("tool_calls"):
         return {**message, "tool_calls": [_tool_call(call) for call in message["tool_calls"]]}
     return message

@@ -2,7 +2,7 @@
 
 The front builds it in the host cache, off the step path. The table row comes with it, so that one copy loads both.
 Offsets in that row count from the start of the device adapter. A task head's tensors follow the row directly, so the
-host finds them without reading the table.
+host finds them without reading the table. The vision tower's come last, and are listed for the host in `tower`.
 
 The store uses the same layout to refuse a version that a running executor could not hold. It cannot call an executor,
 and waiting for one's next poll would add a second to every push, so executors report their limits in advance.
@@ -11,7 +11,7 @@ and waiting for one's next poll would add a second to every push, so executors r
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from loradock.formats.profile import TextProfile
 from loradock.formats.task_head import MODULE as TASK_HEAD
 from loradock.formats.task_head import TaskHead, tensor_shapes
 from loradock.model.description import Model
+from loradock.model.parts import TOWER
 from loradock.model.shards import as_slice, shard_of
 from loradock_kernels import table
 
@@ -43,8 +44,7 @@ _ENTRY_KINDS = {
     "head": ("lora", "rows"),
     "norm": ("norm",),
 }
-
-
+_TOWER_PARTS = ("a", "b", "scale", "bias", "values")
 _VOCABULARY_PARTS = (("embedding", "a"), ("head", "b"), ("head", "bias"))  # their last axis counts tokens
 # fp16 holds a bf16 value exactly from 2**-17 on, and rounds a smaller one by up to 2**-25. A factor's row whose absmax
 # is at least 2**-8 therefore moves by under 1e-5 of that. PEFT's usual A is so large already.
@@ -61,6 +61,16 @@ class DeviceTarget:
     fp8: bool  # whether it reads E4M3
     max_rank: int
     max_vocab_size: int
+
+
+class TowerTensor(NamedTuple):
+    """Says where a device adapter has one of its tensors for the vision tower."""
+
+    path: str  # in the tower: of the module for a factor, and of the tensor that `values` replaces
+    part: str  # as in the packed format
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str  # as torch calls it
 
 
 @dataclass(frozen=True)
@@ -90,20 +100,22 @@ class DeviceAdapter:
         if profile.task_head:
             self._add_task_head(profile.task_head, packed)
         for entry in packed.entries:
-            if entry.kind == "dense":
-                continue
             if entry.rank > target.max_rank:
                 raise FailedPrecondition(
                     f"{entry.module}: rank {entry.rank} is above this executor's limit of {target.max_rank}. "
                     "Raise --max-rank.",
                     "RANK_LIMIT",
                 )
+            if entry.kind == "dense" or entry.module.startswith(TOWER):
+                continue
             parts = _parts(entry, packed, model, self.vocab_size)
             kind = model.modules[entry.module].kind
             self.extras |= kind in ("embedding", "head", "norm")
             self.experts |= kind in ("router", "experts")
             fields = self._row[model.module_indices[entry.module]]
             self._add(fields, entry, parts)
+        of_tower = [entry for entry in packed.entries if entry.module.startswith(TOWER)]
+        self.tower = tuple(tensor for entry in of_tower for tensor in self._add_to_tower(entry, packed))
         if len(self._placements) != len(packed.tensors):
             raise FailedPrecondition("The adapter holds tensors that this release cannot apply.", "NEWER_FORMAT")
 
@@ -151,25 +163,37 @@ class DeviceAdapter:
             self._row[model.module_indices[model.head.name], table.SHRUNK_TO] = size
         return size
 
-    def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
-        fp8 = self._target.fp8
-        kind = self._target.model.modules[entry.module].kind
+    def _add_to_tower(self, entry: Entry, packed: PackedAdapter) -> list[TowerTensor]:
+        """No kernel of ours reads these, so their shapes are checked when they meet the tower."""
+        names = {part: f"{entry.module}.{part}" for part in _TOWER_PARTS}
+        parts = {part: packed.tensors[name] for part, name in names.items() if name in packed.tensors}
+        path = entry.module.removeprefix(TOWER)
+        placed = self._place(entry.module, "tower", parts).items()
+        return [TowerTensor(path, part, one.offset, one.shape, one.dtype.name) for part, one in placed]
+
+    def _place(self, module: str, kind: str, parts: dict[str, np.ndarray]) -> dict[str, _Placement]:
         shifts = _fp16_shifts(parts) if self._target.dtype == "float16" else {}
         if shifts:
             parts = parts | {"scale": np.ldexp(parts["scale"], -sum(shifts.values()))}
+        placed = {}
         for part, source in parts.items():
-            keep = part in ("scale", "bias", "ids") or (fp8 and source.dtype == DTYPES["F8_E4M3"])
+            keep = part in ("scale", "bias", "ids") or (self._target.fp8 and source.dtype == DTYPES["F8_E4M3"])
             dtype = source.dtype if keep else _MODEL_DTYPES[self._target.dtype]
             shape = source.shape
             if (kind, part) in _VOCABULARY_PARTS:
                 shape = (*shape[:-1], self._target.max_vocab_size)
-            name = f"{entry.module}.{part}"
-            self._placements.append(_Placement(name, source, shape, dtype, self.size, shifts.get(part)))
-            fields[_FIELDS[part]] = self.size // table.UNIT
+            placed[part] = _Placement(f"{module}.{part}", source, shape, dtype, self.size, shifts.get(part))
             self.size += _aligned(math.prod(shape) * dtype.itemsize)
+        self._placements += placed.values()
+        return placed
+
+    def _add(self, fields: np.ndarray, entry: Entry, parts: dict[str, np.ndarray]) -> None:
+        kind = self._target.model.modules[entry.module].kind
+        for part, placement in self._place(entry.module, kind, parts).items():
+            fields[_FIELDS[part]] = placement.offset // table.UNIT
         if "a" in parts:
             fields[table.RANK] = parts["scale"].shape[-1]
-            fields[table.IS_FP8] = fp8 and parts["a"].dtype == DTYPES["F8_E4M3"]
+            fields[table.IS_FP8] = self._target.fp8 and parts["a"].dtype == DTYPES["F8_E4M3"]
             fields[table.HAS_BIAS] = "bias" in parts
         else:
             fields[table.COUNT] = len(parts["ids"]) if "ids" in parts else 1
@@ -187,6 +211,7 @@ class ShardedAdapter:
         self.extras = whole.extras
         self.experts = whole.experts
         self._adapters = [DeviceAdapter(_cut(packed, shard), replace(target, model=shard)) for shard in shards]
+        self.tower = self._adapters[0].tower
         self._size_of_one = max(adapter.size for adapter in self._adapters)
         self.size = len(shards) * self._size_of_one
 
@@ -232,7 +257,7 @@ def task_head_offsets(row_bytes: int, shapes: Mapping[str, tuple[int, ...]]) -> 
 def _cut(packed: PackedAdapter, shard: Model) -> PackedAdapter:
     tensors = {}
     for name, tensor in packed.tensors.items():
-        if name.startswith(TASK_HEAD):  # only rank 0 reads it, but all ranks' parts have one size anyway
+        if name.startswith((TASK_HEAD, TOWER)):  # only rank 0 reads these, but all ranks' parts have one size anyway
             tensors[name] = tensor
             continue
         module_name, _, part = name.rpartition(".")

@@ -9,10 +9,11 @@ entries. An entry's tensors are named `MODULE.PART`, with MODULE a key of `Model
     rows     ids [n], rows [n, hidden]                          replaces these rows of the embedding or the head
     norm     weight [width]                                     replaces the norm's weight
     dense    weight [out, in], bias [out]?                      a layer of the task head; always F32
+    tensor   values [as in the checkpoint]                      replaces a tensor of the vision tower
 
 R is the rank, filled with zeros to a multiple of 16. `a` and `b` share one type: BF16, F16 or F8_E4M3. `scale` (alpha/r
-times any quantisation scales) and `bias` (already times alpha/r) are F32. `ids` is I32, strictly ascending. `rows` and
-`weight` are BF16, F16 or F32. The embedding and the head may have both a `rows` and a `lora` entry.
+times any quantisation scales) and `bias` (already times alpha/r) are F32. `ids` is I32, strictly ascending. `rows`,
+`weight` and `values` are BF16, F16 or F32. The embedding and the head may have both `rows` and `lora`.
 
 Format 2 is format 1 with a text profile, whose bytes are the first tensor. Where that has a `vocab_size`, it is the
 width of the embedding's `a` and of the head's `b` and `bias`, and the bound of `ids`. An adapter without a profile is
@@ -20,6 +21,10 @@ written as format 1.
 
 Format 3 is format 2 with `dense` entries. They come last, and their MODULE is `task_head.N` for the N-th layer of the
 profile's task head. An adapter without them is written as format 1 or 2.
+
+Format 4 is format 3 with entries for the vision tower and its connector. They are `lora`, never FP8, and then `tensor`,
+and come before any `dense`. Their MODULE is `tower.` and then transformers 5's path of the module or tensor below its
+inner model. A convolution's `a` is flattened. An adapter without such entries is written in an earlier format.
 """
 
 import json
@@ -36,8 +41,9 @@ import numpy as np
 
 from loradock.errors import DataLoss, FailedPrecondition
 from loradock.field_types import checked
+from loradock.model.parts import TOWER
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PROFILE_TENSOR = "text_profile"
 RANK_MULTIPLE = 16  # the narrowest matrix that tensor cores multiply
 E4M3_MAX = 448.0
@@ -59,7 +65,7 @@ def padded_rank(rank: int) -> int:
 @dataclass(frozen=True)
 class Entry:
     module: str
-    kind: Literal["lora", "experts", "rows", "norm", "dense"]
+    kind: Literal["lora", "experts", "rows", "norm", "dense", "tensor"]
     rank: int = 0  # before padding
     scale: float = 1.0  # alpha/r, for people; the `scale` tensor is what is applied
 
@@ -86,6 +92,8 @@ def encode_header(entries: Sequence[Entry], tensors: Sequence[TensorSpec]) -> by
     """Returns the start of a packed file. The tensors' bytes follow in this order, so a writer needs one at a time."""
     has_profile = bool(tensors) and tensors[0].name == PROFILE_TENSOR
     version = 3 if any(entry.kind == "dense" for entry in entries) else 2 if has_profile else 1
+    if any(entry.module.startswith(TOWER) for entry in entries):
+        version = 4
     description = {"version": version, "entries": [asdict(entry) for entry in entries]}
     header: dict[str, Any] = {"__metadata__": {"loradock": json.dumps(description, separators=(",", ":"))}}
     end = 0

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 ACTIVATED_VERSION = 2  # format 1 and `invocation_tokens`, so that a release without them names the cause
 SYSTEM_PROMPT_VERSION = 3  # format 2 and `system_prompt`
 TASK_HEAD_VERSION = 4  # format 3 and `task_head`
+IMAGES_VERSION = 5  # format 4, `image_settings` and `tower_fingerprint`
 MAX_PROFILE_SIZE = 3 * MIB  # it travels in one gRPC message
 RULES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
@@ -66,6 +67,8 @@ class TextProfile:
     invocation_tokens: tuple[int, ...] = ()  # an Activated LoRA applies from where a prompt last has these
     system_prompt: str | None = None  # for a chat that has no system message
     task_head: TaskHead | None = None  # of an adapter that classifies or embeds, and so generates no text
+    image_settings: dict[str, Any] = field(default_factory=dict)  # of the image processor, each in place of the base's
+    tower_fingerprint: str = ""  # of the vision tower that it changes
 
     def __bool__(self) -> bool:
         return self != TextProfile()
@@ -83,6 +86,8 @@ class TextProfile:
         if self.task_head is not None:
             fields["task_head"] = self.task_head.to_fields()
             version = TASK_HEAD_VERSION
+        if self.image_settings or self.tower_fingerprint:
+            version = IMAGES_VERSION
         return json.dumps({"version": version, **fields}, sort_keys=True, separators=(",", ":")).encode()
 
     @classmethod
@@ -90,10 +95,10 @@ class TextProfile:
         try:
             fields = json.loads(data)
             version = fields.pop("version")
-            if version not in range(FORMAT_VERSION, TASK_HEAD_VERSION + 1):
+            if version not in range(FORMAT_VERSION, IMAGES_VERSION + 1):
                 raise FailedPrecondition(
                     f"The adapter's text profile has format {version!r}, and this release reads up to format "
-                    f"{TASK_HEAD_VERSION}. Upgrade loradock.",
+                    f"{IMAGES_VERSION}. Upgrade loradock.",
                     "NEWER_FORMAT",
                 )
             for name in fields.keys() & {"end_token_ids", "trained_token_ids", "ids_without_rows", "invocation_tokens"}:

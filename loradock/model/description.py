@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from loradock.model.parts import CheckpointTensor, Matrix, Module, Parameter, RmsNorm, Target, vocabulary_matrix
 
@@ -269,6 +269,35 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class ImageProcessor:
+    """Names transformers' classes that turn an image into the tower's inputs, and into tokens for the prompt."""
+
+    family: str  # as in `Qwen3VLProcessor`
+    pixels: str  # as in `Qwen2VLImageProcessorPil`
+    defaults: Mapping[str, Any] = field(hash=False)  # of every setting that they read
+
+
+@dataclass(frozen=True)
+class Vision:
+    """Says how a model reads images. transformers computes the tower, so this has only what the decoder needs."""
+
+    towers: tuple[str, ...]  # the modules that turn pixels into embeddings, with the connector
+    processor: ImageProcessor
+    token_id: int  # the embedding of each such token in a prompt is replaced
+    placeholder_id: int  # a chat template writes this token for an image
+    stand_in_id: int = 0  # what all lookups by token id take in place of `token_id`
+    deepstack: int = 0  # the tower has a further output for so many first layers, which is added after that layer
+    # With positions on three axes: how many of RoPE's frequencies, interleaved, go to time, height and width.
+    rope_sections: tuple[int, ...] = ()
+    # In which layers each run of image tokens attends to all of itself, and whether a window still bounds that.
+    two_way: Literal["none", "sliding", "all"] = "none"
+    window_bounds_two_way: bool = True
+
+    def is_two_way_in(self, window: int) -> bool:
+        return self.two_way == "all" or (self.two_way == "sliding" and window > 0)
+
+
+@dataclass(frozen=True)
 class Model:
     model_type: str
     embedding: Matrix
@@ -287,6 +316,8 @@ class Model:
     # What else a vision checkpoint and its adapters hold: see `Packaging`.
     towers: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
+    vision: Vision | None = None  # None if it is served without images
+    tower_modules: tuple[Module, ...] = ()  # only the store lists these, from the checkpoint, for a tower's adapter
     # Why the maths may differ from all this. Names and shapes still hold, so only an executor refuses the model.
     problems: tuple[str, ...] = ()
     # Which rank's shard this is, and of how many ranks: see `shards.py`.
@@ -346,7 +377,8 @@ class Model:
     @cached_property
     def modules(self) -> dict[str, Module]:
         """Maps each canonical name to its module, in canonical order: the parts of one matrix are neighbours."""
-        return {part.name: part for weight in self.weights.values() for part in weight.parts}
+        parts = (part for weight in self.weights.values() for part in weight.parts)
+        return {part.name: part for part in (*parts, *self.tower_modules)}
 
     @cached_property
     def module_indices(self) -> dict[str, int]:

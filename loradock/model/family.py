@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loradock.errors import FailedPrecondition
-from loradock.model.description import Model
+from loradock.model.description import Model, Vision
 from loradock.model.packaging import Packaging
 
 
@@ -91,6 +91,9 @@ class Config:
         return None
 
 
+VisionDescriber = Callable[[Config, Config], Vision | None]
+
+
 @dataclass(frozen=True)
 class Family:
     """Describes the models of one `model_type`. Each file in `families/` holds one, as FAMILY."""
@@ -102,12 +105,16 @@ class Family:
     packaging: Packaging = field(default_factory=Packaging)
     # Of a vision checkpoint that can hold other text models too: those, by the `model_type` in its `text_config`.
     text_models: Mapping[str, "Family"] = field(default_factory=dict)
+    # Of a checkpoint whose images are served. It takes the outer settings and the text model's.
+    describe_vision: VisionDescriber | None = None
 
-    def inside(self, model_type: str, class_name: str, root: str = "model.language_model.") -> "Family":
+    def inside(
+        self, model_type: str, class_name: str, vision: VisionDescriber | None, root: str = "model.language_model."
+    ) -> "Family":
         """Returns the family of vision checkpoints that have this one as their text model."""
         roots = tuple(dict.fromkeys((root, *self.packaging.roots)))
         packaging = replace(self.packaging, nested=True, roots=roots)
-        return replace(self, model_type=model_type, class_name=class_name, packaging=packaging)
+        return replace(self, model_type=model_type, class_name=class_name, packaging=packaging, describe_vision=vision)
 
     def for_config(self, written: Mapping[str, Any]) -> "Family":
         """Returns the family with the defaults and the description of the text model that this config.json names."""

@@ -23,6 +23,7 @@ class Packaging:
     towers: tuple[str, ...] = ()  # the modules that read images, as adapters name them
     left_out: tuple[str, ...] = ()  # how the names of those tensors start that no text needs
     tied: bool | None = None  # what the outer model assumes where its config does not say; None asks the text model's
+    text_module: str = "language_model"  # where transformers keeps a nested text model
 
     def text_settings(self, written: Mapping[str, Any]) -> Mapping[str, Any]:
         if not self.nested:

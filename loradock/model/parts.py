@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ModuleKind = Literal["linear", "router", "experts", "embedding", "head", "norm"]
+ModuleKind = Literal["linear", "router", "experts", "embedding", "head", "norm", "tower"]
 EXPERT = "{expert}"  # stands for an expert's number in a name
+TOWER = "tower."  # starts the canonical name of all that lies in a vision tower or its connector
 
 
 @dataclass(frozen=True)

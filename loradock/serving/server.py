@@ -24,6 +24,7 @@ from loradock.serving.exposure import ANONYMOUS_ADVICE
 from loradock.serving.http_process import HttpProcess
 from loradock.serving.listening import join_address, listen, tls_context
 from loradock.serving.logs import configure_logging
+from loradock.serving.request_size import RequestSizeLimit
 from loradock.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class Server:
         self.registry = CollectorRegistry()
         self.calls = _ServerCalls(self._access, self.registry)
         self.calls.phase = "starting"
-        self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self._grpc = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[RequestSizeLimit()])
         self._health = health.aio.HealthServicer()
         self._services: list[Service] = []
         self._local: LocalAccess | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
 
+from loradock_gateway.images import ImageBlock, plain_content
 from loradock_gateway.messages import as_parts, tool_call
 from loradock_gateway.parsing import Items, Json, JsonObject, Shape, alternative, invalid
 
@@ -38,36 +39,52 @@ class _ToolUse(Shape):
     input: JsonObject
 
 
+def _block_type(block: Any, kinds: tuple[str, ...] = ("text", "image", *_ROLES)) -> str | None:
+    kind = block.get("type") if isinstance(block, dict) else None
+    return f"[{kind}]" if kind in kinds else None
+
+
+def _result_block_type(block: Any) -> str | None:
+    return _block_type(block, ("text", "image"))
+
+
+_ResultBlock = Annotated[
+    Annotated[_Text, alternative("text")] | Annotated[ImageBlock, alternative("image")],
+    Discriminator(
+        _result_block_type,
+        custom_error_type="unsupported_block",
+        custom_error_message="A block's type must be text or image in a tool's result",
+    ),
+]
+
+
 class _ToolResult(Shape):
     LABELS: ClassVar = {"cache_control"}
     NEUTRAL: ClassVar = {"status": ["completed"]}
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = Field(default_factory=list)
+    content: Annotated[Items[_ResultBlock], BeforeValidator(as_parts)] = Field(default_factory=list)
     is_error: bool = False
 
     def plain(self) -> Json:
-        # No chat template has a place for the flag.
-        content = ("Error: " if self.is_error else "") + text_of(self.content)
+        content = plain_content(self.content)
+        if self.is_error:  # no chat template has a place for the flag
+            content = f"Error: {content}" if isinstance(content, str) else [*as_parts("Error: "), *content]
         return {"role": "tool", "content": content, "tool_call_id": self.tool_use_id}
-
-
-def _block_type(block: Any) -> str | None:
-    kind = block.get("type") if isinstance(block, dict) else None
-    return f"[{kind}]" if kind in ("text", *_ROLES) else None
 
 
 _Block = Annotated[
     Annotated[_Text, alternative("text")]
+    | Annotated[ImageBlock, alternative("image")]
     | Annotated[_Thinking, alternative("thinking")]
     | Annotated[_ToolUse, alternative("tool_use")]
     | Annotated[_ToolResult, alternative("tool_result")],
     Discriminator(
         _block_type,
         custom_error_type="unsupported_block",
-        custom_error_message="A block's type must be text, thinking, tool_use or tool_result. The model reads no "
-        "images or documents",
+        custom_error_message="A block's type must be text, image, thinking, tool_use or tool_result. loradock reads "
+        "no documents, sound or video",
     ),
 ]
 
@@ -102,7 +119,7 @@ def _plain(message: Message) -> Json:
     calls = [block for block in message.content if isinstance(block, _ToolUse)]
     return {
         "role": message.role,
-        "content": text_of(message.content),
+        "content": plain_content([block for block in message.content if isinstance(block, _Text | ImageBlock)]),
         "reasoning": "\n".join(block.thinking for block in message.content if isinstance(block, _Thinking)),
         "tool_calls": [tool_call(call.id, call.name, json.dumps(call.input, ensure_ascii=False)) for call in calls],
     }

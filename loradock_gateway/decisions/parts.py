@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
-from loradock_gateway.messages import CACHE_HINTS, Content
+from loradock_gateway.images import CACHE_HINTS
+from loradock_gateway.messages import Texts
 from loradock_gateway.parsing import MAX_ITEMS, Items
 from loradock_gateway.responses.request import InputItem
 
@@ -15,8 +16,6 @@ _ITEM_TYPES = ("message", "function_call", "function_call_output", "custom_tool_
 
 def _as_text_part(part: Any) -> Any:
     match part:
-        case {"type": "input_image"}:
-            raise PydanticCustomError("unsupported_part", "input_image is not supported. Send text or JSON")
         case {"type": "input_json", "data": dict() | list() as data, **rest} if rest.keys() <= CACHE_HINTS:
             return {"type": "text", "text": json.dumps(data, ensure_ascii=False)}
         case {"type": "input_json"}:
@@ -49,5 +48,5 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-Instructions = Annotated[Content, BeforeValidator(_as_text_parts)]
+Instructions = Annotated[Texts, BeforeValidator(_as_text_parts)]
 Input = Annotated[Items[Annotated[InputItem, BeforeValidator(_as_response_item)]], BeforeValidator(_as_items)]

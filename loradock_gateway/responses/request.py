@@ -7,10 +7,12 @@ from pydantic import BeforeValidator, Discriminator, Field, PrivateAttr
 
 from loradock.names import quote
 from loradock_gateway.constraints import SCHEMA_LABELS, FormatType, Schema, format_constraint
+from loradock_gateway.images import plain_content
 from loradock_gateway.messages import (
     Arguments,
     Content,
     TemplateOptions,
+    Texts,
     template_role,
     text_of,
     tool_arguments,
@@ -49,8 +51,8 @@ class _Message(_Item):
 class _Reasoning(_Item):
     NEUTRAL: ClassVar = {"encrypted_content": [""]}
 
-    content: Content = Field(default_factory=list)
-    summary: Content = Field(default_factory=list)
+    content: Texts = Field(default_factory=list)
+    summary: Texts = Field(default_factory=list)
 
 
 class _Call(_Item):
@@ -210,17 +212,19 @@ def _add(messages: list[Json], item: InputItem) -> None:
         case _Reasoning():
             _assistant_turn(messages, lacking="reasoning")["reasoning"] = text_of(item.content or item.summary)
         case _Message(role="assistant"):
-            _assistant_turn(messages, lacking="content").update(content=text_of(item.content), name=item.name)
+            _assistant_turn(messages, lacking="content").update(content=plain_content(item.content), name=item.name)
         case _Call():
             calls = _assistant_turn(messages).setdefault("tool_calls", [])
             calls.append(tool_call(item.call_id, flat_name(item.namespace, item.name), item.arguments))
         case _CallOutput():
             name = item.name and flat_name(item.namespace, item.name)
             messages.append(
-                {"role": "tool", "content": text_of(item.output), "tool_call_id": item.call_id, "name": name}
+                {"role": "tool", "content": plain_content(item.output), "tool_call_id": item.call_id, "name": name}
             )
         case _Message():
-            messages.append({"role": template_role(item.role), "content": text_of(item.content), "name": item.name})
+            messages.append(
+                {"role": template_role(item.role), "content": plain_content(item.content), "name": item.name}
+            )
         case ItemReference():
             raise invalid("input", f"The item {quote(item.id)} has not been looked up.")
 

@@ -174,6 +174,8 @@ class SimulatedDevice:
         self.uncollected.append(_Launched(self, step.chunks, result))
         return self.uncollected[-1]
 
+    tower = None
+
     def copy_page(self, source, target):
         for offset in range(PAGE_TOKENS):
             for cache in (self._kv, self._angles):

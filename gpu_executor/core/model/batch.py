@@ -1,6 +1,8 @@
 """Declares what the forward pass is given: one step's inputs, whole and frozen."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -29,6 +31,25 @@ class AttentionInputs:
 
     kv_indices: Tensor  # int32 [tokens]: where in their KV cache each token is written
     contexts: Contexts
+    slides: bool = False  # whether they use the window's pages
+
+
+class ImageRun(NamedTuple):
+    """Neighbouring tokens of one image."""
+
+    first: int  # among the step's tokens
+    tokens: int
+    position: int  # of the first, in its request
+    table_start: int  # of that request's pages in `Contexts.pages`
+    window_table_start: int
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    runs: Sequence[ImageRun]
+    rows: Tensor  # int64 [image tokens]: where the runs' tokens stand among all
+    features: Tensor  # [image tokens, 1 + deepstack, hidden]: the embedding, and what is added after the first layers
+    rope_positions: Tensor | None  # int32 [3, tokens], for a model with positions on three axes
 
 
 @dataclass(frozen=True)
@@ -48,3 +69,4 @@ class Batch:
     extras: bool  # whether any adapter changes the vocabulary or a norm
     experts: bool  # whether any adapter changes a router or an expert
     choices: Choices  # which kernel and which launch settings each operation takes
+    images: ImageInputs | None = None  # a step with image tokens has no graph

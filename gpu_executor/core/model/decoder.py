@@ -6,6 +6,7 @@
 
 Nothing here reads a value back to the host, so a CUDA graph can hold all three calls. Each block is built from its
 description in `loradock.model`. The rarer blocks are in experts.py, delta_net.py and layer_inputs.py.
+What differs for image tokens is in images.py.
 
 Between ranks, the embedding and the head are sharded along the hidden state, and not by token. They are then the usual
 column-parallel and row-parallel cases, a tied weight has one shard, and added or replaced tokens need no owner.
@@ -15,6 +16,7 @@ import math
 from collections.abc import Container
 from copy import copy
 
+import torch
 from torch import Tensor
 
 from gpu_executor.core.model.batch import Batch, TokenRows
@@ -23,6 +25,7 @@ from gpu_executor.core.model.collectives import Ranks
 from gpu_executor.core.model.config import gating_of
 from gpu_executor.core.model.delta_net import DeltaNetBlock
 from gpu_executor.core.model.experts import DenseAndExpertsBlock, ExpertsBlock, SharedExpertBlock
+from gpu_executor.core.model.images import angles_on_three_axes, attend_both_ways
 from gpu_executor.core.model.layer_inputs import LayerEmbeddingBlock, LayerInputBlock
 from gpu_executor.core.model.loading.weights import Weights
 from gpu_executor.core.model.rotary import RotaryTables
@@ -36,6 +39,7 @@ from loradock.model.description import (
     Layer,
     Mixer,
     Model,
+    Vision,
 )
 from loradock.model.shards import as_slice
 from loradock_kernels.choices import Choices
@@ -59,28 +63,33 @@ class Decoder:
         rotary = RotaryTables(max_positions, weights.device)
         self._model = model
         self._ops = ops
-        self._ranks = ranks
+        self.ranks = ranks
         self._own_columns = as_slice(model.head.parts[0].inputs)  # of the hidden state, in the embedding and the head
         self._embedding = Embedding(weights.embedding.table, model.embedding_multiplier, max_vocab_size)
         self._embedding_module = model.module_indices[model.embedding.name]
         self._layer_embedding = LayerEmbeddingBlock(model.layer_embedding, weights) if model.layer_embedding else None
-        self._layers = [
-            DecoderLayer(layer, weights, rotary, model.residual_multiplier, ops, ranks) for layer in model.layers
-        ]
+        self._layers = [DecoderLayer(layer, model, weights, rotary, ops, ranks) for layer in model.layers]
         self._norm = weights.norm(model.norm)
         self._head = weights.head
         self._head_module = model.module_indices[model.head.name]
 
     def embed(self, batch: Batch) -> Tensor:
-        """Returns the embeddings of the batch's tokens: [tokens, hidden]."""
+        """Returns the embeddings of the batch's tokens: [tokens, hidden]. The tower has made those of images."""
+        images, vision = batch.images, self._model.vision
+        if images is None or vision is None:
+            return self._look_up(batch)
+        batch.ids.index_fill_(0, images.rows, vision.stand_in_id)
+        return self._look_up(batch).index_copy_(0, images.rows, images.features[:, 0])
+
+    def _look_up(self, batch: Batch) -> Tensor:
         pool = batch.pools[self._embedding_module] if batch.extras else None
-        self._ranks.broadcast(batch.last_token_ids)  # only rank 0 samples
+        self.ranks.broadcast(batch.last_token_ids)  # only rank 0 samples
         shard = self._ops.embed(batch.ids, batch.last_token_ids, self._embedding, pool, batch.tokens.slots)
         if self._model.ranks == 1:
             return shard
         embeddings = shard.new_zeros((len(shard), self._model.hidden_size))
         embeddings[:, self._own_columns] = shard
-        self._ranks.all_reduce(embeddings)
+        self.ranks.all_reduce(embeddings)
         return embeddings
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
@@ -96,6 +105,8 @@ class Decoder:
         for index, (layer, cache) in enumerate(zip(self._layers, batch.caches, strict=True)):
             layer_input = None if layer_inputs is None else layer_inputs[:, index]
             residual, update = layer.forward(residual, update, layer_input, cache, batch, layer is dropping_layer)
+            if (images := batch.images) and index + 1 < images.features.shape[1] and layer is not dropping_layer:
+                residual.index_add_(0, images.rows, images.features[:, index + 1])
         norm = self._norm.for_rows(batch.outputs if drops_tokens else batch.tokens, batch)
         hidden = self._ops.add_norm(residual, update, norm).wide
         return hidden if drops_tokens or batch.all_hidden_states else hidden.index_select(0, batch.output_indices)
@@ -118,7 +129,7 @@ class Decoder:
             ops.replace_logits(hidden, pool, tiles, out)
             delta = ops.expand(ops.shrink(hidden, pool, 1, tiles), pool, (out.shape[1],), tiles)
             ops.add_up(Projection(out, delta=delta, slots=tiles.slots, pool=pool), out)
-        self._ranks.all_reduce(out)
+        self.ranks.all_reduce(out)
         if model.logits_divisor != 1:
             out /= model.logits_divisor
         if model.logits_cap is not None:
@@ -142,13 +153,13 @@ class DecoderLayer:
     """
 
     def __init__(
-        self, layer: Layer, weights: Weights, rotary: RotaryTables, residual_multiplier: float, ops: Ops, ranks: Ranks
+        self, layer: Layer, model: Model, weights: Weights, rotary: RotaryTables, ops: Ops, ranks: Ranks
     ) -> None:
         self.ops = ops
         self._ranks = ranks
-        self._residual_multiplier = residual_multiplier
+        self._residual_multiplier = model.residual_multiplier
         self._mixer_norm = weights.norm(layer.mixer_norm)
-        self._mixer = _mixer_block(layer.mixer, weights, rotary)
+        self._mixer = _mixer_block(layer.mixer, model.vision, weights, rotary)
         self._mixer_output_norm = weights.norm(layer.mixer_output_norm) if layer.mixer_output_norm else None
         self._feed_forward_norm = weights.norm(layer.feed_forward_norm)
         self._feed_forward = _feed_forward_block(layer.feed_forward, weights, ranks)
@@ -203,7 +214,8 @@ class DecoderLayer:
 class AttentionBlock:
     """Computes causal attention over the paged KV cache, with RoPE. It is a `MixerBlock`."""
 
-    def __init__(self, block: Attention, weights: Weights, rotary: RotaryTables) -> None:
+    def __init__(self, block: Attention, vision: Vision | None, weights: Weights, rotary: RotaryTables) -> None:
+        self._vision = vision
         self._qkv = weights.linear(block.qkv)
         self._q_norm = weights.norm(block.q_norm) if block.q_norm else None
         self._k_norm = weights.norm(block.k_norm) if block.k_norm else None
@@ -222,9 +234,20 @@ class AttentionBlock:
         qkv = self._qkv.forward(ops, x, batch, rows.tiles)
         q_norm = self._q_norm.for_rows(rows, batch) if self._q_norm else None
         k_norm = self._k_norm.for_rows(rows, batch) if self._k_norm else None
+        images, vision = batch.images, self._vision
+        positions, form = batch.positions, self._form
+        if images and vision and images.rope_positions is not None:
+            form = form._replace(angles=angles_on_three_axes(form.angles, images.rope_positions, vision.rope_sections))
+            positions = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
         # This also stores the keys and values. All are in the cache before any token attends, so a request may read
         # pages that another request writes in the same step.
-        q = ops.rope(qkv, batch.positions, inputs.kv_indices, self._form, q_norm, k_norm, cache, x.wide.dtype)
+        q = ops.rope(qkv, positions, inputs.kv_indices, form, q_norm, k_norm, cache, x.wide.dtype)
+        if images and vision and vision.is_two_way_in(self._kind.window):
+            attended = ops.attention(q, cache, inputs.contexts, self._scale).wide
+            for run in images.runs:
+                both_ways = attend_both_ways(q, cache, inputs, run, self._scale, vision.window_bounds_two_way)
+                attended[run.first : run.first + run.tokens] = both_ways
+            return Activations(attended, ops.quantize(attended) if quantized else None)
         if not self._form.gated:
             return ops.attention(q, cache, inputs.contexts, self._scale, self._sinks, quantized)
         attended = ops.attention(q, cache, inputs.contexts, self._scale, self._sinks).wide
@@ -246,10 +269,10 @@ class MlpBlock:
         return self._down.forward(ops, activated, batch, rows.tiles)
 
 
-def _mixer_block(block: Mixer, weights: Weights, rotary: RotaryTables) -> MixerBlock:
+def _mixer_block(block: Mixer, vision: Vision | None, weights: Weights, rotary: RotaryTables) -> MixerBlock:
     match block:
         case Attention():
-            return AttentionBlock(block, weights, rotary)
+            return AttentionBlock(block, vision, weights, rotary)
         case DeltaNet():
             return DeltaNetBlock(block, weights)
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from gpu_executor.core.model.batch import ImageRun
 from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape, Variant
 from loradock.errors import DataLoss
 from loradock.settings import GIB, KIB
@@ -92,14 +93,22 @@ def step_frame(launch: Launch) -> Frame:
     tokens, samples, decode, variant = launch.shape
     flags = (launch.replayed, launch.all_hidden_states)
     scored = [number for run in launch.scored for number in run]
-    return Frame(FrameKind.STEP, (tokens, samples, decode, *variant, *flags, *scored), launch.inputs)
+    images = [number for run in launch.image_runs for number in run]
+    numbers = (tokens, samples, decode, *variant, *flags, len(scored), *scored, *images)
+    return Frame(FrameKind.STEP, numbers, launch.inputs)
 
 
 def launch_in(frame: Frame) -> Launch:
-    tokens, samples, decode, adapters, vectors, extras, experts, replayed, all_hidden_states, *scored = frame.numbers
+    tokens, samples, decode, adapters, vectors, extras, experts, replayed, all_hidden_states, *rest = frame.numbers
     shape = StepShape(tokens, samples, bool(decode), Variant(adapters, bool(vectors), bool(extras), bool(experts)))
-    runs = [ScoredRun(*scored[start : start + 3]) for start in range(0, len(scored), 3)]
-    return Launch(shape, bool(replayed), bool(all_hidden_states), runs, bytearray(frame.data))
+    count, *rest = rest
+    scored = [ScoredRun(*run) for run in _in_groups(rest[:count], len(ScoredRun._fields))]
+    images = tuple(ImageRun(*run) for run in _in_groups(rest[count:], len(ImageRun._fields)))
+    return Launch(shape, bool(replayed), bool(all_hidden_states), scored, bytearray(frame.data), images)
+
+
+def _in_groups(numbers: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
 def _read(connection: socket.socket, size: int) -> bytearray:

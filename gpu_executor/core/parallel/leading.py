@@ -15,6 +15,7 @@ class AllRanks:
         self.pool = _AllPools(runner.pool, peers, host_cache)
         self.states = runner.states and _AllStates(runner.states, peers)
         self.limits = runner.limits
+        self.tower = runner.tower
         self.forward = runner.forward
         self.sample = runner.sample
         runner.announce = lambda launch: tell(peers, step_frame(launch))

@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, compress
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -189,7 +190,7 @@ class Layout:
                 prefixes=prefixes.get(kind, ()) if prefixes else (),
             )
             own_indices = self.window_kv_indices.view(inputs) if own.slides else kv_indices
-            attention[kind] = AttentionInputs(own_indices, contexts)
+            attention[kind] = AttentionInputs(own_indices, contexts, own.slides)
         sequences = None
         if self._limits.states:
             tables = (self.sequences.view(inputs), self.sequence_tiles.view(inputs))
@@ -271,7 +272,9 @@ class Layout:
 
     def _pack_decode(self, chunks: Sequence[Chunk]) -> bytearray:
         """Writes only what moves, since most decode steps have the same requests as the step before."""
-        slots, rows, positions, ids, page_tables, samplings, *_, states, _, _ = zip(*chunks, strict=True)
+        slots, rows, positions, ids, page_tables, samplings, *_, rope_offsets, _, states, _, _ = zip(
+            *chunks, strict=True
+        )
         requests = (slots, rows, ids, samplings, states)
         if self._decoding is None or self._decoding.requests != requests:
             self._decoding = self._start_decoding(requests, chunks)
@@ -282,7 +285,7 @@ class Layout:
         pages_and_positions = zip(page_tables, positions, strict=True)
         kv_indices = [table[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for table, at in pages_and_positions]
         self.kv_indices.write(packed, kv_indices)
-        rope_rows = [chunk.position + chunk.rope_offset for chunk in chunks] if self._limits.rope_switch else positions
+        rope_rows = list(map(add, positions, rope_offsets)) if any(rope_offsets) else positions
         self.positions.write(packed, rope_rows)
         for own in self.attention.values():
             _write_contexts(packed, own, tiles, chunks)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpu_executor.core.runner.step import Copy
-from loradock.formats.device_adapter import task_head_offsets
+from loradock.formats.device_adapter import TowerTensor, task_head_offsets
 from loradock.settings import MIB
 from loradock_kernels import table
 from loradock_kernels.pool import pool_views
@@ -59,6 +59,12 @@ class AdapterPool:
         return [
             adapter[start : start + 4 * math.prod(shape)].view(torch.float32).view(shape) for start, shape in places
         ]
+
+    def tower_tensor(self, slot: int, place: TowerTensor) -> Tensor:
+        """Returns one of the slot's tensors for the vision tower, as a view like those of `task_head`."""
+        dtype = getattr(torch, place.dtype)
+        start = self._offsets[slot] + place.offset
+        return self.memory[start : start + dtype.itemsize * math.prod(place.shape)].view(dtype).view(place.shape)
 
     def clear(self, slot: int, offset: int, size: int) -> None:
         with self._streams.stream(self._copy_stream):

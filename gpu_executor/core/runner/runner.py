@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_executor.core.model.batch import ImageInputs
 from gpu_executor.core.model.decoder import Decoder
 from gpu_executor.core.runner.caches import StatePool, copy_page
 from gpu_executor.core.runner.faults import KernelFailure, KernelFault
 from gpu_executor.core.runner.graphs import Capture, Graphs, GraphShapes
+from gpu_executor.core.runner.image_inputs import image_inputs, image_runs
 from gpu_executor.core.runner.inputs import Layout, PersistentBuffers, sampled_chunks, tile_table
 from gpu_executor.core.runner.kernels import Kernels, WatchedOps
 from gpu_executor.core.runner.meter import MemoryMeter
@@ -29,7 +31,7 @@ from gpu_executor.core.runner.readouts import (
 )
 from gpu_executor.core.runner.sampler import Sampled, Sampler
 from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape, Variant
-from gpu_executor.core.runner.step import Chunk, EngineLimits, Masks, Result, Step, pages_for
+from gpu_executor.core.runner.step import Chunk, EngineLimits, ImageEncoder, Masks, Result, Step, pages_for
 from gpu_executor.core.runner.task_heads import TaskHeads
 from gpu_executor.core.runner.transfer import pinned, upload
 from loradock.model.description import AttentionKind, Model
@@ -96,7 +98,9 @@ class Runner:
         limits: EngineLimits,
         max_rank: int,
         kernels: Kernels,
+        tower: ImageEncoder | None = None,
     ) -> None:
+        self.tower = tower
         self.pool = pool
         self.limits = limits
         self.caches = caches
@@ -144,13 +148,15 @@ class Runner:
         padded = self._padded(shape)
         has_readouts = not shape.decode and any(map(_readout, step.chunks))
         all_hidden_states = has_readouts and needs_all_hidden_states(step)  # a graph computes only the outputs'
-        graph_layout = None if all_hidden_states or padded is None else self._graphs.layouts.get(padded)
+        graph_layout = None if all_hidden_states or step.images or padded is None else self._graphs.layouts.get(padded)
         layout = graph_layout or self._layout(shape)
         scored = scored_runs(step) if all_hidden_states else []
-        launch = Launch(layout.shape, graph_layout is not None, all_hidden_states, scored, layout.pack(step.chunks))
+        inputs = layout.pack(step.chunks)
+        runs = image_runs(step.chunks) if step.images else ()
+        launch = Launch(layout.shape, graph_layout is not None, all_hidden_states, scored, inputs, runs)
         if self.announce is not None:
             self.announce(launch)
-        hidden = self._launch(launch, layout)
+        hidden = self._launch(launch, layout, step.chunks)
         readouts = start_last_token_readouts(step, self._output_states, self._task_heads) if has_readouts else {}
         if all_hidden_states and hidden is not None:
             readouts |= start_readouts(step, hidden, self._scored_logits(launch, hidden), self._task_heads)
@@ -184,7 +190,7 @@ class Runner:
         event.record()
         return event
 
-    def _launch(self, launch: Launch, layout: Layout) -> Tensor | None:
+    def _launch(self, launch: Launch, layout: Layout, chunks: Sequence[Chunk] = ()) -> Tensor | None:
         """Copies the inputs and runs the model. Returns the hidden states, unless a graph ran."""
         # Only steps with extras write the logits of added tokens, so all others are spared a launch.
         if self._is_headroom_written:
@@ -194,7 +200,11 @@ class Runner:
         if launch.replayed:
             self._graphs.get(layout, self._run_model)()
             return None
-        return self._run_model(layout, launch.all_hidden_states, layout.prefixes(launch.inputs))
+        images = None
+        if runs := launch.image_runs:
+            positions = layout.positions.view(self._inputs)
+            images = image_inputs(runs, chunks, positions, self._model, self.logits.dtype, self._decoder.ranks)
+        return self._run_model(layout, launch.all_hidden_states, layout.prefixes(launch.inputs), images)
 
     def _copy_in(self, packed: bytearray) -> None:
         source = pinned(torch.frombuffer(packed, dtype=torch.int32), self._device)
@@ -205,9 +215,12 @@ class Runner:
         layout: Layout,
         all_hidden_states: bool = False,
         prefixes: Mapping[AttentionKind, Sequence[Prefix]] | None = None,
+        images: ImageInputs | None = None,
     ) -> Tensor:
         """Leaves the logits in their buffer, and returns the hidden states. This is what a graph holds."""
         batch = layout.batch(self._inputs, self._buffers, all_hidden_states, prefixes)
+        if images is not None:
+            batch = replace(batch, images=images)
         embeddings = self._decoder.embed(batch)
         hidden = self._decoder.forward(embeddings, batch)
         outputs = hidden.index_select(0, batch.output_indices) if all_hidden_states else hidden

@@ -18,6 +18,7 @@ from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.core.runner.runner import Runner
 from gpu_executor.core.runner.sampler import Sampler
 from gpu_executor.core.runner.step import EngineLimits
+from gpu_executor.core.runner.tower import Tower
 from gpu_executor.core.runner.tuning_file import TuningFile
 from gpu_executor.protocol import StartupStage
 from gpu_executor.settings import RuntimeSettings
@@ -48,6 +49,8 @@ class Runtime:
     tuning_file: TuningFile
     host_cache_pinned: bool
     on_stage: Callable[[StartupStage], None]
+    tower: Tower | None = None  # only rank 0 has one
+    image_refusal: str = ""  # why the model is served without images
 
     @property
     def ops(self) -> Ops:
@@ -74,7 +77,8 @@ class Runtime:
         self.pool.read_fp8(self.kernels.fp8_adapters)
         decoder = Decoder(self.model, self.weights, self.ops, limits.max_model_len, vocab_size, self.ranks)
         sampler = Sampler(self.ops, limits.max_batch, vocab_size, self.hardware.device)
-        return Runner(decoder, sampler, self.pool, self.caches, self.states, self.model, limits, max_rank, self.kernels)
+        memory = (self.pool, self.caches, self.states)
+        return Runner(decoder, sampler, *memory, self.model, limits, max_rank, self.kernels, self.tower)
 
     def prepared(
         self, stage: StartupStage = StartupStage.CAPTURING, with_graphs: Callable[["Runtime"], None] = _capture_graphs

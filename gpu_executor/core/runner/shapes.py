@@ -1,8 +1,10 @@
 """Describes a step's shape, which is all that its launches depend on. It sizes the grids, and selects the graph."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
+from gpu_executor.core.model.batch import ImageRun
 from gpu_executor.core.runner.step import Step
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import VectorTuning
@@ -65,3 +67,4 @@ class Launch(NamedTuple):
     all_hidden_states: bool  # for readouts that need more than the outputs
     scored: list[ScoredRun]
     inputs: bytearray  # as `Layout` packs them
+    image_runs: Sequence[ImageRun] = ()  # their features follow in a collective

@@ -28,6 +28,8 @@ from gpu_executor.core.runner.meter import MemoryMeter, release_memory
 from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.core.runner.runtime import Runtime
 from gpu_executor.core.runner.step import EngineLimits
+from gpu_executor.core.runner.tower import Tower
+from gpu_executor.core.runner.tower_plan import TowerPlan, plan_tower
 from gpu_executor.core.runner.tuning_file import Tuned, TuningFile
 from gpu_executor.protocol import ALL_KERNELS, StartupStage
 from gpu_executor.settings import RuntimeSettings
@@ -87,6 +89,9 @@ def start_runtime(
     model = shard_of(whole, ranks.rank, ranks.size)
     vocabulary = vocabulary_tensors(whole, checkpoint)
     needs = needs_of(vocabulary.tied, checkpoint)
+    left = int(free * settings.gpu_memory_fraction) - needs.weight_bytes if hardware.gpu else None
+    images = plan_tower(settings, files, whole, dtype.itemsize, left) if ranks.rank == 0 else TowerPlan()
+    needs = replace(needs, tower_bytes=ranks.all_reduce_max(images.reserved_bytes, device))
     limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, free)
     weights = load_weights(checkpoint, model, vocabulary, precision, device)
     host = torch.frombuffer(host_cache, dtype=torch.uint8)
@@ -99,7 +104,10 @@ def start_runtime(
         states = StatePool(model.delta_nets, limits.states, _zeros(states_size, device)) if states_size else None
         caches = new_caches(model, limits, kv_dtype, states, device)
         parts = (weights, limits, pool, caches, states, kernels)
-        return Runtime(settings, hardware, ranks, whole, model, *parts, tuning_file, pinned, on_stage)
+        tower = Tower(images.checkpoint, pool, dtype) if images.checkpoint else None
+        return Runtime(
+            settings, hardware, ranks, whole, model, *parts, tuning_file, pinned, on_stage, tower, images.refusal
+        )
 
     if meter:
         # Graphs hold the caches' addresses, so they are measured on one page and one state before those are sized.
@@ -110,7 +118,10 @@ def start_runtime(
         limits, pool_bytes = plan_memory(
             settings, needs, True, free, ranks.all_reduce_max(graph_bytes + loaded, device)
         )
-    return allocate(limits, pool_bytes, kernels).prepared()
+    runtime = allocate(limits, pool_bytes, kernels)
+    if runtime.tower and settings.images == "on":
+        runtime.tower.is_loaded(timeout=None)
+    return runtime.prepared()
 
 
 def _rehearse(runtime: Runtime) -> tuple[Kernels, int]:

@@ -14,11 +14,13 @@ sample, as the last chunk of a prompt whose log-probabilities are wanted does.
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gpu_executor.protocol import Candidates, Pooling, Sampling
+from gpu_executor.protocol import Candidates, PixelFile, Pooling, Sampling
+from loradock.formats.device_adapter import TowerTensor
+from loradock.model.description import Vision
 from loradock_kernels.tuning import PAGE_TOKENS, STATE_STORES
 
 NO_PAGE = -1
@@ -68,6 +70,16 @@ class StateRoute(NamedTuple):
     saves: tuple[tuple[int, int], ...] = ()  # after how many of the chunk's tokens, and into which state
 
 
+Features = Any  # the tower's output for some image tokens, on the host. The scheduler only slices and measures it
+
+
+class ChunkImages(NamedTuple):
+    """The image tokens of one chunk."""
+
+    runs: list[tuple[int, Features]]  # the index of each run's first token in the chunk, and what replaces the run
+    rope_positions: np.ndarray | None  # int32 [3, tokens] for the whole chunk, if positions have three axes
+
+
 class Chunk(NamedTuple):
     slot: int  # NO_SLOT for the base model
     row: int  # the request's index in the device's per-request arrays, for as long as it runs
@@ -79,6 +91,7 @@ class Chunk(NamedTuple):
     # If the limits have a window: as long as `page_table`, with NO_PAGE where this chunk neither reads nor writes.
     window_page_table: "array[int] | None" = None
     rope_offset: int = 0  # from a position to its row in RoPE's table
+    images: ChunkImages | None = None
     states: StateRoute | None = None  # if the limits have states
     # Each chunk that has some of a `Pooling`'s positions carries it. An adapter that pools never samples.
     readout: Score | Pooling | None = None
@@ -94,7 +107,7 @@ class Chunk(NamedTuple):
         return self.with_ids([*self.ids, *drafts], 1 + len(drafts))
 
     def with_ids(self, ids: Sequence[int], num_sampled: int) -> "Chunk":
-        return self._make((*self[:3], ids, *self[4:-1], num_sampled))  # `_replace` takes twice as long
+        return tuple.__new__(Chunk, (*self[:3], ids, *self[4:-1], num_sampled))  # `_replace` takes twice as long
 
     @property
     def pools_last_token(self) -> bool:
@@ -107,6 +120,7 @@ class Step(NamedTuple):
     chunks: list[Chunk]  # sorted by slot
     extras: bool  # whether any of their adapters changes the vocabulary or a norm
     experts: bool = False  # whether any changes a router or an expert
+    images: bool = False  # whether any chunk has image tokens
 
 
 class Masks(NamedTuple):
@@ -174,6 +188,19 @@ class StateMemory(Protocol):
         """Zeroes the state, and returns at once. No uncollected step may name it."""
 
 
+class ImageEncoder(Protocol):
+    """The vision tower. Both calls raise LoradockError for what fails only the requests that need it."""
+
+    @property
+    def vision(self) -> Vision: ...
+
+    def is_loaded(self) -> bool:
+        """Returns at once. The first call starts loading the tower."""
+
+    def encode(self, pixels: PixelFile, slot: int, changes: Sequence[TowerTensor]) -> Features:
+        """Runs the tower on one image, with these changes from the slot, and waits for it."""
+
+
 @dataclass(frozen=True)
 class EngineLimits:
     """The sizes that the memory plan has settled."""
@@ -194,6 +221,13 @@ class EngineLimits:
     @property
     def max_samples(self) -> int:
         return self.max_batch + self.spare_samples
+
+    @property
+    def longest_chunk(self) -> int:
+        """Returns how many tokens a request that runs alone is sure to get into one step."""
+        if not self.window:
+            return self.max_step_tokens
+        return min(self.max_step_tokens, (self.window_pages - window_pages_for(self.window)) * PAGE_TOKENS)
 
     def slides(self, window: int) -> bool:
         """Returns whether a layer with this window keeps its keys and values in the window's pages."""
@@ -219,6 +253,10 @@ class Device(Protocol[Forwarded]):
 
     @property
     def limits(self) -> EngineLimits: ...
+
+    @property
+    def tower(self) -> ImageEncoder | None:
+        """Returns None if images are not served."""
 
     def copy_page(self, source: int, target: int) -> None:
         """Copies a KV page, after the steps that were launched and before the next. It returns at once."""

@@ -62,6 +62,12 @@ class KvManager:
         """Returns the longest prefix of the request that every group can supply, or None if it should wait a step."""
         hashed = self._hasher.hash_pages(request, len(request.tokens) - 1)
         reusable = request.kv.page_hashes[: min(hashed, request.num_reusable_tokens // PAGE_TOKENS)]
+        prefix = self._longest_prefix(request, reusable)
+        while prefix and request.images and (run := request.images.run_cut_at(prefix.num_tokens)):
+            prefix = self._longest_prefix(request, reusable[: run.start // PAGE_TOKENS])
+        return prefix
+
+    def _longest_prefix(self, request: Request, reusable: Sequence[bytes]) -> CachedPrefix | None:
         if self.states:
             num_cached_pages = self._full.from_cache(reusable)
             saved = self.states.find(request, num_cached_pages)

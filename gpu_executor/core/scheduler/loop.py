@@ -16,6 +16,7 @@ import numpy as np
 from gpu_executor import protocol
 from gpu_executor.core.constraints.compiler import GrammarCompiler
 from gpu_executor.core.runner.step import Device, Launched, Masks
+from gpu_executor.core.scheduler.image_features import ImageFeatures
 from gpu_executor.core.scheduler.kv_manager import KvManager
 from gpu_executor.core.scheduler.queue import Queue
 from gpu_executor.core.scheduler.request import State
@@ -55,7 +56,9 @@ class Engine:
         pool = SlotPool(device.limits.max_slots, device.pool, settings.eviction == "lru", self._outbox, self.counters)
         self.slots = SlotManager(settings, pool, queue, self._outbox, self.counters, host_cache_bytes)
         kv = KvManager(device, settings.prefix_cache, self.counters)
-        self.scheduler = Scheduler(device.limits, queue, self.slots, kv, self._outbox, self.counters)
+        images = ImageFeatures(device.tower, settings.image_cache_size, self.counters) if device.tower else None
+        self.scheduler = Scheduler(device.limits, queue, self.slots, kv, self._outbox, self.counters, images)
+        self._awaiting_tower: dict[int, protocol.Submit] = {}  # by request id
         self._in_flight: _InFlight | None = None
         self._snapshot_at = 0.0
         # How long the caller may wait for commands before the next step. None means that only a command can help.
@@ -75,6 +78,8 @@ class Engine:
         for command in commands:
             self._handle(command, now)
             self.scheduler.wake()
+        if self._awaiting_tower:
+            self._submit_if_tower_is_loaded(now)
         if self._grammars.compiling:
             self._submit_compiled(now)
         previous = self._in_flight
@@ -91,7 +96,7 @@ class Engine:
         elif self.slots.is_copying:
             self.timeout = _COPY_POLL_SECONDS
         else:
-            self.timeout = _COMPILE_POLL_SECONDS if self._grammars.compiling else None
+            self.timeout = _COMPILE_POLL_SECONDS if self._grammars.compiling or self._awaiting_tower else None
         if self.timeout is None or now - self._snapshot_at >= _SNAPSHOT_SECONDS:
             self._snapshot_at = now
             self._outbox.append(self._snapshot())
@@ -158,12 +163,31 @@ class Engine:
             else:
                 self.scheduler.submit(submit, now, matcher)
 
+    def _submit_if_tower_is_loaded(self, now: float) -> None:
+        assert self._device.tower is not None
+        try:
+            if not self._device.tower.is_loaded():
+                return
+            for submit in self._awaiting_tower.values():
+                self._submit(submit, now)
+        except LoradockError as error:
+            self._outbox += [Ended(request_id, "error", error) for request_id in self._awaiting_tower]
+        self._awaiting_tower.clear()
+
+    def _submit(self, submit: protocol.Submit, now: float) -> None:
+        if submit.constraint is None:
+            self.scheduler.submit(submit, now)
+        else:
+            self._grammars.compile(submit)
+
     def _handle(self, command: Command, now: float) -> None:
         match command:
-            case protocol.Submit(constraint=protocol.Constraint()):
-                self._grammars.compile(command)
+            case protocol.Submit() if command.images:
+                self._awaiting_tower[command.request_id] = command
             case protocol.Submit():
-                self.scheduler.submit(command, now)
+                self._submit(command, now)
+            case protocol.Cancel() if self._awaiting_tower.pop(command.request_id, None):
+                self._outbox.append(Ended(command.request_id, "cancelled"))
             case protocol.Cancel() if command.request_id in self._grammars.compiling:
                 self._grammars.cancel(command.request_id)
                 self._outbox.append(Ended(command.request_id, "cancelled"))
@@ -182,11 +206,13 @@ class Engine:
                 self.slots.drop(command.key)
                 if self.scheduler.speculator:
                     self.scheduler.speculator.drop(command.key)
+                if self.scheduler.images:
+                    self.scheduler.images.drop(command.key)
 
     def _snapshot(self) -> Snapshot:
         scheduler = self.scheduler
         running = len(scheduler.running)
-        queued = len(scheduler.requests) - running + len(self._grammars.compiling)
+        queued = len(scheduler.requests) - running + len(self._grammars.compiling) + len(self._awaiting_tower)
         kv = scheduler.kv
         return Snapshot(
             self.slots.views(), running, queued, kv.num_used_pages, kv.num_saved_states, replace(self.counters)

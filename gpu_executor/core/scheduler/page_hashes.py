@@ -1,8 +1,8 @@
 """Names KV pages and recurrent states by all that they depend on, so that only the right requests find them.
 
-A hash covers the tenant, the salt, the adapter's digest and all tokens so far. The pages before an Activated LoRA's
-invocation get the hashes that they have for the base model. Without the prefix cache, requests with a prompt id still
-have hashes for their prompt, which only they can make. So has an answer that others may not reuse.
+A hash covers the tenant, the salt, the adapter's digest and all tokens and images so far. The pages before an Activated
+LoRA's invocation get the hashes that they have for the base model. Without the prefix cache, requests with a prompt id
+still have hashes for their prompt, which only they can make. So has an answer that others may not reuse.
 """
 
 import hashlib
@@ -41,6 +41,9 @@ class PageHasher:
         adapter = (request.adapter, request.adapter_from) if end > request.adapter_from else (None, 0)
         scope = _digest(request.tenant.name, request.cache_salt, owner, request.rope_offset, adapter)
         before = request.kv.page_hashes[page - 1] if page else b""
+        if request.images:
+            images = tuple((image.start, image.key) for image in request.images.within(page * PAGE_TOKENS, end))
+            scope = _digest(scope, images) if images else scope
         return hashlib.sha256(before + scope + array("i", request.tokens[page * PAGE_TOKENS : end])).digest()
 
 

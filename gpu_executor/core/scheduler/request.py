@@ -8,6 +8,7 @@ from enum import Enum, auto
 from gpu_executor.core.constraints.matcher import Matcher
 from gpu_executor.core.constraints.token_filter import TokenFilter
 from gpu_executor.core.runner.step import Chunk, History, Result, StateRoute
+from gpu_executor.core.scheduler.prompt_images import PromptImages
 from gpu_executor.core.scheduler.prompt_outputs import prompt_output_for
 from gpu_executor.core.scheduler.slot_pool import Slot
 from gpu_executor.core.speculation.drafter import Drafter
@@ -91,6 +92,8 @@ class Request:
         self.arrived_at = now
         self.started = False  # it has been admitted once, even if it waits again now
         self.rope_offset = 0  # see `EngineLimits.rope_switch`
+        self.images: PromptImages | None = None
+        self.answer_rope_offset = 0  # `rope_offset`, and what its images shift all later positions by
         self.matcher: Matcher | None = None  # it has seen every collected token, so it outlasts a preemption
         self.matchers_ahead: list[Matcher] = []  # one after each of the drafts in flight
         self.token_filter: TokenFilter | None = None
@@ -142,6 +145,7 @@ class Request:
         history = None
         if sampling and sampling.penalizes:
             history = History(tokens[: self.prompt_length], tokens[self.prompt_length :])
+        images = self.images
         return Chunk(
             slot=self.slot.index if self.slot and is_adapted else NO_SLOT,
             row=self.row,
@@ -151,7 +155,8 @@ class Request:
             sampling=sampling,
             history=history,
             window_page_table=self.kv.window_page_table,
-            rope_offset=self.rope_offset,
+            rope_offset=self.rope_offset + (images.rope_shift(end - 1) if images else 0),
+            images=images.for_chunk(start, end) if images else None,
             readout=self.prompt_output.readout(start, end) if self.prompt_output else None,
         )
 

@@ -19,14 +19,16 @@ from gpu_executor.core.constraints.token_filter import TokenFilter
 from gpu_executor.core.runner.step import Chunk, EngineLimits, Result, Step, last_token_of
 from gpu_executor.core.scheduler import preemption
 from gpu_executor.core.scheduler.cache_groups import Shortage
+from gpu_executor.core.scheduler.image_features import ImageFeatures
 from gpu_executor.core.scheduler.kv_manager import CachedPrefix, KvManager
+from gpu_executor.core.scheduler.prompt_images import PromptImages
 from gpu_executor.core.scheduler.queue import Group, Queue, least_served_first
 from gpu_executor.core.scheduler.request import NO_ROW, Request, State, Tenant, not_finite
 from gpu_executor.core.scheduler.slot_manager import LOOKAHEAD, SlotManager
 from gpu_executor.core.scheduler.slot_pool import Slot
 from gpu_executor.core.speculation.speculator import Speculator
 from gpu_executor.protocol import AdapterKey, Counters, Drafted, Ended, EndReason, Event, Started, Submit, Tokens
-from loradock.errors import LoradockError
+from loradock.errors import FailedPrecondition, LoradockError
 from loradock_kernels.table import NO_SLOT
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -52,6 +54,7 @@ class _StepBuilder:
     budget: int  # tokens left
     has_prefill: bool = False
     has_drafts: bool = False
+    has_images: bool = False
     work: list[tuple[Request, Chunk]] = field(default_factory=list)
     # A tenant has at most one prefill under way: it starts none before the last one is scheduled to its end.
     prefilling: dict[Tenant, Request] = field(default_factory=dict)
@@ -66,6 +69,7 @@ class _StepBuilder:
         if num_tokens := len(chunk.ids):
             self.work.append((request, chunk))
             self.has_prefill = True
+            self.has_images |= chunk.images is not None
             self.budget -= num_tokens
             request.is_decoding = chunk.position + num_tokens == len(request.tokens)
             request.num_in_flight_tokens += num_tokens
@@ -80,9 +84,8 @@ class _StepBuilder:
         extras = any(slot.extras for slot in special)
         experts = any(slot.experts for slot in special)
         chunks = sorted([chunk for _, chunk in self.work], key=_by_slot_and_row)
-        return ScheduledStep(
-            Step(chunks, extras, experts), self.work, self.has_prefill, self.has_drafts, max_step_tokens - self.budget
-        )
+        step = Step(chunks, extras, experts, self.has_images)
+        return ScheduledStep(step, self.work, self.has_prefill, self.has_drafts, max_step_tokens - self.budget)
 
 
 class _RoundPacer:
@@ -119,7 +122,9 @@ class Scheduler:
         kv: KvManager,
         outbox: list[Event],
         counters: Counters,
+        images: ImageFeatures | None = None,
     ) -> None:
+        self.images = images
         self.queue = queue
         self.slots = slots
         self.kv = kv
@@ -140,6 +145,9 @@ class Scheduler:
         request = self.queue.open(submit, now)
         request.matcher = matcher
         request.token_filter = self._last_filter = TokenFilter.of(submit.sampling, self._last_filter)
+        if submit.images and self.images:
+            request.images = PromptImages(submit.images, request.prompt_length, self.images.tower.vision)
+            request.answer_rope_offset = request.images.rope_shift(request.prompt_length)
         self._choose_rope_table(request)
         if self.speculator:
             self.speculator.open(request)
@@ -147,6 +155,8 @@ class Scheduler:
         self.num_masked += request.is_masked
         if submit.adapter is not None:
             self.slots.count_request(submit.adapter)
+        if request.images and request.images.longest_two_way_run > self._limits.longest_chunk:
+            self._end(request, "error", _run_too_long(request.images.longest_two_way_run, self._limits))
         self.wake()
 
     def cancel(self, request_id: int, answer_length: int) -> None:
@@ -170,6 +180,8 @@ class Scheduler:
         """Returns the next step, or None if no request can advance."""
         self._now = now
         step = _StepBuilder(self._limits.max_step_tokens)
+        if self.images:
+            self.images.start_step()
         for request in self.slots.displaced(self.running, now):
             self._preempt(request)
         self._schedule_decodes(step)
@@ -219,7 +231,8 @@ class Scheduler:
                 request.sampling,
                 None,
                 kv.window_page_table,
-                request.rope_offset,
+                request.answer_rope_offset,
+                None,
                 kv.state_route,
             )
             step.work.append((request, chunk))
@@ -278,6 +291,10 @@ class Scheduler:
 
     def _add_prefill(self, step: _StepBuilder, request: Request) -> None:
         limit = min(request.num_scheduled_tokens + step.budget, request.kv.capacity)
+        if request.images and (limit := self._limit_by_images(step, request, limit)) <= request.num_scheduled_tokens:
+            step.passed.add(request.tenant)
+            self.wake()
+            return
         step.add_prefill(request, self.kv.next_prefill_chunk(request, limit))
         # An Activated LoRA's own tokens follow the base's in the same step, as a second chunk in the place of a free
         # row. Readouts are kept by row and a state is read before it is written, so those wait for the next step.
@@ -288,6 +305,24 @@ class Scheduler:
             step.add_prefill(request, self.kv.next_prefill_chunk(request, limit))
         if not request.is_decoding:  # its tenant's other prompts wait behind it
             step.passed.add(request.tenant)
+
+    def _limit_by_images(self, step: _StepBuilder, request: Request, limit: int) -> int:
+        """Returns how far the request's chunk can go: up to an image that has to wait for a later step."""
+        assert self.images is not None and request.images is not None
+        start = request.num_scheduled_tokens
+        if run := request.images.run_cut_at(limit):
+            limit = run.start
+            if run.start == start and len(run) > step.budget:
+                step.admitting = False  # so that some step has room for it
+            elif run.start == start and not request.num_in_flight_tokens:  # it lacks a window's pages
+                while request.kv.capacity < run.stop and self._grow(step, request):
+                    pass
+                limit = run.stop if request.state is _RUNNING and request.kv.capacity >= run.stop else 0
+        try:
+            return self.images.hold_until(request, limit)
+        except LoradockError as error:
+            self._end(request, "error", error)
+            return 0
 
     def _try_to_admit(self, step: _StepBuilder, group: Group) -> None:
         """Starts the group's first request if it can have a row, a slot and pages.
@@ -454,6 +489,8 @@ class Scheduler:
         request.row = NO_ROW
         request.slot = None
         request.is_decoding = False
+        if request.images:
+            request.images.held.clear()
         request.num_computed_tokens = 0
         if request.state is State.PREEMPTED:
             self._requeue(request, lost_slot)
@@ -470,8 +507,17 @@ class Scheduler:
     def _choose_rope_table(self, request: Request) -> None:
         switch = self._limits.rope_switch
         if 0 < switch < len(request.tokens) and not request.rope_offset:
-            request.rope_offset = switch
+            request.rope_offset = request.answer_rope_offset = switch
             self.kv.forget_hashes(request)
+
+
+def _run_too_long(tokens: int, limits: EngineLimits) -> LoradockError:
+    flag = "--max-step-tokens" if limits.longest_chunk == limits.max_step_tokens else "--kv-cache-size"
+    return FailedPrecondition(
+        f"This model runs an image's {tokens} tokens in one step, and a step holds {limits.longest_chunk}. Raise the "
+        f"executor's {flag}.",
+        "IMAGE_TOO_LARGE",
+    )
 
 
 def _served_after(request: Request) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpu_executor.core.runner.step import Copy, SlotMemory
 from gpu_executor.protocol import AdapterKey, Counters, Event, Loaded, Offer, Release
+from loradock.formats.device_adapter import TowerTensor
 
 
 @dataclass(eq=False)
@@ -17,6 +18,7 @@ class Slot:
     size: int
     extras: bool  # the adapter changes the vocabulary or a norm
     experts: bool  # it changes a router or an expert
+    tower: tuple[TowerTensor, ...] = ()
     loading: bool = True
     holders: int = 0  # the requests that run on it, each until its last step is collected
     closed_at: float | None = None  # since when it has been draining for another adapter
@@ -74,7 +76,7 @@ class SlotPool:
     def load(self, offer: Offer, now: float) -> None:
         """Starts the adapter's copy. The caller has made sure that a slot and enough bytes are free, anywhere."""
         offset = self._find_gap(offer.size)
-        slot = Slot(self._free_indices.pop(), offer.key, offset, offer.size, offer.extras, offer.experts)
+        slot = Slot(self._free_indices.pop(), offer.key, offset, offer.size, offer.extras, offer.experts, offer.tower)
         self.resident[slot.key] = slot
         self.free_bytes -= slot.size
         copy = self._memory.load(slot.index, slot.offset, slot.size, offer.offset)

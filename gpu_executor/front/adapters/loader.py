@@ -140,7 +140,8 @@ class Loader:
             if packed.profile:
                 self._on_profile(job.key.tenant, packed.profile)
             self._pulled[job.key] = _Pulled(adapter, version, job.request_id, began)
-            self._registry.pulled(job.key, DeviceAdapterInfo(adapter.size, adapter.extras, adapter.experts))
+            info = DeviceAdapterInfo(adapter.size, adapter.extras, adapter.experts, adapter.tower)
+            self._registry.pulled(job.key, info)
 
     async def _write(self, job: jobs.Write, pulled: _Pulled) -> None:
         logs.request_id.set(pulled.request_id)

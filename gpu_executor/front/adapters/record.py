@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpu_executor.protocol import AdapterKey
 from loradock.canary import goes_to_canary
+from loradock.formats.device_adapter import TowerTensor
 
 
 class ResolvedVersion(NamedTuple):
@@ -67,6 +68,7 @@ class DeviceAdapterInfo(NamedTuple):
     size: int
     extras: bool = False
     experts: bool = False
+    tower: tuple[TowerTensor, ...] = ()
 
 
 class AdapterState(Enum):

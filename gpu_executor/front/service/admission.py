@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from gpu_executor.front.adapters.record import ResolvedVersion
 from gpu_executor.front.adapters.registry import AdapterRegistry, adapter_deleted
 from gpu_executor.front.adapters.resolver import Resolution, Resolver
+from gpu_executor.front.images.reader import ServedVision
 from gpu_executor.front.text.handling import TextHandling
 from gpu_executor.front.text.profiles import Profiles
 from gpu_executor.protocol import AdapterKey, Ready
@@ -32,6 +33,7 @@ class ServedModel:
     handling: TextHandling
     fingerprint: str
     accepted_bases: tuple[str, ...]  # other fingerprints whose adapters are served
+    vision: ServedVision | None = None  # None if the engine refuses images
 
 
 @dataclass(frozen=True)

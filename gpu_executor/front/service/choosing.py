@@ -6,6 +6,7 @@ the pages of what they have in common, so the chat runs once.
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from gpu_executor.front.service.head_inputs import num_common
 from gpu_executor.front.service.requests import check_prompt_ids, find_invocation
 from gpu_executor.front.service.scorings import OpenScoring, ScoredSequence
 from gpu_executor.front.service.tasks import check_task
+from gpu_executor.protocol import Image
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.v1 import executor_pb2 as pb
@@ -50,6 +52,13 @@ def count_labels(request: pb.ChooseRequest) -> int:
     return count
 
 
+class _Question(NamedTuple):
+    prompt: list[int]  # up to the answer's text
+    labels: list[list[int]]
+    images: tuple[Image, ...]
+    adapter_from: int = 0  # where an Activated LoRA's invocation starts
+
+
 class Chooser:
     def __init__(self, scoring: OpenScoring) -> None:
         self._scoring = scoring
@@ -73,26 +82,25 @@ class Chooser:
         """Reads only one question ahead, since each has a copy of the chat's tokens."""
         following = await self._question(request, 0)
         for index in range(len(request.questions)):
-            prompt, labels, adapter_from = following
+            prompt, labels, images, adapter_from = following
             forks = {len(prompt) - 1}
             if index + 1 < len(request.questions):
                 following = await self._question(request, index + 1)
-                forks.add(await self._prompts.run_by_size(len(prompt), num_common, prompt, following[0]))
+                forks.add(await self._prompts.run_by_size(len(prompt), num_common, prompt, following.prompt))
             self._label_ids.append(labels)
             for number, label in enumerate(labels):
                 uncounted = len(prompt) if number else 0
-                yield ScoredSequence(prompt + label, None, len(prompt), adapter_from, uncounted, tuple(forks))
+                yield ScoredSequence(prompt + label, None, len(prompt), adapter_from, uncounted, tuple(forks), images)
 
-    async def _question(self, request: pb.ChooseRequest, index: int) -> tuple[list[int], list[list[int]], int]:
-        """Returns what `_read` does, and where an Activated LoRA's invocation starts."""
+    async def _question(self, request: pb.ChooseRequest, index: int) -> _Question:
         try:
-            prompt, labels = await self._read(request.chat, request.questions[index])
+            read = await self._read(request, request.questions[index])
             invoked = self._handling.profile.invocation_tokens
-            return prompt, labels, find_invocation(prompt, self._handling) if invoked else 0
+            return read._replace(adapter_from=find_invocation(read.prompt, self._handling)) if invoked else read
         except InvalidArgument as error:
             raise InvalidArgument(f"Question {index}: {error.message}", error.reason) from None
 
-    async def _read(self, chat: pb.Chat, question: pb.Question) -> tuple[list[int], list[list[int]]]:
+    async def _read(self, request: pb.ChooseRequest, question: pb.Question) -> _Question:
         """Returns the tokens up to the answer's text, and those of each label.
 
         The chat ends with an answer that is continued. So the template itself closes the thinking, or opens the channel
@@ -100,11 +108,12 @@ class Chooser:
         continuing strips the template's own line breaks.
         """
         asked = pb.Chat(continue_final_message=True)
-        asked.MergeFrom(chat)
+        asked.MergeFrom(request.chat)
         if question.text:
             asked.messages.add(role="user", content=question.text)
         asked.messages.add(role="assistant", content=_STAND_IN)
-        *prompt, last = (await self._prompts.read_chat(asked, self._tenant, self._handling, False, True)).token_ids
+        chat = await self._prompts.read_chat(asked, self._tenant, self._handling, False, True, request.cache_salt)
+        *prompt, last = chat.token_ids
         piece = self._handling.need_tokenizer("chat").piece
         space = piece(last).removesuffix(_STAND_IN)
         if len(prompt) > 1 and not space and piece(prompt[-1]) == " ":
@@ -117,7 +126,7 @@ class Chooser:
         self._prompts.check_length(len(prompt) + max(map(len, labels)) - 1)
         for ids in (prompt, *labels):
             check_prompt_ids(ids, self._handling)
-        return prompt, labels
+        return _Question(prompt, labels, chat.images)
 
 
 def exclusive_logprobs(labels: Sequence[list[int]], starts: Sequence[float]) -> np.ndarray:

@@ -4,11 +4,12 @@ from typing import Any
 
 from gpu_executor.front.structure.schemas import read_object
 from gpu_executor.front.structure.tools import read_tools
-from gpu_executor.front.text.chat import Conversation
+from gpu_executor.front.text.chat import Conversation, image_mark
 from loradock.errors import InvalidArgument
 from loradock.v1 import executor_pb2 as pb
 
 MAX_CHAT_MESSAGES = 4096
+MAX_CHAT_PARTS = 8192
 MAX_TEMPLATE_KWARGS_LENGTH = 1 << 20
 # The request has fields for the first four. The others tell transformers what to do, and no template reads them.
 _NOT_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
@@ -28,8 +29,12 @@ def read_conversation(chat: pb.Chat) -> Conversation:
         raise _refusal("continue_final_message and add_generation_prompt exclude each other.")
     opens_turn = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
     tools = read_tools(chat.tools)
+    if sum(len(message.parts) for message in chat.messages) > MAX_CHAT_PARTS:
+        raise InvalidArgument(f"The chat's messages have over {MAX_CHAT_PARTS} parts.", "OUT_OF_RANGE")
+    images: list[bytes] = []
     return Conversation(
-        messages=[_message(message) for message in chat.messages],
+        messages=[_message(message, images) for message in chat.messages],
+        images=images,
         tools=[] if chat.tool_choice == pb.TOOL_CHOICE_NONE else tools,
         template_kwargs=_template_kwargs(chat.template_kwargs),
         continue_final_message=chat.continue_final_message,
@@ -37,7 +42,7 @@ def read_conversation(chat: pb.Chat) -> Conversation:
     )
 
 
-def _message(message: pb.ChatMessage) -> dict[str, Any]:
+def _message(message: pb.ChatMessage, images: list[bytes]) -> dict[str, Any]:
     if not message.role:
         raise _refusal("Every chat message needs a role, such as user.")
     optional = {
@@ -49,7 +54,21 @@ def _message(message: pb.ChatMessage) -> dict[str, Any]:
         "thinking": message.reasoning,
     }
     given = {name: value for name, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    return {"role": message.role, "content": _content(message, images), **given}
+
+
+def _content(message: pb.ChatMessage, images: list[bytes]) -> str:
+    """Returns the message's text, with a mark for each image. Those are added to `images`."""
+    if message.content and message.parts:
+        raise _refusal("A chat message has either content or parts.")
+    pieces = [message.content]
+    for part in message.parts:
+        if part.WhichOneof("kind") == "image":
+            pieces.append(image_mark(len(images)))
+            images.append(part.image)
+        else:
+            pieces.append(part.text)
+    return "".join(pieces)
 
 
 def _tool_call(call: pb.ToolCall) -> dict[str, Any]:

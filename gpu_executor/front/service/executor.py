@@ -15,6 +15,7 @@ from gpu_executor.front.adapters.recency import Recency
 from gpu_executor.front.adapters.reports import LimitsReporter
 from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
+from gpu_executor.front.images.reader import ServedVision
 from gpu_executor.front.service.admission import ServedModel
 from gpu_executor.front.service.config_check import check_config
 from gpu_executor.front.service.engine_process import EngineProcess
@@ -125,7 +126,12 @@ class Executor:
             BaseTokenizer(handling.tokenizer.backend.to_str() if handling.tokenizer else None)
         )
         weights = "" if settings.random_weights else await asyncio.to_thread(fingerprint, files)
-        return ServedModel(ready, handling, weights, settings.accept_base)
+        vision = None
+        if not ready.image_refusal:
+            vision = await asyncio.to_thread(ServedVision.read, files, ready.model, settings.random_weights)
+        elif ready.model.vision and settings.images == "auto":
+            log.warning("images are refused", extra={"cause": ready.image_refusal})
+        return ServedModel(ready, handling, weights, settings.accept_base, vision)
 
     def _read_with_transformers(self, files: ModelFiles) -> TextHandling:
         with torch_hidden():

@@ -3,7 +3,7 @@
 A request to generate goes this way (`Front._start_generation`):
 
 1. admission.py counts it against the queue's limit, and resolves its adapter to a version.
-2. requests.py checks it, with prompts.py for its template and tokenizer, and structures.py for its grammar and parser.
+2. requests.py checks it, with prompts.py for its template, tokenizer and images, and structures.py for its grammar.
 3. admission.py leases the version, which ../adapters/ then brings into the host cache for the engine.
 4. generations.py submits each of its samples to the engine (engine_process.py), and receives their tokens.
 5. replies.py makes the reply's messages of those.
@@ -29,6 +29,7 @@ from gpu_executor.front.adapters.resolver import Resolution, Resolver
 from gpu_executor.front.adapters.spill_file import SpillFile
 from gpu_executor.front.adapters.store_client import StoreClient
 from gpu_executor.front.adapters.store_sync import StoreSync
+from gpu_executor.front.images.reader import ImageLimits, ImageReader
 from gpu_executor.front.service.admission import Admission, QueueLimit, ServedModel
 from gpu_executor.front.service.choosing import Chooser, count_labels
 from gpu_executor.front.service.engine_process import EngineProcess
@@ -91,8 +92,13 @@ class Front:
         self._queue = QueueLimit(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
         self._admission = Admission(model, self._queue, self._resolver, self._adapters, self._profiles)
         self._sandboxes = Sandboxes()
+        self._images = model.vision and ImageReader(model.vision, _image_limits(settings), model.accepted_bases)
         self._prompts = PromptReader(
-            ready.max_model_len, settings.max_prompt_size, self._sandboxes, calls.tenants("generate")
+            ready.max_model_len,
+            settings.max_prompt_size,
+            self._sandboxes,
+            calls.tenants("generate"),
+            self._images or ready.image_refusal,
         )
         self._reader = RequestReader(self._prompts, StructureReader(self._prompts, self._sandboxes))
         self._generations = Generations(engine.send, metrics, settings.max_backlog)
@@ -268,6 +274,8 @@ class Front:
         self._loader.close(error)
         self._sandboxes.close()
         self._profiles.close()
+        if self._images:
+            self._images.close()
 
     def _start_job(self, job: jobs.Job) -> None:
         self._loader.start(job)
@@ -328,6 +336,12 @@ class Front:
         counter("compactions", "Times that the pool was compacted.", lambda: self._snapshot.counters.compactions)
         counter("drafted_tokens", "Tokens guessed and checked ahead.", lambda: self._snapshot.counters.drafted_tokens)
         counter("accepted_tokens", "Drafted tokens that were right.", lambda: self._snapshot.counters.accepted_tokens)
+        counter("encoded_images", "Runs of the vision tower.", lambda: self._snapshot.counters.encoded_images)
+        gauge(
+            "image_buffer_used_bytes",
+            "Host memory that the processed images of open requests take.",
+            lambda: self._images.buffer.held_bytes if self._images else 0,
+        )
         gauge("states", "Recurrent states that fit, live and saved.", lambda: self.ready.states)
         gauge(
             "saved_states", "Recurrent states that later requests can start from.", lambda: self._snapshot.saved_states
@@ -353,3 +367,13 @@ class Front:
             "Adapters in use that were dropped, because the disk was full or failed.",
             lambda: adapters.counters.spill_failures,
         )
+
+
+def _image_limits(settings: ExecutorSettings) -> ImageLimits:
+    return ImageLimits(
+        count=settings.max_images,
+        size=settings.max_image_size,
+        pixels=settings.max_image_pixels,
+        buffer_size=settings.image_buffer_size,
+        workers=settings.image_workers,
+    )

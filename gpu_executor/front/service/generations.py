@@ -76,6 +76,7 @@ class Generations:
                         cache_salt=self.salted(tenant, request.cache_salt),
                         priority=request.priority,
                         save_at=request.save_at,
+                        images=request.images,
                     )
                 )
             self._metrics.prompt_tokens.inc(len(request.prompt))

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from gpu_executor.front.service.prompts import PromptReader
-from gpu_executor.front.service.requests import check_prompt_ids
+from gpu_executor.front.service.prompts import PromptReader, TokenizedPrompt
+from gpu_executor.front.service.requests import check_may_be_cut, check_prompt_ids
 from gpu_executor.front.service.scorings import ScoredSequence
 from gpu_executor.front.text.handling import TextHandling
 from gpu_executor.protocol import Pooling
@@ -59,8 +59,10 @@ class HeadInputReader:
         sequences = []
         for index, one in enumerate(inputs):
             try:
-                ids = await self._fitted(one, prompt, longest)
-                sequences.append(self._sequence(ids, skipped if one.WhichOneof("kind") == "text" else 0))
+                tokenized = await self._tokenized(one, prompt)
+                ids = await self._fitted(tokenized, one, prompt, longest)
+                sequence = self._sequence(ids, skipped if one.WhichOneof("kind") == "text" else 0)
+                sequences.append(replace(sequence, images=tokenized.images))
             except InvalidArgument as error:
                 raise InvalidArgument(f"{noun} {index}: {error.message}", error.reason) from None
             self._num_tokens += len(ids)
@@ -77,13 +79,14 @@ class HeadInputReader:
             raise InvalidArgument(f"truncate_prompt_tokens must be from -1 to {limit}, not {asked}.", "OUT_OF_RANGE")
         return asked if asked > 0 else limit
 
-    async def _fitted(self, one: pb.Input, prompt: str, longest: int) -> list[int]:
-        ids = await self._tokens(one, prompt)
+    async def _fitted(self, tokenized: TokenizedPrompt, one: pb.Input, prompt: str, longest: int) -> list[int]:
+        ids = tokenized.token_ids
         if not ids:
             raise InvalidArgument("It is empty. Send text, token ids or chat messages.", "EMPTY_PROMPT")
         check_prompt_ids(ids, self.handling)
         if len(ids) <= longest:
             return ids
+        check_may_be_cut(tokenized, longest)
         if not self.options.truncate_prompt_tokens:
             owner = "the adapter was trained for" if longest == self.head.max_tokens else "the context holds"
             raise InvalidArgument(
@@ -120,20 +123,25 @@ class HeadInputReader:
         return ids[: first + of_query] + ids[first + len(query) : end - len(document) + room - of_query] + ids[end:]
 
     async def _tokens(self, one: pb.Input, prompt: str) -> list[int]:
+        return (await self._tokenized(one, prompt)).token_ids
+
+    async def _tokenized(self, one: pb.Input, prompt: str) -> TokenizedPrompt:
         kind = one.WhichOneof("kind")
         if kind is None or (kind == "text" and not one.text) or (kind == "chat" and not one.chat.messages):
-            return []
+            return TokenizedPrompt()
         if kind == "ids":
             if self.options.instruction or self.options.prompt_name:
                 raise InvalidArgument("A prompt cannot go before token ids. Send text.", "BAD_PROMPT")
-            return list(one.ids.ids)
+            return TokenizedPrompt(list(one.ids.ids))
         special = self.options.add_special_tokens if self.options.HasField("add_special_tokens") else None
         must_fit = not self.options.truncate_prompt_tokens
         if kind == "chat" or self.head.as_chat:
             chat = self._as_chat(one, prompt)
-            return (await self.prompts.read_chat(chat, self.tenant, self.handling, bool(special), must_fit)).token_ids
+            salt = self.options.cache_salt
+            return await self.prompts.read_chat(chat, self.tenant, self.handling, bool(special), must_fit, salt)
         text, second = (one.text, None) if kind == "text" else (one.pair.query, one.pair.document)
-        return await self.prompts.read_text(prompt + text, self.tenant, self.handling, special, must_fit, second)
+        ids = await self.prompts.read_text(prompt + text, self.tenant, self.handling, special, must_fit, second)
+        return TokenizedPrompt(ids)
 
     def _as_chat(self, one: pb.Input, prompt: str) -> pb.Chat:
         """Returns the messages that sentence-transformers makes of an input."""
@@ -158,6 +166,7 @@ class HeadInputReader:
             probe = pb.Input()
             probe.CopyFrom(one)
             if probe.HasField("chat"):
+                probe.chat.messages[-1].ClearField("parts")
                 probe.chat.messages[-1].content = text
             elif probe.HasField("pair"):
                 probe.pair.document = text

@@ -5,12 +5,15 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import tokenizers
 
+from gpu_executor.front.images.prepared import PreparedImage
+from gpu_executor.front.images.reader import ImageReader
 from gpu_executor.front.service.conversations import read_conversation
-from gpu_executor.front.text.chat import Conversation, last_turn
+from gpu_executor.front.text.chat import Conversation, image_mark, image_marks, last_turn
 from gpu_executor.front.text.control_tokens import ControlTokens, MarkBudget, unmarked
 from gpu_executor.front.text.efforts import LEVELS
 from gpu_executor.front.text.encoding import PromptText, encode_prompt
@@ -19,6 +22,7 @@ from gpu_executor.front.text.rehearsal import Rehearse, no_rehearsal, rehearse_i
 from gpu_executor.front.text.remote_tokenizers import RemoteTokenizer
 from gpu_executor.front.text.rendering import render_chat
 from gpu_executor.front.text.sandboxes import Sandboxes
+from gpu_executor.protocol import Image
 from loradock.errors import Cancelled, InvalidArgument
 from loradock.names import quote
 from loradock.sandbox import MAX_SECONDS, LimitReached, Sandbox
@@ -44,12 +48,20 @@ class TokenizedPrompt:
     text: str | None = None  # None if it came as token ids
     conversation: Conversation | None = None
     last_turn: str = ""  # of a chat: where the parser and the grammar start from
+    images: tuple[Image, ...] = ()
 
 
 class PromptReader:
     def __init__(
-        self, max_model_len: int, max_prompt_size: int | None, sandboxes: Sandboxes, tenants: Tenants = NO_TENANTS
+        self,
+        max_model_len: int,
+        max_prompt_size: int | None,
+        sandboxes: Sandboxes,
+        tenants: Tenants = NO_TENANTS,
+        images: ImageReader | str = "This model reads no images.",
     ) -> None:
+        """Takes as `images` their reader, or else why they are refused."""
+        self._images = images
         self.max_model_len = max_model_len
         self._max_size = max_prompt_size or PROMPT_BYTES_PER_TOKEN * max_model_len
         self._sandboxes = sandboxes
@@ -75,7 +87,8 @@ class PromptReader:
         if prompt := request.prompt:
             return TokenizedPrompt(await self.read_text(prompt, tenant, handling, add_special_tokens, must_fit), prompt)
         if request.chat.messages:
-            return await self.read_chat(request.chat, tenant, handling, bool(add_special_tokens), must_fit)
+            salt = request.cache_salt if isinstance(request, pb.GenerateRequest) else ""
+            return await self.read_chat(request.chat, tenant, handling, bool(add_special_tokens), must_fit, salt)
         return TokenizedPrompt()
 
     async def read_text(
@@ -132,12 +145,48 @@ class PromptReader:
         return await self._short.start(work, *arguments)
 
     async def read_chat(
-        self, chat: pb.Chat, tenant: str, handling: TextHandling, add_special_tokens: bool, must_fit: bool
+        self,
+        chat: pb.Chat,
+        tenant: str,
+        handling: TextHandling,
+        add_special_tokens: bool,
+        must_fit: bool,
+        cache_salt: str = "",
     ) -> TokenizedPrompt:
         handling.need_tokenizer("chat")
         # Reading a chat takes little memory, so even a long one need not wait for other long texts.
         effort = chat.ByteSize() + _BYTES_PER_MESSAGE * len(chat.messages) + len(handling.profile.system_prompt or "")
         conversation, marked_chat = await self.run_by_size(min(effort, _LONG_BYTES), self._prepare_chat, chat, handling)
+        if conversation.images:
+            marked_chat["images"] = image_marks(self._image_reader.check(conversation.images, handling))
+        marked, effort_level = await self._render(marked_chat, chat, tenant, handling)
+        if effort_level in LEVELS:
+            mapped = conversation.template_kwargs | {"reasoning_effort": effort_level}
+            conversation = replace(conversation, template_kwargs=mapped)
+        in_order: list[PreparedImage] = []
+        if contents := conversation.images:
+            prepared = await self._image_reader.prepare(contents, tenant, cache_salt, handling, self.max_model_len)
+            marked, in_order = _with_images(marked, prepared)
+        try:
+            size = len(marked.encode())
+        except UnicodeError as error:
+            raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
+        prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, handling, must_fit))
+        ids = await self._tokenize(tenant, handling, size, prompt, handling.control_tokens)
+        turn = await self.run_by_size(min(size, _LONG_BYTES), last_turn, ids, conversation, handling)
+        images = self._image_reader.placed(in_order, ids, handling) if in_order else ()
+        return TokenizedPrompt(ids, unmarked(marked), conversation, turn, images)
+
+    @property
+    def _image_reader(self) -> ImageReader:
+        if isinstance(self._images, str):
+            raise InvalidArgument(f"The chat has an image. {self._images}", "NO_IMAGES")
+        return self._images
+
+    async def _render(
+        self, marked_chat: dict[str, Any], chat: pb.Chat, tenant: str, handling: TextHandling
+    ) -> tuple[str, Any]:
+        """Returns the marked prompt, and the reasoning effort that the template was given."""
         arguments = (marked_chat, self._max_size + _TEMPLATE_ROOM)
         try:
             if handling.profile.chat_templates or not _is_simple(chat):
@@ -161,18 +210,7 @@ class PromptReader:
                 "however the chat is recast. Leave that out, or use a model or an adapter whose template shows it.",
                 "BAD_CHAT",
             )
-        marked = rendered["prompt"]
-        if rendered["effort"] in LEVELS:
-            mapped = conversation.template_kwargs | {"reasoning_effort": rendered["effort"]}
-            conversation = replace(conversation, template_kwargs=mapped)
-        try:
-            size = len(marked.encode())
-        except UnicodeError as error:
-            raise InvalidArgument("The chat holds half of a surrogate pair, which is no text.", "BAD_CHAT") from error
-        prompt = PromptText(marked, add_special_tokens, self._count_up_to(size, handling, must_fit))
-        ids = await self._tokenize(tenant, handling, size, prompt, handling.control_tokens)
-        turn = await self.run_by_size(min(size, _LONG_BYTES), last_turn, ids, conversation, handling)
-        return TokenizedPrompt(ids, unmarked(marked), conversation, turn)
+        return rendered["prompt"], rendered["effort"]
 
     def _prepare_chat(self, chat: pb.Chat, handling: TextHandling) -> tuple[Conversation, dict[str, Any]]:
         conversation = read_conversation(chat)
@@ -229,6 +267,19 @@ class PromptReader:
         )
 
 
+def _with_images(prompt: str, images: list[PreparedImage]) -> tuple[str, list[PreparedImage]]:
+    """Returns the prompt with each image's tokens in place of its mark, and the images in that order."""
+    places = []
+    for index, image in enumerate(images):
+        before, *after = prompt.split(image_mark(index))
+        if len(after) != 1:
+            raise InvalidArgument(f"The model's chat template does not show image {index + 1} once.", "BAD_CHAT")
+        places.append((len(before), image))
+    for index, image in enumerate(images):
+        prompt = prompt.replace(image_mark(index), image.text)
+    return prompt, [image for _, image in sorted(places, key=itemgetter(0))]
+
+
 def _is_simple(chat: pb.Chat) -> bool:
     """Returns whether any published template renders the chat in about a millisecond. Some are quadratic."""
     if len(chat.messages) > _SIMPLE_MESSAGES or chat.ByteSize() > _SIMPLE_BYTES:
@@ -241,5 +292,6 @@ def _size_of(chat: pb.Chat) -> int:
     texts = [*chat.tools, chat.template_kwargs]
     for message in chat.messages:
         texts += (message.role, message.content, message.name, message.reasoning, message.tool_call_id)
+        texts += (part.text for part in message.parts)
     calls = sum(call.ByteSize() for message in chat.messages for call in message.tool_calls)
     return calls + sum(len(text.encode()) for text in texts)

@@ -12,7 +12,7 @@ from gpu_executor.front.service.tasks import check_task
 from gpu_executor.front.text.chat import last_turn_start
 from gpu_executor.front.text.detokenizer import AnswerStyle
 from gpu_executor.front.text.handling import TextHandling
-from gpu_executor.protocol import MAX_TOP_LOGPROBS, Sampling
+from gpu_executor.protocol import MAX_TOP_LOGPROBS, Image, Sampling
 from loradock.errors import InvalidArgument
 from loradock.names import quote
 from loradock.settings import MIB
@@ -49,6 +49,7 @@ class CheckedRequest:
     cache_salt: str = ""
     priority: int = 0
     save_at: tuple[int, ...] = ()  # see `Submit`
+    images: tuple[Image, ...] = ()
 
 
 class RequestReader:
@@ -66,6 +67,7 @@ class RequestReader:
         shown = with_tool_as_text(request, forced_tool) if forced_tool else request
         prompt = await self._prompts.read(shown, tenant, handling, must_fit=not kept)
         if 0 < kept < len(prompt.token_ids):
+            check_may_be_cut(prompt, kept)
             prompt = replace(prompt, token_ids=prompt.token_ids[-kept:], text=None)
         length = len(prompt.token_ids)
         if not length:
@@ -103,6 +105,7 @@ class RequestReader:
             cache_salt=request.cache_salt,
             priority=request.priority,
             save_at=_likely_forks(prompt.token_ids, handling, has_siblings=bool(others)),
+            images=prompt.images,
         )
 
     def _tokens_to_keep(self, request: pb.GenerateRequest) -> int:
@@ -164,6 +167,12 @@ def count_samples(request: pb.GenerateRequest) -> int:
 
 def check_cache_salt(salt: str) -> None:
     _within("The length of cache_salt", len(salt), 0, MAX_CACHE_SALT)
+
+
+def check_may_be_cut(prompt: TokenizedPrompt, limit: int) -> None:
+    if prompt.images:
+        message = f"A chat with images is not truncated, and this one has {len(prompt.token_ids)} tokens, not {limit}."
+        raise InvalidArgument(f"{message} Shorten it.", "TOO_LONG")
 
 
 def check_ids(place: str, ids: Collection[int], handling: TextHandling) -> None:

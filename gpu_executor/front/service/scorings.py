@@ -24,6 +24,7 @@ from gpu_executor.protocol import (
     Cancel,
     Command,
     Ended,
+    Image,
     Pooled,
     Pooling,
     PromptLogprobs,
@@ -51,6 +52,7 @@ class ScoredSequence:
     adapter_from: int = 0
     uncounted_tokens: int = 0  # its first ones, which the usage has counted for an earlier sequence
     save_at: tuple[int, ...] = ()  # see `Submit`
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,7 @@ class Scorings:
                 priority=call.priority,
                 pooling=sequence.pooling,
                 save_at=sequence.save_at,
+                images=sequence.images,
             )
         )
         return opened

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpu_executor.settings import EngineSettings
-from loradock.settings import GIB, Bytes, setting
+from loradock.settings import GIB, MIB, Bytes, setting
 
 ResponseFormatName = Literal[
     "auto", "hermes", "qwen_xml", "llama", "mistral", "mistral_list", "granite", "harmony", "gemma4", "phi"
@@ -25,6 +25,13 @@ class ExecutorSettings(EngineSettings):
     max_prompt_size: Bytes | None = setting(
         "The longest text to tokenise. Default: 32 bytes for each token of the context.", None, minimum=1
     )
+    max_images: int = setting("Images in one chat.", 32, minimum=1, maximum=1024)
+    max_image_size: Bytes = setting("The largest image file.", Bytes(20 * MIB), minimum=1)
+    max_image_pixels: int = setting("An image's width times its height.", 64_000_000, minimum=1)
+    image_buffer_size: Bytes = setting(
+        "Host memory for the processed images of open requests.", Bytes(4 * GIB), minimum=1
+    )
+    image_workers: int = setting("Processes that decode images. They start when needed.", 4, minimum=1, maximum=64)
     exact_tokenizer: bool = setting(
         "Follow the base's tokenizer.json, also where transformers replaces its rules.", False
     )

@@ -201,5 +201,8 @@ def with_tool_as_text(request: pb.GenerateRequest, tool: Tool) -> pb.GenerateReq
     del changed.chat.tools[:]
     messages = changed.chat.messages
     question = next((each for each in reversed(messages) if each.role == "user"), None) or messages.add(role="user")
-    question.content = "\n\n".join(filter(None, [question.content, "\n".join(lines)]))
+    if question.parts:
+        question.parts.add(text="\n\n" + "\n".join(lines))
+    else:
+        question.content = "\n\n".join(filter(None, [question.content, "\n".join(lines)]))
     return changed

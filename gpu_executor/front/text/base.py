@@ -43,8 +43,10 @@ def read_base_text(
         raise FailedPrecondition(f"generation_config.json of {files}: {error}.") from error
     if generation.unapplied:
         log.warning("generation_config.json has settings that are not applied", extra={"keys": generation.unapplied})
+    model = describe(config)
     defaults: dict[str, Any] = {
-        "vocab_size": describe(config).vocab_size,
+        "vocab_size": model.vocab_size,
+        "image_token_ids": (model.vision.token_id, model.vision.placeholder_id) if model.vision else (),
         "listed_end_ids": generation.end_token_ids + end_token_ids(config),
         "sampling": generation.sampling,
     }

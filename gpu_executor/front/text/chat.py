@@ -9,9 +9,11 @@ from typing import Any
 
 from gpu_executor.front.structure import harmony
 from gpu_executor.front.structure.regions import MARKER, THINKING
-from gpu_executor.front.text.control_tokens import GAP_MARK, MarkBudget
+from gpu_executor.front.text.control_tokens import GAP_MARK, MARK_PATTERN, MarkBudget, unguessable
 from gpu_executor.front.text.handling import ROLES, TextHandling
+from gpu_executor.front.text.image_marks import NUMBER_DIGITS, ImageMarks
 
+_IMAGE_MARK = unguessable()
 _THINKING_MARKERS = [marker for each in THINKING for marker in MARKER.findall(each.opening + each.closing)]
 _WITHIN_TURN = frozenset((*_THINKING_MARKERS, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE))
 _ANY_MARKER = re.compile("|".join(map(re.escape, (*_THINKING_MARKERS, *harmony.MARKERS))))
@@ -26,6 +28,7 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    images: list[bytes] = field(default_factory=list)  # the messages' texts have an `image_mark` for each
 
     def marked(self, handling: TextHandling, max_size: int = 0) -> dict[str, Any]:
         """Returns the argument of `render_chat`. All the caller's texts are marked, except the usual roles."""
@@ -51,6 +54,15 @@ class Conversation:
         if system_prompt is None or any(message["role"] in ("system", "developer") for message in self.messages):
             return self.messages
         return [{"role": "system", "content": system_prompt}, *self.messages]
+
+
+def image_mark(index: int) -> str:
+    return f"{_IMAGE_MARK}{index:0{NUMBER_DIGITS}}"
+
+
+def image_marks(placeholder: str) -> ImageMarks:
+    """Returns what `render_chat` takes as the chat's `images`."""
+    return ImageMarks(_IMAGE_MARK, placeholder, MARK_PATTERN)
 
 
 def last_turn_start(ids: Sequence[int], handling: TextHandling) -> int | None:

@@ -10,6 +10,7 @@ from jinja2 import nodes
 from gpu_executor.front.structure.formats import call_format, takes_tools_in_message
 from gpu_executor.front.structure.tools import Tool
 from gpu_executor.front.text.dialects import Message, in_dialect
+from gpu_executor.front.text.image_marks import ImageMarks
 from loradock.text import templates
 
 _PROBE_LENGTH = 16 << 20  # a probe holds at most a request's tools
@@ -31,12 +32,19 @@ class ChatTemplate:
         self._sought = {text.strip() for text in _strings(_operands(tree))}
 
     def render(
-        self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any], max_length: int
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        max_length: int,
+        images: ImageMarks | None = None,
     ) -> str | None:
         """Returns None if the text would have over `max_length` characters. A template may raise anything."""
         messages, tools = in_dialect(self.source, messages, list(tools))
         given = {"documents": None, "add_generation_prompt": True, **self._named_tokens, **variables}
-        return templates.render(self.source, given | {"messages": messages, "tools": tools or None}, max_length)
+        messages, marks = images.as_parts(messages) if images else (messages, [])
+        text = templates.render(self.source, given | {"messages": messages, "tools": tools or None}, max_length)
+        return images.put_back(text, marks) if images and text else text
 
     def probe(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         """Renders a chat to see what the template does with it. The text is empty if the template refuses."""

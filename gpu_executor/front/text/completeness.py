@@ -14,6 +14,7 @@ from gpu_executor.front.structure.regions import THINKING
 from gpu_executor.front.structure.tools import Tool
 from gpu_executor.front.text.chat_template import ChatTemplate
 from gpu_executor.front.text.dialects import Message
+from gpu_executor.front.text.image_marks import ImageMarks
 from gpu_executor.front.text.tags import Tags
 
 Change = Callable[[str], str]
@@ -37,11 +38,15 @@ def with_texts(message: Message, change: Change) -> Message:
 
 
 def tagged_chat(
-    template: ChatTemplate, messages: list[Message], tools: Sequence[Tool], tags: Tags
+    template: ChatTemplate, messages: list[Message], tools: Sequence[Tool], tags: Tags, images: ImageMarks | None = None
 ) -> tuple[list[Message], list[Tool]]:
     """Returns a copy whose tags belong to the descriptions of the messages and tools."""
 
     def tagged(owner: str, text: str) -> str:
+        pieces = images.pattern.split(text) if images else [text]
+        return "".join(piece if n % 2 else tagged_between_images(owner, piece) for n, piece in enumerate(pieces))
+
+    def tagged_between_images(owner: str, text: str) -> str:
         pieces = template.sought.split(text)  # the template may take these out, or cut the text at them
         return "".join(piece if n % 2 else tags.tagged(piece, owner) for n, piece in enumerate(pieces))
 

@@ -30,7 +30,8 @@ def unguessable() -> str:
 
 
 MARK_START = unguessable()
-_MARK = re.compile(rf"{MARK_START}(\d{{7}})")
+MARK_PATTERN = rf"{MARK_START}\d{{7}}"
+_MARK = re.compile(MARK_PATTERN)
 _GAP = f"<{unguessable()}>"  # stands for one of the template's control tokens
 _MIN_MARKS = 262_144  # that a chat may have; they are 8 MiB of text
 _SEARCH_WINDOW = 65_536  # characters; a search takes over 50 times their size
@@ -223,7 +224,7 @@ class ControlTokens:
         mark = _MARK.fullmatch(chat, max(start - len(_ANY_TOKEN_MARK), 0), start)
         if mark is None or mark[0] == GAP_MARK:
             return True
-        number = int(mark[1])
+        number = int(mark[0].removeprefix(MARK_START))
         return 0 < number <= len(self._texts) and not self._texts[number - 1].startswith(content)
 
     def _encode_plain(self, joined: str, control_ids: list[int], add_special_tokens: bool) -> list[int]:

@@ -32,6 +32,7 @@ class TextHandling:
     sampling: dict[str, Any] = field(default_factory=dict)
     response_template: dict[str, Any] | None = None
     fallback_format: str = "auto"  # of tool calls, where the templates show none
+    image_token_ids: tuple[int, ...] = ()
     # For an adapter: the base's handling, and the profile, which may be empty.
     base: "TextHandling | None" = None
     profile: TextProfile = field(default_factory=TextProfile)
@@ -148,7 +149,7 @@ class TextHandling:
         """Returns the added tokens that mark turns and endings, to this model or to its base."""
         assert self.tokenizer
         templates = "\0".join(self.chat_templates.values())
-        ids = {*self.end_token_ids, *map(self._named_id, self.named_tokens)}
+        ids = {*self.end_token_ids, *self.image_token_ids, *map(self._named_id, self.named_tokens)}
         for template in self.chat_templates.values():
             ids.update(map(self.tokenizer.added_ids.get, tokens_written_for(template)))
         for id, token in self.tokenizer.added_tokens.items():

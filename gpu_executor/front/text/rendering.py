@@ -16,6 +16,7 @@ from gpu_executor.front.text.chat_template import ChatTemplate
 from gpu_executor.front.text.completeness import surely_holds, tagged_chat, with_texts
 from gpu_executor.front.text.dialects import Message
 from gpu_executor.front.text.efforts import with_own_effort
+from gpu_executor.front.text.image_marks import ImageMarks
 from gpu_executor.front.text.recasting import Can, recast, with_speakers
 from gpu_executor.front.text.tags import Tags
 from gpu_executor.front.text.tool_schemas import fitted_tools, is_flat
@@ -66,7 +67,8 @@ def render_chat(chat: dict[str, Any], max_length: int) -> dict[str, Any] | None:
         question = as_parts(_QUESTION) if abilities.takes_only_parts else _QUESTION
         if template.probe(question, [], variables):
             tools = fitted_tools(template, tools, question, variables)
-    rendering = _Rendering(template, abilities, tools, variables, chat["continued"], chat["gap"], max_length)
+    images = ImageMarks(*chat["images"]) if chat.get("images") else None
+    rendering = _Rendering(template, abilities, tools, variables, chat["continued"], chat["gap"], images, max_length)
     try:
         return {"prompt": rendering.prompt(messages), "effort": variables.get("reasoning_effort")}
     except Unshown as error:
@@ -101,6 +103,7 @@ class _Rendering:
     variables: dict[str, Any]
     continued: bool
     gap: str  # a mark that divides a text for the template, and that is taken out of the prompt
+    images: ImageMarks | None
     max_length: int
 
     def prompt(self, sent: list[Message]) -> str:
@@ -149,13 +152,15 @@ class _Rendering:
         if is_doubtful:
             self._check_by_tags(messages)
         prompt = self._render(messages, self.tools)
+        if self.images and self.images.start not in prompt:
+            raise Unshown("the images")
         if not (is_doubtful or surely_holds(self.template, prompt, messages, self.tools)):
             self._check_by_tags(messages)
         return prompt
 
     def _check_by_tags(self, messages: list[Message]) -> None:
         tags = Tags(self.template.source, messages, self.tools, self.variables)
-        tagged = tagged_chat(self.template, messages, self.tools, tags)
+        tagged = tagged_chat(self.template, messages, self.tools, tags, self.images)
         if missing := tags.missing(self._render(*tagged)):
             raise Unshown(missing[0])
 
@@ -165,7 +170,7 @@ class _Rendering:
             messages = [*messages[:-1], messages[-1] | {"content": start + _CONTINUE_HERE}]
         if self.abilities.takes_only_parts:
             messages = as_parts(messages)
-        rendered = self.template.render(messages, tools, self.variables, self.max_length)
+        rendered = self.template.render(messages, tools, self.variables, self.max_length, self.images)
         if rendered is None:
             raise _TooLong
         if not self.continued:

@@ -28,8 +28,11 @@ def describe(written: Mapping[str, Any], checkpoint: Container[str] = ()) -> Mod
     packaging = family.packaging
     config = Config(packaging.text_settings(written), family.defaults, packaging.root_in(checkpoint))
     model = family.describe(config)
+    outer = Config(written, {})
+    vision = family.describe_vision(outer, config) if family.describe_vision else None
     return replace(
         model,
+        vision=None if outer.problems else vision,
         model_type=family.model_type,
         towers=packaging.towers,
         left_out=(*packaging.left_out, *(f"{config.root}{path}." for path in model.unused)),

@@ -4,7 +4,11 @@ from loradock.model.description import Model
 from loradock.model.families.gemma4_text import PACKAGING, SHARED_DEFAULTS, describe
 from loradock.model.family import Config, Family
 
-_DEFAULTS = SHARED_DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024}
+_DEFAULTS = SHARED_DEFAULTS | {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
+}
 
 
 def _model(config: Config) -> Model:

@@ -10,4 +10,4 @@ _TEXT = replace(
     packaging=ministral3.FAMILY.packaging,
     text_models={"mistral": mistral.FAMILY, "ministral3": ministral3.FAMILY},
 )
-FAMILY = _TEXT.inside("mistral3", "Mistral3ForConditionalGeneration", LLAVA_ROOT)
+FAMILY = _TEXT.inside("mistral3", "Mistral3ForConditionalGeneration", None, LLAVA_ROOT)

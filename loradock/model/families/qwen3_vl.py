@@ -1,6 +1,6 @@
-"""Qwen3-VL's text model: Qwen3 without a window, inside a vision checkpoint."""
+"""Qwen3-VL: Qwen3 without a window, inside a vision checkpoint."""
 
-from loradock.model import blocks
+from loradock.model import blocks, vision
 from loradock.model.description import Layer, Model
 from loradock.model.family import Config, Family
 from loradock.model.packaging import Packaging
@@ -32,4 +32,6 @@ def _layer(config: Config, index: int) -> Layer:
     return blocks.layer(config, index, attention, blocks.dense(config, index))
 
 
-FAMILY = Family("qwen3_vl", "Qwen3VLForConditionalGeneration", _DEFAULTS, _model, _PACKAGING)
+FAMILY = Family(
+    "qwen3_vl", "Qwen3VLForConditionalGeneration", _DEFAULTS, _model, _PACKAGING, describe_vision=vision.qwen3_vl
+)

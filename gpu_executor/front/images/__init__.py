@@ -1,0 +1,1 @@
+"""Turns a chat's images into tokens for its prompt, and into inputs for the vision tower."""
