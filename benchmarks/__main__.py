@@ -27,7 +27,9 @@ CPU = (
 
 
 def main() -> None:
-    known = sorted({*GPU, *CPU, "families", "llama_cpp", "memory", "neighbours", "races", "smoke", "soak", "tune"})
+    known = sorted(
+        {*GPU, *CPU, "families", "images", "llama_cpp", "memory", "neighbours", "races", "smoke", "soak", "tune"}
+    )
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = f"Default: {', '.join(GPU)} with a GPU; {', '.join(CPU)} without."
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(known)}. {usual}")

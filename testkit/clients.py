@@ -7,6 +7,7 @@ from testkit.stack import Loradock
 
 COMMAND = [sys.executable, "-m", "loradock_cli"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 

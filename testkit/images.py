@@ -152,9 +152,11 @@ def load_processor(base, folder=None):
     options |= {name: None for name in ("video_processor", "feature_extractor") if name in whole.get_attributes()}
     lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *arguments: None})
     tokenizer = AutoTokenizer.from_pretrained(base)
-    return lenient(
+    processor = lenient(
         image_processor=image_processor, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **options
     )
+    lenient.get_attributes = classmethod(lambda cls: ["image_processor", "tokenizer"])  # so that it can be saved
+    return processor
 
 
 class VisionReference(Reference):
@@ -175,7 +177,8 @@ class VisionReference(Reference):
         """As `assert_greedy`, for a chat with images. Returns its prompt."""
         self._inputs = self.inputs(messages)
         prompt = self._inputs["input_ids"][0].tolist()
-        end = [*token_ids, FIRST_IMAGE_TOKEN].index(FIRST_IMAGE_TOKEN) + 1  # transformers would look for its image
+        image_token = self.model.config.image_token_id  # if the answer has one, transformers would look for its image
+        end = [*token_ids, image_token].index(image_token) + 1
         self.assert_greedy(prompt, token_ids[:end], logprobs and logprobs[:end], tolerance)
         return prompt
 

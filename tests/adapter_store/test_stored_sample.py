@@ -172,3 +172,14 @@ def test_task_heads_still_open_and_keep_their_bytes(catalog):
         assert TextProfile(task_head=head).encode() == packed.profile
         assert (packed.tensors["task_head.0.weight"] == np.float32(0.1)).all()
     assert packed.tensors["task_head.0.bias"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("catalog", ["sample_v7"], indirect=True)
+def test_an_adapter_of_a_vision_tower_still_opens_and_keeps_its_bytes(catalog):
+    packed = read_packed(b"".join(catalog.read_blob(catalog.resolve(SCOPE, Reference("sees")))))
+    settings = {"size": {"longest_edge": 512}, "do_image_splitting": False}
+    profile = TextProfile(image_settings=settings, tower_fingerprint="tower-v1-0123456789abcdef")
+    assert TextProfile.decode(packed.profile) == profile and profile.encode() == packed.profile
+    assert [entry.kind for entry in packed.entries] == ["lora", "tensor"]
+    assert (packed.tensors["tower.vision_model.encoder.layers.0.mlp.fc1.b"] == 2).all()
+    assert (packed.tensors["tower.connector.modality_projection.proj.weight.values"] == np.float32(0.1)).all()

@@ -194,7 +194,7 @@ async def test_without_its_redis_a_gateway_answers_and_refuses_only_references(s
         await api.responses.create(model="a", input="x", previous_response_id=response.id)
 
 
-async def test_format_1_opens_and_a_newer_one_is_refused(start, executor):
+async def test_formats_1_and_2_open_and_a_newer_one_is_refused(start, executor):
     api, store = start()
     name = "resp_" + "0" * 24
     output = [
@@ -205,6 +205,12 @@ async def test_format_1_opens_and_a_newer_one_is_refused(start, executor):
     executor.play(["x"])
     await api.responses.create(model="a", input="R", previous_response_id=name)
     assert [message.content for message in executor.calls[0][0].chat.messages] == ["Q", "A", "R"]
-    await store.put("ann", {f"{name}:output": b'{"version": 2}'})
+    content = [{"type": "image", "url": "data:image/png;base64,QQ=="}, {"type": "text", "text": "Q"}]
+    record = {"version": 2, "messages": [{"role": "user", "content": content}]}
+    await store.put("ann", {f"{name}:messages": json.dumps(record).encode()})
+    executor.play(["x"])
+    await api.responses.create(model="a", input="R", previous_response_id=name)
+    assert [part.image or part.text for part in executor.calls[1][0].chat.messages[0].parts] == [b"A", "Q"]
+    await store.put("ann", {f"{name}:output": b'{"version": 3}'})
     with pytest.raises(openai.InternalServerError, match="newer gateway"):
         await api.responses.retrieve(name)

@@ -39,9 +39,23 @@ class _Encoder(nn.Module):
         self.model = model
 
     def forward(self, **inputs: Tensor) -> Tensor:
+        pixels = inputs["pixel_values"]
+        if pixels.is_cpu and pixels.ndim == 5:  # SmolVLM's tiles, of which one at a time stays in a CPU's caches
+            tiles = range(pixels.shape[1])
+            return torch.cat([self._features({name: x[:, [tile]] for name, x in inputs.items()}) for tile in tiles])
+        return self._features(inputs)
+
+    def _features(self, inputs: dict[str, Tensor]) -> Tensor:
         output = self.model.get_image_features(**inputs, return_dict=True)
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat([*pieces]) for pieces in layers], 1)
+
+
+class _OneDnnLinear(nn.Linear):
+    """Multiplies with oneDNN. torch's own choice for fp32 is MKL, which takes over three times as long on Zen 5."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(input.contiguous(), self.weight, self.bias, "none", [], "")
 
 
 class Tower:
@@ -66,6 +80,10 @@ class Tower:
             self._loading = None  # after a failure, the next image tries again
             with _failing_alone("The vision tower could not be loaded"):
                 self._encoder = _Encoder(loading.result()).to(self._device)
+            if self._device.type == "cpu" and self._dtype == torch.float32 and torch.backends.mkldnn.is_available():
+                for module in self._encoder.modules():
+                    if type(module) is nn.Linear:
+                        module.__class__ = _OneDnnLinear
         return True
 
     @torch.inference_mode()
@@ -101,13 +119,13 @@ def _add_delta(
 ) -> Tensor:
     if convolve := _CONVOLUTIONS.get(type(module)):
         low = convolve(inputs[0], a.view(-1, *module.weight.shape[1:]), None, module.stride, module.padding)
-        low = low.movedim(1, -1)
+        low, outputs = low.movedim(1, -1), y.movedim(1, -1).contiguous()
     else:
-        low = functional.linear(inputs[0], a)
-    delta = (low * scale).to(b.dtype) @ b
+        low, outputs = functional.linear(inputs[0], a), y.contiguous()
+    outputs.view(-1, b.shape[1]).addmm_((low * scale).to(b.dtype).flatten(0, -2), b)
     if bias is not None:
-        delta += bias
-    return y.add_(delta.movedim(-1, 1) if convolve else delta)
+        outputs += bias
+    return outputs.movedim(-1, 1).contiguous() if convolve else outputs
 
 
 def _read(pixels: PixelFile) -> dict[str, Tensor]:

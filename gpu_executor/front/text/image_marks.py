@@ -6,11 +6,13 @@ for each, as transformers gives it. The placeholders that it writes for those th
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from gpu_executor.front.text.dialects import Message
 
 NUMBER_DIGITS = 4
+_ROLES_WITHOUT_IMAGES = ("system", "developer", "tool")  # in many templates
 
 
 class ImageMarks(NamedTuple):
@@ -46,6 +48,18 @@ class ImageMarks(NamedTuple):
             return message | {"content": [piece for part in parts for piece in divided(part)]}
 
         return [with_parts(message) for message in messages], marks
+
+    def shown_by_user(self, messages: list[Message]) -> list[Message]:
+        """Moves the images of instructions and of tools' results into a message of the user's after them."""
+        recast = []
+        for are_others, run in groupby(messages, lambda message: message["role"] in _ROLES_WITHOUT_IMAGES):
+            turns = list(run)
+            marks = "".join(mark for turn in turns for mark in self.pattern.findall(turn["content"]))
+            if are_others and marks:
+                turns = [turn | {"content": self.pattern.sub("", turn["content"])} for turn in turns]
+                turns.append({"role": "user", "content": marks})
+            recast += turns
+        return recast
 
     def put_back(self, rendered: str, marks: list[str]) -> str:
         """Replaces the template's placeholders by the marks. If there are too few or too many, none is replaced."""

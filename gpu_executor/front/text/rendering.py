@@ -131,6 +131,9 @@ class _Rendering:
         fitted = self._recast(sent, can)
         yield sent, fitted != sent
         yield fitted, False
+        if self.images:
+            sent = self.images.shown_by_user(sent)
+            yield self._recast(sent, can), False
         shielded = [with_texts(message, self._shielded) for message in sent]
         if self.continued:
             shielded[-1] |= {"content": self._shielded(sent[-1]["content"])}

@@ -10,7 +10,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from gpu_executor import protocol
+from gpu_executor.core.runner.tower_plan import plan_tower
+from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
+from loradock.model.families import describe
+from loradock.model_files import ModelFiles
+from loradock.settings import GIB
 from testkit.engine import LocalEngine
 from testkit.images import FAMILIES, VisionReference, ask, make_vision_model, picture
 from testkit.models import make_adapter
@@ -215,3 +220,29 @@ def test_why_images_are_refused(family, tiny_llama, tmp_path):
         copy / "model.safetensors",
     )
     assert "lacks its vision tower" in LocalEngine(copy, **SMALL).runtime.image_refusal
+
+
+def test_a_gpu_keeps_room_for_the_tower_unless_that_takes_a_third_of_what_is_left(family):
+    files = ModelFiles.open(str(family("idefics3").base))
+
+    def plan(images, left):
+        return plan_tower(RuntimeSettings(model="", images=images), files, describe(files.config()), 2, left)
+
+    weights = 2 * plan("auto", None).checkpoint.num_values
+    assert plan("auto", 80 * GIB).reserved_bytes == weights + 2 * GIB
+    assert plan("auto", 8 * weights).reserved_bytes == 2 * weights
+    assert plan("auto", 4 * weights)[:2] == (None, 0) and "--images on" in plan("auto", 4 * weights).refusal
+    assert plan("on", 4 * weights).reserved_bytes == 1.5 * weights
+    assert plan("off", 80 * GIB).reserved_bytes == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_images_between_graphs_on_a_gpu(family, model_type):
+    served = family(model_type)
+    engine = served.start(device="cuda", cuda_graphs=True, self_check=False, max_batch=4, max_step_tokens=128)
+    try:
+        served.check(engine, MIXED[:3], max_tokens=3)
+        assert 0 < engine.engine.counters.graph_steps < engine.engine.counters.steps
+    finally:
+        engine.close()

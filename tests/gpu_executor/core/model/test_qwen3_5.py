@@ -250,10 +250,7 @@ def test_end_token_and_unread_keys_are_found_in_the_text_config(hybrid, tmp_path
         unapplied(files)
 
 
-def test_a_trained_tower_is_refused_by_name_unless_text_only_drops_and_reports_it(start, check, hybrid, trained):
-    with pytest.raises(InvalidArgument, match=r"model\.visual\..*lora_B.*vision tower.*--text-only") as refusal:
-        validate(adapter_files(trained), str(hybrid))
-    assert refusal.value.reason == "VISION_TOWER"
+def test_text_only_drops_a_trained_tower_and_reports_it(start, check, hybrid, trained):
     verdict = validate(adapter_files(trained), str(hybrid), PackOptions(text_only=True))
     assert any("--text-only" in note and "visual.blocks.0" in note for note in verdict.notes)
     engine = start(model=hybrid)
@@ -272,7 +269,7 @@ def test_untrained_factors_of_the_tower_are_dropped_with_a_note_and_need_no_flag
 @pytest.mark.parametrize(
     ("key", "named"),
     [
-        ("visual.merger.norm.weight", "vision tower"),
+        ("visual.merger.norm.weight", r"the base needs \[16\]"),
         ("language_model.layers.0.linear_attn.dt_bias", "dt_bias cannot be adapted"),
         ("language_model.layers.0.linear_attn.conv1d.lora_A.weight", "conv1d, A_log"),
         ("language_model.layers.1.linear_attn.out_proj.lora_A.weight", "no such module"),
@@ -289,7 +286,7 @@ def test_a_tensor_that_would_not_be_applied_is_refused(key, named, hybrid, train
 def test_an_adapter_of_the_tower_alone_is_refused_even_as_text_only(hybrid, trained, tmp_path):
     tensors, config = read_adapter(trained)
     tower = {key: tensor for key, tensor in tensors.items() if ".visual." in key}
-    with pytest.raises(InvalidArgument, match="only the vision tower"):
+    with pytest.raises(InvalidArgument, match="only a tower"):
         validate(adapter_files(write_adapter(tmp_path, tower, config)), str(hybrid), PackOptions(text_only=True))
 
 
