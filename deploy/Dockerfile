@@ -28,7 +28,7 @@ FROM base AS executor
 # Triton compiles its launchers at run time. torch's wheels bring the CUDA libraries, and the host brings the driver.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --constraint /wheel/constraints.txt "$(echo /wheel/*.whl)[executor,gateway]"
+    pip install --constraint /wheel/constraints.txt "$(echo /wheel/*.whl)[executor,gateway,images]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 CMD ["executor"]

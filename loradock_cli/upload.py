@@ -48,7 +48,7 @@ def _pack_options(command: Callable[..., Any]) -> Callable[..., Any]:
             is_flag=True,
             help="Use the base model's tokenizer, chat template, end tokens and sampling defaults, not the adapter's.",
         ),
-        click.option("--text-only", is_flag=True, help="Drop what the adapter trained in a vision tower."),
+        click.option("--text-only", is_flag=True, help="Drop what the adapter changes for images."),
         click.option(
             "--class-names",
             callback=_class_names,

@@ -57,7 +57,7 @@ class UploadMethods:
         `source` is a folder, a file in it, an archive, a Hugging Face id or `s3://bucket/prefix`. `max_expanded_size`
         bounds what an archive or a pickle may grow to. `progress(sent, total)` is called from another thread.
         `base_text` keeps the base's tokenizer, chat template, end tokens and sampling defaults. `text_only` drops
-        what the adapter trained in a vision tower, and without it such an adapter is refused. `ignore` names the
+        what the adapter changes in a vision tower and in the image processor's settings. `ignore` names the
         files and settings that may be left unapplied, though they change answers; a refusal gives their names. The
         version keeps the uploaded files, unless `original` is false.
 

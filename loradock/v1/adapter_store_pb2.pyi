@@ -347,7 +347,7 @@ class PackOptions(_message.Message):
     base_text: _builtins.bool
     """Keep the base's tokenizer, chat template, end tokens and sampling defaults, whatever the folder holds."""
     text_only: _builtins.bool
-    """Drop what the adapter trained in a vision tower. Without this, such an adapter is refused."""
+    """Drop what the adapter changes in a vision tower and in the image processor's settings."""
     no_original: _builtins.bool
     """Do not keep the uploaded files with the version."""
     multi_label: _builtins.bool
