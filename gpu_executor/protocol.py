@@ -269,6 +269,7 @@ class Ready:
     replacements: tuple[Replacement, ...] = ()
     tuning_file: str = ""  # the path of the one that it uses
     image_refusal: str = ""  # why it takes no images; empty if it does
+    max_image_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

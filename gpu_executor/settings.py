@@ -10,6 +10,7 @@ from loradock.settings import GIB, Bytes, setting
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 _LOGIT_ALIGNMENT = 64  # a row then starts on a cache line, and is whole words of a token mask
+_CPU_IMAGE_TOKENS = 2560  # a full HD screenshot has 2,040 on Qwen, whose tower's time grows with their square
 _GPU_STEP_SECONDS = 60.0
 _CPU_STEP_SECONDS = 600.0  # a full step of a large model takes minutes there
 
@@ -70,6 +71,9 @@ class RuntimeSettings:
         "start. off refuses images.",
         "auto",
     )
+    max_image_tokens: int | None = setting(
+        "Tokens that one image may take. Default: 2560 on a CPU, and any number on a GPU.", None, minimum=1
+    )
     image_cache_size: Bytes = setting("Host memory for the vision tower's outputs.", Bytes(GIB), minimum=0)
     gpu_memory_fraction: float = setting("The fraction of the GPU's free memory to use.", 0.92, minimum=0.01, maximum=1)
     kernels: Literal["auto", "triton", "torch"] = setting(
@@ -110,6 +114,9 @@ class RuntimeSettings:
 
     def step_seconds(self, gpu: bool) -> float:
         return self.step_timeout or (_GPU_STEP_SECONDS if gpu else _CPU_STEP_SECONDS)
+
+    def image_tokens(self, gpu: bool) -> int | None:
+        return self.max_image_tokens or (None if gpu else _CPU_IMAGE_TOKENS)
 
     def wants_self_check(self, gpu: bool) -> bool:
         return gpu if self.self_check is None else self.self_check

@@ -16,29 +16,28 @@ _MOST_NUMBERS = 4  # in a size, or in a list with one for each channel
 def base_image_settings(files: ModelFiles, processor: ImageProcessor) -> dict[str, Any]:
     """Returns every setting of the base's image processor."""
     try:
-        return {**processor.defaults, **read_image_settings(processor, *map(files.read_json, IMAGE_FILES))}
+        return read_image_settings(processor, processor.defaults, *map(files.read_json, IMAGE_FILES))
     except ValueError as error:
         raise FailedPrecondition(f"The image processor of {files} has a bad setting: {error}.") from error
 
 
 def read_image_settings(
-    processor: ImageProcessor, preprocessor_config: Mapping[str, Any], processor_config: Mapping[str, Any]
+    processor: ImageProcessor,
+    defaults: Mapping[str, Any],
+    preprocessor_config: Mapping[str, Any],
+    processor_config: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Returns the settings that these two files' contents give. Those that they leave out take their defaults.
-
-    A folder with neither form of an image processor's settings gives at most those of the processor around it.
-    Raises ValueError for a value of the wrong kind.
-    """
+    """Returns `defaults` with what these two files' contents set. Raises ValueError for a value of the wrong kind."""
     nested = processor_config.get("image_processor")  # as transformers 5 saves it
     written = nested if isinstance(nested, dict) else preprocessor_config
-    own = {key: value for key, value in processor.defaults.items() if not is_for_the_prompt(key)}
-    settings = {key: _value(written, key, default) for key, default in own.items()} if written else {}
-    if written and processor.pixels == "Qwen2VL":
+    settings = {
+        key: _value(processor_config if is_for_the_prompt(key) else written, key, default)
+        for key, default in defaults.items()
+    }
+    if processor.pixels == "Qwen2VL":
         size = {QWEN_SIZES.get(key, key): value for key, value in settings["size"].items()}
         older = {edge: _value(written, key, 0) for key, edge in QWEN_SIZES.items() if written.get(key) is not None}
-        settings["size"] = size | older
-    for key in filter(is_for_the_prompt, processor.defaults.keys() & processor_config.keys()):
-        settings[key] = _value(processor_config, key, processor.defaults[key])
+        settings["size"] = defaults["size"] | size | older
     return settings
 
 

@@ -34,12 +34,21 @@ def vision_path(name: str, model: Model) -> str | None:
     return path if path and model.vision and path.partition(".")[0] in model.vision.towers else None
 
 
-def tower_tensors(files: ModelFiles, model: Model) -> dict[str, StoredTensor]:
-    """Returns the checkpoint's tensors that read images, by path. It is empty if any of them is quantised."""
+def all_tower_tensors(files: ModelFiles, model: Model) -> dict[str, StoredTensor]:
+    """Returns the tensors of all the checkpoint's towers, sorted by path."""
     with ThreadPoolExecutor(READERS) as pool:
         tensors = list_tensors(files, pool)
-    found = {path: tensor for name, tensor in tensors.items() if (path := vision_path(name, model))}
-    return dict(sorted(found.items())) if all(tensor.dtype in UNQUANTIZED for tensor in found.values()) else {}
+    return dict(sorted({path: one for name, one in tensors.items() if (path := tower_path(name, model))}.items()))
+
+
+def vision_tensors(of_towers: Mapping[str, StoredTensor], model: Model) -> dict[str, StoredTensor]:
+    """Returns those of `all_tower_tensors` that read images. It is empty if any of them is quantised."""
+    found = {path: tensor for path, tensor in of_towers.items() if vision_path(path, model)}
+    return found if all(tensor.dtype in UNQUANTIZED for tensor in found.values()) else {}
+
+
+def tower_tensors(files: ModelFiles, model: Model) -> dict[str, StoredTensor]:
+    return vision_tensors(all_tower_tensors(files, model), model)
 
 
 def tower_fingerprint(files: ModelFiles, tensors: Mapping[str, StoredTensor]) -> str:

@@ -25,7 +25,7 @@ _SECTIONS = {
         --random-weights""",
     "Prompts and tool calls": "--chat-template --response-format --exact-tokenizer",
     "Images": """--images --max-images --max-image-size --max-image-pixels --image-cache-size --image-buffer-size
-        --image-workers""",
+        --image-workers --max-image-tokens""",
     "Device memory and KV cache": "--gpu-memory-fraction --pool-size --kv-cache-size --kv-cache-dtype --prefix-cache "
     "--state-cache-size",
     "Adapter slots and caches": """--max-slots --max-rank --max-added-tokens --eviction --slot-wait --slot-drain

@@ -33,6 +33,11 @@ _ANTHROPIC_ROUTES = "/v1/messages"
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
 # LiteLLM and LangChain tell a context overflow by these words in the message, and do not read the code.
 _OVERFLOW = "The prompt is too long (context_length_exceeded)."
+_OVER_GRPCS_LIMIT = "Received message larger than max"  # gRPC itself refuses such a call, and gives no reason
+_TOO_LARGE = (
+    "The request is over the executor's limit of 4 MiB, or 32 MiB with its images. A query counts once for each "
+    "document. Send less at once."
+)
 _NO_KEY = "This server needs an API key. Send the header `Authorization: Bearer KEY`, or `x-api-key: KEY`."
 
 
@@ -55,6 +60,8 @@ class ApiError(Exception):
         status = _STATUS.get(error.code, 500)
         if error.reason == "REPLY_TOO_LARGE":  # clients would repeat the request after a 429
             status = 400
+        if error.reason == "REQUEST_TOO_LARGE" or (status == 429 and _OVER_GRPCS_LIMIT in error.message):
+            return cls(413, _TOO_LARGE, "request_too_large")
         if error.reason == "TOO_LONG":
             return cls(status, f"{_OVERFLOW} {error.message}", "context_length_exceeded")
         if error.reason == "NO_KEY":  # the server's advice is for gRPC and the command line

@@ -1,6 +1,7 @@
 """Bounds the number of requests and each one's body, and cancels a request's work when the caller hangs up."""
 
 import asyncio
+from contextlib import ExitStack
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -8,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loradock.serving import logs
 from loradock.serving.fairness import TenantLimiter
-from loradock.settings import format_bytes
+from loradock.settings import GIB, format_bytes
 from loradock_gateway.errors import ApiError
 from loradock_gateway.images import MAX_IMAGE_BYTES, count_image_bytes
 from loradock_gateway.parsing import parsed
@@ -17,6 +18,7 @@ from loradock_gateway.settings import GatewaySettings
 # A paused tenant's requests may fill --max-connections, and these are the calls that end its pause.
 _RESERVED_PATHS = {"/v1/load_lora_adapter", "/resume"}
 _RESERVED_REQUESTS = 16
+_LARGE_BODIES_BYTES = GIB  # of all bodies that only their images allow. Each is in memory about four times
 _PATHS_WITH_IMAGES = {
     *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
     *("/v1/decisions", "/v1/embeddings", "/classify", "/pooling", "/tokenize"),
@@ -34,6 +36,7 @@ class Guard:
         self._settings = settings
         self._in_progress = TenantLimiter(settings.max_connections)
         self._reserve = TenantLimiter(_RESERVED_REQUESTS)
+        self._large_bodies = TenantLimiter(_LARGE_BODIES_BYTES)
         self._starting = asyncio.Semaphore(_STARTS_AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,14 +50,14 @@ class Guard:
             refusal = ApiError(503, message, "too_many_connections").response()
             refusal.headers["connection"] = "close"
             return await refusal(scope, receive, send)
-        with limiter.hold(tenant):
-            await self._serve(scope, receive, send)
+        with limiter.hold(tenant), ExitStack() as held:
+            await self._serve(scope, receive, send, held)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, held: ExitStack) -> None:
         async with self._starting:
             await asyncio.sleep(0)
         try:
-            body = await self._read_body(scope, receive)
+            body = await self._read_body(scope, receive, held)
         except ApiError as error:
             return await error.response()(scope, receive, send)
         if body is None:
@@ -72,15 +75,19 @@ class Guard:
         if not work.cancelled():
             work.result()
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
+    async def _read_body(self, scope: Scope, receive: Receive, held: ExitStack) -> bytes | None:
         beside_images = self._settings.max_body_size
         limit = beside_images + (MAX_IMAGE_BYTES if scope["path"] in _PATHS_WITH_IMAGES else 0)
         seconds = self._settings.body_timeout
         size = int(Headers(scope=scope).get("content-length", 0))
         body = bytearray()
+        is_large = False
         try:
             async with asyncio.timeout(seconds):
                 while max(size, len(body)) <= limit:
+                    if max(size, len(body)) > beside_images and not is_large:
+                        is_large = True
+                        self._hold_large_body(size or limit, held)
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         return None
@@ -98,3 +105,12 @@ class Guard:
         with_images = f", or of {format_bytes(limit)} with its images" if limit > beside_images else ""
         refusal = f"The body is over the limit of {format_bytes(beside_images)}{with_images}."
         raise ApiError(413, refusal, "request_too_large")
+
+    def _hold_large_body(self, size: int, held: ExitStack) -> None:
+        tenant = logs.tenant.get()
+        if not self._large_bodies.has_room_or_overflow(tenant, size):
+            message = (
+                f"The gateway has {format_bytes(self._large_bodies.total)} of large bodies in progress. Try again."
+            )
+            raise ApiError(503, message, "too_many_images")
+        held.enter_context(self._large_bodies.hold(tenant, size))

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import math
-import resource
 import signal
 import socket
 import ssl
@@ -20,7 +19,7 @@ from loradock.errors import DeadlineExceeded, FailedPrecondition, Unauthenticate
 from loradock.serving.event_loop import switch_threads_quickly
 from loradock.serving.exposure import is_loopback
 from loradock.serving.http_process import Parent
-from loradock.serving.listening import join_address, listen, tls_context
+from loradock.serving.listening import allow_most_files, join_address, listen, tls_context
 from loradock_gateway.app import make_app
 from loradock_gateway.connections import http_protocol
 from loradock_gateway.gate import KeylessRules
@@ -76,10 +75,7 @@ class _Uvicorn(uvicorn.Server):
 
 def _prepare(settings: GatewaySettings) -> tuple[GatewaySettings, ssl.SSLContext | None]:
     """Sets the process up and reads the TLS files. Returns the settings without the guards that TLS replaces."""
-    # The usual soft limit of 1,024 files is below the limits on connections.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_most_files()
     tls = tls_context(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     if tls:  # a web page that points its own name at the gateway fails on the certificate
         settings = replace(settings, allow_host=(*settings.allow_host, "*"))

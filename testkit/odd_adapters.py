@@ -33,6 +33,7 @@ BASES = {
     "granite_4": ("granitemoehybrid", {"tie_word_embeddings": True}),
     "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True}),
     **{name: (name, {}) for name in ("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl")},
+    **{name: (name, {}) for name in ("idefics3", "smolvlm")},
     **{name: (name, {}) for name in WINDOWED_CONFIGS},
     "phi4_mini": ("phi3", PHI4_MINI),
 }
@@ -346,6 +347,8 @@ CASES = {
     "qwen3_5-tinker-experts": Case("qwen3_5_moe_text", tinker_experts),
     "tinker-experts": Case("qwen3_moe", tinker_experts),
     "qwen3_5-per-expert": Case("qwen3_5_moe_text", per_expert()),
+    "idefics3-vocabulary": Case("idefics3", peft(target_modules=["embed_tokens"], modules_to_save=["lm_head"])),
+    "smolvlm-all-linear": Case("smolvlm", peft(untrained_tower, target_modules="all-linear")),
     "qwen3_vl-vocabulary": Case("qwen3_vl", peft(target_modules=["embed_tokens"], modules_to_save=["lm_head"])),
     **{
         f"{base}-all-linear": Case(base, peft(untrained_tower, target_modules="all-linear"))

@@ -13,9 +13,10 @@ def write_tower_tensors(packed: PackedAdapter, base: BaseModel, peft: PeftAdapte
     }
     adapted = [f"{entry.module}." for entry in packed.entries if entry.kind == "lora"]
     saved: list[str] = []
+    known = base.tower if replaced else {}
     for name in sorted(replaced, key=lambda name: name.count(".")):  # a module comes before those within it
         owner, _, own_name = name.rpartition(".")
-        if name.removeprefix(TOWER) not in base.tower:
+        if name.removeprefix(TOWER) not in known:
             raise cannot_export(f"the store's base model no longer has the tensor {name}")
         if any(module.startswith(f"{owner}.") for module in adapted):
             wrapped = "base_layer." if f"{owner}." in adapted else ""
@@ -23,6 +24,6 @@ def write_tower_tensors(packed: PackedAdapter, base: BaseModel, peft: PeftAdapte
         elif not name.startswith(tuple(saved)):
             saved.append(f"{owner}.")
             peft.modules_to_save.append(peft.path(owner))
-    for path in base.tower if saved else ():
+    for path in known:
         if (name := TOWER + path).startswith(tuple(saved)):
             peft.add(peft.path(name), replaced[name] if name in replaced else base.tower_values(path))

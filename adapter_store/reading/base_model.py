@@ -22,7 +22,7 @@ from loradock.model.tying import VocabularyTensors, vocabulary_tensors
 from loradock.model_files import ModelFiles, default_model_id
 from loradock.settings import MIB
 from loradock.stored_values import READERS, UNQUANTIZED, StoredTensor, list_tensors, read_values
-from loradock.tower_weights import tower_fingerprint, tower_tensors
+from loradock.tower_weights import all_tower_tensors, tower_fingerprint, vision_tensors
 
 _MAX_HEADER_SIZE = 100 * MIB
 _MAX_TENSORS = 1_000_000
@@ -77,8 +77,8 @@ def _stamps(files: ModelFiles) -> set[tuple[str, int, int, int]]:
 
 
 @lru_cache(_CACHED_TOWERS)
-def _tower(files: ModelFiles, stamps: frozenset[tuple[str, int, int, int]]) -> dict[str, StoredTensor]:
-    return tower_tensors(files, describe(files.config()))
+def _towers(files: ModelFiles, stamps: frozenset[tuple[str, int, int, int]]) -> dict[str, StoredTensor]:
+    return all_tower_tensors(files, describe(files.config()))
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,11 @@ class BaseModel:
     @property
     def tower(self) -> dict[str, StoredTensor]:
         """Returns the vision tower's tensors by path. Only an upload that changes the tower needs them."""
-        return _tower(self.files, frozenset(_stamps(self.files)))
+        return vision_tensors(self._towers, self.model)
+
+    @property
+    def _towers(self) -> dict[str, StoredTensor]:
+        return _towers(self.files, frozenset(_stamps(self.files)))
 
     @property
     def with_tower(self) -> Model:
@@ -154,9 +158,19 @@ class BaseModel:
         return tower_fingerprint(self.files, self.tower)
 
     def tower_values(self, path: str) -> np.ndarray:
-        """Returns a tensor of the tower, in fp32."""
-        tensor = self.tower[path]
+        """Returns a tensor of a tower, in fp32."""
+        tensor = self._towers[path]
         return read_values(self.files, tensor, 0, tensor.size).reshape(tensor.shape)
+
+    def equals_tower_tensor(self, path: str, file: TensorFile, tensor: Tensor) -> bool:
+        stored = self._towers.get(path)
+        if (
+            stored is None
+            or stored.dtype not in UNQUANTIZED
+            or (stored.shape, stored.size) != (tensor.shape, tensor.values.size)
+        ):
+            return False
+        return np.array_equal(file.read(tensor.values.reshape(-1)).astype(np.float32), self.tower_values(path).ravel())
 
     def biases(self, stored: Sequence[CheckpointTensor]) -> list[np.ndarray]:
         """Returns these biases in fp32. They lie in every shard, so a hub model's are fetched alone."""

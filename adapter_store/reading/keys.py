@@ -57,6 +57,7 @@ _NUMBER = r"(0|[1-9][0-9]{0,5})"
 ROOT = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.|text_model\.)?")
 _LAYER = re.compile(rf"layers\.{_NUMBER}\.")
 _EXPERT_NUMBER = re.compile(rf"(?:(?<=\.experts\.)|(?<=_projs\.)){_NUMBER}(?=\.|$)")
+_COPY = re.compile(r"\.modules_to_save(?:\.default)?(?=\.)|\.base_layer(?=\.)")
 _MAX_KEY_LENGTH = 500
 _DELTA_NET_PARAMETER = re.compile(r"\.linear_attn\.(conv1d\.|A_log$|dt_bias$)")
 _FIXED_PARAMETER = re.compile(
@@ -149,6 +150,11 @@ def without_wrappers(key: str) -> str:
     return ".".join(piece for piece in key.split(".") if piece not in WRAPPERS)
 
 
+def copied_name(key: str) -> str:
+    """Returns the key of a saved copy as the base's own tensor has it."""
+    return _COPY.sub("", without_wrappers(key))
+
+
 def _locate(key: str, path: str, model: Model) -> Site:
     if (in_tower := vision_path(f"{path}.", model)) and (name := TOWER + in_tower[:-1]) in model.modules:
         return Site((name,))
@@ -189,6 +195,9 @@ def _check_layer(key: str, path: str, model: Model) -> None:
 
 def _check_part(key: str, part: str, site: Site, model: Model) -> None:
     kind = model.modules[site.modules[0]].kind
+    if kind == "tower" and part.startswith("lora_embedding"):
+        message = "a tower's position embedding takes no LoRA here. Move it from target_modules to modules_to_save."
+        raise Refusal(key, "UNKNOWN_TENSOR", message)
     if part == "bias" and site.modules[0] not in model.biases:
         message = "this module of the base model has no bias. Only a LoRA's own (lora_bias) can add one."
         raise Refusal(key, "BASE_BIAS", message)

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from adapter_store.reading.base_model import BaseModel
 from adapter_store.reading.findings import Findings, Refusal, refused
-from adapter_store.reading.keys import without_wrappers
+from adapter_store.reading.keys import copied_name, without_wrappers
 from adapter_store.reading.tensors import FLOATS, Tensor, TensorFile
 from loradock.adapter_files import WEIGHTS_FILE
 from loradock.model.description import Model
@@ -12,12 +13,13 @@ from loradock.tower_weights import tower_path, vision_path
 
 
 def split_off_tower(
-    tensors: dict[str, Tensor], file: TensorFile, model: Model, text_only: bool, findings: Findings
+    tensors: dict[str, Tensor], file: TensorFile, base: BaseModel, text_only: bool, findings: Findings
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
     """Returns the text model's tensors, and those that were trained in the vision tower unless `text_only` drops them.
 
     What was trained in a tower that is not served is refused, unless `text_only` drops that too.
     """
+    model = base.model
     of_text = {}
     modules: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in tensors.items():
@@ -36,6 +38,8 @@ def split_off_tower(
             findings.note(f"Dropped what was trained in the {tower}, as --text-only asks", shown)
         elif vision_path(without_wrappers(trained[0].name), model):
             of_tower += own
+        elif all(base.equals_tower_tensor(tower_path(copied_name(one.name), model) or "", file, one) for one in own):
+            findings.note("Dropped a copy that equals the base model's weight", shown)
         else:
             findings.refuse(
                 trained[0].name,

@@ -55,7 +55,7 @@ def read_weights(
     tensors = as_peft_tensors(tensors, base.model, findings) if config.from_mlx else tensors
     if not tensors and not findings.problems:
         findings.refuse(WEIGHTS_FILE, "NO_TENSORS", "it holds no tensors. Save it again with PEFT's save_pretrained.")
-    tensors, of_tower = split_off_tower(tensors, file, base.model, options.text_only, findings)
+    tensors, of_tower = split_off_tower(tensors, file, base, options.text_only, findings)
     if of_tower and not base.tower:
         cause = "the adapter also trained the vision tower, which the base's checkpoint lacks or has only quantised."
         raise refused([Refusal(of_tower[0].name, "VISION_TOWER", f"{cause} Upload with --text-only.").problem])

@@ -103,6 +103,7 @@ class _Worker:
             replacements=runtime.kernels.replacements,
             tuning_file="" if runtime.kernels.tuned is None else str(runtime.tuning_file.path),
             image_refusal=runtime.image_refusal,
+            max_image_tokens=settings.image_tokens(hardware.gpu),
         )
 
     def _exit(self, failure: str | None, refusal: bool = False) -> NoReturn:

@@ -275,6 +275,7 @@ class ImageProcessor:
     family: str  # as in `Qwen3VLProcessor`
     pixels: str  # as in `Qwen2VLImageProcessorPil`
     defaults: Mapping[str, Any] = field(hash=False)  # of every setting that they read
+    fixed: tuple[str, ...]  # those that follow from the tower's own shape, so that no adapter can change them
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ _GEMMA4 = _PIXELS | {
 
 def idefics3(outer: Config, text: Config) -> Vision:
     token_id = _token_id(outer, "image_token_id", 128257)
-    return Vision(("vision_model", "connector"), ImageProcessor("Idefics3", "Idefics3", _IDEFICS3), token_id, token_id)
+    processor = ImageProcessor("Idefics3", "Idefics3", _IDEFICS3, ("max_image_size", "image_seq_len"))
+    return Vision(("vision_model", "connector"), processor, token_id, token_id)
 
 
 def qwen3_vl(outer: Config, text: Config) -> Vision:
@@ -62,7 +63,7 @@ def qwen3_5(outer: Config, text: Config) -> Vision:
 def gemma3(outer: Config, text: Config) -> Vision:
     return Vision(
         ("vision_tower", "multi_modal_projector"),
-        ImageProcessor("Gemma3", "Gemma3", _GEMMA3),
+        ImageProcessor("Gemma3", "Gemma3", _GEMMA3, ("do_resize", "size", "image_seq_length")),
         token_id=_token_id(outer, "image_token_index", 262144),
         placeholder_id=_token_id(outer, "boi_token_index", 255999),
         two_way="all",
@@ -75,7 +76,7 @@ def gemma4(outer: Config, text: Config) -> Vision | None:
     token_id = _token_id(outer, "image_token_id", 258880)
     return Vision(
         ("vision_tower", "embed_vision"),
-        ImageProcessor("Gemma4", "Gemma4", _GEMMA4),
+        ImageProcessor("Gemma4", "Gemma4", _GEMMA4, ("do_resize", "patch_size", "pooling_kernel_size")),
         token_id,
         token_id,
         stand_in_id=text.get("pad_token_id") or 0,
@@ -101,7 +102,8 @@ def _qwen(outer: Config, text: Config, default_token_id: int, default_sections: 
     sections = tuple(written) if isinstance(written, list) else ()
     if len(sections) != 3 or not all(type(count) is int for count in sections):
         outer.note("mrope_section must list three counts.")
-    return Vision(("visual",), ImageProcessor("Qwen3VL", "Qwen2VL", _QWEN), token_id, token_id, rope_sections=sections)
+    processor = ImageProcessor("Qwen3VL", "Qwen2VL", _QWEN, ("patch_size", "temporal_patch_size", "merge_size"))
+    return Vision(("visual",), processor, token_id, token_id, rope_sections=sections)
 
 
 def _token_id(outer: Config, key: str, default: int) -> int:

@@ -1,7 +1,9 @@
 """Opens a server's HTTP port, and reads the TLS files that its gRPC and HTTP ports share."""
 
+import resource
 import socket
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
 from loradock.errors import FailedPrecondition
@@ -9,6 +11,14 @@ from loradock.errors import FailedPrecondition
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def allow_most_files() -> int:
+    """Raises this process's limit on open files, which is usually 1,024, as far as it may. Returns the limit."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports no hard limit, and then refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def listen(host: str, port: int, port_flag: str) -> socket.socket:

@@ -13,7 +13,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from loradock.errors import ResourceExhausted
-from loradock.rpc import MAX_REQUEST_BYTES
+from loradock.rpc import MAX_REQUEST_BYTES, to_status
 from loradock.settings import MIB, format_bytes
 
 MAX_BYTES_BESIDE_IMAGES = 4 * MIB
@@ -38,6 +38,8 @@ class RequestSizeLimit(grpc.aio.ServerInterceptor):
 
 def _limited(handler: Any) -> Any:
     """gRPC gives a deserialiser's error no status of ours, so a unary request is parsed within the handler."""
+    if handler.request_deserializer is None:  # it takes bytes, and parses nothing
+        return handler
     parse = partial(_parse, handler.request_deserializer)
     kind = "unary_stream" if handler.response_streaming else "unary_unary"
     behaviour = getattr(handler, kind)
@@ -48,7 +50,7 @@ def _limited(handler: Any) -> Any:
         try:
             request = parse(data)
         except ResourceExhausted as error:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, error.message)
+            await context.abort_with_status(to_status(error))
         except DecodeError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"The request is no valid message: {error}")
         return await behaviour(request, context)

@@ -138,9 +138,26 @@ def test_what_cannot_be_served_is_refused_by_name(base, smol, trained, tmp_path)
     with pytest.raises(InvalidArgument, match=r"tower for sound.*--text-only"):
         verdict_on(write_adapter(tmp_path / "sound", tensors | sound, config), gemma)
 
+    with pytest.raises(InvalidArgument, match="position embedding takes no LoRA"):
+        verdict_on(make_adapter(tmp_path / "positions", smol, target_modules=["position_embedding"]), smol)
+
     pixtral = make_model(tmp_path / "mistral3", "mistral3")
     with pytest.raises(InvalidArgument, match=r"does not run for this base \(mistral3\)"):
         verdict_on(make_adapter(tmp_path / "pixtral", pixtral, target_modules=["q_proj"]), pixtral)
+
+
+def test_an_untouched_copy_of_a_module_for_sound_is_dropped(base, tmp_path):
+    model = shutil.copytree(base("gemma4"), tmp_path / "base")
+    folder = connector_adapter(tmp_path / "a", model)
+    expected = verdict_on(folder, model).digest
+    name = "model.embed_audio.embedding_projection.weight"
+    save_file(load_file(model / "model.safetensors") | {name: torch.ones(4, 4)}, model / "model.safetensors")
+    tensors, config = read_adapter(folder)
+    assert (
+        verdict_on(write_adapter(folder, tensors | {PREFIX + name: torch.ones(4, 4)}, config), model).digest == expected
+    )
+    with pytest.raises(InvalidArgument, match="tower for sound"):
+        verdict_on(write_adapter(folder, tensors | {PREFIX + name: torch.zeros(4, 4)}, config), model)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -164,11 +181,14 @@ def test_the_defaults_are_those_of_transformers_so_that_a_saved_processor_change
 def test_a_folders_own_settings_are_kept_and_exported(base, tmp_path):
     model = base("qwen3_vl")
     folder = tower_adapter(tmp_path / "source", model)
-    (folder / "preprocessor_config.json").write_text('{"patch_size": 2, "min_pixels": 16, "max_pixels": 200}')
+    (folder / "preprocessor_config.json").write_text('{"min_pixels": 16, "max_pixels": 200}')
     verdict, _ = export(folder, model, tmp_path / "exported")
     assert verdict.text_changes == ("image settings: size {'shortest_edge': 16, 'longest_edge': 200}",)
     assert verdict_on(tmp_path / "exported", model).digest == verdict.digest
-    torch.testing.assert_close(logits_of(model, tmp_path / "exported"), logits_of(model, folder), atol=1e-4, rtol=0)
+    assert load_processor(model, tmp_path / "exported").image_processor.size["longest_edge"] == 200
+    (folder / "preprocessor_config.json").write_text('{"merge_size": 64}')
+    with pytest.raises(InvalidArgument, match="merge_size is 64, and the base model's tower needs 2"):
+        verdict_on(folder, model)
     (folder / "preprocessor_config.json").write_text('{"max_pixels": "many"}')
     with pytest.raises(InvalidArgument, match=r"preprocessor_config\.json: .*max_pixels must be"):
         verdict_on(folder, model)
@@ -192,7 +212,7 @@ _SETTINGS = st.dictionaries(st.sampled_from(["size", "max_pixels", "image_mean",
 def test_any_settings_are_refused_or_read_as_finite_json(model_type, inner, outer):
     processor = describe({"model_type": model_type, "vision_config": {}}).vision.processor
     try:
-        settings = read_image_settings(processor, inner, outer)
+        settings = read_image_settings(processor, processor.defaults, inner, outer)
     except ValueError as error:
         assert "must be a value like" in str(error)
     else:

@@ -148,7 +148,7 @@ def test_a_classifier_and_choose_take_images(base, adapter, client, tmp_path):
     for chat, logits in zip(chats, client.classify(chats, adapter="classifier").logits, strict=True):
         expected = HeadReference(base, folder).model(**reference.inputs(chat, add_generation_prompt=False)).logits[0]
         np.testing.assert_allclose(logits, expected.detach(), atol=1e-3)
-    (chosen,) = client.choose(CHAT, [("", ["x", "y"])], adapter="a").results
+    (chosen,) = client.choose(CHAT, {"": ["x", "y"]}, adapter="a").answers
     logprobs = reference.model(**reference.inputs(CHAT)).logits[0, -1].log_softmax(-1)
     labels = reference.processor.tokenizer.convert_tokens_to_ids(["x", "y"])
     np.testing.assert_allclose(chosen.logprobs, logprobs[labels].detach(), atol=1e-3)

@@ -155,11 +155,11 @@ async def test_the_reply_names_the_stop_sequence_that_ended_it(post, executor, t
         ({"path": "/batches"}, None, 404, "not_found_error", "batches"),
         ({"container": "c"}, None, 400, "invalid_request_error", "container"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
             None,
             400,
             "invalid_request_error",
-            "images",
+            "documents",
         ),
         ({"messages": [{"role": "user", "content": [USE]}]}, None, 400, "invalid_request_error", "role assistant"),
     ],

@@ -138,8 +138,8 @@ def test_the_base_model_answers_about_a_list_of_messages(api):
 @pytest.mark.parametrize(
     "changes, param, words",
     [
-        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0]", "input_image"),
-        ({"questions": [PREDICATE | {"instructions": [IMAGE]}]}, "questions[0].instructions", "input_image"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, None, "reads no images"),
+        ({"questions": [PREDICATE | {"instructions": [IMAGE]}]}, "questions[0].instructions[0].type", "input_text"),
         ({"input": [{"type": "function_call_output", "call_id": "7", "output": "x"}]}, "input", "'7'"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "custom_tool_call"),
         ({"input": []}, "input", "empty"),

@@ -186,7 +186,7 @@ def test_neutral_values_and_other_spellings_change_nothing(api):
         ("messages[0].audio", {"messages": [{"role": "assistant", "audio": {"id": "x"}}]}),
         ("messages[0].content", {"messages": [{"role": "user"}]}),
         ("messages[0].role", {"messages": [{"role": "function", "content": "x"}]}),
-        ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+        ("messages[0].content[0]", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}),
         ("echo", {"echo": True}),
         ("suffix", {"prompt": "x", "suffix": "y"}),
         ("best_of", {"prompt": "x", "best_of": 2}),

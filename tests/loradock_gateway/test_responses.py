@@ -117,7 +117,7 @@ def test_a_failure_in_mid_stream_is_raised(executor, api):
         ("truncation", {"truncation": "auto"}),
         ("input[0]", {"input": [{"type": "web_search_call", "id": "ws_1"}]}),
         ("input[0].encrypted_content", {"input": [{"type": "reasoning", "encrypted_content": "x"}]}),
-        ("input[0].content[0].type", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}),
+        ("input[0].content[0]", {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}),
         ("tools[0].type", {"tools": [{"type": "custom", "name": "patch"}]}),
         ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}),
         ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),

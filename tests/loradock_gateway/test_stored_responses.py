@@ -210,7 +210,7 @@ async def test_formats_1_and_2_open_and_a_newer_one_is_refused(start, executor):
     await store.put("ann", {f"{name}:messages": json.dumps(record).encode()})
     executor.play(["x"])
     await api.responses.create(model="a", input="R", previous_response_id=name)
-    assert [part.image or part.text for part in executor.calls[1][0].chat.messages[0].parts] == [b"A", "Q"]
+    assert [part.image or part.text for part in executor.calls[-1][0].chat.messages[0].parts] == [b"A", "Q"]
     await store.put("ann", {f"{name}:output": b'{"version": 3}'})
     with pytest.raises(openai.InternalServerError, match="newer gateway"):
         await api.responses.retrieve(name)

@@ -39,7 +39,6 @@ class ModelNeeds:
     max_positions: int
     itemsize: int
     weight_bytes: int
-    tower_bytes: int = 0  # kept free for the vision tower and its work
 
 
 def plan_memory(
@@ -58,7 +57,7 @@ def plan_memory(
     if gpu and settings.max_step_tokens is None:
         step_tokens = _gpu_step_tokens(settings, needs, usable - needs.weight_bytes)
     scratch = WIDENED_VALUES * needs.itemsize if gpu else 0  # for a widened matrix, or the keys that cuDNN reads
-    working = _activation_bytes(settings, needs, step_tokens) + scratch + overhead + needs.tower_bytes
+    working = _activation_bytes(settings, needs, step_tokens) + scratch + overhead
     left = usable - needs.weight_bytes - working
     pool = settings.pool_size or (left // 4 if gpu else min(left // 4, _CPU_CACHE_BYTES))
     state_size = state_bytes(needs.model.delta_nets)

@@ -29,7 +29,7 @@ from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.core.runner.runtime import Runtime
 from gpu_executor.core.runner.step import EngineLimits
 from gpu_executor.core.runner.tower import Tower
-from gpu_executor.core.runner.tower_plan import TowerPlan, plan_tower
+from gpu_executor.core.runner.tower_plan import TowerPlan, plan_tower, plan_with_tower
 from gpu_executor.core.runner.tuning_file import Tuned, TuningFile
 from gpu_executor.protocol import ALL_KERNELS, StartupStage
 from gpu_executor.settings import RuntimeSettings
@@ -91,10 +91,11 @@ def start_runtime(
     needs = needs_of(vocabulary.tied, checkpoint)
     left = int(free * settings.gpu_memory_fraction) - needs.weight_bytes if hardware.gpu else None
     images = plan_tower(settings, files, whole, dtype.itemsize, left) if ranks.rank == 0 else TowerPlan()
-    needs = replace(needs, tower_bytes=ranks.all_reduce_max(images.reserved_bytes, device))
-    limits, pool_bytes = plan_memory(settings, needs, hardware.gpu, free)
+    images = images._replace(reserved_bytes=ranks.all_reduce_max(images.reserved_bytes, device))
+    limits, pool_bytes, images = plan_with_tower(settings, needs, images, hardware.gpu, free)
     weights = load_weights(checkpoint, model, vocabulary, precision, device)
     host = torch.frombuffer(host_cache, dtype=torch.uint8)
+    tower_seconds = settings.step_seconds(hardware.gpu) / 2
     pinned = hardware.gpu and _pin(host, device)
 
     def allocate(limits: EngineLimits, pool_bytes: int, kernels: Kernels) -> Runtime:
@@ -104,7 +105,7 @@ def start_runtime(
         states = StatePool(model.delta_nets, limits.states, _zeros(states_size, device)) if states_size else None
         caches = new_caches(model, limits, kv_dtype, states, device)
         parts = (weights, limits, pool, caches, states, kernels)
-        tower = Tower(images.checkpoint, pool, dtype) if images.checkpoint else None
+        tower = Tower(images.checkpoint, pool, dtype, tower_seconds) if images.checkpoint else None
         return Runtime(
             settings, hardware, ranks, whole, model, *parts, tuning_file, pinned, on_stage, tower, images.refusal
         )
@@ -115,9 +116,8 @@ def start_runtime(
         kernels, graph_bytes = _rehearse(allocate(one_page, UNIT, kernels))
         release_memory()
         loaded = max(meter.growth(_MOST_IN_DRIVER) - needs.weight_bytes, 0)
-        limits, pool_bytes = plan_memory(
-            settings, needs, True, free, ranks.all_reduce_max(graph_bytes + loaded, device)
-        )
+        overhead = ranks.all_reduce_max(graph_bytes + loaded, device)
+        limits, pool_bytes, images = plan_with_tower(settings, needs, images, True, free, overhead)
     runtime = allocate(limits, pool_bytes, kernels)
     if runtime.tower and settings.images == "on":
         runtime.tower.is_loaded(timeout=None)

@@ -7,6 +7,7 @@ tensors stand in for the tower's own. Both read the slot directly, so nothing of
 import logging
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -17,13 +18,14 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.backends import mkldnn
 from torch.func import functional_call
 from torch.nn import functional
 
 from gpu_executor.core.model.loading.tower import TowerCheckpoint
 from gpu_executor.core.runner.pool import AdapterPool
 from gpu_executor.protocol import PixelFile, shortened
-from loradock.errors import Cancelled, FailedPrecondition, LoradockError, ResourceExhausted
+from loradock.errors import Cancelled, FailedPrecondition, InvalidArgument, LoradockError, ResourceExhausted
 from loradock.formats.device_adapter import TowerTensor
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,10 @@ class _OneDnnLinear(nn.Linear):
 
 
 class Tower:
-    def __init__(self, checkpoint: TowerCheckpoint, pool: AdapterPool, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: TowerCheckpoint, pool: AdapterPool, dtype: torch.dtype, seconds: float) -> None:
+        """An image that takes over `seconds` fails, before the engine would count as hung."""
+        self._seconds = seconds
+        self._deadline = 0.0
         assert checkpoint.model.vision is not None
         self.vision = checkpoint.model.vision
         self._checkpoint = checkpoint
@@ -80,16 +85,18 @@ class Tower:
             self._loading = None  # after a failure, the next image tries again
             with _failing_alone("The vision tower could not be loaded"):
                 self._encoder = _Encoder(loading.result()).to(self._device)
-            if self._device.type == "cpu" and self._dtype == torch.float32 and torch.backends.mkldnn.is_available():
-                for module in self._encoder.modules():
-                    if type(module) is nn.Linear:
-                        module.__class__ = _OneDnnLinear
+            on_one_dnn = self._device.type == "cpu" and self._dtype == torch.float32 and mkldnn.is_available()
+            for module in self._encoder.modules():
+                if type(module) is nn.Linear:
+                    module.register_forward_pre_hook(self._check_deadline)
+                    module.__class__ = _OneDnnLinear if on_one_dnn else nn.Linear
         return True
 
     @torch.inference_mode()
     def encode(self, pixels: PixelFile, slot: int, changes: Sequence[TowerTensor]) -> Tensor:
         encoder = self._encoder
         assert encoder is not None
+        self._deadline = time.monotonic() + self._seconds
         modules: dict[str, dict[str, Any]] = defaultdict(dict)
         for place in changes:
             modules[f"model.{place.path}"][place.part] = self._pool.tower_tensor(slot, place)
@@ -100,6 +107,11 @@ class Tower:
                     hooks.enter_context(encoder.get_submodule(path).register_forward_hook(partial(_add_delta, **parts)))
             inputs = {name: tensor.to(self._device) for name, tensor in _read(pixels).items()}
             return functional_call(encoder, replaced, (), inputs).to("cpu", self._dtype)
+
+    def _check_deadline(self, module: nn.Module, inputs: object) -> None:
+        if time.monotonic() > self._deadline:
+            message = f"The vision tower takes over {self._seconds:g} s on this image (half of --step-timeout)."
+            raise InvalidArgument(f"{message} Make it smaller.", "IMAGE_TOO_LARGE")
 
     def _start_loading(self) -> Future[nn.Module]:
         loading: Future[nn.Module] = Future()

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from gpu_executor.core.model.loading.tower import TowerCheckpoint
+from gpu_executor.core.runner.memory import ModelNeeds, plan_memory
+from gpu_executor.core.runner.step import EngineLimits
 from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
 from loradock.model.description import Model
@@ -29,6 +31,22 @@ def plan_tower(
     if plan.refusal and settings.images == "on":
         raise FailedPrecondition(f"--images on: {plan.refusal}")
     return plan
+
+
+def plan_with_tower(
+    settings: RuntimeSettings, needs: ModelNeeds, tower: TowerPlan, gpu: bool, free: int, overhead: int = 0
+) -> tuple[EngineLimits, int, TowerPlan]:
+    """Returns what `plan_memory` does, and the tower's plan. A tower that nobody has asked for gives way to flags."""
+    try:
+        return *plan_memory(settings, needs, gpu, free, overhead + tower.reserved_bytes), tower
+    except FailedPrecondition as error:
+        if not tower.reserved_bytes:
+            raise
+        size = format_bytes(tower.reserved_bytes)
+        if settings.images == "on":
+            raise FailedPrecondition(f"{error.message} --images on keeps {size} for the vision tower.") from None
+    refusal = f"The executor's sizes leave no room for the {size} that the vision tower needs. Lower --kv-cache-size."
+    return *plan_memory(settings, needs, gpu, free, overhead), TowerPlan(refusal=refusal)
 
 
 def _plan(settings: RuntimeSettings, files: ModelFiles, model: Model, itemsize: int, left: int | None) -> TowerPlan:

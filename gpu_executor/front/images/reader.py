@@ -27,6 +27,7 @@ from loradock.tower_weights import tower_fingerprint, tower_tensors
 
 _SECONDS = 60.0  # of processor time for one image, with a new sandbox's imports
 _MEMORY = 6 * GIB
+_COPIES = 2  # of a file while its request is open: in the message, and in the chat that was read from that
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ImageLimits:
     pixels: int
     buffer_size: int
     workers: int
+    tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -91,15 +93,19 @@ class ImageReader:
     ) -> list[PreparedImage]:
         """Returns the processed images, which stay open until the RPC ends. It stops once they fill the `context`."""
         settings = self._served.settings | handling.profile.image_settings
+        self.buffer.charge(tenant, _COPIES * sum(map(len, images)))
         prepared = []
         tokens = 0
         for number, content in enumerate(images, 1):
             key = await self._hashers.start_for(tenant, _key_of, content, settings)
             name = f"{key.hex()}/{cache_salt}"
             if (image := self.buffer.find(tenant, name)) is None:
-                self.buffer.check_room(tenant)
                 image = await self._sandboxes.run(tenant, partial(self._process, number, content, key, settings))
-            tokens += self._count_tokens(image, handling)
+            own_tokens = self._count_tokens(image, handling)
+            if (limit := self._limits.tokens) and own_tokens > limit:
+                message = f"Image {number} takes {own_tokens} tokens, and the limit is {limit} (--max-image-tokens)."
+                raise InvalidArgument(f"{message} Make it smaller.", "IMAGE_TOO_LARGE")
+            tokens += own_tokens
             if tokens >= context:
                 raise InvalidArgument(
                     f"Up to image {number}, the images alone take {tokens} tokens, and the context has {context}. Send "

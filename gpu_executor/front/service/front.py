@@ -92,7 +92,7 @@ class Front:
         self._queue = QueueLimit(settings.max_batch + settings.max_queue, settings.max_tenant_requests)
         self._admission = Admission(model, self._queue, self._resolver, self._adapters, self._profiles)
         self._sandboxes = Sandboxes()
-        self._images = model.vision and ImageReader(model.vision, _image_limits(settings), model.accepted_bases)
+        self._images = model.vision and ImageReader(model.vision, _image_limits(settings, ready), model.accepted_bases)
         self._prompts = PromptReader(
             ready.max_model_len,
             settings.max_prompt_size,
@@ -369,11 +369,12 @@ class Front:
         )
 
 
-def _image_limits(settings: ExecutorSettings) -> ImageLimits:
+def _image_limits(settings: ExecutorSettings, ready: protocol.Ready) -> ImageLimits:
     return ImageLimits(
         count=settings.max_images,
         size=settings.max_image_size,
         pixels=settings.max_image_pixels,
         buffer_size=settings.image_buffer_size,
         workers=settings.image_workers,
+        tokens=ready.max_image_tokens,
     )

@@ -5,14 +5,13 @@ for each, as transformers gives it. The placeholders that it writes for those th
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from gpu_executor.front.text.dialects import Message
 
 NUMBER_DIGITS = 4
-_ROLES_WITHOUT_IMAGES = ("system", "developer", "tool")  # in many templates
 
 
 class ImageMarks(NamedTuple):
@@ -49,10 +48,10 @@ class ImageMarks(NamedTuple):
 
         return [with_parts(message) for message in messages], marks
 
-    def shown_by_user(self, messages: list[Message]) -> list[Message]:
-        """Moves the images of instructions and of tools' results into a message of the user's after them."""
+    def shown_by_user(self, messages: list[Message], roles: Container[str]) -> list[Message]:
+        """Moves the images of these roles' messages into a message of the user's after them."""
         recast = []
-        for are_others, run in groupby(messages, lambda message: message["role"] in _ROLES_WITHOUT_IMAGES):
+        for are_others, run in groupby(messages, lambda message: message["role"] in roles):
             turns = list(run)
             marks = "".join(mark for turn in turns for mark in self.pattern.findall(turn["content"]))
             if are_others and marks:

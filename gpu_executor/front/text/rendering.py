@@ -31,6 +31,7 @@ _UNUSUAL_TURNS = (
     *(Can.DEVELOPER, Can.LATER_SYSTEM, Can.TWO_QUESTIONS, Can.ANSWER_FIRST, Can.NO_QUESTION),
     *(Can.ANY_IDS, Can.UNANSWERED_CALLS, Can.STRAY_RESULTS),
 )
+_ROLES_WITHOUT_IMAGES = ("system", "developer", "tool")  # in many templates, and in a few the assistant too
 _PLAINEST = Can.SYSTEM | Can.EMPTY_QUESTION
 
 
@@ -132,8 +133,9 @@ class _Rendering:
         yield sent, fitted != sent
         yield fitted, False
         if self.images:
-            sent = self.images.shown_by_user(sent)
+            sent = self.images.shown_by_user(sent, _ROLES_WITHOUT_IMAGES)
             yield self._recast(sent, can), False
+            yield self._recast(self.images.shown_by_user(sent, ("assistant",)), can), False
         shielded = [with_texts(message, self._shielded) for message in sent]
         if self.continued:
             shielded[-1] |= {"content": self._shielded(sent[-1]["content"])}

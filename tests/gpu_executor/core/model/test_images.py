@@ -1,5 +1,6 @@
 """Chats with images on each family's tiny model, against transformers with PEFT."""
 
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -10,7 +11,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from gpu_executor import protocol
-from gpu_executor.core.runner.tower_plan import plan_tower
+from gpu_executor.core.runner.memory import ModelNeeds
+from gpu_executor.core.runner.tower_plan import plan_tower, plan_with_tower
 from gpu_executor.settings import RuntimeSettings
 from loradock.errors import FailedPrecondition
 from loradock.model.families import describe
@@ -175,6 +177,17 @@ def test_an_image_that_the_tower_cannot_take_fails_alone(family):
     assert engine.engine.scheduler.kv.num_used_pages == 0
 
 
+def test_an_image_that_would_outlast_the_step_timeout_fails_alone(family, monkeypatch):
+    served = family("idefics3")
+    engine = served.start(step_timeout=10)
+    with monkeypatch.context() as patch:
+        patch.setattr("gpu_executor.core.runner.tower.time", SimpleNamespace(monotonic=itertools.count().__next__))
+        answer = served.reader.submit(engine, ONE, "tower")
+        served.check(engine, [(TEXT, "tower")])
+    assert "takes over 5 s" in answer.error.message
+    served.check(engine, [(ONE, None)])
+
+
 def test_an_image_that_attends_both_ways_must_fit_a_step(family):
     served = family("gemma3")
     engine = served.start(max_step_tokens=35)
@@ -234,6 +247,14 @@ def test_a_gpu_keeps_room_for_the_tower_unless_that_takes_a_third_of_what_is_lef
     assert plan("auto", 4 * weights)[:2] == (None, 0) and "--images on" in plan("auto", 4 * weights).refusal
     assert plan("on", 4 * weights).reserved_bytes == 1.5 * weights
     assert plan("off", 80 * GIB).reserved_bytes == 0
+
+    needs = ModelNeeds(describe(files.config()), 1024, 2, 0)
+    settings = RuntimeSettings(model="", kv_cache_size=17 * GIB, pool_size=3 * GIB)
+    tower = plan("auto", 80 * GIB)
+    assert plan_with_tower(settings, needs, tower, True, 32 * GIB)[2] is tower
+    assert "leave no room" in plan_with_tower(settings, needs, tower, True, 23 * GIB)[2].refusal
+    with pytest.raises(FailedPrecondition, match=r"does not fit.*--images on keeps 2"):
+        plan_with_tower(replace(settings, images="on"), needs, tower, True, 23 * GIB)
 
 
 @pytest.mark.gpu

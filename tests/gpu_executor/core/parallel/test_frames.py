@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_executor.core.model.batch import ImageRun
 from gpu_executor.core.parallel.addresses import Address
 from gpu_executor.core.parallel.frames import SMALL, Frame, FrameKind, launch_in, receive, step_frame
 from gpu_executor.core.runner.shapes import Launch, ScoredRun, StepShape, Variant
@@ -22,6 +23,7 @@ launches = st.builds(
     flags,
     st.lists(st.builds(ScoredRun, counts, counts, st.integers(-1, 99)), max_size=4),
     st.binary().map(bytearray),
+    st.lists(st.builds(ImageRun, *[counts] * 5), max_size=3).map(tuple),
 )
 
 

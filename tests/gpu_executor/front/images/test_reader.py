@@ -108,6 +108,8 @@ def test_limits_name_their_flag(base):
     for limits, chat, cause in [
         ({"count": 1}, ask(b"not", b"read"), "2 images.*--max-images"),
         ({"size": 100}, ask(bytes(101)), "Image 1 has 101 B.*--max-image-size"),
+        ({"tokens": 39}, ask(CAT), "Image 1 takes 40 tokens.*--max-image-tokens"),
+        ({"buffer_size": 30_000}, ask(CAT, DOG), "this call's images take over .*--image-buffer-size"),
         ({"context": 60}, ask(CAT, DOG, b"not read"), "Up to image 2, .* the context has 60"),
     ]:
         with pytest.raises(InvalidArgument, match=cause):
@@ -116,7 +118,7 @@ def test_limits_name_their_flag(base):
 
 def test_open_requests_share_an_image_and_a_full_buffer_refuses_until_they_end(base, reader):
     size = os.stat(reader.read([ask(CAT)]).images[0].pixels.path).st_size
-    small = ChatReader(base, buffer_size=size + 1)
+    small = ChatReader(base, buffer_size=size + 7 * len(CAT))
 
     async def run():
         release = asyncio.Event()
@@ -130,16 +132,27 @@ def test_open_requests_share_an_image_and_a_full_buffer_refuses_until_they_end(b
             started = asyncio.Future()
             holders.append(asyncio.create_task(hold(started)))
             files.append(await started)
-        assert files[0] == files[1] and small.images.buffer.held_bytes == size
+        assert files[0] == files[1] and small.images.buffer.held_bytes == size + 4 * len(CAT)
         with pytest.raises(ResourceExhausted, match="--image-buffer-size"):
             await small.read_async([ask(DOG)])
-        assert (await asyncio.create_task(small.read_async([ask(CAT)], tenant="other"))).images[0].pixels != files[0]
         release.set()
         await asyncio.gather(*holders)
         assert not os.path.exists(files[0].path)
         await small.read_async([ask(DOG)])
 
     asyncio.run(run())
+
+
+def test_a_processed_image_is_reused_only_by_its_tenant(reader):
+    first, again, other = (reader.read([ask(CAT)], tenant=name).images[0].pixels for name in ("a", "a", "b"))
+    assert first == again != other
+
+
+def test_small_images_leave_most_descriptors_to_connections(base, monkeypatch):
+    monkeypatch.setattr("gpu_executor.front.images.prepared.allow_most_files", lambda: 80)
+    reader = ChatReader(base)
+    files = [reader.read([ask(picture(seed, (8, 8)))]).images[0].pixels for seed in range(10)]
+    assert sum(os.path.exists(path) and os.stat(path).st_ino == inode for path, inode in files) == 4
 
 
 def test_placeholders_in_a_callers_text_stay_text(reader):
@@ -184,3 +197,9 @@ def test_a_tools_screenshot_and_a_system_messages_image_reach_the_model(name):
     result = ask("Here it is: ", DOG, role="tool") | {"tool_call_id": "1"}
     prompt = rendered_with_images(name, [ask("Our logo: ", CAT, role="system"), ask("Look."), call, result])
     assert 0 < prompt.index(image_mark(0)) < prompt.index("Here it is") < prompt.index(image_mark(1))
+
+
+@pytest.mark.parametrize("name", PLACEHOLDERS)
+def test_an_assistants_image_reaches_the_model(name):
+    prompt = rendered_with_images(name, [ask("Draw."), ask("Here: ", CAT, role="assistant"), ask("Why so?")])
+    assert prompt.index("Here:") < prompt.index(image_mark(0)) < prompt.index("Why so?")
