@@ -180,3 +180,18 @@ async def test_a_failure_in_mid_stream_is_an_error_event(post, executor):
     executor.play(["first", Unavailable("The engine failed.")])
     error = events_of((await post(stream=True)).text)[-1]["error"]
     assert (error["type"], error["message"]) == ("overloaded_error", "The engine failed.")
+
+
+async def test_large_bodies_together_have_a_limit_and_give_their_room_back(monkeypatch, executor):
+    monkeypatch.setattr("loradock_gateway.guard._LARGE_BODIES_BYTES", 10_000)
+
+    def body(size):
+        executor.play(["x"])
+        image = {"type": "image", "source": {"type": "base64", "data": "A" * size}}
+        return BODY | {"messages": [{"role": "user", "content": [image]}]}
+
+    async with AsyncClient(executor.address) as client:
+        transport = httpx2.ASGITransport(make_app(client, GatewaySettings(max_body_size=4096)))
+        async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+            replies = [await http.post("/v1/messages", json=body(size)) for size in (8000, 24_000, 8000, 8000)]
+    assert [reply.status_code for reply in replies] == [200, 503, 200, 200]
