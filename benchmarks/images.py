@@ -6,7 +6,7 @@ server, so its time includes gRPC, decoding and the processor. PEFT's includes t
 
 The model's own processor cuts such an image into 13 tiles. The other rows use adapters whose folders turn that off.
 PEFT runs request by request with `set_adapter`. It cannot mix tower adapters in one batch, since the tower's batch
-counts tiles and not requests, unless each image is one tile.
+counts tiles and not requests, unless each image is one tile. It takes about 12 minutes on two cores.
 """
 
 import json
