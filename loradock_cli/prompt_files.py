@@ -80,4 +80,7 @@ def prompt_text(prompt: Any) -> str:
     """Returns what stands for a prompt in a table: its text, its ids, or a chat's last message."""
     if isinstance(prompt, str):
         return prompt
-    return str(prompt[-1].get("content") or "") if isinstance(prompt[-1], dict) else ",".join(map(str, prompt))
+    if not isinstance(prompt[-1], dict):
+        return ",".join(map(str, prompt))
+    content = prompt[-1].get("content") or ""
+    return " ".join(part.get("text", "[image]") for part in content) if isinstance(content, list) else str(content)

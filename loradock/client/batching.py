@@ -37,6 +37,9 @@ def in_batches(
         try:
             reply = call(batch, adapter=adapter)
         except InvalidArgument as error:
+            if error.reason == "TOO_MANY_IMAGES" and len(batch) > 1:
+                batch_size = len(batch) // 2
+                continue
             if refused := _REFUSED_INPUT.fullmatch(error.message):
                 place = name_input(start + int(refused["index"]))
                 raise InvalidArgument(f"{refused['version'] or ''}{place}: {refused['cause']}", error.reason) from None

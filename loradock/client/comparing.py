@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from loradock.client.batching import Input
+from loradock.client.content import has_images
 from loradock.client.limiter import Limiter
 from loradock.client.results import AdapterVersion, Generation
 from loradock.errors import InvalidArgument
@@ -29,7 +30,7 @@ class Difference:
     shared_tokens: int  # the length of the answers' common prefix
     similarity: float  # the fraction of their words that match, in order
     # How much less likely the second finds the first's answer than the first does, in nats a token. None where the
-    # two differ in their tokenizer or template, or the answer fills the context.
+    # two differ in their tokenizer or template, where the answer fills the context, or where answers to images differ.
     logprob_gap: float | None
 
 
@@ -122,15 +123,17 @@ class _Pair:
             identical=first.text == second.text,
             shared_tokens=next((n for n, (one, other) in enumerate(pairs) if one != other), shorter),
             similarity=SequenceMatcher(None, first.text.split(), second.text.split(), autojunk=False).ratio(),
-            logprob_gap=self._logprob_gap(first, second),
+            logprob_gap=self._logprob_gap(prompt, first, second),
         )
 
-    def _logprob_gap(self, first: Generation, second: Generation) -> float | None:
+    def _logprob_gap(self, prompt: Input, first: Generation, second: Generation) -> float | None:
         assert first.prompt and second.prompt
         if first.prompt.token_ids != second.prompt.token_ids:
             return None
         if first.token_ids == second.token_ids:
             return fmean(first.logprobs) - fmean(second.logprobs)
+        if has_images(prompt):  # the prompt's token ids do not hold them
+            return None
         try:
             scored = self.limiter.call(
                 [*first.prompt.token_ids, *first.token_ids],

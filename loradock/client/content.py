@@ -5,6 +5,7 @@ import binascii
 import io
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from loradock.errors import InvalidArgument
@@ -27,6 +28,11 @@ def content_part(part: Any) -> dict[str, Any]:
         case {"type": str(kind)} if "audio" in kind or "video" in kind:
             raise _refusal(f"A part has the type {quote(kind, 40)}. loradock reads neither sound nor video.")
     raise _refusal("A part of a message is {'type': 'text', 'text': TEXT} or {'type': 'image', 'image': IMAGE}.")
+
+
+def has_images(prompt: Any) -> bool:
+    contents = (message.get("content") for message in prompt if isinstance(message, Mapping))
+    return any(part["type"] != "text" for parts in contents if isinstance(parts, list | tuple) for part in parts)
 
 
 def _image_bytes(image: Any) -> bytes:

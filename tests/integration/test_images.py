@@ -27,7 +27,7 @@ from testkit.clients import SMOLVLM
 from testkit.heads import HeadReference, make_head_adapter, round_factors
 from testkit.images import VisionReference, ask, data_url, load_processor, make_vision_model, picture
 from testkit.models import load_model
-from testkit.odd_adapters import adapter_files
+from testkit.odd_adapters import adapter_files, read_adapter
 from testkit.services import free_port
 from testkit.stack import Serve, eventually
 from tests.support.chats import PUBLISHED
@@ -152,6 +152,14 @@ def test_a_classifier_and_choose_take_images(base, adapter, client, tmp_path):
     logprobs = reference.model(**reference.inputs(CHAT)).logits[0, -1].log_softmax(-1)
     labels = reference.processor.tokenizer.convert_tokens_to_ids(["x", "y"])
     np.testing.assert_allclose(chosen.logprobs, logprobs[labels].detach(), atol=1e-3)
+
+
+def test_a_push_takes_the_processors_settings_and_compare_scores_no_answer_without_its_image(adapter, client, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"max_pixels": 300}')
+    tensors, config = read_adapter(adapter)
+    assert "300" in client.upload_tensors("pushed", tensors, config, text_folder=tmp_path).version.text_changes[0]
+    with_image, without = client.compare("a", None, [CHAT, [ask("Text.")]], max_tokens=4).differences
+    assert not with_image.identical and with_image.logprob_gap is None and without.logprob_gap > 0
 
 
 def test_the_command_sends_files(server, client, tmp_path, capsys):
