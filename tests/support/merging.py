@@ -49,7 +49,7 @@ def merged(base, data, vocab_size=None):
 def _locate(model, module):
     """The torch module, its weight, and the outputs of that which the canonical module stands for."""
     everything = slice(None)
-    text = getattr(model.model, "language_model", model.model)
+    text = getattr(model.model, "language_model", getattr(model.model, "text_model", model.model))
     if not module.startswith("layers."):
         owner = model.lm_head if module == "lm_head" else text.get_submodule(module)
         return owner, owner.weight, everything
