@@ -93,7 +93,8 @@ def is_upload_file(name: str) -> bool:
 def text_files_in(folder: Path) -> list[str]:
     """Without listing the folder, which may be large or closed to us."""
     templates = [f"{TEMPLATE_FOLDER}/{path.name}" for path in (folder / TEMPLATE_FOLDER).glob("*.jinja")]
-    return [name for name in (GENERATION_FILE, *TOKENIZER_FILES, *sorted(templates)) if os.path.isfile(folder / name)]
+    names = (GENERATION_FILE, *TOKENIZER_FILES, *IMAGE_FILES, *sorted(templates))
+    return [name for name in names if os.path.isfile(folder / name)]
 
 
 def choose_text_files(own: Collection[str], parent: Collection[str]) -> tuple[list[str], list[str]]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from loradock.adapter_files import CONFIG_FILE, IMAGE_FILES, WEIGHTS_FILE, choose_text_files, text_files_in
+from loradock.adapter_files import CONFIG_FILE, WEIGHTS_FILE, choose_text_files, text_files_in
 from loradock.client.sources.layout import refuse
 from loradock.names import quote
 
@@ -26,9 +26,7 @@ def files_in_memory(
     if text_folder is None:
         return files
     folder = Path(text_folder).expanduser()
-    names, _ = choose_text_files(
-        [*text_files_in(folder), *(name for name in IMAGE_FILES if (folder / name).is_file())], ()
-    )
+    names, _ = choose_text_files(text_files_in(folder), ())
     if not names:
         raise refuse(
             f"{quote(str(folder), 300)} is no folder with a tokenizer, a chat template or a generation config."

@@ -71,6 +71,12 @@ def test_a_trainers_folder_gives_its_final_adapter_and_tokenizer(save, top):
     assert read(save(files)) == chosen(top) | {"chat_template.jinja": b"template"}
 
 
+def test_a_checkpoint_takes_the_image_settings_that_were_saved_with_the_tokenizer(tmp_path):
+    saved = {name: name.encode() for name in ("tokenizer.json", "preprocessor_config.json", "processor_config.json")}
+    run = as_folder(tmp_path / "run", saved | adapter("checkpoint-50/"))
+    assert read(run / "checkpoint-50") == chosen("checkpoint-50/") | saved
+
+
 def test_text_files_are_sent_and_other_weights_and_code_are_named(save):
     sent = ["tokenizer.json", "added_tokens.json", "generation_config.json", "config.json"]
     sent += ["additional_chat_templates/tool_use.jinja", "args.json", "non_lora_trainables.bin"]
