@@ -13,10 +13,12 @@ from typing import Any, BinaryIO
 from gpu_executor.front.text.tenant_cache import TenantCache
 from gpu_executor.protocol import PixelFile
 from loradock.errors import InvalidArgument, ResourceExhausted
+from loradock.rpc import MAX_REQUEST_BYTES
 from loradock.serving.fairness import TenantLimiter
 from loradock.serving.listening import allow_most_files
 from loradock.settings import format_bytes
 
+_COPIES = 2  # of a file while its request is open: in the message, and in the chat that was read from that
 _CACHED_FRACTION = 4  # the cache has a quarter of the buffer's size
 _BUFFERS_PER_FILE_LIMIT = 5  # with its overflow and the cache, the buffer holds 2.25 times its size
 
@@ -69,8 +71,9 @@ class ImageBuffer:
         return self._cache.get(tenant, name) or self._held.get((tenant, name))
 
     def charge(self, tenant: str, size: int) -> None:
-        """Counts other memory that the current RPC takes for its images."""
+        """Counts image files of the current RPC. Choose reads its files for each question, but has only one message."""
         call = self._current_call(tenant)
+        size = min(_COPIES * size, _COPIES * MAX_REQUEST_BYTES - call.own_size)
         self._take(call, size, is_shared=False)
         call.own_size += size
 

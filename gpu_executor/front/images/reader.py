@@ -27,7 +27,6 @@ from loradock.tower_weights import tower_fingerprint, tower_tensors
 
 _SECONDS = 60.0  # of processor time for one image, with a new sandbox's imports
 _MEMORY = 6 * GIB
-_COPIES = 2  # of a file while its request is open: in the message, and in the chat that was read from that
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class ImageReader:
     ) -> list[PreparedImage]:
         """Returns the processed images, which stay open until the RPC ends. It stops once they fill the `context`."""
         settings = self._served.settings | handling.profile.image_settings
-        self.buffer.charge(tenant, _COPIES * sum(map(len, images)))
+        self.buffer.charge(tenant, sum(map(len, images)))
         prepared = []
         tokens = 0
         for number, content in enumerate(images, 1):
