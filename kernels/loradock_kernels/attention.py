@@ -258,9 +258,13 @@ def attention_torch(
     for block in contexts.blocks:
         requests, length = block.key_positions.shape
         keys = (
-            _read_torch(cache.k, cache.k_scales, block.kv_indices).view(requests, length, -1, dim).permute(0, 2, 3, 1)
+            read_cache_torch(cache.k, cache.k_scales, block.kv_indices)
+            .view(requests, length, -1, dim)
+            .permute(0, 2, 3, 1)
         )
-        values = _read_torch(cache.v, cache.v_scales, block.kv_indices).view(requests, length, -1, dim).transpose(1, 2)
+        values = (
+            read_cache_torch(cache.v, cache.v_scales, block.kv_indices).view(requests, length, -1, dim).transpose(1, 2)
+        )
         at_once = max(_FALLBACK_SCORES // (requests * heads * length), 1)
         for rows, positions in zip(block.tokens.split(at_once, 1), block.positions.split(at_once, 1), strict=True):
             # The heads that share a KV head count as further queries of it, so that no key is copied for each.
@@ -275,7 +279,7 @@ def attention_torch(
     return activations_torch(out, quantized)
 
 
-def _read_torch(stored: Tensor, scales: Tensor | None, kv_indices: Tensor) -> Tensor:
+def read_cache_torch(stored: Tensor, scales: Tensor | None, kv_indices: Tensor) -> Tensor:
     if scales is None:
         return stored.index_select(0, kv_indices).float()
     data = stored.view(torch.uint8).index_select(0, kv_indices).view(stored.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpu_executor.core.model.batch import AttentionInputs, ImageRun
-from loradock_kernels.reference import read_cache
+from loradock_kernels.attention import read_cache_torch
 from loradock_kernels.rope import LayerCache
 from loradock_kernels.tuning import PAGE_TOKENS
 
@@ -34,8 +34,8 @@ def attend_both_ways(
     at = torch.arange(oldest, end, device=q.device)
     table_start = run.window_table_start if inputs.slides else run.table_start
     kv_indices = inputs.contexts.pages[table_start + at // PAGE_TOKENS].long() * PAGE_TOKENS + at % PAGE_TOKENS
-    keys = read_cache(cache.k, cache.k_scales, kv_indices).to(q.dtype).transpose(0, 1)
-    values = read_cache(cache.v, cache.v_scales, kv_indices).to(q.dtype).transpose(0, 1)
+    keys = read_cache_torch(cache.k, cache.k_scales, kv_indices).to(q.dtype).transpose(0, 1)
+    values = read_cache_torch(cache.v, cache.v_scales, kv_indices).to(q.dtype).transpose(0, 1)
 
     # The heads that share a KV head become more queries of that head, which every kernel of torch's can take.
     _, heads, dim = q.shape
