@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,6 +34,10 @@ class FactorWriter:
         self._base = base
         self._peft = peft
         self._entries = {entry.module: entry for entry in packed.entries if entry.kind in ("lora", "experts")}
+
+    @cached_property
+    def _tower_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {path: tensor.shape for path, tensor in self._base.tower.items()}
 
     def write(self) -> None:
         matrices = [weight for weight in self._peft.model.weights.values() if isinstance(weight, Matrix)]
@@ -68,7 +73,7 @@ class FactorWriter:
         a_key, b_key = _EMBEDDING_KEYS if kind == "embedding" else _LINEAR_KEYS
         a, b = factors.a, factors.b.T
         if kind == "tower":  # a convolution's factors are convolutions too
-            _, *inputs = self._base.tower[f"{target.path.removeprefix(TOWER)}.weight"].shape
+            _, *inputs = self._tower_shapes[f"{target.path.removeprefix(TOWER)}.weight"]
             a, b = a.reshape(-1, *inputs), b.reshape(*b.shape, *[1] * (len(inputs) - 1))
         peft.add(f"{path}.{a_key}", a)
         peft.add(f"{path}.{b_key}", b)

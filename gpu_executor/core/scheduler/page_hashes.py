@@ -47,7 +47,7 @@ class PageHasher:
         return hashlib.sha256(before + scope + array("i", request.tokens[page * PAGE_TOKENS : end])).digest()
 
 
-@lru_cache(maxsize=1)  # so that a long cache salt is not read again for each page
+@lru_cache(maxsize=2)  # so that a long cache salt is not read again for each page, also between images
 def _digest(*scope: object) -> bytes:
     return hashlib.sha256(repr(scope).encode()).digest()
 
