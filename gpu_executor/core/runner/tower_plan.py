@@ -12,7 +12,7 @@ from loradock.model.description import Model
 from loradock.model_files import ModelFiles
 from loradock.settings import GIB, format_bytes
 
-_MOST_WORKING_BYTES = 2 * GIB  # enough for Qwen's tower on 16 megapixels, which is its processor's limit
+_MOST_WORKING_BYTES = 2 * GIB  # an estimate for Qwen's tower on 16 megapixels, which is its processor's limit
 _WORKING_FRACTION = 1 / 8  # of what the text model's weights leave, as is the next
 _UNASKED_FRACTION = 1 / 3
 
