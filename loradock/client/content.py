@@ -26,8 +26,8 @@ def content_part(part: Any) -> dict[str, Any]:
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return {"image": _image_bytes(url)}
         case {"type": str(kind)} if "audio" in kind or "video" in kind:
-            raise _refusal(f"A part has the type {quote(kind, 40)}. loradock reads neither sound nor video.")
-    raise _refusal("A part of a message is {'type': 'text', 'text': TEXT} or {'type': 'image', 'image': IMAGE}.")
+            raise refusal(f"A part has the type {quote(kind, 40)}. loradock reads neither sound nor video.")
+    raise refusal("A part of a message is {'type': 'text', 'text': TEXT} or {'type': 'image', 'image': IMAGE}.")
 
 
 def has_images(prompt: Any) -> bool:
@@ -42,16 +42,16 @@ def _image_bytes(image: Any) -> bytes:
         return _read(image)
     if isinstance(image, str):
         if not (start := DATA_URL.match(image)):
-            raise _refusal(f"{NO_URLS}, as bytes, or as a pathlib.Path.")
+            raise refusal(f"{NO_URLS}, as bytes, or as a pathlib.Path.")
         try:
             return base64.b64decode(image[start.end() :] + "==")  # some encoders leave the padding out
         except (binascii.Error, ValueError) as error:
-            raise _refusal(f"An image's data is not base64: {error}.") from None
+            raise refusal(f"An image's data is not base64: {error}.") from None
     if hasattr(image, "getexif"):  # Pillow's
         file = io.BytesIO()
         image.convert("RGB").save(file, "PNG", exif=image.getexif(), compress_level=1)
         return file.getvalue()
-    raise _refusal("An image is bytes, a pathlib.Path, a data URL or an image of Pillow.")
+    raise refusal("An image is bytes, a pathlib.Path, a data URL or an image of Pillow.")
 
 
 def _read(path: os.PathLike[str]) -> bytes:
@@ -59,8 +59,8 @@ def _read(path: os.PathLike[str]) -> bytes:
         with open(path, "rb") as file:
             return file.read(MAX_REQUEST_BYTES + 1)
     except OSError as error:
-        raise _refusal(f"Cannot read the image {quote(os.fspath(path))}: {error.strerror}.") from None
+        raise refusal(f"Cannot read the image {quote(os.fspath(path))}: {error.strerror}.") from None
 
 
-def _refusal(message: str) -> InvalidArgument:
+def refusal(message: str) -> InvalidArgument:
     return InvalidArgument(message, "BAD_REQUEST")

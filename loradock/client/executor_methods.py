@@ -11,8 +11,9 @@ from loradock.client import comparing
 from loradock.client.calls import Call, Message, build
 from loradock.client.comparing import Comparison
 from loradock.client.comparing_scores import ScoreComparison, compare_scores
+from loradock.client.content import refusal
 from loradock.client.declaring import blocking, streaming, unary
-from loradock.client.prompts import Json, affinity, as_json, chat_fields, input_field, refusal, request_metadata
+from loradock.client.prompts import Json, affinity, as_json, chat_fields, input_field, request_metadata
 from loradock.client.results import Generation, Metrics, Status, Tokenized, Unloaded, read
 from loradock.v1 import executor_pb2 as executor
 

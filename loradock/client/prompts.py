@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from loradock.client.calls import Metadata, header
-from loradock.client.content import content_part
-from loradock.errors import InvalidArgument
+from loradock.client.content import content_part, refusal
 from loradock.names import ADAPTER_METADATA, REQUEST_ID_METADATA, Reference
 from loradock.v1 import executor_pb2 as executor
 
@@ -97,7 +96,3 @@ def as_json(what: str, value: object) -> str:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise refusal(f"{what} cannot be written as JSON: {error}.") from error
-
-
-def refusal(message: str) -> InvalidArgument:
-    return InvalidArgument(message, "BAD_REQUEST")

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from loradock.client.calls import Call, Message, as_list, build
+from loradock.client.content import refusal
 from loradock.client.declaring import unary
-from loradock.client.prompts import Json, chat_fields, input_field, refusal, request_metadata
+from loradock.client.prompts import Json, chat_fields, input_field, request_metadata
 from loradock.client.scores import (
     Classification,
     Decision,
