@@ -18,7 +18,7 @@ from loradock_gateway.responses.request import InputItem, ItemReference, Respons
 from loradock_gateway.responses.store import RecordStore
 from loradock_gateway.settings import GatewaySettings
 
-FORMAT_VERSION = 2  # format 1, in which a message's content may be a list of texts and images
+FORMAT_VERSION = 2  # unlike in format 1, a message's content may be a list of texts and images
 _PARTS = ("response", "messages", "output")
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{24}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_[0-9]+")
